@@ -3,9 +3,36 @@
 use brownout_base::{Check, Status};
 use brownout_model::{ByteSpan, FileContent};
 
-use crate::FsDescription;
+use crate::{Error, FsDescription};
+
+/// The damage that a checker must notice, in the order in which it is tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ImageDamage {
+    /// Every bit of the filesystem's headers is inverted.
+    CorruptHeaders,
+    /// Everything but the headers is zeroed.
+    OnlyHeaders,
+}
 
 impl FsDescription {
+    /// Verifies that the checker rejects damaged copies of a volume whose disks hold `undamaged`.
+    /// `accepts` runs the checker on one copy.
+    ///
+    /// Returns a could-not-run check if the checker accepts a copy that has only its headers left.
+    pub fn verify_checker_rejects<E: From<Error>>(
+        &self,
+        undamaged: &[FileContent],
+        mut accepts: impl FnMut(ImageDamage, Vec<FileContent>) -> Result<bool, E>,
+    ) -> Result<Option<Check>, E> {
+        let corrupt = undamaged.iter().map(|image| self.with_corrupt_headers(image)).collect();
+        if accepts(ImageDamage::CorruptHeaders, corrupt)? {
+            return Err(Error::CheckerAcceptsDamage.into());
+        }
+        let only_headers = undamaged.iter().map(|image| self.with_only_headers(image)).collect();
+        let Some(only_headers) = only_headers else { return Ok(None) };
+        Ok(accepts(ImageDamage::OnlyHeaders, only_headers)?.then(|| self.shallow_checker_result()))
+    }
+
     fn header_spans(&self, image: &FileContent) -> impl Iterator<Item = ByteSpan> {
         let whole = ByteSpan::at(0, image.size());
         self.headers.iter().filter_map(move |header| header.span().overlap(whole))

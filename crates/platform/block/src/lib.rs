@@ -30,6 +30,7 @@ mod volume;
 
 pub use crash_images::CrashImageLoop;
 pub use crashes::{BlockCrash, BlockTrace};
+pub use damage::ImageDamage;
 pub use description::{
     AfterWriteError, FsCapability, FsDescription, FsHeader, SubvolumeCommands, VOLUME_LABEL,
 };

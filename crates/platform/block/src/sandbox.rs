@@ -17,7 +17,7 @@ pub struct MountSandbox {
     dir: PathBuf,
     parent_namespace: File,
     next_id: AtomicU32,
-    on_attach: fn(&LoopDeviceId),
+    on_attach: Box<dyn Fn(&LoopDeviceId) + Send + Sync>,
 }
 
 /// Returns a `/proc` path through which another process can open `file`.
@@ -33,11 +33,15 @@ pub fn create_scratch(parent: &Path) -> Result<ScratchDir, Error> {
 impl MountSandbox {
     /// Moves this thread into a new mount namespace that uses the scratch directory `dir`.
     /// `on_attach` is called for each loop device that is attached. Needs root.
-    pub fn enter(dir: &Path, on_attach: fn(&LoopDeviceId)) -> Result<Self, Error> {
+    pub fn enter(
+        dir: &Path,
+        on_attach: impl Fn(&LoopDeviceId) + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
         if !brownout_sys::is_root() {
             return Err(Error::NotRoot);
         }
         let parent_namespace = brownout_sys::unshare_mounts().map_err(Error::Namespace)?;
+        let on_attach = Box::new(on_attach);
         Ok(Self { dir: dir.to_owned(), parent_namespace, next_id: AtomicU32::new(0), on_attach })
     }
 

@@ -217,17 +217,9 @@ impl Volume {
                 return Err(Error::CheckerWrites);
             }
         }
-        let corrupt_headers =
-            before.iter().map(|image| self.description.with_corrupt_headers(image)).collect();
-        if self.checker_accepts(sandbox, corrupt_headers)? {
-            return Err(Error::CheckerAcceptsDamage);
-        }
-        let only_headers =
-            before.iter().map(|image| self.description.with_only_headers(image)).collect();
-        let Some(only_headers) = only_headers else { return Ok(None) };
-        Ok(self
-            .checker_accepts(sandbox, only_headers)?
-            .then(|| self.description.shallow_checker_result()))
+        let description = self.description.clone();
+        description
+            .verify_checker_rejects(&before, |_, images| self.checker_accepts(sandbox, images))
     }
 
     /// Whether the checker accepts temporary disks that hold `images`.

@@ -13,6 +13,8 @@ pub enum Error {
     Volume(#[from] brownout_block::Error),
     #[error("interrupted")]
     Interrupted,
+    #[error(transparent)]
+    HostChild(brownout_process::SubprocessError),
     #[error(
         "--kernel needs an x86-64 machine, because the guest runs the host's own programs. Use an x86-64 host, or leave out --kernel and run as root"
     )]

@@ -216,18 +216,30 @@ impl PreparedGuest {
     /// Reports each kernel bug in `reports` that has not been reported before. `activity` says what
     /// the guest was doing, and completes the phrase "while ...".
     pub fn report_bugs(&self, run: &Run, reports: &[KernelReport], activity: &str) {
+        for check in self.new_bugs(run, reports, activity) {
+            run.check(check);
+        }
+    }
+
+    /// Returns the checks that [`Self::report_bugs`] reports, for a caller that reports them itself.
+    pub fn new_bugs(&self, run: &Run, reports: &[KernelReport], activity: &str) -> Vec<Check> {
+        let mut checks = Vec::new();
         for report in reports.iter().filter(|report| report.is_from_kernel) {
             // An expectation can excuse one line of a function and not another, so that is in the
             // key.
             let key = (report.signature(), run.excuses(&report.to_check("kernel")));
             if self.history.lock().reported.insert(key) {
                 let case = report.case.as_ref().map(|id| format!("the case {id} ran"));
-                run.check(
-                    self.to_check("kernel", report)
-                        .note("while", case.as_deref().unwrap_or(activity)),
-                );
+                let activity = case.as_deref().unwrap_or(activity);
+                checks.push(self.to_check("kernel", report).note("while", activity));
             }
         }
+        checks
+    }
+
+    /// Makes every bug count as new again, for the next of several repeated runs.
+    pub fn forget_reported_bugs(&self) {
+        self.history.lock().reported.clear();
     }
 
     /// Reports the kernel, the boots and the state of the bug detectors. Every [`Vm`] of this guest
