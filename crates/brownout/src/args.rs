@@ -188,10 +188,6 @@ pub(crate) enum InternalCommand {
     SoakEngine,
     #[command(name = brownout_fs::ENGINE_COMMAND, hide = true)]
     FsEngine,
-    #[command(name = brownout_fs::AGENT_COMMAND, hide = true)]
-    FsAgent,
-    #[command(name = brownout_fs::WRITER_COMMAND, hide = true)]
-    FsWriter { dir: PathBuf, key: u64 },
     #[command(name = brownout_fs::BOOT_INIT_COMMAND, hide = true)]
     BootInit { config: String },
     #[command(name = brownout_vm::INIT_COMMAND, hide = true)]

@@ -68,8 +68,6 @@ fn run_internal(command: InternalCommand) -> Result<ExitCode, AnyError> {
         InternalCommand::PosixWorker => brownout_posix::serve(),
         InternalCommand::SoakEngine => brownout_soak::serve(),
         InternalCommand::FsEngine => brownout_fs::serve_engine(),
-        InternalCommand::FsAgent => brownout_fs::serve_agent(),
-        InternalCommand::FsWriter { dir, key } => brownout_fs::serve_writer(&dir, key),
         InternalCommand::BootInit { config } => brownout_fs::serve_boot_init(&config),
         InternalCommand::GuestInit { .. } => brownout_vm::init(),
         InternalCommand::StorageHarness { part } => brownout_bench::run_harness(&part),

@@ -312,9 +312,7 @@ impl FsCommand {
     /// also appears in the JSON report.
     pub(crate) fn into_options(mut self) -> Result<(RunOptions, Result<FsOptions, Error>), Error> {
         let sharding = match &mut self {
-            Self::Crash { sharing: sharding, .. } | Self::Fuzz { sharing: sharding, .. } => {
-                std::mem::take(sharding)
-            }
+            Self::Crash { sharing, .. } | Self::Fuzz { sharing, .. } => std::mem::take(sharing),
             _ => ShardArgs::default(),
         };
         if sharding.is_shard()
@@ -327,6 +325,14 @@ impl FsCommand {
                 DiskFaults { atomic_unit, drops_flushes: drop_flushes }
             }
             _ => DiskFaults::default(),
+        };
+        let is_fuzz = matches!(self, Self::Fuzz { .. });
+        let mostly_waits = matches!(self, Self::Crash { .. } | Self::Errors { .. });
+        let (seconds, repeat) = match self {
+            Self::Fuzz { .. } => (10, 1),
+            Self::Matrix { .. } => (30, 2),
+            Self::Boot { .. } => (30, 1),
+            _ => (300, 1),
         };
         let (name, task, common) = match self {
             Self::Crash {
@@ -407,18 +413,13 @@ impl FsCommand {
         }
         let guest = common.guest.into_options();
         let cpus = guest.as_ref().and_then(|guest| NonZeroUsize::new(guest.cpus.into()));
-        let default_jobs = match (name, cpus) {
-            ("fuzz", _) => NonZeroUsize::new(cores().get() / cpus.map_or(1, NonZeroUsize::get))
-                .unwrap_or(NonZeroUsize::MIN),
-            (_, Some(cpus)) => cpus,
-            ("crash" | "errors", _) => cores().saturating_mul(VOLUMES_PER_CORE).min(MAX_VOLUMES),
-            _ => cores(),
-        };
-        let (seconds, repeat) = match name {
-            "fuzz" => (10, 1),
-            "matrix" => (30, 2),
-            "boot" => (30, 1),
-            _ => (300, 1),
+        let default_jobs = match cpus {
+            Some(cpus) if is_fuzz => {
+                NonZeroUsize::new(cores().get() / cpus).unwrap_or(NonZeroUsize::MIN)
+            }
+            Some(cpus) => cpus,
+            None if mostly_waits => cores().saturating_mul(VOLUMES_PER_CORE).min(MAX_VOLUMES),
+            None => cores(),
         };
         let (seed, jobs) = common
             .effort

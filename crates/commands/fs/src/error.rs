@@ -47,7 +47,7 @@ pub enum Error {
     #[error("the run was stopped while a workload was being recorded")]
     Stopped,
     #[error(
-        "brownout's worker process failed: {0}. Check that /proc is mounted and that there is enough memory"
+        "brownout's engine process failed: {0}. Check that /proc is mounted and that there is enough memory"
     )]
     Engine(#[from] io::Error),
     #[error(
@@ -118,6 +118,14 @@ impl Error {
         brownout_block::Error::StepFailed { step, detail: message.to_string() }.into()
     }
 
+    pub(crate) fn control_failed(cause: &str) -> Self {
+        Self::ControlFailed(cause.to_owned())
+    }
+
+    pub(crate) fn nothing_to_test(cause: &str) -> Self {
+        Self::NothingToTest(cause.to_owned())
+    }
+
     pub(crate) fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::File { path: path.to_owned(), cause }
     }
@@ -125,9 +133,7 @@ impl Error {
     /// Splits a failure of the filesystem into its step and message. Returns other errors as `Err`.
     pub(crate) fn into_step(self) -> Result<(&'static str, String), Self> {
         match self {
-            Self::Volume(brownout_block::Error::StepFailed { step, detail: message }) => {
-                Ok((step, message))
-            }
+            Self::Volume(brownout_block::Error::StepFailed { step, detail }) => Ok((step, detail)),
             other => Err(other),
         }
     }

@@ -10,50 +10,42 @@ use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status};
 use brownout_block::{FsCapability, Volume};
+use brownout_process::heartbeat;
 
-use self::fill::{FillResult, FillUser};
+use self::fill::{FillError, FillResult, FillUser};
 pub use self::freeze::{THAW_GUARD_COMMAND, serve_thaw_guard};
 use crate::Error;
-use crate::engine::{
-    FsEngine, begin_phase, count, failed_check, heartbeat, pass_or_fail, report_status, sync_volume,
-};
+use crate::checks::{and_passes_checker, failed_check};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
+use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
 
 const MIN_VOLUME_BYTES: u64 = 128 << 20;
 /// How long a filesystem may take to free space in the background.
 const RECLAIM_TIMEOUT: Duration = Duration::from_secs(60);
 /// The percentage of the filled space that must be free again after the files are deleted.
 const MIN_RECLAIMED_PERCENT: u64 = 90;
-const WORK_DIR: &str = "work";
 
 pub(crate) fn full(engine: &FsEngine) -> Result<(), Error> {
     let size = engine.volume_size(MIN_VOLUME_BYTES);
     engine.require_scratch_space(size)?;
-    begin_phase("running the controls", None);
-    let mut volume = engine.new_volume(size, 1)?;
-    engine.mount_control(&mut volume)?;
-    partial_fill_control(engine, volume)?;
+    engine.begin_controls();
+    partial_fill_control(engine, engine.mount_control(engine.new_volume(size)?)?)?;
     engine.finish_controls();
     for who in [FillUser::Root, FillUser::Unprivileged] {
         engine.run_part(&format!("full/{who}"), || test_full_volume(engine, who, size))?;
     }
-    if engine.description.has(FsCapability::Freeze) {
-        engine.run_part("full/freeze", || freeze::test_freeze(engine, size))
-    } else {
-        report_status(
-            "full/freeze",
-            Status::Skipped,
-            "freezing is not tested, because the description's `lacks` lists it",
-        );
-        Ok(())
+    if !engine.has(FsCapability::Freeze) {
+        engine.skip("full/freeze", "freezing is not tested: the description's `lacks` lists it");
+        return Ok(());
     }
+    engine.run_part("full/freeze", || freeze::test_freeze(engine, size))
 }
 
 /// The free bytes of the filesystem at `dir`, including any reserved for root.
 pub(crate) fn free_bytes(dir: &Path) -> Result<u64, Error> {
-    rustix::fs::statvfs(dir)
-        .map(|stats| stats.f_bfree.saturating_mul(stats.f_frsize))
-        .during("statfs")
+    let stats = rustix::fs::statvfs(dir).during("statfs")?;
+    Ok(stats.f_bfree.saturating_mul(stats.f_frsize))
 }
 
 /// The control: after a partial fill every file must read back intact, and one deliberately changed
@@ -65,23 +57,17 @@ fn partial_fill_control(engine: &FsEngine, mut volume: Volume) -> Result<(), Err
     let fill = FillResult::run(engine, &work, FillUser::Root, free_bytes(&work)? / 4)?;
     volume.remount()?;
     let (intact, damaged) = fill.read_back(&work);
-    if let Some(error) =
-        damaged.first().or(fill.refusals.keys().next()).or(fill.sync_errors.first())
-    {
+    if let Some(error) = damaged.first().cloned().or(fill.first_error()) {
         return Err(Error::ControlFailed(format!(
             "filling a quarter of the volume failed with {error}. Correct the description, or run `brownout posix` on the filesystem"
         )));
     }
     fill.corrupt_one_byte(&work).during("write")?;
     if intact == 0 || fill.read_back(&work).1.len() != 1 {
-        return Err(Error::ControlFailed(
-            "a file with a changed byte reads back as intact".to_owned(),
-        ));
+        return Err(Error::control_failed("a file with a changed byte reads back as intact"));
     }
     volume.unmount()?;
-    report_status(
-        "control/capped",
-        Status::Pass,
+    engine.pass("control/capped",
         format!(
             "a partial fill reads back with {intact} files intact and 0 damaged, and a deliberately changed byte is detected"
         ),
@@ -91,76 +77,61 @@ fn partial_fill_control(engine: &FsEngine, mut volume: Volume) -> Result<(), Err
 
 /// Fills a new volume as `who`, tests it while it is full, then empties it.
 fn test_full_volume(engine: &FsEngine, who: FillUser, size: u64) -> Result<(), Error> {
-    begin_phase(format!("filling as {who}"), None);
-    let (mut volume, id) = (engine.new_volume(size, 1)?, |what: &str| format!("full/{who}/{what}"));
+    engine.begin_phase(format!("filling as {who}"), None);
+    let mut volume = engine.new_volume(size)?;
+    let id = |name: &str| format!("full/{who}/{name}");
     volume.mount()?;
     let work = volume.dir.join(WORK_DIR);
     fill::make_dir(engine, &work)?;
     if let Err(cause) = probes::create_files(&work, who)? {
-        report_status(
-            format!("full/{who}"),
-            // Without file modes, the volume cannot be made writable for another user.
-            Status::not_run(engine.description.has(FsCapability::Modes)),
-            format!(
-                "{who} cannot write to the empty volume: {cause}. A FUSE driver needs allow_other"
-            ),
+        let message = format!(
+            "{who} cannot write to the empty volume: {cause}. A FUSE driver needs allow_other"
         );
+        // Without file modes, the volume cannot be made writable for another user.
+        let status = Status::not_run(engine.has(FsCapability::Modes));
+        engine.simple_check(format!("full/{who}"), status, message);
         return Ok(());
     }
     let empty = free_bytes(&work)?;
     let mut fill = FillResult::run(engine, &work, who, size.saturating_mul(2))?;
     engine.sandbox.require_free_space()?;
     let (taken, accepted) = (empty.saturating_sub(free_bytes(&work)?), fill.accepted());
-    count("accepted_bytes", accepted);
-    if accepted < empty / 4 && fill.refusals.keys().all(|refusal| fill::is_space_error(refusal)) {
-        return Err(Error::NothingToTest(format!(
-            "the volume accepted only {} MiB of its {} MiB of free space. Raise --size",
-            accepted >> 20,
-            empty >> 20
-        )));
+    engine.count("accepted_bytes", accepted);
+    if accepted < empty / 4 && fill.refusals.iter().all(FillError::is_no_space) {
+        let (accepted, empty) = (accepted >> 20, empty >> 20);
+        let cause =
+            format!("the volume accepted only {accepted} of {empty} free MiB. Raise --size");
+        return Err(Error::NothingToTest(cause));
     }
-    crate::engine::send_check(fill.to_check(id("refusal"), who, empty - taken));
+    engine.check(fill.to_check(id("refusal"), who, empty - taken));
     probes::test_mapping(engine, &work, who, &mut fill, &id("mapping"))?;
     if who == FillUser::Unprivileged {
         probes::test_reserve(engine, &work, &mut fill, &id("reserve"))?;
     }
 
-    begin_phase("reading back", None);
-    volume.unmount()?;
-    volume.run_checker()?;
+    engine.begin_phase("reading back", None);
+    unmount_and_check(&mut volume)?;
     volume.disks[0].flush_cache()?;
     volume.mount()?;
     let (intact, damaged) = fill.read_back(&work);
     let counts = format!("{intact} files intact and {} damaged", damaged.len());
-    count("files_intact_count", intact);
-    count("files_damaged_count", damaged.len() as u64);
+    engine.count("files_intact_count", intact);
+    engine.count("files_damaged_count", damaged.len() as u64);
     if damaged.is_empty() {
         let message = format!("all data that write accepted reads back from the disk: {counts}");
-        report_status(id("read-back"), Status::Pass, message);
+        engine.pass(id("read-back"), message);
     } else {
         let detail = format!("{counts}\n{}", damaged.join("\n"));
-        crate::engine::send_check(failed_check(
-            id("read-back"),
-            "data that write accepted is lost",
-            &detail,
-        ));
+        engine.check(failed_check(id("read-back"), "data that write accepted is lost", &detail));
     }
 
-    begin_phase("freeing the space", None);
-    test_reclaim(engine, &mut volume, (empty, taken), &id("reclaim"))?;
-    volume.unmount()?;
-    volume.run_checker()?;
-    report_status(
+    engine.begin_phase("freeing the space", None);
+    test_reclaim(engine, &mut volume, empty, taken, &id("reclaim"))?;
+    unmount_and_check(&mut volume)?;
+    let checked = and_passes_checker(&volume.description);
+    engine.pass(
         id("clean"),
-        Status::Pass,
-        format!(
-            "the volume unmounts{}, both when full and after it is emptied",
-            if volume.description.has_checker() {
-                " and passes the filesystem checker"
-            } else {
-                ""
-            }
-        ),
+        format!("the volume unmounts{checked}, both when full and when emptied"),
     );
     Ok(())
 }
@@ -183,7 +154,7 @@ pub(crate) fn wait_for_space(
         if free >= wanted || started.elapsed() > timeout {
             return Ok(free);
         }
-        heartbeat(0);
+        heartbeat();
         std::thread::sleep(Duration::from_millis(200));
     }
 }
@@ -207,7 +178,8 @@ fn removal_control(reclaim_id: &str, freed: u64, taken: u64) -> Check {
 fn test_reclaim(
     engine: &FsEngine,
     volume: &mut Volume,
-    (empty, taken): (u64, u64),
+    empty: u64,
+    taken: u64,
     id: &str,
 ) -> Result<(), Error> {
     let work = volume.dir.join(WORK_DIR);
@@ -218,7 +190,7 @@ fn test_reclaim(
         let freed = free_bytes(&volume.dir)?.saturating_sub(free_when_full).min(taken);
         before_reclaim = format!(" ({} before `reclaim` ran)", freed >> 20);
         if engine.description.needs_reclaim {
-            crate::engine::send_check(removal_control(id, freed, taken));
+            engine.check(removal_control(id, freed, taken));
         }
     }
     let wanted = free_when_full + taken / 100 * MIN_RECLAIMED_PERCENT;
@@ -229,29 +201,17 @@ fn test_reclaim(
         taken >> 20
     );
     if free < wanted {
-        pass_or_fail(
-            id,
-            false,
-            format!(
-                "{reclaimed}. If the filesystem needs a command to free space, set it as `reclaim` in the description"
-            ),
-        );
+        let remedy = "If the filesystem needs a command to free space, set it as `reclaim`";
+        engine.fail(id, format!("{reclaimed}. {remedy} in the description"));
         return Ok(());
     }
     fill::make_dir(engine, &work)?;
     let again = FillResult::run(engine, &work, FillUser::Root, taken / 2)?;
-    match again.refusals.keys().chain(&again.sync_errors).next() {
-        None => {
-            pass_or_fail(id, true, format!("{reclaimed}, and half of that can be written again"))
-        }
-        Some(error) => pass_or_fail(
-            id,
-            false,
-            format!(
-                "{reclaimed}, but writing again fails after {} MiB with {error}",
-                again.accepted() >> 20
-            ),
-        ),
+    let written = again.accepted() >> 20;
+    match again.first_error() {
+        None => engine.pass(id, format!("{reclaimed}, and half of that can be written again")),
+        Some(error) => engine
+            .fail(id, format!("{reclaimed}, but after {written} MiB writing again fails: {error}")),
     }
     Ok(())
 }

@@ -5,20 +5,21 @@
 //! subcommand with its options. [`run_fs`] executes the plan.
 //!
 //! A broken driver can hang any process that calls it, so the main process (the *supervisor*) never
-//! touches a volume. It starts one of two child processes, on the host or in a guest:
-//!
-//! - The *engine* runs a whole subcommand in its own mount namespace, and sends back the results.
-//! - An *agent* executes one request at a time on a disk that the supervisor owns. `fs fuzz`, `fs
-//!   matrix` and `fs boot` use agents, because they must continue after the guest has died.
+//! touches a volume. A child process, the *engine*, does that, on the host or in a guest. Most
+//! subcommands are one job for one engine, which sends back events. `fs fuzz`, `fs matrix` and `fs
+//! boot` must continue after a guest has died, so for them the supervisor owns the disk, and sends
+//! the engine one request at a time.
 //!
 //! Every subcommand starts with its *controls*: self-tests which show that an undamaged volume
 //! passes and that deliberate damage is detected. An error during the controls is could-not-run. An
 //! error from the filesystem after them is a finding.
 
-mod agent;
-mod agent_session;
 mod boot;
+mod checks;
+mod context;
 mod crash;
+mod disk;
+mod disk_session;
 mod engine;
 mod error;
 mod fixtures;
@@ -26,11 +27,10 @@ mod full;
 mod fuzz;
 mod manifest;
 mod matrix;
-mod message;
 mod needs;
 mod pattern;
 mod plan;
-mod remote;
+mod protocol;
 mod replay;
 mod rerun;
 mod roundtrip;
@@ -39,8 +39,9 @@ mod sample;
 mod sharding;
 mod supervisor;
 mod tree;
+mod volumes;
+mod walk;
 
-pub use agent::{AGENT_COMMAND, WRITER_COMMAND, serve_agent, serve_writer};
 pub use boot::{BOOT_INIT_COMMAND, serve_boot_init};
 pub use crash::{BudgetOptions, FsWorkload};
 pub use engine::{ENGINE_COMMAND, serve_engine};

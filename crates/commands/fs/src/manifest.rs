@@ -13,7 +13,8 @@ use std::path::{Component, Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 
-pub(crate) use self::verify::{Md5Digest, md5_of};
+use self::ManifestClaim::{Blocks, Corrupt, Link, Md5, Stat};
+pub(crate) use self::verify::{HASH_CONTROL, Md5Digest, md5_of};
 use crate::Error;
 
 const VERSION: &str = "1";
@@ -90,12 +91,8 @@ struct ManifestParser {
 
 impl ManifestParser {
     fn decode(&self, text: &[u8]) -> PathBuf {
-        OsStr::from_bytes(&if self.has_version {
-            percent_decode(text).collect()
-        } else {
-            text.to_vec()
-        })
-        .into()
+        let bytes = if self.has_version { percent_decode(text).collect() } else { text.to_vec() };
+        OsStr::from_bytes(&bytes).into()
     }
 
     fn add(&mut self, path: &[u8], claim: ManifestClaim) -> Result<(), String> {
@@ -119,7 +116,7 @@ impl ManifestParser {
         let claims: HashSet<_> =
             rows.iter().map(|(path, claim)| (path, discriminant(claim))).collect();
         let paths: HashSet<_> = rows.iter().map(|(path, _)| path).collect();
-        let stat = discriminant(&ManifestClaim::Stat([None; 5]));
+        let stat = discriminant(&Stat([None; 5]));
         let is_exact = self.has_version && !self.is_padded;
         self.trimmed.retain(|(row, trimmed)| {
             let (path, claim) = &rows[*row];
@@ -135,15 +132,9 @@ impl ManifestParser {
 
     fn parse_path(&self, path: &[u8]) -> Result<PathBuf, String> {
         let path = self.decode(path);
-        if path.as_os_str().is_empty()
-            || !path
-                .components()
-                .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-        {
-            return Err(
-                "the path must be relative to the volume's root, with no `..` and no leading `/`"
-                    .to_owned(),
-            );
+        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if path.as_os_str().is_empty() || !path.components().all(is_plain) {
+            return Err("the path must be relative to the volume's root, with no `..`".to_owned());
         }
         let rest = path.strip_prefix(".").ok().filter(|rest| !rest.as_os_str().is_empty());
         Ok(rest.unwrap_or(&path).to_owned())
@@ -158,17 +149,15 @@ impl ManifestParser {
             first
         };
         let claim = match &key.to_ascii_lowercase()[..] {
-            b"blocks" => ManifestClaim::Blocks(parse_number(next(), 10)?),
-            b"link" => ManifestClaim::Link(self.decode(next())),
-            b"corrupt" => ManifestClaim::Corrupt,
+            b"blocks" => Blocks(parse_number(next(), 10)?),
+            b"link" => Link(self.decode(next())),
+            b"corrupt" => Corrupt,
             b"stat" => {
-                let mut field = |radix: u32| {
-                    Some(next())
-                        .filter(|word| *word != b"-")
-                        .map(|word| parse_number(word, radix))
-                        .transpose()
+                let mut field = |radix: u32| match next() {
+                    b"-" => Ok(None),
+                    word => parse_number(word, radix).map(Some),
                 };
-                ManifestClaim::Stat([field(8)?, field(10)?, field(10)?, field(10)?, field(10)?])
+                Stat([field(8)?, field(10)?, field(10)?, field(10)?, field(10)?])
             }
             other => {
                 let manifest = &mut self.manifest;
@@ -179,7 +168,7 @@ impl ManifestParser {
                     }
                     b"manifest-version" => {
                         return Err(format!(
-                            "manifest version {text} is not supported. Use a newer brownout"
+                            "version {text} is not supported. Use a newer brownout"
                         ));
                     }
                     b"image" if text.is_empty() || text.contains('/') => {
@@ -191,12 +180,8 @@ impl ManifestParser {
                     b"refuse" => manifest.must_be_refused = true,
                     b"entries" => manifest.entries = Some(parse_number(next(), 10)?),
                     b"statfs" => {
-                        manifest.statfs = Some([
-                            parse_number(next(), 10)?,
-                            parse_number(next(), 10)?,
-                            parse_number(next(), 10)?,
-                            parse_number(next(), 10)?,
-                        ])
+                        let mut number = || parse_number(next(), 10);
+                        manifest.statfs = Some([number()?, number()?, number()?, number()?]);
                     }
                     _ => {}
                 }
@@ -210,24 +195,19 @@ impl ManifestParser {
     fn parse_hash(&mut self, line: &[u8]) -> Result<(), String> {
         let (is_escaped, line) =
             line.strip_prefix(b"\\").map_or((false, line), |rest| (true, rest));
-        let (hash, path) = match line
-            .trim_ascii_end()
-            .strip_prefix(b"MD5 (")
-            .and_then(|rest| rest.split_at_checked(rest.len().checked_sub(36)?))
-        {
-            Some((path, hash)) => (&hash[4..], path),
-            None => {
-                let (hash, path) = split_word(line);
-                (hash, path.strip_prefix(b" ").or(path.strip_prefix(b"*")).unwrap_or(path))
-            }
-        };
+        let bsd = line.trim_ascii_end().strip_prefix(b"MD5 (");
+        let (hash, path) =
+            match bsd.and_then(|rest| rest.split_at_checked(rest.len().checked_sub(36)?)) {
+                Some((path, hash)) => (&hash[4..], path),
+                None => {
+                    let (hash, path) = split_word(line);
+                    (hash, path.strip_prefix(b" ").or(path.strip_prefix(b"*")).unwrap_or(path))
+                }
+            };
         let mut digest = Md5Digest::default();
         hex::decode_to_slice(hash, &mut digest)
             .map_err(|_| "expected a comment, or an MD5 hash and a path")?;
-        self.add(
-            &if is_escaped { unescape(path) } else { path.to_vec() },
-            ManifestClaim::Md5(digest),
-        )
+        self.add(&if is_escaped { unescape(path) } else { path.to_vec() }, Md5(digest))
     }
 }
 
@@ -254,13 +234,13 @@ impl FixtureManifest {
 
     pub(crate) fn hashes(&self) -> impl Iterator<Item = (&Path, Md5Digest)> {
         self.rows.iter().filter_map(|(path, claim)| {
-            if let ManifestClaim::Md5(digest) = claim { Some((&**path, *digest)) } else { None }
+            if let Md5(digest) = claim { Some((&**path, *digest)) } else { None }
         })
     }
 
     /// Whether the manifest describes a deliberately damaged image.
     pub(crate) fn is_damaged(&self) -> bool {
-        self.must_be_refused || self.rows.iter().any(|(_, claim)| *claim == ManifestClaim::Corrupt)
+        self.must_be_refused || self.rows.iter().any(|(_, claim)| *claim == Corrupt)
     }
 
     /// The number of claims of each kind, as text for a report.
@@ -270,61 +250,53 @@ impl FixtureManifest {
         };
         let kinds = [
             (self.hashes().count(), "hashes"),
-            (count_of(|claim| matches!(claim, ManifestClaim::Blocks(_))), "blocks"),
-            (count_of(|claim| matches!(claim, ManifestClaim::Link(_))), "links"),
-            (count_of(|claim| matches!(claim, ManifestClaim::Stat(_))), "stat"),
-            (count_of(|claim| *claim == ManifestClaim::Corrupt), "corrupt"),
+            (count_of(|claim| matches!(claim, Blocks(_))), "blocks"),
+            (count_of(|claim| matches!(claim, Link(_))), "links"),
+            (count_of(|claim| matches!(claim, Stat(_))), "stat"),
+            (count_of(|claim| *claim == Corrupt), "corrupt"),
             (self.statfs.iter().len(), "statfs"),
             (self.must_be_refused.into(), "refuse"),
         ];
-        kinds
-            .iter()
-            .filter(|(count, _)| *count > 0)
-            .map(|(count, kind)| format!("{kind} {count}"))
-            .collect::<Vec<String>>()
-            .join(", ")
+        let present = kinds.iter().filter(|(count, _)| *count > 0);
+        let parts: Vec<String> = present.map(|(count, kind)| format!("{kind} {count}")).collect();
+        if parts.is_empty() { "no claims".to_owned() } else { parts.join(", ") }
     }
 }
 
 impl fmt::Display for FixtureManifest {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "# manifest-version {VERSION}")?;
-        let texts = [
-            ("image", self.image.clone()),
-            ("writer", Some(self.writer.clone())),
-            ("entries", self.entries.map(|count| count.to_string())),
-            (
-                "statfs",
-                self.statfs.map(|numbers| numbers.map(|number| number.to_string()).join(" ")),
-            ),
-        ];
-        texts.iter().try_for_each(|(key, text)| {
-            text.iter().try_for_each(|text| writeln!(out, "# {key} {text}"))
-        })?;
-        self.rows.iter().try_for_each(|(path, claim)| {
+        if let Some(image) = &self.image {
+            writeln!(out, "# image {image}")?;
+        }
+        writeln!(out, "# writer {}", self.writer)?;
+        if let Some(entries) = self.entries {
+            writeln!(out, "# entries {entries}")?;
+        }
+        if let Some([size, used, available, inodes]) = self.statfs {
+            writeln!(out, "# statfs {size} {used} {available} {inodes}")?;
+        }
+        for (path, claim) in &self.rows {
             let path = percent_encode(path.as_os_str().as_bytes(), PATH_ESCAPES);
             match claim {
-                ManifestClaim::Md5(digest) => writeln!(out, "{}  {path}", hex::encode(digest)),
-                ManifestClaim::Blocks(blocks) => writeln!(out, "# blocks {blocks} {path}"),
-                ManifestClaim::Link(target) => writeln!(
-                    out,
-                    "# link {} {path}",
-                    percent_encode(target.as_os_str().as_bytes(), WORD_ESCAPES)
-                ),
-                ManifestClaim::Stat(fields) => {
-                    writeln!(out, "# stat {} {path}", format_stat(*fields))
+                Md5(digest) => writeln!(out, "{}  {path}", hex::encode(digest))?,
+                Blocks(blocks) => writeln!(out, "# blocks {blocks} {path}")?,
+                Link(target) => {
+                    let target = percent_encode(target.as_os_str().as_bytes(), WORD_ESCAPES);
+                    writeln!(out, "# link {target} {path}")?;
                 }
-                ManifestClaim::Corrupt => writeln!(out, "# corrupt {path}"),
+                Stat(fields) => writeln!(out, "# stat {} {path}", format_stat(*fields))?,
+                Corrupt => writeln!(out, "# corrupt {path}")?,
             }
-        })
+        }
+        Ok(())
     }
 }
 
 fn format_stat([mode, rest @ ..]: [Option<u64>; 5]) -> String {
-    let fields = [mode.map(|mode| format!("{mode:o}"))]
-        .into_iter()
-        .chain(rest.map(|field| field.map(|field| field.to_string())));
-    fields.map(|field| field.unwrap_or("-".to_owned())).collect::<Vec<String>>().join(" ")
+    let mut words = vec![mode.map_or("-".to_owned(), |mode| format!("{mode:o}"))];
+    words.extend(rest.map(|field| field.map_or("-".to_owned(), |field| field.to_string())));
+    words.join(" ")
 }
 
 #[cfg(test)]
@@ -339,11 +311,11 @@ mod tests {
     fn a_name_with_unusual_bytes_round_trips() {
         let odd = || PathBuf::from(OsStr::from_bytes(b" a\n%41\\ \xff"));
         let claims = [
-            ManifestClaim::Md5([7; 16]),
-            ManifestClaim::Blocks(8),
-            ManifestClaim::Link(odd()),
-            ManifestClaim::Stat([Some(0o100644), None, Some(1), Some(2), None]),
-            ManifestClaim::Corrupt,
+            Md5([7; 16]),
+            Blocks(8),
+            Link(odd()),
+            Stat([Some(0o100644), None, Some(1), Some(2), None]),
+            Corrupt,
         ];
         let manifest = FixtureManifest {
             statfs: Some([1, 2, 3, 4]),
@@ -382,11 +354,7 @@ mod tests {
             format!("MD5 (a b) = {hash}"),
             format!("\\{hash}  a b"),
         ] {
-            assert_eq!(
-                parse(&line).unwrap().rows,
-                [("a b".into(), ManifestClaim::Md5([0xab; 16]))],
-                "{line}"
-            );
+            assert_eq!(parse(&line).unwrap().rows, [("a b".into(), Md5([0xab; 16]))], "{line}");
         }
         for line in [
             format!("{hash}  ../a"),

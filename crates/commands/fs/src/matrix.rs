@@ -2,17 +2,17 @@
 
 mod table;
 
-use std::fs::File;
-
 use brownout_base::{Check, Rng, Seed, Status, pluralize};
-use brownout_block::{BlockCrash, WriteLogEntry, write_image};
+use brownout_block::WriteLogEntry;
 use brownout_model::{ByteSpan, FileContent};
-use brownout_vm::{GuestDisk, StopTrigger};
+use brownout_vm::{GuestDisk, KernelReport, StopTrigger};
 
+use self::MatrixCell::{Kill, Panic, Power, Torn};
 use self::table::{MatrixTable, RepeatResult};
-use crate::agent::{AgentRequest, AgentResponse, AgentResult};
-use crate::agent_session::{AgentSession, FsContext};
-use crate::engine::failed_check;
+use crate::checks::step_failed;
+use crate::context::FsContext;
+use crate::disk_session::DiskSession;
+use crate::protocol::{DiskRequest, DiskResult, FsResponse};
 use crate::rerun::{self, RerunTask};
 use crate::{Error, MatrixTask};
 
@@ -38,24 +38,24 @@ pub enum MatrixCell {
 
 impl MatrixCell {
     /// Every cell, in the order in which they run.
-    pub const ALL: [Self; 4] = [Self::Kill, Self::Panic, Self::Power, Self::Torn];
+    pub const ALL: [Self; 4] = [Kill, Panic, Power, Torn];
 
     /// The cell's name in `--cells` and in check ids.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Kill => "kill",
-            Self::Panic => "panic",
-            Self::Power => "power",
-            Self::Torn => "torn",
+            Kill => "kill",
+            Panic => "panic",
+            Power => "power",
+            Torn => "torn",
         }
     }
 
     fn event(self) -> &'static str {
         match self {
-            Self::Kill => "the writer was killed",
-            Self::Panic => "the kernel panicked",
-            Self::Power => "the power was cut",
-            Self::Torn => "a header was torn",
+            Kill => "the writer was killed",
+            Panic => "the kernel panicked",
+            Power => "the power was cut",
+            Torn => "a header was torn",
         }
     }
 }
@@ -71,9 +71,11 @@ struct InterruptedImage {
 /// Runs the cells of `fs matrix` on one guest disk.
 struct MatrixRunner<'a> {
     context: &'a FsContext<'a>,
-    session: AgentSession<'a>,
+    session: DiskSession<'a>,
     drive: GuestDisk,
     empty_image: FileContent,
+    /// The description's `redundant-headers`.
+    headers: Vec<ByteSpan>,
     /// The name of each implementation that must recover the images.
     implementations: Vec<String>,
 }
@@ -82,78 +84,80 @@ struct MatrixRunner<'a> {
 type OrFailedCheck<T> = Result<Result<T, Check>, Error>;
 
 pub(crate) fn matrix(context: &FsContext<'_>, task: &MatrixTask, repeat: u32) -> Result<(), Error> {
-    let filesystems: Vec<_> =
-        [&context.plan.filesystem].into_iter().chain(&task.peer).cloned().collect();
-    let implementations = filesystems
-        .iter()
-        .map(|each| Ok(each.description()?.name))
-        .collect::<Result<_, Error>>()?;
+    let FsContext { plan, description, run, .. } = context;
+    let mut filesystems = vec![plan.filesystem.clone()];
+    let mut implementations = vec![description.name.clone()];
+    if let Some(peer) = &task.peer {
+        filesystems.push(peer.clone());
+        implementations.push(peer.description()?.name);
+    }
+    let headers: Vec<_> =
+        description.redundant_headers.iter().map(|header| header.span()).collect();
     let cells = if task.cells.is_empty() { &MatrixCell::ALL[..] } else { &task.cells };
-    if context.description.redundant_headers.is_empty()
-        && cells.iter().all(|cell| *cell == MatrixCell::Torn)
-    {
-        return Err(Error::NothingToTest(
-            "the description has no `redundant-headers` to tear".to_owned(),
-        ));
+    if headers.is_empty() && cells.iter().all(|cell| *cell == Torn) {
+        return Err(Error::nothing_to_test("the description has no `redundant-headers` to tear"));
     }
     // Make room for a second header to fall back on, with a margin because mkfs may round the size
     // down.
-    let second = (context.description.redundant_headers.get(1))
-        .filter(|_| cells.contains(&MatrixCell::Torn))
-        .map_or(0, |header| header.span().end);
+    let second = headers.get(1).filter(|_| cells.contains(&Torn)).map_or(0, |header| header.end);
     let blank = context.blank_image(DEFAULT_VOLUME_BYTES.max(second.saturating_add(second / 2)));
     if blank.size() < second {
         return Err(Error::NoRoomForHeader(second));
     }
-    let mut session = AgentSession::new(context, filesystems, &blank)?;
+    let mut session = DiskSession::new(context, filesystems, &blank)?;
     let drive = session.drive().ok_or(Error::NeedsKernel("fs matrix"))?.clone();
-    session.require(AgentRequest::Format)?;
-    let mut matrix =
-        MatrixRunner { context, empty_image: session.content()?, session, drive, implementations };
-    matrix.run_controls()?;
-    let mut grid = MatrixTable::new(repeat);
+    session.require(DiskRequest::Format)?;
+    let empty_image = session.content()?;
+    let mut runner =
+        MatrixRunner { context, session, drive, empty_image, headers, implementations };
+    runner.run_controls()?;
+    let mut table = MatrixTable::new(repeat);
     for cell in MatrixCell::ALL {
         let id = format!("matrix/{}", cell.name());
         if !cells.contains(&cell) {
-            context.run.mark_prefix_not_run(&id);
-        } else if cell == MatrixCell::Torn && context.description.redundant_headers.is_empty() {
-            context.run.mark_prefix_not_run(&id);
-            context.run.count("cells_skipped_count", 1);
-            grid.add(cell, Vec::new());
-            context.run.check(Check::new(
-                id,
-                Status::not_run(task.cells.contains(&cell)),
-                "torn headers are not tested, because the description has no `redundant-headers`",
-            ));
+            run.mark_prefix_not_run(&id);
+        } else if cell == Torn && runner.headers.is_empty() {
+            run.mark_prefix_not_run(&id);
+            run.count("cells_skipped_count", 1);
+            table.add(cell, Vec::new());
+            let message = "torn headers are not tested: the description has no `redundant-headers`";
+            run.simple_check(id, Status::not_run(task.cells.contains(&cell)), message);
         } else {
-            grid.add(cell, matrix.run_cell(cell, id, task, repeat)?);
+            table.add(cell, runner.run_cell(cell, id, task, repeat)?);
         }
     }
-    context.run.figure(grid.into_figure(&matrix.implementations));
-    matrix.session.shut_down()
+    run.figure(table.into_figure(&runner.implementations));
+    runner.session.shut_down()
+}
+
+/// Keeps a random subset of the writes in flight, from which at least one write is missing.
+fn lose_some<T>(in_flight: &mut Vec<T>, random: &mut Rng) {
+    let surely_lost = random.below(in_flight.len() as u64);
+    let mut positions = 0..;
+    in_flight.retain(|_| {
+        let is_surely_lost = positions.next() == Some(surely_lost);
+        random.chance(50) && !is_surely_lost
+    });
 }
 
 impl MatrixRunner<'_> {
     fn run_controls(&mut self) -> Result<(), Error> {
         self.session.checker_control(&self.empty_image)?;
-        for index in 0..self.implementations.len() {
+        for driver in 0..self.implementations.len() {
+            let recover = |acknowledged| DiskRequest::Recover { driver, acknowledged };
             self.session.load(&self.empty_image)?;
-            self.session
-                .require(AgentRequest::Recover { implementation: index, acknowledged: 0 })?;
-            self.session.load(&self.empty_image)?;
-            if self
-                .session
-                .run_control(AgentRequest::Recover { implementation: index, acknowledged: 1 })?
-                .is_ok()
-            {
-                return Err(Error::ControlFailed("a synced file was not reported as missing from an empty volume. Check that `mount` uses \"$BROWNOUT_DEVICE\"".to_owned()));
+            self.session.require(recover(0))?;
+            if self.session.try_control(&self.empty_image, recover(1))?.is_some() {
+                return Err(Error::control_failed(
+                    "a synced file was not reported as missing from an empty volume. Check that `mount` uses \"$BROWNOUT_DEVICE\"",
+                ));
             }
         }
+        let names = self.implementations.join(" and ");
         let message = format!(
-            "with {}, an empty volume passes recovery, and a missing synced file is detected",
-            self.implementations.join(" and ")
+            "with {names}, an empty volume recovers, and a missing synced file is detected"
         );
-        self.context.run.check(Check::new("control/recovery", Status::Pass, message));
+        self.context.run.simple_check("control/recovery", Status::Pass, message);
         Ok(())
     }
 
@@ -166,118 +170,99 @@ impl MatrixRunner<'_> {
         task: &MatrixTask,
         repeat: u32,
     ) -> Result<Vec<RepeatResult>, Error> {
-        let (run, mut summaries, mut failures) =
-            (self.context.run, Vec::new(), Vec::<Check>::new());
-        let (mut is_kernel_ok, mut results) = (true, Vec::new());
+        let run = self.context.run;
         let progress = run.progress(cell.name(), Some(repeat.into()));
-        let mut ended = Ok(());
-        for round in 0..repeat {
-            let mut random = Rng::new(Seed(self.context.plan.seed), &format!("{id} {round}"));
-            let failure = self.interrupt_writer(cell, round, &mut random).and_then(|interrupted| {
-                match interrupted {
-                    Ok(interrupted) => {
-                        summaries.push(interrupted.summary.clone());
-                        let failure = self.verify_recovery(cell, &interrupted)?.err();
-                        Ok(failure.map(|check| {
-                            (check.note("the cut", &interrupted.summary), Some(interrupted.image))
-                        }))
-                    }
-                    Err(check) => Ok(Some((check, None))),
-                }
-            });
-            let failure = match failure {
-                Ok(failure) => failure,
-                // The failures of earlier repeats are still reported.
-                Err(error) => {
-                    ended = Err(error);
-                    break;
-                }
-            };
-            let is_quiet = self.session.flush_reports(&format!("the {} cell ran", cell.name()));
-            is_kernel_ok &= is_quiet;
-            results.push(match &failure {
-                Some((check, _)) => (check.status, check.message.clone()),
-                None if is_quiet => (Status::Pass, summaries.last().cloned().unwrap_or_default()),
-                None => (Status::Fail, "the kernel reported a bug".to_owned()),
-            });
-            if let Some((check, image)) = failure {
-                let when = if image.is_some() {
-                    format!("after {}", cell.event())
-                } else {
-                    format!("in the {} cell, before any recovery", cell.name())
-                };
-                let check = Check {
-                    id: format!("{id}/{}", check.id),
-                    message: format!("{when}, {}", check.message),
-                    ..check
-                };
-                let is_new =
-                    failures.iter().all(|known| known.id != check.id) && !run.excuses(&check);
-                let kept = image
-                    .filter(|_| is_new && check.status == Status::Fail)
-                    .map(|image| self.save_image(&image, cell, round));
-                failures.push(kept.into_iter().fold(check, |check, kept| check.note("kept", kept)));
-            }
-            run.count("cuts_count", 1);
-            progress.advance();
-        }
+        let mut failures = Vec::new();
+        let results: Result<Vec<RepeatResult>, Error> = (0..repeat)
+            .map(|round| {
+                let result = self.run_repeat(cell, &id, round, &mut failures)?;
+                run.count("cuts_count", 1);
+                progress.advance();
+                Ok(result)
+            })
+            .collect();
         drop(progress);
-        if is_kernel_ok && failures.is_empty() && ended.is_ok() {
-            let checked = if self.context.description.has_checker() {
-                ", and the volume passes the filesystem checker"
-            } else {
-                ""
-            };
-            let message = format!(
-                "{}, {}: {} recovered every synced file{checked}",
-                cell.event(),
-                pluralize(repeat, "time"),
-                self.implementations.join(" and ")
-            );
-            run.check(Check::new(id, Status::Pass, message).note("the cuts", summaries.join("\n")));
-        }
-        for (index, check) in failures.iter().enumerate() {
+        // The failures of earlier repeats are reported even after an error.
+        for check in failures.iter().filter(|check| self.context.is_new_finding(check)) {
             let is_similar =
                 |other: &&Check| other.id == check.id && run.excuses(other) == run.excuses(check);
-            if !failures[..index].iter().any(|other| is_similar(&other)) {
-                let ended = format!(
-                    "{} of {repeat} repeats had this result",
-                    failures.iter().filter(is_similar).count()
-                );
-                let again =
-                    RerunTask::Matrix { cell, peer: task.peer.clone().map(Box::new), repeat };
-                rerun::report(self.context, check.clone().note("repeats", ended), again);
-            }
+            let count = failures.iter().filter(is_similar).count();
+            let check =
+                check.clone().note("repeats", format!("{count} of {repeat} had this result"));
+            let peer = task.peer.clone().map(Box::new);
+            rerun::report(self.context, check, RerunTask::Matrix { cell, peer, repeat });
         }
-        ended.map(|()| results)
+        let results = results?;
+        if results.iter().all(|(status, _)| *status == Status::Pass) {
+            let (times, names) = (pluralize(repeat, "time"), self.implementations.join(" and "));
+            let mut message =
+                format!("{}, {times}: {names} recovered every synced file", cell.event());
+            if self.context.description.has_checker() {
+                message += ", and the volume passes the filesystem checker";
+            }
+            let cuts: Vec<&str> = results.iter().map(|(_, summary)| summary.as_str()).collect();
+            run.check(Check::new(id, Status::Pass, message).note("the cuts", cuts.join("\n")));
+        }
+        Ok(results)
     }
 
-    /// Saves `image` in the evidence. Returns its path, or why it could not be saved, for a note.
-    fn save_image(&self, image: &FileContent, cell: MatrixCell, round: u32) -> String {
-        let kept = self.context.run.evidence_dir().map_err(Error::from).and_then(|dir| {
-            let path = dir.join(format!("{}-{}.img", cell.name(), round + 1));
-            File::create_new(&path)
-                .and_then(|file| write_image(image, &file))
-                .map_err(Error::file(&path))?;
-            Ok(path.display().to_string())
-        });
-        kept.unwrap_or_else(|error| format!("nothing: {error}"))
+    /// Runs one repeat of `cell`, and adds its failure, if any, to `failures`.
+    fn run_repeat(
+        &mut self,
+        cell: MatrixCell,
+        id: &str,
+        round: u32,
+        failures: &mut Vec<Check>,
+    ) -> Result<RepeatResult, Error> {
+        let mut random = Rng::new(Seed(self.context.plan.seed), &format!("{id} {round}"));
+        let activity = format!("the {} cell ran", cell.name());
+        let (mut check, image) = match self.interrupt_writer(cell, round, &mut random)? {
+            Err(check) => (check, None),
+            Ok(interrupted) => match self.verify_recovery(cell, &interrupted)? {
+                Some(check) => {
+                    (check.note("the cut", interrupted.summary), Some(interrupted.image))
+                }
+                None if self.session.flush_reports(&activity) => {
+                    return Ok((Status::Pass, interrupted.summary));
+                }
+                None => return Ok((Status::Fail, "the kernel reported a bug".to_owned())),
+            },
+        };
+        self.session.flush_reports(&activity);
+        let result = (check.status, check.message.clone());
+        check.id = format!("{id}/{}", check.id);
+        check.message = match image {
+            Some(_) => format!("after {}, {}", cell.event(), check.message),
+            None => format!("in the {} cell, before any recovery, {}", cell.name(), check.message),
+        };
+        if let Some(image) = image
+            && check.status == Status::Fail
+            && failures.iter().all(|known| known.id != check.id)
+            && !self.context.run.excuses(&check)
+        {
+            let name = format!("{}-{}.img", cell.name(), round + 1);
+            check = match self.context.save_image(&name, &image) {
+                Ok(path) => check.note("kept", path.display()),
+                Err(error) => check.note("kept", format!("nothing: {error}")),
+            };
+        }
+        failures.push(check);
+        Ok(result)
     }
 
-    /// The failed check for `result`, if it is a failure. The caller prefixes its id with the
-    /// cell's.
-    fn to_failure(&self, driver: &str, result: AgentResult) -> Option<Check> {
+    /// The failed check for the `result` of a `driver`, if it is a failure. The caller prefixes its
+    /// id with the cell's.
+    fn to_failure(&self, driver: usize, result: DiskResult) -> Option<Check> {
+        let name = &self.implementations[driver];
         match result {
-            AgentResult::Done(_) => None,
-            AgentResult::Failed(step, message) => Some(failed_check(
-                format!("{driver}/{}", step.replace(' ', "-")),
-                &format!("with {driver}, the {step} failed"),
-                &message,
-            )),
-            AgentResult::Crashed(reports) => {
+            DiskResult::Done(_) => None,
+            DiskResult::Failed(step, message) => {
+                Some(step_failed(name, &format!("with {name}, "), &step, &message))
+            }
+            DiskResult::Crashed(reports) => {
                 let (first, others) = reports.split_first()?;
                 self.context.report_kernel(others, "the matrix ran");
-                Some(self.context.failed_check(driver, first))
+                Some(self.context.crash_check(name, first))
             }
         }
     }
@@ -289,199 +274,182 @@ impl MatrixRunner<'_> {
         round: u32,
         random: &mut Rng,
     ) -> OrFailedCheck<InterruptedImage> {
-        let (due, mut acknowledged) = (MIN_ACKS + random.below(MIN_ACKS), 0);
-        let headers: Vec<ByteSpan> =
-            self.context.description.redundant_headers.iter().map(|header| header.span()).collect();
+        let due = MIN_ACKS + random.below(MIN_ACKS);
+        let mut acknowledged = 0;
+        let is_our_panic =
+            |report: &KernelReport| report.headline.contains("sysrq triggered crash");
         self.session.load(&self.empty_image)?;
-        self.session.send(AgentRequest::StartWriter)?;
+        self.session.send(DiskRequest::StartWriter)?;
         // The writer always reports why it stops, so each acknowledgement shows it is still
         // running.
         while !self.drive.is_stopped() {
             match self.session.poll()? {
-                Some(AgentResponse::Acknowledged(count)) => acknowledged = count,
-                Some(AgentResponse::Finished(AgentResult::Crashed(reports)))
-                    if cell == MatrixCell::Panic && acknowledged >= due =>
+                Some(FsResponse::Acknowledged(count)) => {
+                    acknowledged = count;
+                    self.interrupt_if_due(cell, acknowledged, due)?;
+                }
+                Some(FsResponse::DiskDone(DiskResult::Crashed(mut reports)))
+                    if cell == Panic && acknowledged >= due && reports.iter().any(is_our_panic) =>
                 {
-                    let (requested, others): (Vec<_>, Vec<_>) = reports
-                        .into_iter()
-                        .partition(|report| report.headline.contains("sysrq triggered crash"));
-                    if requested.is_empty()
-                        && let Some(check) = self.to_failure(
-                            &self.implementations[0],
-                            AgentResult::Crashed(others.clone()),
-                        )
-                    {
-                        return Ok(Err(check));
-                    }
-                    self.session.kernel_reports.extend(others);
+                    reports.retain(|report| !is_our_panic(report));
+                    self.session.kernel_reports.extend(reports);
                     break;
                 }
-                Some(AgentResponse::Finished(AgentResult::Failed(step, message)))
-                    if step == "writer" && message.contains("(os error 28)") =>
-                {
-                    return Err(Error::VolumeTooSmall(message));
+                Some(FsResponse::DiskDone(result)) => {
+                    let Some(check) = self.to_failure(0, result) else { break };
+                    self.session.kill();
+                    return Ok(Err(check));
                 }
-                Some(AgentResponse::Finished(result)) => {
-                    match self.to_failure(&self.implementations[0], result) {
-                        None => break,
-                        Some(check) => {
-                            self.session.kill();
-                            return Ok(Err(check));
-                        }
-                    }
-                }
-                _ => continue,
-            }
-            match cell {
-                _ if acknowledged > due + MAX_EXTRA_ACKS && cell != MatrixCell::Kill => {
-                    let what = match cell {
-                        MatrixCell::Torn => {
-                            "no redundant header was written. Correct `redundant-headers`"
-                        }
-                        MatrixCell::Power => {
-                            "nothing was written to the disk. Check that `mount` uses \"$BROWNOUT_DEVICE\""
-                        }
-                        _ => {
-                            "the kernel did not panic when asked. Build it with MAGIC_SYSRQ_SERIAL"
-                        }
-                    };
-                    return Err(Error::WriterNotInterrupted(acknowledged, what));
-                }
-                // If the filesystem never flushes, cut the power at its next write instead.
-                MatrixCell::Power if acknowledged == due + 2 => {
-                    self.drive.stop_at(StopTrigger::Write(vec![ByteSpan::ALL]))
-                }
-                _ if acknowledged != due => {}
-                MatrixCell::Kill => self.session.send(AgentRequest::KillWriter)?,
-                MatrixCell::Panic => {
-                    self.session.machine().iter().for_each(|machine| machine.panic())
-                }
-                MatrixCell::Power => self.drive.stop_at(StopTrigger::Flush),
-                MatrixCell::Torn => self.drive.stop_at(StopTrigger::Write(headers.clone())),
+                _ => {}
             }
         }
-        let summary = |acknowledged: u64| {
-            format!("{} had been acknowledged", pluralize(acknowledged, "file"))
-        };
-        if !self.drive.is_stopped() {
-            return Ok(Ok(InterruptedImage {
-                image: self.drive.content(),
+        let (image, loss) = if self.drive.is_stopped() {
+            // The writer is now blocked on the stopped drive, so collect its last acknowledgements.
+            let reports = self.session.vm().map_or(Ok(Vec::new()), |vm| vm.wait_for_reports())?;
+            while reports.is_empty()
+                && let Some(FsResponse::Acknowledged(count)) = self.session.poll()?
+            {
+                acknowledged = count;
+            }
+            self.session.kernel_reports.extend(reports);
+            self.session.kill();
+            self.crash_image(cell, round, random).ok_or(Error::WriterNotInterrupted(
                 acknowledged,
-                summary: summary(acknowledged),
-            }));
-        }
-        // The writer is now blocked on the stopped drive, so collect its last acknowledgements.
-        let reports =
-            self.session.machine().map_or(Ok(Vec::new()), |machine| machine.wait_for_reports())?;
-        while reports.is_empty()
-            && let Some(AgentResponse::Acknowledged(count)) = self.session.poll()?
-        {
-            acknowledged = count;
-        }
-        self.session.kernel_reports.extend(reports);
-        self.session.kill();
-        let (image, loss) = self.crash_image(cell, round, &headers, random).ok_or(Error::WriterNotInterrupted(
-            acknowledged,
-            "the second half of the header is already zeros, so tearing it changes nothing. Shorten `redundant-headers`",
-        ))?;
-        Ok(Ok(InterruptedImage {
-            image,
-            acknowledged,
-            summary: format!("{}, and {loss}", summary(acknowledged)),
-        }))
+                "the header's second half is zeros anyway. Shorten `redundant-headers`",
+            ))?
+        } else {
+            (self.drive.content(), String::new())
+        };
+        let summary = format!("{} had been acknowledged{loss}", pluralize(acknowledged, "file"));
+        Ok(Ok(InterruptedImage { image, acknowledged, summary }))
     }
 
-    /// Builds the image that the stopped drive leaves, with a description of what was lost. In the
-    /// power cell, the first round loses every write in flight, and later rounds lose a random
+    /// Interrupts the writer once `due` files are `acknowledged`. Fails if that has had no effect.
+    fn interrupt_if_due(
+        &mut self,
+        cell: MatrixCell,
+        acknowledged: u64,
+        due: u64,
+    ) -> Result<(), Error> {
+        if acknowledged > due + MAX_EXTRA_ACKS {
+            let cause = match cell {
+                Kill => return Ok(()),
+                Panic => "the kernel did not panic when asked. Build it with MAGIC_SYSRQ_SERIAL",
+                Power => "the disk got no write. Check that `mount` uses \"$BROWNOUT_DEVICE\"",
+                Torn => "no redundant header was written. Correct `redundant-headers`",
+            };
+            return Err(Error::WriterNotInterrupted(acknowledged, cause));
+        }
+        match (cell, acknowledged.checked_sub(due), self.session.vm()) {
+            (Kill, Some(0), _) => self.session.send(DiskRequest::KillWriter)?,
+            (Panic, Some(0), Some(vm)) => vm.panic(),
+            (Power, Some(0), _) => self.drive.stop_at(StopTrigger::Flush),
+            // If the filesystem never flushes, cut the power at its next write instead.
+            (Power, Some(2), _) => self.drive.stop_at(StopTrigger::Write(vec![ByteSpan::ALL])),
+            (Torn, Some(0), _) => self.drive.stop_at(StopTrigger::Write(self.headers.clone())),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Builds the image that the stopped drive leaves, with a clause that says what was lost. In
+    /// the power cell, the first round loses every write in flight, and later rounds lose a random
     /// subset. Returns `None` if tearing the header would change nothing.
     fn crash_image(
         &self,
         cell: MatrixCell,
         round: u32,
-        headers: &[ByteSpan],
         random: &mut Rng,
     ) -> Option<(FileContent, String)> {
         let trace = self.drive.trace(self.context.description.atomic_unit);
-        let BlockCrash { flushed, end, persisted: mut kept } = trace.lossless_crash();
-        let (in_flight, last) =
-            (kept.len(), trace.log.entries.last().and_then(WriteLogEntry::span));
-        let header =
-            headers.iter().find(|header| last.is_some_and(|last| header.overlap(last).is_some()));
-        if let Some(header) = header.filter(|_| cell == MatrixCell::Torn) {
-            let mut image = trace.image(&BlockCrash { flushed, end, persisted: kept });
+        let mut crash = trace.lossless_crash();
+        if cell == Torn
+            && let Some(last) = trace.log.entries.last().and_then(WriteLogEntry::span)
+            && let Some(header) = self.headers.iter().find(|header| header.overlap(last).is_some())
+        {
+            let mut image = trace.image(&crash);
             let half = ByteSpan { start: header.start + header.len() / 2, end: header.end };
             let is_torn = image.read(half).iter().any(|&byte| byte != 0);
             image.zero(half);
-            let loss = format!("the second half of the header at byte {} was zeroed", header.start);
+            let loss =
+                format!(", and the second half of the header at byte {} was zeroed", header.start);
             return is_torn.then_some((image, loss));
         }
-        let surely_lost = random.below(in_flight as u64) as usize;
-        kept.retain(|&(index, _)| round > 0 && index != surely_lost && random.chance(50));
-        let loss = format!(
-            "{} of the {} in flight did not reach the disk",
-            in_flight - kept.len(),
-            pluralize(in_flight as u64, "write")
-        );
-        self.context.run.count("writes_dropped_count", (in_flight - kept.len()) as u64);
-        Some((trace.image(&BlockCrash { flushed, end, persisted: kept }), loss))
+        let in_flight = crash.persisted.len();
+        match round {
+            0 => crash.persisted.clear(),
+            _ => lose_some(&mut crash.persisted, random),
+        }
+        let lost = in_flight - crash.persisted.len();
+        self.context.run.count("writes_dropped_count", lost as u64);
+        let writes = pluralize(in_flight, "write");
+        let loss = format!(", and {lost} of the {writes} in flight did not reach the disk");
+        Some((trace.image(&crash), loss))
     }
 
     /// Has each implementation recover its own copy of the image, which must then pass the checker.
-    /// An image that should need no recovery must also pass the checker beforehand.
+    /// An image that should need no recovery must also pass the checker beforehand. Returns the
+    /// first failure.
     fn verify_recovery(
         &mut self,
         cell: MatrixCell,
         interrupted: &InterruptedImage,
-    ) -> OrFailedCheck<()> {
+    ) -> Result<Option<Check>, Error> {
+        let InterruptedImage { image, acknowledged, .. } = interrupted;
         let is_consistent = match cell {
             // The volume was unmounted.
-            MatrixCell::Kill => true,
+            Kill => true,
             // Most checkers reject a journal that has not been replayed.
-            MatrixCell::Panic | MatrixCell::Power => {
-                self.context.description.checks_before_recovery
-            }
+            Panic | Power => self.context.description.checks_before_recovery,
             // One header has been damaged on purpose.
-            MatrixCell::Torn => false,
+            Torn => false,
         };
         if is_consistent && self.context.description.has_checker() {
-            self.session.load(&interrupted.image)?;
-            let result = match self.session.execute(AgentRequest::RunChecker)? {
-                AgentResult::Failed(_, message) => {
-                    AgentResult::Failed("check before recovery".to_owned(), message)
-                }
-                other => other,
-            };
-            if let Some(check) = self.to_failure(&self.implementations[0], result) {
-                return Ok(Err(check));
+            self.session.load(image)?;
+            let mut result = self.session.execute(DiskRequest::RunChecker)?;
+            if let DiskResult::Failed(step, _) = &mut result {
+                *step = "check before recovery".to_owned();
+            }
+            if let Some(check) = self.to_failure(0, result) {
+                return Ok(Some(check));
             }
         }
-        for index in 0..self.implementations.len() {
-            self.session.load(&interrupted.image)?;
-            for request in [
-                AgentRequest::Recover {
-                    implementation: index,
-                    acknowledged: interrupted.acknowledged,
-                },
-                AgentRequest::RunChecker,
-            ] {
-                let result = self.session.execute(request)?;
-                // A crash of a userspace peer is a bug in the peer, and says nothing about the
-                // image.
-                let is_peer_crash = index > 0
-                    && matches!(request, AgentRequest::Recover { .. })
-                    && matches!(&result, AgentResult::Crashed(reports) if reports.iter().all(|report| !report.is_from_kernel));
-                if let Some(check) = self.to_failure(&self.implementations[index], result) {
-                    if !is_peer_crash {
-                        return Ok(Err(check));
-                    }
-                    let message = format!(
-                        "the peer implementation crashed or hung, so it could not verify the image: {}. Use another --peer, or --peer none",
+        for driver in 0..self.implementations.len() {
+            self.session.load(image)?;
+            let request = DiskRequest::Recover { driver, acknowledged: *acknowledged };
+            let result = self.session.execute(request)?;
+            // A crash of a userspace peer is a bug in the peer, and says nothing about the image.
+            let is_peer_crash = driver > 0
+                && matches!(&result, DiskResult::Crashed(reports) if reports.iter().all(|report| !report.is_from_kernel));
+            if let Some(mut check) = self.to_failure(driver, result) {
+                if is_peer_crash {
+                    check.status = Status::CouldNotRun;
+                    check.message = format!(
+                        "the peer could not verify the image: {}. Use another --peer, or --peer none",
                         check.message
                     );
-                    return Ok(Err(Check { status: Status::CouldNotRun, message, ..check }));
                 }
+                return Ok(Some(check));
+            }
+            let result = self.session.execute(DiskRequest::RunChecker)?;
+            if let Some(check) = self.to_failure(driver, result) {
+                return Ok(Some(check));
             }
         }
-        Ok(Ok(()))
+        Ok(None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_power_cut_loses_a_write_whatever_its_log_index() {
+        for seed in 0..100 {
+            let mut in_flight = vec![1000, 1001];
+            lose_some(&mut in_flight, &mut Rng::new(Seed(seed), ""));
+            assert!(in_flight.len() < 2, "seed {seed}");
+        }
     }
 }

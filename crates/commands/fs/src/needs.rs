@@ -5,7 +5,7 @@ use brownout_vm::GuestNeeds;
 
 use crate::manifest::FixtureManifest;
 use crate::tree::REFERENCE_FILESYSTEMS;
-use crate::{Error, FsPlan, FsTask, RoundtripPeer, TreeTask};
+use crate::{Error, FsPlan, FsTask, MatrixTask, RoundtripPeer, TreeTask};
 
 pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
     let (description, mut needs) = (plan.filesystem.description()?, GuestNeeds::default());
@@ -22,14 +22,12 @@ pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
         }
         FsTask::Fixtures(task) => {
             for path in &task.manifests {
-                needs
-                    .files
-                    .extend([path.clone(), task.image_path(path, &FixtureManifest::load(path)?)]);
+                let image = task.image_path(path, &FixtureManifest::load(path)?);
+                needs.files.extend([path.clone(), image]);
             }
+            needs.files.extend(task.from.clone());
             // Copy in any output file that already exists, so the guest refuses to overwrite it.
-            needs
-                .files
-                .extend(task.from.iter().cloned().chain(task.output_paths().into_iter().flatten()));
+            needs.files.extend(task.output_paths().into_iter().flatten());
         }
         FsTask::Roundtrip(Some(RoundtripPeer::Described(peer))) => {
             needs.add_description(&peer.description()?)
@@ -52,14 +50,12 @@ pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
             // An argument may be a script, as after `sh -c`.
             [arg.clone(), brownout_report::command_line([arg.as_str()])]
         })),
-        FsTask::Matrix(task) => {
-            task.peer
-                .iter()
-                .try_for_each(|peer| peer.description().map(|peer| needs.add_description(&peer)))?;
+        FsTask::Matrix(MatrixTask { peer: Some(peer), .. }) => {
+            needs.add_description(&peer.description()?)
         }
         FsTask::Boot => needs.commands.push("mount".to_owned()),
         FsTask::Full => needs.commands.push("sync".to_owned()),
-        FsTask::Crash(_) | FsTask::Errors(_) | FsTask::Tree(_) | FsTask::Fuzz(_) => {}
+        _ => {}
     }
     Ok(needs)
 }

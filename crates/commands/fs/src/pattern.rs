@@ -3,17 +3,22 @@
 /// Returns `len` bytes, starting at `offset`, of the pseudo-random stream that `key` selects.
 pub(crate) fn pattern_bytes(key: u64, offset: u64, len: usize) -> Vec<u8> {
     let skipped = (offset % 8) as usize;
-    let (mut bytes, first) =
-        (vec![0; (skipped + len).next_multiple_of(8)], splitmix64(key).wrapping_add(offset / 8));
+    let mut bytes = vec![0; (skipped + len).next_multiple_of(8)];
+    let first = splitmix64(key).wrapping_add(offset / 8);
     for (word, step) in bytes.chunks_exact_mut(8).zip(0..) {
         // No byte is zero, so a hole is never mistaken for data.
-        word.copy_from_slice(
-            &(splitmix64(first.wrapping_add(step)) | 0x0101_0101_0101_0101).to_le_bytes(),
-        );
+        let value = splitmix64(first.wrapping_add(step)) | 0x0101_0101_0101_0101;
+        word.copy_from_slice(&value.to_le_bytes());
     }
     bytes.drain(..skipped);
     bytes.truncate(len);
     bytes
+}
+
+/// The offset of the first byte at which `expected` and `actual` differ, or at which one ends.
+pub(crate) fn first_difference(expected: &[u8], actual: &[u8]) -> Option<usize> {
+    let common = || expected.iter().zip(actual).take_while(|(left, right)| left == right).count();
+    (expected != actual).then(common)
 }
 
 /// SplitMix64's output for `counter`.

@@ -38,6 +38,18 @@ pub struct FsPlan {
     pub assignment: WorkAssignment,
 }
 
+impl FsPlan {
+    /// The plan that replays one stored finding.
+    pub(crate) fn for_replay(
+        filesystem: FsSpec,
+        task: FsTask,
+        seed: u64,
+        guest: Option<GuestOptions>,
+    ) -> Self {
+        Self { filesystem, task, seed, jobs: 1, guest, assignment: WorkAssignment::default() }
+    }
+}
+
 /// An `fs` subcommand and its options.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "documented in the subcommands' help")]
@@ -69,6 +81,27 @@ impl FsTask {
             Self::Fuzz(_) => "fuzz",
             Self::Matrix(_) => "matrix",
             Self::Boot => "boot",
+        }
+    }
+
+    /// The task's `--max-time`.
+    pub(crate) fn max_time(&self) -> Option<Duration> {
+        self.limits()?.max_time
+    }
+
+    pub(crate) fn limits(&self) -> Option<BudgetOptions> {
+        match self {
+            Self::Crash(task) | Self::Errors(task) => Some(task.limits),
+            Self::Log(task) => Some(task.limits),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn set_max_time(&mut self, max_time: Option<Duration>) {
+        match self {
+            Self::Crash(task) | Self::Errors(task) => task.limits.max_time = max_time,
+            Self::Log(task) => task.limits.max_time = max_time,
+            _ => {}
         }
     }
 }
@@ -127,10 +160,7 @@ impl FixturesTask {
     /// The paths of the image and the manifest that `--save` writes.
     pub(crate) fn output_paths(&self) -> Option<[PathBuf; 2]> {
         let stem = self.save.as_ref()?.as_os_str();
-        Some(
-            [".img", ".manifest"]
-                .map(|extension| [stem, extension.as_ref()].join("".as_ref()).into()),
-        )
+        Some([".img", ".manifest"].map(|end| [stem, end.as_ref()].join("".as_ref()).into()))
     }
 }
 

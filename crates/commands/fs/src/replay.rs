@@ -20,14 +20,11 @@ pub fn replay(
     run: &Run,
 ) -> Result<(), Error> {
     evidence.with_findings(number, |evidence, chosen| {
-        chosen.iter().try_for_each(|check| {
+        for check in chosen {
             let json = check.replay.clone().unwrap_or_default();
+            let text = json.to_string();
             for schema in [crash::SCHEMA, fuzz::SCHEMA, rerun::SCHEMA] {
-                brownout_report::require_version(
-                    json.to_string().as_bytes(),
-                    schema,
-                    evidence.dir(),
-                )?;
+                brownout_report::require_version(text.as_bytes(), schema, evidence.dir())?;
             }
             let stored = match json["schema"].as_str() {
                 Some(rerun::SCHEMA) => rerun::replay_plan(json),
@@ -39,7 +36,8 @@ pub fn replay(
             })?;
             run.note("replaying", format!("{} on {}", check.id, plan.filesystem.given));
             let plan = FsPlan { guest: guest.clone().or(plan.guest), ..plan };
-            crate::run_fs(&FsOptions { plan, repeat, scratch: scratch.clone() }, run)
-        })
+            crate::run_fs(&FsOptions { plan, repeat, scratch: scratch.clone() }, run)?;
+        }
+        Ok(())
     })
 }

@@ -5,8 +5,8 @@ use brownout_block::FsSpec;
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::agent_session::FsContext;
-use crate::{FsPlan, FsTask, MatrixCell, MatrixTask, WorkAssignment};
+use crate::context::FsContext;
+use crate::{FsPlan, FsTask, MatrixCell, MatrixTask};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-rerun/1";
 
@@ -56,8 +56,5 @@ pub(crate) fn replay_plan(json: serde_json::Value) -> serde_json::Result<(FsPlan
             (FsTask::Matrix(MatrixTask { cells: vec![cell], peer: peer.map(|peer| *peer) }), repeat)
         }
     };
-    Ok((
-        FsPlan { filesystem, task, seed, jobs: 1, guest, assignment: WorkAssignment::default() },
-        repeat,
-    ))
+    Ok((FsPlan::for_replay(filesystem, task, seed, guest), repeat))
 }

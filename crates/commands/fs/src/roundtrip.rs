@@ -6,39 +6,32 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
-use brownout_base::Status;
+use brownout_base::{Status, pluralize};
 use brownout_block::{FsSpec, ImageDisk, Volume};
 
-use crate::engine::{FsEngine, begin_phase, count, report_status};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
-use crate::manifest::{FixtureManifest, ManifestClaim, Md5Digest};
+use crate::manifest::{FixtureManifest, HASH_CONTROL, ManifestClaim, Md5Digest};
 use crate::sample::{SAMPLE_BYTES, SampleWriter};
+use crate::volumes::unmount_and_check;
 use crate::{Error, RoundtripPeer};
 
 pub(crate) fn roundtrip(engine: &FsEngine, peer: Option<&RoundtripPeer>) -> Result<(), Error> {
     let description = &engine.description;
-    let find_peer = |name: &String| {
-        FsSpec::find(name).map(|found| {
-            RoundtripPeer::Described(FsSpec { limit: engine.plan.filesystem.limit, ..found })
-        })
+    let peer = match (peer, &description.peer) {
+        (None, Some(name)) => Some(RoundtripPeer::Described(engine.find_filesystem(name)?)),
+        (given, _) => given.cloned(),
     };
-    let peer =
-        peer.cloned().map(Ok).or_else(|| description.peer.as_ref().map(find_peer)).transpose()?;
     if peer.is_none() && description.subvolumes.is_none() && description.devices.is_none() {
         return Err(Error::NothingToTest(format!(
             "{} has no peer, subvolumes or devices. Use --peer or --peer-read",
             description.name
         )));
     }
-    begin_phase("running the controls", None);
-    let (path, size) = (engine.sandbox.unique_path("image"), engine.volume_size(4 * SAMPLE_BYTES));
-    let mut volume = Volume::new(
-        &engine.sandbox,
-        &engine.plan.filesystem,
-        vec![ImageDisk::create(&engine.sandbox, &path, size)?],
-    )?;
-    volume.format()?;
-    engine.mount_control(&mut volume)?;
+    engine.begin_controls();
+    let path = engine.sandbox.unique_path("image");
+    let disk = ImageDisk::create(&engine.sandbox, &path, engine.volume_size(4 * SAMPLE_BYTES))?;
+    let volume = engine.mount_control(engine.format_volume(vec![disk])?)?;
     match &peer {
         Some(RoundtripPeer::Described(other)) => with_described_peer(engine, volume, other)?,
         Some(RoundtripPeer::Commands { read, write }) => {
@@ -49,19 +42,14 @@ pub(crate) fn roundtrip(engine: &FsEngine, peer: Option<&RoundtripPeer>) -> Resu
         }
         None => {
             engine.finish_controls();
-            report_status(
-                "roundtrip/peer",
-                Status::Skipped,
-                "there is no second implementation to read the volume. Use --peer or --peer-read",
-            );
+            engine.skip("roundtrip/peer", "there is no peer to test. Use --peer or --peer-read");
         }
     }
     if let Some(commands) = &description.subvolumes {
         engine.run_part("roundtrip/subvolumes", || features::test_subvolumes(engine, commands))?;
     }
-    description.devices.as_ref().map_or(Ok(()), |devices| {
-        engine.run_part("roundtrip/devices", || features::test_devices(engine, devices.count))
-    })
+    let Some(devices) = &description.devices else { return Ok(()) };
+    engine.run_part("roundtrip/devices", || features::test_devices(engine, devices.count))
 }
 
 /// Mounts `volume`, calls `write`, unmounts it and runs the checker. Returns the manifest of what
@@ -75,19 +63,21 @@ fn write_files(
     let mut files = SampleWriter::new(&volume.dir, key);
     write(&mut files).during("write")?;
     let manifest = files.manifest()?;
-    volume.unmount()?;
-    volume.run_checker()?;
+    unmount_and_check(volume)?;
     Ok(manifest)
 }
 
 /// Mounts `volume` with nothing cached, verifies it against `manifest`, and runs the checker.
-fn verify_volume(volume: &mut Volume, manifest: &FixtureManifest) -> Result<(), Error> {
+fn verify_volume(
+    engine: &FsEngine,
+    volume: &mut Volume,
+    manifest: &FixtureManifest,
+) -> Result<(), Error> {
     volume.disks.iter().try_for_each(ImageDisk::flush_cache)?;
     volume.mount()?;
     manifest.verify(&volume.dir, "comparison")?;
-    volume.unmount()?;
-    count("files_verified_count", manifest.hashes().count() as u64);
-    Ok(volume.run_checker()?)
+    engine.count("files_verified_count", manifest.hashes().count() as u64);
+    unmount_and_check(volume)
 }
 
 /// Runs the round trip with a peer that brownout mounts from its description.
@@ -95,52 +85,40 @@ fn with_described_peer(engine: &FsEngine, mut ours: Volume, other: &FsSpec) -> R
     let mut theirs = Volume::new(&engine.sandbox, other, std::mem::take(&mut ours.disks))?;
     if theirs.description.is_writable() {
         // Try the peer on its own volume first, so that a broken peer is not reported as a finding.
-        let disk = ImageDisk::in_memory(&engine.sandbox, theirs.description.minimum_size)?;
-        let mut own = Volume::new(&engine.sandbox, other, vec![disk])?;
+        let mut own = Volume::in_memory(&engine.sandbox, other, theirs.description.minimum_size)?;
         own.format().and_then(|()| own.mount()).and_then(|()| own.unmount())?;
         engine.checker_control(&mut own, "control/peer-checker")?;
     }
     engine.finish_controls();
     let (seed, both) = (engine.plan.seed, ours.description.intersect(&theirs.description));
     let mut has_sample = false;
-    for direction in ["there", "back"] {
+    for (direction, is_back) in [("there", false), ("back", true)] {
         let (writer, reader) =
-            if direction == "there" { (&mut ours, &mut theirs) } else { (&mut theirs, &mut ours) };
-        let (id, activity) = (
-            format!("roundtrip/{direction}"),
-            format!("{} writes and {} reads", writer.description.name, reader.description.name),
-        );
-        if !writer.description.is_writable() || (direction == "back" && !has_sample) {
-            report_status(
-                id,
-                Status::not_run(writer.description.is_writable()),
-                format!(
-                    "{activity}: not tested, because it needs a peer that can write and that has read the volume correctly"
-                ),
-            );
+            if is_back { (&mut theirs, &mut ours) } else { (&mut ours, &mut theirs) };
+        let id = format!("roundtrip/{direction}");
+        let activity =
+            format!("{} writes and {} reads", writer.description.name, reader.description.name);
+        let can_write = writer.description.is_writable();
+        if !can_write || (is_back && !has_sample) {
+            let reason = "that needs a peer which can write, and which read the volume correctly";
+            engine.simple_check(id, Status::not_run(can_write), format!("{activity}: {reason}"));
             continue;
         }
-        begin_phase(&activity, None);
+        engine.begin_phase(&activity, None);
         writer.disks.append(&mut reader.disks);
         engine.run_part(&id, || {
-            let manifest =
-                write_files(writer, seed.wrapping_add(u64::from(has_sample) << 32), |files| {
-                    if has_sample {
-                        files.edit_tree("there")?;
-                    }
-                    files.write_tree(direction, &both)
-                })?;
+            let key = seed.wrapping_add(u64::from(is_back) << 32);
+            let manifest = write_files(writer, key, |files| {
+                if is_back {
+                    files.edit_tree("there")?;
+                }
+                files.write_tree(direction, &both)
+            })?;
             reader.disks.append(&mut writer.disks);
-            verify_volume(reader, &manifest)?;
+            verify_volume(engine, reader, &manifest)?;
             has_sample = true;
-            report_status(
-                &id,
-                Status::Pass,
-                format!(
-                    "{activity}: everything matches ({}), and a deliberately altered hash is detected",
-                    manifest.summary()
-                ),
-            );
+            let claims = manifest.summary();
+            engine.pass(&id, format!("{activity}: all files match ({claims}), and {HASH_CONTROL}"));
             Ok(())
         })?;
     }
@@ -152,7 +130,8 @@ fn run_peer_command(
     engine: &FsEngine,
     volume: &mut Volume,
     path: &Path,
-    (option, script): (&'static str, &str),
+    option: &'static str,
+    script: &str,
 ) -> Result<FixtureManifest, Error> {
     let listing = engine.sandbox.unique_path("listing");
     let env: [(&str, OsString); 2] =
@@ -166,10 +145,9 @@ fn run_peer_command(
     let listed =
         FixtureManifest::parse(&brownout_report::read_bytes(&listing, 512)?, Path::new(option))?;
     if listed.hashes().next().is_none() {
-        Err(Error::Peer(format!("{option} printed no hash")))
-    } else {
-        Ok(listed)
+        return Err(Error::Peer(format!("{option} printed no hash")));
     }
+    Ok(listed)
 }
 
 /// Describes each difference between the `expected` hashes and a peer's listing.
@@ -178,24 +156,21 @@ fn listing_mismatches(
     listed: &FixtureManifest,
 ) -> Vec<String> {
     let listed: BTreeMap<&Path, Md5Digest> = listed.hashes().collect();
-    let wrong = expected.iter().filter_map(|(path, digest)| match listed.get(path) {
-        None => Some(format!("{}: the peer does not list it", path.display())),
-        Some(other) => (other != digest).then(|| {
-            format!(
-                "{}: the peer's MD5 is {}, not {}",
-                path.display(),
-                hex::encode(other),
-                hex::encode(digest)
-            )
-        }),
-    });
-    wrong
-        .chain(
-            listed.keys().filter(|path| !expected.contains_key(*path)).map(|path| {
-                format!("{}: the peer lists it, but it was never written", path.display())
-            }),
-        )
-        .collect()
+    let mut lines = Vec::new();
+    for (path, digest) in expected {
+        let problem = match listed.get(path) {
+            Some(other) if other == digest => continue,
+            Some(other) => {
+                format!("the peer's MD5 is {}, not {}", hex::encode(other), hex::encode(digest))
+            }
+            None => "the peer does not list it".to_owned(),
+        };
+        lines.push(format!("{}: {problem}", path.display()));
+    }
+    for path in listed.keys().filter(|path| !expected.contains_key(*path)) {
+        lines.push(format!("{}: the peer lists it, but it was never written", path.display()));
+    }
+    lines
 }
 
 /// Runs the round trip with the user's `--peer-read` and `--peer-write` commands.
@@ -206,63 +181,47 @@ fn with_peer_commands(
     read: &str,
     write: Option<&str>,
 ) -> Result<(), Error> {
-    begin_phase("running --peer-read", None);
+    engine.begin_phase("running --peer-read", None);
     let ours = write_files(&mut volume, engine.plan.seed, |files| {
         files.write_tree("there", &engine.description)
     })?;
-    let (listed, mut expected) = (
-        run_peer_command(engine, &mut volume, path, ("--peer-read", read))?,
-        ours.hashes().collect::<BTreeMap<&Path, Md5Digest>>(),
-    );
+    let listed = run_peer_command(engine, &mut volume, path, "--peer-read", read)?;
+    let mut expected: BTreeMap<&Path, Md5Digest> = ours.hashes().collect();
     let wrong = listing_mismatches(&expected, &listed);
     if !wrong.is_empty() {
         return Err(Error::step("peer's reading", wrong.join("\n")));
     }
-    expected.values_mut().take(1).for_each(|digest| digest[0] = !digest[0]);
+    if let Some(digest) = expected.values_mut().next() {
+        digest[0] = !digest[0];
+    }
     if listing_mismatches(&expected, &listed).is_empty() {
-        return Err(Error::ControlFailed(
-            "the peer's listing also matches a deliberately altered hash".to_owned(),
+        return Err(Error::control_failed(
+            "the peer's listing also matches a deliberately altered hash",
         ));
     }
     volume.run_checker()?;
-    count("files_verified_count", expected.len() as u64);
-    report_status(
-        "roundtrip/there",
-        Status::Pass,
-        format!(
-            "the peer reads all {} files as they were written, and a deliberately altered hash is detected",
-            expected.len()
-        ),
-    );
+    let files = expected.len();
+    engine.count("files_verified_count", files as u64);
+    engine.pass("roundtrip/there", format!("the peer reads all {files} files, and {HASH_CONTROL}"));
     let Some(write) = write else {
-        report_status(
-            "roundtrip/back",
-            Status::Skipped,
-            "writing by the peer is not tested, because --peer-write was not given",
-        );
+        engine.skip("roundtrip/back", "the peer does not write, because there is no --peer-write");
         return Ok(());
     };
-    begin_phase("running --peer-write", None);
-    let mut theirs = run_peer_command(engine, &mut volume, path, ("--peer-write", write))?;
+    engine.begin_phase("running --peer-write", None);
+    let mut theirs = run_peer_command(engine, &mut volume, path, "--peer-write", write)?;
     let listed: BTreeMap<&Path, Md5Digest> = theirs.hashes().collect();
     let added = listed.keys().filter(|path| !expected.contains_key(*path)).count();
     if added == 0 {
         return Err(Error::Peer("--peer-write listed no new file".to_owned()));
     }
-    let untouched: Vec<_> = ours
-        .hashes()
-        .filter(|(path, _)| !listed.contains_key(path))
-        .map(|(path, digest)| (path.to_owned(), ManifestClaim::Md5(digest)))
-        .collect();
+    let untouched = ours.hashes().filter(|(path, _)| !listed.contains_key(path));
+    let untouched: Vec<_> =
+        untouched.map(|(path, md5)| (path.to_owned(), ManifestClaim::Md5(md5))).collect();
     theirs.rows.extend(untouched);
     volume.run_checker()?;
-    verify_volume(&mut volume, &theirs)?;
-    report_status(
-        "roundtrip/back",
-        Status::Pass,
-        format!(
-            "the {added} files that the peer added match the hashes that it listed, and the other files are intact"
-        ),
-    );
+    verify_volume(engine, &mut volume, &theirs)?;
+    let added = pluralize(added, "file");
+    engine
+        .pass("roundtrip/back", format!("the peer added {added}, and every file reads correctly"));
     Ok(())
 }

@@ -5,98 +5,78 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use brownout_base::{Check, Status};
-use brownout_process::{CommandSpec, Reaper};
+use brownout_process::{CommandResult, CommandSpec, Reaper};
 use brownout_sys::{IsolationConfig, ProcessExit};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use crate::Error;
-use crate::engine::{FsEngine, begin_phase, failed_check, report_status, send_check};
+use crate::checks::{and_passes_checker, failed_check};
+use crate::engine::FsEngine;
+use crate::volumes::unmount_and_check;
 
 const DEFAULT_VOLUME_BYTES: u64 = 1 << 30;
 /// The exit status by which the user's program says that it could not run.
 const COULD_NOT_RUN: i32 = 2;
 
-/// An inotify watch on a new volume's root directory, where any use of the volume must start.
-struct ChangeWatch(OwnedFd);
+/// Starts an inotify watch on a new volume's root directory, where any use of the volume must
+/// start. It gets an event if the root or one of its entries changes, or the volume is unmounted.
+fn watch_changes(root: &Path) -> io::Result<OwnedFd> {
+    let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+    let names = WatchFlags::CREATE | WatchFlags::MOVE | WatchFlags::DELETE;
+    inotify::add_watch(&events, root, names | WatchFlags::MODIFY | WatchFlags::ATTRIB)?;
+    Ok(events)
+}
 
-impl ChangeWatch {
-    fn start(root: &Path) -> io::Result<Self> {
-        let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        let changes = WatchFlags::CREATE
-            | WatchFlags::MODIFY
-            | WatchFlags::ATTRIB
-            | WatchFlags::MOVE
-            | WatchFlags::DELETE;
-        inotify::add_watch(&events, root, changes)?;
-        Ok(Self(events))
-    }
-
-    /// Whether the root or one of its entries has changed, or the volume has been unmounted.
-    fn has_seen_change(self) -> io::Result<bool> {
-        Ok(rustix::io::ioctl_fionread(&self.0)? > 0)
-    }
+/// Runs one of the user's commands, and kills any process that it leaves behind.
+pub(crate) fn run_command(spec: &CommandSpec) -> Result<CommandResult, brownout_block::Error> {
+    Ok(Reaper::spawn(&IsolationConfig::default())?.run(spec)?)
 }
 
 pub(crate) fn run_program(engine: &FsEngine, argv: &[String]) -> Result<(), Error> {
     let name = argv.first().cloned().unwrap_or_default();
     let program = brownout_sys::find_program(name.as_ref(), &std::env::current_dir()?);
     let program = program.ok_or(Error::NoProgram(name.clone()))?;
-    begin_phase("running the controls", None);
-    let mut volume = engine.new_volume(engine.volume_size(DEFAULT_VOLUME_BYTES), 1)?;
-    engine.mount_control(&mut volume)?;
+    engine.begin_controls();
+    let mut volume = engine.mount_control(engine.new_volume(DEFAULT_VOLUME_BYTES)?)?;
     engine.finish_controls();
     volume.mount()?;
-    begin_phase(format!("running {name}"), None);
-    let variables: [(&str, &Path); 2] =
-        [("BROWNOUT_DIR", &volume.dir), ("BROWNOUT_DEVICE", &volume.disks[0].device.path)];
-    let seed = ("BROWNOUT_SEED".into(), engine.plan.seed.to_string().into());
-    let spec = CommandSpec {
+    engine.begin_phase(format!("running {name}"), None);
+    let watch = watch_changes(&volume.dir).map_err(Error::Watch)?;
+    let CommandResult { exit, output, .. } = run_command(&CommandSpec {
         argv: [program.into()].into_iter().chain(argv[1..].iter().map(Into::into)).collect(),
         cwd: volume.dir.clone().into(),
-        env: variables
-            .map(|(name, path)| (name.into(), path.into()))
-            .into_iter()
-            .chain([seed])
-            .collect(),
+        env: vec![
+            ("BROWNOUT_DIR".into(), volume.dir.clone().into()),
+            ("BROWNOUT_DEVICE".into(), volume.disks[0].device.path.clone().into()),
+            ("BROWNOUT_SEED".into(), engine.plan.seed.to_string().into()),
+        ],
         timeout: engine.plan.filesystem.limit,
         keep_daemons: false,
+    })?;
+    let was_used =
+        rustix::io::ioctl_fionread(&watch).map_err(|errno| Error::Watch(errno.into()))? > 0;
+    drop(watch);
+    let lines: Vec<&str> = output.lines().collect();
+    let tail = |count: usize| lines[lines.len().saturating_sub(count)..].join("\n");
+    let exit_check = |status: Status, remark: &str| {
+        Check::new("program/ending", status, format!("{name} {exit}{remark}"))
+            .note("it ended with", tail(3))
     };
-    let watch = ChangeWatch::start(&volume.dir).map_err(Error::Watch)?;
-    let result =
-        Reaper::spawn(&IsolationConfig::default()).and_then(|mut reaper| reaper.run(&spec));
-    let result = result.map_err(brownout_block::Error::from)?;
-    let lines: Vec<&str> = result.output.lines().collect();
-    let was_used = watch.has_seen_change().map_err(Error::Watch)?;
-    let exit_check = |status: Status, message: String| {
-        Check::new("program/ending", status, message)
-            .note("it ended with", lines[lines.len().saturating_sub(3)..].join("\n"))
-    };
-    send_check(match result.exit {
+    let unused = " without changing the volume, so it tested nothing. Make it work in its current directory, or in \"$BROWNOUT_DIR\"";
+    engine.check(match exit {
         ProcessExit::Exited(126 | 127) => {
-            return Err(Error::NoProgram(format!("{name}: {}", lines.last().unwrap_or(&""))));
+            return Err(Error::NoProgram(format!("{name}: {}", tail(1))));
         }
-        exit @ ProcessExit::Exited(COULD_NOT_RUN) => exit_check(
-            Status::CouldNotRun,
-            format!("{name} {exit}, which means that it could not run"),
-        ),
-        exit if exit.is_success() && was_used => exit_check(Status::Pass, format!("{name} {exit}")),
-        exit if exit.is_success() => exit_check(
-            Status::CouldNotRun,
-            format!(
-                "{name} {exit} without changing the volume, so it tested nothing. Make it work in its current directory, or in \"$BROWNOUT_DIR\""
-            ),
-        ),
-        exit => failed_check(
-            "program/ending".to_owned(),
-            &name,
-            &format!("the program {exit}\n{}", lines[lines.len().saturating_sub(20)..].join("\n")),
-        ),
+        ProcessExit::Exited(COULD_NOT_RUN) => {
+            exit_check(Status::CouldNotRun, ", which means that it could not run")
+        }
+        _ if exit.is_success() && was_used => exit_check(Status::Pass, ""),
+        _ if exit.is_success() => exit_check(Status::CouldNotRun, unused),
+        _ => failed_check("program/ending", &name, &format!("the program {exit}\n{}", tail(20))),
     });
-    begin_phase("unmounting", None);
-    volume.unmount()?;
-    volume.run_checker()?;
-    let checked =
-        if volume.description.has_checker() { " and passes the filesystem checker" } else { "" };
-    report_status("program/volume", Status::Pass, format!("the volume unmounts{checked}"));
+    engine.begin_phase("unmounting", None);
+    unmount_and_check(&mut volume)?;
+    let checked = and_passes_checker(&volume.description);
+    engine.pass("program/volume", format!("the volume unmounts{checked}"));
     Ok(())
 }

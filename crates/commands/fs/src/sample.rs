@@ -8,9 +8,9 @@ use std::os::unix::fs::{FileExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use brownout_block::{FsCapability, FsDescription};
+use brownout_process::heartbeat;
 
 use crate::Error;
-use crate::engine::heartbeat;
 use crate::error::StepContext;
 use crate::manifest::{FixtureManifest, ManifestClaim, Md5Digest, md5_of};
 use crate::pattern::pattern_bytes;
@@ -33,12 +33,8 @@ pub(crate) struct SampleWriter {
 
 /// Text that compresses well, but in which no two lines are the same.
 fn compressible_text(key: u64, len: usize) -> Vec<u8> {
-    (0_u64..)
-        .flat_map(|line| {
-            format!("line {line:06} of file {key}, which says the same each time\n").into_bytes()
-        })
-        .take(len)
-        .collect()
+    let line = |line: u64| format!("line {line:06} of file {key}, which says the same each time\n");
+    (0..).flat_map(|number| line(number).into_bytes()).take(len).collect()
 }
 
 impl SampleWriter {
@@ -60,7 +56,7 @@ impl SampleWriter {
         pieces: &[(usize, Vec<u8>)],
     ) -> io::Result<()> {
         let (full_path, mut contents) = (self.root.join(path), vec![0; size]);
-        full_path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::create_dir_all(full_path.parent().unwrap_or(&self.root))?;
         let file = File::create(&full_path)?;
         for (offset, bytes) in pieces {
             file.write_all_at(bytes, *offset as u64)?;
@@ -70,7 +66,7 @@ impl SampleWriter {
             file.set_len(size as u64)?;
         }
         self.expected.insert(path.into(), md5_of(&contents));
-        heartbeat(0);
+        heartbeat();
         Ok(())
     }
 
@@ -88,59 +84,42 @@ impl SampleWriter {
             self.write_sparse(&format!("{top}/zeros/{size}"), size, &[(0, vec![0; size])])?;
         }
         let key = self.next_key();
-        let stripes: Vec<(usize, Vec<u8>)> = (0..8)
-            .map(|nth| {
-                (
-                    nth * 70_000,
-                    if nth % 2 == 0 {
-                        compressible_text(key, 70_000)
-                    } else {
-                        pattern_bytes(key, nth as u64, 70_000)
-                    },
-                )
-            })
-            .collect();
+        let stripe = |nth: usize| match nth % 2 {
+            0 => (nth * 70_000, compressible_text(key, 70_000)),
+            _ => (nth * 70_000, pattern_bytes(key, nth as u64, 70_000)),
+        };
+        let stripes: Vec<_> = (0..8).map(stripe).collect();
         self.write_sparse(&format!("{top}/mixed"), 560_000, &stripes)?;
         self.write_sparse(&format!("{top}/sparse/empty"), 1 << 20, &[])?;
-        self.write_sparse(
-            &format!("{top}/sparse/ends"),
-            2 << 20,
-            &[(0, pattern_bytes(key, 0, 1)), ((2 << 20) - 1, pattern_bytes(key, 1, 1))],
-        )?;
-        let comb: Vec<(usize, Vec<u8>)> = (0..20)
-            .map(|nth| (nth * 65_536 + 65_000, pattern_bytes(key, nth as u64, 1000)))
-            .collect();
+        let ends = [(0, pattern_bytes(key, 0, 1)), ((2 << 20) - 1, pattern_bytes(key, 1, 1))];
+        self.write_sparse(&format!("{top}/sparse/ends"), 2 << 20, &ends)?;
+        let tooth = |nth: usize| (nth * 65_536 + 65_000, pattern_bytes(key, nth as u64, 1000));
+        let comb: Vec<_> = (0..20).map(tooth).collect();
         self.write_sparse(&format!("{top}/sparse/comb"), 1_400_000, &comb)?;
-        for name in UNUSUAL_NAMES
-            .map(str::to_owned)
-            .into_iter()
-            .chain(["n".repeat(255), "deep/".repeat(20) + "file"])
-        {
+        let (long, deep) = ("n".repeat(255), "deep/".repeat(20) + "file");
+        for name in UNUSUAL_NAMES.into_iter().chain([long.as_str(), deep.as_str()]) {
             self.write_random(&format!("{top}/names/{name}"), 100)?;
         }
-        (0..300).try_for_each(|number| {
-            self.write_random(&format!("{top}/many/entry-number-{number}"), 10)
-        })?;
+        for number in 0..300 {
+            self.write_random(&format!("{top}/many/entry-number-{number}"), 10)?;
+        }
         let full_path = |path: &str| self.root.join(top).join(path);
         fs::create_dir(full_path("empty"))?;
         if description.has(FsCapability::Symlinks) {
-            let target = |len: usize| "abcdefg/".repeat(len)[..len - 1].to_owned() + "z";
-            TARGET_LENGTHS
-                .into_iter()
-                .try_for_each(|len| symlink(target(len), full_path(&format!("link-{len}"))))?;
+            for len in TARGET_LENGTHS {
+                let target = "abcdefg/".repeat(len)[..len - 1].to_owned() + "z";
+                symlink(target, full_path(&format!("link-{len}")))?;
+            }
         }
         if description.has(FsCapability::HardLinks) {
-            ["twin", "names/twin"]
-                .into_iter()
-                .try_for_each(|name| fs::hard_link(full_path("mixed"), full_path(name)))?;
+            fs::hard_link(full_path("mixed"), full_path("twin"))?;
+            fs::hard_link(full_path("mixed"), full_path("names/twin"))?;
         }
         if description.has(FsCapability::Modes) {
             chown(full_path("noise/60"), Some(1234), Some(70_000))?;
-            [("noise/60", 0o600), ("noise/61", 0o751), ("empty", 0o1777)]
-                .into_iter()
-                .try_for_each(|(path, mode)| {
-                    fs::set_permissions(full_path(path), Permissions::from_mode(mode))
-                })?;
+            for (path, mode) in [("noise/60", 0o600), ("noise/61", 0o751), ("empty", 0o1777)] {
+                fs::set_permissions(full_path(path), Permissions::from_mode(mode))?;
+            }
         }
         Ok(())
     }
@@ -151,19 +130,18 @@ impl SampleWriter {
         let full_path = |path: &str| self.root.join(top).join(path);
         for (path, size) in [("noise/59", 9000), ("noise/131072", 300)] {
             let mut bytes = fs::read(full_path(path))?;
-            let (file, added) = (
-                File::options().write(true).open(full_path(path))?,
-                pattern_bytes(self.key, 0, size - bytes.len().min(size)),
-            );
-            file.write_all_at(&added, bytes.len() as u64)
-                .and_then(|()| file.set_len(size as u64))?;
+            let file = File::options().write(true).open(full_path(path))?;
+            let added = pattern_bytes(self.key, 0, size - bytes.len().min(size));
+            file.write_all_at(&added, bytes.len() as u64)?;
+            file.set_len(size as u64)?;
             bytes.extend(added);
             self.expected.insert(Path::new(top).join(path), md5_of(&bytes[..size]));
         }
         fs::rename(full_path("sparse"), full_path("names/moved"))?;
-        (0..300).step_by(2).try_for_each(|number| {
-            fs::remove_file(full_path(&format!("many/entry-number-{number}")))
-        })
+        for number in (0..300).step_by(2) {
+            fs::remove_file(full_path(&format!("many/entry-number-{number}")))?;
+        }
+        Ok(())
     }
 
     /// The manifest of everything under the root. Files from this writer have the hash of the data

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::crash::{FLOOR_CHECK, FloorCounts, FsStateCounts, WorkloadSummary, log_pass_check};
 use crate::fuzz::{FuzzResult, FuzzSummary};
-use crate::{CrashTask, Error, FsOptions, FsTask, LogTask};
+use crate::{Error, FsOptions, FsTask};
 
 /// The settings that determine a run's work units and their results. Shards can be merged, and a
 /// run resumed, only if these match.
@@ -83,10 +83,10 @@ impl JobResults for UnitResults {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WorkAssignment {
     pub(crate) shard: Option<Shard>,
-    /// The work units that passed before the run was interrupted, sorted by number.
-    pub(crate) passed: Vec<(u64, FsStateCounts)>,
-    /// The fuzzed images that were tried before the run was interrupted, sorted by index.
-    pub(crate) images: Vec<(u64, FuzzResult)>,
+    /// The work units that passed before the run was interrupted, by number.
+    pub(crate) passed: BTreeMap<u64, FsStateCounts>,
+    /// The fuzzed images that were tried before the run was interrupted, by index.
+    pub(crate) images: BTreeMap<u64, FuzzResult>,
 }
 
 impl WorkAssignment {
@@ -97,8 +97,13 @@ impl WorkAssignment {
     /// Whether this run still has to try the work unit with this number.
     pub(crate) fn is_pending(&self, unit: u64) -> bool {
         self.shard().owns(unit)
-            && self.passed.binary_search_by_key(&unit, |(unit, _)| *unit).is_err()
-            && self.images.binary_search_by_key(&unit, |(unit, _)| *unit).is_err()
+            && !self.passed.contains_key(&unit)
+            && !self.images.contains_key(&unit)
+    }
+
+    /// How many of the first `count` work units belong to this run's shard.
+    pub(crate) fn owned_below(&self, count: u64) -> u64 {
+        (0..count).filter(|&unit| self.shard().owns(unit)).count() as u64
     }
 
     /// Opens the run's results file and loads any earlier results. A task that cannot be sharded or
@@ -115,11 +120,7 @@ impl WorkAssignment {
         let hash = |path: &Path| brownout_report::sha256_of(path).map_err(Error::file(path));
         let mut task = plan.task.clone();
         // A run that ran out of time can be resumed with more.
-        match &mut task {
-            FsTask::Crash(task) => task.limits.max_time = None,
-            FsTask::Log(task) => task.limits.max_time = None,
-            _ => {}
-        }
+        task.set_max_time(None);
         let config = StoredFsConfig {
             filesystem: plan.filesystem.clone(),
             guest: plan.guest.as_ref().map(GuestOptions::identity).transpose()?,
@@ -127,11 +128,8 @@ impl WorkAssignment {
             task,
         };
         let UnitResults { passed, images, .. } = run.open_results(&config)?;
-        Ok(Self {
-            shard: run.shard(),
-            passed: passed.into_iter().collect(),
-            images: images.into_iter().map(|(index, (result, _))| (index, result)).collect(),
-        })
+        let images = images.into_iter().map(|(index, (result, _))| (index, result)).collect();
+        Ok(Self { shard: run.shard(), passed, images })
     }
 }
 
@@ -157,12 +155,10 @@ pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     let is_complete = match &config.task {
         FsTask::Crash(task) => {
             let is_complete = totals.len() == count;
-            if let Some(totals) =
-                totals.into_values().reduce(WorkloadSummary::plus).filter(|_| is_complete)
+            if is_complete && let Some(totals) = totals.into_values().reduce(WorkloadSummary::plus)
             {
-                run.note("explored", totals.explored(task));
+                totals.report(run, "crash", task);
                 totals.require_states()?;
-                totals.checks("crash").into_iter().for_each(|check| run.check(check));
             }
             is_complete
         }
@@ -184,13 +180,12 @@ pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
         }
         _ => false,
     };
-    if let FsTask::Crash(CrashTask { limits, .. }) | FsTask::Log(LogTask { limits, .. }) =
-        &config.task
+    if let Some(limits) = config.task.limits()
         && is_complete
         && !has_stopped
         && let Some(coverage) = floors.into_values().reduce(FloorCounts::plus)
     {
-        let mut check = coverage.check(*limits, None);
+        let mut check = coverage.check(limits, None);
         if check.status == Status::CouldNotRun && matches!(config.task, FsTask::Crash(_)) {
             check = check.note("shards", "each shard gets an equal part of the budget, but some get a larger part of the coverage floor");
         }

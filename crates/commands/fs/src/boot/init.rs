@@ -29,44 +29,24 @@ const MAPPED_BYTES: usize = 128 << 10;
 /// The settings of the init process, passed as a JSON argument.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct BootConfig {
-    /// The filesystem to mount, or `None` once it has become the root.
-    pub(super) filesystem: Option<FsSpec>,
-    pub(super) label: String,
+    /// The filesystem to mount and its volume label, or `None` once it has become the root.
+    pub(super) root: Option<(FsSpec, String)>,
     pub(super) key: u64,
 }
 
-/// A step of `fs boot`. Each is reported as a check, in this order.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) enum BootStep {
-    Mount,
-    Init,
-    Mapping,
-    ReadOnly,
-}
-
-impl BootStep {
-    pub(super) const ALL: [Self; 4] = [Self::Mount, Self::Init, Self::Mapping, Self::ReadOnly];
-
-    pub(super) fn id(self) -> &'static str {
-        ["boot/mount", "boot/init", "boot/mapping", "boot/read-only"][self as usize]
-    }
-
-    pub(super) fn description(self) -> &'static str {
-        match self {
-            Self::Mount => "the volume is found by its label and mounted",
-            Self::Init => "the init process runs from the volume",
-            Self::Mapping => {
-                "data that init writes through a memory mapping reads back after the caches are dropped"
-            }
-            Self::ReadOnly => "the root is remounted read-only and refuses a write",
-        }
-    }
-}
+/// The check id and the description of each step of the boot, in order.
+pub(super) const BOOT_STEPS: [(&str, &str); 4] = [
+    ("boot/mount", "the volume is found by its label and mounted"),
+    ("boot/init", "the init process runs from the volume"),
+    ("boot/mapping", "data written through a memory mapping reads back with cold caches"),
+    ("boot/read-only", "the root is remounted read-only and refuses a write"),
+];
 
 /// A message from the guest's init process to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum BootMessage {
-    Reached(BootStep),
+    /// The next of [`BOOT_STEPS`] succeeded.
+    StepDone,
     /// The next step failed, with this message.
     Failed(String),
     /// The test cannot continue, for a reason that is not the filesystem's fault.
@@ -86,8 +66,8 @@ pub fn serve_boot_init(config: &str) -> io::Result<()> {
     if std::process::id() != 1 || !brownout_sys::is_guest() {
         return Err(io::Error::other("this command runs only as a guest's init process"));
     }
-    let result = match &config.filesystem {
-        Some(filesystem) => switch_root(filesystem, &config),
+    let result = match &config.root {
+        Some((filesystem, label)) => switch_root(filesystem, label, config.key),
         None => test_root(config.key),
     };
     match result.map_err(Error::into_step) {
@@ -101,14 +81,13 @@ pub fn serve_boot_init(config: &str) -> io::Result<()> {
 }
 
 /// Mounts the volume, makes it the root, and executes its `/sbin/init`. Returns only on failure.
-fn switch_root(filesystem: &FsSpec, config: &BootConfig) -> Result<(), Error> {
+fn switch_root(filesystem: &FsSpec, label: &str, key: u64) -> Result<(), Error> {
     let sandbox = MountSandbox::enter(GUEST_SCRATCH.as_ref(), |_| {})?;
     let mut volume =
         Volume::new(&sandbox, filesystem, vec![ImageDisk::open_in_guest(GUEST_DISK.as_ref(), 0)?])?;
-    volume.mount_with(MountRequest { label: Some(&config.label), ..MountRequest::default() })?;
-    send(&BootMessage::Reached(BootStep::Mount))?;
-    let next = BootConfig { filesystem: None, label: String::new(), key: config.key };
-    let next = serde_json::to_string(&next).map_err(io::Error::from)?;
+    volume.mount_with(MountRequest { label: Some(label), ..MountRequest::default() })?;
+    send(&BootMessage::StepDone)?;
+    let next = serde_json::to_string(&BootConfig { root: None, key }).map_err(io::Error::from)?;
     std::env::set_current_dir(&volume.dir).during("move")?;
     for (from, to) in [("/dev", "dev"), ("/proc", "proc"), (".", "/")] {
         mount_move(from, to).during("move")?;
@@ -124,49 +103,39 @@ fn test_root(key: u64) -> Result<(), Error> {
     if device("/proc/self/exe")? != device("/sbin/init")?
         || fs::read_link("/proc/self/exe")? != Path::new("/sbin/init")
     {
-        return Err(Error::step(
-            "exec of /sbin/init",
-            "the init process is not running from the volume",
-        ));
+        let message = "the init process is not running from the volume";
+        return Err(Error::step("exec of /sbin/init", message));
     }
-    send(&BootMessage::Reached(BootStep::Init))?;
+    send(&BootMessage::StepDone)?;
     let write = || {
         let file = File::options().read(true).write(true).create_new(true).open(MAPPED_FILE)?;
         file.set_len(MAPPED_BYTES as u64)?;
         let mut mapping = FileMapping::new(file.as_fd(), 0, MAPPED_BYTES, true, true)?;
-        let bytes = pattern_bytes(key, 0, MAPPED_BYTES);
-        bytes
-            .chunks(4096)
-            .enumerate()
-            .try_for_each(|(nth, page)| mapping.store_checked(nth * 4096, page))?;
+        for (nth, page) in pattern_bytes(key, 0, MAPPED_BYTES).chunks(4096).enumerate() {
+            mapping.store_checked(nth * 4096, page)?;
+        }
         mapping.sync()
     };
     write().during("write through a mapping")?;
     fs::write("/proc/sys/vm/drop_caches", "3")?;
     verify_mapped_file("/".as_ref(), key).during("read")?;
-    send(&BootMessage::Reached(BootStep::Mapping))?;
+    send(&BootMessage::StepDone)?;
     mount_remount("/", MountFlags::RDONLY, c"").during("remount")?;
-    match File::create("refused") {
-        Err(error) if Errno::from_io_error(&error) == Some(Errno::ROFS) => {}
+    match File::create("refused").map(drop) {
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::ROFS) => {
+            Ok(send(&BootMessage::StepDone)?)
+        }
         other => {
-            return Err(Error::step(
-                "refusal",
-                format!(
-                    "creating a file on the read-only root returned {:?}, not EROFS",
-                    other.map(drop)
-                ),
-            ));
+            let message = format!("creating a file on the root returned {other:?}, not EROFS");
+            Err(Error::step("refusal", message))
         }
     }
-    Ok(send(&BootMessage::Reached(BootStep::ReadOnly))?)
 }
 
 /// Verifies the file that the init process wrote to the volume mounted at `root`.
 pub(crate) fn verify_mapped_file(root: &Path, key: u64) -> io::Result<()> {
-    let is_intact = fs::read(root.join(MAPPED_FILE))? == pattern_bytes(key, 0, MAPPED_BYTES);
-    if is_intact {
-        Ok(())
-    } else {
-        Err(io::Error::other("the mapped file does not contain the data that was written"))
+    if fs::read(root.join(MAPPED_FILE))? != pattern_bytes(key, 0, MAPPED_BYTES) {
+        return Err(io::Error::other("the mapped file does not contain the data that was written"));
     }
+    Ok(())
 }

@@ -1,78 +1,67 @@
 //! The controls of `fs crash` and `fs errors`. They show that the write log is complete, and that
 //! the verifier accepts a correct image and rejects one that has lost synced data.
 
-use brownout_base::{Status, pluralize};
+use brownout_base::pluralize;
 use brownout_block::WriteLogEntry;
-use brownout_model::PersistenceModel;
 
 use super::harness::CrashHarness;
-use super::op::{FsOp, FsOpKind};
-use super::verifier::TreeVerifier;
+use super::verifier::{TreeVerifier, ViolationKind};
+use super::workload::FsWorkload;
 use crate::Error;
-use crate::engine::{note, report_status};
+use crate::checks::CHECKER_CONTROL;
 
-pub(super) fn run(harness: &mut CrashHarness<'_>, model: PersistenceModel) -> Result<(), Error> {
-    let control_failed = |cause: String| Err(Error::ControlFailed(cause));
-    harness.test_volume.disks[0].load(&harness.base_image)?;
-    harness.engine.checker_control(&mut harness.test_volume, "control/checker")?;
+const CHECK_MOUNT: &str = "Check that `mount` uses \"$BROWNOUT_DEVICE\"";
 
-    let ops = [
-        FsOp::new(FsOpKind::Create, &["g"], &[]),
-        FsOp::new(FsOpKind::Write, &["g"], &[0, 9000]),
-        FsOp::new(FsOpKind::Sync, &[], &[]),
-    ];
-    let (initial, base) = (harness.initial.clone(), harness.base_image.clone());
-    let Some(op_trace) = initial.trace(&ops, true) else {
-        return control_failed("the control's own workload is invalid".to_owned());
-    };
-    harness.record(&ops, &op_trace)?;
-    let (final_image, trace) = (
-        harness.recording_volume.volume.disks[0].content()?,
-        harness.recording_volume.trace(&base, [])?,
-    );
-    let writes = trace.log.entries.iter().filter_map(WriteLogEntry::span).count() as u64;
+pub(super) fn run(harness: &mut CrashHarness<'_>) -> Result<(), Error> {
+    let engine = harness.engine;
+    let base = harness.base_image.clone();
+    harness.test_volume.disks[0].load(&base)?;
+    engine.checker_control(&mut harness.test_volume, CHECKER_CONTROL)?;
+
+    let workload = FsWorkload::built_in("create g;write g 0 9000;sync");
+    let op_trace = harness.initial.trace(&workload.0, true);
+    let op_trace = op_trace.ok_or(Error::control_failed("the control's workload is invalid"))?;
+    harness.record(&op_trace)?;
+    let final_image = harness.recording.volume.disks[0].content()?;
+    let trace = harness.recording.trace(&base, [])?;
+    let entries = trace.log.entries.len();
+    let writes = trace.log.entries.iter().filter_map(WriteLogEntry::span).count();
     if writes == 0 || trace.image(&trace.lossless_crash()).digest() != final_image.digest() {
-        return control_failed(format!(
-            "replaying a workload's log of {} does not reproduce the disk image. Check that `mount` uses \"$BROWNOUT_DEVICE\"",
-            pluralize(writes, "write")
-        ));
+        let writes = pluralize(writes, "write");
+        return Err(Error::ControlFailed(format!(
+            "replaying a workload's log of {writes} does not reproduce the disk image. {CHECK_MOUNT}"
+        )));
     }
-    report_status(
-        "control/recording",
-        Status::Pass,
-        format!(
-            "replaying the {} logged writes and flushes of a workload reproduces the disk image",
-            trace.log.entries.len()
-        ),
+    let message = format!(
+        "replaying the {entries} logged writes and flushes of a workload reproduces the disk image"
     );
+    engine.pass("control/recording", message);
 
-    let (verifier, done) =
-        (TreeVerifier::new(&initial, &ops, &op_trace, model), ops.len()..=ops.len());
-    for (image, completed, name) in [
-        (&base, 0..=0, "the starting image"),
-        (&final_image, done.clone(), "a cleanly unmounted image"),
-    ] {
-        if let Some(violation) = harness.test_image(image, &verifier, completed, true)? {
-            return control_failed(format!(
-                "with {name}, {}: {}\nNo power was cut, so correct the description, or run `brownout posix` on the filesystem",
-                violation.headline(),
-                violation.detail
-            ));
+    let verifier = TreeVerifier::new(&op_trace, harness.model);
+    let all = workload.0.len();
+    for (image, completed, name) in
+        [(&base, 0, "the starting image"), (&final_image, all, "a cleanly unmounted image")]
+    {
+        if let Some(violation) =
+            harness.test_image(image, &verifier, completed..=completed, true)?
+        {
+            return Err(Error::ControlFailed(format!(
+                "with {name}, {violation}\nNo power was cut, so correct the description, or run `brownout posix` on the filesystem"
+            )));
         }
     }
-    if harness
-        .test_image(&base, &verifier, done, false)?
-        .is_none_or(|violation| violation.kind != "lost")
-    {
-        return control_failed("a synced file was not reported as lost from the starting image, which does not contain it. Check that `mount` uses \"$BROWNOUT_DEVICE\"".to_owned());
+    let violation = harness.test_image(&base, &verifier, all..=all, false)?;
+    if violation.is_none_or(|violation| violation.kind != ViolationKind::Lost) {
+        return Err(Error::ControlFailed(format!(
+            "a synced file was not reported as lost from the starting image, which does not contain it. {CHECK_MOUNT}"
+        )));
     }
-    report_status(
+    engine.pass(
         "control/promises",
-        Status::Pass,
         "a cleanly unmounted image is accepted, and an image that lacks the synced file is rejected",
     );
-    if !harness.recording_volume.fsync_flushes && !harness.engine.description.may_mount_damaged() {
-        note(
+    if !harness.recording.fsync_flushes && !engine.description.may_mount_damaged() {
+        engine.note(
             "no flush",
             "fsync sends no flush to the disk, so only writes in order are tried: reordered writes could leave images that crash this machine's kernel. Use --kernel to try those in a guest",
         );

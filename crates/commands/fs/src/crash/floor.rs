@@ -11,8 +11,11 @@ use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_block::{FsCapability, FsDescription};
 use serde::{Deserialize, Serialize};
 
-use super::op::{FsOp, FsOpKind};
+use super::op::FsOpKind;
+use super::save_result;
 use super::workload::FsWorkload;
+use crate::engine::FsEngine;
+use crate::sharding::StoredUnitResult;
 
 pub(crate) const FLOOR_CHECK: &str = "coverage/floor";
 /// The estimated number of floor states in a workload, used until one has been recorded.
@@ -43,19 +46,14 @@ const WORKLOADS: [&str; 17] = [
 
 /// The floor's workloads, except any that needs a capability which `description` lacks.
 pub(super) fn workloads(description: &FsDescription) -> Vec<FsWorkload> {
-    let parse = |text: &&str| {
-        let mut ops: Vec<FsOp> = text.split(';').flat_map(FsOp::parse).collect();
-        for op in &mut ops {
-            if op.kind == FsOpKind::Sync && !description.has(FsCapability::Syncfs) {
-                op.kind = FsOpKind::Remount;
-            }
+    let mut workloads = WORKLOADS.map(FsWorkload::built_in).to_vec();
+    if !description.has(FsCapability::Syncfs) {
+        for workload in &mut workloads {
+            workload.replace_kind(FsOpKind::Sync, FsOpKind::Remount);
         }
-        FsWorkload(ops)
-    };
-    let is_supported = |ops: &FsWorkload| {
-        ops.kinds().filter_map(FsOpKind::capability).all(|needed| description.has(needed))
-    };
-    WORKLOADS.iter().map(parse).filter(is_supported).collect()
+    }
+    workloads.retain(|workload| workload.kinds().all(|kind| kind.is_supported(description)));
+    workloads
 }
 
 /// The user's `--max-time` and `--min-coverage`.
@@ -113,6 +111,15 @@ impl FloorCounts {
         let margin = if self.recorded == 0 && self.unrecorded == 0 { 1 } else { BUDGET_MARGIN };
         let total = self.tried.saturating_add(shortfall).saturating_mul(margin);
         total.saturating_mul(limits.min_coverage.into()).div_ceil(100)
+    }
+
+    /// Saves these counts, and reports them unless this run is a shard, for which `merge` does so.
+    pub(super) fn report(self, engine: &FsEngine, limits: BudgetOptions, spent: Duration) {
+        let assignment = &engine.plan.assignment;
+        save_result(engine, StoredUnitResult::Floor(assignment.shard().index(), self));
+        if assignment.shard.is_none() && !engine.has_found_enough() {
+            engine.check(self.check(limits, engine.is_out_of_time().then_some(spent)));
+        }
     }
 
     /// The `coverage/floor` check. `spent` is the time taken, if `--max-time` ended the run.

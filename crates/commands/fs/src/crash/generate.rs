@@ -5,6 +5,7 @@ use brownout_base::Rng;
 use brownout_block::{FsCapability, FsDescription};
 use brownout_model::{Change, Durability, FileTree, Loss, PersistenceModel, TreePath};
 
+use super::op::FsOpKind::*;
 use super::op::{DefaultAttrs, FsOp, FsOpKind};
 use super::workload::{FsWorkload, InitialTree, apply};
 
@@ -24,6 +25,14 @@ const SYNC_EVERY: u64 = 200;
 /// With more unsynced changes to names and attributes than this, the model cannot try every
 /// combination of losses, and may leave a state undecided.
 const MAX_UNSYNCED_CHANGES: usize = 12;
+/// The number of crashes sampled from each short and each long workload of the default mixture.
+const SHORT_CRASHES: usize = 12;
+const LONG_CRASHES: usize = 40;
+/// The number of crashes sampled from each workload with `--length`, and while shrinking.
+pub(super) const THOROUGH_CRASHES: usize = 60;
+
+/// A stream of workloads, each with the number of crashes to sample from it.
+pub(super) type WorkloadStream<'a> = Box<dyn Iterator<Item = (FsWorkload, usize)> + Send + 'a>;
 
 /// Generates workloads from the operations that one filesystem supports.
 pub(super) struct WorkloadGenerator {
@@ -31,14 +40,14 @@ pub(super) struct WorkloadGenerator {
     /// The syncs that may follow an operation. The first entry, `None`, means no sync.
     syncs: Vec<Option<FsOp>>,
     /// The operation that makes everything durable: `sync`, or `remount` if `syncfs` is missing.
-    pub(super) sync_all: FsOpKind,
+    sync_all: FsOpKind,
     initial_tree: FileTree,
 }
 
 /// Iterates over every valid workload of one length, in an order that depends on the seed.
 ///
 /// Each candidate has a number. The stride is coprime to `total`, so each is visited once.
-pub(super) struct ShortWorkloads<'a> {
+struct ShortWorkloads<'a> {
     generator: &'a WorkloadGenerator,
     length: u32,
     total: u128,
@@ -69,37 +78,47 @@ fn first_undecidable(ops: &[FsOp], model: PersistenceModel) -> Option<usize> {
 
 impl WorkloadGenerator {
     pub(super) fn new(description: &FsDescription) -> Self {
-        let mut operations: Vec<FsOp> = OPERATIONS.split(';').flat_map(FsOp::parse).collect();
-        operations
-            .retain(|op| op.kind.capability().is_none_or(|capability| description.has(capability)));
-        let sync_all =
-            if description.has(FsCapability::Syncfs) { FsOpKind::Sync } else { FsOpKind::Remount };
+        let mut operations = FsWorkload::built_in(OPERATIONS).0;
+        operations.retain(|op| op.kind.is_supported(description));
+        let sync_all = if description.has(FsCapability::Syncfs) { Sync } else { Remount };
         let mut syncs = vec![None, Some(FsOp::new(sync_all, &[], &[]))];
-        syncs.extend(
-            FILES[..5]
-                .iter()
-                .chain(&DIRS[..5])
-                .map(|path| Some(FsOp::new(FsOpKind::Fsync, &[path], &[]))),
-        );
-        syncs.extend(
-            FILES[..5].iter().map(|path| Some(FsOp::new(FsOpKind::Fdatasync, &[path], &[]))),
-        );
+        let sync = |kind: FsOpKind, path: &str| Some(FsOp::new(kind, &[path], &[]));
+        syncs.extend(FILES[..5].iter().chain(&DIRS[..5]).map(|path| sync(Fsync, path)));
+        syncs.extend(FILES[..5].iter().map(|path| sync(Fdatasync, path)));
         Self { operations, syncs, sync_all, initial_tree: InitialTree::generic().tree }
     }
 
-    pub(super) fn short_workloads(&self, length: u32, random: &mut Rng) -> ShortWorkloads<'_> {
+    /// The workloads that run after the coverage floor: every sequence of up to `length`
+    /// operations, or else the default mixture for a budget of `states`.
+    pub(super) fn stream(
+        &self,
+        length: Option<u32>,
+        model: PersistenceModel,
+        states: u64,
+        mut random: Rng,
+    ) -> WorkloadStream<'_> {
+        let lengths = 1..=length.unwrap_or(3);
+        let mut short: Vec<_> = lengths.map(|len| self.short_workloads(len, &mut random)).collect();
+        if length.is_some() {
+            return Box::new(short.into_iter().flatten().map(|ops| (ops, THOROUGH_CRASHES)));
+        }
+        let small = (small_files(self.sync_all, &mut random), (states / 20).clamp(2, 200) as usize);
+        // Each number is the length of a short workload, and 0 stands for a long workload.
+        let mixture =
+            [1, 2, 3, 2, 1, 2, 3, 0].into_iter().cycle().filter_map(move |len: usize| match len {
+                0 => Some((self.long_workload(model, &mut random), LONG_CRASHES)),
+                _ => Some((short[len - 1].next()?, SHORT_CRASHES)),
+            });
+        Box::new([small].into_iter().chain(mixture))
+    }
+
+    fn short_workloads(&self, length: u32, random: &mut Rng) -> ShortWorkloads<'_> {
         let total = ((self.operations.len() * self.syncs.len()) as u128).pow(length);
         let stride = (total * 618 / 1000 + u128::from(random.below(1000))..)
             .find(|&stride| gcd(stride, total) == 1)
             .unwrap_or(1);
-        ShortWorkloads {
-            generator: self,
-            length,
-            total,
-            stride,
-            next: u128::from(random.below(u64::MAX)) % total,
-            remaining: total,
-        }
+        let next = u128::from(random.below(u64::MAX)) % total;
+        ShortWorkloads { generator: self, length, total, stride, next, remaining: total }
     }
 
     /// Decodes `number` into `length` operations and their syncs. Returns `None` unless the
@@ -114,28 +133,29 @@ impl WorkloadGenerator {
         let mut ops: Vec<&FsOp> = Vec::new();
         for left in (0..length).rev() {
             ops.push(&self.operations[digit(self.operations.len())]);
-            let Some(sync) = &self.syncs[digit(self.syncs.len())] else {
-                (left > 0).then_some(())?;
-                continue;
-            };
             let is_touched = |synced: &TreePath| {
-                ops.iter()
-                    .flat_map(|op| &op.paths)
-                    .any(|path| path == synced || path.parent() == *synced)
+                let mut paths = ops.iter().flat_map(|op| &op.paths);
+                paths.any(|path| path == synced || path.parent() == *synced)
             };
-            sync.paths.iter().all(is_touched).then(|| ops.push(sync))?;
+            match &self.syncs[digit(self.syncs.len())] {
+                Some(sync) if sync.paths.iter().all(is_touched) => ops.push(sync),
+                None if left > 0 => {}
+                _ => return None,
+            }
         }
         let mut tree = self.initial_tree.clone();
-        ops.iter()
-            .all(|op| apply(op, &mut tree, &DefaultAttrs::default(), 0).is_some())
-            .then(|| FsWorkload(ops.into_iter().cloned().collect()))
+        for op in &ops {
+            apply(op, &mut tree, &DefaultAttrs::default(), 0)?;
+        }
+        Some(FsWorkload(ops.into_iter().cloned().collect()))
     }
 
     /// A random workload of 10 to 40 operations, plus enough syncs for `model` to decide every
     /// state.
-    pub(super) fn long_workload(&self, model: PersistenceModel, random: &mut Rng) -> FsWorkload {
-        let (length, mut tree, mut ops) =
-            (10 + random.below(31) as usize, self.initial_tree.clone(), Vec::new());
+    fn long_workload(&self, model: PersistenceModel, random: &mut Rng) -> FsWorkload {
+        let length = 10 + random.below(31) as usize;
+        let mut tree = self.initial_tree.clone();
+        let mut ops = Vec::new();
         while ops.len() < length {
             let op = self.random_op(random);
             if apply(&op, &mut tree, &DefaultAttrs::default(), 0).is_some() {
@@ -155,29 +175,25 @@ impl WorkloadGenerator {
         let (files, dirs) = ([pick(&FILES), pick(&FILES)], [pick(&DIRS[1..]), pick(&DIRS[1..])]);
         let (any, is_dir) = (pick(&[&FILES[..], &DIRS].concat()), random.chance(25));
         let kind = match random.below(100) {
-            0 => FsOpKind::Remount,
+            0 => Remount,
             1..3 => self.sync_all,
-            3..9 => FsOpKind::Fdatasync,
-            9..30 => FsOpKind::Fsync,
+            3..9 => Fdatasync,
+            9..30 => Fsync,
             _ => random.pick(&self.operations).map_or(self.sync_all, |op| op.kind),
         };
-        let unit = if kind == FsOpKind::Direct || random.chance(40) { 4096 } else { 1 };
+        let unit = if kind == Direct || random.chance(40) { 4096 } else { 1 };
         let max_bytes = if random.chance(10) { 300_000 } else { 20_000 };
         let [offset, len] =
             [random.below(max_bytes) / unit * unit, (random.below(max_bytes) / unit + 1) * unit];
         match kind {
-            FsOpKind::Sync | FsOpKind::Remount => FsOp::new(kind, &[], &[]),
-            FsOpKind::Fsync | FsOpKind::Fdatasync | FsOpKind::Chmod | FsOpKind::Removexattr => {
-                FsOp::new(kind, &[any], &[])
-            }
-            FsOpKind::Setxattr => FsOp::new(kind, &[any], &[1 + len % 900]),
-            FsOpKind::Mkdir | FsOpKind::Rmdir => FsOp::new(kind, &dirs[..1], &[]),
-            FsOpKind::Rename if is_dir => FsOp::new(kind, &dirs, &[]),
-            FsOpKind::Rename | FsOpKind::Link => FsOp::new(kind, &files, &[]),
-            FsOpKind::Create | FsOpKind::Symlink | FsOpKind::Unlink => {
-                FsOp::new(kind, &files[..1], &[])
-            }
-            FsOpKind::Truncate => FsOp::new(kind, &files[..1], &[offset]),
+            Sync | Remount => FsOp::new(kind, &[], &[]),
+            Fsync | Fdatasync | Chmod | Removexattr => FsOp::new(kind, &[any], &[]),
+            Setxattr => FsOp::new(kind, &[any], &[1 + len % 900]),
+            Mkdir | Rmdir => FsOp::new(kind, &dirs[..1], &[]),
+            Rename if is_dir => FsOp::new(kind, &dirs, &[]),
+            Rename | Link => FsOp::new(kind, &files, &[]),
+            Create | Symlink | Unlink => FsOp::new(kind, &files[..1], &[]),
+            Truncate => FsOp::new(kind, &files[..1], &[offset]),
             _ => FsOp::new(kind, &files[..1], &[offset, len]),
         }
     }
@@ -198,18 +214,15 @@ impl Iterator for ShortWorkloads<'_> {
 }
 
 /// A workload that creates many small files, with a `sync_all` after every `SYNC_EVERY` files.
-pub(super) fn small_files(sync_all: FsOpKind, random: &mut Rng) -> FsWorkload {
+fn small_files(sync_all: FsOpKind, random: &mut Rng) -> FsWorkload {
     let mut ops = Vec::new();
     for number in 1..=SMALL_FILES {
         let path = format!("b/{number}");
-        ops.extend([
-            FsOp::new(FsOpKind::Create, &[&path], &[]),
-            FsOp::new(FsOpKind::Write, &[&path], &[0, 1 + random.below(6000)]),
-        ]);
-        ops.extend(
-            (number % SYNC_EVERY == 0 || number == SMALL_FILES)
-                .then(|| FsOp::new(sync_all, &[], &[])),
-        );
+        ops.push(FsOp::new(Create, &[&path], &[]));
+        ops.push(FsOp::new(Write, &[&path], &[0, 1 + random.below(6000)]));
+        if number % SYNC_EVERY == 0 || number == SMALL_FILES {
+            ops.push(FsOp::new(sync_all, &[], &[]));
+        }
     }
     FsWorkload(ops)
 }
@@ -228,8 +241,7 @@ mod tests {
         let generator = WorkloadGenerator::new(&FsDescription::default());
         let initial = InitialTree::generic();
         let mut wrong = initial.tree.clone();
-        apply(&FsOp::new(FsOpKind::Create, &["stray"], &[]), &mut wrong, &initial.defaults, 0)
-            .unwrap();
+        apply(&FsOp::new(Create, &["stray"], &[]), &mut wrong, &initial.defaults, 0).unwrap();
         for seed in 0..4 {
             let ops =
                 generator.long_workload(PersistenceModel::Posix, &mut Rng::new(Seed(seed), ""));
@@ -258,8 +270,8 @@ mod tests {
                 .long_workload(PersistenceModel::Posix, &mut Rng::new(Seed(seed), ""))
                 .to_string()
         });
-        first.into_iter().chain(long).for_each(|text| {
-            assert_eq!(FsWorkload::try_from(text.clone()).unwrap().to_string(), text)
-        });
+        for text in first.into_iter().chain(long) {
+            assert_eq!(FsWorkload::try_from(text.clone()).unwrap().to_string(), text);
+        }
     }
 }

@@ -6,27 +6,32 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_block::{BlockCrash, BlockTrace, ImageDisk, RecordingVolume, Volume};
+use brownout_block::{BlockCrash, BlockTrace, RecordingVolume, Volume};
 use brownout_dirtree::{DirOwner, SnapshotError, snapshot};
-use brownout_model::{Attrs, FileContent, FileTree};
+use brownout_model::{Attrs, FileContent, FileTree, PersistenceModel};
+use brownout_process::heartbeat;
 use brownout_sys::ByteSpool;
 
-use super::op::{DefaultAttrs, FsOp, FsOpKind};
+use super::finding::FailedState;
+use super::op::{DefaultAttrs, FsOpKind};
 use super::summary::FsStateCounts;
-use super::verifier::{FsViolation, TreeResult, TreeVerifier};
-use super::workload::{FsWorkload, INITIAL_KEY, InitialTree, WorkloadTrace};
+use super::verifier::{FsViolation, TreeResult, TreeVerifier, ViolationKind};
+use super::workload::{FsWorkload, InitialTree, WorkloadTrace, initial_ops};
 use crate::Error;
-use crate::engine::{FsEngine, heartbeat, is_stopping};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
 use crate::pattern::pattern_bytes;
+use crate::volumes::WORK_DIR;
 
-/// The directory that workloads run in. The root may have entries such as `lost+found`.
-const WORK_DIR: &str = "work";
+const REMOVAL_STEP: &str = "removal";
+/// The violation of a state in which not every file could be deleted.
+pub(super) const REMOVAL_FAILED: ViolationKind = ViolationKind::StepFailed(REMOVAL_STEP);
 
 /// A worker's pair of volumes, for recording workloads and for testing their crash images.
 pub(super) struct CrashHarness<'a> {
     pub(super) engine: &'a FsEngine,
-    pub(super) recording_volume: RecordingVolume,
+    pub(super) model: PersistenceModel,
+    pub(super) recording: RecordingVolume,
     pub(super) test_volume: Volume,
     /// The disk image that every workload starts from.
     pub(super) base_image: FileContent,
@@ -44,7 +49,16 @@ pub(super) struct WorkloadRecording {
     /// For each operation, the number of log entries when it completed.
     pub(super) op_ends: Vec<usize>,
     /// The error of the operation that stopped the workload, if one failed.
-    pub(super) error: Option<String>,
+    error: Option<String>,
+}
+
+/// The result of recording a workload.
+#[allow(clippy::large_enum_variant, reason = "it is matched as soon as it is returned")]
+pub(super) enum RecordResult {
+    Recorded(WorkloadTrace, WorkloadRecording),
+    /// There is nothing to crash: the workload is invalid, the run is stopping, or the filesystem
+    /// had this failure without a power cut.
+    NoCrashes(Option<FailedState>),
 }
 
 impl WorkloadRecording {
@@ -61,19 +75,14 @@ pub(super) fn completed_ops(crash: &BlockCrash, op_ends: &[usize]) -> RangeInclu
     points.start().index()..=points.end().index()
 }
 
-/// Converts a failure of the filesystem into a violation. Other errors are returned as `Err`.
-pub(super) fn into_violation(error: Error) -> Result<FsViolation, Error> {
-    error.into_step().map(|(kind, detail)| FsViolation { kind, detail, completed: None })
-}
-
 pub(super) fn read_tree(engine: &FsEngine, dir: &Path) -> Result<FileTree, Error> {
     match snapshot(dir, DirOwner::Brownout, &mut ByteSpool::new(engine.sandbox.dir())) {
         Ok(snapshot) => Ok(snapshot.tree),
-        Err(SnapshotError::Spool { cause, .. }) => Err(engine.sandbox.scratch_error(cause).into()),
-        Err(SnapshotError::Read { path, cause }) => Err(Error::step(
-            "read",
-            format!("./{}: {cause}", path.strip_prefix(dir).unwrap_or(&path).display()),
-        )),
+        Err(SnapshotError::Spool { cause, .. }) => Err(engine.scratch_error(cause)),
+        Err(SnapshotError::Read { path, cause }) => {
+            let relative = path.strip_prefix(dir).unwrap_or(&path).display();
+            Err(Error::step("read", format!("./{relative}: {cause}")))
+        }
         Err(other) => Err(Error::step("read", other)),
     }
 }
@@ -92,132 +101,134 @@ pub(super) fn test_mounted(
     image: &FileContent,
     inspect: impl FnOnce(&mut Volume) -> Result<Option<FsViolation>, Error>,
 ) -> Result<Option<FsViolation>, Error> {
-    let result = volume.mount_image(image).map_err(Error::from).and_then(|()| {
-        let inspected = inspect(volume).and_then(|violation| match violation {
-            None => write_and_sync(&volume.dir, "brownout-probe").during("write").map(|()| None),
-            violation => Ok(violation),
-        });
-        let unmounted = volume.unmount();
-        match inspected? {
-            None => Ok(unmounted.and_then(|()| volume.run_checker()).map(|()| None)?),
-            violation => Ok(violation),
+    let test = || -> Result<_, Error> {
+        let (inspected, unmounted) = volume.inspect_image(image, |volume| -> Result<_, Error> {
+            let violation = inspect(volume)?;
+            if violation.is_none() {
+                write_and_sync(&volume.dir, "brownout-probe").during("write")?;
+            }
+            Ok(violation)
+        })?;
+        let violation = inspected?;
+        if violation.is_none() {
+            unmounted?;
+            volume.run_checker()?;
         }
-    });
-    heartbeat(0);
-    result.or_else(|error| into_violation(error).map(Some))
+        Ok(violation)
+    };
+    let result = test();
+    heartbeat();
+    result.or_else(|error| FsViolation::from_error(error).map(Some))
 }
 
 impl<'a> CrashHarness<'a> {
-    pub(super) fn new(engine: &'a FsEngine, latency: Duration) -> Result<Self, Error> {
-        let (sandbox, filesystem, size) =
-            (&engine.sandbox, &engine.plan.filesystem, engine.volume_size(0));
-        let mut recording_volume = RecordingVolume::create(sandbox, filesystem, size, latency)?;
-        let work = recording_volume.volume.dir.join(WORK_DIR);
+    pub(super) fn new(
+        engine: &'a FsEngine,
+        model: PersistenceModel,
+        latency: Duration,
+    ) -> Result<Self, Error> {
+        let FsEngine { sandbox, plan, .. } = engine;
+        let size = engine.volume_size(0);
+        let mut recording = RecordingVolume::create(sandbox, &plan.filesystem, size, latency)?;
+        let work = recording.volume.dir.join(WORK_DIR);
         fs::create_dir(&work).during("first write")?;
-        FsWorkload::initial()
-            .0
-            .iter()
-            .zip(INITIAL_KEY..)
-            .try_for_each(|(op, key)| op.execute(&work, key))
-            .during("first write")?;
+        for (op, key) in initial_ops() {
+            op.execute(&work, key).during("first write")?;
+        }
         let tree = read_tree(engine, &work)?;
-        let attrs = |path: &[u8]| {
-            tree.lookup(path)
-                .and_then(|inode| tree.node(inode))
-                .map(|node| Attrs { mtime: None, ..(*node.attrs).clone() })
+        let attrs = |path: &[u8]| match tree.lookup(path).and_then(|inode| tree.node(inode)) {
+            Some(node) => Attrs { mtime: None, ..(*node.attrs).clone() },
+            None => Attrs::default(),
         };
-        let initial = InitialTree::new(DefaultAttrs {
-            file: attrs(b"f").unwrap_or_default(),
-            dir: attrs(b"a").unwrap_or_default(),
-        });
-        let base = recording_volume.unmount()?;
-        let volume = Volume::new(sandbox, filesystem, vec![ImageDisk::in_memory(sandbox, size)?])?;
-        heartbeat(0);
-        Ok(Self {
-            engine,
-            recording_volume,
-            test_volume: volume,
-            base_image: base,
-            initial,
-            counts: FsStateCounts::default(),
-        })
+        let initial = InitialTree::new(DefaultAttrs { file: attrs(b"f"), dir: attrs(b"a") });
+        let base_image = recording.unmount()?;
+        let test_volume = Volume::in_memory(sandbox, &plan.filesystem, size)?;
+        heartbeat();
+        let counts = FsStateCounts::default();
+        Ok(Self { engine, model, recording, test_volume, base_image, initial, counts })
     }
 
-    /// Runs `ops` on the base image until one fails, and leaves the volume mounted. If `fault` is
-    /// set, the disk fails from that log position on.
+    /// Runs the operations of `op_trace` on the base image until one fails, and leaves the volume
+    /// mounted. If `fault` is set, the disk fails from that log position on.
     pub(super) fn run_ops(
         &mut self,
-        ops: &[FsOp],
         op_trace: &WorkloadTrace,
         fault: Option<u64>,
     ) -> Result<WorkloadRecording, Error> {
-        self.recording_volume.mount_image(&self.base_image)?;
-        let (recorder, work) = (
-            self.recording_volume.recorder.clone(),
-            self.recording_volume.volume.dir.join(WORK_DIR),
-        );
-        let (mut positions, mut failure) = (vec![recorder.position()], None);
+        self.recording.mount_image(&self.base_image)?;
+        let (recorder, volume) = (&self.recording.recorder, &mut self.recording.volume);
+        let work = volume.dir.join(WORK_DIR);
+        let mut positions = vec![recorder.position()];
+        let mut error = None;
         recorder.fail_from(fault)?;
-        for (op, key) in ops.iter().zip(0..) {
-            if fault.is_none() && is_stopping() {
-                self.recording_volume.volume.unmount()?;
+        for (op, key) in op_trace.ops.iter().zip(0..) {
+            if fault.is_none() && self.engine.is_stopping() {
+                volume.unmount()?;
                 return Err(Error::Stopped);
             }
-            let done = op.execute(&work, key);
-            if fault.is_none()
-                && done.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::StorageFull)
-            {
-                return Err(Error::VolumeTooSmall(format!("`{op}` failed with ENOSPC")));
-            }
-            let done = done.during("workload").and_then(|()| match op.kind {
-                FsOpKind::Remount => Ok(self.recording_volume.volume.remount()?),
-                _ => Ok(()),
-            });
-            if let Err(error) = done {
-                failure = Some(format!("`{op}` failed: {}", error.into_step()?.1));
+            let result = match op.execute(&work, key) {
+                Err(cause) if fault.is_none() && cause.kind() == ErrorKind::StorageFull => {
+                    return Err(Error::VolumeTooSmall(format!("`{op}` failed with ENOSPC")));
+                }
+                Ok(()) if op.kind == FsOpKind::Remount => volume.remount().map_err(Error::from),
+                result => result.during("workload"),
+            };
+            if let Err(cause) = result {
+                error = Some(format!("`{op}` failed: {}", cause.into_step()?.1));
                 break;
             }
             positions.push(recorder.position());
-            heartbeat(0);
+            heartbeat();
         }
-        let syncs = positions
-            .windows(2)
-            .zip(0..)
-            .filter(|(_, index)| op_trace.is_sync(*index))
-            .map(|(pair, _)| (pair[0], pair[1]));
-        let trace = self.recording_volume.trace(&self.base_image, syncs)?;
-        let mut counts = positions.iter().map(|&position| trace.log.count_at(position));
-        Ok(WorkloadRecording {
-            first_entry: counts.next().unwrap_or(0),
-            op_ends: counts.collect(),
-            trace,
-            error: failure,
-        })
+        let syncs = (0..positions.len() - 1).filter(|&index| op_trace.is_sync(index));
+        let syncs = syncs.map(|index| (positions[index], positions[index + 1]));
+        let trace = self.recording.trace(&self.base_image, syncs)?;
+        let first_entry = trace.log.count_at(positions[0]);
+        let op_ends = positions[1..].iter().map(|&end| trace.log.count_at(end)).collect();
+        Ok(WorkloadRecording { trace, first_entry, op_ends, error })
     }
 
-    /// Records `ops` and unmounts the volume. An operation that fails is an error.
-    pub(super) fn record(
+    /// Records the operations of `op_trace` and unmounts the volume. None of them may fail.
+    pub(super) fn record(&mut self, op_trace: &WorkloadTrace) -> Result<WorkloadRecording, Error> {
+        let recording = self.run_ops(op_trace, None)?;
+        let unmounted = self.recording.volume.unmount();
+        if let Some(error) = recording.error {
+            return Err(Error::step("workload", error));
+        }
+        unmounted?;
+        Ok(recording)
+    }
+
+    /// Records `workload`, and counts it towards the coverage floor if `is_floor` is set.
+    pub(super) fn record_workload(
         &mut self,
-        ops: &[FsOp],
-        op_trace: &WorkloadTrace,
-    ) -> Result<WorkloadRecording, Error> {
-        let recording = self.run_ops(ops, op_trace, None)?;
-        let unmounted = self.recording_volume.volume.unmount();
-        recording.error.as_ref().map_or(Ok(()), |failure| Err(Error::step("workload", failure)))?;
-        Ok(unmounted.map(|()| recording)?)
+        workload: &FsWorkload,
+        is_floor: bool,
+    ) -> Result<RecordResult, Error> {
+        let Some(op_trace) = self.initial.trace(&workload.0, true) else {
+            return Ok(RecordResult::NoCrashes(None));
+        };
+        let result = match self.record(&op_trace) {
+            Ok(recording) => RecordResult::Recorded(op_trace, recording),
+            Err(Error::Stopped) => return Ok(RecordResult::NoCrashes(None)),
+            Err(error) => RecordResult::NoCrashes(Some(FailedState {
+                workload: workload.clone(),
+                violation: FsViolation::from_error(error)?,
+                crashes: Vec::new(),
+                completed: workload.0.len(),
+                op_ends: Vec::new(),
+                changed_blocks: String::new(),
+            })),
+        };
+        self.counts.floor.recorded += u64::from(is_floor);
+        Ok(result)
     }
 
     /// Records the writes made by mounting `image`, which recovers it, and unmounting it.
-    pub(super) fn record_recovery(
-        &mut self,
-        image: &FileContent,
-        reorders: bool,
-    ) -> Result<BlockTrace, Error> {
-        self.recording_volume.mount_image(image)?;
-        self.recording_volume.volume.unmount()?;
-        let mut trace = self.recording_volume.trace(image, [])?;
-        trace.may_reorder &= reorders;
-        Ok(trace)
+    pub(super) fn record_recovery(&mut self, image: &FileContent) -> Result<BlockTrace, Error> {
+        self.recording.mount_image(image)?;
+        self.recording.volume.unmount()?;
+        Ok(self.recording.trace(image, [])?)
     }
 
     /// Runs every test of a crash state on `image`. If `deletes_all`, also tests that every file
@@ -229,22 +240,20 @@ impl<'a> CrashHarness<'a> {
         completed: RangeInclusive<usize>,
         deletes_all: bool,
     ) -> Result<Option<FsViolation>, Error> {
-        let (engine, undecided) = (self.engine, &mut self.counts.undecided);
         let violation = test_mounted(&mut self.test_volume, image, |volume| {
-            Ok(match verifier.verify(completed, &read_tree(engine, &volume.dir.join(WORK_DIR))?) {
-                TreeResult::Forbidden(violation) => Some(violation),
-                result => {
-                    *undecided += u64::from(matches!(result, TreeResult::Undecided));
-                    None
-                }
-            })
+            match verifier.verify(completed, &read_tree(self.engine, &volume.dir.join(WORK_DIR))?) {
+                TreeResult::Forbidden(violation) => return Ok(Some(violation)),
+                TreeResult::Undecided => self.counts.undecided += 1,
+                TreeResult::Allowed => {}
+            }
+            Ok(None)
         })?;
         if violation.is_some() || !deletes_all {
             return Ok(violation);
         }
         // Delete on a fresh copy of the image, since deleting could hide damage from the checker.
         test_mounted(&mut self.test_volume, image, |volume| {
-            fs::remove_dir_all(volume.dir.join(WORK_DIR)).during("removal").map(|()| None)
+            fs::remove_dir_all(volume.dir.join(WORK_DIR)).during(REMOVAL_STEP).map(|()| None)
         })
     }
 }

@@ -2,19 +2,20 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::{fmt, io};
 
-use brownout_block::FsCapability;
+use brownout_block::{FsCapability, FsDescription};
 use brownout_model::{
     AttrChange, Attrs, ByteSpan, Change, Dentry, FileTree, Inode, InodeBody, InodeKind, SyncScope,
     TreePath,
 };
 use brownout_sys::FileMapping;
 use bytes::Bytes;
-use rustix::fs::{FallocateFlags, OFlags, XattrFlags};
+use rustix::fs::{FallocateFlags, Mode, OFlags, XattrFlags};
 
+use self::FsOpKind::*;
 use crate::pattern::pattern_bytes;
 
 const MAX_LENGTH: u64 = 16 << 20;
@@ -23,7 +24,7 @@ const BLOCK_BYTES: u64 = 4096;
 const XATTR_NAME: &str = "user.brownout";
 
 /// The kind of a workload operation. `docs/fs.md` describes each kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum FsOpKind {
     Create,
     Write,
@@ -51,27 +52,27 @@ pub(crate) enum FsOpKind {
 /// For each kind of operation: its name, its number of path arguments, its number of numeric
 /// arguments, and the capability that it needs.
 const OP_KINDS: [(FsOpKind, &str, usize, usize, Option<FsCapability>); 21] = [
-    (FsOpKind::Create, "create", 1, 0, None),
-    (FsOpKind::Write, "write", 1, 2, None),
-    (FsOpKind::Dwrite, "dwrite", 1, 2, None),
-    (FsOpKind::Mwrite, "mwrite", 1, 2, Some(FsCapability::Mmap)),
-    (FsOpKind::Direct, "direct", 1, 2, Some(FsCapability::DirectIo)),
-    (FsOpKind::Truncate, "truncate", 1, 1, None),
-    (FsOpKind::Fallocate, "fallocate", 1, 2, Some(FsCapability::Fallocate)),
-    (FsOpKind::Punch, "punch", 1, 2, Some(FsCapability::PunchHole)),
-    (FsOpKind::Link, "link", 2, 0, Some(FsCapability::HardLinks)),
-    (FsOpKind::Symlink, "symlink", 1, 0, Some(FsCapability::Symlinks)),
-    (FsOpKind::Unlink, "unlink", 1, 0, None),
-    (FsOpKind::Mkdir, "mkdir", 1, 0, None),
-    (FsOpKind::Rmdir, "rmdir", 1, 0, None),
-    (FsOpKind::Rename, "rename", 2, 0, None),
-    (FsOpKind::Chmod, "chmod", 1, 0, Some(FsCapability::Modes)),
-    (FsOpKind::Setxattr, "setxattr", 1, 1, Some(FsCapability::Xattrs)),
-    (FsOpKind::Removexattr, "removexattr", 1, 0, Some(FsCapability::Xattrs)),
-    (FsOpKind::Fsync, "fsync", 1, 0, None),
-    (FsOpKind::Fdatasync, "fdatasync", 1, 0, None),
-    (FsOpKind::Sync, "sync", 0, 0, Some(FsCapability::Syncfs)),
-    (FsOpKind::Remount, "remount", 0, 0, None),
+    (Create, "create", 1, 0, None),
+    (Write, "write", 1, 2, None),
+    (Dwrite, "dwrite", 1, 2, None),
+    (Mwrite, "mwrite", 1, 2, Some(FsCapability::Mmap)),
+    (Direct, "direct", 1, 2, Some(FsCapability::DirectIo)),
+    (Truncate, "truncate", 1, 1, None),
+    (Fallocate, "fallocate", 1, 2, Some(FsCapability::Fallocate)),
+    (Punch, "punch", 1, 2, Some(FsCapability::PunchHole)),
+    (Link, "link", 2, 0, Some(FsCapability::HardLinks)),
+    (Symlink, "symlink", 1, 0, Some(FsCapability::Symlinks)),
+    (Unlink, "unlink", 1, 0, None),
+    (Mkdir, "mkdir", 1, 0, None),
+    (Rmdir, "rmdir", 1, 0, None),
+    (Rename, "rename", 2, 0, None),
+    (Chmod, "chmod", 1, 0, Some(FsCapability::Modes)),
+    (Setxattr, "setxattr", 1, 1, Some(FsCapability::Xattrs)),
+    (Removexattr, "removexattr", 1, 0, Some(FsCapability::Xattrs)),
+    (Fsync, "fsync", 1, 0, None),
+    (Fdatasync, "fdatasync", 1, 0, None),
+    (Sync, "sync", 0, 0, Some(FsCapability::Syncfs)),
+    (Remount, "remount", 0, 0, None),
 ];
 
 impl FsOpKind {
@@ -81,12 +82,11 @@ impl FsOpKind {
 
     /// Whether this kind of operation makes something durable.
     pub(crate) fn is_sync(self) -> bool {
-        use FsOpKind::{Dwrite, Fdatasync, Fsync, Mwrite, Remount, Sync};
         matches!(self, Dwrite | Mwrite | Fsync | Fdatasync | Sync | Remount)
     }
 
-    pub(crate) fn capability(self) -> Option<FsCapability> {
-        OP_KINDS[self as usize].4
+    pub(crate) fn is_supported(self, description: &FsDescription) -> bool {
+        OP_KINDS[self as usize].4.is_none_or(|capability| description.has(capability))
     }
 }
 
@@ -164,7 +164,7 @@ impl FsOp {
             .map(|word| brownout_report::parse_size(word))
             .collect::<Result<_, _>>()?;
         match numbers[..] {
-            [size] if kind == FsOpKind::Setxattr && !(1..=2048).contains(&size) => {
+            [size] if kind == Setxattr && !(1..=2048).contains(&size) => {
                 Err("an xattr value must be 1 to 2048 bytes long".to_owned())
             }
             [offset, ..] if offset > MAX_OFFSET => {
@@ -173,7 +173,7 @@ impl FsOp {
             [_, len] if !(1..=MAX_LENGTH).contains(&len) => {
                 Err("a length must be from 1 to 16M".to_owned())
             }
-            [offset, len] if kind == FsOpKind::Direct && (offset | len) % BLOCK_BYTES != 0 => {
+            [offset, len] if kind == Direct && (offset | len) % BLOCK_BYTES != 0 => {
                 Err("the offset and length of `direct` must be multiples of 4096".to_owned())
             }
             _ => Ok(Self::new(kind, &rest[..paths], &numbers)),
@@ -182,7 +182,6 @@ impl FsOp {
 
     /// The path that this operation creates or renames to, if any.
     pub(crate) fn new_name(&self) -> Option<&TreePath> {
-        use FsOpKind::{Create, Link, Mkdir, Rename, Symlink};
         self.paths.last().filter(|_| matches!(self.kind, Create | Mkdir | Symlink | Link | Rename))
     }
 
@@ -213,31 +212,25 @@ impl FsOp {
         key: u64,
     ) -> Option<Vec<Change>> {
         let Some(path) = self.paths.first() else { return Some(vec![Change::SyncAll]) };
-        let (found, span) = (tree.lookup(path.as_bytes()), self.span());
-        let unused =
-            |path: &TreePath| dentry(tree, path).filter(|place| tree.entry(place).is_none());
+        let span = self.span();
+        let unused = |path: &TreePath| dentry(tree, path).filter(|name| tree.entry(name).is_none());
         let create = |kind: InodeKind, attrs: Attrs| {
-            Some(vec![Change::Create {
-                inode: tree.next_inode(),
-                dentry: Some(unused(path)?),
-                kind,
-                attrs,
-            }])
+            let dentry = Some(unused(path)?);
+            Some(vec![Change::Create { inode: tree.next_inode(), dentry, kind, attrs }])
         };
         match self.kind {
-            FsOpKind::Create => return create(InodeKind::File, defaults.file.clone()),
-            FsOpKind::Mkdir => return create(InodeKind::Dir, defaults.dir.clone()),
-            FsOpKind::Symlink => {
-                return create(
-                    InodeKind::Symlink(symlink_target(key).into()),
-                    Attrs { mode: 0o777, ..defaults.file.clone() },
-                );
+            Create => return create(InodeKind::File, defaults.file.clone()),
+            Mkdir => return create(InodeKind::Dir, defaults.dir.clone()),
+            Symlink => {
+                let attrs = Attrs { mode: 0o777, ..defaults.file.clone() };
+                return create(InodeKind::Symlink(symlink_target(key).into()), attrs);
             }
             _ => {}
         }
-        let (inode, node) = found.and_then(|inode| Some((inode, tree.node(inode)?)))?;
-        let (size, is_dir) =
-            (tree.content(inode).map(|content| content.size()), tree.is_dir(inode));
+        let inode = tree.lookup(path.as_bytes())?;
+        let node = tree.node(inode)?;
+        let size = tree.content(inode).map(|content| content.size());
+        let is_dir = tree.is_dir(inode);
         let write = || Change::Write { inode, offset: span.start, data: self.data(key).into() };
         let sync = |scope: SyncScope| Change::Sync { inode, scope };
         let xattr = |value: Option<Bytes>| Change::Attr {
@@ -245,53 +238,49 @@ impl FsOp {
             change: AttrChange::Xattr { name: XATTR_NAME.into(), value },
         };
         Some(match (self.kind, size) {
-            (FsOpKind::Write | FsOpKind::Direct, Some(_)) => vec![write()],
-            (FsOpKind::Dwrite, Some(_)) => vec![write(), sync(SyncScope::Range(span))],
-            (FsOpKind::Mwrite, Some(size)) if span.end <= size => {
+            (Write | Direct, Some(_)) => vec![write()],
+            (Dwrite, Some(_)) => vec![write(), sync(SyncScope::Range(span))],
+            (Mwrite, Some(size)) if span.end <= size => {
                 vec![write(), sync(SyncScope::Range(span))]
             }
-            (FsOpKind::Truncate, Some(_)) => vec![Change::Resize { inode, size: span.end }],
-            (FsOpKind::Fallocate, Some(size)) => {
+            (Truncate, Some(_)) => vec![Change::Resize { inode, size: span.end }],
+            (Fallocate, Some(size)) => {
                 vec![Change::Resize { inode, size: size.max(span.end) }]
             }
-            (FsOpKind::Punch, Some(size)) => {
+            (Punch, Some(size)) => {
                 vec![Change::Zero { inode, span: span.overlap(ByteSpan::at(0, size))? }]
             }
-            (FsOpKind::Link, Some(_)) => {
+            (Link, Some(_)) => {
                 vec![Change::Link { inode, dentry: unused(&self.paths[1])? }]
             }
-            (FsOpKind::Unlink, _) if !is_dir => {
+            (Unlink, _) if !is_dir => {
                 vec![Change::Unlink { dentry: dentry(tree, path)? }]
             }
-            (FsOpKind::Rmdir, _) if is_empty_dir(tree, inode) => {
+            (Rmdir, _) if is_empty_dir(tree, inode) => {
                 vec![Change::Unlink { dentry: dentry(tree, path)? }]
             }
-            (FsOpKind::Rename, _) => {
+            (Rename, _) => {
                 let to = dentry(tree, &self.paths[1])?;
                 let fits = tree.entry(&to).is_none_or(|old| {
                     old != inode && if is_dir { is_empty_dir(tree, old) } else { !tree.is_dir(old) }
                 });
                 let is_inside =
                     self.paths[1].as_bytes().starts_with(&[path.as_bytes(), b"/"].concat());
-                vec![Change::Rename {
-                    from: dentry(tree, path).filter(|_| fits && !is_inside)?,
-                    to,
-                }]
+                let from = dentry(tree, path).filter(|_| fits && !is_inside)?;
+                vec![Change::Rename { from, to }]
             }
             _ if size.is_none() && !is_dir => return None,
-            (FsOpKind::Chmod, _) => {
+            (Chmod, _) => {
                 let Attrs { mode, uid, gid, .. } = *node.attrs;
-                vec![Change::Attr {
-                    inode,
-                    change: AttrChange::Access { mode: mode ^ 0o020, uid, gid },
-                }]
+                let change = AttrChange::Access { mode: mode ^ 0o020, uid, gid };
+                vec![Change::Attr { inode, change }]
             }
-            (FsOpKind::Setxattr, _) => vec![xattr(Some(self.data(key).into()))],
-            (FsOpKind::Removexattr, _) if node.attrs.xattrs.contains_key(XATTR_NAME.as_bytes()) => {
+            (Setxattr, _) => vec![xattr(Some(self.data(key).into()))],
+            (Removexattr, _) if node.attrs.xattrs.contains_key(XATTR_NAME.as_bytes()) => {
                 vec![xattr(None)]
             }
-            (FsOpKind::Fsync, _) => vec![sync(SyncScope::Full)],
-            (FsOpKind::Fdatasync, _) => vec![sync(SyncScope::Data)],
+            (Fsync, _) => vec![sync(SyncScope::Full)],
+            (Fdatasync, _) => vec![sync(SyncScope::Data)],
             _ => return None,
         })
     }
@@ -303,68 +292,57 @@ impl FsOp {
         };
         let (path, span) = (full_path(0), self.span());
         let open = |flags: OFlags| {
-            File::options()
-                .read(true)
-                .write(true)
-                .custom_flags(flags.bits().cast_signed())
-                .open(&path)
+            rustix::fs::open(&path, flags | OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+                .map(File::from)
         };
         let allocate = |flags: FallocateFlags| {
             Ok(rustix::fs::fallocate(open(OFlags::empty())?, flags, span.start, span.len())?)
         };
         match self.kind {
-            FsOpKind::Create => File::create_new(&path).map(drop),
-            FsOpKind::Write => open(OFlags::empty())?.write_all_at(&self.data(key), span.start),
-            FsOpKind::Dwrite => open(OFlags::DSYNC)?.write_all_at(&self.data(key), span.start),
-            FsOpKind::Direct => {
+            Create => File::create_new(&path).map(drop),
+            Write => open(OFlags::empty())?.write_all_at(&self.data(key), span.start),
+            Dwrite => open(OFlags::DSYNC)?.write_all_at(&self.data(key), span.start),
+            Direct => {
                 let mut buffer = vec![0; (span.len() + BLOCK_BYTES) as usize];
                 let skip = buffer.as_ptr().align_offset(BLOCK_BYTES as usize);
                 let aligned = &mut buffer[skip..][..span.len() as usize];
                 aligned.copy_from_slice(&self.data(key));
                 open(OFlags::DIRECT)?.write_all_at(aligned, span.start)
             }
-            FsOpKind::Mwrite => {
-                let (first, data) =
-                    (span.widened(brownout_sys::page_bytes()).start, self.data(key));
-                let mut mapping = FileMapping::new(
-                    open(OFlags::empty())?.as_fd(),
-                    first,
-                    (span.end - first) as usize,
-                    true,
-                    true,
-                )?;
-                for piece in span
-                    .widened(BLOCK_BYTES)
-                    .chunks(BLOCK_BYTES)
-                    .filter_map(|page| page.overlap(span))
-                {
-                    mapping.store_checked(
-                        (piece.start - first) as usize,
-                        &data[(piece.start - span.start) as usize..][..piece.len() as usize],
-                    )?;
+            Mwrite => {
+                let first = span.widened(brownout_sys::page_bytes()).start;
+                let (file, data) = (open(OFlags::empty())?, self.data(key));
+                let len = (span.end - first) as usize;
+                let mut mapping = FileMapping::new(file.as_fd(), first, len, true, true)?;
+                drop(file);
+                let pages = span.widened(BLOCK_BYTES).chunks(BLOCK_BYTES);
+                for piece in pages.filter_map(|page| page.overlap(span)) {
+                    let bytes =
+                        &data[(piece.start - span.start) as usize..][..piece.len() as usize];
+                    mapping.store_checked((piece.start - first) as usize, bytes)?;
                 }
                 mapping.sync()
             }
-            FsOpKind::Truncate => open(OFlags::empty())?.set_len(span.end),
-            FsOpKind::Fallocate => allocate(FallocateFlags::empty()),
-            FsOpKind::Punch => allocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE),
-            FsOpKind::Link => fs::hard_link(&path, full_path(1)),
-            FsOpKind::Symlink => std::os::unix::fs::symlink(symlink_target(key), &path),
-            FsOpKind::Unlink => fs::remove_file(&path),
-            FsOpKind::Mkdir => fs::create_dir(&path),
-            FsOpKind::Rmdir => fs::remove_dir(&path),
-            FsOpKind::Rename => fs::rename(&path, full_path(1)),
-            FsOpKind::Chmod => fs::set_permissions(
+            Truncate => open(OFlags::empty())?.set_len(span.end),
+            Fallocate => allocate(FallocateFlags::empty()),
+            Punch => allocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE),
+            Link => fs::hard_link(&path, full_path(1)),
+            Symlink => std::os::unix::fs::symlink(symlink_target(key), &path),
+            Unlink => fs::remove_file(&path),
+            Mkdir => fs::create_dir(&path),
+            Rmdir => fs::remove_dir(&path),
+            Rename => fs::rename(&path, full_path(1)),
+            Chmod => fs::set_permissions(
                 &path,
                 Permissions::from_mode(fs::metadata(&path)?.permissions().mode() ^ 0o020),
             ),
-            FsOpKind::Setxattr => {
+            Setxattr => {
                 Ok(rustix::fs::setxattr(&path, XATTR_NAME, &self.data(key), XattrFlags::empty())?)
             }
-            FsOpKind::Removexattr => Ok(rustix::fs::removexattr(&path, XATTR_NAME)?),
-            FsOpKind::Fsync => File::open(&path)?.sync_all(),
-            FsOpKind::Fdatasync => File::open(&path)?.sync_data(),
-            FsOpKind::Sync | FsOpKind::Remount => crate::engine::sync_volume(dir),
+            Removexattr => Ok(rustix::fs::removexattr(&path, XATTR_NAME)?),
+            Fsync => File::open(&path)?.sync_all(),
+            Fdatasync => File::open(&path)?.sync_data(),
+            Sync | Remount => crate::volumes::sync_volume(dir),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The totals of `fs crash` and `fs errors`, for one run or for several shards.
 
-use brownout_base::{Check, Status, pluralize};
+use brownout_base::{Reporter, Status, pluralize};
 use serde::{Deserialize, Serialize};
 
 use super::floor::FloorCounts;
@@ -77,21 +77,19 @@ impl WorkloadSummary {
             WorkloadStopReason::OutOfTime => "no state was checked. Raise --max-time",
             _ => NOTHING_WRITTEN,
         };
-        if self.is_empty() { Err(Error::NothingToTest(cause.to_owned())) } else { Ok(()) }
+        if self.is_empty() { Err(Error::nothing_to_test(cause)) } else { Ok(()) }
     }
 
     /// The text of the `explored` note, which says how much of `task` was covered.
-    pub(crate) fn explored(&self, task: &CrashTask) -> String {
+    fn explored(&self, task: &CrashTask) -> String {
         let reason = match (self.end, task.length) {
-            (WorkloadStopReason::EnoughFound, _) => {
-                ", until the limit of findings was reached".to_owned()
-            }
+            (WorkloadStopReason::EnoughFound, _) => ", until the limit of findings was reached",
             (WorkloadStopReason::Exhausted, Some(length)) => {
-                format!(": every sequence of up to {}", pluralize(length, "operation"))
+                &format!(": every sequence of up to {}", pluralize(length, "operation"))
             }
-            (WorkloadStopReason::Exhausted, None) => String::new(),
-            (WorkloadStopReason::OutOfStates, _) => ". Raise --max-states for more".to_owned(),
-            (WorkloadStopReason::OutOfTime, _) => ". Raise --max-time for more".to_owned(),
+            (WorkloadStopReason::Exhausted, None) => "",
+            (WorkloadStopReason::OutOfStates, _) => ". Raise --max-states for more",
+            (WorkloadStopReason::OutOfTime, _) => ". Raise --max-time for more",
         };
         let in_recovery = match self.cost.in_recovery {
             0 => String::new(),
@@ -102,22 +100,22 @@ impl WorkloadSummary {
         format!("{states}{in_recovery} from {workloads}{reason}")
     }
 
-    /// The checks that cover all states together. Their ids start with `name`.
-    pub(crate) fn checks(&self, name: &str) -> Vec<Check> {
-        let (FsStateCounts { states, undecided, .. }, mut checks) = (self.cost, Vec::new());
+    /// Reports what was explored, and the checks of all states together under the id prefix `name`.
+    pub(crate) fn report(&self, reporter: &Reporter, name: &str, task: &CrashTask) {
+        reporter.note("explored", self.explored(task));
+        let FsStateCounts { states, undecided, .. } = self.cost;
         if undecided > 0 {
             let message = format!(
                 "{} had too many unsynced changes to decide whether the files are correct. Add a sync to the workload",
                 pluralize(undecided, "state")
             );
-            checks.push(Check::new(format!("{name}/undecided"), Status::CouldNotRun, message));
+            reporter.simple_check(format!("{name}/undecided"), Status::CouldNotRun, message);
         } else if self.findings == 0 && states > 0 {
             let message = format!(
                 "all {states} states mount, satisfy the {} persistence model, accept a write and unmount cleanly",
                 self.model
             );
-            checks.push(Check::new(format!("{name}/states"), Status::Pass, message));
+            reporter.simple_check(format!("{name}/states"), Status::Pass, message);
         }
-        checks
     }
 }

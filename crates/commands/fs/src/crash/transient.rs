@@ -7,7 +7,8 @@
 
 use brownout_model::TreePath;
 
-use super::op::{FsOp, FsOpKind};
+use super::op::FsOp;
+use super::op::FsOpKind::{Link, Rename, Rmdir, Unlink};
 use super::workload::{InitialTree, apply};
 
 /// Returns `ops` with each transient name replaced by a unique name, or `None` if there is no
@@ -46,17 +47,15 @@ fn is_within(path: &TreePath, ancestor: &TreePath) -> bool {
 /// directory.
 fn removal_index(ops: &[FsOp], first: usize, name: &TreePath) -> Option<usize> {
     // A sync through another link can make this name durable too.
-    let mut may_have_links = ops[..=first].iter().any(|op| op.kind == FsOpKind::Link);
+    let mut may_have_links = ops[..=first].iter().any(|op| op.kind == Link);
     for (index, op) in ops.iter().enumerate().skip(first + 1) {
-        may_have_links |= op.kind == FsOpKind::Link;
+        may_have_links |= op.kind == Link;
         let is_beneath = op.paths.iter().any(|path| is_within(path, name));
         match op.kind {
-            FsOpKind::Rename | FsOpKind::Unlink | FsOpKind::Rmdir
-                if op.paths.first() == Some(name) =>
-            {
+            Rename | Unlink | Rmdir if op.paths.first() == Some(name) => {
                 return Some(index);
             }
-            FsOpKind::Rename if op.paths.iter().any(|path| is_within(name, path)) => return None,
+            Rename if op.paths.iter().any(|path| is_within(name, path)) => return None,
             kind if kind.is_sync() && (may_have_links || is_beneath || op.syncs_name(name)) => {
                 return None;
             }

@@ -8,35 +8,32 @@
 use brownout_block::WriteLogEntry;
 use brownout_model::TreePath;
 
+use super::finding::FailedState;
 use super::op::{FsOp, FsOpKind};
-use super::tester::FailedState;
-use super::workload::{FsWorkload, InitialTree, apply};
+use super::workload::{InitialTree, apply};
 
 const REPLACED_BY_RENAME: &str =
     "a rename replaced the missing file, and then only other files were synced";
 const RENAME_UNDONE: &str =
     "the extra file was renamed without a sync, and its new name was then replaced";
 
-/// The lines of the `trigger` note for a `failure` of `workload`.
-pub(super) fn triggers(workload: &FsWorkload, failure: &FailedState) -> Vec<String> {
+/// The lines of the `trigger` note for `failure`.
+pub(super) fn triggers(failure: &FailedState) -> Vec<String> {
     let Some(completed) = failure.violation.completed else { return Vec::new() };
     // The operation that was running may have affected the state too.
-    let begun = &workload.0[..workload.0.len().min(completed + 1)];
+    let begun = &failure.workload.0[..failure.workload.0.len().min(completed + 1)];
     let rename = rename_pattern(begun, &failure.violation.detail).map(str::to_owned);
-    sync_without_flush(workload, failure, completed).into_iter().chain(rename).collect()
+    sync_without_flush(failure, completed).into_iter().chain(rename).collect()
 }
 
 /// Describes a sync, among the first `completed` operations, that sent no flush and had a write
 /// lost in the crash.
-fn sync_without_flush(
-    workload: &FsWorkload,
-    failure: &FailedState,
-    completed: usize,
-) -> Option<String> {
+fn sync_without_flush(failure: &FailedState, completed: usize) -> Option<String> {
     let (trace, crash) = failure.crashes.first()?;
     trace.in_flight(crash).into_iter().find_map(|(entry, arrived)| {
         let index = failure.op_ends.partition_point(|&end| end <= entry);
-        let op = workload.0.get(index).filter(|op| index < completed && op.kind.is_sync())?;
+        let op =
+            failure.workload.0.get(index).filter(|op| index < completed && op.kind.is_sync())?;
         let start = index.checked_sub(1).map_or(0, |previous| failure.op_ends[previous]);
         let issued = trace.log.entries.get(start..*failure.op_ends.get(index)?)?;
         let is_lost = arrived < trace.log.entries[entry].span()?.len();
@@ -49,8 +46,8 @@ fn sync_without_flush(
 /// model's message, which starts with that file's path.
 fn rename_pattern(ops: &[FsOp], detail: &str) -> Option<&'static str> {
     let (wrong, symptom) = detail.split_once(' ')?;
-    let (wrong, InitialTree { mut tree, defaults }) =
-        (TreePath::new(wrong.as_bytes()), InitialTree::generic());
+    let wrong = TreePath::new(wrong.as_bytes());
+    let InitialTree { mut tree, defaults } = InitialTree::generic();
     let mut pattern = None;
     for (index, op) in ops.iter().enumerate() {
         let later = &ops[index + 1..];
@@ -75,6 +72,7 @@ mod tests {
     use brownout_block::FsSpec;
 
     use super::*;
+    use crate::FsWorkload;
 
     fn pattern(workload: &str, detail: &str) -> Option<&'static str> {
         rename_pattern(&FsWorkload::try_from(workload.replace(';', "\n")).unwrap().0, detail)

@@ -1,46 +1,86 @@
 //! Decides whether the persistence model allows the file tree that a filesystem recovered.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 
+use brownout_block::AfterWriteError::{self, ReadOnly, RefusesChanges, StopsWriting};
 use brownout_model::{CrashPoint, Durability, FileTree, PersistenceModel, Reachability};
 
-use super::op::FsOp;
 use super::transient::with_unique_transient_names;
-use super::workload::{InitialTree, WorkloadTrace};
+use super::workload::WorkloadTrace;
+use crate::Error;
+
+/// The way in which a crash state is wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ViolationKind {
+    /// Something that POSIX makes durable is gone.
+    Lost,
+    /// The tree is forbidden even if the workload's syncs are ignored.
+    Garbled,
+    /// POSIX allows the tree, but the description's model does not.
+    Model,
+    /// A sync returned 0 on a failing disk.
+    Unreported,
+    BrokenPromise(AfterWriteError),
+    /// The step with this name, such as the mount, failed.
+    StepFailed(&'static str),
+}
 
 /// What is wrong with one crash state of the filesystem under test.
 #[derive(Clone, Debug)]
 pub(super) struct FsViolation {
-    /// Part of the check id: `lost`, `garbled`, `model`, or the name of the step that failed.
-    pub(super) kind: &'static str,
+    pub(super) kind: ViolationKind,
     pub(super) detail: String,
     /// The number of operations that had completed, if the violation depends on that.
     pub(super) completed: Option<usize>,
 }
 
 impl FsViolation {
+    pub(super) fn new(kind: ViolationKind, detail: String) -> Self {
+        Self { kind, detail, completed: None }
+    }
+
+    /// Converts a failure of the filesystem. Other errors are returned as `Err`.
+    pub(super) fn from_error(error: Error) -> Result<Self, Error> {
+        let (step, detail) = error.into_step()?;
+        Ok(Self::new(ViolationKind::StepFailed(step), detail))
+    }
+
+    /// The violation's part of a check id.
+    pub(super) fn id(&self) -> String {
+        self.id_and_headline().0.replace("'s", "").replace(' ', "-")
+    }
+
     pub(super) fn headline(&self) -> String {
-        match self.kind {
-            "lost" => "synced data is lost".to_owned(),
-            "garbled" => {
-                "the volume holds data that was never written, or part of an operation".to_owned()
+        self.id_and_headline().1
+    }
+
+    fn id_and_headline(&self) -> (&'static str, String) {
+        use ViolationKind::*;
+        let (id, headline) = match self.kind {
+            Lost => ("lost", "synced data is lost"),
+            Garbled => ("garbled", "the volume holds what no crash of the workload explains"),
+            Model => ("model", "the volume satisfies POSIX but not the description's model"),
+            Unreported => ("unreported", "a sync does not report the error"),
+            BrokenPromise(RefusesChanges) => {
+                ("accepts-changes", "the volume still accepts changes")
             }
-            "model" => {
-                "the volume satisfies POSIX but not the description's persistence model".to_owned()
-            }
-            "unreported" => "a sync does not report the error".to_owned(),
-            "accepts-changes" => "the volume still accepts changes".to_owned(),
-            "stays-writable" => "the volume does not become read-only".to_owned(),
-            "keeps-writing" => "the volume still writes to the disk".to_owned(),
-            step => format!("the {step} failed"),
-        }
+            BrokenPromise(ReadOnly) => ("stays-writable", "the volume does not become read-only"),
+            BrokenPromise(StopsWriting) => ("keeps-writing", "the volume still writes to the disk"),
+            StepFailed(step) => return (step, format!("the {step} failed")),
+        };
+        (id, headline.to_owned())
+    }
+}
+
+impl fmt::Display for FsViolation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.headline(), self.detail)
     }
 }
 
 /// Compares recovered file trees with what the persistence model allows for one workload.
 pub(super) struct TreeVerifier<'a> {
-    initial: &'a InitialTree,
-    ops: &'a [FsOp],
     op_trace: &'a WorkloadTrace,
     model: PersistenceModel,
     durability: Durability<'a>,
@@ -65,29 +105,16 @@ fn best_reachability(
     for point in points {
         match durability.reachability(CrashPoint(point), tree) {
             allowed @ Reachability::Allowed(_) => return allowed,
-            Reachability::Undecided => best = Some(Reachability::Undecided),
-            forbidden => {
-                best = best.filter(|best| *best == Reachability::Undecided).or(Some(forbidden))
-            }
+            _ if best == Some(Reachability::Undecided) => {}
+            other => best = Some(other),
         }
     }
     best.unwrap_or(Reachability::Undecided)
 }
 
 impl<'a> TreeVerifier<'a> {
-    pub(super) fn new(
-        initial: &'a InitialTree,
-        ops: &'a [FsOp],
-        op_trace: &'a WorkloadTrace,
-        model: PersistenceModel,
-    ) -> Self {
-        Self {
-            initial,
-            ops,
-            op_trace,
-            model,
-            durability: Durability::new(&op_trace.timeline, model.into()),
-        }
+    pub(super) fn new(op_trace: &'a WorkloadTrace, model: PersistenceModel) -> Self {
+        Self { op_trace, model, durability: Durability::new(&op_trace.timeline, model.into()) }
     }
 
     /// Verifies `tree`, which a power cut could leave at any time while the number of completed
@@ -104,13 +131,13 @@ impl<'a> TreeVerifier<'a> {
         for completed in moments {
             let points = self.op_trace.point_after(completed).0
                 ..=self.op_trace.point_after(completed + usize::from(completed == first)).0;
-            let strict = best_reachability(&self.durability, points.clone(), tree);
-            match self.retry_with_unique_names(strict, self.model, true, points.clone(), tree) {
+            match self.reachability(&points, tree) {
                 Reachability::Allowed(_) => {}
                 Reachability::Undecided => result = TreeResult::Undecided,
                 Reachability::Forbidden(detail) => {
+                    let kind = self.classify(&points, tree);
                     return TreeResult::Forbidden(FsViolation {
-                        kind: self.classify(points, tree),
+                        kind,
                         detail,
                         completed: Some(completed),
                     });
@@ -120,49 +147,69 @@ impl<'a> TreeVerifier<'a> {
         result
     }
 
-    /// Retries a tree that `strict` does not allow, with each short-lived name made unique so that
-    /// it imposes no ordering. If `syncs` is false, the workload's syncs are ignored.
-    fn retry_with_unique_names(
-        &self,
-        strict: Reachability,
-        model: PersistenceModel,
-        syncs: bool,
-        points: RangeInclusive<u32>,
-        tree: &FileTree,
-    ) -> Reachability {
+    /// Whether a crash at any of `points` can leave `tree`. A tree that is not allowed gets a
+    /// second chance with each short-lived name made unique, so that the name imposes no ordering.
+    fn reachability(&self, points: &RangeInclusive<u32>, tree: &FileTree) -> Reachability {
+        let strict = best_reachability(&self.durability, points.clone(), tree);
         if matches!(strict, Reachability::Allowed(_)) {
             return strict;
         }
-        let ops = with_unique_transient_names(self.ops);
-        let Some(op_trace) = ops.and_then(|ops| self.initial.trace(&ops, syncs)) else {
+        let WorkloadTrace { initial, ops, has_syncs, .. } = self.op_trace;
+        let relaxed = with_unique_transient_names(ops);
+        let Some(relaxed) = relaxed.and_then(|ops| initial.trace(&ops, *has_syncs)) else {
             return strict;
         };
-        match best_reachability(&Durability::new(&op_trace.timeline, model.into()), points, tree) {
+        let durability = Durability::new(&relaxed.timeline, self.model.into());
+        match best_reachability(&durability, points.clone(), tree) {
             Reachability::Forbidden(_) => strict,
             better => better,
         }
     }
 
-    /// Classifies a forbidden tree: `model` if POSIX allows it, `garbled` if it is forbidden even
-    /// without the workload's syncs, and otherwise `lost`.
-    fn classify(&self, points: RangeInclusive<u32>, tree: &FileTree) -> &'static str {
-        let under_posix = |op_trace: &WorkloadTrace, syncs: bool| {
-            let durability = Durability::new(&op_trace.timeline, PersistenceModel::Posix.into());
-            let strict = best_reachability(&durability, points.clone(), tree);
-            self.retry_with_unique_names(
-                strict,
-                PersistenceModel::Posix,
-                syncs,
-                points.clone(),
-                tree,
-            )
+    /// Classifies a forbidden tree.
+    fn classify(&self, points: &RangeInclusive<u32>, tree: &FileTree) -> ViolationKind {
+        let under_posix = |op_trace: &WorkloadTrace| {
+            TreeVerifier::new(op_trace, PersistenceModel::Posix).reachability(points, tree)
         };
-        if matches!(under_posix(self.op_trace, true), Reachability::Allowed(_)) {
-            return "model";
+        if matches!(under_posix(self.op_trace), Reachability::Allowed(_)) {
+            return ViolationKind::Model;
         }
-        match self.initial.trace(self.ops, false).map(|op_trace| under_posix(&op_trace, false)) {
-            Some(Reachability::Forbidden(_)) => "garbled",
-            _ => "lost",
+        let without_syncs = self.op_trace.initial.trace(&self.op_trace.ops, false);
+        match without_syncs.as_ref().map(under_posix) {
+            Some(Reachability::Forbidden(_)) => ViolationKind::Garbled,
+            _ => ViolationKind::Lost,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::workload::InitialTree;
+    use super::*;
+    use crate::FsWorkload;
+
+    /// The kind of violation if, after all of `workload`, a volume holds what `recovered` makes.
+    fn violation(workload: &str, recovered: &str) -> Option<ViolationKind> {
+        let trace =
+            |text| InitialTree::generic().trace(&FsWorkload::built_in(text).0, true).unwrap();
+        let InitialTree { mut tree, defaults } = InitialTree::generic();
+        for (op, key) in trace(recovered).ops.iter().zip(0..) {
+            super::super::workload::apply(op, &mut tree, &defaults, key).unwrap();
+        }
+        let op_trace = trace(workload);
+        let all = op_trace.ops.len();
+        match TreeVerifier::new(&op_trace, PersistenceModel::Posix).verify(all..=all, &tree) {
+            TreeResult::Forbidden(violation) => Some(violation.kind),
+            TreeResult::Allowed => None,
+            TreeResult::Undecided => panic!("undecided"),
+        }
+    }
+
+    #[test]
+    fn a_missing_synced_file_is_lost_and_a_stray_file_is_garbled() {
+        assert_eq!(violation("create g;fsync .", "create g"), None);
+        assert_eq!(violation("create g", ""), None);
+        assert_eq!(violation("create g;fsync .", ""), Some(ViolationKind::Lost));
+        assert_eq!(violation("create g", "create h"), Some(ViolationKind::Garbled));
     }
 }

@@ -10,10 +10,9 @@ use crate::Error;
 
 const MAX_OPS: usize = 10_000;
 /// The operations that build the initial tree of every workload.
-const INITIAL_OPS: &str =
-    "create f\nwrite f 0 10000\nmkdir a\ncreate a/f\nwrite a/f 0 16384\nmkdir b";
+const INITIAL_OPS: &str = "create f;write f 0 10000;mkdir a;create a/f;write a/f 0 16384;mkdir b";
 /// The first data key of the initial tree, chosen so that its data differs from any workload's.
-pub(super) const INITIAL_KEY: u64 = 1 << 32;
+const INITIAL_KEY: u64 = 1 << 32;
 
 /// A list of filesystem operations for `fs crash`. Its text form has one operation per line.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -44,24 +43,30 @@ impl TryFrom<String> for FsWorkload {
             if ops.len() == MAX_OPS {
                 return Err(invalid(format!("a workload may have at most {MAX_OPS} operations")));
             }
-            apply(&op, &mut tree, &DefaultAttrs::default(), 0).ok_or_else(|| {
-                invalid(format!(
-                    "`{op}` would fail or do nothing, given the files that exist at that point"
-                ))
-            })?;
+            if apply(&op, &mut tree, &DefaultAttrs::default(), 0).is_none() {
+                let cause =
+                    format!("`{op}` would fail or do nothing at that point of the workload");
+                return Err(invalid(cause));
+            }
             ops.push(op);
         }
         if ops.is_empty() {
-            Err(Error::NothingToTest("the workload has no operations".to_owned()))
-        } else {
-            Ok(Self(ops))
+            return Err(Error::nothing_to_test("the workload has no operations"));
         }
+        Ok(Self(ops))
     }
 }
 
 impl FsWorkload {
-    pub(super) fn initial() -> Self {
-        Self(INITIAL_OPS.lines().flat_map(FsOp::parse).collect())
+    /// Parses one of brownout's own workloads, whose operations are separated by `;`.
+    pub(super) fn built_in(text: &str) -> Self {
+        Self(text.split(';').flat_map(FsOp::parse).collect())
+    }
+
+    pub(super) fn replace_kind(&mut self, old: FsOpKind, new: FsOpKind) {
+        for op in self.0.iter_mut().filter(|op| op.kind == old) {
+            op.kind = new;
+        }
     }
 
     /// The names of the first few operations, which become part of a finding's id.
@@ -75,6 +80,11 @@ impl FsWorkload {
     pub(super) fn kinds(&self) -> impl Iterator<Item = FsOpKind> {
         self.0.iter().map(|op| op.kind)
     }
+}
+
+/// The operations that build the initial tree, each with the key of its data.
+pub(super) fn initial_ops() -> impl Iterator<Item = (FsOp, u64)> {
+    FsWorkload::built_in(INITIAL_OPS).0.into_iter().zip(INITIAL_KEY..)
 }
 
 /// Applies `op` to the model's `tree` and returns its changes, or `None` if it would fail.
@@ -97,6 +107,10 @@ pub(super) struct InitialTree {
 
 /// A workload as a trace for the persistence model.
 pub(super) struct WorkloadTrace {
+    pub(super) initial: InitialTree,
+    pub(super) ops: Vec<FsOp>,
+    /// False if each sync has been replaced by a no-op.
+    pub(super) has_syncs: bool,
     pub(super) timeline: Timeline,
     /// For each operation, the crash point just after it.
     pub(super) ends: Vec<CrashPoint>,
@@ -110,50 +124,43 @@ impl InitialTree {
 
     pub(super) fn new(defaults: DefaultAttrs) -> Self {
         let mut tree = FileTree::new(defaults.dir.clone());
-        FsWorkload::initial()
-            .0
-            .iter()
-            .zip(INITIAL_KEY..)
-            .for_each(|(op, key)| drop(apply(op, &mut tree, &defaults, key)));
+        for (op, key) in initial_ops() {
+            apply(&op, &mut tree, &defaults, key);
+        }
         Self { tree, defaults }
     }
 
-    /// Builds the trace of `ops`, or returns `None` if one would fail. If `syncs` is false, each
-    /// sync is replaced by a no-op.
-    pub(super) fn trace(&self, ops: &[FsOp], syncs: bool) -> Option<WorkloadTrace> {
-        let (mut tree, mut trace, mut ends) =
-            (self.tree.clone(), Trace::new(self.tree.clone()), Vec::new());
+    /// Builds the trace of `ops`, or returns `None` if one would fail.
+    pub(super) fn trace(&self, ops: &[FsOp], has_syncs: bool) -> Option<WorkloadTrace> {
+        let mut tree = self.tree.clone();
+        let mut trace = Trace::new(tree.clone());
+        let mut ends = Vec::new();
         trace.origins.push(OpOrigin::default());
         for (op, key) in ops.iter().zip(0..) {
             for change in apply(op, &mut tree, &self.defaults, key)? {
-                let is_ignored_sync =
-                    !syncs && matches!(change, Change::Sync { .. } | Change::SyncAll);
-                trace.push(
-                    if is_ignored_sync { Change::Ack { upto: 0 } } else { change },
-                    OriginId(0),
-                );
+                let is_ignored = !has_syncs && is_sync(&change);
+                trace.push(if is_ignored { Change::Ack { upto: 0 } } else { change }, OriginId(0));
             }
             ends.push(trace.end());
         }
-        Some(WorkloadTrace { timeline: Timeline::new(trace).ok()?, ends })
+        let timeline = Timeline::new(trace).ok()?;
+        Some(WorkloadTrace { initial: self.clone(), ops: ops.to_vec(), has_syncs, timeline, ends })
     }
+}
+
+fn is_sync(change: &Change) -> bool {
+    matches!(change, Change::Sync { .. } | Change::SyncAll)
 }
 
 impl WorkloadTrace {
     /// The crash point after the first `count` operations.
     pub(super) fn point_after(&self, count: usize) -> CrashPoint {
-        count
-            .checked_sub(1)
-            .and_then(|last| self.ends.get(last).or(self.ends.last()))
-            .copied()
-            .unwrap_or(CrashPoint(0))
+        self.ends[..count.min(self.ends.len())].last().copied().unwrap_or(CrashPoint(0))
     }
 
     /// Whether operation `index` ends with a sync.
     pub(super) fn is_sync(&self, index: usize) -> bool {
-        self.ends[index].last_op().is_some_and(|op| {
-            matches!(self.timeline.change(op), Change::Sync { .. } | Change::SyncAll)
-        })
+        self.ends[index].last_op().is_some_and(|op| is_sync(self.timeline.change(op)))
     }
 }
 

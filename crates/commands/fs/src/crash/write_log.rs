@@ -1,28 +1,25 @@
 //! `fs crash --log`: tests the crash images of a write log in the format of dm-log-writes.
 
-use std::collections::HashSet;
 use std::fs::File;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use brownout_base::{Check, Status, WarningKind, pluralize, printable};
-use brownout_block::{
-    BlockCrash, BlockTrace, ImageDisk, Volume, WriteLog, WriteLogEntry, read_image,
-};
+use brownout_block::{BlockCrash, BlockTrace, CrashImageLoop, Volume, WriteLog, WriteLogEntry};
 use brownout_model::FileContent;
+use parking_lot::Mutex;
 
-use super::harness::{into_violation, read_tree, test_mounted};
+use super::harness::{read_tree, test_mounted};
 use super::summary::FsStateCounts;
-use super::tester::fewest_losses;
-use super::verifier::FsViolation;
-use super::{DEFAULT_MAX_STATES, FloorCounts, finding, lock, report_coverage};
-use crate::engine::{
-    FsEngine, begin_phase, count, failed_check, has_found_enough, heartbeat, in_parallel,
-    is_stopping, note, report_status, send, send_check, stop_after,
-};
-use crate::message::FsMessage;
+use super::tester::restore_writes;
+use super::verifier::{FsViolation, ViolationKind};
+use super::{DEFAULT_MAX_STATES, FloorCounts, finding, save_result};
+use crate::checks::{CHECKER_CONTROL, failed_check};
+use crate::engine::FsEngine;
+use crate::protocol::FsResponse;
 use crate::sharding::StoredUnitResult;
+use crate::volumes::load_image;
 use crate::{Error, LogTask};
 
 /// Builds and tests the crash images of the user's write log.
@@ -30,45 +27,55 @@ struct LogTester<'a> {
     engine: &'a FsEngine,
     task: &'a LogTask,
     trace: BlockTrace,
-    size: u64,
+    image_bytes: u64,
+    /// The first log entry at which the power may fail.
+    first_entry: usize,
+    /// The kinds of violation found so far. Only the first of each kind is reported.
+    found: Mutex<Vec<ViolationKind>>,
 }
 
-fn load(engine: &FsEngine, task: &LogTask) -> Result<(FileContent, WriteLog), Error> {
-    let mut start = FileContent::default();
-    match (&task.image, engine.plan.filesystem.size) {
-        (Some(path), _) => {
-            start =
-                File::open(path).and_then(|file| read_image(&file)).map_err(Error::file(path))?
+impl<'a> LogTester<'a> {
+    fn load(engine: &'a FsEngine, task: &'a LogTask) -> Result<Self, Error> {
+        let mut start = FileContent::default();
+        match (&task.image, engine.plan.filesystem.size) {
+            (Some(path), _) => start = load_image(path)?,
+            (None, Some(size)) => start.set_size(size),
+            (None, None) => {
+                let cause = "--log needs --image, or --size if the device started as all zeros";
+                return Err(Error::nothing_to_test(cause));
+            }
         }
-        (None, Some(size)) => start.set_size(size),
-        (None, None) => {
-            return Err(Error::NothingToTest(
-                "--log needs --image, or --size if the device started as all zeros".to_owned(),
-            ));
+        let image_bytes = start.size();
+        let bytes = File::open(&task.log).and_then(|file| brownout_sys::map_file(&file));
+        let mut log = WriteLog::parse(&bytes.map_err(Error::file(&task.log))?, image_bytes)?;
+        let mut first_entry = 0;
+        if let Some(mark) = &task.after {
+            let is_mark =
+                |entry: &_| matches!(entry, WriteLogEntry::Mark(text) if text == mark.as_bytes());
+            let Some(index) = log.entries.iter().position(is_mark) else {
+                return Err(Error::NothingToTest(format!("the log has no mark {mark:?}")));
+            };
+            // Treat everything before the mark as durable.
+            log.entries.insert(index, WriteLogEntry::Flush);
+            first_entry = index + 1;
         }
-    }
-    let bytes = File::open(&task.log)
-        .and_then(|file| brownout_sys::map_file(&file))
-        .map_err(Error::file(&task.log))?;
-    let log = WriteLog::parse(&bytes, start.size())?;
-    Ok((start, log))
-}
-
-impl LogTester<'_> {
-    fn new_volume(&self) -> Result<Volume, Error> {
-        let dock = &self.engine.sandbox;
-        Ok(Volume::new(
-            dock,
-            &self.engine.plan.filesystem,
-            vec![ImageDisk::in_memory(dock, self.size)?],
-        )?)
+        let tested = &log.entries[first_entry..];
+        let writes = tested.iter().filter_map(WriteLogEntry::span).count();
+        let flushes = tested.iter().filter(|entry| **entry == WriteLogEntry::Flush).count();
+        if writes == 0 {
+            return Err(Error::nothing_to_test("the log contains no writes"));
+        }
+        engine.note("log", format!("{writes} writes and {flushes} flushes"));
+        let may_reorder = flushes > 0 || engine.description.may_mount_damaged();
+        let trace = BlockTrace::new(start, log, engine.description.atomic_unit, may_reorder);
+        Ok(Self { engine, task, trace, image_bytes, first_entry, found: Mutex::default() })
     }
 
     /// Runs the user's check command in `dir`, for the state after `entries` log entries.
     fn run_check_command(
         &self,
         volume: &mut Volume,
-        dir: std::path::PathBuf,
+        dir: &Path,
         entries: usize,
     ) -> Result<Option<FsViolation>, Error> {
         let Some(check) = &self.task.check else { return Ok(None) };
@@ -80,10 +87,10 @@ impl LogTester<'_> {
             ("BROWNOUT_MARK", mark.unwrap_or_default().into()),
             ("BROWNOUT_ENTRIES", entries.to_string().into()),
         ];
-        volume
-            .run("user's check", &format!("cd \"$BROWNOUT_DIR\" || exit; {check}"), &env)
-            .map(|_| None)
-            .or_else(|error| into_violation(error.into()).map(Some))
+        match volume.run("user's check", &format!("cd \"$BROWNOUT_DIR\" || exit; {check}"), &env) {
+            Ok(_) => Ok(None),
+            Err(error) => FsViolation::from_error(error.into()).map(Some),
+        }
     }
 
     fn test_crash(
@@ -93,44 +100,70 @@ impl LogTester<'_> {
         entries: usize,
     ) -> Result<Option<FsViolation>, Error> {
         test_mounted(volume, &self.trace.image(crash), |volume| {
-            read_tree(self.engine, &volume.dir)?;
-            self.run_check_command(volume, volume.dir.clone(), entries)
+            let dir = volume.dir.clone();
+            read_tree(self.engine, &dir)?;
+            self.run_check_command(volume, &dir, entries)
         })
+    }
+
+    /// Tests the crash with this `number`, and shrinks and reports a new kind of violation.
+    fn test_unit(&self, volume: &mut Volume, number: u64, crash: &BlockCrash) -> Result<(), Error> {
+        let engine = self.engine;
+        let Some(mut violation) = self.test_crash(volume, crash, crash.end)? else {
+            save_result(engine, StoredUnitResult::Passed(number, FsStateCounts::default()));
+            return Ok(());
+        };
+        let mut found = self.found.lock();
+        if found.contains(&violation.kind) {
+            return Ok(());
+        }
+        found.push(violation.kind);
+        drop(found);
+        engine.supervisor.send(&FsResponse::Unshrunk(number, self.to_check(&violation, crash)));
+        let mut crash = crash.clone();
+        restore_writes(engine, &self.trace, &mut crash, &mut violation, |crash| {
+            self.test_crash(volume, crash, crash.end)
+        })?;
+        finding::send(engine, self.to_check(&violation, &crash), |dir| {
+            finding::save_image(dir, "crash.img", &self.trace.image(&crash))
+        })?;
+        engine.supervisor.send(&FsResponse::ShrinkDone(number));
+        Ok(())
     }
 
     /// Builds the failed check for the `violation` that `crash` caused.
     fn to_check(&self, violation: &FsViolation, crash: &BlockCrash) -> Check {
-        let id = format!("crash/{}/log", violation.kind.replace("'s ", "-"));
         let headline =
             format!("after a power cut before entry {}, {}", crash.end + 1, violation.headline());
-        failed_check(id, &headline, &violation.detail)
+        failed_check(format!("crash/{}/log", violation.id()), &headline, &violation.detail)
             .note("lost writes", self.trace.describe_losses(crash).join("\n"))
     }
 
-    /// Runs the controls. `start` is the earliest point in the log at which the filesystem exists.
-    fn run_controls(&self, start: &BlockCrash) -> Result<(), Error> {
-        let (mut volume, all) = (self.new_volume()?, self.trace.log.entries.len());
-        if let Some(violation) = self.test_crash(&mut volume, start, start.end)? {
+    fn run_controls(&self) -> Result<(), Error> {
+        let FsEngine { sandbox, plan, .. } = self.engine;
+        let mut volume = Volume::in_memory(sandbox, &plan.filesystem, self.image_bytes)?;
+        // The earliest point in the log at which the filesystem exists: just after any mark.
+        let end = self.first_entry + usize::from(self.task.after.is_some());
+        let start = BlockCrash { flushed: self.first_entry, end, persisted: Vec::new() };
+        if let Some(violation) = self.test_crash(&mut volume, &start, end)? {
             return Err(Error::ControlFailed(format!(
-                "with the starting image, {}: {}\nUse --image for the image that the log was recorded on, or --after for the mark that follows mkfs",
-                violation.headline(),
-                violation.detail
+                "with the starting image, {violation}\nUse --image for the image that the log was recorded on, or --after for the mark that follows mkfs"
             )));
         }
-        self.engine.checker_control(&mut volume, "control/checker")?;
-        if self.task.check.is_some() {
-            let empty = self.engine.sandbox.make_dir("empty")?;
-            if self.test_crash(&mut volume, start, all)?.is_none()
-                && self.run_check_command(&mut volume, empty, all)?.is_none()
-            {
-                return Err(Error::ControlFailed("--check accepts both the starting image and an empty directory as the state at the end of the log. Make it read the files".to_owned()));
-            }
-            report_status(
-                "control/check",
-                Status::Pass,
-                "the check command rejects a volume that lacks the workload's files",
-            );
+        self.engine.checker_control(&mut volume, CHECKER_CONTROL)?;
+        if self.task.check.is_none() {
+            return Ok(());
         }
+        let all = self.trace.log.entries.len();
+        if self.test_crash(&mut volume, &start, all)?.is_none()
+            && self.run_check_command(&mut volume, &sandbox.make_dir("empty")?, all)?.is_none()
+        {
+            return Err(Error::control_failed(
+                "--check accepts both the starting image and an empty directory as the state at the end of the log. Make it read the files",
+            ));
+        }
+        let message = "the check command rejects a volume that lacks the workload's files";
+        self.engine.pass("control/check", message);
         Ok(())
     }
 }
@@ -139,155 +172,76 @@ impl LogTester<'_> {
 fn reordering_untried(task: &LogTask) -> Check {
     let message = "the log has no flush, so a power cut could keep any subset of its writes. Only prefixes of the log are tried, because other images could crash this machine's kernel. Use --kernel, or accept this with a lower --min-coverage";
     let check = Check::new("coverage/reordering", Status::CouldNotRun, message);
-    if task.limits.min_coverage < 100 {
-        check.into_warning(WarningKind::AcceptedByUser)
-    } else {
-        check
-    }
+    let is_accepted = task.limits.min_coverage < 100;
+    if is_accepted { check.into_warning(WarningKind::AcceptedByUser) } else { check }
 }
 
 /// The passing check for a log in which none of the `states` failed.
 pub(crate) fn log_pass_check(task: &LogTask, states: u64) -> Check {
-    let check_clause = if task.check.is_some() { ", pass the check command" } else { "" };
+    let checked = if task.check.is_some() { ", pass the check command" } else { "" };
     let states = pluralize(states, "state");
-    let message = format!(
-        "all {states} mount, can be read{check_clause}, accept a write and unmount cleanly"
-    );
+    let message =
+        format!("all {states} mount, can be read{checked}, accept a write and unmount cleanly");
     Check::new("crash/states", Status::Pass, message)
 }
 
 pub(crate) fn crash_log(engine: &FsEngine, task: &LogTask) -> Result<(), Error> {
-    let (start, log) = load(engine, task)?;
-    let is_mark = |entry: &WriteLogEntry| matches!(entry, WriteLogEntry::Mark(text) if Some(&text[..]) == task.after.as_ref().map(String::as_bytes));
-    let first = match &task.after {
-        Some(mark) => {
-            log.entries
-                .iter()
-                .position(is_mark)
-                .ok_or_else(|| Error::NothingToTest(format!("the log has no mark {mark:?}")))?
-                + 1
-        }
-        None => 0,
-    };
-    let (description, size) = (&engine.description, start.size());
-    let [writes, flushes] = [
-        |entry: &&WriteLogEntry| entry.span().is_some(),
-        |entry: &&WriteLogEntry| **entry == WriteLogEntry::Flush,
-    ]
-    .map(|is: fn(&&WriteLogEntry) -> bool| log.entries[first..].iter().filter(is).count());
-    if writes == 0 {
-        return Err(Error::NothingToTest("the log contains no writes".to_owned()));
-    }
-    note("log", format!("{writes} writes and {flushes} flushes"));
-    // Treat everything before the mark as durable.
-    let mut log = log;
-    if first > 0 {
-        log.entries.insert(first - 1, WriteLogEntry::Flush);
-    }
-    let tester = LogTester {
-        engine,
-        task,
-        size,
-        trace: BlockTrace::new(
-            start,
-            log,
-            description.atomic_unit,
-            flushes > 0 || description.may_mount_damaged(),
-        ),
-    };
-    begin_phase("running the controls", None);
-    tester.run_controls(&BlockCrash {
-        flushed: first,
-        end: first + usize::from(first > 0),
-        persisted: Vec::new(),
-    })?;
+    let tester = LogTester::load(engine, task)?;
+    let LogTester { trace, first_entry, image_bytes, .. } = &tester;
+    engine.begin_controls();
+    tester.run_controls()?;
     engine.finish_controls();
-    stop_after(task.limits.max_time);
-    if !tester.trace.may_reorder {
-        send_check(reordering_untried(task));
+    if !trace.may_reorder {
+        engine.check(reordering_untried(task));
     }
 
-    let (assignment, started) = (&engine.plan.assignment, Instant::now());
-    let floor = tester.trace.floor_crashes(first, |_| ());
+    let started = Instant::now();
+    let assignment = &engine.plan.assignment;
+    let floor = trace.floor_crashes(*first_entry, |_| ());
     let floor_size = floor.len() as u64;
     let max_states = task.max_states.unwrap_or(DEFAULT_MAX_STATES.max(floor_size)) as usize;
-    let mut sampled = tester.trace.sample_crashes(first, max_states, &mut engine.random("cuts"));
+    let mut sampled = trace.sample_crashes(*first_entry, max_states, &mut engine.random("cuts"));
     sampled.retain(|crash| !floor.contains(crash));
     let crashes = (0..).zip(floor.into_iter().chain(sampled).take(max_states));
-    let crashes: Vec<(u64, BlockCrash)> =
-        crashes.filter(|(number, _)| assignment.is_pending(*number)).collect();
-    let floor_tried = assignment.passed.iter().filter(|(number, _)| *number < floor_size).count();
-    let floor_tried = AtomicU64::new(floor_tried as u64);
-    begin_phase("checking states", Some(crashes.len() as u64));
-    let (next, checked, seen_kinds) = (
-        AtomicUsize::new(0),
-        AtomicU64::new(assignment.passed.len() as u64),
-        Mutex::new(HashSet::new()),
-    );
-    let result = in_parallel(
-        if description.mounts_clones { engine.plan.jobs.min(crashes.len()) } else { 1 },
-        |_| {
-            let mut volume = tester.new_volume()?;
-            while let Some((number, crash)) =
-                crashes.get(next.fetch_add(1, Ordering::Relaxed)).filter(|_| !is_stopping())
-            {
-                let violation = tester.test_crash(&mut volume, crash, crash.end)?;
-                checked.fetch_add(1, Ordering::Relaxed);
-                floor_tried.fetch_add((*number < floor_size).into(), Ordering::Relaxed);
-                heartbeat(1);
-                if violation.is_none() {
-                    send(&FsMessage::Result(StoredUnitResult::Passed(
-                        *number,
-                        FsStateCounts::default(),
-                    )));
-                }
-                let Some(violation) =
-                    violation.filter(|violation| lock(&seen_kinds).insert(violation.kind))
-                else {
-                    continue;
-                };
-                send(&FsMessage::Unshrunk(*number, tester.to_check(&violation, crash)));
-                let (violation, crash) =
-                    fewest_losses(&tester.trace, crash.clone(), violation, |crash| {
-                        tester.test_crash(&mut volume, crash, crash.end)
-                    })?;
-                send(&FsMessage::Finding(
-                    tester.to_check(&violation, &crash),
-                    finding::save_images(engine, None, Some(tester.trace.image(&crash)))?,
-                ));
-                send(&FsMessage::ShrinkDone(*number));
-            }
-            Ok(())
-        },
-    );
-    let checked = checked.into_inner();
-    count("states_checked_count", checked);
-    result?;
-    let findings = lock(&seen_kinds).len() as u64;
-    send(&FsMessage::Result(StoredUnitResult::Cuts(
-        assignment.shard().index(),
-        findings,
-        has_found_enough(),
-    )));
-    let own_floor =
-        (0..floor_size).filter(|&number| assignment.shard().owns(number)).count() as u64;
-    let tried = floor_tried.into_inner();
-    let coverage =
-        FloorCounts { tried, missed: own_floor.saturating_sub(tried), ..FloorCounts::default() };
-    report_coverage(engine, coverage, task.limits, started.elapsed());
-    match (findings, checked) {
-        (0, 0) if assignment.shard.is_some() => send(&FsMessage::IdleShard),
-        (0, 0) => {
-            return Err(Error::NothingToTest("no state was checked. Raise --max-time".to_owned()));
+    let crashes: Vec<_> = crashes.filter(|(number, _)| assignment.is_pending(*number)).collect();
+    engine.begin_phase("checking states", Some(crashes.len() as u64));
+    let checked = AtomicU64::new(assignment.passed.len() as u64);
+    let images = CrashImageLoop {
+        sandbox: &engine.sandbox,
+        filesystem: &engine.plan.filesystem,
+        image_bytes: *image_bytes,
+        max_threads: engine.plan.jobs,
+    };
+    let tested = images.run(&crashes, |volume, (number, crash)| -> Result<_, Error> {
+        if engine.is_stopping() {
+            return Ok(None);
         }
-        (0, _) => send_check(log_pass_check(task, checked)),
+        tester.test_unit(volume, *number, crash)?;
+        checked.fetch_add(1, Ordering::Relaxed);
+        engine.advance();
+        Ok(Some(*number))
+    });
+    let checked = checked.into_inner();
+    engine.count("states_checked_count", checked);
+    let tested = tested?;
+
+    let findings = tester.found.lock().len() as u64;
+    let shard = assignment.shard().index();
+    save_result(engine, StoredUnitResult::Cuts(shard, findings, engine.has_found_enough()));
+    let done = assignment.passed.keys().chain(&tested);
+    let tried = done.filter(|&&number| number < floor_size).count() as u64;
+    let missed = assignment.owned_below(floor_size).saturating_sub(tried);
+    let coverage = FloorCounts { tried, missed, ..FloorCounts::default() };
+    coverage.report(engine, task.limits, started.elapsed());
+    match (findings, checked) {
+        (0, 0) if assignment.shard.is_some() => engine.supervisor.send(&FsResponse::IdleShard),
+        (0, 0) => return Err(Error::nothing_to_test("no state was checked. Raise --max-time")),
+        (0, _) => engine.check(log_pass_check(task, checked)),
         _ => {}
     }
     if task.check.is_none() {
-        note(
-            "scope",
-            "a write log does not say which data was synced, so lost data is not detected. Use --check to test for that",
-        );
+        let text = "a write log does not say which data was synced, so lost data is not detected. Use --check to test for that";
+        engine.note("scope", text);
     }
     Ok(())
 }

@@ -1,24 +1,26 @@
 //! Fills a volume with ever smaller writes until it refuses them, and reads the files back.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fmt, thread};
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind, abbreviated_lines, join};
 use brownout_block::FsCapability;
+use brownout_process::heartbeat;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::Error;
-use crate::engine::{FsEngine, heartbeat, in_parallel, sync_volume};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
-use crate::pattern::pattern_bytes;
+use crate::pattern::{first_difference, pattern_bytes};
+use crate::volumes::sync_volume;
 
 /// The sizes of writes. A writer that gets an error continues with the next smaller size.
 const WRITE_SIZES: [u64; 4] = [1 << 20, 64 << 10, 4096, 512];
@@ -46,24 +48,28 @@ impl fmt::Display for FillUser {
 }
 
 impl FillUser {
-    /// Runs `work` on `threads` new threads with this identity. They get `dir` as an open
-    /// descriptor, so they need no permission on its parents.
-    pub(super) fn on_threads<T: Send>(
+    /// Runs `work` on `count` new threads with this identity, which a thread cannot give up again.
+    /// They get `dir` as an open descriptor, so they need no permission on its parents.
+    fn on_threads<T: Send>(
         self,
         dir: &Path,
-        threads: usize,
-        work: impl Fn(&File, usize) -> T + Sync,
+        count: usize,
+        work: impl Fn(&File) -> T + Sync,
     ) -> Result<Vec<T>, Error> {
         let dir = File::open(dir).during("read")?;
-        in_parallel(threads, |number| {
+        let run = || -> io::Result<T> {
             if self == Self::Unprivileged {
                 let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
-                set_thread_groups(&[])
-                    .and_then(|()| set_thread_res_gid(gid, gid, gid))
-                    .and_then(|()| set_thread_res_uid(uid, uid, uid))
-                    .map_err(io::Error::from)?;
+                set_thread_groups(&[])?;
+                set_thread_res_gid(gid, gid, gid)?;
+                set_thread_res_uid(uid, uid, uid)?;
             }
-            Ok(work(&dir, number))
+            Ok(work(&dir))
+        };
+        thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, run);
+            let threads: Vec<_> = (0..count).map(spawn).collect();
+            threads.into_iter().map(|thread| Ok(join(thread?)?)).collect()
         })
     }
 
@@ -72,32 +78,37 @@ impl FillUser {
         dir: &Path,
         work: impl Fn(&File) -> T + Sync,
     ) -> Result<T, Error> {
-        Ok(self.on_threads(dir, 1, |dir, _| work(dir))?.remove(0))
+        Ok(self.on_threads(dir, 1, work)?.remove(0))
     }
 }
 
 pub(super) fn open(dir: &File, name: &str) -> io::Result<File> {
-    Ok(rustix::fs::openat(
-        dir,
-        name,
-        OFlags::RDWR | OFlags::CREATE | OFlags::CLOEXEC,
-        Mode::from_raw_mode(0o644),
-    )?
-    .into())
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(dir, name, flags, Mode::from_raw_mode(0o644))?.into())
 }
 
 /// Creates a directory that every user can write to.
 pub(super) fn make_dir(engine: &FsEngine, dir: &Path) -> Result<(), Error> {
     fs::create_dir(dir).during("write")?;
-    if engine.description.has(FsCapability::Modes) {
-        fs::set_permissions(dir, Permissions::from_mode(0o777)).during("write")
-    } else {
-        Ok(())
+    if engine.has(FsCapability::Modes) {
+        fs::set_permissions(dir, Permissions::from_mode(0o777)).during("write")?;
+    }
+    Ok(())
+}
+
+/// A call that failed during a fill, and its error.
+pub(super) struct FillError(String, io::Error);
+
+impl FillError {
+    pub(super) fn is_no_space(&self) -> bool {
+        matches!(Errno::from_io_error(&self.1), Some(Errno::NOSPC | Errno::DQUOT))
     }
 }
 
-pub(super) fn is_space_error(refusal: &str) -> bool {
-    [Errno::NOSPC, Errno::DQUOT].iter().any(|errno| refusal.ends_with(&errno.to_string()))
+impl fmt::Display for FillError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.0, self.1)
+    }
 }
 
 /// One file of a fill: its name, the key of its data, and how many bytes `write` accepted.
@@ -111,9 +122,10 @@ pub(super) struct FilledFile {
 #[derive(Default)]
 pub(super) struct FillResult {
     pub(super) files: Vec<FilledFile>,
-    /// How often each error of `open` or `write` occurred, by its text.
-    pub(super) refusals: BTreeMap<String, u64>,
-    pub(super) sync_errors: Vec<String>,
+    /// The errors of `open` and `write`.
+    pub(super) refusals: Vec<FillError>,
+    /// The errors of `fsync`, `syncfs` and `close`.
+    sync_errors: Vec<FillError>,
     fsyncs: u64,
 }
 
@@ -127,7 +139,7 @@ pub(super) fn write_pattern(
 ) -> (u64, Option<io::Error>) {
     let mut accepted = 0;
     while accepted < len {
-        heartbeat(0);
+        heartbeat();
         match file.write(&pattern_bytes(key, accepted, chunk.min(len - accepted) as usize)) {
             Ok(0) => return (accepted, Some(io::ErrorKind::WriteZero.into())),
             Ok(taken) => accepted += taken as u64,
@@ -143,60 +155,56 @@ impl FillResult {
     fn run_writer(
         engine: &FsEngine,
         dir: &File,
-        (next, total): (&AtomicU64, &AtomicU64),
+        next: &AtomicU64,
+        total: &AtomicU64,
         cap: u64,
     ) -> Self {
         let mut result = Self::default();
         for chunk in WRITE_SIZES {
-            while let Some(left) =
-                cap.checked_sub(total.load(Ordering::Relaxed)).filter(|&left| left > 0)
-            {
+            while let left @ 1.. = cap.saturating_sub(total.load(Ordering::Relaxed)) {
                 let number = next.fetch_add(1, Ordering::Relaxed);
-                let (name, mut random) =
-                    (format!("fill-{number}"), engine.random(&format!("fill {number}")));
-                let (key, len) = (
-                    random.below(u64::MAX),
-                    left.min(1 + random.below(MAX_WRITES_PER_FILE * chunk)),
-                );
+                let mut random = engine.random(&format!("fill {number}"));
+                let key = random.below(u64::MAX);
+                let len = left.min(1 + random.below(MAX_WRITES_PER_FILE * chunk));
                 // Count the bytes before writing them, so the writers together stay under the cap.
                 total.fetch_add(len, Ordering::Relaxed);
-                let (accepted, refusal) = match open(dir, &name) {
-                    Ok(mut file) => {
-                        let (accepted, refusal) = write_pattern(&mut file, key, len, chunk);
-                        let synced = (refusal.is_some() || number % FSYNC_EVERY == 0)
-                            .then(|| file.sync_all());
-                        result.fsyncs += u64::from(synced.is_some());
-                        let errors = [
-                            (
-                                "fsync",
-                                synced
-                                    .as_ref()
-                                    .and_then(|synced| synced.as_ref().err())
-                                    .map(ToString::to_string),
-                            ),
-                            (
-                                "close",
-                                brownout_sys::close(file.into())
-                                    .err()
-                                    .map(|error| error.to_string()),
-                            ),
-                        ];
-                        result.sync_errors.extend(errors.into_iter().filter_map(
-                            |(call, error)| Some(format!("{call} of {name}: {}", error?)),
-                        ));
-                        result.files.push(FilledFile { name, key, accepted });
-                        (accepted, refusal.map(|error| format!("write: {error}")))
-                    }
-                    Err(error) => (0, Some(format!("open: {error}"))),
-                };
+                let accepted = result.write_file(dir, number, key, len, chunk);
                 total.fetch_sub(len - accepted, Ordering::Relaxed);
-                if let Some(refusal) = refusal {
-                    *result.refusals.entry(refusal).or_default() += 1;
+                if accepted < len {
                     break;
                 }
             }
         }
         result
+    }
+
+    /// Writes the file with this `number`, and returns how many of its `len` bytes were accepted.
+    fn write_file(&mut self, dir: &File, number: u64, key: u64, len: u64, chunk: u64) -> u64 {
+        let name = format!("fill-{number}");
+        let mut file = match open(dir, &name) {
+            Ok(file) => file,
+            Err(error) => {
+                self.refusals.push(FillError("open".to_owned(), error));
+                return 0;
+            }
+        };
+        let (accepted, refusal) = write_pattern(&mut file, key, len, chunk);
+        if refusal.is_some() || number.is_multiple_of(FSYNC_EVERY) {
+            self.fsyncs += 1;
+            self.record_sync(format!("fsync of {name}"), file.sync_all());
+        }
+        self.record_sync(format!("close of {name}"), brownout_sys::close(file.into()));
+        if let Some(error) = refusal {
+            self.refusals.push(FillError("write".to_owned(), error));
+        }
+        self.files.push(FilledFile { name, key, accepted });
+        accepted
+    }
+
+    fn record_sync(&mut self, call: String, result: io::Result<()>) {
+        if let Err(error) = result {
+            self.sync_errors.push(FillError(call, error));
+        }
     }
 
     /// Fills `dir` until the volume accepts no more, or until `cap` bytes are written.
@@ -206,27 +214,31 @@ impl FillResult {
         who: FillUser,
         cap: u64,
     ) -> Result<Self, Error> {
-        let (mut result, next, total) = (Self::default(), AtomicU64::new(0), AtomicU64::new(0));
+        let mut result = Self::default();
+        let (next, total) = (AtomicU64::new(0), AtomicU64::new(0));
+        let writer = |dir: &File| Self::run_writer(engine, dir, &next, &total, cap);
         for _ in 0..MAX_ROUNDS {
             let before = total.load(Ordering::Relaxed);
-            for part in who.on_threads(dir, engine.plan.jobs, |dir, _| {
-                Self::run_writer(engine, dir, (&next, &total), cap)
-            })? {
+            for part in who.on_threads(dir, engine.plan.jobs, writer)? {
                 result.files.extend(part.files);
+                result.refusals.extend(part.refusals);
                 result.sync_errors.extend(part.sync_errors);
                 result.fsyncs += part.fsyncs;
-                part.refusals.into_iter().for_each(|(refusal, count)| {
-                    *result.refusals.entry(refusal).or_default() += count
-                });
             }
-            if let Err(error) = sync_volume(dir) {
-                result.sync_errors.push(format!("syncfs: {error}"));
-            }
+            result.record_sync("syncfs".to_owned(), sync_volume(dir));
             if total.load(Ordering::Relaxed) == before {
                 break;
             }
         }
         Ok(result)
+    }
+
+    fn errors(&self) -> impl Iterator<Item = &FillError> {
+        self.refusals.iter().chain(&self.sync_errors)
+    }
+
+    pub(super) fn first_error(&self) -> Option<String> {
+        self.errors().next().map(FillError::to_string)
     }
 
     pub(super) fn accepted(&self) -> u64 {
@@ -235,49 +247,38 @@ impl FillResult {
 
     /// The check that the volume refused writes with the right error. `free` bytes are left on it.
     pub(super) fn to_check(&self, id: String, who: FillUser, free: u64) -> Check {
-        let summary = format!(
-            "the volume accepted {} MiB in {} files from {who}",
-            self.accepted() >> 20,
-            self.files.len()
-        );
+        let (mib, files) = (self.accepted() >> 20, self.files.len());
+        let wrong = self.errors().find(|error| !error.is_no_space());
         let wrong =
-            self.refusals.keys().chain(&self.sync_errors).find(|refusal| !is_space_error(refusal));
-        let check = match (wrong, self.sync_errors.first()) {
-            (Some(wrong), _) => Check::new(
-                id,
-                Status::Fail,
-                format!("{summary}, and returned an error other than ENOSPC or EDQUOT: {wrong}"),
-            ),
-            _ if self.refusals.is_empty() && self.sync_errors.is_empty() => Check::new(
-                id,
-                Status::Fail,
-                format!("{summary}, which is more than it can hold, and never returned an error"),
-            ),
+            wrong.map(|error| format!("and gave an error other than ENOSPC or EDQUOT: {error}"));
+        let (status, ending) = match &wrong {
+            Some(wrong) => (Status::Fail, wrong.as_str()),
             // POSIX allows this. If data was lost as a result, the read-back fails.
-            (_, Some(_)) => Check::warning(
-                id,
-                WarningKind::AllowedBehaviour,
-                format!("{summary}, and reported a lack of space at a sync or a close"),
-            ),
-            _ => Check::new(
-                id,
-                Status::Pass,
-                format!("{summary}, and then reported that it was full"),
-            ),
+            None if !self.sync_errors.is_empty() => {
+                (Status::Warn, "and reported a lack of space at a sync or a close")
+            }
+            None if self.refusals.is_empty() => {
+                (Status::Fail, "which is more than it can hold, and never returned an error")
+            }
+            None => (Status::Pass, "and then reported that it was full"),
         };
-        let errors_seen: Vec<String> = self
-            .refusals
-            .iter()
-            .map(|(refusal, count)| format!("{refusal}, {count} times"))
-            .collect();
-        let syncs = match &self.sync_errors[..] {
-            [] => format!("all {} fsync calls and every syncfs returned 0", self.fsyncs),
-            errors => {
-                format!("{} failed\n{}", errors.len(), errors[..errors.len().min(5)].join("\n"))
+        let mut counts = BTreeMap::<String, u64>::new();
+        for refusal in &self.refusals {
+            *counts.entry(refusal.to_string()).or_default() += 1;
+        }
+        let refusals: Vec<_> =
+            counts.iter().map(|(call, count)| format!("{call}, {count} times")).collect();
+        let syncs = match self.sync_errors.len() {
+            0 => format!("all {} fsync calls and every syncfs returned 0", self.fsyncs),
+            count => {
+                format!("{count} failed\n{}", abbreviated_lines(&self.sync_errors, 5).join("\n"))
             }
         };
-        check
-            .note("writers", errors_seen.join("\n"))
+        let message =
+            format!("the volume accepted {mib} MiB in {files} files from {who}, {ending}");
+        Check::new(id, status, message)
+            .with_warning_kind(WarningKind::AllowedBehaviour)
+            .note("writers", refusals.join("\n"))
             .note("syncs", syncs)
             .note("free", format!("{} KiB", free >> 10))
     }
@@ -287,40 +288,31 @@ impl FillResult {
     pub(super) fn read_back(&self, dir: &Path) -> (u64, Vec<String>) {
         let damage = |file: &FilledFile| {
             let mut bytes = Vec::new();
-            heartbeat(0);
-            match File::open(dir.join(&file.name))
-                .and_then(|opened| opened.take(file.accepted).read_to_end(&mut bytes))
-            {
-                Err(cause) => Some(cause.to_string()),
+            heartbeat();
+            let read = File::open(dir.join(&file.name))
+                .and_then(|opened| opened.take(file.accepted).read_to_end(&mut bytes));
+            let problem = match read {
+                Err(cause) => cause.to_string(),
                 Ok(len) if (len as u64) < file.accepted => {
-                    Some(format!("only {len} of its {} bytes are there", file.accepted))
+                    format!("only {len} of its {} bytes are there", file.accepted)
                 }
                 Ok(len) => {
-                    let expected = Some(pattern_bytes(file.key, 0, len))
-                        .filter(|expected| *expected != bytes)?;
-                    expected
-                        .iter()
-                        .zip(&bytes)
-                        .position(|(expected, found)| expected != found)
-                        .map(|at| format!("its data is wrong from byte {at} of {len}"))
+                    let at = first_difference(&pattern_bytes(file.key, 0, len), &bytes)?;
+                    format!("its data is wrong from byte {at} of {len}")
                 }
-            }
+            };
+            Some(format!("{}: {problem}", file.name))
         };
-        let damaged: Vec<String> = self
-            .files
-            .iter()
-            .filter_map(|file| Some(format!("{}: {}", file.name, damage(file)?)))
-            .collect();
+        let damaged: Vec<String> = self.files.iter().filter_map(damage).collect();
         ((self.files.len() - damaged.len()) as u64, damaged)
     }
 
     /// Corrupts the last byte of one file, for the control.
     pub(super) fn corrupt_one_byte(&self, dir: &Path) -> io::Result<()> {
-        self.files.iter().filter(|file| file.accepted > 0).take(1).try_for_each(|file| {
-            File::options()
-                .write(true)
-                .open(dir.join(&file.name))?
-                .write_all_at(&[0], file.accepted - 1)
-        })
+        let Some(file) = self.files.iter().find(|file| file.accepted > 0) else { return Ok(()) };
+        File::options()
+            .write(true)
+            .open(dir.join(&file.name))?
+            .write_all_at(&[0], file.accepted - 1)
     }
 }

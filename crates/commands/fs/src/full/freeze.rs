@@ -11,13 +11,13 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use brownout_base::Status;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Error;
-use crate::engine::{FsEngine, begin_phase, report_status};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
 use crate::sample::SampleWriter;
+use crate::volumes::unmount_and_check;
 
 /// The hidden subcommand that starts the thaw guard process.
 pub const THAW_GUARD_COMMAND: &str = "__guardian";
@@ -59,16 +59,16 @@ fn spawn_with_output(mut command: Command) -> io::Result<(Child, impl Iterator<I
 }
 
 pub(super) fn test_freeze(engine: &FsEngine, size: u64) -> Result<(), Error> {
-    let mut volume = engine.new_volume(size, 1)?;
+    let mut volume = engine.new_volume(size)?;
     volume.mount()?;
-    let (mut files, blocked_file) =
-        (SampleWriter::new(&volume.dir, engine.plan.seed), volume.dir.join("late"));
-    (0..20)
-        .try_for_each(|number| files.write_random(&format!("unsynced/{number}"), 1 + number * 7000))
-        .during("write")?;
+    let mut files = SampleWriter::new(&volume.dir, engine.plan.seed);
+    for number in 0..20 {
+        files.write_random(&format!("unsynced/{number}"), 1 + number * 7000).during("write")?;
+    }
+    let blocked_file = volume.dir.join("late");
     let manifest = files.manifest()?;
 
-    begin_phase("the volume is frozen", None);
+    engine.begin_phase("the volume is frozen", None);
     let mut command = brownout_sys::helper_command(THAW_GUARD_COMMAND);
     command.arg(&volume.dir);
     let (mut thaw_guard, mut guard_lines) = spawn_with_output(command)?;
@@ -84,31 +84,37 @@ pub(super) fn test_freeze(engine: &FsEngine, size: u64) -> Result<(), Error> {
     let (mut writer, mut output) = spawn_with_output(command)?;
     output.next();
     std::thread::sleep(MIN_BLOCKED_TIME);
-    let (has_ended, changed) =
-        (writer.try_wait()?.is_some(), volume.disks[0].content()?.differences(&frozen));
+    let has_ended = writer.try_wait()?.is_some();
+    let changed = volume.disks[0].content()?.differences(&frozen);
     let is_in_time = since.elapsed() < FREEZE_TIMEOUT / 2;
     drop(thaw_guard.stdin.take());
     expect(THAWED, "thaw")?;
     thaw_guard.wait()?;
 
-    begin_phase("waiting for the blocked write to finish after the thaw", None);
+    engine.begin_phase("waiting for the blocked write to finish after the thaw", None);
     let has_written =
         // brownout: allow(error-as-fact) a read that fails is a failure of the filesystem too
         writer.wait()?.success() && fs::read(&blocked_file).is_ok_and(|bytes| bytes == b"written\n");
-    match changed.first() {
-        _ if !is_in_time => return Err(Error::NothingToTest("the freeze test was so slow that the safety timeout may have thawed the volume early. Use a smaller --size, or a quieter machine".to_owned())),
-        _ if has_ended => return Err(Error::step("freeze", "a write to the frozen volume did not block")),
-        Some(span) => return Err(Error::step("freeze", format!("the disk changed at byte {} while the volume was frozen", span.start))),
-        None if !has_written => return Err(Error::step("thaw", format!("the write that was blocked by the freeze is lost\n{}", output.collect::<Vec<String>>().join("\n")))),
-        None => volume.unmount().and_then(|()| volume.run_checker())?,
+    if !is_in_time {
+        return Err(Error::nothing_to_test(
+            "the freeze test was so slow that the safety timeout may have thawed the volume early. Use a smaller --size, or a quieter machine",
+        ));
+    } else if has_ended {
+        return Err(Error::step("freeze", "a write to the frozen volume did not block"));
+    } else if let Some(span) = changed.first() {
+        return Err(Error::step(
+            "freeze",
+            format!("the frozen disk changed at byte {}", span.start),
+        ));
+    } else if !has_written {
+        let output = output.collect::<Vec<String>>().join("\n");
+        return Err(Error::step("thaw", format!("the blocked write is lost\n{output}")));
     }
+    unmount_and_check(&mut volume)?;
     volume.mount_image(&frozen)?;
     manifest.verify(&volume.dir, "frozen image")?;
-    volume.unmount()?;
-    volume.run_checker()?;
-    report_status(
-        "full/freeze",
-        Status::Pass,
+    unmount_and_check(&mut volume)?;
+    engine.pass("full/freeze",
         "while the volume is frozen, the disk holds all written data and does not change, and a write blocks until the thaw",
     );
     Ok(())

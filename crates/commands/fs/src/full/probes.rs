@@ -5,13 +5,12 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use brownout_base::Status;
 use brownout_block::FsCapability;
 use brownout_sys::FileMapping;
 
 use super::fill::{FillResult, FillUser, FilledFile, open, write_pattern};
 use crate::Error;
-use crate::engine::{FsEngine, pass_or_fail, report_status};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
 use crate::pattern::pattern_bytes;
 
@@ -25,15 +24,14 @@ const PROBE_FILES: [&str; 3] = ["written-first", "mapped", "written-last"];
 /// Creates the sparse probe files as `who`, before the volume is full. The inner error means that
 /// `who` has no permission to write.
 pub(super) fn create_files(work: &Path, who: FillUser) -> Result<io::Result<()>, Error> {
-    match who.run(work, |dir| {
-        PROBE_FILES.iter().try_for_each(|name| open(dir, name)?.set_len(PROBE_BYTES))
-    })? {
-        Err(cause)
-            if who == FillUser::Unprivileged && cause.kind() == io::ErrorKind::PermissionDenied =>
-        {
+    let create =
+        |dir: &File| PROBE_FILES.iter().try_for_each(|name| open(dir, name)?.set_len(PROBE_BYTES));
+    let may_be_denied = who == FillUser::Unprivileged;
+    match who.run(work, create)? {
+        Err(cause) if may_be_denied && cause.kind() == io::ErrorKind::PermissionDenied => {
             Ok(Err(cause))
         }
-        made => made.during("write").map(Ok),
+        created => created.during("write").map(Ok),
     }
 }
 
@@ -68,49 +66,30 @@ pub(super) fn test_mapping(
     fill: &mut FillResult,
     id: &str,
 ) -> Result<(), Error> {
-    if !engine.description.has(FsCapability::Mmap) {
-        report_status(
-            id,
-            Status::Skipped,
-            "memory mappings are not tested, because the description's `lacks` lists mmap",
-        );
+    if !engine.has(FsCapability::Mmap) {
+        engine.skip(id, "memory mappings are not tested: the description's `lacks` lists mmap");
         return Ok(());
     }
     // Space may be freed at any time, so try `write` both before and after the mapping.
-    let ((first_file, first), stored, (last_file, last)) = who.run(work, |dir| {
-        (
-            write_and_sync(dir, PROBE_FILES[0], PROBE_BYTES),
-            store_to_mapping(dir, engine.plan.seed),
-            write_and_sync(dir, PROBE_FILES[2], PROBE_BYTES),
-        )
-    })?;
-    let (accepted, synced) = stored.during("mapping")?;
-    fill.files.push(FilledFile {
-        name: PROBE_FILES[1].to_owned(),
-        key: engine.plan.seed,
-        accepted,
-    });
-    let msync = synced.map_or_else(|error| error.to_string(), |()| "0".to_owned());
-    match (first.is_err() && last.is_err(), accepted < PROBE_BYTES) {
-        (true, true) => pass_or_fail(
-            id,
-            true,
-            format!(
-                "on the full volume write fails, and a store to a memory mapping also fails after {accepted} bytes"
-            ),
-        ),
-        (true, false) => pass_or_fail(
-            id,
-            false,
-            format!(
-                "on the full volume write fails, but a memory mapping accepts {accepted} bytes without SIGBUS. msync returned {msync}"
-            ),
-        ),
-        (false, _) => report_status(
-            id,
-            Status::Skipped,
-            "memory mappings are not tested, because write to a sparse file still succeeds on the full volume",
-        ),
+    let key = engine.plan.seed;
+    let (first_file, first) =
+        who.run(work, |dir| write_and_sync(dir, PROBE_FILES[0], PROBE_BYTES))?;
+    let (accepted, synced) = who.run(work, |dir| store_to_mapping(dir, key))?.during("mapping")?;
+    let (last_file, last) =
+        who.run(work, |dir| write_and_sync(dir, PROBE_FILES[2], PROBE_BYTES))?;
+    fill.files.push(FilledFile { name: PROBE_FILES[1].to_owned(), key, accepted });
+    if first.is_ok() || last.is_ok() {
+        engine.skip(id, "memory mappings are not tested: write to a sparse file still succeeds");
+    } else if accepted < PROBE_BYTES {
+        let message = format!(
+            "write fails, and a store to a memory mapping also fails after {accepted} bytes"
+        );
+        engine.pass(id, message);
+    } else {
+        let msync = synced.map_or_else(|error| error.to_string(), |()| "0".to_owned());
+        let message =
+            format!("write fails, but a memory mapping accepts {accepted} bytes without SIGBUS");
+        engine.fail(id, format!("{message}. msync returned {msync}"));
     }
     fill.files.extend(first_file.into_iter().chain(last_file));
     Ok(())
@@ -124,35 +103,20 @@ pub(super) fn test_reserve(
     id: &str,
 ) -> Result<(), Error> {
     if !engine.description.root_reserve {
-        report_status(
-            id,
-            Status::Skipped,
-            "root's reserved space is not tested, because the description does not set `root-reserve`",
-        );
+        engine.skip(id, "root's reserve is not tested: the description has no `root-reserve`");
         return Ok(());
     }
     let (user_file, user) = FillUser::Unprivileged
         .run(work, |dir| write_and_sync(dir, "reserve-user", RESERVE_BYTES))?;
     let (root_file, root) =
         FillUser::Root.run(work, |dir| write_and_sync(dir, "reserve-root", RESERVE_BYTES))?;
-    match (&user, &root) {
-        (Err(_), Ok(())) => pass_or_fail(
-            id,
-            true,
-            "after a user fills the volume, that user cannot write but root still can",
-        ),
-        (Ok(()), _) => pass_or_fail(
-            id,
-            false,
-            format!(
-                "the user could not write 512 bytes to the full volume, but then wrote {RESERVE_BYTES} bytes"
-            ),
-        ),
-        (_, Err(cause)) => pass_or_fail(
-            id,
-            false,
-            format!("a user filled the space reserved for root: root's write failed with {cause}"),
-        ),
+    match (user, root) {
+        (Err(_), Ok(())) => engine.pass(id, "after a user fills the volume, only root can write"),
+        (Ok(()), _) => engine
+            .fail(id, format!("the user was refused 512 bytes, but then wrote {RESERVE_BYTES}")),
+        (_, Err(cause)) => {
+            engine.fail(id, format!("a user filled root's reserved space: root gets {cause}"))
+        }
     }
     fill.files.extend(user_file.into_iter().chain(root_file));
     Ok(())

@@ -7,10 +7,9 @@
 
 use brownout_base::{Check, Status};
 
-use super::mutation::format_mutations;
 use super::{FuzzResult, Fuzzer};
 use crate::Error;
-use crate::agent_session::AgentSession;
+use crate::disk_session::DiskSession;
 
 /// The seed image is retested after this many refusals and errors in a row.
 const MAX_REFUSALS: usize = 8;
@@ -19,7 +18,7 @@ impl Fuzzer<'_> {
     /// Tests the images with these `indices` in `session`.
     pub(super) fn test_images(
         &self,
-        session: &mut AgentSession<'_>,
+        session: &mut DiskSession<'_>,
         indices: impl Iterator<Item = u64>,
     ) -> Result<(), Error> {
         let mut refused = Vec::new();
@@ -46,7 +45,7 @@ impl Fuzzer<'_> {
     /// series one image at a time.
     fn confirm_refusals(
         &self,
-        session: &mut AgentSession<'_>,
+        session: &mut DiskSession<'_>,
         refused: &[u64],
     ) -> Result<(), Error> {
         if refused.is_empty() || self.accepts(session, &self.mutator.seed)? {
@@ -62,7 +61,7 @@ impl Fuzzer<'_> {
     /// Tests each image in `indices`, followed by the seed image.
     fn retest_one_by_one(
         &self,
-        session: &mut AgentSession<'_>,
+        session: &mut DiskSession<'_>,
         indices: &[u64],
     ) -> Result<(), Error> {
         for &index in indices {
@@ -75,30 +74,27 @@ impl Fuzzer<'_> {
         Ok(())
     }
 
-    /// Restarts the agent and its guest, and verifies that the driver accepts the seed image again.
-    fn restart(&self, session: &mut AgentSession<'_>) -> Result<(), Error> {
+    /// Restarts the engine and its guest, and verifies that the driver accepts the seed image
+    /// again.
+    fn restart(&self, session: &mut DiskSession<'_>) -> Result<(), Error> {
         session.shut_down()?;
         if self.accepts(session, &self.mutator.seed)? {
             return Ok(());
         }
-        Err(Error::ControlFailed(
-            "the seed image is now refused or gives errors, even after a restart. Check whether the description's commands keep state between images".to_owned(),
+        Err(Error::control_failed(
+            "the seed image is now refused or gives errors, even after a restart. Check whether the description's commands keep state between images",
         ))
     }
 
     /// Reports, once per run, that the seed image was refused after the images with these
     /// `indices`.
     fn report_wedged(&self, indices: &[u64]) {
-        if !self.state().reported.insert(("wedged".to_owned(), false)) {
-            return;
-        }
         let message = "after a damaged image, the undamaged seed image was refused or gave errors until the driver was restarted";
-        let images: Vec<String> = indices
-            .iter()
-            .map(|&index| format!("{index}, with {}", format_mutations(&self.mutations(index))))
-            .collect();
+        let images: Vec<String> = indices.iter().map(|&index| self.describe_image(index)).collect();
         let check =
             Check::new("fuzz/wedged", Status::Fail, message).note("image", images.join("\n"));
-        self.context.run.check(check);
+        if self.context.is_new_finding(&check) {
+            self.context.run.check(check);
+        }
     }
 }

@@ -10,7 +10,7 @@ use brownout_base::{Rng, Seed};
 use brownout_model::{ByteSpan, FileContent, PAGE_BYTES};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::is_file_data;
+use crate::disk::is_file_data;
 use crate::pattern::splitmix64;
 
 const MAX_MUTATIONS: u64 = 6;
@@ -48,10 +48,8 @@ pub(super) struct Mutator {
 impl Mutator {
     /// `read` holds the sorted offsets of the pages that the driver read from `seed`.
     pub(super) fn new(seed: FileContent, read: &[u64], key: u64) -> Self {
-        let pages = seed
-            .nonzero_runs()
-            .into_iter()
-            .flat_map(|run| run.widened(PAGE_BYTES).chunks(PAGE_BYTES));
+        let runs = seed.nonzero_runs().into_iter();
+        let pages = runs.flat_map(|run| run.widened(PAGE_BYTES).chunks(PAGE_BYTES));
         let mut all: Vec<u64> = pages.map(|page| page.start).collect();
         all.dedup();
         all.retain(|&at| read_page(&seed, at).iter().any(|&byte| byte != 0));
@@ -97,8 +95,9 @@ impl Mutator {
     pub(super) fn apply(&self, mutations: &[ByteMutation]) -> Option<FileContent> {
         let mut image = self.seed.clone();
         for &ByteMutation { offset, old, new } in mutations {
-            (offset < image.size() && self.seed.read(ByteSpan::at(offset, 1)) == [old])
-                .then_some(())?;
+            if offset >= image.size() || self.seed.read(ByteSpan::at(offset, 1)) != [old] {
+                return None;
+            }
             image.write(offset, &vec![new].into());
         }
         Some(image)

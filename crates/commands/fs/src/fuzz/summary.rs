@@ -42,24 +42,22 @@ pub(crate) struct FuzzSummary {
 impl FuzzSummary {
     pub(crate) fn add(&mut self, index: u64, result: FuzzResult, signatures: &[String]) {
         self.by_index.insert(index, result);
-        signatures.iter().for_each(|found| *self.signatures.entry(found.clone()).or_default() += 1);
+        for signature in signatures {
+            *self.signatures.entry(signature.clone()).or_default() += 1;
+        }
     }
 
     pub(crate) fn report(&self, task: &FuzzTask, elapsed: Duration, is_complete: bool, run: &Run) {
         let count =
             |result| self.by_index.values().filter(|found| **found == result).count() as u64;
-        let (images, [accepted, errors, refused, findings]) =
-            (self.by_index.len() as u64, FuzzResult::ALL.map(count));
-        for (name, value) in [
-            ("images_count", images),
-            ("images_accepted_count", accepted),
-            ("images_with_errors_count", errors),
-            ("images_refused_count", refused),
-            ("images_with_findings_count", findings),
-            ("fuzz_ns", elapsed.as_nanos() as u64),
-        ] {
-            run.count(name, value);
-        }
+        let images = self.by_index.len() as u64;
+        let [accepted, errors, refused, findings] = FuzzResult::ALL.map(count);
+        run.count("images_count", images);
+        run.count("images_accepted_count", accepted);
+        run.count("images_with_errors_count", errors);
+        run.count("images_refused_count", refused);
+        run.count("images_with_findings_count", findings);
+        run.count("fuzz_ns", elapsed.as_nanos() as u64);
         let breakdown = if task.checker {
             format!("{accepted} accepted, {refused} rejected")
         } else {

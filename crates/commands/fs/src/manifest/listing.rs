@@ -3,16 +3,17 @@
 //! An ordinary listing reads a small directory in one call, and never tests the resumption code.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use brownout_process::heartbeat;
 use rustix::fs::RawDir;
 use rustix::io::Errno;
 
-use crate::engine::heartbeat;
+use crate::walk::sorted_names;
 
 /// Room for one or two short names.
 const TINY_BYTES: usize = 64;
@@ -42,7 +43,7 @@ fn tiny_listing(dir: &Path, limit: usize) -> io::Result<Vec<OsString>> {
             names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned());
         }
         size = TINY_BYTES;
-        heartbeat(0);
+        heartbeat();
     }
     names.retain(|name| name != "." && name != "..");
     Ok(names)
@@ -50,10 +51,8 @@ fn tiny_listing(dir: &Path, limit: usize) -> io::Result<Vec<OsString>> {
 
 /// Fails unless an ordinary listing of `dir` and a tiny-buffer one give the same names, once each.
 pub(super) fn compare_listings(dir: &Path) -> io::Result<()> {
-    let mut ordinary: Vec<OsString> =
-        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
+    let ordinary = sorted_names(dir)?;
     let mut tiny = tiny_listing(dir, 2 * ordinary.len() + 16)?;
-    ordinary.sort_unstable();
     tiny.sort_unstable();
     let repeated = |names: &[OsString]| {
         names.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0].clone())

@@ -7,8 +7,9 @@ use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use brownout_process::heartbeat;
 use md5::{Digest as _, Md5};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -16,14 +17,16 @@ use rustix::io::Errno;
 use super::listing::compare_listings;
 use super::{FixtureManifest, ManifestClaim, format_stat};
 use crate::Error;
-use crate::engine::heartbeat;
+use crate::walk::walk;
 
 pub(crate) type Md5Digest = [u8; 16];
 
 /// Offsets at which filesystems change how they store data. A test read straddles each.
 const BOUNDARIES: [u64; 6] = [1 << 20, 128 << 10, 64 << 10, 16 << 10, 4096, 512];
 const PIECE_BYTES: usize = 1021;
-const MAX_DEPTH: usize = 1000;
+/// The end of a passing check's message, which describes the control in
+/// [`FixtureManifest::verify`].
+pub(crate) const HASH_CONTROL: &str = "a deliberately altered hash is detected";
 
 pub(crate) fn md5_of(bytes: &[u8]) -> Md5Digest {
     Md5::digest(bytes).into()
@@ -33,11 +36,8 @@ pub(crate) fn md5_of(bytes: &[u8]) -> Md5Digest {
 /// and fails if they differ from a sequential read.
 fn file_md5(mut file: File) -> io::Result<Md5Digest> {
     let size = file.metadata()?.len();
-    let starts = BOUNDARIES.map(|boundary| boundary - 333).into_iter().chain([
-        size.saturating_sub(77),
-        size / 2 + 1,
-        1,
-    ]);
+    let inside = [size.saturating_sub(77), size / 2 + 1, 1];
+    let starts = BOUNDARIES.map(|boundary| boundary - 333).into_iter().chain(inside);
     let mut pieces = Vec::new();
     for start in starts.filter(|&start| start < size) {
         let mut piece = vec![0; PIECE_BYTES.min((size - start) as usize)];
@@ -47,8 +47,8 @@ fn file_md5(mut file: File) -> io::Result<Md5Digest> {
     let (mut hasher, mut chunk, mut offset) = (Md5::new(), Vec::new(), 0);
     while file.by_ref().take(1 << 20).read_to_end(&mut chunk)? > 0 && offset <= size {
         for (start, piece) in &pieces {
-            let (from, to) =
-                (offset.max(*start), (offset + chunk.len() as u64).min(start + piece.len() as u64));
+            let from = offset.max(*start);
+            let to = (offset + chunk.len() as u64).min(start + piece.len() as u64);
             if from < to
                 && chunk[(from - offset) as usize..(to - offset) as usize]
                     != piece[(from - start) as usize..(to - start) as usize]
@@ -61,7 +61,7 @@ fn file_md5(mut file: File) -> io::Result<Md5Digest> {
         hasher.update(&chunk);
         offset += chunk.len() as u64;
         chunk.clear();
-        heartbeat(0);
+        heartbeat();
     }
     if offset == size {
         Ok(hasher.finalize().into())
@@ -71,50 +71,27 @@ fn file_md5(mut file: File) -> io::Result<Md5Digest> {
 }
 
 fn stat_of(metadata: &Metadata) -> [u64; 5] {
-    [
-        metadata.mode().into(),
-        metadata.nlink(),
-        metadata.uid().into(),
-        metadata.gid().into(),
-        metadata.ino(),
-    ]
+    let [mode, uid, gid] = [metadata.mode(), metadata.uid(), metadata.gid()].map(u64::from);
+    [mode, metadata.nlink(), uid, gid, metadata.ino()]
 }
 
 fn statfs(dir: &Path) -> io::Result<[u64; 4]> {
     let found = rustix::fs::statvfs(dir)?;
     let kib = |blocks: u64| blocks.saturating_mul(found.f_frsize) / 1024;
-    Ok([
-        kib(found.f_blocks),
-        kib(found.f_blocks.saturating_sub(found.f_bfree)),
-        kib(found.f_bavail),
-        found.f_files.saturating_sub(found.f_ffree),
-    ])
+    let used = found.f_blocks.saturating_sub(found.f_bfree);
+    let inodes = found.f_files.saturating_sub(found.f_ffree);
+    Ok([kib(found.f_blocks), kib(used), kib(found.f_bavail), inodes])
 }
 
-/// Calls `visit` for each entry under `root`, in sorted order.
-fn walk(
+/// Like [`walk`], but every error names the path, relative to `root`, at which it occurred.
+fn walk_volume(
     root: &Path,
-    relative: &Path,
-    visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>,
+    mut visit: impl FnMut(&Path, &Metadata) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut names: Vec<PathBuf> = fs::read_dir(root.join(relative))?
-        .map(|entry| Ok(relative.join(entry?.file_name())))
-        .collect::<io::Result<_>>()?;
-    names.sort();
-    for path in names {
-        let at =
-            |cause: io::Error| io::Error::new(cause.kind(), format!("{}: {cause}", path.display()));
-        let metadata = fs::symlink_metadata(root.join(&path)).map_err(at)?;
-        visit(&path, &metadata).map_err(at)?;
-        heartbeat(0);
-        if metadata.is_dir() && path.iter().count() == MAX_DEPTH {
-            return Err(at(io::Error::other("directories are nested more than 1,000 deep")));
-        }
-        if metadata.is_dir() {
-            walk(root, &path, visit)?;
-        }
-    }
-    Ok(())
+    let at = |path: &Path, cause: io::Error| {
+        io::Error::new(cause.kind(), format!("{}: {cause}", path.display()))
+    };
+    walk(root, &at, &mut |path, metadata| visit(path, metadata).map_err(|cause| at(path, cause)))
 }
 
 /// Describes how `path` differs from `claim`, if it does. It follows no link out of `root` and
@@ -140,12 +117,10 @@ fn mismatch(
             let reports_corruption =
                 |errno: Errno| errno == Errno::IO || corruption_errors.contains(&errno);
             return Ok(match read() {
-                Ok(_) => Some(
-                    "the manifest marks it as corrupt, but it was read with no error".to_owned(),
-                ),
+                Ok(_) => Some("it is marked as corrupt, but was read with no error".to_owned()),
                 Err(error) if Errno::from_io_error(&error).is_some_and(reports_corruption) => None,
                 Err(error) => {
-                    Some(format!("reading a corrupt file must give EIO, but it gave: {error}"))
+                    Some(format!("it is marked as corrupt and must give EIO, not: {error}"))
                 }
             });
         }
@@ -158,11 +133,8 @@ fn mismatch(
         }
         ManifestClaim::Link(target) => {
             let found = rustix::fs::readlinkat(&handle, "", Vec::new())?;
-            (
-                "target",
-                format!("\"{}\"", found.as_bytes().escape_ascii()),
-                format!("\"{}\"", target.as_os_str().as_encoded_bytes().escape_ascii()),
-            )
+            let quoted = |bytes: &[u8]| format!("\"{}\"", bytes.escape_ascii());
+            ("target", quoted(found.as_bytes()), quoted(target.as_os_str().as_bytes()))
         }
         ManifestClaim::Stat(fields) => {
             let found =
@@ -184,7 +156,7 @@ fn unlisted<'a>(
     for entry in rustix::fs::Dir::new(opened)? {
         names.remove(OsStr::from_bytes(entry?.file_name().to_bytes()));
     }
-    heartbeat(0);
+    heartbeat();
     Ok(names)
 }
 
@@ -193,27 +165,25 @@ impl FixtureManifest {
     /// between implementations: block counts, inode numbers, directory link counts and `statfs`.
     pub(crate) fn from_dir(dir: &Path, is_exact: bool) -> io::Result<Self> {
         let (mut rows, mut entries) = (Vec::new(), 0);
-        walk(dir, Path::new(""), &mut |path, metadata| {
+        walk_volume(dir, |path, metadata| {
             let mut fields = stat_of(metadata).map(Some);
             fields[1] = fields[1].filter(|_| is_exact || !metadata.is_dir());
             fields[4] = fields[4].filter(|_| is_exact);
-            let mut claims = vec![ManifestClaim::Stat(fields)];
+            let mut add = |claim| rows.push((path.to_owned(), claim));
+            add(ManifestClaim::Stat(fields));
             if metadata.is_file() {
-                claims.extend(is_exact.then(|| ManifestClaim::Blocks(metadata.blocks())));
-                claims.push(ManifestClaim::Md5(file_md5(File::open(dir.join(path))?)?));
+                if is_exact {
+                    add(ManifestClaim::Blocks(metadata.blocks()));
+                }
+                add(ManifestClaim::Md5(file_md5(File::open(dir.join(path))?)?));
             } else if metadata.is_symlink() {
-                claims.push(ManifestClaim::Link(fs::read_link(dir.join(path))?));
+                add(ManifestClaim::Link(fs::read_link(dir.join(path))?));
             }
-            rows.extend(claims.into_iter().map(|claim| (path.to_owned(), claim)));
             entries += 1;
             Ok(())
         })?;
-        Ok(Self {
-            rows,
-            entries: Some(entries),
-            statfs: is_exact.then(|| statfs(dir)).transpose()?,
-            ..Self::default()
-        })
+        let statfs = if is_exact { Some(statfs(dir)?) } else { None };
+        Ok(Self { rows, entries: Some(entries), statfs, ..Self::default() })
     }
 
     /// Describes each row that the tree at `dir` does not match.
@@ -224,7 +194,7 @@ impl FixtureManifest {
         };
         let (mut found, mut by_dir) = (Vec::new(), BTreeMap::<&Path, BTreeSet<&OsStr>>::new());
         for (path, claim) in &self.rows {
-            heartbeat(0);
+            heartbeat();
             let what = mismatch(&root, path, claim, corruption_errors)
                 .unwrap_or_else(|cause| Some(cause.to_string()));
             match (what, path.parent().zip(path.file_name())) {
@@ -258,7 +228,7 @@ impl FixtureManifest {
             }
         }
         let walked = compare_listings(dir).and_then(|()| {
-            walk(dir, Path::new(""), &mut |path, metadata| {
+            walk_volume(dir, |path, metadata| {
                 names += 1;
                 if metadata.is_dir() { compare_listings(&dir.join(path)) } else { Ok(()) }
             })
@@ -291,14 +261,13 @@ impl FixtureManifest {
         if !mismatches.is_empty() {
             return Err(Error::step(step, mismatches.join("\n")));
         }
-        let (path, mut digest) = self.hashes().last().ok_or_else(|| {
-            Error::NothingToTest("the manifest has no hash. List a file".to_owned())
-        })?;
+        let Some((path, mut digest)) = self.hashes().last() else {
+            return Err(Error::nothing_to_test("the manifest has no hash. List a file"));
+        };
         digest[0] = !digest[0];
-        if (Self { rows: vec![(path.to_owned(), ManifestClaim::Md5(digest))], ..Self::default() })
-            .row_mismatches(dir, &[])
-            .is_empty()
-        {
+        let rows = vec![(path.to_owned(), ManifestClaim::Md5(digest))];
+        let altered = Self { rows, ..Self::default() };
+        if altered.row_mismatches(dir, &[]).is_empty() {
             return Err(Error::ControlFailed(format!(
                 "{path:?} also matches a deliberately altered hash. Check that the file reads the same each time"
             )));

@@ -1,6 +1,6 @@
 //! The results of `fs matrix` as a table for the HTML report: a row per cell, a column per repeat.
 
-use brownout_base::{Figure, FigureData, Status, TableCell as Entry};
+use brownout_base::{Figure, FigureData, Status, TableCell};
 
 use super::MatrixCell;
 
@@ -12,7 +12,7 @@ pub(super) type RepeatResult = (Status, String);
 /// Builds the table of `fs matrix` results for the HTML report.
 pub(super) struct MatrixTable {
     columns: usize,
-    rows: Vec<Vec<Entry>>,
+    rows: Vec<Vec<TableCell>>,
 }
 
 impl MatrixTable {
@@ -21,23 +21,22 @@ impl MatrixTable {
         let heading = ["Cell".to_owned(), "Recovered".to_owned()].into_iter().chain(repeats);
         Self {
             columns: repeat.min(MAX_COLUMNS) as usize,
-            rows: vec![heading.map(Entry::from).collect()],
+            rows: vec![heading.map(TableCell::from).collect()],
         }
     }
 
     /// Adds the row of `cell`. Empty `results` mean that the cell was skipped.
     pub(super) fn add(&mut self, cell: MatrixCell, results: Vec<RepeatResult>) {
-        let count = |wanted: Status| results.iter().filter(|(status, _)| *status == wanted).count();
-        let worst = [Status::Fail, Status::CouldNotRun, Status::Pass]
-            .into_iter()
-            .find(|status| count(*status) > 0);
-        let all = worst.map_or(Entry::colored("skipped", Status::Skipped), |worst| {
-            Entry::colored(format!("{} of {}", count(Status::Pass), results.len()), worst)
-        });
-        let each = results.into_iter().take(self.columns);
-        let each = each
-            .map(|(status, text)| Entry::colored(format!("{}: {text}", status.label()), status));
-        self.rows.push([cell.name().into(), all].into_iter().chain(each).collect());
+        let passed = results.iter().filter(|(status, _)| *status == Status::Pass).count();
+        let total = match results.iter().map(|(status, _)| *status).max_by_key(|it| it.severity()) {
+            Some(worst) => TableCell::colored(format!("{passed} of {}", results.len()), worst),
+            None => TableCell::colored("skipped", Status::Skipped),
+        };
+        let mut row = vec![cell.name().into(), total];
+        for (status, text) in results.into_iter().take(self.columns) {
+            row.push(TableCell::colored(format!("{}: {text}", status.label()), status));
+        }
+        self.rows.push(row);
     }
 
     pub(super) fn into_figure(self, implementations: &[String]) -> Figure {

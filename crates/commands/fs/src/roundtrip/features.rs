@@ -3,15 +3,15 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_base::Status;
 use brownout_block::{MountRequest, SubvolumeCommands, Volume};
 
 use super::{verify_volume, write_files};
 use crate::Error;
-use crate::engine::{FsEngine, begin_phase, report_status};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
 use crate::manifest::FixtureManifest;
 use crate::sample::{SAMPLE_BYTES, SampleWriter};
+use crate::volumes::WORK_DIR;
 
 const SUBVOLUME_NAMES: [&str; 3] = ["ALPHA", "BETA", "GAMMA"];
 const SNAPSHOT: MountRequest<'_> = MountRequest {
@@ -20,8 +20,6 @@ const SNAPSHOT: MountRequest<'_> = MountRequest {
     origin: SUBVOLUME_NAMES[0],
     label: None,
 };
-/// The directory for test files. A snapshot may appear inside its origin, so the root is not used.
-const WORK_DIR: &str = "work";
 const FILE_BYTES: usize = 4 << 20;
 
 fn named(name: &str) -> MountRequest<'_> {
@@ -59,72 +57,75 @@ pub(super) fn test_subvolumes(
     engine: &FsEngine,
     commands: &SubvolumeCommands,
 ) -> Result<(), Error> {
-    begin_phase("testing subvolumes", None);
-    let (mut volume, seed) =
-        (engine.new_volume(engine.volume_size(8 * SAMPLE_BYTES), 1)?, engine.plan.seed);
+    engine.begin_phase("testing subvolumes", None);
+    let seed = engine.plan.seed;
+    let mut volume = engine.new_volume(8 * SAMPLE_BYTES)?;
     volume.mount()?;
-    SUBVOLUME_NAMES.iter().try_for_each(|name| {
-        volume.run("creation", &commands.create, &[("BROWNOUT_NAME", name.into())]).map(drop)
-    })?;
+    for name in SUBVOLUME_NAMES {
+        volume.run("creation", &commands.create, &[("BROWNOUT_NAME", name.into())])?;
+    }
     volume.unmount()?;
-    // Each subvolume gets different data under the same file names, which exposes aliased
-    // subvolumes.
-    let keys = (0..).map(|nth: u64| seed.wrapping_add(nth << 32));
-    let written = SUBVOLUME_NAMES.iter().zip(keys).map(|(name, key)| {
-        write_subvolume(&mut volume, named(name), key, |writer| {
-            writer.write_tree("tree", &engine.description)
-        })
-    });
-    let manifests: Vec<FixtureManifest> = written.collect::<Result<_, _>>()?;
-    SUBVOLUME_NAMES.iter().zip(&manifests).try_for_each(|(name, manifest)| {
-        verify_subvolume(&mut volume, named(name), manifest, "comparison")
-    })?;
+    // Each subvolume gets different data under the same file names, which exposes aliases.
+    let mut manifests = Vec::new();
+    for (name, nth) in SUBVOLUME_NAMES.into_iter().zip(0_u64..) {
+        let write = |files: &mut SampleWriter| files.write_tree("tree", &engine.description);
+        manifests.push(write_subvolume(
+            &mut volume,
+            named(name),
+            seed.wrapping_add(nth << 32),
+            write,
+        )?);
+    }
+    for (name, manifest) in SUBVOLUME_NAMES.into_iter().zip(&manifests) {
+        verify_subvolume(&mut volume, named(name), manifest, "comparison")?;
+    }
     volume.run_checker()?;
-    report_status(
-        "roundtrip/subvolumes",
-        Status::Pass,
-        format!(
-            "each of {} subvolumes mounts by its name and holds its own files",
-            SUBVOLUME_NAMES.len()
-        ),
-    );
-    let Some(snapshot) = &commands.snapshot else { return Ok(()) };
+    engine.pass("roundtrip/subvolumes", "three subvolumes mount by name and hold their own files");
+    let Some(command) = &commands.snapshot else { return Ok(()) };
     engine.run_part("roundtrip/snapshot", || {
-        let origin = named(SNAPSHOT.origin);
-        volume.mount_with(origin)?;
-        volume.run("creation", snapshot, &[("BROWNOUT_NAME", SNAPSHOT.subvolume.into())])?;
-        volume.unmount()?;
-        verify_subvolume(&mut volume, SNAPSHOT, &manifests[0], "copy")?;
-        let of_snapshot = write_subvolume(&mut volume, SNAPSHOT, !seed, |writer| writer.edit_tree("tree").and_then(|()| writer.write_random("in-the-snapshot", 9000)))?;
-        verify_subvolume(&mut volume, origin, &manifests[0], "separation")?;
-        let of_origin = write_subvolume(&mut volume, origin, !seed / 2, |writer| writer.write_random("tree/noise/65536", 70_000).and_then(|()| writer.write_random("in-the-origin", 9000)))?;
-        verify_subvolume(&mut volume, SNAPSHOT, &of_snapshot, "separation")?;
-        verify_subvolume(&mut volume, origin, &of_origin, "comparison")?;
-        volume.run_checker()?;
-        report_status("roundtrip/snapshot", Status::Pass, "a snapshot starts as a copy of its origin, and later writes to one do not appear in the other");
-        Ok(())
+        test_snapshot(engine, &mut volume, command, &manifests[0])
     })
 }
 
+/// Takes a snapshot with `command`, of the subvolume whose files are in `manifest`.
+fn test_snapshot(
+    engine: &FsEngine,
+    volume: &mut Volume,
+    command: &str,
+    manifest: &FixtureManifest,
+) -> Result<(), Error> {
+    let origin = named(SNAPSHOT.origin);
+    volume.mount_with(origin)?;
+    volume.run("creation", command, &[("BROWNOUT_NAME", SNAPSHOT.subvolume.into())])?;
+    volume.unmount()?;
+    verify_subvolume(volume, SNAPSHOT, manifest, "copy")?;
+    let of_snapshot = write_subvolume(volume, SNAPSHOT, !engine.plan.seed, |files| {
+        files.edit_tree("tree")?;
+        files.write_random("in-the-snapshot", 9000)
+    })?;
+    verify_subvolume(volume, origin, manifest, "separation")?;
+    let of_origin = write_subvolume(volume, origin, !engine.plan.seed / 2, |files| {
+        files.write_random("tree/noise/65536", 70_000)?;
+        files.write_random("in-the-origin", 9000)
+    })?;
+    verify_subvolume(volume, SNAPSHOT, &of_snapshot, "separation")?;
+    verify_subvolume(volume, origin, &of_origin, "comparison")?;
+    volume.run_checker()?;
+    let message = "a snapshot starts as a copy of its origin, and later writes affect only one";
+    engine.pass("roundtrip/snapshot", message);
+    Ok(())
+}
+
 pub(super) fn test_devices(engine: &FsEngine, count: usize) -> Result<(), Error> {
-    begin_phase("filling several devices", None);
+    engine.begin_phase("filling several devices", None);
     let size = engine.volume_size(4 * SAMPLE_BYTES);
     engine.require_scratch_space(size * count as u64)?;
-    let mut volume = engine.new_volume(size, count)?;
+    let disks = (0..count).map(|_| engine.new_disk(size)).collect::<Result<_, _>>()?;
+    let mut volume = engine.format_volume(disks)?;
     engine.checker_control(&mut volume, "control/devices-checker")?;
-    let allocated = |volume: &Volume| -> Result<Vec<u64>, Error> {
-        volume
-            .disks
-            .iter()
-            .map(|disk| {
-                Ok(disk
-                    .image
-                    .metadata()
-                    .map_err(|cause| engine.sandbox.scratch_error(cause))?
-                    .blocks()
-                    * 512)
-            })
-            .collect()
+    let allocated = |volume: &Volume| {
+        let bytes = volume.disks.iter().map(|disk| Ok(disk.image.metadata()?.blocks() * 512));
+        bytes.collect::<std::io::Result<Vec<u64>>>().map_err(|cause| engine.scratch_error(cause))
     };
     let (before, dir) = (allocated(&volume)?, volume.dir.clone());
     let manifest = write_files(&mut volume, engine.plan.seed, |writer| {
@@ -136,12 +137,9 @@ pub(super) fn test_devices(engine: &FsEngine, count: usize) -> Result<(), Error>
         fs::create_dir(dir.join("fill"))?;
         (0..files).try_for_each(|number| writer.write_random(&format!("fill/{number}"), FILE_BYTES))
     })?;
-    let grown: Vec<u64> = allocated(&volume)?
-        .iter()
-        .zip(before)
-        .map(|(after, before)| after.saturating_sub(before) >> 20)
-        .collect();
-    verify_volume(&mut volume, &manifest)?;
+    let sizes = allocated(&volume)?.into_iter().zip(before);
+    let grown: Vec<u64> = sizes.map(|(after, before)| after.saturating_sub(before) >> 20).collect();
+    verify_volume(engine, &mut volume, &manifest)?;
     let spread =
         format!("{} MiB", grown.iter().map(u64::to_string).collect::<Vec<String>>().join(" and "));
     if grown.iter().any(|&mib| mib < (FILE_BYTES >> 20) as u64) {
@@ -149,13 +147,8 @@ pub(super) fn test_devices(engine: &FsEngine, count: usize) -> Result<(), Error>
             "the devices received {spread}, so one of them is not in use. Correct `devices` in the description"
         )));
     }
-    report_status(
-        "roundtrip/devices",
-        Status::Pass,
-        format!(
-            "a volume on {count} devices, which received {spread}, reads back all {} files",
-            manifest.hashes().count()
-        ),
-    );
+    let files = manifest.hashes().count();
+    let message = format!("{count} devices received {spread}, and all {files} files read back");
+    engine.pass("roundtrip/devices", message);
     Ok(())
 }

@@ -2,154 +2,112 @@
 //! the same tree from squashfs and erofs for reference.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_base::Status;
 use brownout_block::{FsCapability, FsDescription, FsSpec, Volume, copy_image};
-use rustix::fs::{CWD, FileType, Mode, mknodat};
+use brownout_process::heartbeat;
+use rustix::fs::{Advice, CWD, FileType, Mode, fadvise, mknodat};
 
-use super::timed_phase;
+use super::{ProblemList, timed_phase};
 use crate::Error;
-use crate::engine::{FsEngine, begin_phase, count, heartbeat, note, report_status, sync_volume};
+use crate::engine::FsEngine;
 use crate::error::StepContext;
+use crate::pattern::first_difference;
+use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
+use crate::walk::{sorted_names, walk};
 
 pub(crate) const REFERENCE_FILESYSTEMS: [&str; 2] = ["squashfs", "erofs"];
-const MAX_DEPTH: usize = 1000;
-const MAX_LISTED: usize = 100;
 const CHUNK_BYTES: u64 = 1 << 20;
 
 /// A file's device and inode numbers.
 type DevIno = (u64, u64);
 
-fn sorted_names(dir: &Path) -> io::Result<Vec<OsString>> {
-    let mut names: Vec<OsString> =
-        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
-    names.sort_unstable();
-    Ok(names)
-}
-
-/// Calls `visit` for each entry under `root`, in sorted order, each directory before its contents.
-/// It keeps only one directory listing per level in memory.
-fn walk(
-    root: &Path,
-    relative: &Path,
-    visit: &mut dyn FnMut(&Path, &Metadata) -> Result<(), Error>,
+/// Like [`walk`], for the user's own tree, whose errors are not the fault of the filesystem under
+/// test.
+fn walk_source(
+    source: &Path,
+    mut visit: impl FnMut(&Path, &Metadata) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let dir = root.join(relative);
-    if relative.iter().count() > MAX_DEPTH {
-        return Err(Error::file(&dir)(io::Error::other(
-            "directories are nested more than 1,000 deep",
-        )));
-    }
-    for path in
-        sorted_names(&dir).map_err(Error::file(&dir))?.into_iter().map(|name| relative.join(name))
-    {
-        let metadata =
-            fs::symlink_metadata(root.join(&path)).map_err(Error::file(&root.join(&path)))?;
-        visit(&path, &metadata)?;
-        if metadata.is_dir() {
-            walk(root, &path, visit)?;
-        }
-    }
-    Ok(())
+    walk(source, &|path, cause| Error::File { path: source.join(path), cause }, &mut visit)
 }
 
-/// Returns the number of entries in `source`, the bytes that a copy needs, and the first non-empty
-/// file.
-fn measure_source(source: &Path) -> Result<(u64, u64, Option<PathBuf>), Error> {
-    let (mut files, mut bytes, mut first) = (0, 0_u64, None);
-    walk(source, Path::new(""), &mut |path, metadata| {
-        (files, bytes) = (
-            files + 1,
-            bytes.saturating_add(
-                metadata.len().min(metadata.blocks() * 512 + 4096).next_multiple_of(4096),
-            ),
-        );
-        first = first
-            .take()
-            .or_else(|| (metadata.is_file() && metadata.len() > 0).then(|| path.to_owned()));
-        heartbeat(0);
-        Ok(())
-    })?;
-    Ok((files, bytes, first))
+/// The size of the user's tree.
+#[derive(Default)]
+struct SourceInfo {
+    entries: u64,
+    /// The bytes that a copy needs.
+    bytes: u64,
+    /// The first file that is not empty, which the control alters.
+    first_file: Option<PathBuf>,
+}
+
+impl SourceInfo {
+    fn measure(source: &Path) -> Result<Self, Error> {
+        let mut info = Self::default();
+        walk_source(source, |path, metadata| {
+            let bytes = metadata.len().min(metadata.blocks() * 512 + 4096).next_multiple_of(4096);
+            info.entries += 1;
+            info.bytes = info.bytes.saturating_add(bytes);
+            if metadata.is_file() && metadata.len() > 0 {
+                info.first_file.get_or_insert_with(|| path.to_owned());
+            }
+            Ok(())
+        })?;
+        Ok(info)
+    }
+
+    fn volume_bytes(&self) -> u64 {
+        self.bytes.saturating_mul(2) + self.entries * (24 << 10) + (256 << 20)
+    }
 }
 
 /// The size of a volume that has room for a copy of `source`.
 pub(crate) fn volume_size_for(source: &Path) -> Result<u64, Error> {
-    measure_source(source)
-        .map(|(files, bytes, _)| bytes.saturating_mul(2) + files * (24 << 10) + (256 << 20))
+    Ok(SourceInfo::measure(source)?.volume_bytes())
 }
 
 /// Copies everything under `source` into `target`, preserving holes, links, modes and owners.
-pub(crate) fn copy_tree(
-    source: &Path,
-    target: &Path,
-    description: &FsDescription,
-) -> Result<(), Error> {
-    let mut linked: HashMap<DevIno, PathBuf> = HashMap::new();
-    walk(source, Path::new(""), &mut |path, metadata| {
+pub(crate) fn copy_tree(engine: &FsEngine, source: &Path, target: &Path) -> Result<(), Error> {
+    let mut first_names: HashMap<DevIno, PathBuf> = HashMap::new();
+    walk_source(source, |path, metadata| {
         let (from, to) = (source.join(path), target.join(path));
         let needed =
             if metadata.is_symlink() { FsCapability::Symlinks } else { FsCapability::Modes };
-        if !(metadata.is_file() || metadata.is_dir() || description.has(needed)) {
+        if !(metadata.is_file() || metadata.is_dir() || engine.has(needed)) {
             return Err(Error::UnsupportedFile(from));
         }
-        let file = metadata
-            .is_file()
-            .then(|| File::open(&from))
-            .transpose()
-            .map_err(Error::file(&from))?;
-        let is_hard_linked =
-            metadata.nlink() > 1 && !metadata.is_dir() && description.has(FsCapability::HardLinks);
-        let first = is_hard_linked
-            .then(|| {
-                linked.entry((metadata.dev(), metadata.ino())).or_insert_with(|| path.to_owned())
-            })
-            .filter(|first| *first != path);
-        let made = match (first, file) {
-            (Some(first), _) => fs::hard_link(target.join(first), &to),
-            (_, Some(file)) => File::create_new(&to).and_then(|copy| copy_image(&file, &copy)),
-            _ if metadata.is_dir() => fs::create_dir_all(&to),
-            _ if metadata.is_symlink() => {
-                symlink(fs::read_link(&from).map_err(Error::file(&from))?, &to)
-            }
-            _ => mknodat(
-                CWD,
-                &to,
-                FileType::from_raw_mode(metadata.mode()),
-                Mode::empty(),
-                metadata.rdev(),
-            )
-            .map_err(Into::into),
+        let mut first = path;
+        if metadata.nlink() > 1 && !metadata.is_dir() && engine.has(FsCapability::HardLinks) {
+            first = first_names.entry((metadata.dev(), metadata.ino())).or_insert(path.to_owned());
+        }
+        let mut result = if first != path {
+            fs::hard_link(target.join(first), &to)
+        } else if metadata.is_file() {
+            let file = File::open(&from).map_err(Error::file(&from))?;
+            File::create_new(&to).and_then(|copy| copy_image(&file, &copy))
+        } else if metadata.is_dir() {
+            fs::create_dir_all(&to)
+        } else if metadata.is_symlink() {
+            symlink(fs::read_link(&from).map_err(Error::file(&from))?, &to)
+        } else {
+            let kind = FileType::from_raw_mode(metadata.mode());
+            mknodat(CWD, &to, kind, Mode::empty(), metadata.rdev()).map_err(Into::into)
         };
-        let set_owner = || lchown(&to, Some(metadata.uid()), Some(metadata.gid()));
-        let set_mode = || {
-            if metadata.is_symlink() {
-                Ok(())
-            } else {
-                fs::set_permissions(&to, Permissions::from_mode(metadata.mode()))
-            }
-        };
-        heartbeat(1);
-        match made.and_then(|()| {
-            if description.has(FsCapability::Modes) {
-                set_owner().and_then(|()| set_mode())
-            } else {
-                Ok(())
-            }
-        }) {
-            Err(cause) if cause.kind() == io::ErrorKind::StorageFull => {
-                Err(Error::VolumeTooSmall(format!("while copying {path:?}")))
-            }
-            made => {
-                made.map_err(|cause| Error::step("copy", format!("{}: {cause}", path.display())))
+        if result.is_ok() && engine.has(FsCapability::Modes) {
+            result = lchown(&to, Some(metadata.uid()), Some(metadata.gid()));
+            if result.is_ok() && !metadata.is_symlink() {
+                result = fs::set_permissions(&to, Permissions::from_mode(metadata.mode()));
             }
         }
+        engine.advance();
+        result.map_err(|cause| match cause.kind() {
+            io::ErrorKind::StorageFull => Error::VolumeTooSmall(format!("while copying {path:?}")),
+            _ => Error::step("copy", format!("{}: {cause}", path.display())),
+        })
     })
 }
 
@@ -171,13 +129,8 @@ fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
 
 impl<'a> CopyVerifier<'a> {
     fn new(description: &'a FsDescription) -> Self {
-        Self {
-            description,
-            hard_links: Default::default(),
-            walk_time: Duration::ZERO,
-            read_time: Duration::ZERO,
-            bytes: 0,
-        }
+        let (walk_time, read_time) = (Duration::ZERO, Duration::ZERO);
+        Self { description, hard_links: Default::default(), walk_time, read_time, bytes: 0 }
     }
 
     /// Compares two files' data. The outer error concerns the source, and the inner error the copy.
@@ -188,7 +141,8 @@ impl<'a> CopyVerifier<'a> {
             Err(cause) => return Ok(Err(cause)),
         };
         for offset in (0..).step_by(CHUNK_BYTES as usize) {
-            [&mut expected, &mut actual].into_iter().for_each(Vec::clear);
+            expected.clear();
+            actual.clear();
             (&source).take(CHUNK_BYTES).read_to_end(&mut expected)?;
             actual.reserve(expected.len() + 1);
             if let Err(cause) =
@@ -197,17 +151,11 @@ impl<'a> CopyVerifier<'a> {
                 return Ok(Err(cause));
             }
             self.bytes += actual.len() as u64;
-            heartbeat(0);
-            if expected != actual {
-                let same = expected
-                    .iter()
-                    .zip(&actual)
-                    .take_while(|(expected, actual)| expected == actual)
-                    .count();
-                return Ok(Err(io::Error::other(format!(
-                    "its data differs from the source at byte {}",
-                    offset + same as u64
-                ))));
+            heartbeat();
+            if let Some(at) = first_difference(&expected, &actual) {
+                let message =
+                    format!("its data differs from the source at byte {}", offset + at as u64);
+                return Ok(Err(io::Error::other(message)));
             }
             if (expected.len() as u64) < CHUNK_BYTES {
                 break;
@@ -253,154 +201,120 @@ impl<'a> CopyVerifier<'a> {
     }
 
     /// Compares the trees, and reports a pass as the check `id`. As a control, an altered copy of
-    /// the file `first` must not match.
+    /// one file must not match.
     fn run(
         mut self,
+        engine: &FsEngine,
         source: &Path,
         copy: &Path,
-        (files, first): (u64, &Path),
-        engine: &FsEngine,
+        info: &SourceInfo,
         id: &str,
     ) -> Result<(), Error> {
-        begin_phase(format!("reading {} with cold caches", self.description.name), Some(files));
-        let (mut wrong, mut listed) = (0, Vec::new());
+        let (name, files) = (&self.description.name, info.entries);
+        engine.begin_phase(format!("reading {name} with cold caches"), Some(files));
+        let mut problems = ProblemList::default();
         if sorted_names(source).map_err(Error::file(source))?
             != sorted_names(copy).during("comparison")?
         {
-            (wrong, listed) =
-                (1, vec![".: its directory entries differ from the source".to_owned()]);
+            problems.add(".: its directory entries differ from the source".to_owned());
         }
-        walk(source, Path::new(""), &mut |path, expected| {
+        walk_source(source, |path, expected| {
             let (from, to) = (source.join(path), copy.join(path));
             let mut result = self.compare_metadata(&from, expected, &to);
             if result.is_ok() && expected.is_file() {
                 result = self.compare_data(&from, &to).map_err(Error::file(&from))?;
             }
-            wrong += u64::from(result.is_err());
-            listed.extend(
-                result
-                    .err()
-                    .filter(|_| listed.len() < MAX_LISTED)
-                    .map(|cause| format!("{}: {cause}", path.display())),
-            );
-            heartbeat(1);
+            if let Err(cause) = result {
+                problems.add(format!("{}: {cause}", path.display()));
+            }
+            engine.advance();
             Ok(())
         })?;
-        if wrong > 0 {
-            return Err(Error::step(
-                "comparison",
-                format!(
-                    "{wrong} of {files} entries differ from the source (which must not change during the test)\n{}",
-                    listed.join("\n")
-                ),
-            ));
-        }
-        let (name, mib) = (&self.description.name, self.bytes as f64 / f64::from(1 << 20));
+        problems.into_result("comparison", |wrong| {
+            format!("{wrong} of {files} entries differ from the source, which must not change")
+        })?;
+        let mib = self.bytes as f64 / f64::from(1 << 20);
         let (walking, reading) = (self.walk_time.as_secs_f64(), self.read_time.as_secs_f64());
-        note(
-            name,
-            format!(
-                "with cold caches, the walk took {walking:.2} s and reading {mib:.0} MiB took {reading:.2} s ({:.0} MiB a second)",
-                mib / reading
-            ),
+        let rate = mib / reading;
+        let text = format!(
+            "with cold caches, the walk took {walking:.2} s and reading {mib:.0} MiB took {reading:.2} s ({rate:.0} MiB a second)"
         );
+        engine.note(name, text);
         let stem = id.trim_start_matches("tree/");
-        count(&format!("{stem}_walk_ns"), self.walk_time.as_nanos() as u64);
-        count(&format!("{stem}_read_ns"), self.read_time.as_nanos() as u64);
+        engine.count(&format!("{stem}_walk_ns"), self.walk_time.as_nanos() as u64);
+        engine.count(&format!("{stem}_read_ns"), self.read_time.as_nanos() as u64);
 
-        let (altered, mut head) = (engine.sandbox.unique_path("altered"), Vec::new());
+        let first = info.first_file.as_deref().unwrap_or(Path::new(""));
+        let mut head = [0];
         File::open(source.join(first))
-            .and_then(|file| file.take(1).read_to_end(&mut head))
+            .and_then(|mut file| file.read_exact(&mut head))
             .map_err(Error::file(first))?;
-        head.iter_mut().for_each(|byte| *byte = !*byte);
-        fs::write(&altered, head).map_err(|cause| engine.sandbox.scratch_error(cause))?;
+        let altered = engine.sandbox.unique_path("altered");
+        fs::write(&altered, [!head[0]]).map_err(|cause| engine.scratch_error(cause))?;
         if self.compare_data(&altered, &copy.join(first))?.is_ok() {
-            return Err(Error::ControlFailed(
-                "a copied file also matches a deliberately altered source".to_owned(),
-            ));
+            return Err(Error::control_failed("a copied file also matches an altered source"));
         }
-        report_status(
-            id,
-            Status::Pass,
-            format!(
-                "all {files} entries on {name} match the source in data, links and modes, and a deliberately altered byte is detected"
-            ),
+        let message = format!(
+            "all {files} entries on {name} match the source in data, links and modes, and a deliberately altered byte is detected"
         );
+        engine.pass(id, message);
         Ok(())
     }
 }
 
 pub(super) fn test_copy(engine: &FsEngine, source: &Path) -> Result<(), Error> {
-    begin_phase("scanning the source tree", None);
+    engine.begin_phase("scanning the source tree", None);
     if engine.sandbox.dir().starts_with(source.canonicalize().map_err(Error::file(source))?) {
-        return Err(Error::file(source)(io::Error::other(
-            "it contains brownout's scratch directory, so point --scratch elsewhere",
-        )));
+        let cause = "it contains brownout's scratch directory, so point --scratch elsewhere";
+        return Err(Error::file(source)(io::Error::other(cause)));
     }
-    let (files, bytes, first) = measure_source(source)?;
-    let first = first
-        .ok_or_else(|| Error::NothingToTest(format!("{source:?} holds no file with any data")))?;
-    engine.require_scratch_space(bytes.saturating_mul(2))?;
-    count("files_count", files);
-    let compare = |volume: &mut Volume, relative: &str, id: &str| {
+    let info = SourceInfo::measure(source)?;
+    if info.first_file.is_none() {
+        return Err(Error::NothingToTest(format!("{source:?} holds no file with any data")));
+    }
+    engine.require_scratch_space(info.bytes.saturating_mul(2))?;
+    engine.count("files_count", info.entries);
+    let compare = |mut volume: Volume, relative: &str, id: &str| {
         // Drop the image's cached pages, both above and below the loop device.
         let image = &volume.disks[0].image;
         volume.disks[0].flush_cache()?;
-        image
-            .sync_all()
-            .and_then(|()| Ok(rustix::fs::fadvise(image, 0, None, rustix::fs::Advice::DontNeed)?))
-            .map_err(|cause| engine.sandbox.scratch_error(cause))?;
+        let dropped =
+            image.sync_all().and_then(|()| Ok(fadvise(image, 0, None, Advice::DontNeed)?));
+        dropped.map_err(|cause| engine.scratch_error(cause))?;
         volume.mount()?;
-        CopyVerifier::new(&volume.description).run(
-            source,
-            &volume.dir.join(relative),
-            (files, &first),
-            engine,
-            id,
-        )?;
-        Ok(volume.unmount().and_then(|()| volume.run_checker())?)
+        let copy = volume.dir.join(relative);
+        CopyVerifier::new(&volume.description).run(engine, source, &copy, &info, id)?;
+        unmount_and_check(&mut volume)
     };
     let pack = |filesystem: &FsSpec| {
-        begin_phase(format!("packing {}", filesystem.given), None);
-        Volume::pack(&engine.sandbox, filesystem, source, &engine.sandbox.unique_path("image"))
+        engine.begin_phase(format!("packing {}", filesystem.given), None);
+        engine.pack(filesystem, source)
     };
-    if engine.description.is_writable() {
-        let mut volume = engine.new_volume(engine.volume_size(volume_size_for(source)?), 1)?;
-        engine.mount_control(&mut volume)?;
+    let (volume, relative) = if engine.description.is_writable() {
+        let mut volume = engine.mount_control(engine.new_volume(info.volume_bytes())?)?;
         engine.finish_controls();
         volume.mount()?;
-        let work = volume.dir.join("work");
+        let work = volume.dir.join(WORK_DIR);
         fs::create_dir(&work).during("copy")?;
-        timed_phase("copy", files, || {
-            copy_tree(source, &work, &engine.description)
-                .and_then(|()| sync_volume(&work).during("sync"))
+        timed_phase(engine, "copy", info.entries, || {
+            copy_tree(engine, source, &work)?;
+            sync_volume(&work).during("sync")
         })?;
         volume.unmount()?;
-        engine.run_part("tree/copy", || compare(&mut volume, "work", "tree/copy"))?;
+        (volume, WORK_DIR)
     } else {
         engine.packing_control()?;
         engine.finish_controls();
-        let mut volume = pack(&engine.plan.filesystem)?;
-        engine.run_part("tree/copy", || compare(&mut volume, "", "tree/copy"))?;
-    }
+        (pack(&engine.plan.filesystem)?, "")
+    };
+    engine.run_part("tree/copy", || compare(volume, relative, "tree/copy"))?;
     for name in REFERENCE_FILESYSTEMS.into_iter().filter(|name| *name != engine.description.name) {
-        let (id, reference) = (
-            format!("tree/{name}"),
-            FsSpec { limit: engine.plan.filesystem.limit, ..FsSpec::find(name)? },
-        );
+        let id = format!("tree/{name}");
+        let reference = engine.find_filesystem(name)?;
         // The reference filesystems are not under test, so a failure only skips their timing.
-        if let Err(error) = pack(&reference)
-            .map_err(Error::from)
-            .and_then(|mut volume| compare(&mut volume, "", &id))
-        {
-            report_status(
-                id,
-                Status::Skipped,
-                format!(
-                    "no reference timing for {name}: {}",
-                    error.to_string().lines().take(2).collect::<Vec<&str>>().join(": ")
-                ),
-            );
+        if let Err(error) = pack(&reference).and_then(|volume| compare(volume, "", &id)) {
+            let cause = error.to_string().lines().take(2).collect::<Vec<&str>>().join(": ");
+            engine.skip(id, format!("no reference timing for {name}: {cause}"));
         }
     }
     Ok(())

@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::ScanResult;
 use crate::pattern::pattern_bytes;
+use crate::protocol::ScanResult;
 
 const MAX_NAMES: u64 = 20_000;
 const MAX_DEPTH: usize = 32;
@@ -32,12 +32,9 @@ struct VolumeScanner<'a> {
 
 /// Scans the volume at `root`. The scan continues after errors, and records the first.
 pub(super) fn scan_volume(root: &Path, writes: bool) -> ScanResult {
-    let mut scanner = VolumeScanner {
-        root,
-        result: ScanResult::default(),
-        buffer: vec![0; 128 << 10],
-        files: Vec::new(),
-    };
+    let buffer = vec![0; 128 << 10];
+    let mut scanner =
+        VolumeScanner { root, result: ScanResult::default(), buffer, files: Vec::new() };
     scanner.record(root, rustix::fs::statvfs(root).map_err(Into::into));
     scanner.scan_dir(root, 0);
     if writes {
@@ -121,6 +118,6 @@ impl VolumeScanner<'_> {
             self.record(&other, file.and_then(|mut file| file.write_all(&data[..5000])));
             self.record(&other, fs::rename(&other, root.join("brownout-moved")));
         }
-        self.record(root, crate::engine::sync_volume(root));
+        self.record(root, crate::volumes::sync_volume(root));
     }
 }

@@ -4,14 +4,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::{AgentResponse, AgentResult, ScanResult, respond, scan};
+use super::scan::scan_volume;
 use crate::Error;
-use crate::engine::sync_volume;
+use crate::engine::Supervisor;
 use crate::error::StepContext;
 use crate::pattern::pattern_bytes;
+use crate::protocol::{DiskResult, FsResponse};
+use crate::volumes::sync_volume;
 
-/// The hidden subcommand that starts the writer process.
-pub const WRITER_COMMAND: &str = "__writer";
 /// Files per batch. The last file of a batch and its directory are synced, then acknowledged.
 const BATCH_FILES: u64 = 8;
 const BATCHES_PER_DIR: u64 = 4;
@@ -45,20 +45,20 @@ fn write_batch(root: &Path, key: u64, batch: u64) -> io::Result<()> {
     File::open(dir)?.sync_all()
 }
 
-/// The main function of the writer process. It writes small files under `root` until it is killed
-/// or a write fails, which it reports to the supervisor.
-///
-/// # Errors
-/// If stdout is closed.
-pub fn serve_writer(root: &Path, key: u64) -> io::Result<()> {
+/// Writes small files under `root` until this process is killed or a write fails.
+pub(crate) fn run_writer(supervisor: Supervisor, root: &Path, key: u64) -> Result<(), Error> {
     for batch in 0.. {
-        if let Err(cause) = write_batch(root, key, batch) {
-            return respond(&AgentResponse::Finished(AgentResult::Failed(
-                "writer".to_owned(),
-                cause.to_string(),
-            )));
+        match write_batch(root, key, batch) {
+            Ok(()) => supervisor.send(&FsResponse::Acknowledged(batch + 1)),
+            Err(cause) if cause.kind() == io::ErrorKind::StorageFull => {
+                return Err(Error::VolumeTooSmall(cause.to_string()));
+            }
+            Err(cause) => {
+                let result = DiskResult::Failed("writer".to_owned(), cause.to_string());
+                supervisor.send(&FsResponse::DiskDone(result));
+                break;
+            }
         }
-        respond(&AgentResponse::Acknowledged(batch + 1))?;
     }
     Ok(())
 }
@@ -83,11 +83,7 @@ fn verify_files(
         let problem = match brownout_sys::if_present(fs::read(root.join(&path))).during("read")? {
             Some(found) if found == bytes => continue,
             Some(found) => {
-                format!(
-                    "its {} bytes differ from the {} that were written",
-                    found.len(),
-                    bytes.len()
-                )
+                format!("its {} bytes differ from the {} written", found.len(), bytes.len())
             }
             None => "it is missing".to_owned(),
         };
@@ -98,30 +94,19 @@ fn verify_files(
 
 /// Verifies a recovered volume: it must be fully readable, hold every acknowledged file, and accept
 /// a new file.
-pub(super) fn verify_recovery(
-    root: &Path,
-    key: u64,
-    acknowledged: u64,
-) -> Result<ScanResult, Error> {
-    let scan = scan::scan_volume(root, false);
-    if let Some(error) = &scan.first_error {
+pub(super) fn verify_recovery(root: &Path, key: u64, acknowledged: u64) -> Result<(), Error> {
+    if let Some(error) = scan_volume(root, false).first_error {
         return Err(Error::step("read", error));
     }
     verify_files(root, synced_files(key, acknowledged), "comparison")?;
     let (path, bytes) = extra_file(key);
-    File::create_new(root.join(path))
-        .and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()))
-        .during("further write")?;
-    Ok(scan)
+    let mut file = File::create_new(root.join(path)).during("further write")?;
+    file.write_all(&bytes).and_then(|()| file.sync_all()).during("further write")
 }
 
 /// Verifies the files again after a remount. A faulty recovery may have reused the blocks of an
 /// acknowledged file for the new file.
-pub(super) fn verify_remount(
-    root: &Path,
-    key: u64,
-    acknowledged: u64,
-) -> Result<ScanResult, Error> {
+pub(super) fn verify_remount(root: &Path, key: u64, acknowledged: u64) -> Result<(), Error> {
     let files = synced_files(key, acknowledged).chain([extra_file(key)]);
-    verify_files(root, files, "second comparison").map(|()| ScanResult::default())
+    verify_files(root, files, "second comparison")
 }

@@ -9,13 +9,13 @@ use std::path::Path;
 use brownout_block::{FsCapability, FsDescription};
 use rustix::fs::{XattrFlags, setxattr};
 
-use super::ScanResult;
+use crate::protocol::ScanResult;
 
 /// Every seed file repeats these bytes, so that data pages can be told from metadata pages.
 const FILE_PATTERN: &[u8; 16] = b"brownout's seed\n";
 const FILE_SIZES: [usize; 7] = [0, 1, 59, 200, 4096, 5000, 70_000];
 /// More extents than fit in an inode, so that the filesystem builds an extent tree.
-const EXTENT_COUNT: u64 = 24;
+const EXTENT_COUNT: usize = 24;
 /// Enough long names to make a directory span several blocks and get an index.
 const LONG_NAME_COUNT: usize = 36;
 
@@ -39,34 +39,36 @@ fn suggest_lacks(capability: &str) -> impl Fn(io::Error) -> io::Error {
 pub(super) fn populate(root: &Path, description: &FsDescription) -> io::Result<ScanResult> {
     let pattern = |len: usize| FILE_PATTERN.iter().copied().cycle().take(len).collect::<Vec<u8>>();
     let mut expected = ScanResult::default();
-    let mut add = |bytes: u64| {
-        (expected.names, expected.bytes) = (expected.names + 1, expected.bytes + bytes)
+    let mut add = |bytes: usize| {
+        expected.names += 1;
+        expected.bytes += bytes as u64;
     };
     for dir in ["a", "a/b", "a/b/c", "many"] {
-        fs::create_dir(root.join(dir)).map(|()| add(0))?;
+        fs::create_dir(root.join(dir))?;
+        add(0);
     }
-    let long = (0..LONG_NAME_COUNT).map(|number| (format!("many/{number:n<200}"), 0));
-    for (name, size) in FILE_SIZES
-        .map(|size| (format!("size-{size}"), size))
-        .into_iter()
-        .chain(long)
-        .chain([("a/b/c/deep".to_owned(), 300)])
-    {
-        fs::write(root.join(name), pattern(size)).map(|()| add(size as u64))?;
+    let mut files = FILE_SIZES.map(|size| (format!("size-{size}"), size)).to_vec();
+    files.extend((0..LONG_NAME_COUNT).map(|number| (format!("many/{number:n<200}"), 0)));
+    files.push(("a/b/c/deep".to_owned(), 300));
+    for (name, size) in files {
+        fs::write(root.join(name), pattern(size))?;
+        add(size);
     }
     let sparse = File::create_new(root.join("a/sparse"))?;
-    (0..EXTENT_COUNT).try_for_each(|nth| sparse.write_all_at(&pattern(16), nth * 8192))?;
+    for nth in 0..EXTENT_COUNT {
+        sparse.write_all_at(&pattern(16), nth as u64 * 8192)?;
+    }
     add((EXTENT_COUNT - 1) * 8192 + 16);
     if description.has(FsCapability::Symlinks) {
-        symlink("size-1", root.join("short"))
-            .map(|()| add(0))
-            .map_err(suggest_lacks("symlinks"))?;
-        symlink("a/../".repeat(60) + "size-1", root.join("long")).map(|()| add(0))?;
+        for (name, target) in [("short", String::new()), ("long", "a/../".repeat(60))] {
+            symlink(target + "size-1", root.join(name)).map_err(suggest_lacks("symlinks"))?;
+            add(0);
+        }
     }
     if description.has(FsCapability::HardLinks) {
         fs::hard_link(root.join("size-200"), root.join("a/twin"))
-            .map(|()| add(200))
             .map_err(suggest_lacks("hard-links"))?;
+        add(200);
     }
     // A read-only filesystem is packed from a scratch directory, which may not support xattrs.
     if description.has(FsCapability::Xattrs) && description.is_writable() {

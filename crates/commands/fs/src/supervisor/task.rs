@@ -1,0 +1,245 @@
+//! Supervises an engine that runs a whole task: reports its results, detects hangs, and verifies
+//! that no process or loop device is left behind.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use brownout_base::{Check, Event, Progress, ProgressUpdate, Status};
+use brownout_block::KernelLogWatch;
+use brownout_process::{ChildStop, LocalProcess, Received, ScratchDir};
+use brownout_sys::LoopDeviceId;
+use brownout_vm::{GUEST_SCRATCH, HostOrGuest, Vm};
+
+use super::evidence::{blocked_stacks, save_files};
+use crate::context::{EngineProcess, FsContext, receive};
+use crate::protocol::{EngineJob, FsRequest, FsResponse};
+use crate::{Error, FsPlan, FsTask};
+
+/// The run stops after this many findings. A broken filesystem fails most workloads, and each
+/// finding saves an image.
+const MAX_FINDINGS: u32 = 3;
+const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Supervises one run of a task. `--repeat` makes several.
+pub(super) struct TaskSupervisor<'a> {
+    context: &'a FsContext<'a>,
+    scratch: ScratchDir,
+    loop_devices: Vec<LoopDeviceId>,
+    /// The engine's current phase.
+    activity: String,
+    progress: Option<Progress>,
+    controls_passed: bool,
+    unexpected_findings: u32,
+    /// The failures that the engine is still shrinking, by the number of their work unit.
+    unshrunk: BTreeMap<u64, Check>,
+}
+
+impl<'a> TaskSupervisor<'a> {
+    pub(super) fn new(context: &'a FsContext<'a>) -> Result<Self, Error> {
+        Ok(Self {
+            context,
+            scratch: brownout_block::create_scratch(context.scratch_parent)?,
+            loop_devices: Vec::new(),
+            activity: "starting".to_owned(),
+            progress: None,
+            controls_passed: false,
+            unexpected_findings: 0,
+            unshrunk: BTreeMap::new(),
+        })
+    }
+
+    /// Runs `plan` in a new engine. `kernel_log` is the host's, unless the engine runs in a guest.
+    pub(super) fn run(
+        mut self,
+        plan: &FsPlan,
+        kernel_log: Option<&mut KernelLogWatch>,
+    ) -> Result<(), Error> {
+        let scratch = self.context.guest.map_or(self.scratch.path(), |_| GUEST_SCRATCH.as_ref());
+        let job = EngineJob::Task { plan: Box::new(plan.clone()), scratch: scratch.to_owned() };
+        let mut engine = self.context.spawn_engine(None, &job)?;
+        let result = self.receive_all(&mut engine, kernel_log);
+        self.progress = None;
+        self.report_unshrunk();
+        match (engine.transport, &result) {
+            (HostOrGuest::Host(process), _) => self.stop_engine(process),
+            (_, Err(Error::Interrupted | Error::Guest(_))) => {}
+            (HostOrGuest::Guest(vm), _) => return result.and(self.shut_down(*vm)),
+        }
+        result
+    }
+
+    fn receive_all(
+        &mut self,
+        engine: &mut EngineProcess<'_>,
+        mut kernel_log: Option<&mut KernelLogWatch>,
+    ) -> Result<(), Error> {
+        loop {
+            let received = receive(engine);
+            // Save any kernel bug first, so a resume cannot skip the workload that caused it.
+            if let Some(check) = kernel_log.as_mut().and_then(|log| log.poll_alert()) {
+                self.context.run.save_pending(check);
+            }
+            if let Some(vm) = engine.transport.vm() {
+                self.context.report_kernel(&vm.take_reports(), &self.activity);
+            }
+            match received? {
+                Received::Response(FsResponse::TaskDone) => return Ok(()),
+                Received::Response(response) => self.on_response(response, engine)?,
+                Received::Event(event) => self.on_event(event),
+                Received::Output(_) | Received::Idle => {}
+                Received::Stopped(stop) => return self.on_stop(stop, engine),
+            }
+        }
+    }
+
+    fn on_event(&mut self, event: Event) {
+        let run = self.context.run;
+        match event {
+            Event::Check(check) => self.context.report(*check),
+            // Only the first run of `--repeat` reports its notes.
+            Event::Note { .. } if self.context.repeats.lock().runs() > 0 => {}
+            // The supervisor owns the bar, so that the bar ends even if the engine hangs.
+            Event::Progress(_, ProgressUpdate::Started { activity, total }) => {
+                tracing::debug!(activity, total, "the engine began a phase");
+                self.progress = Some(run.progress(&activity, total));
+                self.activity = activity;
+            }
+            Event::Progress(_, update) => {
+                if let (ProgressUpdate::Advanced(units), Some(bar)) = (update, &self.progress) {
+                    bar.advance_by(units);
+                }
+            }
+            event => run.report(event),
+        }
+    }
+
+    fn on_response(
+        &mut self,
+        response: FsResponse,
+        engine: &mut EngineProcess<'_>,
+    ) -> Result<(), Error> {
+        match response {
+            FsResponse::ControlsPassed => {
+                self.controls_passed = true;
+                self.context.repeats.lock().start_clock();
+            }
+            FsResponse::LoopAttached(id) => self.loop_devices.push(id),
+            FsResponse::Unshrunk(unit, check) => drop(self.unshrunk.insert(unit, check)),
+            FsResponse::Finding(check, files) if self.unexpected_findings < MAX_FINDINGS => {
+                self.on_finding(check, files, engine)?;
+            }
+            FsResponse::ShrinkDone(unit) => drop(self.unshrunk.remove(&unit)),
+            FsResponse::SaveResult(line) => self.context.run.save_result(&line),
+            FsResponse::IdleShard => self.context.run.report_idle_shard(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Reports the finding `check`, and saves the engine's directory `files` with it.
+    fn on_finding(
+        &mut self,
+        check: Check,
+        mut files: PathBuf,
+        engine: &mut EngineProcess<'_>,
+    ) -> Result<(), Error> {
+        let (context, run) = (self.context, self.context.run);
+        if let Some(vm) = engine.transport.vm() {
+            let guest_dir = std::mem::replace(&mut files, self.scratch.path().join("finding"));
+            vm.fetch(&guest_dir, &files, |_| true)?;
+        }
+        if context.is_new_finding(&check) {
+            let is_expected = run.excuses(&check);
+            if is_expected || context.repeats.lock().has_shown_unexpected(&check.id) {
+                context.report(Check { replay: None, ..check });
+            } else {
+                context.report(save_files(check, &files, run));
+            }
+            self.unexpected_findings += u32::from(!is_expected);
+            if self.unexpected_findings == MAX_FINDINGS {
+                run.mark_prefix_not_run("");
+                engine.send(&FsRequest::StopTask)?;
+            }
+        }
+        // Anything that is not removed here is deleted with the scratch directory.
+        let _ = std::fs::remove_dir_all(files);
+        Ok(())
+    }
+
+    /// Reports that the engine stopped before its task was done.
+    fn on_stop(&self, stop: ChildStop, engine: &mut EngineProcess<'_>) -> Result<(), Error> {
+        let FsContext { plan, run, .. } = self.context;
+        let limit = plan.filesystem.limit;
+        run.mark_prefix_not_run("");
+        match stop {
+            ChildStop::Exited(exit) => {
+                self.context.report_kernel(&engine.transport.wait_for_reports()?, &self.activity);
+                Err(brownout_vm::Error::Unfinished(exit, engine.output()).into())
+            }
+            ChildStop::GuestDown if run.has_failed() => Ok(()),
+            ChildStop::GuestDown => Err(brownout_vm::Error::KernelDied.into()),
+            ChildStop::Hung { .. } if !self.controls_passed => Err(Error::SetupHung(limit)),
+            ChildStop::Hung { pid } => {
+                let message = format!("no progress for {limit:?} while {}", self.activity);
+                let mut check =
+                    Check::new(format!("{}/hang", plan.task.name()), Status::Fail, message)
+                        .note("if it is only slow", "raise --timeout");
+                check.detail.excerpt = blocked_stacks(pid);
+                let is_expected = run.excuses(&check);
+                self.context.report(check);
+                if is_expected {
+                    let message = "the hang is an expected failure, but it ended the run, so the \
+                                   remaining tests did not run";
+                    self.context.report(Check::new("run/cut-short", Status::CouldNotRun, message));
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// Reports the failures that the engine was still shrinking when the run ended.
+    fn report_unshrunk(&mut self) {
+        for mut check in std::mem::take(&mut self.unshrunk).into_values() {
+            if !self.context.is_new_finding(&check) {
+                continue;
+            }
+            if self.context.run.excuses(&check) {
+                check.replay = None;
+            } else if let Err(error) = self.context.run.evidence_dir() {
+                check = Check { replay: None, ..check }.note("not kept", error);
+            }
+            self.context.report(check.note("not shrunk", "the run ended first"));
+        }
+    }
+
+    /// Stops the engine on the host, and waits for its loop devices to detach.
+    fn stop_engine(&self, mut engine: LocalProcess) {
+        let has_exited = engine.shut_down().is_some();
+        let started = Instant::now();
+        let has_devices = || self.loop_devices.iter().any(LoopDeviceId::is_attached);
+        while has_exited && started.elapsed() < DETACH_TIMEOUT && has_devices() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        if !has_exited || has_devices() {
+            let pid = engine.id();
+            let message = format!(
+                "the driver is stuck, so its loop devices and process {pid} remain until it recovers"
+            );
+            self.context.report(Check::new("run/leftovers", Status::CouldNotRun, message));
+        }
+    }
+
+    /// Fetches the task's output files from `vm`, and shuts it down.
+    fn shut_down(&self, mut vm: Vm<'_>) -> Result<(), Error> {
+        self.context.report_kernel(&vm.wait_for_reports()?, &self.activity);
+        if let FsTask::Fixtures(task) = &self.context.plan.task {
+            for path in task.output_paths().into_iter().flatten() {
+                if !vm.fetch(&path, &path, |relative| relative == Path::new(""))? {
+                    return Err(brownout_vm::Error::KernelDied.into());
+                }
+            }
+        }
+        self.context.shut_down(vm)
+    }
+}
