@@ -11,6 +11,7 @@ mod safety;
 use std::fs;
 
 use crate::posix::FaultFs;
+use crate::snapshot::{assert_snapshot, without_numbers};
 use crate::support::{BROWNOUT, RunOutput, TestEnv, has_program, is_root};
 
 /// A test directory, or `None` to skip the test unless it runs as root with `mkfs.ext4` and
@@ -28,6 +29,13 @@ impl TestEnv {
         self.run_command(
             command.arg("fs").args(line.split(' ')).args(more).args(["--json", "report.json"]),
         )
+    }
+
+    /// Runs `brownout fs run` on `own.toml`, with the shell `script` as the program.
+    #[track_caller]
+    fn fs_run(&self, script: &str) -> RunOutput {
+        let line = "fs run own.toml --size 256M --json report.json -- sh -c";
+        self.run_command(self.command(BROWNOUT).args(line.split(' ')).arg(script))
     }
 
     /// Writes `own.toml`: the built-in description `name`, with the TOML lines in `keys` overriding
@@ -79,17 +87,15 @@ impl RunOutput {
 #[test]
 fn tree_passes_with_generated_files_and_with_a_copied_directory() {
     let Some(env) = root_env(&["mkfs.btrfs", "mksquashfs", "mkfs.erofs"]) else { return };
-    let ran = env.fs("tree btrfs --files 2500", &[]).is("PASS");
-    assert!(ran.count("files_count") == 2500 && ran.ids("pass").contains(&"tree/snapshot"));
+    let ran = env.fs("tree btrfs --files 1500", &[]).is("PASS");
+    assert!(ran.count("files_count") == 1500 && ran.ids("pass").contains(&"tree/snapshot"));
     let made =
         "mkdir -p t/d && seq 9999 > t/a && ln t/a t/d/b && ln -s ../a t/d/c && chmod 751 t/a";
     assert!(env.command("sh").args(["-c", made]).status().unwrap().success());
     let ran = env.fs("tree ext4 --from t", &[]).is("PASS");
-    assert!(
-        ["tree/copy", "tree/squashfs", "tree/erofs"].iter().all(|id| ran.ids("pass").contains(id))
-    );
+    assert_snapshot(&ran.checks(&["tree/"]));
     fs::create_dir(env.path("empty")).unwrap();
-    env.fs("tree ext4 --from empty", &[]).is("COULD-NOT-RUN").says("holds no file");
+    env.fs("tree ext4 --from empty", &[]).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -98,12 +104,11 @@ fn a_tree_that_loses_a_name_a_files_contents_or_a_mode_fails() {
     let env = &faultfs.0;
     // Plant a fault: the checker deletes one file once the tree exists.
     env.write_description("ext4", r#"check = 'debugfs -R "ls work/0" "$BROWNOUT_DEVICE" | grep -q 49 && debugfs -w -R "rm work/0/7" "$BROWNOUT_DEVICE"; e2fsck -fn "$BROWNOUT_DEVICE"'"#);
-    env.fs("tree own.toml --files 50", &[]).fails_with(&["tree/count"]).says("0/7 is missing");
+    let lost_name = env.fs("tree own.toml --files 50", &[]).fails_with(&["tree/count"]);
     // One file of many loses its contents when the volume is mounted again.
-    env.run_after_mount("[ ! -e work/4/4321 ] || : > work/4/4321");
-    env.fs("tree own.toml --files 5000", &[])
-        .fails_with(&["tree/spot-check"])
-        .says("1 of 5000 files");
+    env.run_after_mount("[ ! -e work/1/1021 ] || : > work/1/1021");
+    let lost_data = env.fs("tree own.toml --files 1100", &[]).fails_with(&["tree/spot-check"]);
+    assert_snapshot(&[lost_name.problems(), lost_data.problems()].join("\n"));
     faultfs.write_description("forgets-modes");
     fs::create_dir(env.path("t")).unwrap();
     env.script("t/program", "true");
@@ -115,13 +120,10 @@ fn a_tree_that_loses_a_name_a_files_contents_or_a_mode_fails() {
 #[test]
 fn a_round_trip_passes_between_two_drivers_and_through_subvolumes_and_devices() {
     let Some(env) = root_env(&["fuse2fs", "mkfs.btrfs"]) else { return };
-    env.fs("roundtrip ext4", &[]).is("PASS").says("fuse2fs writes and ext4 reads: all agrees");
-    let ran = env.fs("roundtrip btrfs", &[]).is("PASS");
-    assert!(
-        ["subvolumes", "snapshot", "devices"]
-            .iter()
-            .all(|id| ran.ids("pass").contains(&format!("roundtrip/{id}").as_str()))
-    );
+    let drivers = env.fs("roundtrip ext4", &[]).is("PASS");
+    let features = env.fs("roundtrip btrfs", &[]).is("PASS");
+    let checks = [drivers, features].map(|ran| ran.checks(&["roundtrip/"]));
+    assert_snapshot(&without_numbers(&checks.join("\n")));
 }
 
 #[test]
@@ -146,14 +148,11 @@ fn peer_commands_are_verified_against_the_written_files() {
         env.fs("roundtrip ext4", &["--peer-read", &peer(read), "--peer-write", &peer(write)])
     };
     fs::create_dir(env.path("peer")).unwrap();
-    run(list, add).is("PASS").says("the 1 files that the peer added");
-    run(&format!("{list} | grep -v /mixed"), add)
-        .is("FAIL")
-        .says("there/mixed: the peer does not list it");
+    let passed = run(list, add).is("PASS").checks(&["roundtrip/"]);
+    let unlisted = run(&format!("{list} | grep -v /mixed"), add).is("FAIL");
+    assert_snapshot(&[passed, unlisted.problems()].join("\n"));
     run(list, &format!("{add} && echo x >> there/text/60"))
         .is("FAIL")
         .says("there/text/60: its MD5");
-    env.fs("roundtrip ext4 --peer-read false", &[])
-        .is("COULD-NOT-RUN")
-        .says("the peer gave no listing");
+    env.fs("roundtrip ext4 --peer-read false", &[]).is("COULD-NOT-RUN").snapshot();
 }

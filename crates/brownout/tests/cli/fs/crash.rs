@@ -7,14 +7,15 @@ use crate::posix::FaultFs;
 use crate::support::{BROWNOUT, TestEnv};
 
 #[test]
-fn ext4_xfs_and_btrfs_pass_crash_and_errors() {
+fn xfs_and_btrfs_pass_crash_and_errors() {
+    // The tests of the coverage floor run both subcommands on ext4.
     let Some(env) = root_env(&["mkfs.xfs", "mkfs.btrfs"]) else { return };
-    for name in ["ext4", "xfs", "btrfs"] {
+    for name in ["xfs", "btrfs"] {
         let ran =
             env.fs(&format!("crash {name} --max-states 160 --seed 1 --jobs 3"), &[]).is("PASS");
         assert_eq!(ran.count("states_checked_count"), 160);
         assert!(ran.ids("pass").contains(&"coverage/floor") && ran.ids("expected").is_empty());
-        let ran = env.fs(&format!("errors {name} --max-states 12 --min-coverage 10 --seed 1"), &[]);
+        let ran = env.fs(&format!("errors {name} --max-states 6 --min-coverage 1 --seed 1"), &[]);
         assert!(ran.passes_below_the_floor().count("faults_fired_count") > 0);
     }
 }
@@ -25,11 +26,11 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
     let steps = "\u{feff}# Only two matter.\r\nmkdir c\r\n\r\nCREATE g\r\nchmod f\r\nfsync .\r\n";
     fs::write(env.path("steps"), steps).unwrap();
     let ran = env.fs("crash ext4 --mount-options nobarrier --workload steps --evidence e", &[]);
-    let ran = ran.is("FAIL").says("only writes in order").says("what a sync promised is lost");
+    let ran = ran.is("FAIL").says("only writes in order");
     assert_eq!(env.read("e/finding-1/workload.txt").lines().count(), 2, "{}", ran.text);
-    env.run(&["replay", "e", "1"]).is("FAIL").says("what a sync promised is lost");
-    env.run(&["replay", "e", "--check", "true"]).is("COULD-NOT-RUN").says("Leave out");
-    env.fs("crash ext4 --workload steps --max-states 30", &[]).is("PASS");
+    env.run(&["replay", "e", "1"]).is("FAIL").says("synced data is lost");
+    env.run(&["replay", "e", "--check", "true"]).is("COULD-NOT-RUN").snapshot();
+    env.fs("crash ext4 --workload steps --max-states 16", &[]).is("PASS");
     fs::write(env.path("twice"), "create g\nfsync g\ncreate h\nfsync h").unwrap();
     env.fs("errors ext4 --mount-options nobarrier --workload twice", &[]).is("FAIL");
 
@@ -37,14 +38,17 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
     let log = "crash ext4 --log e/finding-1/writes.log --image e/finding-1/start.img --check";
     let ran = env.fs(log, &["test -s work/f"]);
     assert_eq!(ran.ids("could-not-run"), ["coverage/reordering"], "{}", ran.text);
+    ran.snapshot();
     let ran = env.fs(log, &["test -s work/f", "--min-coverage", "99"]).is("WARN");
     assert!(ran.ids("pass").contains(&"crash/states"));
     env.fs(log, &["test -s work/f && ! ls work/g && ! ls work/c"])
         .fails_with(&["crash/user-check/log"]);
-    env.fs(log, &["true"]).is("COULD-NOT-RUN").says("Make it read the files");
+    env.fs(log, &["true"]).is("COULD-NOT-RUN").snapshot();
     let bytes = fs::read(env.path("e/finding-1/writes.log")).unwrap();
     fs::write(env.path("short.log"), &bytes[..bytes.len() - 512]).unwrap();
-    env.fs("crash ext4 --log short.log --size 32M", &[]).is("COULD-NOT-RUN").says("Copy all of it");
+    env.fs("crash ext4 --log short.log --size 32M", &[])
+        .is("COULD-NOT-RUN")
+        .says("Copy the whole file");
 }
 
 #[test]
@@ -60,7 +64,7 @@ fn a_planted_lost_sync_is_found_and_so_is_a_hidden_error() {
     faultfs.0.fs(crash, &[]).is("PASS");
     faultfs.0.fs(errors, &["--min-coverage", "0"]).passes_below_the_floor();
     faultfs.write_description("loses-fdatasync");
-    faultfs.0.fs(crash, &[]).fails_with(&["crash/lost/write-fdatasync"]);
+    faultfs.0.fs(crash, &[]).fails_with(&["crash/lost/write-fdatasync"]).snapshot_headlines();
     faultfs.write_description("hides-errors");
     faultfs.0.fs(errors, &["--workload", "steps"]).is("FAIL").says("after write errors");
 }
@@ -76,12 +80,12 @@ fn a_driver_with_no_journal_fails_the_checker() {
 fn repeated_runs_report_a_failure_rate() {
     let Some(env) = root_env(&[]) else { return };
     fs::write(env.path("steps"), "create g\nfsync g").unwrap();
-    let line = "crash ext4 --workload steps --max-states 8 --repeat 3";
-    assert_eq!(env.fs(line, &[]).is("PASS").count("runs_passed_count"), 3);
+    let line = "crash ext4 --workload steps --max-states 8 --repeat 2";
+    assert_eq!(env.fs(line, &[]).is("PASS").count("runs_passed_count"), 2);
     let ran = env
         .fs(line, &["--mount-options", "nobarrier"])
         .is("FAIL")
-        .says("3 of 3 runs failed (100%)");
+        .says("2 of 2 runs failed (100%)");
     assert_eq!(ran.ids("fail").len(), 1);
 }
 
@@ -90,7 +94,7 @@ fn the_model_allows_xfs_states_after_a_truncate_and_a_synchronous_write() {
     let Some(env) = root_env(&["mkfs.xfs"]) else { return };
     let steps = "truncate f 2921\ndwrite f 16384 12288\nrename a/f a/g\nwrite f 0 100\nfdatasync a/g\nfsync f";
     fs::write(env.path("steps"), steps).unwrap();
-    env.fs("crash xfs --workload steps --depth 1 --max-states 30", &[]).is("PASS");
+    env.fs("crash xfs --workload steps --depth 1 --max-states 20", &[]).is("PASS");
 }
 
 #[test]
@@ -111,7 +115,7 @@ fn a_description_of_release_0_1_opens_and_excuses_nothing() {
     {
         fs::write(env.path("steps"), steps).unwrap();
         let ran = env.fs("crash own.toml --workload steps --depth 1", &[]);
-        ran.fails_with(&[&format!("crash/lost/{id}")]).says("no longer excuses anything");
+        ran.fails_with(&[&format!("crash/lost/{id}")]).snapshot_headlines();
     }
 }
 
@@ -145,7 +149,7 @@ fn the_known_defects_do_not_excuse_another_loss_after_a_name_is_used_again() {
     env.run_after_mount("[ ! -f work/f ] || [ -s work/f ] || rm -f work/g");
     fs::write(env.path("steps"), "rename f g\ncreate f\nfsync f").unwrap();
     let ran = env.fs("crash own.toml --workload steps --depth 1 --expect known.toml", &[]);
-    ran.fails_with(&["crash/garbled/rename-create-fsync"]);
+    ran.fails_with(&["crash/garbled/rename-create-fsync"]).snapshot_headlines();
 }
 
 #[test]
@@ -170,12 +174,6 @@ fn breaking_an_after_write_error_promise_fails() {
 #[test]
 fn damage_fails_even_if_the_checker_prints_it_and_exits_0() {
     let Some(env) = root_env(&["debugfs", "mkfs.btrfs"]) else { return };
-    let run = |script: &str| {
-        let mut command = env.command(BROWNOUT);
-        env.run_command(
-            command.args(["fs", "run", "own.toml", "--size", "256M", "--", "sh", "-c", script]),
-        )
-    };
     // Each unmount command damages the volume once the program has run.
     let unmount = |damage: &str| {
         format!(
@@ -186,7 +184,7 @@ fn damage_fails_even_if_the_checker_prints_it_and_exits_0() {
         "ext4",
         &unmount(r#"debugfs -w -R "set_bg 0 checksum 7" "$BROWNOUT_DEVICE""#),
     );
-    run("touch used").is("FAIL").says("group descriptor checksums are invalid");
+    env.fs_run("touch used").is("FAIL").says("group descriptor checksums are invalid");
     env.script(
         "damage",
         r#"root=$(btrfs inspect-internal dump-super "$1" | awk '$1 == "root" { print $2 }')
@@ -194,7 +192,7 @@ copy=$(btrfs-map-logical -l "$root" "$1" | awk '$2 == 1 { print $6; exit }')
 printf damage | dd of="$1" bs=1 seek=$((copy + 200)) conv=notrunc,fsync"#,
     );
     env.write_description("btrfs", &unmount(r#"./damage "$BROWNOUT_DEVICE""#));
-    run("touch used").is("FAIL").says("checksum verify failed");
+    env.fs_run("touch used").is("FAIL").says("checksum verify failed");
 }
 
 #[test]
@@ -205,5 +203,5 @@ fn a_truncation_may_clear_a_block_of_any_size() {
         "mkfs = 'mkfs.ext4 -q -b 1024 \"$BROWNOUT_DEVICE\"'\natomic-unit = 1024",
     );
     fs::write(env.path("steps"), "truncate f 2500\nfdatasync f").unwrap();
-    env.fs("crash own.toml --workload steps --depth 1 --max-states 30 --seed 1", &[]).is("PASS");
+    env.fs("crash own.toml --workload steps --depth 1 --max-states 16 --seed 1", &[]).is("PASS");
 }

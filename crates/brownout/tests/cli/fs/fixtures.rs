@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use super::root_env;
 use crate::posix::FaultFs;
+use crate::snapshot::{assert_snapshot, without_numbers};
 
 #[test]
 fn a_new_fixture_verifies_on_each_kind_of_filesystem() {
@@ -36,7 +37,7 @@ fn every_directory_is_listed_through_a_tiny_buffer_and_corruption_must_give_eio(
     fs::write(env.path("own.toml"), &description).unwrap();
     env.fs(line, &[]).is("PASS");
     fs::write(env.path("own.toml"), description.replace("corruption-errors", "#")).unwrap();
-    env.fs(line, &[]).fails_with(&["fixtures/f/comparison"]).says("must give EIO");
+    env.fs(line, &[]).fails_with(&["fixtures/f/comparison"]).snapshot();
 }
 
 #[test]
@@ -45,38 +46,32 @@ fn each_kind_of_claim_fails_when_it_is_false() {
     let script = "mkdir t && seq 9999 > 't/a b' && ln -s target t/link";
     assert!(env.command("sh").args(["-c", script]).status().unwrap().success());
     env.fs("fixtures ext4 --from t --save f", &[]).is("PASS");
-    env.fs("fixtures ext4 --save f", &[]).is("COULD-NOT-RUN").says("never overwritten");
+    env.fs("fixtures ext4 --save f", &[]).is("COULD-NOT-RUN").snapshot();
     let manifest = env.read("f.manifest");
     let verify = |name: &str, text: &str| {
         fs::write(env.path("m.manifest"), text).unwrap();
         env.fs(&format!("fixtures {name} m.manifest"), &[])
     };
     verify("ext4", &format!("\u{feff}{}", manifest.replace('\n', "\r\n\r\n"))).is("PASS");
-    let hash = format!("{}  a b", "0".repeat(32));
-    let false_claims = [
-        (hash.as_str(), "its MD5"),
-        ("# blocks 1 a b", "its block count"),
-        ("# link other link", "its target"),
-        ("# stat 100600 - - - - a b", "its stat"),
-        ("# statfs 1 2 3 4", "statfs"),
-        ("# entries 9", "a count of the names"),
-    ];
-    let all: String = false_claims.iter().map(|(line, _)| format!("{line}\n")).collect();
-    let ran = verify("ext4", &(manifest.clone() + &all)).fails_with(&["fixtures/m/comparison"]);
-    false_claims.iter().fold(ran, |ran, (_, words)| ran.says(words));
-    verify("ext4", "# image f\n# blocks 96 a b").is("COULD-NOT-RUN").says("no hash");
+    let false_claims = format!(
+        "{}  a b\n# blocks 1 a b\n# link other link\n# stat 100600 - - - - a b\n# statfs 1 2 3 4\n# entries 9",
+        "f".repeat(32)
+    );
+    let ran = verify("ext4", &(manifest.clone() + &false_claims));
+    assert_snapshot(&without_numbers(&ran.fails_with(&["fixtures/m/comparison"]).problems()));
+    verify("ext4", "# image f\n# blocks 96 a b").is("COULD-NOT-RUN").snapshot();
 
     let hashes: Vec<&str> = manifest.lines().filter(|line| !line.starts_with('#')).collect();
     let (corrupt, refuse) =
         (format!("# image f\n# corrupt a b\n{}", hashes.join("\n")), "# image f\n# refuse");
-    verify("fuse2fs", &corrupt).is("FAIL").says("was read with no error");
-    verify("fuse2fs", refuse).fails_with(&["fixtures/m/refusal"]);
+    verify("fuse2fs", &corrupt).is("FAIL").snapshot();
+    verify("fuse2fs", refuse).fails_with(&["fixtures/m/refusal"]).snapshot();
     File::options()
         .write(true)
         .open(env.path("f.img"))
         .unwrap()
         .write_all_at(&[0; 1024], 1024)
         .unwrap();
-    verify("fuse2fs", refuse).is("PASS").says("it is refused");
-    verify("ext4", refuse).is("COULD-NOT-RUN").says("kernel may not mount");
+    verify("fuse2fs", refuse).is("PASS").says("refused the damaged image");
+    verify("ext4", refuse).is("COULD-NOT-RUN").snapshot();
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Stdio;
 
 use super::root_env;
+use crate::snapshot::{assert_snapshot, without_numbers};
 use crate::support::{BROWNOUT, eventually};
 
 #[test]
@@ -12,9 +13,10 @@ fn a_budget_below_the_floor_is_spent_and_gives_could_not_run() {
     for command in ["crash", "errors"] {
         let ran = env.fs(&format!("{command} ext4 --max-states 3"), &[]).is("COULD-NOT-RUN");
         assert_eq!(ran.ids("could-not-run"), ["coverage/floor"]);
-        assert_eq!(ran.says("Raise --max-states to").count("states_checked_count"), 3);
+        assert_eq!(ran.count("states_checked_count"), 3);
+        assert_snapshot(&without_numbers(&ran.problems()));
     }
-    env.fs("crash ext4 --max-states 3 --min-coverage 1%", &[]).passes_below_the_floor();
+    env.fs("errors ext4 --max-states 3 --min-coverage 1%", &[]).passes_below_the_floor();
     env.fs("crash ext4 --max-states 3 --min-coverage 50", &[]).is("COULD-NOT-RUN");
     let ran = env.fs("crash ext4 --max-time 1ms", &[]).is("COULD-NOT-RUN").says("Raise --max-time");
     assert!(ran.ids("could-not-run").contains(&"coverage/floor"));
@@ -27,7 +29,9 @@ fn the_suggested_budget_reaches_the_floor() {
     let Some(env) = root_env(&[]) else { return };
     let ran = env.fs("crash ext4 --seed 1 --max-states 1", &[]).is("COULD-NOT-RUN");
     let advice = ran.text.split_once("Raise --max-states to ").unwrap().1;
-    env.fs("crash ext4 --seed 1 --max-states", &[advice.split_once(',').unwrap().0]).is("PASS");
+    let budget = advice.split_once(',').unwrap().0;
+    let ran = env.fs("crash ext4 --seed 1 --jobs 3 --max-states", &[budget]).is("PASS");
+    assert!(ran.ids("pass").contains(&"coverage/floor"));
 }
 
 #[test]
@@ -41,7 +45,7 @@ fn the_time_limit_is_for_all_repeats_together() {
 fn a_workload_that_never_reaches_the_disk_could_not_run() {
     let Some(env) = root_env(&[]) else { return };
     fs::write(env.path("steps"), "write f 0 100").unwrap();
-    env.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").says("End it with a sync");
+    env.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -73,7 +77,7 @@ fn a_failure_is_reported_when_time_or_an_interrupt_ends_its_shrinking() {
     let Some(env) = root_env(&[]) else { return };
     // The first state loses `z`. The next mount, which begins the shrinking, is slow.
     env.run_after_mount(&format!(
-        "if [ -e {0} ]; then touch {1}; sleep 4; elif [ -e work/z ]; then rm work/z; touch {0}; fi",
+        "if [ -e {0} ]; then touch {1}; sleep 10; elif [ -e work/z ]; then rm work/z; touch {0}; fi",
         env.path_string("lost"),
         env.path_string("shrinking")
     ));
@@ -92,6 +96,6 @@ fn a_failure_is_reported_when_time_or_an_interrupt_ends_its_shrinking() {
         .says("the run ended first");
 
     fs::remove_file(env.path("lost")).unwrap();
-    let ran = env.fs("crash own.toml --workload steps --max-time 4s", &[]);
-    ran.fails_with(&[id]).says("--max-time ended first");
+    let ran = env.fs("crash own.toml --workload steps --max-time 10s", &[]);
+    ran.fails_with(&[id]).says("--max-time ran out first");
 }

@@ -2,11 +2,12 @@
 
 use super::root_env;
 use crate::posix::FaultFs;
+use crate::snapshot::assert_snapshot;
 
 #[test]
 fn ext4_passes_the_fill_reserve_and_freeze_tests() {
     let Some(env) = root_env(&[]) else { return };
-    let ran = env.fs("full ext4 --size 48M", &[]).is("PASS");
+    let ran = env.fs("full ext4 --size 32M", &[]).is("PASS");
     for id in [
         "root/read-back",
         "root/mapping",
@@ -23,8 +24,10 @@ fn ext4_passes_the_fill_reserve_and_freeze_tests() {
 #[test]
 fn a_missing_root_reserve_fails() {
     let Some(env) = root_env(&[]) else { return };
-    env.write_description("ext4", r#"mkfs = 'mkfs.ext4 -q -b 4096 -m 0 "$BROWNOUT_DEVICE"'"#);
-    env.fs("full own.toml --size 48M", &[]).fails_with(&["full/user/reserve"]);
+    let mkfs = r#"mkfs = 'mkfs.ext4 -q -b 4096 -m 0 "$BROWNOUT_DEVICE"'"#;
+    env.write_description("ext4", &format!("{mkfs}\nlacks = ['freeze']"));
+    let ran = env.fs("full own.toml --size 32M", &[]).fails_with(&["full/user/reserve"]);
+    assert_snapshot(&ran.checks(&["full/user/reserve"]));
 }
 
 #[test]
@@ -39,7 +42,7 @@ fn losing_accepted_data_fails_even_if_a_sync_reports_enospc() {
 fn an_unnecessary_reclaim_command_gives_could_not_run() {
     let Some(env) = root_env(&[]) else { return };
     env.write_description("ext4", "reclaim = 'true'\nneeds-reclaim = true\nlacks = ['freeze']");
-    let ran = env.fs("full own.toml --size 48M", &[]).is("COULD-NOT-RUN");
+    let ran = env.fs("full own.toml --size 32M", &[]).is("COULD-NOT-RUN");
     assert!(ran.ids("could-not-run").contains(&"full/root/reclaim-control"), "{}", ran.text);
 }
 

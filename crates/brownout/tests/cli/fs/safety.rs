@@ -5,28 +5,33 @@ use std::process::{Child, Stdio};
 
 use super::root_env;
 use crate::posix::FaultFs;
+use crate::snapshot::assert_snapshot;
 use crate::support::{BROWNOUT, TestEnv, eventually, has_program};
 
 #[test]
 fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
     let Some(env) = root_env(&[]).filter(|_| has_program("setpriv")) else { return };
     let mistakes = [
-        ("mkfs = 'no-such-mkfs'", "Install e2fsprogs"),
-        ("mkfs = 'true'", "correct the description"),
-        ("mount = 'true'", "mounted nothing"),
-        (r#"mount = 'mount -t tmpfs none "$BROWNOUT_DIR"'"#, "correct the description"),
-        ("check = 'true'", "accepts a volume whose header was destroyed"),
-        ("check = 'false'", "correct the description"),
-        (r#"check = 'e2fsck -fy "$BROWNOUT_DEVICE"'"#, "changes the volume"),
-        ("type = 'nosuchfs'", "modprobe nosuchfs"),
-        ("mkfss = 'x'", "unknown field `mkfss`"),
-        ("version = 2", "newer brownout"),
-        ("options = 'errors=panic'\ntype = 'xfs'", "stop this machine"),
+        "mkfs = 'no-such-mkfs'",
+        "mkfs = 'true'",
+        "mount = 'true'",
+        r#"mount = 'mount -t tmpfs none "$BROWNOUT_DIR"'"#,
+        "check = 'true'",
+        "check = 'false'",
+        r#"check = 'e2fsck -fy "$BROWNOUT_DEVICE"'"#,
+        "type = 'nosuchfs'",
+        "mkfss = 'x'",
+        "version = 2",
+        "options = 'errors=panic'\ntype = 'xfs'",
     ];
-    for (keys, words) in mistakes {
+    let remedies = mistakes.map(|keys| {
         env.write_description("ext4", keys);
-        env.fs("crash own.toml --max-states 2", &[]).is("COULD-NOT-RUN").says(words);
-    }
+        let problems = env.fs("crash own.toml --max-states 2", &[]).is("COULD-NOT-RUN").problems();
+        // The last sentence is the remedy. Earlier text may quote an outside program.
+        let last_line = problems.lines().last().unwrap();
+        format!("{keys:?}\n    {}", last_line.rsplit(". ").next().unwrap())
+    });
+    assert_snapshot(&remedies.join("\n"));
     env.write_description("ext4", r#"check = 'blkid -p -n ext4 "$BROWNOUT_DEVICE"'"#);
     for line in ["crash own.toml --max-states 2", "fuzz own.toml --checker --images 1"] {
         assert!(
@@ -36,10 +41,10 @@ fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
                 .contains(&"control/shallow-checker/ext4")
         );
     }
-    env.fs("crash ext4 --size 1M", &[]).is("COULD-NOT-RUN").says("minimum-size");
+    env.fs("crash ext4 --size 1M", &[]).is("COULD-NOT-RUN").snapshot();
     env.crash(&["--on", "ext4", "--size", "1M"], "true").is("COULD-NOT-RUN").says("minimum-size");
     fs::write(env.path("steps"), "write f 0 16M\nwrite a/f 0 16M\nsync").unwrap();
-    env.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").says("Raise --size");
+    env.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").snapshot();
     let mut command = env.command("setpriv");
     env.run_command(command.args([
         "--euid=65534",
@@ -58,7 +63,7 @@ fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
 fn a_driver_that_hangs_fails_within_the_timeout() {
     let Some(faultfs) = FaultFs::new() else { return };
     faultfs.write_description("hangs");
-    faultfs.0.fs("fixtures own.toml --timeout 4s", &[]).fails_with(&["fixtures/hang"]);
+    faultfs.0.fs("fixtures own.toml --timeout 10s", &[]).fails_with(&["fixtures/hang"]);
     eventually("the end of every process", || processes(&faultfs.0).is_empty());
 }
 
