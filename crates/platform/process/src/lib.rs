@@ -16,7 +16,6 @@
 mod helper;
 mod local;
 mod logging;
-mod old_subprocess;
 mod output;
 mod parent;
 mod reaper;
@@ -26,7 +25,6 @@ mod subprocess;
 pub use helper::run_if_helper;
 pub use local::LocalProcess;
 pub use logging::{InvalidLogLevel, LOG_VARIABLE, init_logging};
-pub use old_subprocess::OldSubprocess;
 pub use output::CapturedOutput;
 pub use parent::{Parent, heartbeat};
 pub use reaper::{CommandResult, CommandSpec, Reaper, ReaperError, parent_of};
