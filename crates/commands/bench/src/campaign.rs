@@ -1,5 +1,6 @@
 //! Runs one benchmark campaign: decides which samples to take and in which order, then reports.
 
+mod page_cache;
 mod plan;
 mod runner;
 mod workspace;
@@ -12,11 +13,12 @@ use brownout_report::Run;
 use self::plan::CampaignPlan;
 use self::runner::SampleRunner;
 use self::workspace::BenchWorkspace;
-use crate::comparison::{CaseSamples, ComparisonResult, MetricStats, pair_fault};
-use crate::family::{ArmSide, BenchCase, BenchFamily, GateBound};
-use crate::fixtures::CachedFixture;
-use crate::records::{BenchCampaign, FamilyOrigin, SampleLog, SampleRow, SampleStep};
-use crate::{BenchOptions, CaseSelection, Error, metrics, storage};
+use crate::charts::report_charts;
+use crate::comparison::{CaseSamples, MetricStats, pair_fault};
+use crate::evaluate::evaluate;
+use crate::family::{ArmSide, BenchFamily, RegressionTolerance};
+use crate::records::{BenchCampaign, CampaignHeader, FamilyOrigin, SampleLog, SampleStep};
+use crate::{BenchOptions, CaseSelection, Error, storage};
 
 /// The quick form stops doubling its number of pairs after this much time.
 const QUICK_DOUBLING_TIMEOUT: Duration = Duration::from_secs(90);
@@ -28,31 +30,38 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
         return plan.self_check(run);
     }
     begin_case("volume/before");
-    let mut workspace = BenchWorkspace::open(options, &plan)?;
+    let mut workspace = BenchWorkspace::open(&plan)?;
     begin_case("");
-    let evidence = (plan.form != FamilyOrigin::Quick || run.has_evidence())
-        .then(|| run.evidence_dir())
-        .transpose()?;
+    let has_evidence = plan.form != FamilyOrigin::Quick || run.has_evidence();
+    let evidence = if has_evidence { Some(run.evidence_dir()?) } else { None };
     options.exports.require_outside(evidence.as_deref())?;
     let header = plan.header(&mut workspace, evidence.as_deref())?;
-    let log = match &evidence {
+    let mut log = match &evidence {
         Some(dir) => SampleLog::create(dir, &header, &plan.redactor.redact_family(&plan.text))?,
         None => SampleLog::default(),
     };
-    let mut extra_checks = Vec::from_iter(
-        (plan.form == FamilyOrigin::BuiltIn).then(storage::tmpfs_control).transpose()?,
-    );
-    let mut runner = SampleRunner::new(options, &plan, &header, &mut workspace, log);
-    let finished = plan
-        .cases()
-        .try_for_each(|case| measure_case(&mut runner, &case, run))
-        .and_then(|()| runner.record_custody());
-    let rows = runner.log.rows;
+    let mut extra_checks = Vec::new();
+    if plan.form == FamilyOrigin::BuiltIn {
+        extra_checks.push(storage::tmpfs_control()?);
+    }
+    let mut measure_all = || {
+        for case in plan.cases() {
+            measure_case(
+                &mut SampleRunner::new(&plan, &case, &mut workspace, &mut log),
+                &header,
+                run,
+            )?;
+        }
+        log.add(plan.custody_row(&header, &mut workspace.step_reaper)?)
+    };
+    let finished = measure_all();
     begin_case("volume/afterwards");
-    extra_checks.extend(finished.is_ok().then(|| workspace.close()).into_iter().flatten());
-    let campaign = BenchCampaign { header, family: plan.family, rows };
-    let admission = crate::evaluate::evaluate(&campaign, extra_checks, run);
-    crate::charts::report_charts(&campaign, run);
+    if finished.is_ok() {
+        extra_checks.extend(workspace.close());
+    }
+    let campaign = BenchCampaign { header, family: plan.family, rows: log.rows };
+    let admission = evaluate(&campaign, extra_checks, run);
+    report_charts(&campaign, run);
     finished.and(options.exports.write(&campaign, admission.as_ref()))
 }
 
@@ -66,52 +75,48 @@ fn arm_order(family: &BenchFamily, pair: u32) -> Vec<ArmSide> {
     sides
 }
 
-/// Runs each arm once. Returns whether the pair is valid, or `None` if a fault ends the case.
+/// How an attempt to take a pair of samples ended.
+#[derive(PartialEq)]
+enum PairResult {
+    Valid,
+    /// The pair does not count, but may be run again.
+    Invalid,
+    /// A fault ends the whole case.
+    Fatal,
+}
+
+/// Runs each arm once. `attempt` differs from `pair` in that it also counts invalid pairs.
 fn run_pair(
     runner: &mut SampleRunner<'_>,
-    (case, fixture): (&BenchCase<'_>, Option<&CachedFixture>),
-    scope: SampleStep,
-    [pair, attempt]: [u32; 2],
-) -> Result<Option<bool>, Error> {
-    let (family, mut rows) = (&runner.plan.family, Vec::new());
+    step: SampleStep,
+    pair: u32,
+    attempt: u32,
+) -> Result<PairResult, Error> {
+    let family = &runner.plan.family;
     let seeds = &family.sampling().seeds;
+    let mut rows = Vec::new();
     for side in arm_order(family, pair) {
-        let template = SampleRow {
-            arm: Some(side),
-            attempt,
-            seed: seeds[pair as usize % seeds.len()],
-            ..SampleRow::new(&case.id, scope)
-        };
-        match runner.take_sample(case, fixture, template)? {
-            Some(row) if row.fault.as_ref().is_none_or(|fault| fault.class.allows_rerun()) => {
-                rows.push(row)
-            }
-            _ => return Ok(None),
+        match runner.take_sample(step, side, seeds[pair as usize % seeds.len()], attempt)? {
+            Some(row) if row.fault.iter().all(|fault| fault.class.allows_rerun()) => rows.push(row),
+            _ => return Ok(PairResult::Fatal),
         }
     }
-    Ok(Some(pair_fault(family, &rows.iter().collect::<Vec<&SampleRow>>()).is_none()))
+    let is_valid = pair_fault(family, &Vec::from_iter(&rows)).is_none();
+    Ok(if is_valid { PairResult::Valid } else { PairResult::Invalid })
 }
 
 /// Whether `test` holds for any regression gate of `case`, given the samples taken so far. Gates on
 /// work counts are left out.
 fn any_regression_gate(
     runner: &SampleRunner<'_>,
-    case: &BenchCase<'_>,
-    test: impl Fn(&MetricStats, crate::family::RegressionTolerance) -> bool,
+    test: fn(&MetricStats, RegressionTolerance) -> bool,
 ) -> bool {
-    let family = &runner.plan.family;
-    let samples = CaseSamples::new(
-        family,
-        runner.log.rows.iter().filter(|row| row.case == case.id).collect(),
-        case.clone(),
-    );
-    family.gates_of(case.scenario).filter(|gate| !metrics::is_work(&gate.metric)).any(|gate| {
-        match gate.bound {
-            GateBound::Regression(tolerance) => {
-                samples.stats(&gate.metric).is_ok_and(|figure| test(&figure, tolerance))
-            }
-            _ => false,
-        }
+    let (family, case) = (&runner.plan.family, runner.case);
+    let rows = runner.log.rows.iter().filter(|row| row.case == case.id).collect();
+    let samples = CaseSamples::new(family, rows, case.clone());
+    family.gates_of(case.scenario).any(|gate| {
+        let Some(tolerance) = gate.statistical_tolerance() else { return false };
+        samples.stats(&gate.metric).is_ok_and(|stats| test(&stats, tolerance))
     })
 }
 
@@ -119,66 +124,49 @@ fn any_regression_gate(
 /// and, if needed, the untimed runs that count work.
 fn measure_case(
     runner: &mut SampleRunner<'_>,
-    case: &BenchCase<'_>,
+    header: &CampaignHeader,
     run: &Run,
 ) -> Result<(), Error> {
-    let (plan, started) = (runner.plan, Instant::now());
-    let (family, progress) =
-        (&plan.family, run.progress(&case.id, Some(u64::from(plan.warmup + plan.pairs))));
-    let fixture = match &case.scenario.fixture {
-        None => None,
-        Some(name) => match runner.acquire_fixture(case, &family.fixtures[name])? {
-            None => return Ok(()),
-            fixture => fixture,
-        },
-    };
-    let subject = (case, fixture.as_ref());
-    if family.steps().verify.is_some() {
-        let template = SampleRow {
-            arm: Some(ArmSide::Candidate),
-            seed: family.sampling().seeds[0],
-            ..SampleRow::new(&case.id, SampleStep::Control)
-        };
-        if runner.take_sample(case, subject.1, template)?.is_none() {
-            return Ok(());
-        }
+    let started = Instant::now();
+    let plan = runner.plan;
+    let sampling = plan.family.sampling();
+    let progress = run.progress(&runner.case.id, Some(u64::from(plan.warmup + plan.pairs)));
+    if !runner.acquire_fixture(header.source.as_ref().map(|source| source.commit.as_str()))? {
+        return Ok(());
+    }
+    if plan.family.steps().verify.is_some()
+        && runner
+            .take_sample(SampleStep::Control, ArmSide::Candidate, sampling.seeds[0], 0)?
+            .is_none()
+    {
+        return Ok(());
     }
     for pair in 0..plan.warmup {
-        if run_pair(runner, subject, SampleStep::Warmup, [pair, pair])?.is_none() {
+        if run_pair(runner, SampleStep::Warmup, pair, pair)? == PairResult::Fatal {
             return Ok(());
         }
         progress.advance();
     }
     let (mut wanted, mut valid, mut attempts) = (plan.pairs, 0, 0);
     while valid < wanted {
-        match run_pair(runner, subject, SampleStep::Measure, [valid, attempts])? {
-            Some(true) => valid += 1,
-            Some(false) if attempts - valid < family.sampling().reruns => {}
+        match run_pair(runner, SampleStep::Measure, valid, attempts)? {
+            PairResult::Valid => valid += 1,
+            PairResult::Invalid if attempts - valid < sampling.reruns => {}
             _ => return Ok(()),
         }
         attempts += 1;
         progress.advance();
         let has_time =
             plan.form != FamilyOrigin::Quick || started.elapsed() < QUICK_DOUBLING_TIMEOUT;
-        if valid == wanted
-            && has_time
-            && any_regression_gate(runner, case, |figure, tolerance| {
-                !figure.is_decided(tolerance) || figure.is_too_noisy(tolerance)
-            })
+        if valid == wanted && has_time && any_regression_gate(runner, MetricStats::needs_more_pairs)
         {
             wanted = plan.max_pairs.min(2 * wanted);
         }
         progress.set_remaining((wanted - valid).into());
     }
-    let is_slower = |figure: &MetricStats, tolerance| {
-        matches!(
-            figure.compare(tolerance),
-            Some(ComparisonResult::Regression | ComparisonResult::Tolerated)
-        )
-    };
-    if plan.counts_work || any_regression_gate(runner, case, is_slower) {
-        for pair in 0..family.sampling().seeds.len() as u32 {
-            run_pair(runner, subject, SampleStep::Work, [pair, pair])?;
+    if plan.counts_work || any_regression_gate(runner, MetricStats::is_worse) {
+        for pair in 0..sampling.seeds.len() as u32 {
+            run_pair(runner, SampleStep::Work, pair, pair)?;
         }
     }
     Ok(())

@@ -7,18 +7,19 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, MetricUnit, Status, ensure};
 use brownout_report::{Evidence, Run};
 use serde::Deserialize;
 use toml::Spanned;
 
+use self::sentence::{check_wording, fill_placeholders};
 use crate::comparison::{CaseSamples, ComparisonMethod, ComparisonResult};
-use crate::evaluate::ADMISSION;
-use crate::export::{markdown_table, write_csv};
+use crate::evaluate::{ADMISSION, ResultClass};
+use crate::export::markdown_table;
 use crate::family::{ConfigError, Identifier, NonEmptyText, parse_toml};
-use crate::records::BenchCampaign;
-use crate::units::MetricUnit;
-use crate::{Error, ExportOptions, custody, metrics};
+use crate::metrics::{DISK_BEFORE, LOGICAL_BEFORE, is_resource, is_work};
+use crate::records::{BenchCampaign, SampleRow};
+use crate::{Error, ExportOptions, custody};
 
 /// The minimum number of hex digits with which a claims file may abbreviate a hash.
 const MIN_HASH_DIGITS: usize = 12;
@@ -88,8 +89,8 @@ impl ClaimsFile {
     fn validate(&self) -> Result<(), ConfigError> {
         let mut ids = BTreeSet::new();
         for spanned in &self.claims {
-            let (claim, error) =
-                (spanned.get_ref(), |cause: String| Err(ConfigError(spanned.span().start, cause)));
+            let claim = spanned.get_ref();
+            let error = |cause: String| Err(ConfigError(spanned.span().start, cause));
             if !ids.insert(&claim.id) {
                 return error(format!(
                     "two claims have the id {:?}. Rename one of them",
@@ -131,56 +132,56 @@ impl EvidenceRef {
     fn refusal(
         &self,
         evidence: &Evidence,
-        BenchCampaign { header, family, .. }: &BenchCampaign,
+        campaign: &BenchCampaign,
     ) -> Result<Option<String>, Error> {
-        let Some(seal) = evidence.manifest_hash() else {
-            return Ok(Some("the benchmark run did not finish".to_owned()));
-        };
+        if let Err(reason) = self.require_admitted(evidence, campaign) {
+            return Ok(Some(reason));
+        }
+        let header = &campaign.header;
+        if let Some(commit) = &self.commit {
+            let source = header.source.as_ref().filter(|source| !source.is_dirty);
+            let measured = source.map_or("uncommitted sources", |source| &source.commit);
+            let reason =
+                format!("it is about the commit {commit}, but the benchmark measured {measured}");
+            return Ok((source.is_none() || !is_hash_prefix(measured, commit)).then_some(reason));
+        }
+        let changes = custody::changed_inputs(header, &evidence.dir().join(&header.home))?;
+        Ok((!changes.is_empty()).then(|| format!("the evidence is stale: {}", changes.join("; "))))
+    }
+
+    /// Requires the cited run to be admitted, and to compare two different arms.
+    fn require_admitted(
+        &self,
+        evidence: &Evidence,
+        campaign: &BenchCampaign,
+    ) -> Result<(), String> {
+        let hash = evidence.manifest_hash().ok_or("the benchmark run did not finish")?;
+        let expected = &self.manifest;
+        ensure!(
+            is_hash_prefix(hash, expected),
+            "the evidence has the manifest {hash}, but the claims file expects {expected:?}"
+        );
+        let reasons = &campaign.header.exploratory;
+        ensure!(reasons.is_empty(), "the benchmark run is exploratory: {}", reasons.join("; "));
         let admission = evidence.checks().find(|check| check.id == ADMISSION);
-        let source = header
-            .source
-            .as_ref()
-            .filter(|source| !source.is_dirty)
-            .map(|source| source.commit.as_str());
-        Ok(Some(if !is_hash_prefix(seal, &self.manifest) {
-            format!(
-                "the evidence has the manifest {seal}, but the claims file expects {:?}",
-                self.manifest
-            )
-        } else if !header.exploratory.is_empty() {
-            format!("the benchmark run is exploratory: {}", header.exploratory.join("; "))
-        } else if admission.is_none_or(|check| check.status != Status::Pass) {
-            format!(
-                "the benchmark run was {}",
-                admission.map_or("not admitted", |check| &check.message)
-            )
-        } else if family.baseline.is_none() {
-            "the benchmark run is unpaired: the family has no baseline".to_owned()
-        } else if header.is_same_twice {
+        let admission = admission.ok_or("the benchmark run was not admitted")?;
+        ensure!(admission.status == Status::Pass, "the benchmark run was {}", admission.message);
+        ensure!(
+            campaign.family.baseline.is_some(),
+            "the benchmark run is unpaired: the family has no baseline"
+        );
+        ensure!(
+            !campaign.header.is_same_twice,
             "the benchmark compares A against A: both arms have the same commands, settings and binaries"
-                .to_owned()
-        } else if let Some(commit) = &self.commit {
-            if source.is_some_and(|source| is_hash_prefix(source, commit)) {
-                return Ok(None);
-            }
-            format!(
-                "it is about the commit {commit}, but the benchmark measured {}",
-                source.unwrap_or("uncommitted sources")
-            )
-        } else {
-            let changes = custody::changed_inputs(header, &evidence.dir().join(&header.home))?;
-            if changes.is_empty() {
-                return Ok(None);
-            }
-            format!("the evidence is stale: {}", changes.join("; "))
-        }))
+        );
+        Ok(())
     }
 }
 
 /// The largest byte count that any metric or fixture of a case shows. Without this check, a case's
 /// size would be only a label.
 fn max_observed_bytes(samples: &CaseSamples<'_>) -> u64 {
-    let row_max = |row: &&crate::records::SampleRow| {
+    let row_max = |row: &&SampleRow| {
         let names =
             row.metrics.keys().filter(|name| name.ends_with("_bytes") && !name.starts_with("rss_"));
         let fixture = row.fixture.as_ref().map(|fixture| fixture.logical_bytes);
@@ -189,134 +190,96 @@ fn max_observed_bytes(samples: &CaseSamples<'_>) -> u64 {
     samples.rows.iter().filter_map(row_max).max().unwrap_or(0)
 }
 
-impl PublishedClaim {
-    /// Whether the case's data is synthetic: declared so, mostly zeros, or mostly holes.
-    fn uses_synthetic_data(&self, samples: &CaseSamples<'_>) -> bool {
-        let is_declared = samples
-            .case
-            .scenario
-            .fixture
-            .as_ref()
-            .is_some_and(|name| samples.family.fixtures[name].synthetic);
-        let is_sparse = |row: &&crate::records::SampleRow| {
-            let space =
-                row.metric(metrics::DISK_BEFORE).ok().zip(row.metric(metrics::LOGICAL_BEFORE).ok());
-            space.is_some_and(|(allocated, logical)| logical / 2 > allocated + (64 << 10))
+/// Whether a case's data is synthetic: declared so, mostly zeros, or mostly holes.
+fn is_synthetic(samples: &CaseSamples<'_>) -> bool {
+    let is_hollow =
+        |row: &&SampleRow| match [DISK_BEFORE, LOGICAL_BEFORE].map(|name| row.metric(name)) {
+            [Ok(allocated), Ok(logical)] if logical / 2 > allocated + (64 << 10) => true,
+            _ => row.fixture.as_ref().is_some_and(|fixture| fixture.is_hollow),
         };
-        is_declared
-            || samples.rows.iter().any(is_sparse)
-            || samples
-                .rows
-                .iter()
-                .any(|row| row.fixture.as_ref().is_some_and(|fixture| fixture.is_hollow))
-    }
+    let fixture = samples.case.scenario.fixture.as_ref();
+    fixture.is_some_and(|name| samples.family.fixtures[name].synthetic)
+        || samples.rows.iter().any(is_hollow)
+}
 
-    /// Returns the claim's sentence with its values filled in, or the reason why it is refused.
-    fn evaluate(&self, loaded: &LoadedEvidence) -> Result<String, String> {
-        loaded.refusal.clone().map_or(Ok(()), Err)?;
+impl PublishedClaim {
+    /// Returns the claim's sentence with its values filled in, and the number of pairs behind it. The
+    /// error says why the claim is refused.
+    fn evaluate(&self, loaded: &LoadedEvidence) -> Result<(String, usize), String> {
+        if let Some(refusal) = &loaded.refusal {
+            return Err(refusal.clone());
+        }
+        let Self { case, metric, .. } = self;
         let cases = loaded.campaign.samples();
-        let Some(samples) = cases.iter().find(|samples| samples.case.id == self.case) else {
+        let Some(samples) = cases.iter().find(|samples| samples.case.id == *case) else {
+            let measured = loaded.campaign.header.cases.join(", ");
             return Err(format!(
-                "the case {:?} was not measured. The measured cases are {}",
-                self.case,
-                loaded.campaign.header.cases.join(", ")
+                "the case {case:?} was not measured. The measured cases are {measured}"
             ));
         };
-        let stats = samples
-            .stats(&self.metric)
-            .map_err(|reason| format!("{} is null: {reason}", self.metric))?;
-        if stats.method == ComparisonMethod::ThreePair && stats.has_median_loss() {
-            return Err(
-                "the candidate is worse, by a margin that the three-pair rule tolerated".to_owned()
-            );
-        }
-        // A gate's check id has the form DOMAIN/CASE-OR-SCENARIO/METRIC/BOUND.
-        let is_of_case = |check: &&Check| {
+        let stats =
+            samples.stats(metric).map_err(|reason| format!("{metric} is null: {reason}"))?;
+        let says_better = self.says == ClaimStrength::Better;
+        ensure!(
+            stats.method != ComparisonMethod::ThreePair || !stats.has_median_loss(),
+            "the candidate is worse, by a margin that the three-pair rule tolerated"
+        );
+        for check in loaded.evidence.checks() {
+            // A gate's check id has the form DOMAIN/CASE-OR-SCENARIO/METRIC/BOUND.
             let subject =
                 check.id.split_once('/').and_then(|(_, rest)| rest.rsplitn(3, '/').nth(2));
-            subject.is_some_and(|subject| {
-                subject == self.case || subject == samples.case.scenario.id.0
-            })
-        };
-        for check in loaded.evidence.checks().filter(is_of_case) {
-            if crate::evaluate::is_tolerated(check) {
-                return Err(format!(
-                    "its case has a regression that was only tolerated: {}",
-                    check.message
-                ));
-            }
-            if check.status == Status::Expected && self.says == ClaimStrength::Better {
-                return Err(format!(
-                    "a gate of its case was waived, so the claim needs says = \"figures\": {}",
-                    check.message
-                ));
-            }
-        }
-        let is_work_count = stats.unit == MetricUnit::Count
-            || stats.unit == MetricUnit::Bytes
-                && (metrics::is_work(&self.metric) || !metrics::is_resource(&self.metric));
-        match self.kind {
-            ClaimKind::Structural if !is_work_count => {
-                return Err(
-                    "a structural claim must be about work counts, not time or memory".to_owned()
+            if subject.is_some_and(|subject| samples.case.has_id(subject)) {
+                let message = &check.message;
+                ensure!(
+                    !ResultClass::Tolerated.is_class_of(check),
+                    "its case has a regression that was only tolerated: {message}"
+                );
+                ensure!(
+                    check.status != Status::Expected || !says_better,
+                    "a gate of its case was waived, so the claim needs says = \"figures\": {message}"
                 );
             }
-            ClaimKind::Empirical if self.uses_synthetic_data(samples) => {
-                return Err(
-                    "the data is synthetic: the fixture is marked so, or is mostly holes or zeros"
-                        .to_owned(),
-                );
-            }
-            _ => {}
         }
-        if let Some(size) = samples.case.size.filter(|size| max_observed_bytes(samples) < size / 2)
-        {
-            let size = MetricUnit::Bytes.format(size as f64);
-            return Err(format!(
-                "the case's size is {size}, but no fixture, file or byte metric reaches half of that"
-            ));
-        }
-        if stats.unit == MetricUnit::Time
-            && stats.candidate.median() == 0.0
-            && self.says == ClaimStrength::Better
-        {
-            return Err(
-                "the candidate's median time is 0, so the timer measured nothing".to_owned()
+        if self.kind == ClaimKind::Structural {
+            let is_work_bytes =
+                stats.unit == MetricUnit::Bytes && (is_work(metric) || !is_resource(metric));
+            ensure!(
+                stats.unit == MetricUnit::Count || is_work_bytes,
+                "a structural claim must be about work counts, not time or memory"
+            );
+        } else {
+            ensure!(
+                !is_synthetic(samples),
+                "the data is synthetic: the fixture is marked so, or is mostly holes or zeros"
             );
         }
-        if self.says == ClaimStrength::Better && stats.direction() != Some(ComparisonResult::Better)
-        {
-            return Err(format!(
+        let size = samples.case.size.unwrap_or(0);
+        ensure!(
+            max_observed_bytes(samples) >= size / 2,
+            "the case's size is {}, but no fixture, file or byte metric reaches half of that",
+            MetricUnit::Bytes.format(size as f64)
+        );
+        if says_better {
+            ensure!(
+                stats.unit != MetricUnit::Nanoseconds || stats.candidate.median() > 0.0,
+                "the candidate's median time is 0, so the timer measured nothing"
+            );
+            ensure!(
+                stats.direction() == Some(ComparisonResult::Better),
                 "the candidate is not shown to be better: the ratio is {}",
                 stats.format_ratio().unwrap_or_default()
-            ));
+            );
         }
-        sentence::check_wording(
-            &self.text.0,
-            &samples.case,
-            self.says == ClaimStrength::Better,
-            &stats,
-        )?;
-        sentence::fill_placeholders(&self.text.0, &samples.case, &stats)
+        check_wording(&self.text.0, &samples.case, says_better, &stats)?;
+        Ok((fill_placeholders(&self.text.0, &samples.case, &stats)?, stats.candidate.len()))
     }
+}
 
-    /// Checks that the claim's `document` contains `sentence`, ignoring differences in whitespace.
-    fn require_published(
-        &self,
-        sentence: &str,
-        base_dir: &Path,
-    ) -> Result<Result<(), String>, Error> {
-        let Some(document) = &self.document else { return Ok(Ok(())) };
-        let normalize =
-            |text: &str| format!(" {} ", text.split_whitespace().collect::<Vec<&str>>().join(" "));
-        let text = brownout_report::read_bytes(&base_dir.join(document), 16)?;
-        let is_there = normalize(&String::from_utf8_lossy(&text)).contains(&normalize(sentence));
-        Ok(if is_there {
-            Ok(())
-        } else {
-            Err(format!("{} does not say {sentence:?}", document.display()))
-        })
-    }
+/// Whether the file `document` contains `sentence`, ignoring differences in whitespace.
+fn is_published(sentence: &str, document: &Path) -> Result<bool, Error> {
+    let normalize = |text: &str| format!(" {} ", Vec::from_iter(text.split_whitespace()).join(" "));
+    let text = brownout_report::read_bytes(document, 16)?;
+    Ok(normalize(&String::from_utf8_lossy(&text)).contains(&normalize(sentence)))
 }
 
 /// Checks every claim in the claims file at `path`. Writes the `exports` only if all claims hold.
@@ -333,47 +296,34 @@ pub fn check_claims(path: &Path, exports: &ExportOptions, run: &Run) -> Result<(
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(reference.open(base_dir)?),
         };
-        let result = match claim.evaluate(loaded) {
-            Ok(sentence) => claim.require_published(&sentence, base_dir)?.map(|()| sentence),
-            refused => refused,
-        };
-        let id = format!("claim/{}", claim.id.0);
+        let mut result = claim.evaluate(loaded);
+        if let (Ok((sentence, _)), Some(document)) = (&result, &claim.document)
+            && !is_published(sentence, &base_dir.join(document))?
+        {
+            result = Err(format!("{} does not say {sentence:?}", document.display()));
+        }
+        let name = &claim.id.0;
+        let id = format!("claim/{name}");
         match result {
-            Err(why) => run.check(
-                Check::new(id, Status::Fail, format!("the claim {} is refused: {why}", claim.id.0))
-                    .note("class", "documentation failure"),
-            ),
-            Ok(sentence) => {
+            Err(why) => {
+                let check =
+                    Check::new(id, Status::Fail, format!("the claim {name} is refused: {why}"));
+                run.check(ResultClass::DocumentationFailure.mark(check));
+            }
+            Ok((sentence, pairs)) => {
                 run.check(Check::new(id, Status::Pass, &sentence));
-                let cases = loaded.campaign.samples();
-                let stats = cases
-                    .iter()
-                    .find(|samples| samples.case.id == claim.case)
-                    .and_then(|samples| samples.stats(&claim.metric).ok());
-                let count = stats.map_or(0, |stats| stats.candidate.len()).to_string();
-                let (dir, seal) = (
-                    reference.dir.display().to_string(),
-                    loaded.evidence.manifest_hash().unwrap_or_default().to_owned(),
-                );
-                table.push(vec![
-                    claim.id.0.clone(),
-                    sentence,
-                    claim.case.clone(),
-                    claim.metric.clone(),
-                    count,
-                    dir,
-                    seal,
-                ]);
+                let dir = reference.dir.to_string_lossy();
+                let hash = loaded.evidence.manifest_hash().unwrap_or_default();
+                let row: [&str; 7] =
+                    [name, &sentence, &claim.case, &claim.metric, &pairs.to_string(), &dir, hash];
+                table.push(row.map(str::to_owned).to_vec());
             }
         }
     }
     if table.len() <= file.claims.len() {
         return Ok(());
     }
-    exports.markdown.iter().try_for_each(|path| {
-        std::fs::write(path, markdown_table(&table)).map_err(Error::at(path))
-    })?;
-    exports.csv.iter().try_for_each(|path| write_csv(path, table.clone()))
+    exports.write_tables(|| markdown_table(&table), || table.clone())
 }
 
 #[cfg(test)]
@@ -385,15 +335,8 @@ mod tests {
         let base_dir = brownout_testkit::sample_path("");
         let parse = |text: &str| parse_toml(text, &base_dir, ClaimsFile::validate);
         let good = brownout_testkit::sample("claims.toml");
-        let loaded = parse(&good)
-            .unwrap()
-            .evidence
-            .values()
-            .next()
-            .unwrap()
-            .get_ref()
-            .open(&base_dir)
-            .unwrap();
+        let (_, reference) = parse(&good).unwrap().evidence.pop_first().unwrap();
+        let loaded = reference.get_ref().open(&base_dir).unwrap();
         brownout_testkit::fuzz(&good, |text| {
             parse(text).is_ok_and(|file| {
                 file.claims.iter().all(|claim| claim.get_ref().evaluate(&loaded).is_ok())

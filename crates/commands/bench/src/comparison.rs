@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use brownout_base::{MetricUnit, format_ratio};
+
+use self::ComparisonResult::{Better, Inconclusive, NoDifference, Regression, Tolerated};
 use crate::family::{ArmSide, BenchCase, BenchFamily, RegressionRule, RegressionTolerance};
+use crate::metrics;
+use crate::protocol::call_count_mismatch;
 use crate::records::{BenchCampaign, SampleFault, SampleRow, SampleStep};
 use crate::stats::SortedValues;
-use crate::units::{MetricUnit, format_ratio};
-use crate::{metrics, protocol};
 
 /// Two runs of the same program differ in instruction count by less than this fraction.
 const INSTRUCTION_NOISE: f64 = 0.01;
@@ -30,26 +33,23 @@ pub(crate) fn pair_fault(family: &BenchFamily, pair: &[&SampleRow]) -> Option<Sa
     });
     sample_faults.min_by_key(|fault| fault.class.allows_rerun()).or_else(|| {
         let row_of = |side: ArmSide| pair.iter().find(|row| row.arm == Some(side));
-        protocol::call_count_mismatch(
-            family,
-            row_of(ArmSide::Baseline)?,
-            row_of(ArmSide::Candidate)?,
-        )
+        call_count_mismatch(family, row_of(ArmSide::Baseline)?, row_of(ArmSide::Candidate)?)
     })
 }
 
 impl BenchCampaign {
     /// The samples of each selected case.
-    pub(crate) fn samples(&self) -> Vec<CaseSamples<'_>> {
+    pub(crate) fn samples<'a>(&'a self) -> Vec<CaseSamples<'a>> {
         let mut rows: BTreeMap<&str, Vec<&SampleRow>> = BTreeMap::new();
-        self.rows.iter().for_each(|row| rows.entry(&row.case).or_default().push(row));
-        let cases =
-            self.family.cases().into_iter().filter(|case| self.header.cases.contains(&case.id));
-        cases
-            .map(|case| {
-                CaseSamples::new(&self.family, rows.remove(&*case.id).unwrap_or_default(), case)
-            })
-            .collect()
+        for row in &self.rows {
+            rows.entry(&row.case).or_default().push(row);
+        }
+        let mut cases = self.family.cases();
+        cases.retain(|case| self.header.cases.contains(&case.id));
+        let samples = |case: BenchCase<'a>| {
+            CaseSamples::new(&self.family, rows.remove(&*case.id).unwrap_or_default(), case)
+        };
+        cases.into_iter().map(samples).collect()
     }
 }
 
@@ -60,22 +60,16 @@ impl<'a> CaseSamples<'a> {
         case: BenchCase<'a>,
     ) -> Self {
         let mut attempts: BTreeMap<u32, Vec<&SampleRow>> = BTreeMap::new();
-        rows.iter()
-            .filter(|row| row.scope == SampleStep::Measure)
-            .for_each(|row| attempts.entry(row.attempt).or_default().push(row));
+        for row in rows.iter().filter(|row| row.scope == SampleStep::Measure) {
+            attempts.entry(row.attempt).or_default().push(row);
+        }
         let (mut valid, mut invalid) = (Vec::new(), Vec::new());
         for (attempt, mut pair) in attempts {
             pair.sort_by_key(|row| row.arm == Some(ArmSide::Candidate));
+            let arms = family.sides().iter().copied().map(Some);
             match pair_fault(family, &pair) {
                 Some(fault) => invalid.push((attempt, fault)),
-                None if pair.iter().map(|row| row.arm).eq(family
-                    .sides()
-                    .iter()
-                    .copied()
-                    .map(Some)) =>
-                {
-                    valid.push(pair)
-                }
+                None if pair.iter().map(|row| row.arm).eq(arms) => valid.push(pair),
                 None => {}
             }
         }
@@ -96,24 +90,19 @@ impl<'a> CaseSamples<'a> {
     /// The statistics of `metric`. Fails with the reason if any sample lacks the metric, because
     /// leaving that sample out could bias the result.
     pub(crate) fn stats(&self, metric: &str) -> Result<MetricStats, String> {
-        let (unit, is_exact) =
-            (MetricUnit::of(metric).ok_or("its name has no unit")?, metrics::is_work(metric));
-        let column = |(index, &side): (usize, &ArmSide)| {
+        let unit = MetricUnit::of_metric(metric).ok_or("its name has no unit")?;
+        let is_exact = metrics::is_work(metric);
+        let mut raw = Vec::new();
+        for (index, &side) in self.family.sides().iter().enumerate() {
             let rows: Vec<&SampleRow> = if is_exact {
-                self.rows
-                    .iter()
-                    .copied()
-                    .filter(|row| row.scope == SampleStep::Work && row.arm == Some(side))
-                    .collect()
+                let is_count =
+                    |row: &&SampleRow| row.scope == SampleStep::Work && row.arm == Some(side);
+                self.rows.iter().copied().filter(is_count).collect()
             } else {
                 self.valid.iter().map(|pair| pair[index]).collect()
             };
-            rows.into_iter()
-                .map(|row| self.value(row, metric))
-                .collect::<Result<Vec<f64>, String>>()
-        };
-        let raw =
-            self.family.sides().iter().enumerate().map(column).collect::<Result<Vec<_>, _>>()?;
+            raw.push(rows.iter().map(|row| self.value(row, metric)).collect::<Result<_, _>>()?);
+        }
         let sampling = self.family.sampling();
         let method = match sampling.rule {
             _ if metric == metrics::INSTRUCTIONS => ComparisonMethod::Exact(INSTRUCTION_NOISE),
@@ -127,35 +116,26 @@ impl<'a> CaseSamples<'a> {
     /// The names of all the measured metrics, with the harness's before brownout's own.
     pub(crate) fn metric_names(&self) -> Vec<String> {
         let harness = &self.family.harness;
-        let builtin = metrics::metric_names(self.family).filter(|name| {
+        let builtin = metrics::metric_names(self.family).into_iter().filter(|name| {
             let scope = if metrics::is_work(name) { SampleStep::Work } else { SampleStep::Measure };
             self.rows.iter().any(|row| row.scope == scope && row.metrics.contains_key(name))
         });
-        harness
-            .rates
-            .keys()
-            .chain(harness.metric_names())
-            .map(|name| name.get_ref().clone())
-            .chain(builtin)
-            .collect()
+        let declared = harness.rates.keys().chain(harness.metric_names());
+        declared.map(|name| name.get_ref().clone()).chain(builtin).collect()
     }
 
     /// A table with a heading and one row for each of `metrics`. The row of a null metric has only
     /// its name and the reason.
     pub(crate) fn table(&self, metrics: &[String]) -> Vec<Vec<String>> {
         let suffix = if self.valid.len() > 1 { ", median (range)" } else { "" };
-        let arms = self
-            .family
-            .sides()
-            .iter()
-            .map(|&side| format!("{}{suffix}", self.family.arm_name(side)));
-        let mut heading: Vec<String> = ["metric".to_owned()].into_iter().chain(arms).collect();
-        heading.extend(self.family.baseline.as_ref().map(|_| "paired ratio (interval)".to_owned()));
-        let line = |metric: &String| {
-            let cells = self
-                .stats(metric)
-                .map_or_else(|reason| vec![format!("null: {reason}")], |stats| stats.table_cells());
-            [vec![metric.clone()], cells].concat()
+        let mut heading = vec!["metric".to_owned()];
+        heading.extend(self.family.arm_names().map(|name| format!("{name}{suffix}")));
+        if self.family.baseline.is_some() {
+            heading.push("paired ratio (interval)".to_owned());
+        }
+        let line = |metric: &String| match self.stats(metric) {
+            Ok(stats) => [vec![metric.clone()], stats.table_cells()].concat(),
+            Err(reason) => vec![metric.clone(), format!("null: {reason}")],
         };
         [heading].into_iter().chain(metrics.iter().map(line)).collect()
     }
@@ -216,15 +196,13 @@ impl MetricStats {
         let paired = match &raw[..] {
             [baseline, candidate] => {
                 let pairs = || baseline.iter().zip(candidate);
+                let ratios = pairs().map(|(old, new)| if old == new { 1.0 } else { new / old });
+                let losses =
+                    pairs().map(|(old, new)| if unit.is_rate() { old - new } else { new - old });
                 Some(PairedStats {
                     baseline: sorted(baseline)?,
-                    ratios: SortedValues::new(
-                        pairs().map(|(old, new)| if old == new { 1.0 } else { new / old }),
-                    )?,
-                    losses: SortedValues::new(
-                        pairs()
-                            .map(|(old, new)| if unit.is_rate() { old - new } else { new - old }),
-                    )?,
+                    ratios: SortedValues::new(ratios)?,
+                    losses: SortedValues::new(losses)?,
                 })
             }
             _ => None,
@@ -257,17 +235,13 @@ impl MetricStats {
     /// `Better` or `Regression` if the arms are shown to differ, by any amount. Otherwise `None`.
     pub(crate) fn direction(&self) -> Option<ComparisonResult> {
         let [low, high] = self.loss_bounds(self.paired.as_ref()?)?;
-        (high < 0.0)
-            .then_some(ComparisonResult::Better)
-            .or((low > 0.0).then_some(ComparisonResult::Regression))
+        (high < 0.0).then_some(Better).or((low > 0.0).then_some(Regression))
     }
 
     /// The loss above which a regression is material, in the metric's unit.
     pub(crate) fn threshold(&self, tolerance: RegressionTolerance) -> Option<f64> {
-        Some(
-            (self.paired.as_ref()?.baseline.median() * tolerance.percent / 100.0)
-                .max(tolerance.allowance),
-        )
+        let baseline = self.paired.as_ref()?.baseline.median();
+        Some((baseline * tolerance.percent / 100.0).max(tolerance.allowance))
     }
 
     pub(crate) fn compare(&self, tolerance: RegressionTolerance) -> Option<ComparisonResult> {
@@ -280,36 +254,39 @@ impl MetricStats {
         let is_material = loss > threshold;
         Some(match self.direction() {
             // The median of three losses exceeds the threshold only if two of the losses do.
-            _ if self.method == ComparisonMethod::ThreePair && is_material => {
-                ComparisonResult::Regression
-            }
-            _ if self.method == ComparisonMethod::ThreePair => ComparisonResult::NoDifference,
-            Some(ComparisonResult::Regression) if !is_material => ComparisonResult::Tolerated,
+            _ if self.method == ComparisonMethod::ThreePair && is_material => Regression,
+            _ if self.method == ComparisonMethod::ThreePair => NoDifference,
+            Some(Regression) if !is_material => Tolerated,
             Some(change) => change,
-            None if self.is_decided(tolerance) => ComparisonResult::NoDifference,
-            None => ComparisonResult::Inconclusive,
+            None if self.is_decided(tolerance) => NoDifference,
+            None => Inconclusive,
         })
     }
 
     /// Whether the bounds of the loss lie entirely above or entirely below the threshold.
-    pub(crate) fn is_decided(&self, tolerance: RegressionTolerance) -> bool {
+    fn is_decided(&self, tolerance: RegressionTolerance) -> bool {
         let bounds = self.paired.as_ref().and_then(|paired| self.loss_bounds(paired));
         bounds
             .zip(self.threshold(tolerance))
             .is_some_and(|([low, high], threshold)| low > threshold || high <= threshold)
     }
 
+    /// Whether the candidate is shown to be worse, even if within the tolerance.
+    pub(crate) fn is_worse(&self, tolerance: RegressionTolerance) -> bool {
+        matches!(self.compare(tolerance), Some(Regression | Tolerated))
+    }
+
+    pub(crate) fn needs_more_pairs(&self, tolerance: RegressionTolerance) -> bool {
+        !self.is_decided(tolerance) || self.is_too_noisy(tolerance)
+    }
+
     /// Whether the samples are so noisy that even a planted threefold regression would go
     /// undetected.
     pub(crate) fn is_too_noisy(&self, tolerance: RegressionTolerance) -> bool {
-        let shows =
-            |stats: &Self, change: ComparisonResult| stats.compare(tolerance) == Some(change);
+        let planted = || self.with_planted_regression(tolerance)?.compare(tolerance);
         matches!(self.method, ComparisonMethod::Interval(_))
-            && !shows(self, ComparisonResult::Better)
-            && !shows(self, ComparisonResult::Regression)
-            && !self
-                .with_planted_regression(tolerance)
-                .is_some_and(|planted| shows(&planted, ComparisonResult::Regression))
+            && !matches!(self.compare(tolerance), Some(Better | Regression))
+            && planted() != Some(Regression)
     }
 
     /// Whether the candidate's median loss is above zero, statistically significant or not.
@@ -320,8 +297,8 @@ impl MetricStats {
     /// A copy of these statistics with the same noise, but with the candidate shifted far beyond
     /// `tolerance`.
     fn with_planted_regression(&self, tolerance: RegressionTolerance) -> Option<Self> {
-        let (baseline, threshold) =
-            (self.paired.as_ref()?.baseline.median(), self.threshold(tolerance)?);
+        let baseline = self.paired.as_ref()?.baseline.median();
+        let threshold = self.threshold(tolerance)?;
         let loss = 2.0 * (baseline + threshold);
         let shift =
             baseline - self.candidate.median() + if self.unit.is_rate() { -loss } else { loss };
@@ -338,14 +315,10 @@ impl MetricStats {
     }
 
     fn table_cells(&self) -> Vec<String> {
-        let cell = |values: &SortedValues| match values.range() {
-            [low, high] if low == high => self.unit.format(low),
-            [low, high] => format!(
-                "{} ({}–{})",
-                self.unit.format(values.median()),
-                self.unit.format(low),
-                self.unit.format(high)
-            ),
+        let cell = |values: &SortedValues| {
+            let [low, high] = values.range();
+            let [median, min, max] = [values.median(), low, high].map(|it| self.unit.format(it));
+            if low == high { median } else { format!("{median} ({min}–{max})") }
         };
         let arms = self.paired.iter().map(|paired| &paired.baseline).chain([&self.candidate]);
         arms.map(cell).chain(self.format_ratio()).collect()
@@ -365,7 +338,7 @@ mod tests {
     ) -> ComparisonResult {
         let candidate: Vec<f64> = candidate_ms.iter().map(|ms| ms * 1e6).collect();
         let raw = vec![vec![baseline_ms * 1e6; candidate.len()], candidate];
-        MetricStats::new(MetricUnit::Time, method, raw).unwrap().compare(TOLERANCE).unwrap()
+        MetricStats::new(MetricUnit::Nanoseconds, method, raw).unwrap().compare(TOLERANCE).unwrap()
     }
 
     #[test]
@@ -373,41 +346,32 @@ mod tests {
         let of = |baseline: f64, pattern: [f64; 2]| {
             change(ComparisonMethod::Interval(99.9), baseline, &pattern.repeat(10))
         };
-        assert_eq!(of(100.0, [115.5, 116.0]), ComparisonResult::Regression);
-        assert_eq!(of(100.0, [114.0, 115.0]), ComparisonResult::Tolerated);
-        assert_eq!(of(1.0, [3.0, 3.9]), ComparisonResult::Tolerated);
-        assert_eq!(of(100.0, [99.0, 150.0]), ComparisonResult::Inconclusive);
-        assert_eq!(of(100.0, [99.0, 110.0]), ComparisonResult::NoDifference);
-        assert_eq!(of(100.0, [99.0, 50.0]), ComparisonResult::Better);
+        assert_eq!(of(100.0, [115.5, 116.0]), Regression);
+        assert_eq!(of(100.0, [114.0, 115.0]), Tolerated);
+        assert_eq!(of(1.0, [3.0, 3.9]), Tolerated);
+        assert_eq!(of(100.0, [99.0, 150.0]), Inconclusive);
+        assert_eq!(of(100.0, [99.0, 110.0]), NoDifference);
+        assert_eq!(of(100.0, [99.0, 50.0]), Better);
     }
 
     #[test]
     fn the_three_pair_rule_fails_on_two_slow_pairs_and_never_shows_a_gain() {
-        assert_eq!(
-            change(ComparisonMethod::ThreePair, 100.0, &[90.0, 116.0, 120.0]),
-            ComparisonResult::Regression
-        );
-        assert_eq!(
-            change(ComparisonMethod::ThreePair, 100.0, &[90.0, 110.0, 500.0]),
-            ComparisonResult::NoDifference
-        );
-        assert_eq!(
-            change(ComparisonMethod::ThreePair, 100.0, &[10.0, 10.0, 10.0]),
-            ComparisonResult::NoDifference
-        );
+        assert_eq!(change(ComparisonMethod::ThreePair, 100.0, &[90.0, 116.0, 120.0]), Regression);
+        assert_eq!(change(ComparisonMethod::ThreePair, 100.0, &[90.0, 110.0, 500.0]), NoDifference);
+        assert_eq!(change(ComparisonMethod::ThreePair, 100.0, &[10.0, 10.0, 10.0]), NoDifference);
     }
 
     #[test]
     fn a_rate_is_worse_when_it_falls() {
         let stats = MetricStats::new(
-            MetricUnit::Rate,
+            MetricUnit::PerSecond,
             ComparisonMethod::Exact(0.0),
             vec![vec![100.0], vec![80.0]],
         )
         .unwrap();
         assert_eq!(
             stats.compare(RegressionTolerance { percent: 15.0, allowance: 0.0 }),
-            Some(ComparisonResult::Regression)
+            Some(Regression)
         );
     }
 }

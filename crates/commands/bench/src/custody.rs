@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_process::{CommandSpec, Reaper};
 use brownout_report::{Evidence, Run};
 use brownout_sys::find_program;
@@ -26,34 +26,18 @@ impl GitRepo<'_> {
     /// Runs git and returns its output. Returns `None` if git is missing or fails, as it does
     /// outside a repository.
     fn query(&mut self, args: &[&str]) -> Result<Option<String>, Error> {
-        let start = [
-            "/bin/sh",
-            "-c",
-            "exec git --no-optional-locks --literal-pathspecs \"$@\" 2>/dev/null",
-            "git",
-        ];
-        let argv = start.iter().chain(args).map(Into::into).collect();
-        let spec = CommandSpec {
-            argv,
-            cwd: self.1.into(),
-            env: Vec::new(),
-            timeout: Duration::from_secs(120),
-            keep_daemons: false,
-        };
+        let script = r#"exec git --no-optional-locks --literal-pathspecs "$@" 2>/dev/null"#;
+        let mut spec = CommandSpec::shell(script, self.1, Duration::from_secs(120));
+        spec.argv.extend(args.iter().map(Into::into));
         let result = self.0.run(&spec)?;
         Ok(result.exit.is_success().then_some(result.output))
     }
 
     pub(crate) fn revision(&mut self) -> Result<Option<GitRevision>, Error> {
         let Some(ids) = self.query(&["rev-parse", "HEAD", "HEAD^{tree}"])? else { return Ok(None) };
-        let is_dirty = self
-            .query(&["status", "--porcelain", "--untracked-files=no"])?
-            .is_none_or(|changes| !changes.is_empty());
-        Ok(ids.split_once('\n').map(|(commit, tree)| GitRevision {
-            commit: commit.to_owned(),
-            tree: tree.to_owned(),
-            is_dirty,
-        }))
+        let Some((commit, tree)) = ids.split_once('\n') else { return Ok(None) };
+        let is_dirty = self.has_changes(&["--untracked-files=no"])?;
+        Ok(Some(GitRevision { commit: commit.to_owned(), tree: tree.to_owned(), is_dirty }))
     }
 
     /// The last commit that changed the file `name`, or `None` if the file differs from HEAD.
@@ -65,21 +49,17 @@ impl GitRepo<'_> {
         self.query(&["log", "-1", "--no-show-signature", "--format=%H", "--", name])
     }
 
-    /// Whether `path` has uncommitted changes or lies outside the repository. Ignored files do not
-    /// count.
-    pub(crate) fn is_uncommitted(&mut self, path: &str) -> Result<bool, Error> {
-        Ok(self
-            .query(&["status", "--porcelain", "--untracked-files=normal", "--", path])?
-            .is_none_or(|changes| !changes.is_empty()))
+    /// Whether `git status` with `args` lists a change or fails, as for a path outside the repository.
+    pub(crate) fn has_changes(&mut self, args: &[&str]) -> Result<bool, Error> {
+        let changes = self.query(&[&["status", "--porcelain"], args].concat())?;
+        Ok(changes.is_none_or(|changes| !changes.is_empty()))
     }
 
     /// The path from `evidence` to the family's directory. It is relative if both are in the
     /// repository, so that it stays valid in a clone.
     pub(crate) fn path_from(&mut self, evidence: &Path) -> Result<PathBuf, Error> {
-        let (top, evidence) = (
-            self.query(&["rev-parse", "--show-toplevel"])?,
-            evidence.canonicalize().map_err(Error::at(evidence))?,
-        );
+        let top = self.query(&["rev-parse", "--show-toplevel"])?;
+        let evidence = evidence.canonicalize().map_err(Error::at(evidence))?;
         let inside = top.and_then(|top| {
             Some((evidence.strip_prefix(&top).ok()?, self.1.strip_prefix(&top).ok()?))
         });
@@ -100,13 +80,9 @@ fn program_words(command: &str) -> impl Iterator<Item = &str> {
             .skip_while(is_prefix)
             .map(|word| word.trim_matches(['"', '\'', ')']));
         let program = words.next();
-        let name = program.map(|program| {
-            program
-                .trim_end_matches(|character: char| character.is_ascii_digit() || character == '.')
-        });
-        let is_interpreter = name
-            .and_then(|name| name.rsplit('/').next())
-            .is_some_and(|name| INTERPRETERS.contains(&name));
+        let name = program.and_then(|program| program.rsplit('/').next()).unwrap_or_default();
+        let unversioned = name.trim_end_matches(|it: char| it.is_ascii_digit() || it == '.');
+        let is_interpreter = INTERPRETERS.contains(&unversioned);
         program.into_iter().chain(words.find(|word| is_interpreter && !word.starts_with('-')))
     })
 }
@@ -135,12 +111,8 @@ pub(crate) fn program_digests<'a>(
     let words: BTreeSet<&str> = commands
         .flat_map(|command| program_words(command).chain(shell_words(command).filter(is_program)))
         .collect();
-    words
-        .into_iter()
-        .filter_map(|word| {
-            Some((word.to_owned(), source_digest(&locate_program(word, family_dir)?).ok()?))
-        })
-        .collect()
+    let digest = |word: &str| source_digest(&locate_program(word, family_dir)?).ok();
+    words.into_iter().filter_map(|word| Some((word.to_owned(), digest(word)?))).collect()
 }
 
 pub(crate) fn file_digests<'a>(
@@ -190,9 +162,9 @@ pub(crate) fn changed_inputs(
     for (name, digest, path) in files.chain(programs) {
         match path {
             Some(path) if path.try_exists().map_err(Error::at(&path))? => {
-                changes.extend(
-                    (source_digest(&path)? != *digest).then(|| format!("{name} has changed")),
-                );
+                if source_digest(&path)? != *digest {
+                    changes.push(format!("{name} has changed"));
+                }
             }
             _ => changes.push(format!("{name} is missing")),
         }
@@ -213,30 +185,25 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
     let (status, message) = if sources.is_none()
         && !family_dir.try_exists().map_err(Error::at(&family_dir))?
     {
+        let message = "the benchmark's sources are no longer at the recorded path. Give the family's directory with --sources";
+        (Status::Skipped, message.to_owned())
+    } else if let changes @ [_, ..] = &changed_inputs(&header, &family_dir)?[..] {
         (
-            Status::Skipped,
-            "the benchmark's sources are no longer at the recorded path. Give the family's directory with --sources"
-                .to_owned(),
+            Status::Warn,
+            format!("the evidence is stale: {}. Run the family again", changes.join("; ")),
         )
     } else {
-        match &changed_inputs(&header, &family_dir)?[..] {
-            [] => (
-                Status::Pass,
-                format!(
-                    "all {} sources and programs are unchanged since the benchmark ran",
-                    header.files.len() + header.programs.len()
-                ),
-            ),
-            changes => (
-                Status::Warn,
-                format!("the evidence is stale: {}. Run the family again", changes.join("; ")),
-            ),
-        }
+        let count = header.files.len() + header.programs.len();
+        (
+            Status::Pass,
+            format!("all {count} sources and programs are unchanged since the benchmark ran"),
+        )
     };
     let identities: Vec<String> =
         header.identities.iter().map(|(name, identity)| format!("{name} was {identity}")).collect();
-    let check = Check::new("evidence/current", status, message);
-    crate::evaluate::report(check.note("not checked", identities.join("\n")), run);
+    let check =
+        Check::new("evidence/current", status, message).with_warning_kind(WarningKind::Information);
+    run.check(check.note("not checked", identities.join("\n")));
     Ok(())
 }
 

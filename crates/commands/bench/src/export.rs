@@ -2,7 +2,6 @@
 //! markup or as a spreadsheet formula.
 
 use std::collections::BTreeSet;
-use std::fmt::Write as _;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +9,10 @@ use brownout_base::Check;
 use brownout_report::Evidence;
 
 use crate::Error;
+use crate::comparison::CaseSamples;
+use crate::evaluate::ADMISSION;
 use crate::family::ArmSide;
+use crate::metrics::WALL_TIME;
 use crate::records::{BenchCampaign, MetricValue, SampleStep};
 
 /// The files to write for `--markdown` and `--csv`.
@@ -23,10 +25,12 @@ pub struct ExportOptions {
 }
 
 /// Puts `text` on one line, and escapes all Markdown and HTML syntax in it.
-pub(crate) fn escape_markdown(text: &str) -> String {
+fn escape_markdown(text: &str) -> String {
     let mut escaped = String::new();
     for character in text.trim().chars() {
-        escaped.extend(r"\`*_[]<>|~&#$@:!".contains(character).then_some('\\'));
+        if r"\`*_[]<>|~&#$@:!".contains(character) {
+            escaped.push('\\');
+        }
         escaped.push(if character.is_control() { ' ' } else { character });
     }
     escaped
@@ -37,14 +41,14 @@ pub(crate) fn markdown_table(table: &[Vec<String>]) -> String {
     let width = table.first().map_or(0, Vec::len);
     let mut text = String::new();
     for (index, cells) in table.iter().enumerate() {
-        (0..width).for_each(|column| {
-            text += &format!(
-                "| {} ",
-                cells.get(column).map_or(String::new(), |cell| escape_markdown(cell))
-            )
-        });
-        text +=
-            &if index == 0 { format!("|\n{}|\n", "|---".repeat(width)) } else { "|\n".to_owned() };
+        for column in 0..width {
+            text +=
+                &format!("| {} ", escape_markdown(cells.get(column).map_or("", String::as_str)));
+        }
+        text += "|\n";
+        if index == 0 {
+            text += &format!("{}|\n", "|---".repeat(width));
+        }
     }
     text
 }
@@ -56,107 +60,57 @@ fn escape_csv_cell(text: &str) -> String {
     if is_risky { format!("'{text}") } else { text.to_owned() }
 }
 
-pub(crate) fn write_csv(
-    path: &Path,
-    lines: impl IntoIterator<Item = Vec<String>>,
-) -> Result<(), Error> {
-    let mut file = csv::Writer::from_path(path).map_err(Error::at(path))?;
-    lines
-        .into_iter()
-        .try_for_each(|line| file.write_record(line.iter().map(|text| escape_csv_cell(text))))
-        .map_err(Error::at(path))?;
-    file.flush().map_err(Error::at(path))
+fn write_csv(path: &Path, lines: Vec<Vec<String>>) -> csv::Result<()> {
+    let mut file = csv::Writer::from_path(path)?;
+    for line in lines {
+        file.write_record(line.iter().map(|text| escape_csv_cell(text)))?;
+    }
+    Ok(file.flush()?)
 }
 
 fn markdown(campaign: &BenchCampaign, admission: Option<&Check>) -> String {
-    let (BenchCampaign { header, family, .. }, mut text) = (campaign, String::new());
-    let (contract, timing) = (&family.contract, family.timing.get_ref());
-    let source = header.source.as_ref().map(|source| {
-        format!(
-            "{}{}",
-            source.commit,
-            if source.is_dirty { ", with uncommitted changes" } else { "" }
-        )
-    });
-    let properties = [
-        ("question", Some(family.claim.0.clone())),
-        (
-            "admission",
-            Some(
-                admission
-                    .map_or("none: the run used the quick form, or was killed", |check| {
-                        &check.message
-                    })
-                    .to_owned(),
-            ),
-        ),
-        (
-            "treatment",
-            Some(if header.is_same_twice {
-                "none: both arms are identical (A against A)".to_owned()
-            } else {
-                family.treatment.0.clone()
-            }),
-        ),
-        ("operation", Some(contract.operation.0.clone())),
-        ("acknowledgement", Some(contract.acknowledgement.0.clone())),
-        ("timer starts", Some(timing.start.0.clone())),
-        ("timer ends", Some(timing.end.0.clone())),
-        ("family sha256", Some(header.family_sha256.clone())),
-        ("commit", source),
-        ("kernel", Some(header.host.describe_kernel())),
-    ];
-    let mut facts = vec![vec!["property".to_owned(), "value".to_owned()]];
-    facts.extend(
-        properties.into_iter().filter_map(|(name, fact)| Some(vec![name.to_owned(), fact?])),
+    let BenchCampaign { header, family, .. } = campaign;
+    let mut facts = Vec::new();
+    let mut add = |name: &str, value: &str| facts.push(vec![name.to_owned(), value.to_owned()]);
+    add("property", "value");
+    add("question", &family.claim.0);
+    add(
+        "admission",
+        admission.map_or("none: the run used the quick form, or was killed", |it| &it.message),
     );
-    facts
-        .extend(contract.details.iter().map(|(name, detail)| vec![name.clone(), detail.0.clone()]));
-    facts.extend(
-        header
-            .host
-            .facts
-            .iter()
-            .chain(&header.identities)
-            .map(|(name, fact)| vec![name.clone(), fact.clone()]),
-    );
-    // Writing to a string cannot fail.
-    let _ =
-        write!(text, "# {}\n\n{}", escape_markdown(&family.id.get_ref().0), markdown_table(&facts));
+    let no_treatment = "none: both arms are identical (A against A)";
+    add("treatment", if header.is_same_twice { no_treatment } else { &family.treatment.0 });
+    add("operation", &family.contract.operation.0);
+    add("acknowledgement", &family.contract.acknowledgement.0);
+    add("timer starts", &family.timing.get_ref().start.0);
+    add("timer ends", &family.timing.get_ref().end.0);
+    add("family sha256", &header.family_sha256);
+    if let Some(source) = &header.source {
+        let changes = if source.is_dirty { ", with uncommitted changes" } else { "" };
+        add("commit", &format!("{}{changes}", source.commit));
+    }
+    add("kernel", &header.host.describe_kernel());
+    let details = family.contract.details.iter().map(|(name, detail)| (name, &detail.0));
+    for (name, value) in details.chain(&header.host.facts).chain(&header.identities) {
+        add(name, value);
+    }
+    let mut text = format!("# {}\n\n", escape_markdown(&family.id.get_ref().0));
+    text += &markdown_table(&facts);
     for samples in campaign.samples() {
-        let title = samples
-            .case
-            .scenario
-            .title
-            .as_ref()
-            .map_or(String::new(), |title| format!(": {}", escape_markdown(&title.0)));
-        let _ = write!(
-            text,
-            "\n## {}{title}\n\nSamples of each arm: {}",
-            escape_markdown(&samples.case.id),
-            samples.valid.len()
-        );
-        let _ = write!(
-            text,
-            ". Invalid and not counted: {}. Cache: {:?}.",
-            samples.invalid.len(),
-            samples.case.cache
-        );
-        if samples.stats(crate::metrics::WALL_TIME).is_ok_and(|figure| figure.interval().is_some())
-        {
-            let _ = write!(
-                text,
-                " Each ratio is the median of candidate / baseline over the pairs, with its {}% confidence interval.",
-                family.sampling().confidence
-            );
+        let CaseSamples { case, valid, invalid, .. } = &samples;
+        text += &format!("\n## {}", escape_markdown(&case.id));
+        if let Some(title) = &case.scenario.title {
+            text += &format!(": {}", escape_markdown(&title.0));
         }
-        let incomplete =
-            if campaign.is_complete(&samples) { "" } else { " **The case is incomplete.**" };
-        let _ = write!(
-            text,
-            "{incomplete}\n\n{}",
-            markdown_table(&samples.table(&samples.metric_names()))
-        );
+        text += &format!("\n\nSamples of each arm: {}. ", valid.len());
+        text += &format!("Invalid and not counted: {}. Cache: {:?}.", invalid.len(), case.cache);
+        if samples.stats(WALL_TIME).is_ok_and(|stats| stats.interval().is_some()) {
+            text += &format!(" Each ratio is {}.", family.ratio_definition());
+        }
+        if !campaign.is_complete(&samples) {
+            text += " **The case is incomplete.**";
+        }
+        text += &format!("\n\n{}", markdown_table(&samples.table(&samples.metric_names())));
     }
     text
 }
@@ -168,6 +122,8 @@ fn csv_rows(campaign: &BenchCampaign) -> Vec<Vec<String>> {
     for samples in campaign.samples() {
         let valid: BTreeSet<u32> = samples.valid.iter().flatten().map(|row| row.attempt).collect();
         for row in &samples.rows {
+            let is_counted = row.scope == SampleStep::Work
+                || row.scope == SampleStep::Measure && valid.contains(&row.attempt);
             let start = [
                 row.case.clone(),
                 format!("{:?}", row.scope).to_lowercase(),
@@ -175,19 +131,15 @@ fn csv_rows(campaign: &BenchCampaign) -> Vec<Vec<String>> {
                 row.arm.map_or("", |side| campaign.family.arm_name(side)).to_owned(),
                 (row.attempt + 1).to_string(),
                 row.seed.to_string(),
-                (row.scope == SampleStep::Work
-                    || row.scope == SampleStep::Measure && valid.contains(&row.attempt))
-                .to_string(),
+                is_counted.to_string(),
             ];
-            lines.extend(row.metrics.iter().map(|(metric, metric_value)| {
-                let end = match metric_value {
-                    MetricValue::Known(value) => [metric.clone(), value.to_string(), String::new()],
-                    MetricValue::Missing { reason, .. } => {
-                        [metric.clone(), String::new(), reason.clone()]
-                    }
+            for (metric, value) in &row.metrics {
+                let (value, reason) = match value {
+                    MetricValue::Known(value) => (value.to_string(), String::new()),
+                    MetricValue::Missing { reason, .. } => (String::new(), reason.clone()),
                 };
-                [&start[..], &end].concat()
-            }));
+                lines.push([&start[..], &[metric.clone(), value, reason]].concat());
+            }
         }
     }
     lines
@@ -213,10 +165,22 @@ impl ExportOptions {
         campaign: &BenchCampaign,
         admission: Option<&Check>,
     ) -> Result<(), Error> {
-        self.markdown.iter().try_for_each(|path| {
-            fs::write(path, markdown(campaign, admission)).map_err(Error::at(path))
-        })?;
-        self.csv.iter().try_for_each(|path| write_csv(path, csv_rows(campaign)))
+        self.write_tables(|| markdown(campaign, admission), || csv_rows(campaign))
+    }
+
+    /// Builds and writes whichever of the two files the user asked for.
+    pub(crate) fn write_tables(
+        &self,
+        markdown: impl FnOnce() -> String,
+        csv: impl FnOnce() -> Vec<Vec<String>>,
+    ) -> Result<(), Error> {
+        if let Some(path) = &self.markdown {
+            fs::write(path, markdown()).map_err(Error::at(path))?;
+        }
+        if let Some(path) = &self.csv {
+            write_csv(path, csv()).map_err(Error::at(path))?;
+        }
+        Ok(())
     }
 }
 
@@ -227,8 +191,6 @@ pub fn export(dir: &Path, exports: &ExportOptions) -> Result<(), Error> {
     }
     exports.require_outside(Some(dir))?;
     let evidence = Evidence::open(dir)?;
-    exports.write(
-        &BenchCampaign::read(&evidence)?,
-        evidence.checks().find(|check| check.id == crate::evaluate::ADMISSION),
-    )
+    let admission = evidence.checks().find(|check| check.id == ADMISSION);
+    exports.write(&BenchCampaign::read(&evidence)?, admission)
 }

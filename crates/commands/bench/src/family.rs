@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use brownout_base::{ensure, exact_size};
 pub(crate) use brownout_report::ConfigError;
 use brownout_report::{ByteSize, PositiveDuration};
 use serde::de::DeserializeOwned;
@@ -18,7 +19,6 @@ use toml::Spanned;
 pub(crate) use self::gate::{GateBound, MetricGate, RegressionTolerance};
 pub(crate) use self::generate::{builtin_family, quick_family};
 use crate::Error;
-use crate::units::exact_size;
 
 pub(crate) type EnvVars = BTreeMap<String, String>;
 
@@ -150,9 +150,16 @@ pub(crate) enum RegressionRule {
 #[serde(deny_unknown_fields)]
 pub(crate) struct StepTimeouts {
     pub(crate) measure: PositiveDuration,
-    prepare: Option<PositiveDuration>,
-    verify: Option<PositiveDuration>,
-    cleanup: Option<PositiveDuration>,
+    #[serde(default = "default_timeout")]
+    pub(crate) prepare: PositiveDuration,
+    #[serde(default = "default_timeout")]
+    pub(crate) verify: PositiveDuration,
+    #[serde(default = "default_timeout")]
+    pub(crate) cleanup: PositiveDuration,
+}
+
+fn default_timeout() -> PositiveDuration {
+    PositiveDuration(Duration::from_secs(600))
 }
 
 /// The `[steps]` table: the untimed commands that run before and after each sample.
@@ -239,7 +246,7 @@ pub(crate) struct BenchScenario {
     pub(crate) id: Identifier,
     pub(crate) title: Option<NonEmptyText>,
     #[serde(default)]
-    sizes: Vec<ByteSize>,
+    pub(crate) sizes: Vec<ByteSize>,
     pub(crate) fixture: Option<Identifier>,
     cache: Option<PageCacheState>,
     /// The directory or described filesystem for this scenario's samples, if no arm sets `on`.
@@ -284,12 +291,11 @@ impl TryFrom<String> for Identifier {
 
     fn try_from(name: String) -> Result<Self, String> {
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        if (1..=100).contains(&name.len()) && name.bytes().all(is_allowed) {
-            Ok(Self(name))
-        } else {
-            Err("a name must consist of 1 to 100 letters, digits, dashes, dots and underscores"
-                .to_owned())
-        }
+        ensure!(
+            (1..=100).contains(&name.len()) && name.bytes().all(is_allowed),
+            "a name must consist of 1 to 100 letters, digits, dashes, dots and underscores"
+        );
+        Ok(Self(name))
     }
 }
 
@@ -320,9 +326,11 @@ impl BenchFamily {
     /// must exist there.
     pub(crate) fn parse(text: &str, path: &Path, family_dir: Option<&Path>) -> Result<Self, Error> {
         parse_toml(text, path, |family: &Self| {
-            family.validate().and_then(|()| {
-                family_dir.map_or(Ok(()), |family_dir| family.check_files(family_dir))
-            })
+            family.validate()?;
+            match family_dir {
+                Some(dir) => family.check_files(dir),
+                None => Ok(()),
+            }
         })
     }
 
@@ -331,19 +339,13 @@ impl BenchFamily {
         let mut cases = Vec::new();
         for scenario in self.scenarios.iter().map(Spanned::get_ref) {
             let (id, cache) = (&scenario.id.0, scenario.cache.unwrap_or(cache));
-            let sized = |&ByteSize(size): &ByteSize| BenchCase {
-                id: format!("{id}/{}", exact_size(size)),
-                scenario,
-                size: Some(size),
-                cache,
-            };
-            cases.extend(scenario.sizes.iter().map(sized));
-            cases.extend(scenario.sizes.is_empty().then(|| BenchCase {
-                id: id.clone(),
-                scenario,
-                size: None,
-                cache,
-            }));
+            if scenario.sizes.is_empty() {
+                cases.push(BenchCase { id: id.clone(), scenario, size: None, cache });
+            }
+            for &ByteSize(size) in &scenario.sizes {
+                let id = format!("{id}/{}", exact_size(size));
+                cases.push(BenchCase { id, scenario, size: Some(size), cache });
+            }
         }
         cases
     }
@@ -369,15 +371,26 @@ impl BenchFamily {
     }
 
     pub(crate) fn arm(&self, side: ArmSide) -> &BenchArm {
-        self.baseline
-            .as_ref()
-            .filter(|_| side == ArmSide::Baseline)
-            .unwrap_or(&self.candidate)
-            .get_ref()
+        match (&self.baseline, side) {
+            (Some(baseline), ArmSide::Baseline) => baseline.get_ref(),
+            _ => self.candidate.get_ref(),
+        }
     }
 
     pub(crate) fn arm_name(&self, side: ArmSide) -> &str {
         self.arm(side).name.as_ref().map_or(side.name(), |name| &name.0)
+    }
+
+    pub(crate) fn arm_names(&self) -> impl Iterator<Item = String> {
+        self.sides().iter().map(|&side| self.arm_name(side).to_owned())
+    }
+
+    /// What a paired ratio is, for the reader of a report.
+    pub(crate) fn ratio_definition(&self) -> String {
+        let percent = self.sampling().confidence;
+        format!(
+            "the median of candidate / baseline over the pairs, with its {percent}% confidence interval"
+        )
     }
 
     /// The `on` setting that applies to one arm of `case`. `None` means the scratch directory.
@@ -407,10 +420,8 @@ impl BenchFamily {
     /// during a run.
     pub(crate) fn declared_files(&self) -> impl Iterator<Item = &Spanned<String>> {
         let binaries = self.sides().iter().flat_map(|&side| &self.arm(side).binaries);
-        self.sources
-            .iter()
-            .chain(binaries)
-            .chain(self.fixtures.values().flat_map(|fixture| &fixture.inputs))
+        let inputs = self.fixtures.values().flat_map(|fixture| &fixture.inputs);
+        self.sources.iter().chain(binaries).chain(inputs)
     }
 
     /// Every environment variable that an arm or a scenario sets.
@@ -425,32 +436,15 @@ impl BenchFamily {
         let arms = self.sides().iter().map(|&side| &self.arm(side).command);
         let steps = [prepare, verify, cleanup].into_iter().flatten();
         let fixtures = self.fixtures.values().map(|fixture| &fixture.command);
-        arms.chain(steps)
-            .chain(fixtures)
-            .chain(self.identities.values())
-            .map(|command| command.0.as_str())
+        let all = arms.chain(steps).chain(fixtures).chain(self.identities.values());
+        all.map(|command| command.0.as_str())
     }
 }
 
-impl BenchScenario {
-    pub(crate) fn has_size(&self, size: u64) -> bool {
-        self.sizes.contains(&ByteSize(size))
-    }
-}
-
-impl StepTimeouts {
-    const DEFAULT: Duration = Duration::from_secs(600);
-
-    pub(crate) fn prepare(&self) -> Duration {
-        self.prepare.map_or(Self::DEFAULT, |time| time.0)
-    }
-
-    pub(crate) fn verify(&self) -> Duration {
-        self.verify.map_or(Self::DEFAULT, |time| time.0)
-    }
-
-    pub(crate) fn cleanup(&self) -> Duration {
-        self.cleanup.map_or(Self::DEFAULT, |time| time.0)
+impl BenchCase<'_> {
+    /// Whether `id` is the id of this case or of its scenario.
+    pub(crate) fn has_id(&self, id: &str) -> bool {
+        self.id == id || self.scenario.id.0 == id
     }
 }
 

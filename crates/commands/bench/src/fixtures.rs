@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, MetricUnit, Status, pluralize};
 use brownout_process::ReaperError;
 use brownout_report::Run;
 use brownout_sys::interrupt;
@@ -20,7 +20,6 @@ use crate::custody::{file_digests, program_digests, shell_words};
 use crate::family::FixtureSpec;
 use crate::records::FixtureInfo;
 use crate::tree::{ALL_MODE_BITS, TreeDigest, allocated_bytes, walk};
-use crate::units::MetricUnit;
 
 /// Part of every cache key, so that an entry in another format is never used.
 const FORMAT: &str = "brownout.fixture/1";
@@ -44,10 +43,8 @@ pub(crate) struct CachedFixture {
 
 /// Removes the file or directory tree at `path`. A missing path is not an error.
 pub(crate) fn remove_if_present(path: &Path) -> io::Result<()> {
-    match brownout_process::remove_tree(
-        rustix::fs::CWD,
-        &CString::new(path.as_os_str().as_encoded_bytes())?,
-    ) {
+    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+    match brownout_process::remove_tree(rustix::fs::CWD, &path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed,
     }
@@ -64,22 +61,13 @@ pub(crate) fn cache_key(
         // brownout: allow(exists) a word of a command may not be a path at all
         word.contains(['/', '.']) && !word.starts_with("/proc/") && family_dir.join(word).is_file()
     });
-    let inputs = file_digests(
-        fixture.inputs.iter().map(|input| input.get_ref().as_str()).chain(named),
-        family_dir,
-    )?;
+    let declared = fixture.inputs.iter().map(|input| input.get_ref().as_str());
+    let inputs = file_digests(declared.chain(named), family_dir)?;
     // With no declared inputs, the same command may build something else in another project.
     let project = fixture.inputs.is_empty().then(|| family_dir.to_string_lossy());
     let programs = program_digests([fixture.command.0.as_str()].into_iter(), family_dir);
-    let key_parts = serde_json::json!([
-        FORMAT,
-        fixture.command.0,
-        size,
-        fixture.seed,
-        inputs,
-        programs,
-        project
-    ]);
+    let (command, seed) = (&fixture.command.0, fixture.seed);
+    let key_parts = serde_json::json!([FORMAT, command, size, seed, inputs, programs, project]);
     Ok(hex::encode(Sha256::digest(key_parts.to_string())))
 }
 
@@ -120,13 +108,9 @@ impl FixtureCache {
     /// inode. The file's mtime records when the entry was last used.
     fn lock_file(&self, key: &str) -> Result<File, Error> {
         let path = self.0.join(format!("{key}.lock"));
-        File::options()
-            .create(true)
-            .truncate(false)
-            .read(true)
-            .write(true)
-            .open(&path)
-            .map_err(Error::at(&path))
+        let opened =
+            File::options().create(true).truncate(false).read(true).write(true).open(&path);
+        opened.map_err(Error::at(&path))
     }
 
     /// The entry's metadata, if the entry is complete, matches its digest and has no extra files.
@@ -149,19 +133,16 @@ impl FixtureCache {
         commit: Option<&str>,
         mut build: impl FnMut(&Path) -> Result<bool, Error>,
     ) -> Result<Option<CachedFixture>, Error> {
-        let (entry, lock, mut origin) =
-            (self.0.join(key), self.lock_file(key)?, "found in the cache");
+        let entry = self.0.join(key);
+        let lock = self.lock_file(key)?;
+        let mut origin = "found in the cache";
         let mut is_built = false;
         while !interrupt::is_requested() {
             if lock_acquired(lock.try_lock_shared(), &entry)? {
                 if let Some(info) = Self::validate(&entry) {
                     lock.set_modified(SystemTime::now()).map_err(Error::at(&entry))?;
-                    return Ok(Some(CachedFixture {
-                        data: entry.join(DATA_DIR),
-                        info,
-                        origin,
-                        _lock: lock,
-                    }));
+                    let data = entry.join(DATA_DIR);
+                    return Ok(Some(CachedFixture { data, info, origin, _lock: lock }));
                 }
                 if is_built {
                     return Err(Error::at(&entry)(io::Error::other(
@@ -245,11 +226,8 @@ pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Resul
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let key = name.strip_suffix(".draft").unwrap_or(&name);
         if is_key(key) {
-            let used = cache
-                .lock_file(key)?
-                .metadata()
-                .and_then(|lock| lock.modified())
-                .map_err(Error::at(&path))?;
+            let used = cache.lock_file(key)?.metadata().and_then(|lock| lock.modified());
+            let used = used.map_err(Error::at(&path))?;
             entries.push((key == name, used, path, key.to_owned()));
         }
     }
@@ -266,23 +244,16 @@ pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Resul
         if apply {
             remove_if_present(path).map_err(Error::at(path))?;
         }
-        let (size, used) = (
-            MetricUnit::Bytes.format(bytes as f64),
-            humantime::format_rfc3339_seconds((*used).max(SystemTime::UNIX_EPOCH)),
-        );
-        run.note(
-            if apply { "removed" } else { "would remove" },
-            format!("{} ({size}, last used {used})", path.display()),
-        );
-        (count, freed) = (count + 1, freed + bytes);
+        let size = MetricUnit::Bytes.format(bytes as f64);
+        let used = humantime::format_rfc3339_seconds((*used).max(SystemTime::UNIX_EPOCH));
+        let action = if apply { "removed" } else { "would remove" };
+        run.note(action, format!("{} ({size}, last used {used})", path.display()));
+        count += 1;
+        freed += bytes;
     }
-    let what = format!(
-        "{} ({})",
-        brownout_base::pluralize(count, "fixture"),
-        MetricUnit::Bytes.format(freed as f64)
-    );
-    let message =
-        if apply { format!("removed {what}") } else { format!("--apply would remove {what}") };
+    let action = if apply { "removed" } else { "--apply would remove" };
+    let size = MetricUnit::Bytes.format(freed as f64);
+    let message = format!("{action} {} ({size})", pluralize(count, "fixture"));
     run.check(Check::new("fixtures/prune", Status::Pass, message));
     Ok(())
 }

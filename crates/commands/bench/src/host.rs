@@ -52,11 +52,9 @@ impl HostInfo {
             Some((name.to_owned(), value_of(&fs::read_to_string(path).ok()?, key)?.to_owned()))
         };
         let mut facts: BTreeMap<String, String> = sources.into_iter().filter_map(read).collect();
-        facts.extend(
-            std::thread::available_parallelism()
-                .ok()
-                .map(|cores| ("cores".to_owned(), cores.to_string())),
-        );
+        if let Ok(cores) = std::thread::available_parallelism() {
+            facts.insert("cores".to_owned(), cores.to_string());
+        }
         Self { kernel, debug_options: config.as_deref().map(debug_options), facts }
     }
 
@@ -66,15 +64,13 @@ impl HostInfo {
 
     /// The kernel's release and its slow debug options, for display beside the results.
     pub(crate) fn describe_kernel(&self) -> String {
-        match &self.debug_options {
-            None => format!(
-                "{}, which may be a debug kernel: its configuration cannot be read",
-                self.kernel
-            ),
-            Some(options) if options.is_empty() => {
-                format!("{}, with no slow debug option", self.kernel)
+        let kernel = &self.kernel;
+        match self.debug_options.as_deref() {
+            None => {
+                format!("{kernel}, which may be a debug kernel: its configuration cannot be read")
             }
-            Some(options) => format!("{}, a DEBUG KERNEL with {}", self.kernel, options.join(", ")),
+            Some([]) => format!("{kernel}, with no slow debug option"),
+            Some(options) => format!("{kernel}, a DEBUG KERNEL with {}", options.join(", ")),
         }
     }
 }

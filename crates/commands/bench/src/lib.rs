@@ -32,7 +32,6 @@ mod redact;
 mod stats;
 mod storage;
 mod tree;
-mod units;
 
 pub use campaign::bench;
 pub use claims::check_claims;

@@ -12,14 +12,14 @@ use brownout_record::IoCounts;
 
 pub(crate) use self::cgroup::MemoryCgroup;
 pub(crate) use self::instructions::InstructionCounter;
-pub(crate) use self::phase::PhaseMarkers;
+pub(crate) use self::phase::{MemoryWatcher, PhaseMarkers};
 use crate::family::{BenchFamily, Identifier};
 use crate::records::SampleRow;
 
 pub(crate) const WALL_TIME: &str = "external_wall_ns";
 const LIFETIME_RSS: &str = "rss_lifetime_peak_bytes";
-const USAGE: [&str; 4] =
-    ["external_cpu_ns", "external_user_ns", "external_system_ns", LIFETIME_RSS];
+const USAGE: [&str; 5] =
+    [WALL_TIME, "external_cpu_ns", "external_user_ns", "external_system_ns", LIFETIME_RSS];
 pub(crate) const DISK_BEFORE: &str = "disk_prepared_bytes";
 pub(crate) const LOGICAL_BEFORE: &str = "logical_prepared_bytes";
 pub(crate) const DISK_AFTER: &str = "disk_final_bytes";
@@ -44,22 +44,19 @@ pub(crate) fn disk_metric(part: &Identifier) -> String {
 }
 
 /// The names of all the metrics that brownout measures for `family`, including the work counts.
-pub(crate) fn metric_names(family: &BenchFamily) -> impl Iterator<Item = String> {
-    let rss =
-        family.memory().map_or(&[][..], |_| &phase::METRICS).iter().map(|&name| name.to_owned());
-    let cgroup = family
-        .memory()
-        .filter(|memory| memory.cgroup)
-        .into_iter()
-        .flat_map(|_| cgroup::metric_names());
-    let always = [WALL_TIME].into_iter().chain(USAGE).map(str::to_owned);
-    let disk = [DISK_BEFORE, DISK_AFTER]
-        .map(str::to_owned)
-        .into_iter()
-        .chain(family.disk.keys().map(disk_metric));
-    let work =
-        WORK_COUNTS.into_iter().map(|(name, _)| name).chain([INSTRUCTIONS]).map(str::to_owned);
-    always.chain(rss).chain(cgroup).chain(disk).chain(work)
+pub(crate) fn metric_names(family: &BenchFamily) -> Vec<String> {
+    let mut names: Vec<String> = USAGE.map(str::to_owned).into();
+    if let Some(memory) = family.memory() {
+        names.extend(phase::METRICS.map(str::to_owned));
+        if memory.cgroup {
+            names.extend(cgroup::metric_names());
+        }
+    }
+    names.extend([DISK_BEFORE, DISK_AFTER].map(str::to_owned));
+    names.extend(family.disk.keys().map(disk_metric));
+    names.extend(WORK_COUNTS.map(|(name, _)| name.to_owned()));
+    names.push(INSTRUCTIONS.to_owned());
+    names
 }
 
 pub(crate) fn is_work(metric: &str) -> bool {
@@ -77,14 +74,13 @@ pub(crate) fn is_reserved(metric: &str) -> bool {
 
 /// Stores a command's wall time, CPU times and peak RSS in `row`.
 pub(crate) fn record_usage(result: &CommandResult, row: &mut SampleRow) {
-    row.set_metric(WALL_TIME, result.elapsed.as_nanos() as u64);
+    let [wall, cpu, user, system, peak_rss] = USAGE;
+    row.set_time(wall, result.elapsed);
     if let Some(usage) = result.usage {
-        let [cpu, user, system] = [usage.user + usage.system, usage.user, usage.system]
-            .map(|time| time.as_nanos() as u64);
-        USAGE
-            .into_iter()
-            .zip([cpu, user, system, usage.peak_rss_bytes])
-            .for_each(|(name, value)| row.set_metric(name, value));
+        row.set_time(cpu, usage.user + usage.system);
+        row.set_time(user, usage.user);
+        row.set_time(system, usage.system);
+        row.set_metric(peak_rss, usage.peak_rss_bytes);
     }
 }
 

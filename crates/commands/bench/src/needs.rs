@@ -22,8 +22,8 @@ pub fn guest_needs(options: &BenchOptions) -> Result<GuestNeeds, Error> {
         }
         BenchSubject::BuiltIn(_, locations, _) => locations.clone(),
         BenchSubject::File(path) => {
-            let (text, family_dir) =
-                (brownout_report::read_text(path)?, path.parent().unwrap_or(Path::new("")));
+            let text = brownout_report::read_text(path)?;
+            let family_dir = path.parent().unwrap_or(Path::new(""));
             let family = BenchFamily::parse(&text, path, None)?;
             let sources = family.sources.iter().map(|source| family_dir.join(source.get_ref()));
             needs.files.extend(sources.chain([path.clone()]));

@@ -1,6 +1,8 @@
 //! Parses the metrics that a benchmark's harness reports, and checks them against the family's
 //! contract.
 
+use brownout_base::ensure;
+
 use crate::family::{BenchFamily, ExpectedCalls};
 use crate::metrics::WALL_TIME;
 use crate::records::{MetricMap, MetricValue, SampleFault, SampleFaultClass, SampleRow};
@@ -20,7 +22,9 @@ pub(crate) fn parse_report(
         let absent = || Err("the command did not report it".to_owned()).into();
         row.metrics.insert(name.clone(), reported.remove(name).unwrap_or_else(absent));
     }
-    faults.into_iter().next().map_or(Ok(()), Err)?;
+    if let Some(fault) = faults.into_iter().next() {
+        return Err(fault);
+    }
     check_counters(family, row)
         .and_then(|()| check_timers(family, row))
         .map_err(|reason| SampleFaultClass::Inauthentic.fault(reason))
@@ -48,9 +52,10 @@ fn parse_line(
         (_, Some(reason)) => Err(reason.trim().to_owned()).into(),
         _ => return Err(invalid_line("which is neither `NAME INTEGER` nor `NAME null REASON`")),
     };
-    reported
-        .insert(name.to_owned(), metric_value)
-        .map_or(Ok(()), |_| Err(invalid_line("but had already reported that metric")))
+    match reported.insert(name.to_owned(), metric_value) {
+        Some(_) => Err(invalid_line("but had already reported that metric")),
+        None => Ok(()),
+    }
 }
 
 fn required(row: &SampleRow, name: &str) -> Result<u64, String> {
@@ -61,52 +66,43 @@ fn required(row: &SampleRow, name: &str) -> Result<u64, String> {
 fn check_counters(family: &BenchFamily, row: &SampleRow) -> Result<(), String> {
     for name in &family.harness.forbidden {
         let count = required(row, name.get_ref())?;
-        if count > 0 {
-            return Err(format!("the forbidden counter {name} is {count}, but must be 0"));
+        ensure!(count == 0, "the forbidden counter {name} is {count}, but must be 0");
+    }
+    for (name, calls) in &family.harness.calls {
+        let count = required(row, name.get_ref())?;
+        if let ExpectedCalls::Exactly(expected) = *calls {
+            ensure!(count == expected, "{name} is {count}, but harness.calls requires {expected}");
         }
     }
-    family.harness.calls.iter().try_for_each(|(name, calls)| {
-        match (required(row, name.get_ref())?, calls) {
-            (count, ExpectedCalls::Exactly(expected)) if count != *expected => {
-                Err(format!("{name} is {count}, but harness.calls requires {expected}"))
-            }
-            _ => Ok(()),
-        }
-    })
+    Ok(())
 }
 
 /// Checks that no reported time exceeds the command's wall time, and that phases add up.
 fn check_timers(family: &BenchFamily, row: &SampleRow) -> Result<(), String> {
     // A work-counting run has no wall time, so there is nothing to check.
-    let (timing, Ok(wall)) = (family.timing.get_ref(), row.metric(WALL_TIME)) else {
-        return Ok(());
-    };
-    // CPU time on several cores can exceed the wall time.
-    let timers = family
-        .harness
-        .metric_names()
-        .map(|name| name.get_ref())
-        .filter(|name| name.ends_with("_ns") && !name.ends_with("cpu_ns"));
-    for (name, inner) in timers.filter_map(|name| Some((name, row.metric(name).ok()?))) {
-        if inner > wall {
-            return Err(format!(
+    let Ok(wall) = row.metric(WALL_TIME) else { return Ok(()) };
+    for name in family.harness.metric_names().map(|name| name.get_ref()) {
+        // CPU time on several cores can exceed the wall time.
+        if name.ends_with("_ns")
+            && !name.ends_with("cpu_ns")
+            && let Ok(inner) = row.metric(name)
+        {
+            ensure!(
+                inner <= wall,
                 "the timer is wrong: {name} is {inner}, but the whole command took only {wall} ns"
-            ));
+            );
         }
     }
+    let timing = family.timing.get_ref();
+    let allowance = timing.allowance.map_or(0, |allowance| allowance.0.as_nanos());
     for (whole, parts) in &timing.phases {
-        let sum = parts
-            .iter()
-            .map(|part| required(row, part).map(u128::from))
-            .sum::<Result<u128, String>>()?;
+        let sum: u128 =
+            parts.iter().map(|part| required(row, part).map(u128::from)).sum::<Result<_, _>>()?;
         let time = required(row, whole)?;
-        if sum.abs_diff(time.into())
-            > timing.allowance.map_or(0, |allowance| allowance.0.as_nanos())
-        {
-            return Err(format!(
-                "the phases do not add up: {whole} is {time}, but its phases sum to {sum}"
-            ));
-        }
+        ensure!(
+            sum.abs_diff(time.into()) <= allowance,
+            "the phases do not add up: {whole} is {time}, but its phases sum to {sum}"
+        );
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use brownout_report::{Evidence, require_version};
 use serde::{Deserialize, Serialize};
@@ -74,7 +75,7 @@ pub(crate) struct HostInfo {
 }
 
 /// One line of `samples.jsonl`: the result of one command, or of one step that brownout performed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct SampleRow {
     pub(crate) case: String,
@@ -94,10 +95,11 @@ pub(crate) struct SampleRow {
 }
 
 /// The step of a benchmark that a row records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum SampleStep {
+    #[default]
     Fixture,
     Prepare,
     Warmup,
@@ -179,22 +181,15 @@ impl SampleFaultClass {
 
 impl SampleRow {
     pub(crate) fn new(case: &str, scope: SampleStep) -> Self {
-        Self {
-            case: case.to_owned(),
-            scope,
-            arm: None,
-            attempt: 0,
-            seed: 0,
-            ending: String::new(),
-            output: String::new(),
-            metrics: MetricMap::new(),
-            fault: None,
-            fixture: None,
-        }
+        Self { case: case.to_owned(), scope, ..Self::default() }
     }
 
     pub(crate) fn set_metric(&mut self, metric: &str, value: u64) {
         self.metrics.insert(metric.to_owned(), MetricValue::Known(value));
+    }
+
+    pub(crate) fn set_time(&mut self, metric: &str, time: Duration) {
+        self.set_metric(metric, time.as_nanos() as u64);
     }
 
     /// The value of `metric`, or the reason why it is null.
@@ -295,7 +290,9 @@ mod tests {
                     return false;
                 };
                 let cases = campaign.samples();
-                cases.iter().for_each(|samples| drop(samples.table(&samples.metric_names())));
+                for samples in &cases {
+                    samples.table(&samples.metric_names());
+                }
                 !cases.is_empty()
             });
         }

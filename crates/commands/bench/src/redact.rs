@@ -138,7 +138,9 @@ fn may_contain_secret(text: &str) -> bool {
 /// Masks the secrets in a command line, before it is stored.
 pub fn redact_arguments(arguments: &mut [String]) {
     let redactor = SecretRedactor::new(&[], [].into_iter(), arguments.iter().map(String::as_str));
-    arguments.iter_mut().for_each(|argument| *argument = redactor.redact_command(argument));
+    for argument in arguments {
+        *argument = redactor.redact_command(argument);
+    }
 }
 
 #[cfg(test)]

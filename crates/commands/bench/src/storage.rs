@@ -5,7 +5,6 @@ mod data;
 mod latency;
 mod throughput;
 
-use std::fmt::Write as _;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -76,20 +75,19 @@ struct StorageHarness {
 
 impl StorageHarness {
     fn report_metric(&mut self, metric: &str, value: impl std::fmt::Display) {
-        // Writing to a string cannot fail.
-        let _ = writeln!(self.report, "{metric} {value}");
+        self.report += &format!("{metric} {value}\n");
     }
 
     /// Evicts `file` from the page cache. If reads still seem cached, reports the sample as invalid
     /// and returns false.
     fn require_uncached(&mut self, file: &File) -> io::Result<bool> {
         let signs = signs_of_caching(file)?;
-        signs.iter().take(1).for_each(|sign| {
+        if let Some(sign) = signs.first() {
             self.report_metric(
                 "invalid",
                 format!("reads are at cache speed: {sign}. Use a directory on a disk"),
-            )
-        });
+            );
+        }
         Ok(signs.is_empty())
     }
 }
@@ -121,8 +119,8 @@ fn signs_of_caching(file: &File) -> io::Result<Vec<String>> {
     let offsets = random_offsets("probes", file.metadata()?.len(), PROBE_READS);
     tree::evict(file)?;
     fadvise(file, 0, None, Advice::Random)?;
-    let (first, again) =
-        (time_reads(file, &offsets)?.median(), time_reads(file, &offsets)?.median());
+    let first = time_reads(file, &offsets)?.median();
+    let again = time_reads(file, &offsets)?.median();
     fadvise(file, 0, None, Advice::Normal)?;
     let cached = tree::evict(file)?;
     let still_cached =
@@ -138,7 +136,7 @@ pub(crate) fn tmpfs_control() -> Result<Check, Error> {
     let scratch = ScratchDir::new(parent).map_err(Error::at(parent))?;
     let path = scratch.path().join("control");
     let probe = || {
-        let file = File::options().read(true).write(true).create_new(true).open(&path)?;
+        let file = File::create_new(&path)?;
         BlockPattern::new()
             .write(&file, 0, BuiltInFamily::MIN_SIZE_BYTES)
             .and_then(|()| signs_of_caching(&file))

@@ -1,4 +1,4 @@
-//! Hashes directory trees, measures their disk usage, and moves them into or out of the page cache.
+//! Hashes directory trees, measures their disk usage, and evicts files from the page cache.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -72,8 +72,8 @@ impl TreeDigest {
     }
 
     fn hash_file(&mut self, path: &Path) -> io::Result<String> {
-        let (mut file, mut hash) =
-            (BufReader::with_capacity(1 << 17, File::open(path)?), Sha256::new());
+        let mut file = BufReader::with_capacity(1 << 17, File::open(path)?);
+        let mut hash = Sha256::new();
         loop {
             let chunk = file.fill_buf()?;
             if chunk.is_empty() {
@@ -103,16 +103,16 @@ pub(crate) fn source_digest(path: &Path) -> Result<String, Error> {
 
 /// The allocated bytes and the logical bytes of the tree at `path`. Hard links count once.
 pub(crate) fn disk_usage(path: &Path) -> io::Result<[u64; 2]> {
+    let (mut allocated, mut logical) = (0, 0_u64);
     let mut seen = HashSet::new();
-    walk(path).try_fold([0, 0], |[allocated, logical], entry| {
+    for entry in walk(path) {
         let metadata = entry?.metadata()?;
-        let is_new = metadata.nlink() == 1 || seen.insert((metadata.dev(), metadata.ino()));
-        Ok(if is_new {
-            [allocated + metadata.blocks() * 512, metadata.len().saturating_add(logical)]
-        } else {
-            [allocated, logical]
-        })
-    })
+        if metadata.nlink() == 1 || seen.insert((metadata.dev(), metadata.ino())) {
+            allocated += metadata.blocks() * 512;
+            logical = logical.saturating_add(metadata.len());
+        }
+    }
+    Ok([allocated, logical])
 }
 
 pub(crate) fn allocated_bytes(path: &Path) -> io::Result<u64> {
@@ -128,34 +128,4 @@ pub(crate) fn evict(file: &File) -> io::Result<u64> {
         0 => Ok(0),
         len => FileMapping::new(file.as_fd(), 0, len as usize, false, false)?.resident_pages(),
     }
-}
-
-/// Opens each regular file under `dir` for reading.
-fn open_files(dir: &Path) -> impl Iterator<Item = io::Result<File>> {
-    let is_file = |entry: &io::Result<DirEntry>| {
-        entry.as_ref().map_or(true, |entry| entry.file_type().is_file())
-    };
-    walk(dir).filter(is_file).map(|entry| File::open(entry?.path()))
-}
-
-/// Evicts every file under `dir`. Returns their total number of pages, and how many are still
-/// cached.
-pub(crate) fn evict_tree(dir: &Path) -> io::Result<[u64; 2]> {
-    open_files(dir).try_fold([0, 0], |[pages, cached], file| {
-        let file = file?;
-        Ok([
-            pages + file.metadata()?.len().div_ceil(brownout_sys::page_bytes()),
-            cached + evict(&file)?,
-        ])
-    })
-}
-
-/// Reads every file under `dir` into the page cache. Each is synced first, so that its writeback
-/// does not slow the sample.
-pub(crate) fn warm_tree(dir: &Path) -> io::Result<()> {
-    open_files(dir).try_for_each(|file| {
-        let file = file?;
-        file.sync_all()?;
-        io::copy(&mut BufReader::with_capacity(1 << 17, file), &mut io::sink()).map(drop)
-    })
 }

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use brownout_base::pluralize;
+use brownout_base::{abbreviated_lines, pluralize};
 use brownout_report::{parse_toml, read_bytes};
 use brownout_sys::ProcessExit;
 use serde::{Deserialize, Serialize};
@@ -96,12 +96,9 @@ impl BaselineSpec {
     pub(crate) fn read(&self, root: &Path) -> Result<StoredBaseline, Error> {
         let path = root.join(&self.file);
         if_present(&path, path.metadata())?.ok_or_else(|| Error::NoBaseline(self.file.clone()))?;
-        let mut stored: StoredBaseline = parse_toml(
-            &String::from_utf8_lossy(&read_bytes(&path, MAX_FILE_MIB)?),
-            &path,
-            true,
-            |_| Ok(()),
-        )?;
+        let bytes = read_bytes(&path, MAX_FILE_MIB)?;
+        let mut stored: StoredBaseline =
+            parse_toml(&String::from_utf8_lossy(&bytes), &path, true, |_| Ok(()))?;
         stored.checker_sha256.make_ascii_lowercase();
         Ok(stored)
     }
@@ -112,8 +109,8 @@ impl BaselineSpec {
         checker_sha256: String,
         findings: FindingCounts,
     ) -> Result<(), Error> {
-        let (path, stored) =
-            (root.join(&self.file), StoredBaseline { version: 1, checker_sha256, findings });
+        let path = root.join(&self.file);
+        let stored = StoredBaseline { version: 1, checker_sha256, findings };
         let write = || {
             let dir = path.with_file_name("");
             std::fs::create_dir_all(&dir)?;
@@ -136,20 +133,17 @@ impl FindingCounts {
 
     /// Describes the findings that occur more often than in `recorded`, if there are any.
     pub(crate) fn growth_from(&self, recorded: &Self) -> Option<String> {
-        let allowed = |finding: &String| recorded.0.get(finding).copied().unwrap_or(0);
-        let grown: Vec<(&String, &u64)> =
-            self.0.iter().filter(|&(finding, &count)| count > allowed(finding)).collect();
-        let excesses = grown.iter().map(|&(finding, count)| count - allowed(finding));
-        let more = excesses.fold(0, u64::saturating_add);
-        let lines = grown.iter().take(MAX_SHOWN).map(|(finding, count)| {
-            format!("\n{finding}: {count} now, {} in the baseline", allowed(finding))
-        });
-        (more > 0).then(|| {
-            lines.fold(
-                format!("has {} beyond its baseline", pluralize(more, "finding")),
-                |all, line| all + &line,
-            )
-        })
+        let (mut more, mut lines) = (0_u64, Vec::new());
+        for (finding, &count) in &self.0 {
+            let allowed = recorded.0.get(finding).copied().unwrap_or(0);
+            if count > allowed {
+                more = more.saturating_add(count - allowed);
+                lines.push(format!("{finding}: {count} now, {allowed} in the baseline"));
+            }
+        }
+        let list = abbreviated_lines(lines, MAX_SHOWN).join("\n");
+        (more > 0)
+            .then(|| format!("has {} beyond its baseline\n{list}", pluralize(more, "finding")))
     }
 
     /// Describes findings that do not exceed `recorded`, and says if the baseline could be

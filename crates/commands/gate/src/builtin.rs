@@ -11,9 +11,9 @@ mod prose;
 mod provenance;
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use brownout_base::pluralize;
+use brownout_base::{abbreviated_lines, pluralize};
 
 pub(crate) use self::absence::AbsenceGate;
 pub(crate) use self::citations::CitationsGate;
@@ -49,22 +49,24 @@ impl DocumentScan {
         self.facts.push(pluralize(count, noun));
         self.first_population.get_or_insert_with(|| (count, pluralize(count, noun)));
         if count == 0 {
-            Err(Error::NothingToCheck(format!("the gate found no {noun}")))
-        } else {
-            Ok(())
+            return Err(Error::NothingToCheck(format!("the gate found no {noun}")));
         }
+        Ok(())
     }
 
     /// Adds a count to the report, unless it is zero.
     fn note_count(&mut self, count: usize, what: &str) {
-        self.facts.extend((count > 0).then(|| format!("{count} {what}")));
+        if count > 0 {
+            self.facts.push(format!("{count} {what}"));
+        }
     }
 
     /// Adds the number of `items` to the report, and names the first few of them.
     fn note_items(&mut self, items: &[String], what: &str) {
-        let (shown, rest) = items.split_at(items.len().min(MAX_NAMED));
-        let more = if rest.is_empty() { "" } else { " ..." };
-        self.note_count(items.len(), &format!("{what} ({}{more})", shown.join(" ")));
+        self.note_count(
+            items.len(),
+            &format!("{what} ({})", abbreviated_lines(items, MAX_NAMED).join(", ")),
+        );
     }
 }
 
@@ -93,11 +95,9 @@ pub(crate) fn run(
     let DocumentScan { mut facts, problems, first_population, unverified } =
         builtin.scan(tree, shell)?;
     if !problems.is_empty() {
-        let head =
-            format!("found {} among {}", pluralize(problems.len(), "problem"), facts.join(", "));
-        return Ok(GateResult::Failed(
-            problems.iter().take(MAX_SHOWN).fold(head, |all, problem| all + "\n" + problem),
-        ));
+        let count = pluralize(problems.len(), "problem");
+        let list = abbreviated_lines(problems, MAX_SHOWN).join("\n");
+        return Ok(GateResult::Failed(format!("found {count} among {}\n{list}", facts.join(", "))));
     }
     if let Some((_, found)) = first_population.filter(|&(count, _)| count < minimum) {
         return Err(Error::TooFew { found, minimum });
@@ -107,58 +107,40 @@ pub(crate) fn run(
     }
     let faults = builtin.planted_faults(tree)?;
     for (fault, tree) in &faults {
-        if builtin
-            .scan(tree, shell)
-            .map_err(|error| Error::Control(error.into()))?
-            .problems
-            .is_empty()
-        {
-            return Err(Error::ControlDidNotFail(format!(
-                "planted {fault}, which the gate did not find"
-            )));
+        if builtin.scan(tree, shell).map_err(Error::in_control)?.problems.is_empty() {
+            let problem = format!("planted {fault}, which the gate did not find");
+            return Err(Error::ControlDidNotFail(problem));
         }
     }
-    facts.push(format!(
-        "and the {} that its control planted were found",
-        pluralize(faults.len(), "fault")
-    ));
+    let count = pluralize(faults.len(), "fault");
+    facts.push(format!("and its control planted {count} that the gate found"));
     Ok(GateResult::Passed(facts))
 }
 
 /// The first file in `tree` that `globs` match.
 fn first_match<'a>(tree: &'a RepoTree, globs: &PathGlobs) -> Result<&'a Path, Error> {
-    tree.select(globs)?
-        .first()
-        .copied()
-        .ok_or_else(|| Error::NothingToCheck("the globs match no files".to_owned()))
+    // `select` never returns an empty list.
+    Ok(tree.select(globs)?[0])
 }
 
 /// A view of `tree` with one new, empty file that `globs` match.
 fn with_new_file(tree: &RepoTree, globs: &PathGlobs) -> Result<RepoTree, Error> {
-    let names = |path: &Path| -> [PathBuf; 3] {
-        let (name, stem) = (
-            path.file_name().unwrap_or_default().display(),
-            path.file_stem().unwrap_or_default().display(),
-        );
-        let extension =
-            path.extension().map_or(String::new(), |extension| format!(".{}", extension.display()));
-        [
-            format!("{PLANTED}{name}"),
-            format!("{stem}{PLANTED}{extension}"),
-            format!("../{PLANTED}/{name}"),
-        ]
-        .map(|name| match name.strip_prefix("../") {
-            Some(name) => path.parent().and_then(Path::parent).unwrap_or("".as_ref()).join(name),
-            None => path.with_file_name(name),
-        })
-    };
-    let path = tree.select(globs)?.into_iter().flat_map(names).find(|path| globs.matches(path));
-    let path = path.ok_or_else(|| {
-        Error::ControlDidNotFail(
-            "cannot add a file that the globs match, because they have no wildcard".to_owned(),
-        )
-    })?;
-    Ok(tree.with_file(&path, String::new()))
+    for path in tree.select(globs)? {
+        let name = path.file_name().unwrap_or_default().display();
+        let stem = path.file_stem().unwrap_or_default().display();
+        let extension = path.extension().map_or(String::new(), |it| format!(".{}", it.display()));
+        let grandparent = path.ancestors().nth(2).unwrap_or("".as_ref());
+        let candidates = [
+            path.with_file_name(format!("{PLANTED}{name}")),
+            path.with_file_name(format!("{stem}{PLANTED}{extension}")),
+            grandparent.join(format!("{PLANTED}/{name}")),
+        ];
+        if let Some(path) = candidates.iter().find(|path| globs.matches(path)) {
+            return Ok(tree.with_file(path, String::new()));
+        }
+    }
+    let problem = "cannot add a file that the globs match, because they have no wildcard";
+    Err(Error::ControlDidNotFail(problem.to_owned()))
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use brownout_base::ensure;
 use brownout_report::{ConfigError, PositiveDuration, parse_toml, read_text};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -95,7 +96,7 @@ pub(crate) struct GateSpec {
     /// The gate's shell script. It is empty for a built-in gate.
     #[serde(default)]
     pub(crate) run: String,
-    control: Option<ControlList>,
+    control: Option<Shorthand<ControlList>>,
     #[serde(default)]
     pub(crate) lane: GateLane,
     /// Whether the gate must run while no other gate does.
@@ -133,13 +134,13 @@ impl GateSpec {
             .flatten()
     }
 
-    pub(crate) fn controls(&self) -> &[ControlSpec] {
-        self.control.as_ref().map_or(&[], |controls| &controls.0)
+    pub(crate) fn controls(&self) -> Vec<&ControlSpec> {
+        self.control.iter().flat_map(|list| &list.0).map(|control| &control.0).collect()
     }
 
     /// Which failures in the gate's script count. A baseline's checker may exit with an error
     /// merely because it has findings.
-    pub(crate) fn strictness(&self) -> FailurePolicy<'_> {
+    pub(crate) fn failure_policy(&self) -> FailurePolicy<'_> {
         match &self.baseline {
             Some(baseline) => {
                 FailurePolicy::LastStatement { checker: baseline.checker.rsplit('/').next() }
@@ -165,34 +166,32 @@ impl GateSpec {
     fn validate(&self) -> Result<(), String> {
         let is_allowed =
             |character: char| character.is_alphanumeric() || " -_.:/+".contains(character);
-        if !self.name.starts_with(char::is_alphanumeric) || !self.name.chars().all(is_allowed) {
-            return Err(
-                "the name must start with a letter or a digit, and contain only letters, digits, spaces and -_.:/+"
-                    .to_owned(),
-            );
-        }
+        ensure!(
+            self.name.starts_with(char::is_alphanumeric) && self.name.chars().all(is_allowed),
+            "the name must start with a letter or a digit, and contain only letters, digits, spaces and -_.:/+"
+        );
         let is_command = !self.run.trim().is_empty();
-        if usize::from(is_command) + self.builtins().count() != 1 {
-            return Err(
-                "a gate needs exactly one of run, inventory, citations, history, provenance and absence"
-                    .to_owned(),
-            );
-        }
+        ensure!(
+            usize::from(is_command) + self.builtins().count() == 1,
+            "a gate needs exactly one of run, inventory, citations, history, provenance and absence"
+        );
         let has_command_keys = self.control.is_some()
             || self.files.is_some()
             || !self.needs.is_empty()
             || !self.env.is_empty();
-        if !is_command && (has_command_keys || self.reads_output()) {
-            return Err("a built-in gate has its own control and count. Its only other keys are name, lane, alone, timeout and at-least".to_owned());
-        }
-        if is_command && self.at_least.is_some() && self.files.is_none() {
-            return Err("at-least applies to the gate's `files`, and it has none. Add `files`, or use `count`".to_owned());
-        }
+        ensure!(
+            is_command || !(has_command_keys || self.reads_output()),
+            "a built-in gate has its own control and count. Its only other keys are name, lane, alone, timeout and at-least"
+        );
+        ensure!(
+            !is_command || self.at_least.is_none() || self.files.is_some(),
+            "at-least applies to the gate's `files`, and it has none. Add `files`, or use `count`"
+        );
         if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
             return Err(format!("{name:?} is not a valid name for an environment variable"));
         }
         self.needs.iter().try_for_each(|tool| tool.validate())?;
-        self.controls().iter().try_for_each(ControlSpec::validate)?;
+        self.controls().into_iter().try_for_each(ControlSpec::validate)?;
         self.builtins().try_for_each(BuiltinGate::validate)
     }
 }

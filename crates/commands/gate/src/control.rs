@@ -1,12 +1,11 @@
 //! A gate's controls: deliberate faults that must make the gate fail before its pass is believed.
 
 use std::ffi::OsString;
+use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::{fmt, fs};
 
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+use serde::de::MapAccess;
 
 use crate::Error;
 use crate::error::if_present;
@@ -39,32 +38,15 @@ impl FromShorthand for ControlSpec {
 }
 
 /// A gate's `control` key, which holds one control or a list of them. Each is tried separately.
-pub(crate) struct ControlList(pub(crate) Vec<ControlSpec>);
+pub(crate) type ControlList = Vec<Shorthand<ControlSpec>>;
 
-impl<'de> Deserialize<'de> for ControlList {
-    // An untagged enum would hide which key was mistyped.
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OneOrMany;
-        impl<'de> Visitor<'de> for OneOrMany {
-            type Value = Vec<ControlSpec>;
-            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-                formatter.write_str("a command in quotes, a table, or a list of them")
-            }
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-                Ok(vec![ControlSpec::from_shorthand(text).map_err(E::custom)?])
-            }
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-                Ok(vec![ControlSpec::deserialize(MapAccessDeserializer::new(map))?])
-            }
-            fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-                let mut controls = Vec::new();
-                while let Some(Shorthand(control)) = list.next_element()? {
-                    controls.push(control);
-                }
-                Ok(controls)
-            }
-        }
-        deserializer.deserialize_any(OneOrMany).map(Self)
+impl FromShorthand for ControlList {
+    fn from_shorthand(text: &str) -> Result<Self, String> {
+        Ok(vec![Shorthand(ControlSpec::from_shorthand(text)?)])
+    }
+
+    fn from_table<'de, A: MapAccess<'de>>(table: A) -> Result<Self, A::Error> {
+        Ok(vec![Shorthand(ControlSpec::from_table(table)?)])
     }
 }
 
@@ -127,15 +109,12 @@ impl ControlSpec {
         if let Some(command) = &self.plant {
             let snapshot = |shell: &mut ShellRunner| -> Result<_, Error> {
                 // A commit or a change to the index also counts as a change.
-                let head = shell.run_unchecked(
-                    "git rev-parse HEAD; git for-each-ref; git ls-files -s | cksum",
-                    context,
-                    false,
-                )?;
+                let script = "git rev-parse HEAD; git for-each-ref; git ls-files -s | cksum";
+                let head = shell.run_unchecked(script, context, false)?;
                 Ok((file_digests(scratch)?, head.excerpt))
             };
             let before = snapshot(shell)?;
-            shell.run_checked(command, context).map_err(|error| Error::Control(error.into()))?;
+            shell.run_checked(command, context).map_err(Error::in_control)?;
             if snapshot(shell)? == before {
                 return Err(Error::NothingPlanted(format!("`{}` changed no file", command.trim())));
             }
@@ -146,16 +125,12 @@ impl ControlSpec {
         // git, or for an ignored file, this fails harmlessly.
         let add =
             r#"GIT_CEILING_DIRECTORIES=$2 git --literal-pathspecs add --intent-to-add -- "$1""#;
-        shell
-            .run_unchecked(
-                add,
-                &ShellContext {
-                    arguments: vec![file.into(), scratch.into()],
-                    ..ShellContext::new(&context.dir)
-                },
-                false,
-            )
-            .map(drop)
+        shell.run_unchecked(
+            add,
+            &ShellContext::new(&context.dir).with_arguments([&**file, scratch]),
+            false,
+        )?;
+        Ok(())
     }
 
     fn edit(&self, file: &Path, scratch: &Path, path: &Path) -> Result<(), Error> {

@@ -30,8 +30,8 @@ pub enum Error {
         "the time budget of {0} was used up {1}. Raise --budget, or move the gate to the heavy lane"
     )]
     BudgetExhausted(humantime::Duration, &'static str),
-    #[error("`{command}` {ending}, so it could not run. {remedy}")]
-    CouldNotRun { command: String, ending: ProcessExit, remedy: &'static str, output: String },
+    #[error("`{command}` {exit}, so it could not run. {remedy}")]
+    CouldNotRun { command: String, exit: ProcessExit, remedy: &'static str, output: String },
     #[error(
         "the shell syntax at line {0} of the command is invalid, or brownout cannot parse it. Fix the syntax, or move the command to a script file"
     )]
@@ -129,6 +129,11 @@ impl Error {
         move |cause| Self::Io { path: path.to_owned(), cause }
     }
 
+    /// Marks this error as having happened while a control ran.
+    pub(crate) fn in_control(self) -> Self {
+        Self::Control(self.into())
+    }
+
     /// The output of the command that caused this error, or an empty string.
     pub(crate) fn output(&self) -> &str {
         match self {
@@ -144,10 +149,8 @@ impl Error {
 impl From<walkdir::Error> for Error {
     fn from(error: walkdir::Error) -> Self {
         let path = error.path().map(Path::to_owned).unwrap_or_default();
-        Self::Io {
-            path,
-            cause: error.into_io_error().unwrap_or(io::ErrorKind::InvalidInput.into()),
-        }
+        let cause = error.into_io_error().unwrap_or(io::ErrorKind::InvalidInput.into());
+        Self::Io { path, cause }
     }
 }
 

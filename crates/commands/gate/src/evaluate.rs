@@ -1,6 +1,6 @@
 //! Decides whether a gate's command passed, from its exit status and its output.
 
-use brownout_base::pluralize;
+use brownout_base::{ensure, pluralize};
 use serde::Deserialize;
 
 use crate::Error;
@@ -31,19 +31,22 @@ struct RawCount {
 impl TryFrom<RawCount> for ExpectedCount {
     type Error = String;
     fn try_from(raw: RawCount) -> Result<Self, String> {
-        let minimum = match (raw.at_least, raw.exactly) {
-            (Some(_), Some(_)) => {
-                return Err("a count may have at-least or exactly, but not both".to_owned());
-            }
-            (minimum, exact) => minimum.or(exact).unwrap_or(1),
-        };
+        ensure!(
+            raw.at_least.is_none() || raw.exactly.is_none(),
+            "a count may have at-least or exactly, but not both"
+        );
+        let minimum = raw.at_least.or(raw.exactly).unwrap_or(1);
         let pattern = OutputPattern::new(&raw.pattern, raw.sample)?;
         let count = Self { pattern, minimum, is_exact: raw.exactly.is_some() };
-        match (minimum, count.count_in(&count.pattern.sample)) {
-            (0, _) => Err("a gate that makes no checks proves nothing. Require a count of 1 or more".to_owned()),
-            (_, 0) => Err("the sample counts no checks. Make the pattern's first group capture a number, or make the group non-capturing with (?:..)".to_owned()),
-            _ => Ok(count),
-        }
+        ensure!(
+            minimum > 0,
+            "a gate that makes no checks proves nothing. Require a count of 1 or more"
+        );
+        ensure!(
+            count.count_in(&count.pattern.sample) > 0,
+            "the sample counts no checks. Make the pattern's first group capture a number, or make the group non-capturing with (?:..)"
+        );
+        Ok(count)
     }
 }
 
@@ -104,21 +107,19 @@ pub(crate) fn evaluate(
     let (text, mut facts) = (output.text(), Vec::new());
     if let Some(count) = &gate.count {
         let made = count.count_in(&text);
+        let ExpectedCount { pattern: OutputPattern { regex, .. }, minimum, is_exact } = count;
         if made == 0 {
-            return Err(Error::NothingToCheck(format!(
-                "the count pattern `{}` shows that no checks were made",
-                count.pattern.regex
-            )));
+            let reason = format!("the count pattern `{regex}` shows that no checks were made");
+            return Err(Error::NothingToCheck(reason));
         }
-        if made < count.minimum || count.is_exact && made > count.minimum {
-            let bound = if count.is_exact { "exactly" } else { "at least" };
+        let checks = pluralize(made, "check");
+        if made < *minimum || *is_exact && made > *minimum {
+            let bound = if *is_exact { "exactly" } else { "at least" };
             return Ok(GateResult::Failed(format!(
-                "made {}, but must make {bound} {}",
-                pluralize(made, "check"),
-                count.minimum
+                "made {checks}, but must make {bound} {minimum}"
             )));
         }
-        facts.push(pluralize(made, "check"));
+        facts.push(checks);
     }
     if let Some(pattern) = gate.must_say.iter().find(|pattern| !pattern.regex.is_match(&text)) {
         return Ok(GateResult::Failed(format!(

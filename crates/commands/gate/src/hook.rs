@@ -38,16 +38,15 @@ fn hook_command(options: &GateOptions, top: &Path) -> Result<String, Error> {
     let budget = options
         .budget
         .map_or(DEFAULT_BUDGET.to_owned(), |time| humantime::format_duration(time).to_string());
-    let mut words = vec![
-        own_binary.display().to_string(),
-        "gate".to_owned(),
-        format!("--config={}", config.display()),
-    ];
+    let mut words = vec![own_binary.display().to_string(), "gate".to_owned()];
+    words.push(format!("--config={}", config.display()));
     words.extend(lane.map(|lane| format!("--lane={}", lane.name())));
     words.push(format!("--budget={budget}"));
     words.extend(options.exclude.iter().map(|glob| format!("--exclude={glob}")));
     words.extend(options.unpin.iter().map(|tool| format!("--unpin={tool}")));
-    words.extend(options.deny_warnings.then(|| "--deny-warnings".to_owned()));
+    if options.deny_warnings {
+        words.push("--deny-warnings".to_owned());
+    }
     words.extend(options.names.iter().cloned());
     let words: Vec<String> = words.iter().map(|word| quoted(word)).collect();
     Ok(words.join(" ") + r#" ${BROWNOUT_SKIP:+--exclude "$BROWNOUT_SKIP"}"#)
@@ -60,8 +59,7 @@ pub(crate) fn install(
     run: &Run,
 ) -> Result<(), Error> {
     let top = git_root(root)?.ok_or_else(|| Error::NoRepository(root.to_owned()))?;
-    let (hooks, line) =
-        (shell.git_path(top, &["--git-path", "hooks"])?, hook_command(options, top)?);
+    let (hooks, line) = (shell.git_path(top, "hooks")?, hook_command(options, top)?);
     let path = hooks.join("pre-push");
     let old = if_present(&path, path.symlink_metadata())?;
     if let Some(metadata) = &old {
@@ -86,9 +84,7 @@ pub(crate) fn install(
     };
     write().map_err(Error::at(&path))?;
     let done = if old.is_some() { "updated" } else { "installed" };
-    run.check(
-        Check::new("hook", Status::Pass, format!("the hook {} was {done}", path.display()))
-            .note("it runs", line),
-    );
+    let message = format!("the hook {} was {done}", path.display());
+    run.check(Check::new("hook", Status::Pass, message).note("it runs", line));
     Ok(())
 }

@@ -17,10 +17,9 @@ mod visitor;
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::time::Instant;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, ThreadPool, WarningKind, pluralize};
 use brownout_process::ReaperError;
 use brownout_report::Run;
 use brownout_sys::interrupt;
@@ -65,38 +64,38 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
     let started = Instant::now();
     // Overwrite the SARIF file first, so that an earlier run's results are never mistaken for this
     // run's.
-    options
-        .sarif
-        .iter()
-        .try_for_each(|path| sarif::write(path, &[], &["the run did not finish".to_owned()]))?;
+    if let Some(path) = &options.sarif {
+        sarif::write(path, &[], &["the run did not finish".to_owned()])?;
+    }
     let control =
         source::lint(CONTROL, "control".as_ref()).map_or(Vec::new(), |linted| linted.findings);
-    if let Some(rule) = LintRule::CODE_RULES
-        .iter()
-        .find(|&&rule| !control.iter().any(|finding| finding.rule == rule))
-    {
-        return Err(Error::ControlDidNotFail(format!(
-            "planted a violation of the rule {}, which the lint did not find",
-            rule.name()
-        )));
+    for rule in LintRule::CODE_RULES {
+        if !control.iter().any(|finding| finding.rule == rule) {
+            let problem = format!(
+                "planted a violation of the rule {}, which the lint did not find",
+                rule.name()
+            );
+            return Err(Error::ControlDidNotFail(problem));
+        }
     }
     let listing = files::list(options)?;
     let results = lint_all(&listing.sources, options.jobs)?;
     let test_files = files::test_only_files(&listing.sources, &results);
-    let (mut findings, mut unlinted, mut id_counts) =
-        (Vec::new(), listing.unreadable, HashMap::new());
+    let mut findings = Vec::new();
+    let mut unlinted = listing.unreadable;
+    let mut id_counts = HashMap::new();
     let (mut linted_files, mut lines, mut suppressed) = (0, 0, 0);
     for (LintFile { path, canonical, .. }, result) in listing.sources.iter().zip(results) {
         match result {
             _ if test_files.contains(canonical) => {}
             Err(why) => unlinted.push((path.clone(), why)),
             Ok(linted) => {
-                (linted_files, lines, suppressed) =
-                    (linted_files + 1, lines + linted.lines, suppressed + linted.suppressed);
-                linted
-                    .findings
-                    .iter()
-                    .for_each(|finding| run.check(finding_check(finding, &mut id_counts)));
+                linted_files += 1;
+                lines += linted.lines;
+                suppressed += linted.suppressed;
+                for finding in &linted.findings {
+                    run.check(finding_check(finding, &mut id_counts));
+                }
                 findings.extend(linted.findings);
             }
         }
@@ -132,16 +131,16 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
     if !skipped.is_empty() {
         run.note("spared", skipped.join(", "));
     }
-    let counts = [
-        ("files_count", linted_files),
-        ("lines_count", lines),
-        ("findings_count", failures),
-        ("exceptions_count", suppressed),
-    ];
-    counts.into_iter().for_each(|(name, count)| run.count(name, count as u64));
+    run.count("files_count", linted_files as u64);
+    run.count("lines_count", lines as u64);
+    run.count("findings_count", failures as u64);
+    run.count("exceptions_count", suppressed as u64);
     run.count("lint_ns", started.elapsed().as_nanos() as u64);
     let reasons: Vec<String> = unlinted.into_iter().map(|(_, why)| why).collect();
-    options.sarif.iter().try_for_each(|path| sarif::write(path, &findings, &reasons))
+    match &options.sarif {
+        Some(path) => sarif::write(path, &findings, &reasons),
+        None => Ok(()),
+    }
 }
 
 /// Converts a finding into a check. The id has no line number, so it survives edits elsewhere in
@@ -151,14 +150,13 @@ fn finding_check(finding: &LintFinding, id_counts: &mut HashMap<String, usize>) 
         format!("lint/{}/{}/{}", finding.rule.name(), finding.path.display(), finding.function);
     let occurrence = id_counts.entry(id.clone()).or_default();
     *occurrence += 1;
-    id.extend((*occurrence > 1).then(|| format!("/{occurrence}")));
-    let mut check = Check::new(
-        id,
-        finding.rule.status(),
-        format!("{}:{}: {}", finding.path.display(), finding.start.line, finding.message),
-    );
+    if *occurrence > 1 {
+        id += &format!("/{occurrence}");
+    }
+    let message = format!("{}:{}: {}", finding.path.display(), finding.start.line, finding.message);
+    let mut check = Check::new(id, finding.rule.status(), message);
     check.detail.excerpt = finding.rendered.lines().map(str::to_owned).collect();
-    if check.status == Status::Warn { check.into_warning(WarningKind::StaleEntry) } else { check }
+    check.with_warning_kind(WarningKind::StaleEntry)
 }
 
 /// Lints `sources` on `jobs` threads, and returns the results in the same order.
@@ -166,34 +164,12 @@ fn lint_all(
     sources: &[LintFile],
     jobs: NonZeroUsize,
 ) -> Result<Vec<Result<FileLintResult, String>>, Error> {
-    let queue = Mutex::new(sources.iter().enumerate());
-    let next = || queue.lock().ok()?.next().filter(|_| !interrupt::is_requested());
-    let work = || -> Vec<_> {
-        std::iter::from_fn(next)
-            .map(|(index, source)| (index, source::read_and_lint(&source.path)))
-            .collect()
-    };
-    let mut results = std::thread::scope(|scope| -> Result<Vec<_>, Error> {
-        let start = |_| {
-            std::thread::Builder::new()
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, work)
-                .map_err(Error::Thread)
-        };
-        let workers: Vec<_> =
-            (0..jobs.get().min(sources.len())).map(start).collect::<Result<_, _>>()?;
-        Ok(workers
-            .into_iter()
-            .flat_map(|worker| {
-                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-            .collect())
-    })?;
-    if results.len() < sources.len() {
-        return Err(ReaperError::Interrupted.into());
-    }
-    results.sort_by_key(|&(index, _)| index);
-    Ok(results.into_iter().map(|(_, result)| result).collect())
+    let mut workers = vec![(); jobs.get().min(sources.len())];
+    let lint = |(): &mut (), file: &LintFile| source::read_and_lint(&file.path);
+    let pool = ThreadPool::new(&mut workers).with_stack_bytes(STACK_BYTES);
+    let results =
+        pool.map_until(sources, lint, |_| interrupt::is_requested()).map_err(Error::Thread)?;
+    if results.len() < sources.len() { Err(ReaperError::Interrupted.into()) } else { Ok(results) }
 }
 
 type PathSet = HashSet<PathBuf>;

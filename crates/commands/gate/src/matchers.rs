@@ -4,10 +4,11 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::path::Path;
 
+use brownout_base::ensure;
 use globset::{GlobBuilder, GlobMatcher};
 use regex::{Regex, RegexBuilder};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 /// A configuration value that may be written either as a plain string or in its full form.
@@ -15,15 +16,20 @@ use serde::{Deserialize, Deserializer};
 pub(crate) struct Shorthand<T>(pub(crate) T);
 
 /// A configuration type that can be built from its shorthand string.
-pub(crate) trait FromShorthand: Sized {
+pub(crate) trait FromShorthand: DeserializeOwned {
     fn from_shorthand(text: &str) -> Result<Self, String>;
+
+    /// Reads the value from a TOML table.
+    fn from_table<'de, A: MapAccess<'de>>(table: A) -> Result<Self, A::Error> {
+        Self::deserialize(MapAccessDeserializer::new(table))
+    }
 }
 
-impl<'de, T: FromShorthand + Deserialize<'de>> Deserialize<'de> for Shorthand<T> {
+impl<'de, T: FromShorthand> Deserialize<'de> for Shorthand<T> {
     // An untagged enum would hide which key was mistyped.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Either<T>(PhantomData<T>);
-        impl<'de, T: FromShorthand + Deserialize<'de>> Visitor<'de> for Either<T> {
+        impl<'de, T: FromShorthand> Visitor<'de> for Either<T> {
             type Value = T;
             fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
                 formatter.write_str("a string in quotes, a table or a list")
@@ -32,7 +38,7 @@ impl<'de, T: FromShorthand + Deserialize<'de>> Deserialize<'de> for Shorthand<T>
                 T::from_shorthand(text).map_err(E::custom)
             }
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
-                T::deserialize(MapAccessDeserializer::new(map))
+                T::from_table(map)
             }
             fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<T, A::Error> {
                 T::deserialize(SeqAccessDeserializer::new(list))
@@ -120,16 +126,14 @@ impl OutputPattern {
         let regex = RegexBuilder::new(pattern).multi_line(true).crlf(true).build();
         let regex = regex
             .map_err(|error| format!("the pattern is not a valid regular expression: {error}"))?;
-        if !regex.is_match(&sample) {
-            return Err(format!(
-                "the pattern `{pattern}` does not match its sample {sample:?}, so it might match nothing. Fix the pattern or the sample"
-            ));
-        }
-        if regex.is_match("") {
-            return Err(format!(
-                "the pattern `{pattern}` matches empty output too. Make it narrower"
-            ));
-        }
+        ensure!(
+            regex.is_match(&sample),
+            "the pattern `{pattern}` does not match its sample {sample:?}, so it might match nothing. Fix the pattern or the sample"
+        );
+        ensure!(
+            !regex.is_match(""),
+            "the pattern `{pattern}` matches empty output too. Make it narrower"
+        );
         Ok(Self { regex, sample })
     }
 

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, ThreadPool, WarningKind, pluralize};
 use brownout_report::{Run, name_glob, sha256_of};
+use humantime::format_duration;
+use parking_lot::Mutex;
 use toml::Spanned;
 
 use crate::attempt::{GateAttempt, GateContext, GateReport, check_id};
 use crate::config::{GateConfig, GateLane, GateSpec};
+use crate::control::ControlSpec;
 use crate::error::if_present;
 use crate::shell::{RunBudget, ShellRunner};
 use crate::{Error, hook};
@@ -63,10 +64,8 @@ fn matching_names<'a>(
     for name in globs {
         let glob = name_glob(name)?.compile_matcher();
         if !names().any(|name| glob.is_match(name)) {
-            return Err(Error::NoSuchGate {
-                name: name.clone(),
-                known: names().collect::<Vec<&str>>().join(", "),
-            });
+            let known = Vec::from_iter(names()).join(", ");
+            return Err(Error::NoSuchGate { name: name.clone(), known });
         }
         matched.extend(names().filter(|name| glob.is_match(name)));
     }
@@ -87,32 +86,27 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     if let Some(name) = options.unpin.iter().find(|name| !is_needed(name)) {
         return Err(Error::NoSuchTool(name.clone()));
     }
-    let (named, excluded) =
-        (matching_names(&all, &options.names)?, matching_names(&all, &options.exclude)?);
-    let is_chosen = |gate: &&GateSpec| {
-        (named.is_empty() || named.contains(gate.name.as_str()))
-            && options.lane.is_none_or(|lane| lane == gate.lane)
-            && (options.task != GateTask::RecordBaselines
-                || !named.is_empty()
-                || gate.baseline.is_some())
-    };
-    let (skipped, chosen): (Vec<&GateSpec>, Vec<&GateSpec>) = all
-        .iter()
-        .copied()
-        .filter(is_chosen)
-        .partition(|gate| excluded.contains(gate.name.as_str()));
+    let named = matching_names(&all, &options.names)?;
+    let excluded = matching_names(&all, &options.exclude)?;
+    let (mut chosen, mut skipped) = (Vec::new(), Vec::new());
+    for &gate in &all {
+        let is_selected = if named.is_empty() {
+            options.task != GateTask::RecordBaselines || gate.baseline.is_some()
+        } else {
+            named.contains(&*gate.name)
+        };
+        if is_selected && options.lane.is_none_or(|lane| lane == gate.lane) {
+            if excluded.contains(&*gate.name) { skipped.push(gate) } else { chosen.push(gate) }
+        }
+    }
     if chosen.is_empty() {
         return Err(Error::EmptySelection);
     }
     let budget = RunBudget { started, total: options.budget.or(config.budget.map(|time| time.0)) };
     let repeats = match options.task {
         GateTask::InstallHook => {
-            return hook::install(
-                options,
-                &config.root,
-                &mut ShellRunner::new(budget, &config.root)?,
-                run,
-            );
+            let mut shell = ShellRunner::new(budget, &config.root)?;
+            return hook::install(options, &config.root, &mut shell, run);
         }
         GateTask::List => {
             list(&chosen, run);
@@ -122,23 +116,19 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
         GateTask::Run(repeats) => repeats.get(),
     };
     let ran: BTreeSet<&str> = chosen.iter().map(|gate| gate.name.as_str()).collect();
-    all.iter()
-        .filter(|gate| !ran.contains(gate.name.as_str()))
-        .for_each(|gate| run.mark_id_not_run(&check_id(gate)));
+    for gate in all.iter().filter(|gate| !ran.contains(gate.name.as_str())) {
+        run.mark_id_not_run(&check_id(gate));
+    }
     let mut summary = GateSummary::default();
-    summary.overrides.extend(options.budget.zip(config.budget).map(|(given, configured)| {
-        format!(
-            "--budget is {}, instead of the configured {}",
-            humantime::format_duration(given),
-            humantime::format_duration(configured.0)
-        )
-    }));
+    if let (Some(given), Some(configured)) = (options.budget, config.budget) {
+        let [given, configured] = [given, configured.0].map(format_duration);
+        summary
+            .overrides
+            .insert(format!("--budget is {given}, instead of the configured {configured}"));
+    }
     for gate in skipped {
-        run.check(Check::warning(
-            check_id(gate),
-            WarningKind::AcceptedByUser,
-            format!("{}: skipped by --exclude", gate.name),
-        ));
+        let message = format!("{}: skipped by --exclude", gate.name);
+        run.check(Check::warning(check_id(gate), WarningKind::AcceptedByUser, message));
         summary.overrides.insert(format!("--exclude skipped {}", gate.name));
     }
     let shared =
@@ -147,23 +137,31 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     let mut shells: Vec<ShellRunner> = (0..options.jobs.get().min(chosen.len()))
         .map(|_| ShellRunner::new(budget, &config.root))
         .collect::<Result<_, _>>()?;
-    for batch in chosen.chunk_by(|one, next| !one.alone && !next.alone) {
-        runner.run_batch(batch, &mut shells, &mut summary);
+    let summary = Mutex::new(summary);
+    let run_gate = |shell: &mut ShellRunner, &(index, gate): &(usize, &GateSpec)| {
+        let report = runner.run_gate(gate, shell);
+        summary.lock().add(index, report, run);
+    };
+    let numbered: Vec<(usize, &GateSpec)> = chosen.iter().copied().enumerate().collect();
+    for batch in numbered.chunk_by(|(_, one), (_, next)| !one.alone && !next.alone) {
+        ThreadPool::new(&mut shells)
+            .map_until(batch, run_gate, |()| false)
+            .map_err(Error::Thread)?;
     }
-    summary.report(&chosen, run);
+    summary.lock().report(&chosen, run);
     Ok(())
 }
 
 fn list(gates: &[&GateSpec], run: &Run) {
     for gate in gates {
-        let control = if gate.is_qualified() { "has a control" } else { "unqualified" };
-        let message = format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name());
-        let check = Check::new(format!("list/{}", gate.name), Status::Pass, message);
-        run.check(if gate.is_qualified() {
-            check
+        let (status, control) = if gate.is_qualified() {
+            (Status::Pass, "has a control")
         } else {
-            check.into_warning(WarningKind::Information)
-        });
+            (Status::Warn, "unqualified")
+        };
+        let message = format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name());
+        let check = Check::new(format!("list/{}", gate.name), status, message);
+        run.check(check.with_warning_kind(WarningKind::Information));
     }
 }
 
@@ -174,7 +172,7 @@ fn file_hash(path: &Path) -> Result<Option<String>, Error> {
     }
 }
 
-/// Runs gates on worker threads, and repeats them if `--repeat` is given.
+/// Runs a gate, and repeats it if `--repeat` is given.
 struct GateRunner<'a> {
     shared: GateContext<'a>,
     options: &'a GateOptions,
@@ -184,51 +182,17 @@ struct GateRunner<'a> {
 }
 
 impl GateRunner<'_> {
-    /// Runs `gates` in parallel, one for each shell. Results are reported in configuration order,
-    /// each as soon as all earlier gates have finished.
-    fn run_batch(
-        &self,
-        gates: &[&GateSpec],
-        shells: &mut [ShellRunner],
-        summary: &mut GateSummary,
-    ) {
-        let (next, (sender, results)) = (AtomicUsize::new(0), mpsc::channel());
-        std::thread::scope(|scope| {
-            for shell in shells.iter_mut().take(gates.len()) {
-                let (next, sender) = (&next, sender.clone());
-                scope.spawn(move || {
-                    let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-                    taken.take_while(|&index| index < gates.len()).try_for_each(|index| {
-                        sender.send((index, self.run_gate(gates[index], shell))).ok()
-                    })
-                });
-            }
-            drop(sender);
-            let (mut waiting, mut reported) = (BTreeMap::new(), 0);
-            for (index, report) in results {
-                waiting.insert(index, report);
-                while let Some(GateReport { check, overrides }) = waiting.remove(&reported) {
-                    summary.statuses.push(check.status);
-                    summary.overrides.extend(overrides);
-                    self.run.check(check);
-                    reported += 1;
-                }
-            }
-        });
-    }
-
     fn run_gate(&self, gate: &GateSpec, shell: &mut ShellRunner) -> GateReport {
-        let (started, is_recording) =
-            (Instant::now(), self.options.task == GateTask::RecordBaselines);
+        tracing::debug!(gate = gate.name, "running a gate");
+        let started = Instant::now();
+        let is_recording = self.options.task == GateTask::RecordBaselines;
         let mut report = match self.repeats {
             1 => GateAttempt::new(gate, &self.shared, shell).finish(is_recording),
             _ => self.run_repeatedly(gate, shell),
         };
         if started.elapsed() > Duration::from_secs(1) {
-            report.check = report.check.note(
-                "took",
-                humantime::format_duration(Duration::from_secs(started.elapsed().as_secs())),
-            );
+            let took = Duration::from_secs(started.elapsed().as_secs());
+            report.check = report.check.note("took", format_duration(took));
         }
         report
     }
@@ -236,35 +200,29 @@ impl GateRunner<'_> {
     /// The files that define `gate`, with their hashes: its baseline, and the scripts and programs
     /// that its commands name.
     fn defining_files(&self, gate: &GateSpec) -> Result<Vec<(PathBuf, Option<String>)>, Error> {
-        let commands = [&gate.run]
-            .into_iter()
-            .chain(gate.controls().iter().flat_map(|control| control.commands()));
+        let controls = gate.controls().into_iter().flat_map(ControlSpec::commands);
         let is_separator =
             |character: char| character.is_whitespace() || "\"';&|()<>=`".contains(character);
         let mut paths: Vec<PathBuf> =
             gate.baseline.iter().map(|baseline| self.shared.root.join(&baseline.file)).collect();
-        for path in commands
-            .flat_map(|command| command.split(is_separator))
-            .map(|word| self.shared.root.join(word))
-        {
-            let is_script = path.extension().is_some_and(|extension| {
-                ["sh", "bash", "py", "pl", "rb", "js"].iter().any(|known| extension == *known)
-            });
-            // A word that is not a path can fail with ENAMETOOLONG, so every error is ignored.
-            let is_program =
-                path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o111 != 0); // brownout: allow(error-as-fact) the word may not be a path
-            paths.extend((is_script || is_program).then_some(path));
+        for word in [&gate.run].into_iter().chain(controls).flat_map(|it| it.split(is_separator)) {
+            let path = self.shared.root.join(word);
+            let is_script =
+                [".sh", ".bash", ".py", ".pl", ".rb", ".js"].iter().any(|it| word.ends_with(it));
+            // brownout: allow(error-as-fact) the word may not be a path, and may be too long for one
+            let mode = path.metadata().map_or(0, |metadata| metadata.permissions().mode());
+            if is_script || mode & 0o111 != 0 {
+                paths.push(path);
+            }
         }
         paths.into_iter().map(|path| file_hash(&path).map(|hash| (path, hash))).collect()
     }
 
     /// Runs `gate` once for each repeat. Returns the worst result, with a note of the failure rate.
     fn run_repeatedly(&self, gate: &GateSpec, shell: &mut ShellRunner) -> GateReport {
-        let rank = |report: &GateReport| {
-            [Status::Pass, Status::Warn, Status::CouldNotRun, Status::Fail]
-                .iter()
-                .position(|&status| status == report.check.status)
-        };
+        let best_first = [Status::Pass, Status::Warn, Status::CouldNotRun, Status::Fail];
+        let rank =
+            |report: &GateReport| best_first.iter().position(|&it| it == report.check.status);
         let (mut worst, mut statuses): (Option<GateReport>, Vec<Status>) = (None, Vec::new());
         let mut rounds = || -> Result<(), Error> {
             let mut definition = self.defining_files(gate)?;
@@ -277,28 +235,25 @@ impl GateRunner<'_> {
                         return Err(Error::DefinitionChanged(path.clone()));
                     }
                 }
-                self.run.print_status(&format!(
-                    "{}, run {round} of {}: {}",
-                    gate.name,
-                    self.repeats,
-                    report.check.status.label()
-                ));
-                statuses.push(report.check.status);
+                let status = report.check.status;
+                let (name, repeats) = (&gate.name, self.repeats);
+                self.run
+                    .print_status(&format!("{name}, run {round} of {repeats}: {}", status.label()));
+                statuses.push(status);
                 worst = worst.take().filter(|worst| rank(worst) >= rank(&report)).or(Some(report));
             }
             Ok(())
         };
         let stopped = rounds().err().map(|error| format!("{}: {error}", gate.name));
-        let unjudged = |why: &str| GateReport {
-            check: Check::new(check_id(gate), Status::CouldNotRun, why),
-            overrides: Vec::new(),
-        };
-        let mut report = match (worst, &stopped) {
+        let mut report = match (worst, stopped) {
             (Some(worst), None) => worst,
             (Some(worst), Some(why)) if worst.check.status == Status::Fail => {
                 GateReport { check: worst.check.note("stopped", why), ..worst }
             }
-            (_, why) => unjudged(why.as_deref().unwrap_or_default()),
+            (_, why) => GateReport {
+                check: Check::new(check_id(gate), Status::CouldNotRun, why.unwrap_or_default()),
+                overrides: Vec::new(),
+            },
         };
         let [failed, unjudged] =
             [Status::Fail, Status::CouldNotRun].map(|status| count_status(&statuses, status));
@@ -328,32 +283,41 @@ fn count_status(statuses: &[Status], status: Status) -> usize {
 struct GateSummary {
     statuses: Vec<Status>,
     overrides: BTreeSet<String>,
+    /// The reports of gates that finished before an earlier gate, by their position in the run.
+    waiting: BTreeMap<usize, GateReport>,
 }
 
 impl GateSummary {
+    /// Reports gates in configuration order, each as soon as all earlier gates have finished.
+    fn add(&mut self, index: usize, report: GateReport, run: &Run) {
+        self.waiting.insert(index, report);
+        while let Some(GateReport { check, overrides }) = self.waiting.remove(&self.statuses.len())
+        {
+            self.statuses.push(check.status);
+            self.overrides.extend(overrides);
+            run.check(check);
+        }
+    }
+
     fn report(&self, gates: &[&GateSpec], run: &Run) {
-        let unqualified: Vec<&str> = gates
-            .iter()
-            .filter(|gate| !gate.is_qualified())
-            .map(|gate| gate.name.as_str())
-            .collect();
+        let unqualified = gates.iter().filter(|gate| !gate.is_qualified());
+        let unqualified: Vec<&str> = unqualified.map(|gate| gate.name.as_str()).collect();
         let [passed, warned, failed, unjudged] =
             [Status::Pass, Status::Warn, Status::Fail, Status::CouldNotRun]
                 .map(|status| count_status(&self.statuses, status));
-        run.note("summary", format!("of {}, {passed} passed, {warned} warned, {failed} failed and {unjudged} could not run", pluralize(gates.len(), "gate")));
+        let total = pluralize(gates.len(), "gate");
+        let problems = format!("{warned} warned, {failed} failed and {unjudged} could not run");
+        run.note("summary", format!("of {total}, {passed} passed, {problems}"));
         if !unqualified.is_empty() {
             run.note("unqualified", unqualified.join(", "));
         }
-        self.overrides.iter().for_each(|text| run.note("override", text));
-        let counts = [
-            ("gates", gates.len()),
-            ("gates_failed", failed),
-            ("gates_unjudged", unjudged),
-            ("gates_unqualified", unqualified.len()),
-            ("overrides", self.overrides.len()),
-        ];
-        counts
-            .into_iter()
-            .for_each(|(name, count)| run.count(&format!("{name}_count"), count as u64));
+        for text in &self.overrides {
+            run.note("override", text);
+        }
+        run.count("gates_count", gates.len() as u64);
+        run.count("gates_failed_count", failed as u64);
+        run.count("gates_unjudged_count", unjudged as u64);
+        run.count("gates_unqualified_count", unqualified.len() as u64);
+        run.count("overrides_count", self.overrides.len() as u64);
     }
 }

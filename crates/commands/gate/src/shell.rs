@@ -19,6 +19,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// How much of a command's output is shown. It is taken from the end, where test runners list
 /// failures.
 const SHOWN_BYTES: usize = 16 << 10;
+const SEE_OUTPUT: &str = "See its output for the cause";
 const SIGKILL: i32 = 9;
 /// Unsets the variables that git sets for a hook. In a scratch copy they would point git at the
 /// real repository.
@@ -54,6 +55,10 @@ pub(crate) struct ShellContext {
 impl ShellContext {
     pub(crate) fn new(dir: &Path) -> Self {
         Self { dir: dir.to_owned(), ..Self::default() }
+    }
+
+    pub(crate) fn with_arguments(self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Self {
+        Self { arguments: arguments.into_iter().map(|it| it.as_ref().into()).collect(), ..self }
     }
 }
 
@@ -146,42 +151,40 @@ impl ShellRunner {
         Err(could_not_run(command, output, remedy))
     }
 
-    /// Runs a command that must succeed, and returns its output.
+    /// Runs a command that must succeed.
     pub(crate) fn run_checked(
         &mut self,
         command: &str,
         context: &ShellContext,
-    ) -> Result<ShellOutput, Error> {
-        match self.run(command, FailurePolicy::AnyStatement, context, true)? {
-            output if output.exit.is_success() => Ok(output),
-            output => Err(could_not_run(command, output, "See its output for the cause")),
+    ) -> Result<(), Error> {
+        let output = self.run(command, FailurePolicy::AnyStatement, context, true)?;
+        if output.exit.is_success() {
+            Ok(())
+        } else {
+            Err(could_not_run(command, output, SEE_OUTPUT))
         }
     }
 
     /// Runs git with `arguments` in `dir`, and returns its stdout.
-    pub(crate) fn git(&mut self, dir: &Path, arguments: &[&OsStr]) -> Result<Vec<u8>, Error> {
-        let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
-        let context = ShellContext {
-            arguments: arguments.iter().map(Into::into).collect(),
-            ..ShellContext::new(dir)
-        };
+    pub(crate) fn git(
+        &mut self,
+        dir: &Path,
+        arguments: &[impl AsRef<OsStr>],
+    ) -> Result<Vec<u8>, Error> {
+        let context = ShellContext::new(dir).with_arguments(arguments);
         // Discard stderr so that warnings do not mix with the answer. On failure, run git again to
         // capture the error.
         let output = self.run_unchecked(r#"git "$@" 2>/dev/null || git "$@""#, &context, true)?;
-        match output.exit.is_success() {
-            true => Ok(output.bytes),
-            false => Err(could_not_run(
-                &format!("git {}", words.join(" ")),
-                output,
-                "See its output for the cause",
-            )),
+        if output.exit.is_success() {
+            return Ok(output.bytes);
         }
+        let command = format!("git {}", context.arguments.join(" ".as_ref()).display());
+        Err(could_not_run(&command, output, SEE_OUTPUT))
     }
 
-    /// Runs `git rev-parse` with `options`, and returns the path that it prints.
-    pub(crate) fn git_path(&mut self, dir: &Path, options: &[&str]) -> Result<PathBuf, Error> {
-        let arguments: Vec<&OsStr> = ["rev-parse"].iter().chain(options).map(OsStr::new).collect();
-        let mut answer = self.git(dir, &arguments)?;
+    /// The path of the file `name` in the git directory of the repository at `dir`.
+    pub(crate) fn git_path(&mut self, dir: &Path, name: &str) -> Result<PathBuf, Error> {
+        let mut answer = self.git(dir, &["rev-parse", "--git-path", name])?;
         answer.pop_if(|byte| *byte == b'\n');
         Ok(dir.join(OsString::from_vec(answer)))
     }
@@ -195,14 +198,10 @@ impl ShellRunner {
     ) -> Result<ShellOutput, Error> {
         let remaining = self.budget.remaining("before the gate finished")?;
         let script = format!("{UNSET_GIT_VARS}{command}");
-        let words = ["/bin/sh", "-c", &script, "sh"].map(OsString::from);
-        let spec = CommandSpec {
-            argv: words.into_iter().chain(context.arguments.iter().cloned()).collect(),
-            cwd: context.dir.clone().into(),
-            env: context.env.clone(),
-            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT).min(remaining),
-            keep_daemons: false,
-        };
+        let timeout = self.timeout.unwrap_or(DEFAULT_TIMEOUT).min(remaining);
+        let mut spec = CommandSpec::shell(&script, &context.dir, timeout);
+        spec.argv.extend_from_slice(&context.arguments);
+        spec.env = context.env.clone();
         let mut reaper =
             self.reaper.take().map_or_else(|| Reaper::spawn(&Default::default()), Ok)?;
         let (log, max_bytes) = (self.scratch.path().join(OUTPUT_FILE), MAX_OUTPUT_MIB << 20);
@@ -248,5 +247,5 @@ fn could_not_run(command: &str, output: ShellOutput, remedy: &'static str) -> Er
     let mut lines = command.trim().lines();
     let command = lines.next().unwrap_or_default().to_owned()
         + if lines.next().is_some() { " ..." } else { "" };
-    Error::CouldNotRun { command, ending: output.exit, remedy, output: output.excerpt }
+    Error::CouldNotRun { command, exit: output.exit, remedy, output: output.excerpt }
 }

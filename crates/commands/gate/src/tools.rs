@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use brownout_base::ensure;
 use brownout_report::sha256_of;
 use brownout_sys::find_program;
 use regex::Regex;
@@ -42,8 +43,8 @@ pub(crate) struct ResolvedTool {
     pub(crate) description: String,
     /// Whether the tool's `env` variable selected this executable.
     pub(crate) is_overridden: bool,
-    /// Set if the executable differs from its pin and `--unpin` allowed that.
-    pub(crate) mismatch: Option<String>,
+    /// False if the executable differs from its pin, which only `--unpin` allows.
+    pub(crate) matches_pin: bool,
 }
 
 /// Whether the first version number in `line` matches `pin`. The pin `3.18` also matches `3.18.2`,
@@ -74,32 +75,26 @@ impl ToolSpec {
     }
 
     pub(crate) fn validate(&self) -> Result<(), String> {
+        let Self { tool, version, sha256, env, search, .. } = self;
         let is_hash =
-            |hash: &String| hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
-        if self.tool.is_empty() || self.version.as_deref() == Some("") {
-            Err("a tool's name or version is empty. Give it a value".to_owned())
-        } else if !self.sha256.iter().all(is_hash) {
-            Err(format!(
-                "the sha256 of {} is not 64 hexadecimal digits. Take it from sha256sum",
-                self.tool
-            ))
-        } else if self
-            .env
-            .as_ref()
-            .is_some_and(|name| name.is_empty() || name.contains(['=', '\0']))
-        {
-            Err(format!(
-                "the `env` of {} is not a valid name for an environment variable",
-                self.tool
-            ))
-        } else if self.tool.contains('/') && (self.env.is_some() || !self.search.is_empty()) {
-            Err(format!(
-                "{} is a path, so `env` and `search` cannot redirect it. Give a bare program name to use them",
-                self.tool
-            ))
-        } else {
-            Ok(())
-        }
+            |hash: &String| hash.len() == 64 && hash.bytes().all(|it| it.is_ascii_hexdigit());
+        ensure!(
+            !tool.is_empty() && version.as_deref() != Some(""),
+            "a tool's name or version is empty. Give it a value"
+        );
+        ensure!(
+            sha256.iter().all(is_hash),
+            "the sha256 of {tool} is not 64 hexadecimal digits. Take it from sha256sum"
+        );
+        ensure!(
+            env.iter().all(|name| !name.is_empty() && !name.contains(['=', '\0'])),
+            "the `env` of {tool} is not a valid name for an environment variable"
+        );
+        ensure!(
+            !tool.contains('/') || env.is_none() && search.is_empty(),
+            "{tool} is a path, so `env` and `search` cannot redirect it. Give a bare program name to use them"
+        );
+        Ok(())
     }
 
     /// The executable that a command in `context` would get by using the tool's name.
@@ -158,19 +153,12 @@ impl ToolSpec {
             details += &if matches_pin { String::new() } else { format!(" instead of {pin}") };
         }
         if let Some(pin) = self.version.as_ref().filter(|_| matches_pin) {
-            let version_arguments =
-                self.version_arguments.clone().unwrap_or(vec!["--version".to_owned()]);
-            let arguments = [path.into()]
-                .into_iter()
-                .chain(version_arguments.into_iter().map(OsString::from))
-                .collect();
-            let output = shell
-                .run_unchecked(
-                    r#""$@""#,
-                    &ShellContext { arguments, ..ShellContext::new(root) },
-                    false,
-                )?
-                .excerpt;
+            let mut context = ShellContext::new(root).with_arguments([path]);
+            match &self.version_arguments {
+                Some(arguments) => context.arguments.extend(arguments.iter().map(OsString::from)),
+                None => context.arguments.push("--version".into()),
+            }
+            let output = shell.run_unchecked(r#""$@""#, &context, false)?.excerpt;
             // Ignore digits in the tool's own path and on later lines, such as a licence notice.
             let output = output.replace(&*path.to_string_lossy(), &self.tool);
             let has_number = |line: &&str| {
@@ -206,12 +194,7 @@ impl ToolSpec {
         for (path, how) in candidates {
             let (details, matches_pin) = self.inspect(&path, &context.dir, shell)?;
             let description = format!("{}, found {how}{details}", path.display());
-            let resolved = ResolvedTool {
-                mismatch: (!matches_pin).then(|| description.clone()),
-                path,
-                description,
-                is_overridden,
-            };
+            let resolved = ResolvedTool { matches_pin, path, description, is_overridden };
             if matches_pin {
                 return Ok(resolved);
             }
@@ -233,7 +216,9 @@ impl ToolSpec {
         bin: impl FnOnce() -> Result<PathBuf, Error>,
         context: &mut ShellContext,
     ) -> Result<(), Error> {
-        context.env.extend(self.env.iter().map(|name| (name.into(), resolved.path.clone().into())));
+        if let Some(name) = &self.env {
+            context.env.push((name.into(), resolved.path.clone().into()));
+        }
         if self.tool.contains('/') || self.find_on_path(context).as_ref() == Some(&resolved.path) {
             return Ok(());
         }

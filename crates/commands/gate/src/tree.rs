@@ -62,8 +62,7 @@ impl RepoTree {
     pub(crate) fn list(root: &Path, shell: &mut ShellRunner) -> Result<Self, Error> {
         let mut files = BTreeSet::new();
         if git_root(root)?.is_some() {
-            let arguments =
-                ["ls-files", "-z", "--cached", "--others", "--exclude-standard"].map(OsStr::new);
+            let arguments = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"];
             for name in shell
                 .git(root, &arguments)?
                 .split(|&byte| byte == 0)
@@ -163,7 +162,7 @@ impl RepoTree {
         if let Some(top) = top {
             let clone = ["clone", "--quiet", "--shared", "--no-checkout", "--"].map(OsStr::new);
             shell.git(scratch, &[&clone[..], &[top.as_os_str(), copy.as_os_str()]].concat())?;
-            let index = shell.git_path(top, &["--git-path", "index"])?;
+            let index = shell.git_path(top, "index")?;
             if_present(&index, fs::copy(&index, copy.join(".git/index")))?;
         }
         let root = copy.join(self.root.strip_prefix(&repository.root).unwrap_or("".as_ref()));
@@ -209,9 +208,6 @@ pub(crate) fn file_digests(
         };
         Ok((metadata.permissions(), content))
     };
-    files
-        .into_iter()
-        .map(|name| root.join(name))
-        .map(|path| digest(&path).map_err(Error::at(&path)).map(|digest| (path.clone(), digest)))
-        .collect()
+    let paths = files.into_iter().map(|name| root.join(name));
+    paths.map(|path| Ok((path.clone(), digest(&path).map_err(Error::at(&path))?))).collect()
 }

@@ -16,6 +16,7 @@ mod random;
 mod shard;
 mod shrink;
 mod text;
+mod units;
 mod verdict;
 
 pub use check::{Check, CheckDetail};
@@ -29,4 +30,5 @@ pub use random::{Rng, Seed};
 pub use shard::Shard;
 pub use shrink::{RemovalOrder, RetestResult, ddmin};
 pub use text::{abbreviated_lines, abbreviated_list, pluralize, printable};
+pub use units::{exact_size, format_number, format_ratio};
 pub use verdict::{Status, Verdict, WarningKind};

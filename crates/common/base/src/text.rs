@@ -2,6 +2,17 @@
 
 use std::fmt::{Display, Write as _};
 
+/// Returns early with a formatted message as the error, unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($message)+));
+        }
+    };
+}
+
 /// Formats `count` followed by `noun` in the singular or plural, as in "1 file" and "2 entries".
 pub fn pluralize(count: impl TryInto<u64>, noun: &str) -> String {
     match (count.try_into().unwrap_or(u64::MAX), noun.strip_suffix('y')) {

@@ -66,6 +66,14 @@ pub struct CommandSpec {
     pub keep_daemons: bool,
 }
 
+impl CommandSpec {
+    /// A command that runs `script` with `sh -c`. Arguments appended to `argv` become `"$@"`.
+    pub fn shell(script: &str, cwd: &Path, timeout: Duration) -> Self {
+        let argv = ["/bin/sh", "-c", script, "sh"].map(OsString::from).into();
+        Self { argv, cwd: cwd.into(), env: Vec::new(), timeout, keep_daemons: false }
+    }
+}
+
 /// The exit status, output and timing of a command that a [`Reaper`] ran.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CommandResult {

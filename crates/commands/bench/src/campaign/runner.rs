@@ -1,7 +1,7 @@
-//! Takes one sample: prepares its directory, measures, verifies and cleans up. Each step is logged
-//! as its own row.
+//! Takes the samples of one case. For each sample it prepares a directory, measures, verifies and
+//! cleans up, and logs each of those steps as its own row.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -9,47 +9,33 @@ use std::time::Instant;
 
 use brownout_process::{CommandResult, CommandSpec, Reaper, ReaperError};
 use brownout_record::{RecordError, SessionConfig, TracedProgram, count_io};
+use brownout_report::PositiveDuration;
 use brownout_sys::{IsolationConfig, ProcessExit};
 
+use super::page_cache::set_page_cache;
 use super::plan::CampaignPlan;
 use super::workspace::BenchWorkspace;
-use crate::family::{ArmSide, BenchCase, FixtureSpec, NonEmptyText, PageCacheState};
-use crate::fixtures::{self, CachedFixture};
-use crate::metrics::{self, InstructionCounter, MemoryCgroup};
+use crate::family::{ArmSide, BenchCase, MemoryOptions, NonEmptyText};
+use crate::fixtures::{CachedFixture, FixtureCache, cache_key, remove_if_present};
+use crate::metrics::{self, InstructionCounter, MemoryCgroup, MemoryWatcher};
+use crate::records::SampleFaultClass::{Exhausted, Failure, Hard, Inauthentic, Unready};
 use crate::records::{
-    CampaignHeader, FamilyOrigin, MetricValue, SampleFault, SampleFaultClass, SampleLog, SampleRow,
-    SampleStep,
+    FamilyOrigin, MetricValue, SampleFault, SampleFaultClass, SampleLog, SampleRow, SampleStep,
 };
 use crate::tree::{self, TreeDigest};
-use crate::{BenchOptions, Error, custody, protocol};
+use crate::{Error, protocol};
 
-/// Runs the commands of a campaign's samples, and logs a row for each step.
+/// Runs the commands of one case's samples, and logs a row for each step.
 pub(super) struct SampleRunner<'a> {
-    options: &'a BenchOptions,
-    pub(super) plan: &'a CampaignPlan,
-    header: &'a CampaignHeader,
+    pub(super) plan: &'a CampaignPlan<'a>,
+    pub(super) case: &'a BenchCase<'a>,
     workspace: &'a mut BenchWorkspace,
-    pub(super) log: SampleLog,
-    /// For each arm, whether to copy the fixture by reflink. Cleared when a reflink copy fails, and
-    /// set again for the next case.
+    pub(super) log: &'a mut SampleLog,
+    fixture: Option<CachedFixture>,
+    /// For each arm, whether to copy the fixture by reflink. Cleared when a reflink copy fails.
     use_reflink: [bool; 2],
-}
-
-/// The directory and environment that all the commands of one sample share.
-struct SampleContext<'a> {
-    case: &'a BenchCase<'a>,
-    side: ArmSide,
-    /// The sample's directory. The quick form has none.
-    dir: Option<PathBuf>,
-    env: Vec<(OsString, OsString)>,
-    /// An empty row with the sample's case, arm, attempt and seed filled in.
+    /// An empty row with the current sample's case, arm, attempt and seed filled in.
     template: SampleRow,
-}
-
-impl SampleContext<'_> {
-    fn row(&self, scope: SampleStep) -> SampleRow {
-        SampleRow { scope, ..self.template.clone() }
-    }
 }
 
 /// Converts a command's exit into a fault of `class`, or `None` on success. The shell's statuses
@@ -58,511 +44,382 @@ fn exit_fault(exit: ProcessExit, what: &str, class: SampleFaultClass) -> Option<
     match exit {
         ProcessExit::Exited(0) => None,
         ProcessExit::Exited(126 | 127) => Some(
-            SampleFaultClass::Unready
-                .fault(format!("{what} could not be started. Check its path and permissions")),
+            Unready.fault(format!("{what} could not be started. Check its path and permissions")),
         ),
         _ => Some(class.fault(format!("{what} {exit}"))),
     }
 }
 
-fn ns_since(started: Instant) -> u64 {
-    started.elapsed().as_nanos() as u64
+fn set_var(spec: &mut CommandSpec, name: &str, value: impl AsRef<OsStr>) {
+    spec.env.push((name.into(), value.as_ref().to_owned()));
 }
 
 impl<'a> SampleRunner<'a> {
     pub(super) fn new(
-        options: &'a BenchOptions,
-        plan: &'a CampaignPlan,
-        header: &'a CampaignHeader,
+        plan: &'a CampaignPlan<'a>,
+        case: &'a BenchCase<'a>,
         workspace: &'a mut BenchWorkspace,
-        log: SampleLog,
+        log: &'a mut SampleLog,
     ) -> Self {
-        Self { options, plan, header, workspace, log, use_reflink: [true; 2] }
+        let template = SampleRow::new(&case.id, SampleStep::Fixture);
+        Self { plan, case, workspace, log, fixture: None, use_reflink: [true; 2], template }
     }
 
-    /// Stores a command's timings, exit status and redacted output in `row`.
-    fn record_result(&self, result: &CommandResult, row: &mut SampleRow) {
-        metrics::record_usage(result, row);
-        (row.ending, row.output) =
-            (result.exit.to_string(), self.plan.redactor.redact_output(&result.output));
-    }
-
-    /// Gets the fixture of `case` from the cache, building it if necessary. Returns `None` if the
-    /// fixture's command fails.
-    pub(super) fn acquire_fixture(
-        &mut self,
-        case: &BenchCase<'_>,
-        fixture: &FixtureSpec,
-    ) -> Result<Option<CachedFixture>, Error> {
-        let (plan, started, mut row) =
-            (self.plan, Instant::now(), SampleRow::new(&case.id, SampleStep::Fixture));
-        let (cache, key) = (
-            fixtures::FixtureCache::open(self.options.cache_dir.as_deref())?,
-            fixtures::cache_key(fixture, case.size, &plan.family_dir)?,
-        );
-        let commit = self.header.source.as_ref().map(|source| source.commit.as_str());
-        let cached = cache.acquire(&key, commit, |dir| {
-            let mut spec = plan.shell_command(&fixture.command.0, plan.family.limits.prepare());
-            spec.env = vec![
-                ("BROWNOUT_DIR".into(), dir.into()),
-                ("BROWNOUT_SEED".into(), fixture.seed.to_string().into()),
-            ];
-            spec.env
-                .extend(case.size.map(|size| ("BROWNOUT_SIZE".into(), size.to_string().into())));
+    /// Gets the case's fixture, if it has one, from the cache, building it at `commit` if necessary.
+    /// Returns false if the fixture's command fails.
+    pub(super) fn acquire_fixture(&mut self, commit: Option<&str>) -> Result<bool, Error> {
+        let Some(name) = &self.case.scenario.fixture else { return Ok(true) };
+        let started = Instant::now();
+        let plan = self.plan;
+        let fixture = &plan.family.fixtures[name];
+        let mut row = self.row(SampleStep::Fixture);
+        let cache = FixtureCache::open(plan.options.cache_dir.as_deref())?;
+        let key = cache_key(fixture, self.case.size, &plan.family_dir)?;
+        self.fixture = cache.acquire(&key, commit, |dir| {
+            let mut spec = plan.shell_command(&fixture.command.0, plan.family.limits.prepare.0);
+            self.set_data_vars(&mut spec, dir, fixture.seed);
             let result = self.workspace.step_reaper.run(&spec)?;
-            self.record_result(&result, &mut row);
-            row.fault = exit_fault(result.exit, "its command", SampleFaultClass::Unready);
+            row.fault = exit_fault(self.record(&result, &mut row), "its command", Unready);
             Ok(row.fault.is_none())
         })?;
-        self.use_reflink = [true; 2];
-        row.set_metric("acquire_ns", ns_since(started));
-        if let Some(cached) = &cached {
-            (row.ending, row.fixture) = (cached.origin.to_owned(), Some(cached.info.clone()));
+        row.set_time("acquire_ns", started.elapsed());
+        if let Some(cached) = &self.fixture {
+            row.ending = cached.origin.to_owned();
+            row.fixture = Some(cached.info.clone());
         }
-        self.log.add(row).map(|()| cached)
+        self.log.add(row)?;
+        Ok(self.fixture.is_some())
     }
 
-    /// Takes one sample and logs its rows. The scope of `template` selects what runs: the timed
-    /// command, a work count or the verifier's control. Returns `None` if the preparation failed.
+    /// Takes one sample and logs its rows. `step` selects what runs: the timed command, a work
+    /// count or the verifier's control. Returns `None` if the preparation failed.
     pub(super) fn take_sample(
         &mut self,
-        case: &BenchCase<'_>,
-        cached: Option<&CachedFixture>,
-        template: SampleRow,
+        step: SampleStep,
+        side: ArmSide,
+        seed: u64,
+        attempt: u32,
     ) -> Result<Option<SampleRow>, Error> {
-        let context = self.context(case, template);
-        let mut row = context.template.clone();
-        if row.scope == SampleStep::Work {
-            let counted = self.with_prepared_sample(&context, cached, |this, _| {
-                this.count_instructions(&context)
-            })?;
-            row.metrics
-                .extend(counted.map(|count| (metrics::INSTRUCTIONS.to_owned(), count.into())));
+        tracing::debug!(case = self.case.id, ?step, ?side, attempt, "taking a sample");
+        self.template = SampleRow { arm: Some(side), attempt, seed, ..self.row(step) };
+        let mut row = self.row(step);
+        if step == SampleStep::Work
+            && let Some(count) = self.with_prepared_sample(|this, _| this.count_instructions())?
+        {
+            row.metrics.insert(metrics::INSTRUCTIONS.to_owned(), count.into());
         }
-        self.with_prepared_sample(&context, cached, |this, cache_fault| {
-            match row.scope {
-                SampleStep::Control => this.run_verifier_control(&context, &mut row)?,
-                SampleStep::Work => this.count_work(&context, &mut row)?,
+        self.with_prepared_sample(|this, cache_fault| {
+            match step {
+                SampleStep::Control => this.verify(&mut row)?,
+                SampleStep::Work => this.count_work(&mut row)?,
                 _ if cache_fault.is_some() => {
-                    (row.ending, row.fault) = ("was not run".to_owned(), cache_fault)
+                    row.ending = "was not run".to_owned();
+                    row.fault = cache_fault;
                 }
-                _ => this.measure(&context, &mut row)?,
+                _ => this.measure(&mut row)?,
             }
             this.log.add(row.clone())?;
-            if row.scope == SampleStep::Measure && row.fault.is_none() {
-                this.verify(&context)?;
+            if step == SampleStep::Measure
+                && row.fault.is_none()
+                && this.plan.family.steps().verify.is_some()
+            {
+                let mut verified = this.row(SampleStep::Verify);
+                this.verify(&mut verified)?;
+                this.log.add(verified)?;
             }
             Ok(row)
         })
     }
 
-    fn context<'b>(&self, case: &'b BenchCase<'b>, template: SampleRow) -> SampleContext<'b> {
-        let side = template.arm.unwrap_or(ArmSide::Candidate);
-        let dir = (self.plan.form != FamilyOrigin::Quick).then(|| {
-            self.workspace.sample_parent(self.plan.family.location(case, side)).join("sample")
-        });
-        let declared = case.scenario.env.iter().chain(&self.plan.family.arm(side).env);
-        let mut env: Vec<(OsString, OsString)> =
-            declared.map(|(name, value)| (name.into(), value.into())).collect();
-        if let Some(dir) = &dir {
-            let builtin: [(&str, Option<OsString>); 7] = [
-                ("DIR", Some(dir.into())),
-                ("SEED", Some(template.seed.to_string().into())),
-                ("SIZE", case.size.map(|size| size.to_string().into())),
-                ("METRICS", Some(self.workspace.metrics_file.clone().into())),
-                ("BEGIN", Some("/dev/null".into())),
-                ("END", Some("/dev/null".into())),
-                (
-                    "PROGRAM",
-                    (self.plan.form == FamilyOrigin::BuiltIn)
-                        .then(|| format!("/proc/{}/exe", std::process::id()).into()),
-                ),
-            ];
-            env.extend(
-                builtin
-                    .into_iter()
-                    .filter_map(|(name, value)| Some((format!("BROWNOUT_{name}").into(), value?))),
-            );
+    fn row(&self, scope: SampleStep) -> SampleRow {
+        SampleRow { scope, ..self.template.clone() }
+    }
+
+    fn side(&self) -> ArmSide {
+        self.template.arm.unwrap_or(ArmSide::Candidate)
+    }
+
+    /// The current sample's directory. The quick form has none.
+    fn dir(&self) -> Option<PathBuf> {
+        let parent =
+            self.workspace.sample_parent(self.plan.family.location(self.case, self.side()));
+        (self.plan.form != FamilyOrigin::Quick).then(|| parent.join("sample"))
+    }
+
+    /// Stores a command's timings, exit status and redacted output in `row`.
+    fn record(&self, result: &CommandResult, row: &mut SampleRow) -> ProcessExit {
+        metrics::record_usage(result, row);
+        row.ending = result.exit.to_string();
+        row.output = self.plan.redactor.redact_output(&result.output);
+        result.exit
+    }
+
+    fn set_data_vars(&self, spec: &mut CommandSpec, dir: &Path, seed: u64) {
+        set_var(spec, "BROWNOUT_DIR", dir);
+        set_var(spec, "BROWNOUT_SEED", seed.to_string());
+        if let Some(size) = self.case.size {
+            set_var(spec, "BROWNOUT_SIZE", size.to_string());
         }
-        SampleContext { case, side, dir, env, template }
     }
 
-    fn command_spec(
-        &self,
-        context: &SampleContext<'_>,
-        command: &NonEmptyText,
-        timeout: std::time::Duration,
-    ) -> CommandSpec {
-        CommandSpec { env: context.env.clone(), ..self.plan.shell_command(&command.0, timeout) }
+    /// One of the family's commands, with the current sample's environment.
+    fn command(&self, command: &NonEmptyText, timeout: PositiveDuration) -> CommandSpec {
+        let mut spec = self.plan.shell_command(&command.0, timeout.0);
+        for (name, value) in
+            self.case.scenario.env.iter().chain(&self.plan.family.arm(self.side()).env)
+        {
+            set_var(&mut spec, name, value);
+        }
+        if let Some(dir) = self.dir() {
+            self.set_data_vars(&mut spec, &dir, self.template.seed);
+            set_var(&mut spec, "BROWNOUT_METRICS", &self.workspace.metrics_file);
+            set_var(&mut spec, "BROWNOUT_BEGIN", "/dev/null");
+            set_var(&mut spec, "BROWNOUT_END", "/dev/null");
+        }
+        if self.plan.form == FamilyOrigin::BuiltIn {
+            set_var(&mut spec, "BROWNOUT_PROGRAM", format!("/proc/{}/exe", std::process::id()));
+        }
+        spec
     }
 
-    fn arm_command(&self, context: &SampleContext<'_>) -> CommandSpec {
-        let family = &self.plan.family;
-        self.command_spec(context, &family.arm(context.side).command, family.limits.measure.0)
+    fn arm_command(&self) -> CommandSpec {
+        self.command(&self.plan.family.arm(self.side()).command, self.plan.family.limits.measure)
     }
 
     /// Runs a `prepare` or `cleanup` command and records the result in `row`. Processes that it
     /// leaves running, such as a server, live until the sample has been cleaned up.
-    fn run_step(&mut self, spec: CommandSpec, row: &mut SampleRow) -> Result<CommandResult, Error> {
+    fn run_step(&mut self, spec: CommandSpec, row: &mut SampleRow) -> Result<ProcessExit, Error> {
         let result = self.workspace.step_reaper.run(&CommandSpec { keep_daemons: true, ..spec })?;
-        self.record_result(&result, row);
-        Ok(result)
+        Ok(self.record(&result, row))
     }
 
     /// Prepares a sample, calls `work`, and cleans up. `work` receives a fault if the page cache
     /// could not be proved cold. Returns `None` if the preparation failed.
     fn with_prepared_sample<T>(
         &mut self,
-        context: &SampleContext<'_>,
-        cached: Option<&CachedFixture>,
         work: impl FnOnce(&mut Self, Option<SampleFault>) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
-        let (mut row, mut cache_fault, family) =
-            (context.row(SampleStep::Prepare), None, &self.plan.family);
-        if let Some(dir) = &context.dir {
+        let family = &self.plan.family;
+        let dir = self.dir();
+        let mut row = self.row(SampleStep::Prepare);
+        if let Some(dir) = &dir {
             fs::create_dir(dir).map_err(Error::at(dir))?;
-            if let Some(cached) = cached {
-                self.copy_fixture(cached, dir, context.side, &mut row)?;
-            }
+            self.copy_fixture(dir, &mut row)?;
         }
-        if let Some(command) = family.steps().prepare.as_ref().filter(|_| row.fault.is_none()) {
-            let exit = self
-                .run_step(self.command_spec(context, command, family.limits.prepare()), &mut row)?
-                .exit;
-            row.fault = exit_fault(exit, "its command", SampleFaultClass::Unready);
+        if let (Some(command), None) = (&family.steps().prepare, &row.fault) {
+            let exit = self.run_step(self.command(command, family.limits.prepare), &mut row)?;
+            row.fault = exit_fault(exit, "its command", Unready);
         }
         let is_ready = row.fault.is_none();
-        if let Some(dir) = context.dir.as_ref().filter(|_| is_ready) {
-            let image = self.workspace.image(family.location(context.case, context.side));
+        let mut cache_fault = None;
+        if let (Some(dir), true) = (&dir, is_ready) {
+            let image = self.workspace.image(family.location(self.case, self.side()));
             // In a guest, volume images live in RAM and cannot be evicted.
             let image = image.filter(|_| !brownout_sys::is_guest());
             cache_fault =
-                set_page_cache(dir, image, context.case.cache, &mut row).map_err(Error::at(dir))?;
-            fs::write(&self.workspace.metrics_file, "")
-                .map_err(Error::at(&self.workspace.metrics_file))?;
+                set_page_cache(dir, image, self.case.cache, &mut row).map_err(Error::at(dir))?;
+            let [allocated, logical] = tree::disk_usage(dir).map_err(Error::at(dir))?;
+            row.set_metric(metrics::DISK_BEFORE, allocated);
+            row.set_metric(metrics::LOGICAL_BEFORE, logical);
+            let metrics_file = &self.workspace.metrics_file;
+            fs::write(metrics_file, "").map_err(Error::at(metrics_file))?;
         }
-        if context.dir.is_some() || family.steps().prepare.is_some() {
+        if dir.is_some() || family.steps().prepare.is_some() {
             self.log.add(row)?;
         }
-        let result = is_ready.then(|| work(self, cache_fault)).transpose()?;
-        self.clean_up(context).map(|()| result)
+        let result = if is_ready { Some(work(self, cache_fault)?) } else { None };
+        self.clean_up()?;
+        Ok(result)
     }
 
-    /// Copies the fixture into `dir`, by reflink if possible, and checks the copy's digest.
-    fn copy_fixture(
-        &mut self,
-        cached: &CachedFixture,
-        dir: &Path,
-        side: ArmSide,
-        row: &mut SampleRow,
-    ) -> Result<(), Error> {
+    /// Copies any fixture into `dir`, by reflink if possible, and checks the copy's digest.
+    fn copy_fixture(&mut self, dir: &Path, row: &mut SampleRow) -> Result<(), Error> {
+        let side = self.side();
+        let Some(fixture) = &self.fixture else { return Ok(()) };
         let started = Instant::now();
+        let use_reflink = &mut self.use_reflink[side as usize];
         let result = loop {
-            let reflink = if self.use_reflink[side as usize] {
-                "--reflink=always"
-            } else {
-                "--reflink=never"
-            };
-            let argv = vec![
-                "cp".into(),
-                "-aT".into(),
-                reflink.into(),
-                cached.data.clone().into(),
-                dir.into(),
-            ];
-            let result = self.workspace.step_reaper.run(&CommandSpec {
-                argv,
-                ..self.plan.shell_command("", self.plan.family.limits.prepare())
-            })?;
-            if result.exit.is_success() || !std::mem::take(&mut self.use_reflink[side as usize]) {
+            let mut spec =
+                self.plan.shell_command(r#"exec cp -aT "$@""#, self.plan.family.limits.prepare.0);
+            let reflink = if *use_reflink { "--reflink=always" } else { "--reflink=never" };
+            spec.argv.extend([Path::new(reflink), &fixture.data, dir].map(OsString::from));
+            let result = self.workspace.step_reaper.run(&spec)?;
+            if result.exit.is_success() || !*use_reflink {
                 break result;
             }
-            fixtures::remove_if_present(dir).map_err(Error::at(dir))?;
+            *use_reflink = false;
+            remove_if_present(dir).map_err(Error::at(dir))?;
         };
-        row.set_metric(
-            if self.use_reflink[side as usize] { "reflink_ns" } else { "copy_ns" },
-            ns_since(started),
-        );
-        (row.output, row.fault) = (
-            result.output,
-            exit_fault(result.exit, "the copy of the fixture", SampleFaultClass::Unready),
-        );
+        row.set_time(if *use_reflink { "reflink_ns" } else { "copy_ns" }, started.elapsed());
+        row.output = result.output;
+        row.fault = exit_fault(result.exit, "the copy of the fixture", Unready);
         if row.fault.is_none()
-            && TreeDigest::of(dir, tree::ALL_MODE_BITS)?.sha256 != cached.info.sha256
+            && TreeDigest::of(dir, tree::ALL_MODE_BITS)?.sha256 != fixture.info.sha256
         {
-            row.fault = Some(SampleFaultClass::Unready.fault(
-                "the copy differs from the fixture. Use a filesystem that preserves permissions and links",
-            ));
+            let reason = "the copy differs from the fixture. Use a filesystem that preserves permissions and links";
+            row.fault = Some(Unready.fault(reason));
         }
         Ok(())
     }
 
     /// Runs and times the arm's command, and stores all its metrics and any fault in `row`.
-    fn measure(&mut self, context: &SampleContext<'_>, row: &mut SampleRow) -> Result<(), Error> {
-        let (family, mut spec, mut memory_fault) =
-            (&self.plan.family, self.arm_command(context), None);
-        let result = match family.memory() {
-            None => {
-                let result = self.workspace.timed_reaper.run(&spec)?;
-                self.record_result(&result, row);
-                result
-            }
-            Some(memory) => {
-                let markers = &self.workspace.markers;
-                spec.env.extend([
-                    ("BROWNOUT_BEGIN".into(), markers.begin.clone().into()),
-                    ("BROWNOUT_END".into(), markers.end.clone().into()),
-                ]);
-                // The reaper joins the cgroup before timing starts, and must exit before the cgroup
-                // is removed.
-                #[allow(clippy::needless_late_init, reason = "it must be dropped after the reaper")]
-                let cgroup;
-                let mut reaper = Reaper::spawn(&IsolationConfig::default())?;
-                let limit = memory.limit.map(|limit| limit.0);
-                cgroup = match &self.options.cgroup {
-                    Some(dir) => Some(MemoryCgroup::open(dir)?),
-                    None => memory
-                        .cgroup
-                        .then(|| {
-                            MemoryCgroup::create(
-                                self.options.cgroup_parent.as_deref(),
-                                reaper.id(),
-                                limit,
-                            )
-                        })
-                        .transpose()?,
-                };
-                let (result, memory_report) =
-                    markers.watch(memory, reaper.id(), cgroup.as_ref(), || reaper.run(&spec))?;
-                let result = result?;
-                self.record_result(&result, row);
-                memory_fault = memory_report.record(row);
-                result
-            }
+    fn measure(&mut self, row: &mut SampleRow) -> Result<(), Error> {
+        let result = if let Some(memory) = self.plan.family.memory() {
+            self.run_watching_memory(memory, row)?
+        } else {
+            let result = self.workspace.timed_reaper.run(&self.arm_command())?;
+            self.record(&result, row);
+            result
         };
-        let mut reported = Ok(());
-        if let Some(dir) = &context.dir {
-            reported = self.read_harness_metrics(row);
-            let parts = family
-                .disk
-                .iter()
-                .map(|(name, path)| (metrics::disk_metric(name), dir.join(path.get_ref())));
-            for (metric, path) in parts.chain([(metrics::DISK_AFTER.to_owned(), dir.clone())]) {
-                let space = tree::allocated_bytes(&path).map_err(|cause| match cause.kind() {
-                    ErrorKind::NotFound => "the path does not exist after the command".to_owned(),
-                    _ => cause.to_string(),
-                });
-                row.metrics.insert(metric, space.into());
-            }
-            let before = self
-                .log
-                .rows
-                .last()
-                .and_then(|prepared| prepared.metrics.get(metrics::DISK_BEFORE));
-            row.metrics
-                .extend(before.map(|space| (metrics::DISK_BEFORE.to_owned(), space.clone())));
+        let mut harness_fault = None;
+        if let Some(dir) = self.dir() {
+            harness_fault = self.read_harness_metrics(row).err();
+            self.record_disk_usage(&dir, row);
         }
-        let (exhausted, coverage_fault) = match memory_fault {
-            Some(fault) if fault.class == SampleFaultClass::Exhausted => (Some(fault), None),
-            other => (None, other),
-        };
-        row.fault = exhausted
-            .or(exit_fault(result.exit, "the command", SampleFaultClass::Hard))
-            .or(reported.err())
-            .or(coverage_fault);
+        // Running out of memory explains any other fault. A gap in the observations does not.
+        row.fault = (row.fault.take_if(|fault| fault.class == Exhausted))
+            .or(exit_fault(result.exit, "the command", Hard))
+            .or(harness_fault)
+            .or(row.fault.take());
         if result.left_running && result.exit.is_success() {
-            let fault = SampleFaultClass::Failure.fault(
-                "the command left a process running, whose work was not timed. Make the command wait for it",
-            );
-            self.log.add(SampleRow { fault: Some(fault), ..context.row(SampleStep::Cleanup) })?;
+            let reason = "the command left a process running, whose work was not timed. Make the command wait for it";
+            self.log.add(SampleRow {
+                fault: Some(Failure.fault(reason)),
+                ..self.row(SampleStep::Cleanup)
+            })?;
         }
         Ok(())
+    }
+
+    /// Runs the arm's command under a reaper of its own, and stores its memory metrics and any
+    /// memory fault in `row`.
+    fn run_watching_memory(
+        &self,
+        memory: &MemoryOptions,
+        row: &mut SampleRow,
+    ) -> Result<CommandResult, Error> {
+        let markers = &self.workspace.markers;
+        let mut spec = self.arm_command();
+        set_var(&mut spec, "BROWNOUT_BEGIN", &markers.begin);
+        set_var(&mut spec, "BROWNOUT_END", &markers.end);
+        // The reaper joins the cgroup before timing starts. It must exit before the cgroup is
+        // removed, so the cgroup is declared first.
+        let mut cgroup = None;
+        let mut reaper = Reaper::spawn(&IsolationConfig::default())?;
+        if let Some(dir) = &self.plan.options.cgroup {
+            cgroup = Some(MemoryCgroup::open(dir)?);
+        } else if memory.cgroup {
+            let parent = self.plan.options.cgroup_parent.as_deref();
+            cgroup = Some(MemoryCgroup::create(parent, reaper.id(), memory.limit)?);
+        }
+        let mut watcher = MemoryWatcher::new(memory, reaper.id(), cgroup.as_ref());
+        let result = watcher.watch(markers, || reaper.run(&spec))??;
+        self.record(&result, row);
+        row.fault = watcher.record(row);
+        Ok(result)
+    }
+
+    fn record_disk_usage(&self, dir: &Path, row: &mut SampleRow) {
+        let parts = self.plan.family.disk.iter();
+        let parts =
+            parts.map(|(name, path)| (metrics::disk_metric(name), dir.join(path.get_ref())));
+        for (metric, path) in parts.chain([(metrics::DISK_AFTER.to_owned(), dir.to_owned())]) {
+            let space = tree::allocated_bytes(&path).map_err(|cause| match cause.kind() {
+                ErrorKind::NotFound => "the path does not exist after the command".to_owned(),
+                _ => cause.to_string(),
+            });
+            row.metrics.insert(metric, space.into());
+        }
+        if let Some(Ok(before)) = self.log.rows.last().map(|row| row.metric(metrics::DISK_BEFORE)) {
+            row.set_metric(metrics::DISK_BEFORE, before);
+        }
     }
 
     /// Parses the file `$BROWNOUT_METRICS` into `row`, redacting secrets in its text.
     fn read_harness_metrics(&self, row: &mut SampleRow) -> Result<(), SampleFault> {
         let report = brownout_report::read_text(&self.workspace.metrics_file)
-            .map_err(|error| SampleFaultClass::Inauthentic.fault(error.to_string()))?;
-        let (parsed, redactor) =
-            (protocol::parse_report(&self.plan.family, &report, row), &self.plan.redactor);
+            .map_err(|error| Inauthentic.fault(error.to_string()))?;
+        let parsed = protocol::parse_report(&self.plan.family, &report, row);
         for value in row.metrics.values_mut() {
             if let MetricValue::Missing { reason, .. } = value {
-                *reason = redactor.redact_output(reason);
+                *reason = self.plan.redactor.redact_output(reason);
             }
         }
-        parsed.map_err(|fault| fault.class.fault(redactor.redact_output(&fault.reason)))
+        parsed.map_err(|fault| fault.class.fault(self.plan.redactor.redact_output(&fault.reason)))
     }
 
-    /// Runs the arm's command under an instruction counter. The inner error says why there is no
-    /// count.
-    fn count_instructions(
-        &mut self,
-        context: &SampleContext<'_>,
-    ) -> Result<Result<u64, String>, Error> {
+    /// Counts the instructions of the arm's command. The inner error says why there is no count.
+    fn count_instructions(&mut self) -> Result<Result<u64, String>, Error> {
         let counter = match InstructionCounter::for_children_of(self.workspace.timed_reaper.id()) {
             Ok(counter) => counter,
             Err(reason) => return Ok(Err(reason)),
         };
-        let exit = self.workspace.timed_reaper.run(&self.arm_command(context))?.exit;
+        let exit = self.workspace.timed_reaper.run(&self.arm_command())?.exit;
         Ok(if exit.is_success() { counter.read() } else { Err(format!("the command {exit}")) })
     }
 
     /// Runs the arm's command under the recorder, and stores its opens, bytes and syncs in `row`.
-    fn count_work(
-        &mut self,
-        context: &SampleContext<'_>,
-        row: &mut SampleRow,
-    ) -> Result<(), Error> {
-        let spec = self.arm_command(context);
-        let surroundings =
-            SessionConfig { dir: &self.plan.family_dir, env: &spec.env, namespaces: None };
-        let own_dirs: Vec<&Path> =
-            context.dir.as_deref().into_iter().chain([&*self.plan.family_dir]).collect();
+    fn count_work(&self, row: &mut SampleRow) -> Result<(), Error> {
+        let spec = self.arm_command();
+        let dir = self.dir();
+        let config = SessionConfig { dir: &self.plan.family_dir, env: &spec.env, namespaces: None };
+        let own_dirs: Vec<&Path> = dir.as_deref().into_iter().chain([config.dir]).collect();
+        let program = TracedProgram::new(&spec.argv);
+        let metrics_file = &self.workspace.metrics_file;
         // Tracing slows the command and this run is not timed, so allow ten times the timeout.
-        let work = match count_io(
-            surroundings,
-            TracedProgram::new(&spec.argv),
-            &own_dirs,
-            &self.workspace.metrics_file,
-            spec.timeout * 10,
-        ) {
+        let work = match count_io(config, program, &own_dirs, metrics_file, spec.timeout * 10) {
             Err(RecordError::Interrupted) => return Err(ReaperError::Interrupted.into()),
             Err(error) => Err(error.to_string()),
             Ok((exit, output, work)) => {
-                (row.ending, row.output) =
-                    (exit.to_string(), self.plan.redactor.redact_output(&output));
-                if exit.is_success() {
-                    Ok(work)
-                } else {
-                    Err(format!("when it was traced, the command {exit}"))
-                }
+                row.ending = exit.to_string();
+                row.output = self.plan.redactor.redact_output(&output);
+                exit.is_success()
+                    .then_some(work)
+                    .ok_or(format!("when it was traced, the command {exit}"))
             }
         };
-        if work.is_ok() && context.dir.is_some() {
+        if work.is_ok() && dir.is_some() {
             row.fault = self.read_harness_metrics(row).err();
         }
         metrics::record_work(work, row);
         Ok(())
     }
 
-    fn run_verifier(
-        &mut self,
-        context: &SampleContext<'_>,
-        row: &mut SampleRow,
-    ) -> Result<Option<ProcessExit>, Error> {
+    /// Runs the verifier. It must fail in a control row, whose benchmark command has not run, and
+    /// must pass in any other.
+    fn verify(&mut self, row: &mut SampleRow) -> Result<(), Error> {
         let family = &self.plan.family;
-        let Some(command) = &family.steps().verify else { return Ok(None) };
-        let result = self.workspace.timed_reaper.run(&self.command_spec(
-            context,
-            command,
-            family.limits.verify(),
-        ))?;
-        self.record_result(&result, row);
-        Ok(Some(result.exit))
-    }
-
-    fn verify(&mut self, context: &SampleContext<'_>) -> Result<(), Error> {
-        let mut row = context.row(SampleStep::Verify);
-        let Some(exit) = self.run_verifier(context, &mut row)? else { return Ok(()) };
-        row.fault = exit_fault(exit, "the verifier", SampleFaultClass::Failure);
-        self.log.add(row)
-    }
-
-    /// Runs the verifier on a sample whose command has not run. The verifier must fail there.
-    fn run_verifier_control(
-        &mut self,
-        context: &SampleContext<'_>,
-        row: &mut SampleRow,
-    ) -> Result<(), Error> {
-        let message = "the verifier passes even when the benchmark command has not run, so it proves nothing. Make it check the command's result";
-        row.fault = match self.run_verifier(context, row)? {
-            Some(ProcessExit::Exited(0)) => Some(SampleFaultClass::Unready.fault(message)),
-            Some(exit @ (ProcessExit::Exited(126 | 127) | ProcessExit::TimedOut(_))) => {
-                exit_fault(exit, "the verifier", SampleFaultClass::Unready)
-            }
+        let Some(command) = &family.steps().verify else { return Ok(()) };
+        let result =
+            self.workspace.timed_reaper.run(&self.command(command, family.limits.verify))?;
+        row.fault = match self.record(&result, row) {
+            exit if row.scope != SampleStep::Control => exit_fault(exit, "the verifier", Failure),
+            ProcessExit::Exited(0) => Some(Unready.fault("the verifier passes even when the benchmark command has not run, so it proves nothing. Make it check the command's result")),
+            exit @ (ProcessExit::Exited(126 | 127) | ProcessExit::TimedOut(_)) => exit_fault(exit, "the verifier", Unready),
             _ => None,
         };
         Ok(())
     }
 
-    fn clean_up(&mut self, context: &SampleContext<'_>) -> Result<(), Error> {
-        let (family, mut row) = (&self.plan.family, context.row(SampleStep::Cleanup));
-        let steps = family.steps();
-        if let Some(command) = &steps.cleanup {
-            let exit = self
-                .run_step(self.command_spec(context, command, family.limits.cleanup()), &mut row)?
-                .exit;
-            row.fault = exit_fault(exit, "the clean-up", SampleFaultClass::Failure);
+    fn clean_up(&mut self) -> Result<(), Error> {
+        let family = &self.plan.family;
+        let mut row = self.row(SampleStep::Cleanup);
+        if let Some(command) = &family.steps().cleanup {
+            let exit = self.run_step(self.command(command, family.limits.cleanup), &mut row)?;
+            row.fault = exit_fault(exit, "the clean-up", Failure);
         }
-        if steps.prepare.is_some() || steps.cleanup.is_some() {
+        if family.steps().prepare.is_some() || family.steps().cleanup.is_some() {
             self.workspace.step_reaper.kill_daemons()?;
         }
-        let Some(dir) = &context.dir else { return Ok(()) };
-        let (started, removed) = (Instant::now(), fixtures::remove_if_present(dir));
-        row.set_metric("remove_ns", ns_since(started));
+        let Some(dir) = &self.dir() else { return Ok(()) };
+        let started = Instant::now();
+        let removed = remove_if_present(dir);
+        row.set_time("remove_ns", started.elapsed());
         if let Err(cause) = &removed {
             row.fault = Some(
-                SampleFaultClass::Failure
-                    .fault(format!("the sample's directory could not be removed: {cause}")),
+                Failure.fault(format!("the sample's directory could not be removed: {cause}")),
             );
         }
         self.log.add(row).and(removed.map_err(Error::at(dir)))
     }
-
-    /// Logs the custody row, which records whether any source, program or identity changed during
-    /// the run.
-    pub(super) fn record_custody(&mut self) -> Result<(), Error> {
-        let mut changes = custody::changed_inputs(self.header, &self.plan.family_dir)?;
-        let now = self.plan.identities(&mut self.workspace.step_reaper)?;
-        let differs = now
-            .iter()
-            .filter(|(name, identity)| self.header.identities.get(*name) != Some(identity));
-        changes.extend(differs.map(|(name, _)| format!("the identity {name} has changed")));
-        let fault = (!changes.is_empty()).then(|| {
-            SampleFaultClass::Failure.fault(format!("during the run, {}", changes.join("; ")))
-        });
-        self.log.add(SampleRow { fault, ..SampleRow::new("", SampleStep::Custody) })
-    }
-}
-
-/// Loads the files in `dir` into the page cache, or evicts them, as `cache` requires. Returns a
-/// fault if they should be cold and that cannot be proved.
-fn set_page_cache(
-    dir: &Path,
-    image: Option<&Path>,
-    cache: PageCacheState,
-    row: &mut SampleRow,
-) -> std::io::Result<Option<SampleFault>> {
-    let started = Instant::now();
-    let reason = match cache {
-        PageCacheState::Warm => tree::warm_tree(dir).map(|()| None)?,
-        PageCacheState::Cold => {
-            let [pages, mut cached] = tree::evict_tree(dir)?;
-            // A loop device reads through the page cache of its image file. The filesystem may read
-            // a few blocks into that cache at any time, so tolerate a small remainder.
-            let image_pages =
-                image.map(|image| tree::evict(&fs::File::open(image)?)).transpose()?;
-            cached = cached.max(
-                image_pages
-                    .filter(|&image_pages| image_pages > pages / 20 + 16)
-                    .unwrap_or(0)
-                    .min(pages),
-            );
-            row.set_metric("evicted_pages_count", pages.saturating_sub(cached));
-            match [pages, cached] {
-                [0, _] => Some("the sample's directory holds no file data to evict".to_owned()),
-                [_, 0] => None,
-                _ => Some(format!(
-                    "{cached} of {pages} pages stay in memory after eviction, as on tmpfs, so reads would be at cache speed. Use a directory on a disk"
-                )),
-            }
-        }
-    };
-    row.set_metric("cache_ns", ns_since(started));
-    let [allocated, logical] = tree::disk_usage(dir)?;
-    row.set_metric(metrics::DISK_BEFORE, allocated);
-    row.set_metric(metrics::LOGICAL_BEFORE, logical);
-    Ok(reason.map(|reason| {
-        SampleFaultClass::Unproved.fault(format!("the page cache is not cold: {reason}"))
-    }))
 }

@@ -11,9 +11,9 @@ use brownout_sys::IsolationConfig;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::plan::CampaignPlan;
+use crate::Error;
 use crate::family::BenchCase;
 use crate::metrics::PhaseMarkers;
-use crate::{BenchOptions, Error};
 
 /// Space that a volume gets on top of three times the largest case size. Its image file is sparse.
 const SPARE_BYTES: u64 = 1 << 30;
@@ -42,12 +42,15 @@ pub(super) struct BenchWorkspace {
 }
 
 impl BenchWorkspace {
-    pub(super) fn open(options: &BenchOptions, plan: &CampaignPlan) -> Result<Self, Error> {
-        let (family, parent) =
-            (&plan.family, options.scratch.clone().unwrap_or_else(std::env::temp_dir));
+    pub(super) fn open(plan: &CampaignPlan<'_>) -> Result<Self, Error> {
+        let family = &plan.family;
+        let parent = plan.options.scratch.clone().unwrap_or_else(std::env::temp_dir);
         let root = ScratchDir::new(&parent).map_err(Error::at(&parent))?;
-        let (mut sandbox, mut kernel_log, mut volumes, mut scratch_dirs, mut sample_parents) =
-            (None, None, Vec::new(), Vec::new(), BTreeMap::new());
+        let mut sandbox = None;
+        let mut kernel_log = None;
+        let mut volumes = Vec::new();
+        let mut scratch_dirs = Vec::new();
+        let mut sample_parents = BTreeMap::new();
         let (mut images, mut warnings) = (BTreeMap::new(), Vec::new());
         let cases: Vec<BenchCase<'_>> = plan.cases().collect();
         let targets = cases
@@ -138,31 +141,23 @@ impl BenchWorkspace {
     pub(super) fn close(&mut self) -> Vec<Check> {
         let mut checks = std::mem::take(&mut self.warnings);
         for volume in &mut self.volumes {
-            let (name, checked) = (
-                volume.description.name.clone(),
-                volume.unmount().and_then(|()| volume.run_checker()),
-            );
-            let id = format!("verification/volume/{name}");
-            checks.push(match checked {
-                Ok(()) if volume.description.has_checker() => Check::new(
-                    id,
-                    Status::Pass,
-                    format!("the {name} volume unmounts, and its checker accepts it"),
-                ),
-                Ok(()) => Check::new(
-                    id,
-                    Status::Pass,
-                    format!("the {name} volume unmounts. It has no checker"),
-                ),
-                Err(error @ brownout_block::Error::StepFailed { .. }) => {
-                    Check::new(id, Status::Fail, format!("{name}: {error}"))
+            let name = volume.description.name.clone();
+            let (status, message) = match volume.unmount().and_then(|()| volume.run_checker()) {
+                Ok(()) if volume.description.has_checker() => {
+                    (Status::Pass, "unmounts, and its checker accepts it".to_owned())
                 }
-                Err(error) => Check::new(id, Status::CouldNotRun, format!("{name}: {error}")),
-            });
+                Ok(()) => (Status::Pass, "unmounts. It has no checker".to_owned()),
+                Err(error @ brownout_block::Error::StepFailed { .. }) => {
+                    (Status::Fail, format!("failed: {error}"))
+                }
+                Err(error) => (Status::CouldNotRun, format!("cannot be checked: {error}")),
+            };
+            let id = format!("verification/volume/{name}");
+            checks.push(Check::new(id, status, format!("the {name} volume {message}")));
         }
-        checks.extend(
-            self.kernel_log.take().into_iter().flat_map(|kernel_log| kernel_log.finish().0),
-        );
+        if let Some(kernel_log) = self.kernel_log.take() {
+            checks.extend(kernel_log.finish().0);
+        }
         checks
     }
 }

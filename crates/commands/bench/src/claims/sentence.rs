@@ -3,14 +3,14 @@
 
 use std::sync::LazyLock;
 
-use brownout_report::parse_size;
+use brownout_base::{exact_size, format_ratio};
+use brownout_report::{ByteSize, parse_size};
 use regex::Regex;
 
 use crate::comparison::MetricStats;
 use crate::family::BenchCase;
 use crate::redact::compile_regex;
 use crate::stats::SortedValues;
-use crate::units::{exact_size, format_ratio};
 
 static PLACEHOLDER: LazyLock<Regex> =
     LazyLock::new(|| compile_regex(r"\{([^{}:]*)(?::([^{}]*))?\}"));
@@ -44,10 +44,8 @@ pub(super) fn check_wording(
     says_better: bool,
     stats: &MetricStats,
 ) -> Result<(), String> {
-    let (prose, title) = (
-        PLACEHOLDER.replace_all(text, "_"),
-        case.scenario.title.as_ref().map_or("", |title| &title.0),
-    );
+    let prose = PLACEHOLDER.replace_all(text, "_");
+    let title = case.scenario.title.as_ref().map_or("", |title| &title.0);
     let matches_in = |prose: &str, pattern: &Regex| -> Vec<String> {
         let is_in_title =
             |words: &str| pattern.find_iter(title).any(|in_title| in_title.as_str() == words);
@@ -63,7 +61,8 @@ pub(super) fn check_wording(
         case.size.is_some() && parse_size(&size.replace([',', '-'], "")).ok() == case.size
     };
     let is_scenario_size = |size: &String| {
-        parse_size(&size.replace([',', '-'], "")).is_ok_and(|size| case.scenario.has_size(size))
+        parse_size(&size.replace([',', '-'], ""))
+            .is_ok_and(|size| case.scenario.sizes.contains(&ByteSize(size)))
     };
     let scenario_sizes =
         SIZE.find_iter(&prose).map(|size| size.as_str().to_owned()).filter(is_scenario_size);

@@ -1,9 +1,11 @@
 //! Parses a `[[gate]]` table of a family, which sets one bound on one metric.
 
+use brownout_base::{MetricUnit, ensure};
+use brownout_report::{parse_size, parse_time};
 use serde::Deserialize;
 
 use super::{BenchScenario, Identifier};
-use crate::units::MetricUnit;
+use crate::metrics::is_work;
 
 /// A bound that one benchmark metric must meet.
 #[derive(Debug, Deserialize)]
@@ -64,26 +66,45 @@ struct RawGate {
     spread_at_most: Option<RawAmount>,
 }
 
+/// Parses a bound such as "3ms", "64MiB" or "200MB/s" into the base unit of its metric.
+fn parse_amount(amount: Option<RawAmount>, unit: MetricUnit) -> Result<Option<f64>, String> {
+    let text = match amount {
+        None => return Ok(None),
+        Some(RawAmount::Raw(value)) => return Ok(Some(value)),
+        Some(RawAmount::Text(text)) => text,
+    };
+    Ok(Some(match unit {
+        MetricUnit::Nanoseconds => {
+            let is_bare = text.trim().parse::<u64>().is_ok_and(|number| number > 0);
+            ensure!(
+                !is_bare,
+                "{text:?} could be seconds or nanoseconds. Give its unit, as in \"3ms\""
+            );
+            parse_time(&text)?.as_nanos() as f64
+        }
+        MetricUnit::Bytes => parse_size(&text)? as f64,
+        MetricUnit::BytesPerSecond => parse_size(text.trim_end_matches("/s"))? as f64,
+        _ => {
+            return Err(format!(
+                "{text:?} is a string, but this metric needs a number. Remove the quotes"
+            ));
+        }
+    }))
+}
+
 impl TryFrom<RawGate> for MetricGate {
     type Error = String;
 
     fn try_from(raw: RawGate) -> Result<Self, String> {
         let RawGate { metric, scenarios, .. } = raw;
-        let unit = MetricUnit::of(&metric).ok_or_else(|| {
+        let unit = MetricUnit::of_metric(&metric).ok_or_else(|| {
             format!("{metric:?} does not end in _ns, _bytes, _count or _per_second")
         })?;
-        let amount = |amount: Option<RawAmount>| {
-            let read = |amount: RawAmount| match amount {
-                RawAmount::Raw(value) => Ok(value),
-                RawAmount::Text(text) => unit.parse(&text),
-            };
-            amount.map(read).transpose()
-        };
-        if raw.allowance.is_some() && raw.regression_percent.is_none() {
-            return Err(
-                "allowance needs regression-percent. Add that key, or remove allowance".to_owned()
-            );
-        }
+        let amount = |amount| parse_amount(amount, unit);
+        ensure!(
+            raw.allowance.is_none() || raw.regression_percent.is_some(),
+            "allowance needs regression-percent. Add that key, or remove allowance"
+        );
         let allowance = amount(raw.allowance)?.unwrap_or(0.0);
         let regression =
             |percent: f64| GateBound::Regression(RegressionTolerance { percent, allowance });
@@ -100,24 +121,29 @@ impl TryFrom<RawGate> for MetricGate {
         let mut given =
             choices.iter().filter_map(|&(key, value, bound)| Some((key, value?, bound)));
         let (Some((key, value, bound)), None) = (given.next(), given.next()) else {
-            return Err(format!(
-                "a gate needs exactly one of {}",
-                choices.map(|choice| choice.0).join(", ")
-            ));
+            let keys = choices.map(|choice| choice.0).join(", ");
+            return Err(format!("a gate needs exactly one of {keys}"));
         };
-        if [value, allowance].iter().any(|value| !value.is_finite() || *value < 0.0) {
-            return Err("a gate's numbers must be finite and not negative".to_owned());
-        }
-        if key == "regression-percent" && unit.is_rate() && value >= 100.0 {
-            return Err(
-                "a rate cannot fall by 100%, so this gate could never fail. Lower regression-percent".to_owned()
-            );
-        }
-        Ok(Self { metric, unit, scenarios, bound: bound(value), key: key.replace("-percent", "") })
+        let is_valid = [value, allowance].iter().all(|value| value.is_finite() && *value >= 0.0);
+        ensure!(is_valid, "a gate's numbers must be finite and not negative");
+        let bound = bound(value);
+        ensure!(
+            !matches!(bound, GateBound::Regression(_)) || !unit.is_rate() || value < 100.0,
+            "a rate cannot fall by 100%, so this gate could never fail. Lower regression-percent"
+        );
+        Ok(Self { metric, unit, scenarios, bound, key: key.replace("-percent", "") })
     }
 }
 
 impl MetricGate {
+    /// The tolerance of a regression gate on a noisy metric. Work counts are exact, and have none.
+    pub(crate) fn statistical_tolerance(&self) -> Option<RegressionTolerance> {
+        match self.bound {
+            GateBound::Regression(tolerance) if !is_work(&self.metric) => Some(tolerance),
+            _ => None,
+        }
+    }
+
     pub(crate) fn applies_to(&self, scenario: &BenchScenario) -> bool {
         self.scenarios.is_empty() || self.scenarios.contains(&scenario.id)
     }

@@ -24,8 +24,8 @@ pub(crate) fn quick_family(options: &QuickFormOptions) -> String {
 /// The family text of a built-in benchmark. The last of `locations` is the candidate, and any
 /// before it is the baseline.
 pub(crate) fn builtin_family(builtin: BuiltInFamily, locations: &[String], size: u64) -> String {
-    let (name, text) =
-        (builtin.name(), builtin.template().replace("SIZE_BYTES", &size.to_string()));
+    let name = builtin.name();
+    let text = builtin.template().replace("SIZE_BYTES", &size.to_string());
     let arms = locations.iter().rev().zip(["candidate", "baseline"]).map(|(location, arm)| {
         let location = quoted(location);
         format!("\n[{arm}]\nname = {location}\non = {location}\ncommand = '\"$BROWNOUT_PROGRAM\" {} {name}'\n", crate::HARNESS_SUBCOMMAND)

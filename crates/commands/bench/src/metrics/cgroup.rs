@@ -5,6 +5,10 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use brownout_report::ByteSize;
+use procfs::process::MountInfos;
+use procfs::{FromBufRead, ProcessCGroups};
+
 use crate::Error;
 use crate::host::value_of;
 
@@ -14,7 +18,7 @@ const SLACK_BYTES: u64 = 1 << 20;
 
 /// Where a counter is found in cgroup v1 and in v2: a file name, and the key of its line. The key
 /// is empty if the file holds a single number.
-type CounterLocation = [(&'static str, &'static str); 2];
+pub(super) type CounterLocation = [(&'static str, &'static str); 2];
 
 const STAT: &str = "memory.stat";
 pub(super) const DOMAINS: [(&str, CounterLocation); 8] = [
@@ -33,7 +37,7 @@ pub(super) const SWAP: CounterLocation = [(STAT, "total_swap "), ("memory.swap.c
 pub(super) const OOM_KILLS: CounterLocation =
     [("memory.oom_control", "oom_kill "), ("memory.events", "oom_kill ")];
 
-pub(super) const TOTAL_METRICS: [&str; 6] = [
+const TOTAL_METRICS: [&str; 6] = [
     "cgroup_baseline_bytes",
     "cgroup_phase_peak_bytes",
     "cgroup_incremental_peak_bytes",
@@ -42,15 +46,9 @@ pub(super) const TOTAL_METRICS: [&str; 6] = [
     "cgroup_oom_kills_count",
 ];
 
-pub(super) fn domain_metric(domain: &str) -> String {
-    format!("cgroup_{domain}_sampled_peak_bytes")
-}
-
 pub(super) fn metric_names() -> impl Iterator<Item = String> {
-    TOTAL_METRICS
-        .into_iter()
-        .map(str::to_owned)
-        .chain(DOMAINS.map(|(domain, _)| domain_metric(domain)))
+    let domains = DOMAINS.map(|(domain, _)| format!("cgroup_{domain}_sampled_peak_bytes"));
+    TOTAL_METRICS.into_iter().map(str::to_owned).chain(domains)
 }
 
 /// A memory cgroup that brownout created for one sample, or that the user named with `--cgroup`.
@@ -62,28 +60,25 @@ pub(crate) struct MemoryCgroup {
     is_ours: bool,
 }
 
-/// Finds this process's memory cgroup from the text of `/proc/self/cgroup` and
-/// `/proc/self/mountinfo`.
-fn own_cgroup_dir(memberships: &str, mounts: &str) -> Option<PathBuf> {
-    let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
-    let entries = || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-    let v1_entry = entries().find(|(controllers, _)| has_memory(controllers));
-    let (_, path) =
-        v1_entry.or_else(|| entries().find(|(controllers, _)| controllers.is_empty()))?;
-    mounts.lines().find_map(|line| {
-        let (mount, filesystem) = line.split_once(" - ")?;
-        let (mount, filesystem): (Vec<&str>, Vec<&str>) =
-            (mount.split(' ').collect(), filesystem.split(' ').collect());
-        let is_match = match filesystem[..] {
-            ["cgroup", _, options] => v1_entry.is_some() && has_memory(options),
-            ["cgroup2", ..] => v1_entry.is_none(),
-            _ => false,
-        };
-        Some(
-            Path::new(mount.get(4).filter(|_| is_match)?)
-                .join(Path::new(path).strip_prefix(mount.get(3)?).ok()?),
-        )
-    })
+/// Finds the directory of a process's memory cgroup, given its cgroups and its mounts.
+fn own_cgroup_dir(cgroups: &ProcessCGroups, mounts: &MountInfos) -> Option<PathBuf> {
+    let v1 = cgroups.0.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory"));
+    let cgroup = v1.or_else(|| cgroups.0.iter().find(|cgroup| cgroup.hierarchy == 0))?;
+    let mut candidates = mounts.iter().filter(|mount| match v1 {
+        Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
+        None => mount.fs_type == "cgroup2",
+    });
+    let path = Path::new(&cgroup.pathname);
+    candidates.find_map(|mount| Some(mount.mount_point.join(path.strip_prefix(&mount.root).ok()?)))
+}
+
+/// Parses a file in `/proc` whose paths may not be UTF-8.
+fn read_proc<T: FromBufRead>(path: &str) -> Result<T, Error> {
+    let read = || {
+        T::from_buf_read(String::from_utf8_lossy(&fs::read(path)?).as_bytes())
+            .map_err(io::Error::other)
+    };
+    read().map_err(Error::at(path.as_ref()))
 }
 
 impl MemoryCgroup {
@@ -110,16 +105,18 @@ impl MemoryCgroup {
     pub(crate) fn create(
         parent: Option<&Path>,
         pid: u32,
-        limit: Option<u64>,
+        limit: Option<ByteSize>,
     ) -> Result<Self, Error> {
-        let read = |path: &str| fs::read_to_string(path).map_err(Error::at(path.as_ref()));
         let parent = match parent {
             Some(parent) => parent.to_owned(),
-            None => own_cgroup_dir(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)
-                .ok_or_else(|| Error::Cgroup {
-                    path: "/sys/fs/cgroup".into(),
-                    cause: io::Error::other("brownout's own memory cgroup is not mounted"),
-                })?,
+            None => own_cgroup_dir(
+                &read_proc("/proc/self/cgroup")?,
+                &read_proc("/proc/self/mountinfo")?,
+            )
+            .ok_or_else(|| Error::Cgroup {
+                path: "/sys/fs/cgroup".into(),
+                cause: io::Error::other("brownout's own memory cgroup is not mounted"),
+            })?,
         };
         // brownout: allow(dropped-entries) a later run removes any stale cgroup that is missed
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
@@ -135,7 +132,7 @@ impl MemoryCgroup {
         let mut this = Self { dir, version: 0, is_ours: true };
         this.find_version()?;
         let limit =
-            limit.map(|limit| (["memory.limit_in_bytes", "memory.max"][this.version], limit));
+            limit.map(|limit| (["memory.limit_in_bytes", "memory.max"][this.version], limit.0));
         for (file, value) in limit.into_iter().chain([("cgroup.procs", pid.into())]) {
             fs::write(this.dir.join(file), value.to_string()).map_err(|cause| this.error(cause))?;
         }
@@ -197,14 +194,12 @@ mod tests {
     #[test]
     fn own_cgroup_is_found_in_v1_in_v2_and_in_a_container() {
         let mounts = "1 0 0:1 /docker/a /c/memory rw - cgroup cgroup rw,memory\n2 0 0:2 / /c/unified rw - cgroup2 cgroup2 rw\n";
-        assert_eq!(
-            own_cgroup_dir("4:memory:/docker/a/b\n0::/x\n", mounts).unwrap(),
-            Path::new("/c/memory/b")
-        );
-        assert_eq!(
-            own_cgroup_dir("1:cpu:/\n0::/user.slice/x\n", mounts).unwrap(),
-            Path::new("/c/unified/user.slice/x")
-        );
-        assert_eq!(own_cgroup_dir("4:memory:/elsewhere\n", mounts), None);
+        let mounts = MountInfos::from_buf_read(mounts.as_bytes()).unwrap();
+        let dir = |cgroups: &str| {
+            own_cgroup_dir(&ProcessCGroups::from_buf_read(cgroups.as_bytes()).unwrap(), &mounts)
+        };
+        assert_eq!(dir("4:memory:/docker/a/b\n0::/x\n"), Some("/c/memory/b".into()));
+        assert_eq!(dir("1:cpu:/\n0::/user.slice/x\n"), Some("/c/unified/user.slice/x".into()));
+        assert_eq!(dir("4:memory:/elsewhere\n"), None);
     }
 }

@@ -4,24 +4,25 @@
 //! read blocks until brownout has observed that boundary. So both boundaries are always covered,
 //! and no clocks of different processes need to be compared.
 
-use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat};
+use brownout_base::{MetricUnit, join};
+use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat, open};
+use rustix::io::Errno;
 
 use super::LIFETIME_RSS;
 use super::cgroup::{
-    self, DOMAINS, MemoryCgroup, OOM_KILLS, PEAK, PeakCounter, SWAP, TOTAL_METRICS, USAGE,
+    self, CounterLocation, DOMAINS, MemoryCgroup, OOM_KILLS, PEAK, PeakCounter, SWAP, USAGE,
 };
 use super::rss::{DescendantTracker, RssTotals};
 use crate::Error;
 use crate::family::MemoryOptions;
-use crate::records::{SampleFault, SampleFaultClass, SampleRow};
-use crate::units::MetricUnit;
+use crate::records::SampleFaultClass::{Exhausted, Unproved};
+use crate::records::{SampleFault, SampleRow};
 
 pub(super) const METRICS: [&str; 10] = [
     "rss_baseline_bytes",
@@ -69,7 +70,8 @@ struct CgroupPhaseUsage {
 }
 
 /// Samples the memory of a command's processes at a fixed interval.
-struct MemoryWatcher<'a> {
+pub(crate) struct MemoryWatcher<'a> {
+    options: &'a MemoryOptions,
     started: Instant,
     processes: DescendantTracker,
     cgroup: Option<&'a MemoryCgroup>,
@@ -78,7 +80,10 @@ struct MemoryWatcher<'a> {
     /// peak also erases it from the kernel's `rusage`.
     earlier_peak: u64,
     swapped: u64,
+    /// The highest swap use of the cgroup so far.
     cgroup_swapped: CounterValue,
+    swap_before: CounterValue,
+    oom_kills_before: CounterValue,
 }
 
 fn max_of(one: CounterValue, other: CounterValue) -> CounterValue {
@@ -91,16 +96,10 @@ fn difference(high: CounterValue, low: CounterValue) -> CounterValue {
 
 /// Opens the FIFO `marker` for writing if the harness is blocked reading it. The harness continues
 /// when the returned file is dropped.
-fn open_if_awaited(marker: &Path) -> io::Result<Option<File>> {
-    match File::options()
-        .write(true)
-        .custom_flags(OFlags::NONBLOCK.bits().cast_signed())
-        .open(marker)
-    {
-        Err(cause) if cause.raw_os_error() == Some(rustix::io::Errno::NXIO.raw_os_error()) => {
-            Ok(None)
-        }
-        opened => opened.map(Some),
+fn open_if_awaited(marker: &Path) -> io::Result<Option<OwnedFd>> {
+    match open(marker, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()) {
+        Err(Errno::NXIO) => Ok(None),
+        opened => Ok(Some(opened?)),
     }
 }
 
@@ -112,63 +111,58 @@ impl PhaseMarkers {
         }
         Ok(Self { begin, end })
     }
+}
 
-    /// Runs `work` while sampling the memory of all descendants of the process `reaper_pid`.
-    pub(crate) fn watch<'a, T>(
-        &self,
-        memory: &'a MemoryOptions,
+fn read_counter(cgroup: Option<&MemoryCgroup>, counter: CounterLocation) -> CounterValue {
+    cgroup.ok_or_else(String::new)?.read(counter)
+}
+
+impl<'a> MemoryWatcher<'a> {
+    /// Prepares to watch all descendants of the process `reaper_pid`.
+    pub(crate) fn new(
+        options: &'a MemoryOptions,
         reaper_pid: u32,
         cgroup: Option<&'a MemoryCgroup>,
-        work: impl FnOnce() -> T,
-    ) -> Result<(T, MemoryReport<'a>), Error> {
-        let read = |counter| cgroup.map_or(Err(String::new()), |cgroup| cgroup.read(counter));
-        let (swap_before, kills_before, is_over) =
-            (read(SWAP), read(OOM_KILLS), AtomicBool::new(false));
-        let (started, processes) = (Instant::now(), DescendantTracker::of(reaper_pid));
-        let mut watcher = MemoryWatcher {
-            started,
-            processes,
+    ) -> Self {
+        Self {
+            options,
+            started: Instant::now(),
+            processes: DescendantTracker::of(reaper_pid),
             cgroup,
             phase: None,
             earlier_peak: 0,
             swapped: 0,
-            cgroup_swapped: swap_before.clone(),
-        };
-        let (result, watched) = thread::scope(|scope| {
-            let sampling_thread = scope.spawn(|| -> io::Result<()> {
-                let mut failure = None;
+            cgroup_swapped: Ok(0),
+            swap_before: read_counter(cgroup, SWAP),
+            oom_kills_before: read_counter(cgroup, OOM_KILLS),
+        }
+    }
+
+    /// Runs `work` while another thread samples the memory.
+    pub(crate) fn watch<T>(
+        &mut self,
+        markers: &PhaseMarkers,
+        work: impl FnOnce() -> T,
+    ) -> Result<T, Error> {
+        let is_over = AtomicBool::new(false);
+        thread::scope(|scope| {
+            let sampler = scope.spawn(|| {
+                let mut observed = Ok(());
                 while !is_over.load(Ordering::Acquire) {
                     // Keep polling after an error, or the harness would block on a FIFO forever.
-                    failure = failure.or(watcher.observe(self).err());
-                    thread::park_timeout(memory.interval.0);
+                    observed = observed.and(self.observe(markers));
+                    thread::park_timeout(self.options.interval.0);
                 }
-                failure.map_or(Ok(()), Err)
+                observed
             });
             let result = work();
             is_over.store(true, Ordering::Release);
-            sampling_thread.thread().unpark();
-            (
-                result,
-                sampling_thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            )
-        });
-        watched.map_err(Error::at("/proc".as_ref()))?;
-        let cgroup_swapped =
-            difference(max_of(watcher.cgroup_swapped.clone(), read(SWAP)), swap_before);
-        let (oom_kills, lifetime_peak) = (difference(read(OOM_KILLS), kills_before), read(PEAK));
-        Ok((
-            result,
-            MemoryReport {
-                memory,
-                watcher: MemoryWatcher { cgroup_swapped, ..watcher },
-                oom_kills,
-                lifetime_peak,
-            },
-        ))
+            sampler.thread().unpark();
+            join(sampler).map_err(Error::at("/proc".as_ref()))?;
+            Ok(result)
+        })
     }
-}
 
-impl MemoryWatcher<'_> {
     fn observe(&mut self, markers: &PhaseMarkers) -> io::Result<()> {
         let (at_begin, at_end) = (open_if_awaited(&markers.begin)?, open_if_awaited(&markers.end)?);
         let begins = at_begin.is_some() && self.phase.is_none();
@@ -176,8 +170,8 @@ impl MemoryWatcher<'_> {
             self.earlier_peak = self.processes.read()?.largest;
             self.processes.reset_peaks()?;
         }
-        let (RssTotals { current, peak, swapped, .. }, time) =
-            (self.processes.read()?, self.started.elapsed());
+        let RssTotals { current, peak, swapped, .. } = self.processes.read()?;
+        let time = self.started.elapsed();
         self.swapped = self.swapped.max(swapped);
         if begins {
             let cgroup = self.cgroup.map(|cgroup| CgroupPhaseUsage {
@@ -187,11 +181,10 @@ impl MemoryWatcher<'_> {
                 peak: Ok(0),
                 domains: DOMAINS.map(|_| Ok(0)),
             });
-            let (first, last, max_gap) = (time, time, Duration::ZERO);
             self.phase = Some(PhaseUsage {
-                first,
-                last,
-                max_gap,
+                first: time,
+                last: time,
+                max_gap: Duration::ZERO,
                 observations: 0,
                 has_ended: false,
                 baseline: current,
@@ -207,8 +200,10 @@ impl MemoryWatcher<'_> {
             return Ok(());
         };
         phase.max_gap = phase.max_gap.max(time - phase.last);
-        (phase.last, phase.current, phase.peak, phase.has_ended) =
-            (time, current, phase.peak.max(peak), at_end.is_some());
+        phase.last = time;
+        phase.current = current;
+        phase.peak = phase.peak.max(peak);
+        phase.has_ended = at_end.is_some();
         phase.observations += 1;
         if let Some((cgroup, usage)) = self.cgroup.zip(phase.cgroup.as_mut()) {
             usage.peak = usage.counter.as_ref().map_err(String::clone).and_then(PeakCounter::read);
@@ -218,17 +213,7 @@ impl MemoryWatcher<'_> {
         }
         Ok(())
     }
-}
 
-/// Everything that a `MemoryWatcher` observed while one command ran.
-pub(crate) struct MemoryReport<'a> {
-    memory: &'a MemoryOptions,
-    watcher: MemoryWatcher<'a>,
-    oom_kills: CounterValue,
-    lifetime_peak: CounterValue,
-}
-
-impl MemoryReport<'_> {
     /// Why the observations do not cover the phase well enough, if they do not.
     fn gap_in_coverage(&self, phase: &PhaseUsage) -> Option<String> {
         if !phase.has_ended {
@@ -239,8 +224,8 @@ impl MemoryReport<'_> {
                     .to_owned(),
             )
         } else {
-            let gap = MetricUnit::Time.format(phase.max_gap.as_nanos() as f64);
-            (phase.max_gap > self.memory.most_gap.0)
+            let gap = MetricUnit::Nanoseconds.format(phase.max_gap.as_nanos() as f64);
+            (phase.max_gap > self.options.most_gap.0)
                 .then(|| format!("memory was not sampled for {gap}, which exceeds memory.most-gap"))
         }
     }
@@ -249,69 +234,60 @@ impl MemoryReport<'_> {
     /// fault for an OOM kill, swapping or a gap in the observations.
     pub(crate) fn record(self, row: &mut SampleRow) -> Option<SampleFault> {
         if let Ok(peak) = row.metric(LIFETIME_RSS) {
-            row.set_metric(LIFETIME_RSS, peak.max(self.watcher.earlier_peak));
+            row.set_metric(LIFETIME_RSS, peak.max(self.earlier_peak));
         }
-        let marked = self
-            .watcher
-            .phase
-            .as_ref()
-            .ok_or("the command did not read $BROWNOUT_BEGIN".to_owned());
-        let gap = self.watcher.phase.as_ref().and_then(|phase| self.gap_in_coverage(phase));
-        let covered = gap.clone().map_or(marked.clone(), Err);
-        let of = |phase: &Result<&PhaseUsage, String>, value: &dyn Fn(&PhaseUsage) -> u64| {
-            phase.clone().map(value)
-        };
+        let swap_peak = max_of(self.cgroup_swapped.clone(), read_counter(self.cgroup, SWAP));
+        let cgroup_swapped = difference(swap_peak, self.swap_before.clone());
+        let oom_kills =
+            difference(read_counter(self.cgroup, OOM_KILLS), self.oom_kills_before.clone());
+        let gap = self.phase.as_ref().and_then(|phase| self.gap_in_coverage(phase));
+        let marked = self.phase.as_ref().ok_or("the command did not read $BROWNOUT_BEGIN");
+        let covered = gap.as_deref().map_or(marked, Err);
         let ns = |time: Duration| time.as_nanos() as u64;
-        let values: [CounterValue; 10] = [
-            of(&marked, &|phase| phase.baseline),
-            of(&covered, &|phase| phase.peak),
-            of(&covered, &|phase| phase.peak.saturating_sub(phase.baseline)),
-            of(&covered, &|phase| phase.current),
-            Ok(self.watcher.swapped),
-            Ok(ns(self.memory.interval.0)),
-            of(&marked, &|phase| phase.observations),
-            of(&marked, &|phase| ns(phase.first)),
-            of(&marked, &|phase| ns(phase.last)),
-            of(&marked, &|phase| ns(phase.max_gap)),
+        let values = [
+            marked.map(|phase| phase.baseline),
+            covered.map(|phase| phase.peak),
+            covered.map(|phase| phase.peak.saturating_sub(phase.baseline)),
+            covered.map(|phase| phase.current),
+            Ok(self.swapped),
+            Ok(ns(self.options.interval.0)),
+            marked.map(|phase| phase.observations),
+            marked.map(|phase| ns(phase.first)),
+            marked.map(|phase| ns(phase.last)),
+            marked.map(|phase| ns(phase.max_gap)),
         ];
-        row.metrics.extend(METRICS.into_iter().map(str::to_owned).zip(values.map(Into::into)));
-        if self.watcher.cgroup.is_some() {
-            let inside = covered.and_then(|phase| phase.cgroup.as_ref().ok_or_else(String::new));
-            let of =
-                |value: &dyn Fn(&CgroupPhaseUsage) -> CounterValue| inside.clone().and_then(value);
-            let earlier = marked
-                .ok()
-                .and_then(|phase| phase.cgroup.as_ref())
-                .map_or(Ok(0), |usage| usage.earlier_peak.clone());
-            let totals: [CounterValue; 6] = [
+        for (name, value) in METRICS.into_iter().zip(values) {
+            row.metrics.insert(name.to_owned(), value.map_err(str::to_owned).into());
+        }
+        if let Some(cgroup) = self.cgroup {
+            let usage = self.phase.as_ref().and_then(|phase| phase.cgroup.as_ref());
+            let of = |value: &dyn Fn(&CgroupPhaseUsage) -> CounterValue| {
+                value(covered.and(usage.ok_or(""))?)
+            };
+            let totals = [
                 of(&|usage| usage.baseline.clone()),
                 of(&|usage| usage.peak.clone()),
                 of(&|usage| difference(usage.peak.clone(), usage.baseline.clone())),
-                max_of(earlier, self.lifetime_peak.clone()),
-                self.watcher.cgroup_swapped.clone(),
-                self.oom_kills.clone(),
+                max_of(usage.map_or(Ok(0), |usage| usage.earlier_peak.clone()), cgroup.read(PEAK)),
+                cgroup_swapped.clone(),
+                oom_kills.clone(),
             ];
-            row.metrics
-                .extend(TOTAL_METRICS.into_iter().map(str::to_owned).zip(totals.map(Into::into)));
-            for (index, (domain, _)) in DOMAINS.into_iter().enumerate() {
-                row.metrics.insert(
-                    cgroup::domain_metric(domain),
-                    of(&|usage| usage.domains[index].clone()).into(),
-                );
-            }
+            let domains = (0..DOMAINS.len()).map(|index| of(&|usage| usage.domains[index].clone()));
+            row.metrics.extend(
+                cgroup::metric_names().zip(totals.into_iter().chain(domains).map(Into::into)),
+            );
         }
-        match (self.oom_kills, self.watcher.swapped.max(self.watcher.cgroup_swapped.unwrap_or(0))) {
-            (Ok(1..), _) => Some(SampleFaultClass::Exhausted.fault(
+        let swapped = self.swapped.max(cgroup_swapped.unwrap_or(0));
+        Some(match oom_kills {
+            Ok(1..) => Exhausted.fault(
                 "the kernel killed a process in the command's cgroup for lack of memory (OOM)",
-            )),
-            (_, swapped @ 1..) => Some(SampleFaultClass::Exhausted.fault(format!(
-                "{} of memory was swapped out",
-                MetricUnit::Bytes.format(swapped as f64)
-            ))),
-            (Err(reason), _) if self.watcher.cgroup.is_some() => Some(
-                SampleFaultClass::Unproved.fault(format!("OOM kills cannot be counted: {reason}")),
             ),
-            _ => gap.map(|gap| SampleFaultClass::Unproved.fault(gap)),
-        }
+            _ if swapped > 0 => Exhausted
+                .fault(MetricUnit::Bytes.format(swapped as f64) + " of memory was swapped out"),
+            Err(reason) if self.cgroup.is_some() => {
+                Unproved.fault(format!("OOM kills cannot be counted: {reason}"))
+            }
+            _ => Unproved.fault(gap?),
+        })
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::{fs, io};
 
 use brownout_process::parent_of;
+use rustix::io::Errno;
 
 use crate::host::value_of;
 
@@ -55,12 +56,13 @@ impl DescendantTracker {
 
     /// Resets the peak RSS of each descendant to its current RSS.
     pub(super) fn reset_peaks(&mut self) -> io::Result<()> {
-        self.list()?.into_iter().try_for_each(|pid| {
+        for pid in self.list()? {
             match fs::write(format!("/proc/{pid}/clear_refs"), "5") {
-                Err(_) if parent_of(pid).is_none_or(|(_, is_alive)| !is_alive) => Ok(()),
-                reset => reset,
+                Err(_) if parent_of(pid).is_none_or(|(_, is_alive)| !is_alive) => {}
+                reset => reset?,
             }
-        })
+        }
+        Ok(())
     }
 
     pub(super) fn read(&mut self) -> io::Result<RssTotals> {
@@ -68,19 +70,14 @@ impl DescendantTracker {
         // A reaped process has no status file, and a zombie's file has no memory lines.
         for pid in self.list()? {
             let status = match fs::read(format!("/proc/{pid}/status")) {
-                Err(error)
-                    if error.raw_os_error() == Some(rustix::io::Errno::SRCH.raw_os_error()) =>
-                {
-                    continue;
-                }
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => continue,
                 read => brownout_sys::if_present(read)?.unwrap_or_default(),
             };
             let status = String::from_utf8_lossy(&status);
             let bytes = |key: &str| {
-                value_of(&status, key)
-                    .and_then(|text| text.strip_suffix(" kB")?.parse().ok())
-                    .unwrap_or(0_u64)
-                    * 1024
+                let kib =
+                    value_of(&status, key).and_then(|text| text.strip_suffix(" kB")?.parse().ok());
+                kib.unwrap_or(0_u64) * 1024
             };
             sum.current += bytes("VmRSS");
             sum.peak += bytes("VmHWM");

@@ -19,8 +19,9 @@ pub(super) struct BlockPattern(Vec<u8>);
 /// The offsets of `count` distinct random blocks in a file of `size` bytes, or of all its blocks if
 /// it has fewer. The same `purpose` gives the same offsets.
 pub(super) fn random_offsets(purpose: &str, size: u64, count: usize) -> Vec<u64> {
-    let (mut random, blocks, mut seen) =
-        (Rng::new(Seed(1), purpose), size / BLOCK as u64, HashSet::new());
+    let mut random = Rng::new(Seed(1), purpose);
+    let blocks = size / BLOCK as u64;
+    let mut seen = HashSet::new();
     let offsets = std::iter::repeat_with(|| random.below(blocks) * BLOCK as u64)
         .filter(|&offset| seen.insert(offset));
     offsets.take(count.min(blocks as usize)).collect()

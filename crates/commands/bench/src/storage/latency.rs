@@ -53,10 +53,9 @@ impl StorageHarness {
         })?;
         let batch_starts: Vec<u64> = (0..batched.len() as u64).step_by(WRITES_PER_BATCH).collect();
         let batches = time_each(&batch_starts, |first| {
-            let mut batch = batched[first as usize..].iter().take(WRITES_PER_BATCH);
-            batch.try_for_each(|&offset| {
-                file.write_all_at(&self.data.block(offset, REWRITTEN), offset)
-            })?;
+            for &offset in batched[first as usize..].iter().take(WRITES_PER_BATCH) {
+                file.write_all_at(&self.data.block(offset, REWRITTEN), offset)?;
+            }
             let started = Instant::now();
             file.sync_all().map(|()| started)
         })?;

@@ -1,12 +1,14 @@
 //! The built-in `throughput` benchmark. It times sequential writes by one or more threads and cold
 //! sequential reads, and reports the files' extent layout.
 
+use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
 use std::thread;
 use std::time::Instant;
 
+use brownout_base::join;
 use brownout_sys::{FileExtent, extents_from};
 
 use super::StorageHarness;
@@ -36,9 +38,11 @@ fn count_layout(file: &File, counts: &mut [u64; 4]) -> io::Result<()> {
             counts[0] += 1;
             if let Some(last) = last.replace(extent) {
                 let end = last.physical + last.len;
-                counts[1
-                    + usize::from(extent.physical != end)
-                    + usize::from(extent.physical < end)] += 1;
+                counts[match extent.physical.cmp(&end) {
+                    Ordering::Equal => 1,
+                    Ordering::Greater => 2,
+                    Ordering::Less => 3,
+                }] += 1;
             }
         }
     }
@@ -51,17 +55,9 @@ impl StorageHarness {
     }
 
     pub(super) fn throughput(&mut self, writers: u64) -> io::Result<()> {
-        let create = |writer: u64| {
-            File::options()
-                .read(true)
-                .write(true)
-                .create_new(true)
-                .open(self.dir.join(writer.to_string()))
-        };
-        let (files, bytes_each) = (
-            (0..writers).map(create).collect::<io::Result<Vec<File>>>()?,
-            self.bytes_per_writer(writers),
-        );
+        let create = |writer: u64| File::create_new(self.dir.join(writer.to_string()));
+        let files: Vec<File> = (0..writers).map(create).collect::<io::Result<_>>()?;
+        let bytes_each = self.bytes_per_writer(writers);
         let (data, started) = (&self.data, Instant::now());
         let write = |file: &File, key: u64| {
             data.write(file, key, bytes_each)?;
@@ -69,17 +65,9 @@ impl StorageHarness {
             file.sync_all().map(|()| [accepted, started.elapsed()])
         };
         let timings: Vec<io::Result<_>> = thread::scope(|scope| {
-            let threads: Vec<_> = files
-                .iter()
-                .zip(0..)
-                .map(|(file, key)| scope.spawn(move || write(file, key)))
-                .collect();
-            threads
-                .into_iter()
-                .map(|thread| {
-                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                })
-                .collect()
+            let spawn = |(file, key)| scope.spawn(move || write(file, key));
+            let threads: Vec<_> = files.iter().zip(0..).map(spawn).collect();
+            threads.into_iter().map(join).collect()
         });
         let failed = timings.iter().filter(|end| end.is_err()).count();
         let timings = timings.into_iter().collect::<io::Result<Vec<_>>>();
@@ -87,21 +75,17 @@ impl StorageHarness {
             io::Error::other(format!("{failed} of {writers} writers failed: {cause}"))
         })?;
         for (metric, index) in [("accept_ns", 0), ("durable_ns", 1)] {
-            self.report_metric(
-                metric,
-                timings.iter().map(|end| end[index]).max().unwrap_or_default().as_nanos(),
-            );
+            let slowest = timings.iter().map(|end| end[index]).max().unwrap_or_default();
+            self.report_metric(metric, slowest.as_nanos());
         }
         self.report_metric("file_bytes", bytes_each * writers);
         let mut counts = [0; 4];
         let counted = files.iter().try_for_each(|file| count_layout(file, &mut counts));
         for (metric, count) in LAYOUT_METRICS.into_iter().zip(counts) {
-            self.report_metric(
-                metric,
-                counted
-                    .as_ref()
-                    .map_or_else(|cause| format!("null FIEMAP: {cause}"), |()| count.to_string()),
-            );
+            match &counted {
+                Ok(()) => self.report_metric(metric, count),
+                Err(cause) => self.report_metric(metric, format!("null FIEMAP: {cause}")),
+            }
         }
         // The first pass is not reported. It warms any cache below the filesystem, so that both
         // timed passes start from the same state.
@@ -118,19 +102,18 @@ impl StorageHarness {
             for mut file in &files {
                 while file.read(&mut buffer)? > 0 {}
             }
-            let time = started.elapsed();
-            metric.into_iter().for_each(|metric| self.report_metric(metric, time.as_nanos()));
+            if let Some(metric) = metric {
+                self.report_metric(metric, started.elapsed().as_nanos());
+            }
         }
         Ok(())
     }
 
     pub(super) fn verify_throughput(&self, writers: u64) -> io::Result<()> {
-        (0..writers).try_for_each(|writer| {
-            self.data.verify(
-                &self.dir.join(writer.to_string()),
-                self.bytes_per_writer(writers),
-                |_| writer,
-            )
-        })
+        for writer in 0..writers {
+            let path = self.dir.join(writer.to_string());
+            self.data.verify(&path, self.bytes_per_writer(writers), |_| writer)?;
+        }
+        Ok(())
     }
 }

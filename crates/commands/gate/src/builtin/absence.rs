@@ -70,16 +70,16 @@ impl AbsenceGate {
         tree: &RepoTree,
         scan: &mut DocumentScan,
     ) -> Result<HashMap<String, Vec<AbsenceClaim>>, Error> {
-        let (mut claims, mut unnamed): (HashMap<String, Vec<AbsenceClaim>>, usize) =
-            Default::default();
+        let mut claims: HashMap<String, Vec<AbsenceClaim>> = HashMap::new();
+        let mut unnamed = 0;
         for doc in tree.select(&self.docs)? {
             let (prose, _) = split_code_blocks(&tree.text(doc)?);
             for sentence in sentences(&prose) {
                 unnamed += ANY_DENIAL.find_iter(sentence.text).count();
-                for names in CLAIM
-                    .captures_iter(sentence.text)
-                    .filter_map(|found| found.get(1).filter(|_| found.name("elsewhere").is_none()))
-                {
+                for found in CLAIM.captures_iter(sentence.text) {
+                    let (Some(names), None) = (found.get(1), found.name("elsewhere")) else {
+                        continue;
+                    };
                     let symbols: Vec<_> = NAMES
                         .find_iter(names.as_str())
                         .filter_map(|name| SYMBOL.captures(name.as_str()))
@@ -89,11 +89,9 @@ impl AbsenceGate {
                         let location =
                             format!("{}:{}", doc.display(), sentence.line(names.start()));
                         let owner = symbol.get(2).map(|owner| owner.as_str().to_owned());
-                        claims.entry(symbol[3].to_owned()).or_default().push(AbsenceClaim {
-                            location,
-                            owner,
-                            is_member: symbol.get(1).is_some(),
-                        });
+                        let claim =
+                            AbsenceClaim { location, owner, is_member: symbol.get(1).is_some() };
+                        claims.entry(symbol[3].to_owned()).or_default().push(claim);
                     }
                 }
             }
@@ -150,23 +148,15 @@ impl BuiltinGate for AbsenceGate {
 
     fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error> {
         let (doc, source) = (first_match(tree, &self.docs)?, first_match(tree, &self.sources)?);
-        let faults = [
-            (
-                "a claim that an existing function is not implemented",
-                format!("`{PLANTED}()` is not\nimplemented."),
-                format!("int\n{PLANTED}(void)\n{{}}"),
-            ),
-            (
-                "a claim that an initialised member is not written",
-                format!("->{PLANTED} is not written."),
-                format!(".{PLANTED} = 0,"),
-            ),
-        ];
-        faults
-            .into_iter()
-            .map(|(fault, claim, code)| {
-                Ok((fault, tree.with_line(doc, &claim)?.with_line(source, &code)?))
-            })
-            .collect()
+        let plant = |claim: &str, code: &str| tree.with_line(doc, claim)?.with_line(source, code);
+        let function = plant(
+            &format!("`{PLANTED}()` is not\nimplemented."),
+            &format!("int\n{PLANTED}(void)\n{{}}"),
+        )?;
+        let member = plant(&format!("->{PLANTED} is not written."), &format!(".{PLANTED} = 0,"))?;
+        Ok(vec![
+            ("a claim that an existing function is not implemented", function),
+            ("a claim that an initialised member is not written", member),
+        ])
     }
 }

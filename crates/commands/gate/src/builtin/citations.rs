@@ -66,15 +66,11 @@ struct FileIndex<'a> {
 impl<'a> FileIndex<'a> {
     fn new(tree: &'a RepoTree) -> Self {
         let mut by_name: HashMap<&OsStr, Vec<&Path>> = HashMap::new();
-        tree.files().for_each(|path| {
-            by_name.entry(path.file_name().unwrap_or_default()).or_default().push(path)
-        });
-        Self {
-            tree,
-            by_name,
-            extensions: tree.files().filter_map(Path::extension).collect(),
-            lines: HashMap::new(),
+        for path in tree.files() {
+            by_name.entry(path.file_name().unwrap_or_default()).or_default().push(path);
         }
+        let extensions = tree.files().filter_map(Path::extension).collect();
+        Self { tree, by_name, extensions, lines: HashMap::new() }
     }
 
     /// Whether `cited` looks like a file name, and not like a time or a host name.
@@ -90,12 +86,8 @@ impl<'a> FileIndex<'a> {
     /// suffix.
     fn resolve(&self, cited: &Path, doc: &Path) -> Result<&'a Path, String> {
         let mut relative = PathBuf::new();
-        for part in doc
-            .with_file_name("")
-            .join(cited)
-            .components()
-            .filter(|part| *part != Component::CurDir)
-        {
+        let joined = doc.with_file_name("").join(cited);
+        for part in joined.components().filter(|part| *part != Component::CurDir) {
             if part != Component::ParentDir || !relative.pop() {
                 relative.push(part);
             }
@@ -236,7 +228,8 @@ impl BuiltinGate for CitationsGate {
                     scan.problems.extend(problem.map(|problem| {
                         format!("{}:{line}: {} {problem}", doc.display(), &found[0])
                     }));
-                    (checked, unnamed) = (checked + 1, unnamed + usize::from(symbols.is_empty()));
+                    checked += 1;
+                    unnamed += usize::from(symbols.is_empty());
                 }
             }
         }

@@ -2,15 +2,15 @@
 //! other files must be the changelog's newest.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use brownout_base::ensure;
 use regex::Regex;
 use serde::Deserialize;
 
 use super::prose::count_newlines;
-use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, first_match};
+use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault};
 use crate::Error;
 use crate::matchers::{OutputPattern, PathGlobs, Shorthand, compile_regex};
 use crate::shell::ShellRunner;
@@ -59,10 +59,11 @@ impl TryFrom<RawVersionSource> for VersionSource {
     fn try_from(raw: RawVersionSource) -> Result<Self, String> {
         let source =
             Self { files: raw.files.0, pattern: OutputPattern::new(&raw.pattern, raw.sample)? };
-        source
-            .wrong_version()
-            .map(|_| source)
-            .ok_or("put the version in the pattern's first group, as ([0-9.]+)".to_owned())
+        ensure!(
+            source.wrong_version().is_some(),
+            "put the version in the pattern's first group, as ([0-9.]+)"
+        );
+        Ok(source)
     }
 }
 
@@ -72,10 +73,8 @@ impl VersionSource {
     fn wrong_version(&self) -> Option<String> {
         let mut sample = self.pattern.sample.clone();
         let version = self.pattern.regex.captures(&sample)?.get(1)?;
-        let (range, nines) = (
-            version.range(),
-            version.as_str().replace(|character: char| character.is_ascii_digit(), "9"),
-        );
+        let range = version.range();
+        let nines = version.as_str().replace(|character: char| character.is_ascii_digit(), "9");
         sample.replace_range(range, &nines);
         Some(sample)
     }
@@ -85,33 +84,22 @@ impl VersionSource {
 fn version_key(version: &str) -> (Vec<u64>, bool, Vec<(u64, &str)>) {
     let (numbers, rest) = version.split_once('-').unwrap_or((version, ""));
     let number = |part: &str| part.parse().unwrap_or(u64::MAX);
-    (
-        numbers.split('.').map(number).collect(),
-        rest.is_empty(),
-        rest.split('.').map(|part| (number(part), part)).collect(),
-    )
+    let pre_release = rest.split('.').map(|part| (number(part), part)).collect();
+    (numbers.split('.').map(number).collect(), rest.is_empty(), pre_release)
 }
 
 /// The hash and subject of each commit reachable from `HEAD`, newest first. Other commits do not
 /// count, because a fresh clone may lack them.
 fn commits(tree: &RepoTree, shell: &mut ShellRunner) -> Result<Vec<(String, String)>, Error> {
     git_root(&tree.root)?.ok_or_else(|| Error::NoRepository(tree.root.clone()))?;
-    if shell
-        .git(&tree.root, &["rev-parse", "--is-shallow-repository"].map(OsStr::new))?
-        .starts_with(b"true")
-    {
+    if shell.git(&tree.root, &["rev-parse", "--is-shallow-repository"])?.starts_with(b"true") {
         return Err(Error::ShallowClone);
     }
-    let log = shell.git(
-        &tree.root,
-        &["log", "--no-show-signature", "--format=%H %s", "HEAD", "--"].map(OsStr::new),
-    )?;
+    let log =
+        shell.git(&tree.root, &["log", "--no-show-signature", "--format=%H %s", "HEAD", "--"])?;
     let log = String::from_utf8_lossy(&log);
-    Ok(log
-        .lines()
-        .filter_map(|line| line.split_once(' '))
-        .map(|(hash, subject)| (hash.to_owned(), subject.to_owned()))
-        .collect())
+    let commits = log.lines().filter_map(|line| line.split_once(' '));
+    Ok(commits.map(|(hash, subject)| (hash.to_owned(), subject.to_owned())).collect())
 }
 
 /// The commit hashes in `line`. A word of only digits or only letters counts only in backticks.
@@ -157,10 +145,9 @@ impl HistoryGate {
         scan: &mut DocumentScan,
     ) -> Result<(), Error> {
         scan.count_checked(entries.len(), "release")?;
-        let (newest, mut statements) = (
-            entries.into_keys().max_by_key(|&version| version_key(version)).unwrap_or_default(),
-            0,
-        );
+        let newest =
+            entries.into_keys().max_by_key(|&version| version_key(version)).unwrap_or_default();
+        let mut statements = 0;
         for VersionSource { files, pattern } in &self.versions {
             let before = statements;
             for file in tree.select(files)?.into_iter().filter(|&file| file != self.changelog) {
@@ -190,8 +177,9 @@ impl HistoryGate {
 
 impl BuiltinGate for HistoryGate {
     fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<DocumentScan, Error> {
-        let (mut scan, text, name) =
-            (DocumentScan::default(), tree.text(&self.changelog)?, self.changelog.display());
+        let mut scan = DocumentScan::default();
+        let text = tree.text(&self.changelog)?;
+        let name = self.changelog.display();
         let cited: Vec<(usize, &str, String)> = (1..)
             .zip(text.lines())
             .flat_map(|(number, line)| commit_hashes(line).map(move |hash| (number, line, hash)))
@@ -234,10 +222,12 @@ impl BuiltinGate for HistoryGate {
             let Some(version) = RELEASE.captures(line).and_then(|found| found.get(1)) else {
                 continue;
             };
-            let earlier = entries.insert(version.as_str(), number);
-            scan.problems.extend(earlier.map(|earlier| {
-                format!("{name}:{number}: line {earlier} has the version {} too", version.as_str())
-            }));
+            let version = version.as_str();
+            if let Some(earlier) = entries.insert(version, number) {
+                scan.problems.insert(format!(
+                    "{name}:{number}: line {earlier} has the version {version} too"
+                ));
+            }
         }
         if !self.versions.is_empty() {
             self.check_versions(tree, entries, &mut scan)?;
@@ -247,29 +237,20 @@ impl BuiltinGate for HistoryGate {
     }
 
     fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error> {
-        let mut faults = vec![(
-            "a version that is released twice",
-            tree.with_line(&self.changelog, "# 0.0.0\n# 0.0.0")?,
-        )];
+        let with_line = |line: &str| tree.with_line(&self.changelog, line);
+        let mut faults = vec![("a version that is released twice", with_line("# 0.0.0\n# 0.0.0")?)];
         let text = tree.text(&self.changelog)?;
         if let Some(line) = text.lines().find(|line| commit_hashes(line).next().is_some()) {
-            faults.push((
-                "a commit that does not exist",
-                tree.with_line(&self.changelog, &"0f".repeat(20))?,
-            ));
-            let rows = format!("| {line} |\n| {PLANTED} |");
-            faults.push(("a row with no commit", tree.with_line(&self.changelog, &rows)?));
+            faults.push(("a commit that does not exist", with_line(&"0f".repeat(20))?));
+            faults
+                .push(("a row with no commit", with_line(&format!("| {line} |\n| {PLANTED} |"))?));
         }
         for source in &self.versions {
             let files = tree.select(&source.files)?;
-            let file = files
-                .into_iter()
-                .find(|&file| file != self.changelog)
-                .unwrap_or(first_match(tree, &source.files)?);
-            faults.push((
-                "a version that is out of date",
-                tree.with_line(file, &source.wrong_version().unwrap_or_default())?,
-            ));
+            let file =
+                files.into_iter().find(|&file| file != self.changelog).unwrap_or(&self.changelog);
+            let line = source.wrong_version().unwrap_or_default();
+            faults.push(("a version that is out of date", tree.with_line(file, &line)?));
         }
         Ok(faults)
     }

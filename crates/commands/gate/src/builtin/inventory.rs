@@ -60,15 +60,13 @@ struct SuffixIndex<'a> {
 
 impl<'a> SuffixIndex<'a> {
     fn new(files: &[&'a Path], by_stem: bool) -> Self {
-        let unusual = files
-            .iter()
-            .copied()
-            .filter(|path| !path.to_string_lossy().chars().all(is_path_char))
-            .collect();
+        let mut unusual = files.to_vec();
+        unusual.retain(|path| !path.to_string_lossy().chars().all(is_path_char));
         let mut file_index = Self { by_suffix: HashMap::new(), unusual, by_stem };
         for &file in files {
-            path_suffixes(&file_index.key(file))
-                .for_each(|suffix| file_index.by_suffix.entry(suffix).or_default().push(file));
+            for suffix in path_suffixes(&file_index.key(file)) {
+                file_index.by_suffix.entry(suffix).or_default().push(file);
+            }
         }
         file_index
     }
@@ -79,12 +77,8 @@ impl<'a> SuffixIndex<'a> {
 
     /// The files that `text` names. `dir` is the directory of the file that contains `text`.
     fn named_in(&self, text: &str, dir: &Path) -> HashSet<&'a Path> {
-        let mut named: HashSet<&Path> = self
-            .unusual
-            .iter()
-            .copied()
-            .filter(|path| text.contains(&*path.to_string_lossy()))
-            .collect();
+        let mut named: HashSet<&Path> = self.unusual.iter().copied().collect();
+        named.retain(|path| text.contains(&*path.to_string_lossy()));
         let words: HashSet<&str> =
             text.split(|character| !is_path_char(character) && character != '$').collect();
         for word in words {
@@ -99,29 +93,26 @@ impl<'a> SuffixIndex<'a> {
             }
             let word = self.key(word);
             let exact_matches = |path: &Path| -> Vec<&'a Path> {
-                self.by_suffix
-                    .get(path)
-                    .into_iter()
-                    .flatten()
-                    .copied()
-                    .filter(|file| self.key(file) == path)
-                    .collect()
+                let files = self.by_suffix.get(path).into_iter().flatten();
+                files.copied().filter(|file| self.key(file) == path).collect()
             };
             let Some(normalized) = path_suffixes(&word).next() else { continue };
             let same_suffix = self.by_suffix.get(&normalized).map_or(&[][..], Vec::as_slice);
             let is_unique =
                 same_suffix.windows(2).all(|pair| self.key(pair[0]) == self.key(pair[1]));
             let relative = exact_matches(&dir.join(&normalized));
-            named.extend(match () {
-                () if !relative.is_empty() => relative,
-                () if is_unique && !same_suffix.is_empty() => same_suffix.to_vec(),
-                // A longer path, such as a URL, must end with a file's full path, directory
-                // included.
-                () => path_suffixes(&word)
-                    .filter(|suffix| *suffix == normalized || suffix.iter().count() > 1)
-                    .flat_map(|suffix| exact_matches(&suffix))
-                    .collect(),
-            });
+            if !relative.is_empty() {
+                named.extend(relative);
+            } else if is_unique && !same_suffix.is_empty() {
+                named.extend(same_suffix);
+            } else {
+                // A longer path, such as a URL, must end with a file's full path, directory included.
+                for suffix in
+                    path_suffixes(&word).filter(|it| *it == normalized || it.iter().count() > 1)
+                {
+                    named.extend(exact_matches(&suffix));
+                }
+            }
         }
         named
     }
@@ -230,11 +221,13 @@ impl BuiltinGate for InventoryGate {
                 let text = tree.text(list)?;
                 let text = if is_prose(list) { text } else { without_comments(list, &text) };
                 let named = file_index.named_in(&text, list.parent().unwrap_or(list));
-                let missing = files.iter().filter(|&&file| file != list && !named.contains(file));
-                scan.problems
-                    .extend(missing.map(|file| {
-                        format!("{} does not list {}", list.display(), file.display())
-                    }));
+                for file in files.iter().filter(|&&file| file != list && !named.contains(file)) {
+                    scan.problems.insert(format!(
+                        "{} does not list {}",
+                        list.display(),
+                        file.display()
+                    ));
+                }
                 let mut stale = stale_entries(list, &text, globs, &file_index, tree)?;
                 // Code may name a file that it generates.
                 if is_prose(list) {
@@ -255,11 +248,10 @@ impl BuiltinGate for InventoryGate {
                 let named_here = file_index.named_in(&text, runner.parent().unwrap_or(runner));
                 named.extend(named_here.into_iter().filter(|&test| test != runner));
             }
-            let never_run = tests.iter().filter(|test| !named.contains(*test));
-            scan.problems.extend(
-                never_run
-                    .map(|test| format!("no runner names {} outside a comment", test.display())),
-            );
+            for test in tests.iter().filter(|test| !named.contains(*test)) {
+                scan.problems
+                    .insert(format!("no runner names {} outside a comment", test.display()));
+            }
         }
         Ok(scan)
     }
@@ -267,11 +259,8 @@ impl BuiltinGate for InventoryGate {
     fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error> {
         let faults =
             [("a file that no list names", &self.files), ("a test that nothing runs", &self.tests)];
-        faults
-            .into_iter()
-            .filter_map(|(fault, globs)| {
-                Some(with_new_file(tree, globs.as_ref()?).map(|tree| (fault, tree)))
-            })
-            .collect()
+        let configured =
+            faults.into_iter().filter_map(|(fault, globs)| Some((fault, globs.as_ref()?)));
+        configured.map(|(fault, globs)| Ok((fault, with_new_file(tree, globs)?))).collect()
     }
 }

@@ -66,7 +66,8 @@ pub(super) fn split_code_blocks(text: &str) -> (String, String) {
         // A fence that closes on the same line is an inline code span.
         let mark = mark.filter(|mark| !line.trim().trim_start_matches(['`', '~']).contains(mark));
         *(if fence.or(mark).is_some() { &mut code } else { &mut prose }) += line;
-        [&mut prose, &mut code].into_iter().for_each(|text| text.push('\n'));
+        prose.push('\n');
+        code.push('\n');
         fence = if fence == mark { None } else { fence.or(mark) };
     }
     (prose, code)

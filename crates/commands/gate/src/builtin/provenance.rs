@@ -2,7 +2,6 @@
 //! (copied unchanged from another project) must still be identical to its original.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use brownout_base::pluralize;
@@ -32,7 +31,7 @@ pub(crate) struct ProvenanceGate {
 #[derive(Deserialize)]
 struct ProvenanceRow {
     file: PathBuf,
-    kind: String,
+    kind: OriginKind,
     origin: String,
     /// The original's hash. A carried file must match it, but that alone does not prove its origin.
     #[serde(default)]
@@ -42,44 +41,51 @@ struct ProvenanceRow {
     commit: String,
 }
 
-impl ProvenanceRow {
-    fn is_carried(&self) -> bool {
-        self.kind.eq_ignore_ascii_case("carried")
+/// The `kind` column of the provenance table.
+#[derive(Deserialize, PartialEq)]
+#[serde(from = "String")]
+enum OriginKind {
+    Carried,
+    Derived,
+    Ours,
+    Unknown(String),
+}
+
+impl From<String> for OriginKind {
+    fn from(text: String) -> Self {
+        match text.to_lowercase().as_str() {
+            "carried" => Self::Carried,
+            "derived" => Self::Derived,
+            "ours" => Self::Ours,
+            other => Self::Unknown(other.to_owned()),
+        }
     }
 }
 
 impl ProvenanceGate {
     fn rows(&self, tree: &RepoTree) -> Result<Vec<ProvenanceRow>, Error> {
-        let (bytes, invalid) = (tree.bytes(&self.table)?, |cause: String| Error::InvalidTable {
-            path: self.table.clone(),
-            cause,
-        });
+        let bytes = tree.bytes(&self.table)?;
+        let invalid = |cause: String| Error::InvalidTable { path: self.table.clone(), cause };
         let mut reader =
             csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(&*bytes);
         let heading = reader.headers().map_err(|error| invalid(error.to_string()))?;
         let heading: csv::StringRecord = heading.iter().map(str::to_lowercase).collect();
-        if !["file", "kind", "origin"]
-            .iter()
-            .all(|column| heading.iter().any(|name| name == *column))
-        {
+        let columns: Vec<&str> = heading.iter().collect();
+        if !["file", "kind", "origin"].iter().all(|name| columns.contains(name)) {
             return Err(invalid(format!(
-                "its first line has the columns {:?}. Start it with file,kind,origin, with commas between them",
-                heading.iter().collect::<Vec<&str>>()
+                "its first line has the columns {columns:?}. Start it with file,kind,origin, with commas between them"
             )));
         }
         let mut rows = Vec::new();
         for record in reader.records() {
             let mut record =
                 record.map_err(|error| invalid(format!("{error}. Save it as UTF-8")))?;
-            (record.len()..heading.len()).for_each(|_| record.push_field(""));
+            record.extend(std::iter::repeat_n("", heading.len().saturating_sub(record.len())));
             if record.iter().any(|cell| !cell.is_empty()) {
-                let row: ProvenanceRow = record
-                    .deserialize(Some(&heading))
-                    .map_err(|error| invalid(error.to_string()))?;
-                rows.push(ProvenanceRow {
-                    file: row.file.strip_prefix(".").unwrap_or(&row.file).to_owned(),
-                    ..row
-                });
+                let row = record.deserialize::<ProvenanceRow>(Some(&heading));
+                let row = row.map_err(|error| invalid(error.to_string()))?;
+                let file = row.file.strip_prefix(".").unwrap_or(&row.file).to_owned();
+                rows.push(ProvenanceRow { file, ..row });
             }
         }
         Ok(rows)
@@ -92,20 +98,17 @@ impl ProvenanceGate {
         row: &ProvenanceRow,
         shell: &mut ShellRunner,
     ) -> Result<Option<String>, Error> {
-        let hash = tree.sha256(&row.file)?;
+        let (hash, origin) = (tree.sha256(&row.file)?, &row.origin);
         if !row.sha256.is_empty() && !row.sha256.eq_ignore_ascii_case(&hash) {
             return Ok(Some(format!(
-                "is marked as carried, but differs from the sha256 of {}",
-                row.origin
+                "is marked as carried, but differs from the sha256 of {origin}"
             )));
         }
         let Some(dir) = &self.originals else { return Ok(None) };
         Ok(match original_sha256(&tree.root, dir, row, shell)? {
             Some(original) if original == hash => None,
-            Some(_) => Some(format!("is marked as carried, but differs from {}", row.origin)),
-            None => {
-                Some(format!("is carried from {}, which is missing from the originals", row.origin))
-            }
+            Some(_) => Some(format!("is marked as carried, but differs from {origin}")),
+            None => Some(format!("is carried from {origin}, which is missing from the originals")),
         })
     }
 }
@@ -124,7 +127,7 @@ fn original_sha256(
     let (path, git) = (dir.join(&row.origin), dir.join(".git"));
     if !row.commit.is_empty() && if_present(&git, git.symlink_metadata())?.is_some() {
         let object = format!("{}:{}", row.commit, row.origin);
-        let arguments = ["cat-file", "blob", "--end-of-options", &object].map(OsStr::new);
+        let arguments = ["cat-file", "blob", "--end-of-options", &object];
         return Ok(Some(hex::encode(Sha256::digest(shell.git(&dir, &arguments)?))));
     }
     if if_present(&path, path.canonicalize())? == Some(root.join(&row.file)) {
@@ -135,40 +138,40 @@ fn original_sha256(
 
 impl BuiltinGate for ProvenanceGate {
     fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<DocumentScan, Error> {
-        let (mut scan, files, rows) =
-            (DocumentScan::default(), tree.select(&self.files)?, self.rows(tree)?);
+        let mut scan = DocumentScan::default();
+        let files = tree.select(&self.files)?;
+        let rows = self.rows(tree)?;
         let mut listed: BTreeSet<&Path> = BTreeSet::new();
         for row in &rows {
-            let problem = match row.kind.to_lowercase().as_str() {
-                _ if !listed.insert(&row.file) => Some("has two rows".to_owned()),
-                _ if !tree.contains(&row.file) => {
-                    Some("has a row, but is not in the tree".to_owned())
+            let problem = match &row.kind {
+                _ if !listed.insert(&row.file) => "has two rows".to_owned(),
+                _ if !tree.contains(&row.file) => "has a row, but is not in the tree".to_owned(),
+                OriginKind::Unknown(kind) => {
+                    format!("has the kind {kind:?}, which is not carried, derived or ours")
                 }
-                "carried" | "derived" if row.origin.is_empty() => {
-                    Some("has no origin in its row".to_owned())
-                }
-                "carried" => self.difference(tree, row, shell)?,
-                "derived" | "ours" => None,
-                kind => {
-                    Some(format!("has the kind {kind:?}, which is not carried, derived or ours"))
-                }
+                OriginKind::Ours => continue,
+                _ if row.origin.is_empty() => "has no origin in its row".to_owned(),
+                OriginKind::Derived => continue,
+                OriginKind::Carried => match self.difference(tree, row, shell)? {
+                    Some(difference) => difference,
+                    None => continue,
+                },
             };
-            scan.problems
-                .extend(problem.map(|problem| format!("{} {problem}", row.file.display())));
+            scan.problems.insert(format!("{} {problem}", row.file.display()));
         }
-        let unlisted = files.iter().filter(|file| !listed.contains(*file));
-        scan.problems.extend(
-            unlisted
-                .map(|file| format!("{} has no row in {}", file.display(), self.table.display())),
-        );
+        for file in files.iter().filter(|file| !listed.contains(*file)) {
+            scan.problems.insert(format!(
+                "{} has no row in {}",
+                file.display(),
+                self.table.display()
+            ));
+        }
         scan.count_checked(files.len(), "file")?;
-        let carried = rows.iter().filter(|row| row.is_carried()).count();
-        match self.originals {
-            Some(_) => scan.note_count(carried, "carried and compared"),
-            None if carried > 0 => {
-                scan.unverified = Some(Error::NoOrigin(pluralize(carried, "carried file")));
-            }
-            None => {}
+        let carried = rows.iter().filter(|row| row.kind == OriginKind::Carried).count();
+        if self.originals.is_some() {
+            scan.note_count(carried, "carried and compared");
+        } else if carried > 0 {
+            scan.unverified = Some(Error::NoOrigin(pluralize(carried, "carried file")));
         }
         scan.note_count(rows.len() - carried, "derived or ours, which cannot be verified");
         Ok(scan)
@@ -176,7 +179,7 @@ impl BuiltinGate for ProvenanceGate {
 
     fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error> {
         let mut faults = vec![("a file with no row", with_new_file(tree, &self.files)?)];
-        if let Some(row) = self.rows(tree)?.iter().find(|row| row.is_carried()) {
+        if let Some(row) = self.rows(tree)?.iter().find(|row| row.kind == OriginKind::Carried) {
             faults.push(("a change to a carried file", tree.with_line(&row.file, PLANTED)?));
         }
         Ok(faults)

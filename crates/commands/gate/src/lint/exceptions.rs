@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use proc_macro2::{TokenStream, TokenTree};
 use regex::Regex;
 
-use super::finding::{LineIndex, LintRule, RuleViolation};
+use super::finding::{Help, LineIndex, LintRule, RuleViolation};
 use crate::matchers::compile_regex;
 
 static COMMENT: LazyLock<Regex> =
@@ -64,13 +64,13 @@ pub(super) fn apply(
             range,
             function: "comment".to_owned(),
             message,
-            help,
-            fix: None,
+            help: Help::new(help),
         };
     let line = |number: usize| lines.range(number).map(|range| lines.text[range].trim());
     ignored.sort_by_key(|range| range.start);
-    let (mut ignored, mut ignored_until, mut malformed) =
-        (ignored.into_iter().peekable(), 0, Vec::new());
+    let mut ignored = ignored.into_iter().peekable();
+    let mut ignored_until = 0;
+    let mut malformed = Vec::new();
     // Maps each covered line to its exceptions: the rule, the comment's range, and whether it was
     // used.
     let mut exceptions: BTreeMap<usize, Vec<(LintRule, Range<usize>, bool)>> = BTreeMap::new();
@@ -105,8 +105,8 @@ pub(super) fn apply(
     }
     let before = violations.len();
     violations.retain(|violation| {
-        let (violation_line, last) =
-            (lines.number(violation.range.start), lines.number(violation.range.end));
+        let violation_line = lines.number(violation.range.start);
+        let last = lines.number(violation.range.end);
         let first = lines.number(violation.statement_start).min(violation_line);
         // An exception on an earlier line of the statement covers only one finding.
         let near = exceptions
@@ -116,18 +116,21 @@ pub(super) fn apply(
         let mut matching = near.filter(|(line, (rule, _, is_used))| {
             *rule == violation.rule && (*line >= violation_line || !*is_used)
         });
-        matching.next().map(|(_, exception)| exception.2 = true).is_none()
+        let Some((_, (.., is_used))) = matching.next() else { return true };
+        *is_used = true;
+        false
     });
     let suppressed = before - violations.len();
     let unused = exceptions.into_values().flatten().filter(|(.., is_used)| !is_used);
-    violations.extend(unused.map(|(rule, range, _)| {
-        violation(
+    for (rule, range, _) in unused {
+        let message = format!("this exception for {} is not used", rule.name());
+        violations.push(violation(
             LintRule::UnusedException,
             range,
-            format!("this exception for {} is not used", rule.name()),
+            message,
             "remove the comment".to_owned(),
-        )
-    }));
+        ));
+    }
     violations.extend(malformed);
     suppressed
 }

@@ -38,8 +38,8 @@ fn contains_entry(dir: &Path, name: &str) -> Result<bool, Error> {
 /// The Rust files at or under `start`. Each is paired with whether it lies in a package's `tests`
 /// directory below `start`.
 fn walk(start: &Path, listing: &mut LintFileSet) -> Vec<(PathBuf, bool)> {
-    let (mut entries, mut found) =
-        (WalkDir::new(start).follow_links(true).sort_by_file_name().into_iter(), Vec::new());
+    let mut entries = WalkDir::new(start).follow_links(true).sort_by_file_name().into_iter();
+    let mut found = Vec::new();
     let mut tests: Option<PathBuf> = None;
     while let Some(entry) = entries.next() {
         let is_rust = |path: &Path| {
@@ -49,10 +49,9 @@ fn walk(start: &Path, listing: &mut LintFileSet) -> Vec<(PathBuf, bool)> {
             let (path, is_named) = (entry.path(), entry.depth() == 0);
             let is_test = tests.as_ref().is_some_and(|dir| path.starts_with(dir));
             if !entry.file_type().is_dir() {
-                found.extend(
-                    (is_named || is_rust(path) && entry.file_type().is_file())
-                        .then(|| (display_path(path), is_test)),
-                );
+                if is_named || is_rust(path) && entry.file_type().is_file() {
+                    found.push((display_path(path), is_test));
+                }
             } else if !is_named
                 && (entry.file_name() == ".git" || contains_entry(path, "CACHEDIR.TAG")?)
             {
@@ -90,10 +89,8 @@ pub(super) fn list(options: &LintOptions) -> Result<LintFileSet, Error> {
     let default_config =
         contains_entry(".".as_ref(), DEFAULT_CONFIG)?.then_some(Path::new(DEFAULT_CONFIG));
     let config = options.config.as_deref().or(default_config).map(GateConfig::load).transpose()?;
-    let (include, exclude) = (
-        PathGlobs::try_from(options.include.clone())?,
-        PathGlobs::try_from(options.exclude.clone())?,
-    );
+    let include = PathGlobs::try_from(options.include.clone())?;
+    let exclude = PathGlobs::try_from(options.exclude.clone())?;
     let is_in_scope = |path: &Path, canonical: &Path| {
         // The `[lint]` table does not apply to files outside the configuration's root.
         let scoped = config
@@ -105,8 +102,9 @@ pub(super) fn list(options: &LintOptions) -> Result<LintFileSet, Error> {
         }) && (options.include.is_empty() || include.matches(path))
             && !exclude.matches(path)
     };
-    let (mut listing, mut selected, mut skipped) =
-        (LintFileSet::default(), PathSet::new(), HashMap::new());
+    let mut listing = LintFileSet::default();
+    let mut selected = PathSet::new();
+    let mut skipped = HashMap::new();
     for start in &options.paths {
         let (errors_before, found) = (listing.unreadable.len(), walk(start, &mut listing));
         if found.is_empty() && listing.unreadable.len() == errors_before {

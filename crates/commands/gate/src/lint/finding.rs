@@ -69,9 +69,20 @@ pub(super) struct RuleViolation {
     pub(super) statement_start: usize,
     pub(super) function: String,
     pub(super) message: String,
-    pub(super) help: String,
+    pub(super) help: Help,
+}
+
+/// Advice on how to fix a lint violation.
+pub(super) struct Help {
+    pub(super) text: String,
     /// A suggested fix: the byte range to replace, and its replacement.
     pub(super) fix: Option<(Range<usize>, String)>,
+}
+
+impl Help {
+    pub(super) fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), fix: None }
+    }
 }
 
 /// A lint violation that is ready to report, with its line, column and rendered snippet.
@@ -95,10 +106,8 @@ pub(super) struct LineIndex<'a> {
 
 impl<'a> LineIndex<'a> {
     pub(super) fn new(text: &'a str) -> Self {
-        Self {
-            text,
-            starts: [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect(),
-        }
+        let later = text.match_indices('\n').map(|(at, _)| at + 1);
+        Self { text, starts: [0].into_iter().chain(later).collect() }
     }
 
     /// The line number, counted from 1, of the byte offset `at`.
@@ -107,10 +116,8 @@ impl<'a> LineIndex<'a> {
     }
 
     pub(super) fn range(&self, number: usize) -> Option<Range<usize>> {
-        Some(
-            *self.starts.get(number.checked_sub(1)?)?
-                ..self.starts.get(number).copied().unwrap_or(self.text.len()),
-        )
+        let start = *self.starts.get(number.checked_sub(1)?)?;
+        Some(start..self.starts.get(number).copied().unwrap_or(self.text.len()))
     }
 
     fn position(&self, at: usize) -> LineColumn {
@@ -125,46 +132,36 @@ impl<'a> LineIndex<'a> {
         name: &'a str,
     ) -> (Snippet<'a, T>, Range<usize>) {
         let (first, last) = (self.number(span.start), self.number(span.end));
-        let (start, end) =
-            (self.starts[first - 1], self.range(last).map_or(self.text.len(), |line| line.end));
-        (
-            Snippet::source(&self.text[start..end]).line_start(first).path(name),
-            span.start - start..span.end - start,
-        )
+        let start = self.starts[first - 1];
+        let end = self.range(last).map_or(self.text.len(), |line| line.end);
+        let snippet = Snippet::source(&self.text[start..end]).line_start(first).path(name);
+        (snippet, span.start - start..span.end - start)
     }
 }
 
 impl RuleViolation {
     pub(super) fn into_finding(self, path: &Path, lines: &LineIndex<'_>) -> LintFinding {
-        let (name, level) = (
-            path.to_string_lossy(),
-            if self.rule.status() == Status::Fail { Level::ERROR } else { Level::WARNING },
-        );
+        let name = path.to_string_lossy();
+        let level = if self.rule.status() == Status::Fail { Level::ERROR } else { Level::WARNING };
         let (snippet, span) = lines.snippet(&self.range, &name);
         let marked = snippet.annotation(AnnotationKind::Primary.span(span).label(self.rule.harm()));
         let head = level.primary_title(&self.message).id(self.rule.name()).element(marked);
-        let (groups, help) = match &self.fix {
-            None => (vec![head.element(Level::HELP.message(&self.help))], self.help.clone()),
+        let (groups, help) = match &self.help.fix {
+            None => {
+                (vec![head.element(Level::HELP.message(&self.help.text))], self.help.text.clone())
+            }
             Some((at, replacement)) => {
                 let (snippet, span) = lines.snippet(at, &name);
                 let fix = Level::HELP
-                    .secondary_title(&self.help)
+                    .secondary_title(&self.help.text)
                     .element(snippet.patch(Patch::new(span, replacement)));
-                (vec![head, fix], format!("{}: {}", self.help, replacement.trim()))
+                (vec![head, fix], format!("{}: {}", self.help.text, replacement.trim()))
             }
         };
         let rendered = Renderer::plain().render(&groups);
         drop(groups);
         let (start, end) = (lines.position(self.range.start), lines.position(self.range.end));
-        LintFinding {
-            rule: self.rule,
-            path: path.to_owned(),
-            function: self.function,
-            start,
-            end,
-            message: self.message,
-            help,
-            rendered,
-        }
+        let Self { rule, function, message, .. } = self;
+        LintFinding { rule, path: path.to_owned(), function, start, end, message, help, rendered }
     }
 }

@@ -3,7 +3,7 @@
 use syn::visit::{self, Visit};
 use syn::{Block, Expr, Ident, Lit, Macro, Pat, Stmt};
 
-use super::infer::{is_one_of, last_segments, strip_wrappers};
+use super::infer::{is_call_of, is_one_of, last_segments, strip_wrappers};
 
 const PANIC_MACROS: [&str; 7] =
     ["panic", "bail", "unreachable", "todo", "unimplemented", "assert", "ensure"];
@@ -33,12 +33,12 @@ pub(super) fn error_coverage(pattern: &Pat) -> ErrorCoverage<'_> {
         }
         Pat::Paren(inner) => error_coverage(&inner.pat),
         Pat::Reference(inner) => error_coverage(&inner.pat),
-        Pat::Or(all) => all
-            .cases
-            .iter()
-            .map(error_coverage)
-            .find(|case| matches!(case, ErrorCoverage::All(_)))
-            .unwrap_or(ErrorCoverage::Partial),
+        Pat::Or(all) => {
+            let mut cases = all.cases.iter().map(error_coverage);
+            cases
+                .find(|case| matches!(case, ErrorCoverage::All(_)))
+                .unwrap_or(ErrorCoverage::Partial)
+        }
         Pat::TupleStruct(variant) if variant.path.is_ident("Err") => {
             variant.elems.first().map_or(ErrorCoverage::Partial, error_coverage)
         }
@@ -171,7 +171,7 @@ fn always_falls_back(body: &Expr, error: Option<&Ident>) -> bool {
     }
 }
 
-fn is_macro_in(call: &Macro, names: &[&str]) -> bool {
+pub(super) fn is_macro_in(call: &Macro, names: &[&str]) -> bool {
     call.path.segments.last().is_some_and(|last| is_one_of(&last.ident, names))
 }
 
@@ -205,14 +205,14 @@ pub(super) fn handles_error(body: &Expr, error: Option<&Ident>) -> bool {
 
 /// Whether `block` ends by returning an error or panicking, whatever the original error was.
 pub(super) fn ends_in_error(block: &Block) -> bool {
-    let is_error = |value: &Expr| matches!(strip_wrappers(value), Expr::Call(call) if last_segments(&call.func).is_some_and(|(_, name)| name == "Err"));
+    let is_error = |value: &Expr| is_call_of(strip_wrappers(value), &["Err"]);
     match block.stmts.last() {
         Some(Stmt::Expr(Expr::Return(exit), _)) => exit.expr.as_deref().is_some_and(is_error),
         Some(Stmt::Expr(last, None)) if is_error(last) => true,
         Some(
             Stmt::Macro(syn::StmtMacro { mac, .. })
             | Stmt::Expr(Expr::Macro(syn::ExprMacro { mac, .. }), _),
-        ) => mac.path.segments.last().is_some_and(|last| is_one_of(&last.ident, &PANIC_MACROS)),
+        ) => is_macro_in(mac, &PANIC_MACROS),
         _ => false,
     }
 }

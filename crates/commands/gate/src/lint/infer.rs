@@ -8,6 +8,11 @@ use syn::{
     ReturnType, Stmt, Type,
 };
 
+use self::ValueKind::{
+    DirEntry, Entries, EntryResult, Filesystem, MaybeSync, Metadata, OtherFsResult, Paths,
+    QueryResult, ReadDirOption, ReadDirResult, ResolveResult, SyncResult, Unknown,
+};
+
 /// Calls that query a path, and are distinctive enough to be recognised by name alone.
 const QUERIES: [&str; 12] = [
     "metadata",
@@ -174,9 +179,15 @@ pub(super) fn last_segments(expr: &Expr) -> Option<(Option<&Ident>, &Ident)> {
     parts.next().map(|last| (parts.next(), last))
 }
 
+/// Whether `expr` calls a function that has one of `names`.
+pub(super) fn is_call_of(expr: &Expr, names: &[&str]) -> bool {
+    let Expr::Call(call) = expr else { return false };
+    last_segments(&call.func).is_some_and(|(_, name)| is_one_of(name, names))
+}
+
 pub(super) fn kind_of_type(ty: &Type) -> ValueKind {
     let kind_of_path = |path: &syn::Path| {
-        let Some(last) = path.segments.last() else { return ValueKind::Unknown };
+        let Some(last) = path.segments.last() else { return Unknown };
         let inner = match &last.arguments {
             PathArguments::AngleBracketed(all) => all.args.iter().find_map(|argument| {
                 if let GenericArgument::Type(ty) = argument { Some(kind_of_type(ty)) } else { None }
@@ -186,35 +197,35 @@ pub(super) fn kind_of_type(ty: &Type) -> ValueKind {
         let name = last.ident.to_string();
         match (name.as_str(), inner.unwrap_or_default()) {
             ("Path" | "PathBuf" | "Utf8Path" | "Utf8PathBuf", _) => ValueKind::Path,
-            ("Metadata" | "FileType", _) => ValueKind::Metadata,
-            ("Vec" | "VecDeque" | "BTreeSet" | "HashSet", ValueKind::Path) => ValueKind::Paths,
-            ("ReadDir", _) => ValueKind::Entries,
-            ("DirEntry", _) => ValueKind::DirEntry,
-            ("Result", ValueKind::DirEntry) => ValueKind::EntryResult,
-            ("Result", ValueKind::Metadata) => ValueKind::QueryResult,
-            ("Result", ValueKind::Entries) => ValueKind::ReadDirResult,
+            ("Metadata" | "FileType", _) => Metadata,
+            ("Vec" | "VecDeque" | "BTreeSet" | "HashSet", ValueKind::Path) => Paths,
+            ("ReadDir", _) => Entries,
+            ("DirEntry", _) => DirEntry,
+            ("Result", DirEntry) => EntryResult,
+            ("Result", Metadata) => QueryResult,
+            ("Result", Entries) => ReadDirResult,
             ("Arc" | "Rc" | "Box" | "Cow" | "AsRef", inner)
             | ("Option", inner @ ValueKind::Path) => inner,
             _ if ["Fs", "FS", "Vfs", "FileSystem", "Filesystem"]
                 .iter()
                 .any(|suffix| name.ends_with(suffix)) =>
             {
-                ValueKind::Filesystem
+                Filesystem
             }
-            _ => ValueKind::Unknown,
+            _ => Unknown,
         }
     };
     match ty {
         Type::Reference(inner) => kind_of_type(&inner.elem),
         Type::Paren(inner) => kind_of_type(&inner.elem),
-        Type::Slice(inner) if kind_of_type(&inner.elem) == ValueKind::Path => ValueKind::Paths,
+        Type::Slice(inner) if kind_of_type(&inner.elem) == ValueKind::Path => Paths,
         Type::Path(ty) => kind_of_path(&ty.path),
         Type::TraitObject(syn::TypeTraitObject { bounds, .. })
         | Type::ImplTrait(syn::TypeImplTrait { bounds, .. }) => match bounds.first() {
             Some(syn::TypeParamBound::Trait(bound)) => kind_of_path(&bound.path),
-            _ => ValueKind::Unknown,
+            _ => Unknown,
         },
-        _ => ValueKind::Unknown,
+        _ => Unknown,
     }
 }
 
@@ -223,15 +234,15 @@ fn kind_of_name(name: &Ident) -> ValueKind {
     let name = name.to_string();
     match name.rsplit('_').next() {
         Some("path" | "dir" | "directory") => ValueKind::Path,
-        Some("paths" | "dirs") => ValueKind::Paths,
-        Some("fs" | "vfs" | "filesystem") => ValueKind::Filesystem,
-        _ => ValueKind::Unknown,
+        Some("paths" | "dirs") => Paths,
+        Some("fs" | "vfs" | "filesystem") => Filesystem,
+        _ => Unknown,
     }
 }
 
 fn sync_kind(name: &Ident) -> ValueKind {
     if is_one_of(name, &SYNCS) {
-        return ValueKind::SyncResult;
+        return SyncResult;
     }
     let name = name.to_string();
     let mentions_storage = |rest: &str| {
@@ -240,7 +251,7 @@ fn sync_kind(name: &Ident) -> ValueKind {
     let sounds_like_sync = name == "sync"
         || name.starts_with("fsync_")
         || name.strip_prefix("sync_").is_some_and(mentions_storage);
-    if sounds_like_sync { ValueKind::MaybeSync } else { ValueKind::Unknown }
+    if sounds_like_sync { MaybeSync } else { Unknown }
 }
 
 /// The inferred kinds of the locals, fields and functions that are in scope.
@@ -263,22 +274,22 @@ impl SymbolTable {
         for item in items {
             match item {
                 Item::Struct(item) => {
-                    for (name, kind) in item
-                        .fields
-                        .iter()
-                        .filter_map(|field| Some((field.ident.clone()?, kind_of_type(&field.ty))))
-                    {
+                    for field in &item.fields {
+                        let Some(name) = field.ident.clone() else { continue };
+                        let kind = kind_of_type(&field.ty);
                         let known = self.fields.entry(name).or_insert(kind);
-                        *known = if *known == kind { kind } else { ValueKind::Unknown };
+                        *known = if *known == kind { kind } else { Unknown };
                     }
                 }
                 Item::Fn(item) => self.declare_function(&item.sig),
-                Item::Impl(item) => item.items.iter().for_each(|item| {
-                    if let syn::ImplItem::Fn(item) = item {
-                        self.declare_function(&item.sig)
+                Item::Impl(item) => {
+                    for item in &item.items {
+                        if let syn::ImplItem::Fn(item) = item {
+                            self.declare_function(&item.sig);
+                        }
                     }
-                }),
-                Item::Mod(item) => item.content.iter().for_each(|(_, items)| self.declare(items)),
+                }
+                Item::Mod(syn::ItemMod { content: Some((_, items)), .. }) => self.declare(items),
                 Item::Use(item) => self.import(&item.tree, false),
                 _ => {}
             }
@@ -304,19 +315,15 @@ impl SymbolTable {
                 kind_of_type(ty),
                 matches!(&**ty, Type::Path(ty) if ty.path.segments.last().is_some_and(|last| last.ident == "Result")),
             ),
-            ReturnType::Default => (ValueKind::Unknown, false),
+            ReturnType::Default => (Unknown, false),
         };
         let known = self.functions.entry(signature.ident.clone()).or_insert(returned);
-        *known = (
-            if known.0 == returned.0 { returned.0 } else { ValueKind::Unknown },
-            known.1 || returned.1,
-        );
+        *known = (if known.0 == returned.0 { returned.0 } else { Unknown }, known.1 || returned.1);
     }
 
-    /// Whether a function called `name` in this file returns a `Result`. `None` if there is no such
-    /// function.
-    pub(super) fn is_fallible(&self, name: &Ident) -> Option<bool> {
-        self.functions.get(name).map(|&(_, is_fallible)| is_fallible)
+    /// Whether this file defines a function called `name`.
+    pub(super) fn has_function(&self, name: &Ident) -> bool {
+        self.functions.contains_key(name)
     }
 
     pub(super) fn depth(&self) -> usize {
@@ -333,7 +340,7 @@ impl SymbolTable {
     /// Binds the names in `pattern`, which matches a value of the given `kind`.
     pub(super) fn bind(&mut self, pattern: &Pat, kind: ValueKind) {
         let mut unknown = |all: &syn::punctuated::Punctuated<Pat, syn::Token![,]>| {
-            all.iter().for_each(|part| self.bind(part, ValueKind::Unknown))
+            all.iter().for_each(|part| self.bind(part, Unknown))
         };
         match pattern {
             Pat::Tuple(tuple) => unknown(&tuple.elems),
@@ -345,23 +352,19 @@ impl SymbolTable {
             Pat::Type(typed) => self.bind(
                 &typed.pat,
                 Some(kind_of_type(&typed.ty))
-                    .filter(|&declared| declared != ValueKind::Unknown)
+                    .filter(|&declared| declared != Unknown)
                     .unwrap_or(kind),
             ),
             Pat::Reference(inner) => self.bind(&inner.pat, kind),
             Pat::Paren(inner) => self.bind(&inner.pat, kind),
             Pat::Guard(inner) => self.bind(&inner.pat, kind),
-            Pat::Struct(all) => {
-                all.fields.iter().for_each(|field| self.bind(&field.pat, ValueKind::Unknown))
-            }
+            Pat::Struct(all) => all.fields.iter().for_each(|field| self.bind(&field.pat, Unknown)),
             Pat::TupleStruct(variant) => {
                 let inner = match kind {
                     _ if variant.path.is_ident("Ok") => kind.unwrapped(),
-                    ValueKind::EntryResult | ValueKind::Path if variant.path.is_ident("Some") => {
-                        kind
-                    }
-                    ValueKind::ReadDirOption => ValueKind::Entries,
-                    _ => ValueKind::Unknown,
+                    EntryResult | ValueKind::Path if variant.path.is_ident("Some") => kind,
+                    ReadDirOption => Entries,
+                    _ => Unknown,
                 };
                 variant.elems.iter().for_each(|part| self.bind(part, inner));
             }
@@ -376,15 +379,12 @@ impl SymbolTable {
     /// Infers the kind of `expr` from at most the last `reach` calls of a chain. Without that
     /// limit, a long chain would take quadratic time.
     fn kind_within(&self, expr: &Expr, reach: u8) -> ValueKind {
-        let Some(reach) = reach.checked_sub(1) else { return ValueKind::Unknown };
+        let Some(reach) = reach.checked_sub(1) else { return Unknown };
         let or_name = |known: Option<&ValueKind>, name: &Ident| {
-            known
-                .copied()
-                .filter(|&known| known != ValueKind::Unknown)
-                .unwrap_or_else(|| kind_of_name(name))
+            known.copied().filter(|&known| known != Unknown).unwrap_or_else(|| kind_of_name(name))
         };
         match strip_wrappers(expr) {
-            Expr::Path(path) => path.path.get_ident().map_or(ValueKind::Unknown, |name| {
+            Expr::Path(path) => path.path.get_ident().map_or(Unknown, |name| {
                 or_name(self.locals.get(name).and_then(|all| all.last()), name)
             }),
             Expr::Field(syn::ExprField { member: Member::Named(name), .. }) => {
@@ -402,34 +402,32 @@ impl SymbolTable {
                 if match_expr.arms.iter().any(unwraps_ok) {
                     self.kind_within(&match_expr.expr, reach).unwrapped()
                 } else {
-                    ValueKind::Unknown
+                    Unknown
                 }
             }
-            _ => ValueKind::Unknown,
+            _ => Unknown,
         }
     }
 
     /// The kind that a call to `name` returns. `is_fs_call` says whether it is known to be a
     /// filesystem call.
     fn function_kind(&self, name: &Ident, is_fs_call: bool) -> ValueKind {
-        match () {
-            () if name == "read_dir" => ValueKind::ReadDirResult,
-            () if is_one_of(name, &RESOLVERS) => ValueKind::ResolveResult,
-            () if is_fs_call && (is_one_of(name, &QUERIES) || is_one_of(name, &READERS)) => {
-                ValueKind::QueryResult
+        match (sync_kind(name), self.functions.get(name)) {
+            _ if name == "read_dir" => ReadDirResult,
+            _ if is_one_of(name, &RESOLVERS) => ResolveResult,
+            _ if is_fs_call && (is_one_of(name, &QUERIES) || is_one_of(name, &READERS)) => {
+                QueryResult
             }
-            () => match (sync_kind(name), self.functions.get(name)) {
-                (ValueKind::Unknown, _) if is_fs_call => ValueKind::OtherFsResult,
-                (ValueKind::Unknown, Some(&(kind, _))) => kind,
-                (ValueKind::MaybeSync, Some((_, true))) => ValueKind::SyncResult,
-                (_, Some((_, false))) if !is_fs_call => ValueKind::Unknown,
-                (kind, _) => kind,
-            },
+            (Unknown, _) if is_fs_call => OtherFsResult,
+            (Unknown, Some(&(kind, _))) => kind,
+            (MaybeSync, Some((_, true))) => SyncResult,
+            (_, Some((_, false))) if !is_fs_call => Unknown,
+            (kind, _) => kind,
         }
     }
 
     fn call_kind(&self, call: &ExprCall, reach: u8) -> ValueKind {
-        let Some((owner, name)) = last_segments(&call.func) else { return ValueKind::Unknown };
+        let Some((owner, name)) = last_segments(&call.func) else { return Unknown };
         let has_owner = |owners: &[&str]| owner.is_some_and(|owner| is_one_of(owner, owners));
         if has_owner(&["Path", "PathBuf", "Utf8Path", "Utf8PathBuf"])
             && is_one_of(name, &["new", "from"])
@@ -439,12 +437,11 @@ impl SymbolTable {
         if let (true, Some(Expr::Closure(work))) =
             (is_one_of(name, &["spawn_blocking", "block_in_place", "unblock"]), call.args.first())
         {
-            return Some(self.kind_within(&work.body, reach.min(4)))
-                .filter(|&inner| inner == ValueKind::SyncResult)
-                .map_or(ValueKind::Unknown, |_| ValueKind::MaybeSync);
+            let is_sync = self.kind_within(&work.body, reach.min(4)) == SyncResult;
+            return if is_sync { MaybeSync } else { Unknown };
         }
         if has_owner(&["WalkDir"]) {
-            return ValueKind::Entries;
+            return Entries;
         }
         let has_path = || {
             call.args
@@ -461,54 +458,33 @@ impl SymbolTable {
 
     fn method_kind(&self, call: &ExprMethodCall, reach: u8) -> ValueKind {
         let (name, receiver) = (&call.method, self.kind_within(&call.receiver, reach));
-        let argument = || {
-            call.args
-                .first()
-                .map_or(ValueKind::Unknown, |first| self.kind_within(first, reach.min(4)))
-        };
+        let argument =
+            || call.args.first().map_or(Unknown, |first| self.kind_within(first, reach.min(4)));
         let closure = || match call.args.first() {
             Some(Expr::Closure(closure)) => self.kind_within(&closure.body, reach.min(4)),
-            Some(function) => {
-                last_segments(function).map_or(ValueKind::Unknown, |(_, name)| sync_kind(name))
-            }
-            None => ValueKind::Unknown,
+            Some(function) => last_segments(function).map_or(Unknown, |(_, name)| sync_kind(name)),
+            None => Unknown,
         };
         let is_result = !matches!(
             receiver,
-            ValueKind::Unknown
-                | ValueKind::Path
-                | ValueKind::Paths
-                | ValueKind::Metadata
-                | ValueKind::Filesystem
-                | ValueKind::Entries
-                | ValueKind::DirEntry
+            Unknown | ValueKind::Path | Paths | Metadata | Filesystem | Entries | DirEntry
         );
         match receiver {
             _ if is_one_of(name, &PASS_THROUGH) => receiver,
             _ if is_one_of(name, &["unwrap", "expect"]) => receiver.unwrapped(),
             _ if name == "and_then" && closure().is_sync() => closure(),
-            ValueKind::ReadDirResult if is_one_of(name, &["map", "and_then"]) => {
-                ValueKind::QueryResult
-            }
+            ReadDirResult if is_one_of(name, &["map", "and_then"]) => QueryResult,
             _ if is_result && is_one_of(name, &["map", "and_then", "and"]) => receiver,
             // `read_dir(..).into_iter().flatten()` yields the entries, or nothing. Each step that
             // drops an error is reported separately.
-            ValueKind::ReadDirResult if name == "ok" => ValueKind::ReadDirOption,
-            ValueKind::ReadDirResult | ValueKind::ReadDirOption if name == "into_iter" => receiver,
-            ValueKind::ReadDirResult | ValueKind::ReadDirOption if name == "flatten" => {
-                ValueKind::Entries
-            }
-            ValueKind::Entries if is_one_of(name, &WALK_OPTIONS) => receiver,
-            ValueKind::Entries if is_one_of(name, &["next", "next_entry"]) => {
-                ValueKind::EntryResult
-            }
-            ValueKind::Paths
-                if is_one_of(name, &["iter", "into_iter", "filter", "rev", "cloned"]) =>
-            {
-                receiver
-            }
-            ValueKind::DirEntry if name == "file_type" => ValueKind::QueryResult,
-            _ if name == "file_type" => ValueKind::Metadata,
+            ReadDirResult if name == "ok" => ReadDirOption,
+            ReadDirResult | ReadDirOption if name == "into_iter" => receiver,
+            ReadDirResult | ReadDirOption if name == "flatten" => Entries,
+            Entries if is_one_of(name, &WALK_OPTIONS) => receiver,
+            Entries if is_one_of(name, &["next", "next_entry"]) => EntryResult,
+            Paths if is_one_of(name, &["iter", "into_iter", "filter", "rev", "cloned"]) => receiver,
+            DirEntry if name == "file_type" => QueryResult,
+            _ if name == "file_type" => Metadata,
             _ if name == "join" && (receiver == ValueKind::Path || call.args.len() == 1)
                 || is_one_of(name, &PATH_MAKERS) && call.args.len() < 2 && name != "parent" =>
             {
@@ -517,13 +493,13 @@ impl SymbolTable {
             ValueKind::Path if name == "parent" => receiver,
             // A `metadata()` that this file defines without a `Result` is only a getter.
             _ if is_one_of(name, &["metadata", "symlink_metadata", "try_exists"])
-                && self.is_fallible(name) != Some(false) =>
+                && self.functions.get(name).is_none_or(|&(_, is_fallible)| is_fallible) =>
             {
-                ValueKind::QueryResult
+                QueryResult
             }
-            ValueKind::Filesystem => self.function_kind(name, true),
-            _ if name == "open" && is_open_options(&call.receiver) => ValueKind::QueryResult,
-            _ if name == "canonicalize" && receiver != ValueKind::Path => ValueKind::Unknown,
+            Filesystem => self.function_kind(name, true),
+            _ if name == "open" && is_open_options(&call.receiver) => QueryResult,
+            _ if name == "canonicalize" && receiver != ValueKind::Path => Unknown,
             _ => self.function_kind(
                 name,
                 (is_one_of(name, &QUERIES) || name == "exists") && argument() == ValueKind::Path,

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use brownout_base::ensure;
 use proc_macro2::TokenStream;
 
 use super::files::ModuleDeclaration;
@@ -33,13 +34,11 @@ pub(super) fn read_and_lint(path: &Path) -> Result<FileLintResult, String> {
 
 /// Lints `text`, the contents of `path`. The error says why the file cannot be linted.
 pub(super) fn lint(text: &str, path: &Path) -> Result<FileLintResult, String> {
+    let name = path.display();
     let parse_error = |error: syn::Error| {
-        let at = error.span().start();
+        let (line, column) = (error.span().start().line, error.span().start().column + 1);
         format!(
-            "{}:{}:{} does not parse as Rust: {error}. Fix the syntax, or exclude the file",
-            path.display(),
-            at.line,
-            at.column + 1
+            "{name}:{line}:{column} does not parse as Rust: {error}. Fix the syntax, or exclude the file"
         )
     };
     let has_shebang =
@@ -55,8 +54,7 @@ pub(super) fn lint(text: &str, path: &Path) -> Result<FileLintResult, String> {
     let literals = exceptions::any_in(text).then(|| exceptions::literal_ranges(&tokens));
     if let Some(line) = nesting::first_too_deep_line(text, &tokens) {
         return Err(format!(
-            "{}:{line} nests too deeply to be parsed. Split the expression, or exclude the file",
-            path.display()
+            "{name}:{line} nests too deeply to be parsed. Split the expression, or exclude the file"
         ));
     }
     let file: syn::File = syn::parse2(tokens).map_err(parse_error)?;
@@ -67,18 +65,14 @@ pub(super) fn lint(text: &str, path: &Path) -> Result<FileLintResult, String> {
         lines: text.lines().count(),
         suppressed: 0,
     };
-    if violations.len() > MAX_FINDINGS {
-        return Err(format!(
-            "{} has over {MAX_FINDINGS} findings. If it is generated, exclude it",
-            path.display()
-        ));
-    }
+    ensure!(
+        violations.len() <= MAX_FINDINGS,
+        "{name} has over {MAX_FINDINGS} findings. If it is generated, exclude it"
+    );
     if !violations.is_empty() || literals.is_some() {
         let lines = LineIndex::new(text);
         if let Some(mut ignored) = literals {
-            ignored.extend(
-                tests.iter().map(|[first, last]| first.byte_range().start..last.byte_range().end),
-            );
+            ignored.extend(tests);
             linted.suppressed = exceptions::apply(&lines, ignored, &mut violations);
         }
         violations.sort_by_key(|violation| violation.range.start);

@@ -3,6 +3,7 @@
 
 mod rules;
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use proc_macro2::{Delimiter, Span, TokenStream, TokenTree};
@@ -14,7 +15,7 @@ use syn::{Attribute, Block, Expr, FnArg, Ident, Meta, Pat, Stmt, Token};
 
 use super::files::ModuleDeclaration;
 use super::finding::RuleViolation;
-use super::handling::propagates;
+use super::handling::{is_macro_in, propagates};
 use super::infer::{SymbolTable, ValueKind, is_one_of};
 
 /// What one walk over a Rust file's syntax tree collected.
@@ -22,8 +23,8 @@ use super::infer::{SymbolTable, ValueKind, is_one_of};
 pub(super) struct LintWalkResult {
     pub(super) violations: Vec<RuleViolation>,
     pub(super) modules: Vec<ModuleDeclaration>,
-    /// The first and last span of each piece of test code.
-    pub(super) tests: Vec<[Span; 2]>,
+    /// The byte range of each piece of test code.
+    pub(super) tests: Vec<Range<usize>>,
 }
 
 pub(super) fn visit(file: &syn::File, text: &str) -> LintWalkResult {
@@ -65,12 +66,10 @@ fn is_test_only(condition: &Meta) -> bool {
     let Ok(parts) = list.parse_args_with(Punctuated::<Meta, Token![,]>::parse_terminated) else {
         return false;
     };
-    match () {
-        () if list.path.is_ident("cfg") || list.path.is_ident("all") => {
-            parts.iter().any(is_test_only)
-        }
-        () => list.path.is_ident("any") && !parts.is_empty() && parts.iter().all(is_test_only),
+    if list.path.is_ident("cfg") || list.path.is_ident("all") {
+        return parts.iter().any(is_test_only);
     }
+    list.path.is_ident("any") && !parts.is_empty() && parts.iter().all(is_test_only)
 }
 
 fn is_test(attributes: &[Attribute]) -> bool {
@@ -124,7 +123,7 @@ impl LintVisitor<'_> {
         if !was_test && is_test(attributes) {
             self.is_test = true;
             if super::exceptions::any_in(self.text) {
-                self.result.tests.push([whole.span(); 2]);
+                self.result.tests.push(whole.span().byte_range());
             }
         }
         walk(self);
@@ -152,11 +151,8 @@ impl LintVisitor<'_> {
                 this.visit_stmt(statement);
                 // A result that is eventually returned to the caller may be inspected freely before
                 // that.
-                if let Stmt::Local(syn::Local {
-                    pat: pattern @ Pat::Ident(name),
-                    init: Some(init),
-                    ..
-                }) = statement
+                if let Stmt::Local(syn::Local { pat: pattern, init: Some(init), .. }) = statement
+                    && let Pat::Ident(name) = pattern
                     && this.symbols.kind_of(&init.expr).is_observation()
                     && all[index + 1..].iter().take(50).any(|later| propagates(later, &name.ident))
                 {
@@ -191,11 +187,9 @@ impl LintVisitor<'_> {
         let Expr::Closure(closure) = expr else { return self.visit_expr(expr) };
         self.scoped(|this| {
             let kinds = [kind].into_iter().chain(std::iter::repeat(ValueKind::Unknown));
-            closure
-                .inputs
-                .iter()
-                .zip(kinds)
-                .for_each(|(input, kind)| this.symbols.bind(input, kind));
+            for (input, kind) in closure.inputs.iter().zip(kinds) {
+                this.symbols.bind(input, kind);
+            }
             this.visit_expr(&closure.body);
         });
     }
@@ -253,7 +247,9 @@ impl<'ast> Visit<'ast> for LintVisitor<'_> {
     }
 
     fn visit_trait_item_fn(&mut self, item: &'ast syn::TraitItemFn) {
-        item.default.iter().for_each(|body| self.function(&item.attrs, &item.sig, body));
+        if let Some(body) = &item.default {
+            self.function(&item.attrs, &item.sig, body);
+        }
     }
 
     fn visit_block(&mut self, block: &'ast Block) {
@@ -303,21 +299,13 @@ impl<'ast> Visit<'ast> for LintVisitor<'_> {
     fn visit_expr_method_call(&mut self, call: &'ast syn::ExprMethodCall) {
         self.visit_expr(&call.receiver);
         let has_closure = call.args.iter().any(|argument| matches!(argument, Expr::Closure(_)));
-        let parameter_kind = match if has_closure {
-            self.symbols.kind_of(&call.receiver)
-        } else {
-            ValueKind::Unknown
-        } {
+        let unwrapping = ["map", "and_then", "is_ok_and", "map_or", "is_some_and", "filter"];
+        let receiver =
+            if has_closure { self.symbols.kind_of(&call.receiver) } else { ValueKind::Unknown };
+        let parameter_kind = match receiver {
             ValueKind::Entries if call.method != "filter_entry" => ValueKind::EntryResult,
             ValueKind::Paths if call.method != "fold" => ValueKind::Path,
-            result
-                if is_one_of(
-                    &call.method,
-                    &["map", "and_then", "is_ok_and", "map_or", "is_some_and", "filter"],
-                ) =>
-            {
-                result.unwrapped()
-            }
+            result if is_one_of(&call.method, &unwrapping) => result.unwrapped(),
             _ => ValueKind::Unknown,
         };
         call.args.iter().for_each(|argument| self.visit_argument(argument, parameter_kind));
@@ -340,7 +328,9 @@ impl<'ast> Visit<'ast> for LintVisitor<'_> {
             this.visit_expr(&branch.cond);
             this.visit_block(&branch.then_branch);
         });
-        branch.else_branch.iter().for_each(|(_, other)| self.visit_expr(other));
+        if let Some((_, other)) = &branch.else_branch {
+            self.visit_expr(other);
+        }
     }
 
     fn visit_expr_while(&mut self, looped: &'ast syn::ExprWhile) {
@@ -375,13 +365,8 @@ impl<'ast> Visit<'ast> for LintVisitor<'_> {
     }
 
     fn visit_macro(&mut self, call: &'ast syn::Macro) {
-        if self.is_test
-            || is_one_of(
-                &call.path.segments[call.path.segments.len() - 1].ident,
-                &["macro_rules", "quote", "stringify"],
-            )
-            || !rules::is_worth_parsing(call, self.text)
-        {
+        let is_template = is_macro_in(call, &["macro_rules", "quote", "stringify"]);
+        if self.is_test || is_template || !rules::is_worth_parsing(call, self.text) {
             return;
         }
         if call.path.is_ident("matches") {
@@ -397,7 +382,9 @@ impl<'ast> Visit<'ast> for LintVisitor<'_> {
                 self.scoped(|this| {
                     this.visit_expr(&subject);
                     this.symbols.bind(&pattern, this.symbols.kind_of(&subject));
-                    guard.iter().for_each(|guard| this.visit_expr(guard));
+                    if let Some(guard) = &guard {
+                        this.visit_expr(guard);
+                    }
                 });
             }
         } else {

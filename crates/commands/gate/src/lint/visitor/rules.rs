@@ -6,11 +6,14 @@ use syn::spanned::Spanned;
 use syn::{Expr, ExprMethodCall, Pat};
 
 use super::LintVisitor;
-use crate::lint::finding::{LintRule, RuleViolation};
+use crate::lint::finding::LintRule::{
+    DiscardedSync, DroppedEntries, ErrorAsFact, Exists, WildcardError,
+};
+use crate::lint::finding::{Help, LintRule, RuleViolation};
 use crate::lint::handling::{
     ErrorCoverage, ends_in_error, error_coverage, handles_error, is_ok_pattern, swallows_error,
 };
-use crate::lint::infer::{ValueKind, is_one_of, last_segments, strip_wrappers};
+use crate::lint::infer::{ValueKind, is_call_of, is_one_of, last_segments, strip_wrappers};
 
 const PREDICATES: [&str; 4] = ["exists", "is_file", "is_dir", "is_symlink"];
 /// Methods of `Result` that turn an error into an ordinary value.
@@ -26,6 +29,10 @@ const ERROR_ERASERS: [&str; 10] = [
     "map_or",
     "map_or_else",
 ];
+/// Iterator adapters that can drop the errors among their items.
+const ADAPTERS: [&str; 6] =
+    ["flatten", "filter_map", "flat_map", "map_while", "filter", "find_map"];
+const PROPAGATE: &str = "propagate the error";
 const PROPAGATE_HELP: &str = "treat only NotFound as absence, and propagate other errors";
 const NOT_FOUND_ARM: &str = "Err(error) if error.kind() == io::ErrorKind::NotFound";
 
@@ -40,6 +47,17 @@ pub(super) fn is_worth_parsing(call: &syn::Macro, text: &str) -> bool {
 /// The byte range of `.name(arguments)` in a method call.
 fn call_range(call: &ExprMethodCall) -> Range<usize> {
     call.dot_token.span.byte_range().start..call.paren_token.span.close().byte_range().end
+}
+
+/// Advice to replace `.name(arguments)` in a method call.
+fn replace_call(call: &ExprMethodCall, text: &str, replacement: &str) -> Help {
+    Help { text: text.to_owned(), fix: Some((call_range(call), replacement.to_owned())) }
+}
+
+/// Advice to match on `subject` with the arm `ok_arm`, and to yield `absent` only for `NotFound`.
+fn match_instead(subject: &str, ok_arm: &str, absent: &str) -> Help {
+    let arms = format!("{ok_arm}, {NOT_FOUND_ARM} => {absent}, Err(error) => return Err(error)");
+    Help::new(format!("{PROPAGATE_HELP}:\nmatch {subject} {{ {arms} }}"))
 }
 
 fn byte_range(node: &impl Spanned) -> Range<usize> {
@@ -62,38 +80,31 @@ fn let_expressions(condition: &Expr) -> Vec<&syn::ExprLet> {
 }
 
 impl LintVisitor<'_> {
-    fn report(
-        &mut self,
-        rule: LintRule,
-        range: Range<usize>,
-        message: String,
-        help: &str,
-        fix: Option<(Range<usize>, String)>,
-    ) {
+    fn report(&mut self, rule: LintRule, range: Range<usize>, message: String, help: Help) {
         if !self.is_test {
-            let statement = self.statement.map_or(range.start, |start| start.byte_range().start);
+            let statement_start = self.statement.map_or(range.start, |it| it.byte_range().start);
             let function = self.function.as_ref().map_or("item".to_owned(), ToString::to_string);
-            self.result.violations.push(RuleViolation {
-                rule,
-                range,
-                statement_start: statement,
-                function,
-                message,
-                help: help.to_owned(),
-                fix,
-            });
+            let violation = RuleViolation { rule, range, statement_start, function, message, help };
+            self.result.violations.push(violation);
         }
     }
 
-    /// The source text of `range` on one line, or `_` if it is too long to quote.
-    fn source_text(&self, range: Range<usize>) -> String {
-        let words =
-            self.text.get(range).filter(|code| code.len() < 200).unwrap_or("_").split_whitespace();
-        words.collect::<Vec<&str>>().join(" ").replace(" .", ".")
+    /// Reports a method call. `problem` continues a sentence that starts with the method's name.
+    fn report_call(&mut self, rule: LintRule, call: &ExprMethodCall, problem: &str, help: Help) {
+        self.report(rule, call_range(call), format!("`{}()` {problem}", call.method), help);
     }
 
+    /// The source text of `node` on one line, or `_` if it is too long to quote.
+    fn source_text(&self, node: &impl Spanned) -> String {
+        let code = self.text.get(byte_range(node)).filter(|code| code.len() < 200).unwrap_or("_");
+        Vec::from_iter(code.split_whitespace()).join(" ").replace(" .", ".")
+    }
+
+    /// If `expr` is a call such as `exists()`, notes that it returns a `Result`.
     fn mark_fallible(&mut self, expr: &Expr) {
-        if let Expr::MethodCall(call) = strip_wrappers(expr) {
+        if let Expr::MethodCall(call) = expr
+            && is_one_of(&call.method, &PREDICATES)
+        {
             self.fallible_calls.push(call);
         }
     }
@@ -103,30 +114,21 @@ impl LintVisitor<'_> {
             Expr::MethodCall(call) => self.check_method_call(call),
             // An `exists()` that is followed by `?` returns a result.
             Expr::Try(syn::ExprTry { expr: inner, .. })
-            | Expr::Await(syn::ExprAwait { base: inner, .. }) => {
-                if matches!(&**inner, Expr::MethodCall(call) if is_one_of(&call.method, &PREDICATES))
-                {
-                    self.mark_fallible(inner);
-                }
-            }
+            | Expr::Await(syn::ExprAwait { base: inner, .. }) => self.mark_fallible(inner),
             Expr::Path(_) => {
                 if let Some((Some(owner), name)) = last_segments(expr)
                     && is_one_of(name, &PREDICATES)
                     && is_one_of(owner, &["Path", "PathBuf"])
                 {
-                    self.report(
-                        LintRule::Exists,
-                        byte_range(expr),
-                        format!("`{name}` takes a failed look at a path for an answer"),
-                        "use `Path::try_exists` or `fs::metadata`, and propagate its error",
-                        None,
-                    );
+                    let message = format!("`{name}` takes a failed look at a path for an answer");
+                    let help = "use `Path::try_exists` or `fs::metadata`, and propagate its error";
+                    self.report(Exists, byte_range(expr), message, Help::new(help));
                 }
             }
-            Expr::Call(call)
-                if last_segments(&call.func).is_some_and(|(_, name)| name == "drop") =>
-            {
-                call.args.iter().for_each(|value| self.check_discarded(value, true))
+            Expr::Call(call) if is_call_of(expr, &["drop"]) => {
+                for value in &call.args {
+                    self.check_discarded(value, true);
+                }
             }
             Expr::Assign(binary) if matches!(*binary.left, Expr::Infer(_)) => {
                 self.check_discarded(&binary.right, true)
@@ -135,15 +137,9 @@ impl LintVisitor<'_> {
             Expr::If(branch) => self.check_if_let(branch),
             Expr::While(looped) => {
                 for let_expr in let_expressions(&looped.cond) {
-                    if is_ok_pattern(&let_expr.pat)
-                        && self.symbols.kind_of(&let_expr.expr) == ValueKind::EntryResult
-                    {
-                        self.report_branch(
-                            ValueKind::EntryResult,
-                            byte_range(&let_expr.pat),
-                            "this loop",
-                            None,
-                        );
+                    let kind = self.symbols.kind_of(&let_expr.expr);
+                    if is_ok_pattern(&let_expr.pat) && kind == ValueKind::EntryResult {
+                        self.report_branch(kind, byte_range(&let_expr.pat), "this loop", None);
                     }
                 }
             }
@@ -160,55 +156,31 @@ impl LintVisitor<'_> {
             return self.check_predicate(call);
         }
         let erases_error = is_one_of(name, &ERROR_ERASERS);
-        if (erases_error || is_one_of(name, &["unwrap", "expect", "map_err", "context"]))
-            && matches!(&*call.receiver, Expr::MethodCall(inner) if is_one_of(&inner.method, &PREDICATES))
-        {
+        if erases_error || is_one_of(name, &["unwrap", "expect", "map_err", "context"]) {
             self.mark_fallible(&call.receiver);
         }
         if erases_error {
             self.check_error_eraser(call);
-        } else if is_one_of(
-            name,
-            &["flatten", "filter_map", "flat_map", "map_while", "filter", "find_map"],
-        ) {
+        } else if is_one_of(name, &ADAPTERS) {
             self.check_adapter(call);
         }
     }
 
     fn check_predicate(&mut self, call: &ExprMethodCall) {
         let name = &call.method;
-        let is_on_path = match self.symbols.kind_of(&call.receiver) {
-            ValueKind::Path => true,
-            ValueKind::Unknown => name == "exists" && self.symbols.is_fallible(name).is_none(),
-            _ => false,
+        let help = match self.symbols.kind_of(&call.receiver) {
+            ValueKind::Unknown if self.symbols.has_function(name) => return,
+            ValueKind::Path | ValueKind::Unknown if name == "exists" => {
+                replace_call(call, PROPAGATE, ".try_exists()?")
+            }
+            ValueKind::Path => {
+                let query = if name == "is_symlink" { "symlink_metadata" } else { "metadata" };
+                let subject = format!("{}.{query}()", self.source_text(&call.receiver));
+                match_instead(&subject, &format!("Ok(found) => found.{name}()"), "false")
+            }
+            _ => return,
         };
-        if !is_on_path {
-            return;
-        }
-        let message = format!("`{name}()` takes a failed look at a path for an answer");
-        if name == "exists" {
-            return self.report(
-                LintRule::Exists,
-                call_range(call),
-                message,
-                "propagate the error",
-                Some((call_range(call), ".try_exists()?".to_owned())),
-            );
-        }
-        let (query, path) = (
-            if name == "is_symlink" { "symlink_metadata" } else { "metadata" },
-            self.source_text(byte_range(&call.receiver)),
-        );
-        let suggestion = format!(
-            "match {path}.{query}() {{ Ok(found) => found.{name}(), {NOT_FOUND_ARM} => false, Err(error) => return Err(error) }}"
-        );
-        self.report(
-            LintRule::Exists,
-            call_range(call),
-            message,
-            &format!("{PROPAGATE_HELP}:\n{suggestion}"),
-            None,
-        );
+        self.report_call(Exists, call, "takes a failed look at a path for an answer", help);
     }
 
     /// Checks a call that turns an error into a value, such as `result.is_ok()` or
@@ -227,61 +199,39 @@ impl LintVisitor<'_> {
             }
         }
         let is_boolean_test = is_one_of(name, &["is_ok", "is_err", "is_ok_and"]);
-        let message = format!("`{name}()` takes a failed observation for a fact");
+        let propagate = replace_call(call, PROPAGATE, "?");
         match kind {
             // A filter that is true for an error keeps the error, so nothing is dropped.
             ValueKind::EntryResult
                 if name == "is_err"
                     || name == "map_or" && call.args.first().is_some_and(is_true) => {}
             ValueKind::EntryResult => {
-                let fix = (name == "ok").then(|| (call_range(call), "?".to_owned()));
-                self.report(
-                    LintRule::DroppedEntries,
-                    call_range(call),
-                    format!("`{name}()` drops an entry that could not be read"),
-                    "propagate the error",
-                    fix,
+                let help = if name == "ok" { propagate } else { Help::new(PROPAGATE) };
+                self.report_call(
+                    DroppedEntries,
+                    call,
+                    "drops an entry that could not be read",
+                    help,
                 );
             }
-            ValueKind::SyncResult | ValueKind::MaybeSync
-                if name.to_string().starts_with("unwrap_or") =>
-            {
-                self.report_discarded_sync(
-                    call_range(call),
-                    "propagate the error",
-                    Some((call_range(call), "?".to_owned())),
-                )
+            _ if kind.is_sync() && name.to_string().starts_with("unwrap_or") => {
+                self.report_discarded_sync(call_range(call), propagate)
             }
             ValueKind::ResolveResult if !is_boolean_test && name != "ok" => {}
             kind if kind.is_observation() => {
-                let is_boolean = matches!(strip_wrappers(&call.receiver), Expr::MethodCall(inner) if inner.method == "try_exists")
-                    || matches!(strip_wrappers(&call.receiver), Expr::Call(inner) if last_segments(&inner.func).is_some_and(|(_, name)| is_one_of(name, &["exists", "try_exists"])));
-                if is_boolean && !is_boolean_test {
-                    return self.report(
-                        LintRule::ErrorAsFact,
-                        call_range(call),
-                        message,
-                        "propagate the error",
-                        Some((call_range(call), "?".to_owned())),
-                    );
-                }
-                let (found, absent) = match () {
-                    () if name == "is_ok" => ("Ok(_) => true", "false"),
-                    () if name == "is_err" => ("Ok(_) => false", "true"),
-                    () if name == "ok" => ("Ok(found) => Some(found)", "None"),
-                    () => ("Ok(found) => ..", ".."),
+                let is_boolean = match strip_wrappers(&call.receiver) {
+                    Expr::MethodCall(inner) => inner.method == "try_exists",
+                    other => is_call_of(other, &["exists", "try_exists"]),
                 };
-                let suggestion = format!(
-                    "match {} {{ {found}, {NOT_FOUND_ARM} => {absent}, Err(error) => return Err(error) }}",
-                    self.source_text(byte_range(&call.receiver))
-                );
-                self.report(
-                    LintRule::ErrorAsFact,
-                    call_range(call),
-                    message,
-                    &format!("{PROPAGATE_HELP}:\n{suggestion}"),
-                    None,
-                );
+                let subject = self.source_text(&call.receiver);
+                let help = match name.to_string().as_str() {
+                    _ if is_boolean && !is_boolean_test => propagate,
+                    "is_ok" => match_instead(&subject, "Ok(_) => true", "false"),
+                    "is_err" => match_instead(&subject, "Ok(_) => false", "true"),
+                    "ok" => match_instead(&subject, "Ok(found) => Some(found)", "None"),
+                    _ => match_instead(&subject, "Ok(found) => ..", ".."),
+                };
+                self.report_call(ErrorAsFact, call, "takes a failed observation for a fact", help);
             }
             _ => {}
         }
@@ -299,50 +249,25 @@ impl LintVisitor<'_> {
                 is_one_of(name, &["ok", "is_ok", "identity", "into_iter"])
             }),
         };
-        let (rule, message, fix) = match drops_errors.then(|| self.symbols.kind_of(&call.receiver))
-        {
-            Some(ValueKind::Entries) => (
-                LintRule::DroppedEntries,
-                "drops the entries that could not be read",
-                ".collect::<Result<Vec<_>, _>>()?.into_iter()",
-            ),
-            Some(ValueKind::ReadDirResult) => {
-                let message = format!(
-                    "`{}()` takes a directory that could not be read for an empty one",
-                    call.method
-                );
-                return self.report(
-                    LintRule::DroppedEntries,
-                    call_range(call),
-                    message,
-                    PROPAGATE_HELP,
-                    None,
-                );
+        let (problem, help) = match drops_errors.then(|| self.symbols.kind_of(&call.receiver)) {
+            Some(ValueKind::Entries) => {
+                let fix = ".collect::<Result<Vec<_>, _>>()?.into_iter()";
+                (
+                    "drops the entries that could not be read",
+                    replace_call(call, "propagate the first error", fix),
+                )
             }
+            Some(ValueKind::ReadDirResult) => (
+                "takes a directory that could not be read for an empty one",
+                Help::new(PROPAGATE_HELP),
+            ),
             _ => return,
         };
-        self.report(
-            rule,
-            call_range(call),
-            format!("`{}()` {message}", call.method),
-            "propagate the first error",
-            Some((call_range(call), fix.to_owned())),
-        );
+        self.report_call(DroppedEntries, call, problem, help);
     }
 
-    fn report_discarded_sync(
-        &mut self,
-        range: Range<usize>,
-        help: &str,
-        fix: Option<(Range<usize>, String)>,
-    ) {
-        self.report(
-            LintRule::DiscardedSync,
-            range,
-            "the result of a sync is discarded".to_owned(),
-            help,
-            fix,
-        );
+    fn report_discarded_sync(&mut self, range: Range<usize>, help: Help) {
+        self.report(DiscardedSync, range, "the result of a sync is discarded".to_owned(), help);
     }
 
     /// Checks an expression whose value is discarded. `is_explicit` is set for `let _ =` and
@@ -368,8 +293,8 @@ impl LintVisitor<'_> {
             _ => self.symbols.kind_of(result),
         };
         if kind == ValueKind::SyncResult || kind == ValueKind::MaybeSync && is_explicit {
-            let (range, call) = (byte_range(value), self.source_text(byte_range(result)));
-            self.report_discarded_sync(range, &format!("propagate the error: `{call}?;`"), None);
+            let help = Help::new(format!("{PROPAGATE}: `{}?;`", self.source_text(result)));
+            self.report_discarded_sync(byte_range(value), help);
         }
     }
 
@@ -401,30 +326,19 @@ impl LintVisitor<'_> {
         what: &str,
         fix: Option<(Range<usize>, String)>,
     ) {
-        let suggestion =
-            format!("{PROPAGATE_HELP}:\n{NOT_FOUND_ARM} => ..,\nErr(error) => return Err(error),");
-        match kind {
-            ValueKind::EntryResult => self.report(
-                LintRule::DroppedEntries,
-                range,
-                format!("{what} drops an entry that could not be read"),
-                "propagate the error with `?`",
-                None,
-            ),
-            ValueKind::SyncResult | ValueKind::MaybeSync => {
-                self.report_discarded_sync(range, "propagate the error with `?`", None)
+        let propagate = Help::new("propagate the error with `?`");
+        if kind == ValueKind::EntryResult {
+            let message = format!("{what} drops an entry that could not be read");
+            self.report(DroppedEntries, range, message, propagate);
+        } else if kind.is_sync() {
+            self.report_discarded_sync(range, propagate);
+        } else if kind.is_observation() || kind == ValueKind::OtherFsResult {
+            let mut text = PROPAGATE_HELP.to_owned();
+            if fix.is_none() {
+                text += &format!(":\n{NOT_FOUND_ARM} => ..,\nErr(error) => return Err(error),");
             }
-            kind if kind.is_observation() || kind == ValueKind::OtherFsResult => {
-                let help = if fix.is_some() { PROPAGATE_HELP } else { &suggestion };
-                self.report(
-                    LintRule::WildcardError,
-                    range,
-                    format!("{what} takes every error for absence or success"),
-                    help,
-                    fix,
-                );
-            }
-            _ => {}
+            let message = format!("{what} takes every error for absence or success");
+            self.report(WildcardError, range, message, Help { text, fix });
         }
     }
 
@@ -432,31 +346,22 @@ impl LintVisitor<'_> {
         // An arm that matches both NotFound and PermissionDenied treats an unreadable path as a
         // missing one.
         let is_too_wide = |arm: &&syn::Arm| {
-            let pattern = self.source_text(byte_range(&arm.pat));
+            let pattern = self.source_text(&arm.pat);
             ["NotFound", "PermissionDenied"].iter().all(|kind| pattern.contains(kind))
                 && !pattern.replace("matches!", "").contains('!')
                 && swallows_error(&arm.body, None)
         };
+        let kind = self.symbols.kind_of(&branch.expr);
         if let Some(arm) = branch.arms.iter().find(is_too_wide) {
-            self.report_branch(
-                self.symbols.kind_of(&branch.expr),
-                byte_range(&arm.pat),
-                "this arm",
-                None,
-            );
+            self.report_branch(kind, byte_range(&arm.pat), "this arm", None);
         }
-        let first = branch.arms.iter().find_map(|arm| {
-            if let ErrorCoverage::All(error) = error_coverage(&arm.pat) {
-                Some((arm, error))
-            } else {
-                None
-            }
+        let first = branch.arms.iter().find_map(|arm| match error_coverage(&arm.pat) {
+            ErrorCoverage::All(error) => Some((arm, error)),
+            ErrorCoverage::Partial => None,
         });
         let Some((arm, error)) = first else { return };
-        let matches_result = |arm: &syn::Arm| {
-            is_ok_pattern(&arm.pat) || self.source_text(byte_range(&arm.pat)).contains("Err(")
-        };
-        let kind = self.symbols.kind_of(&branch.expr);
+        let matches_result =
+            |arm: &syn::Arm| is_ok_pattern(&arm.pat) || self.source_text(&arm.pat).contains("Err(");
         if kind == ValueKind::Unknown
             || !swallows_error(&arm.body, error)
             || !branch.arms.iter().any(matches_result)
@@ -466,34 +371,32 @@ impl LintVisitor<'_> {
         // A sync error counts as handled if the arm yields false or binds the error, as it does to
         // log it.
         if kind.is_sync()
-            && (self.source_text(byte_range(&arm.body)).contains("false")
+            && (self.source_text(&arm.body).contains("false")
                 || error.is_some_and(|name| !name.to_string().starts_with('_')))
         {
             return;
         }
         // If an earlier arm has a negated guard, such as `kind() != NotFound`, it takes the real
         // errors.
-        let is_guarded = |earlier: &syn::Arm| matches!(&earlier.pat, Pat::Guard(guarded) if !is_ok_pattern(&guarded.pat) && self.source_text(byte_range(&guarded.guard)).contains(['!']));
+        let is_guarded = |earlier: &syn::Arm| matches!(&earlier.pat, Pat::Guard(guarded) if !is_ok_pattern(&guarded.pat) && self.source_text(&guarded.guard).contains(['!']));
         if branch.arms.iter().take_while(|earlier| !std::ptr::eq(*earlier, arm)).any(is_guarded) {
             return;
         }
-        let (range, body) = (byte_range(&arm.pat), self.source_text(byte_range(&arm.body)));
+        let (range, body) = (byte_range(&arm.pat), self.source_text(&arm.body));
         let indent =
             self.text[..range.start].rsplit('\n').next().filter(|before| before.trim().is_empty());
-        let fix =
-            indent.filter(|_| body.len() < 60 && body != "_" && error.is_none()).map(|indent| {
-                let rest = if matches!(&arm.pat, Pat::TupleStruct(_)) {
-                    String::new()
-                } else {
-                    format!("Ok(_) => {body},\n{indent}")
-                };
-                (
-                    range.start..byte_range(&arm.body).end,
-                    format!(
-                        "{rest}{NOT_FOUND_ARM} => {body},\n{indent}Err(error) => return Err(error)"
-                    ),
-                )
-            });
+        let mut fix = None;
+        if let (Some(indent), None) = (indent, error)
+            && body.len() < 60
+            && body != "_"
+        {
+            let mut arms =
+                format!("{NOT_FOUND_ARM} => {body},\n{indent}Err(error) => return Err(error)");
+            if !matches!(&arm.pat, Pat::TupleStruct(_)) {
+                arms = format!("Ok(_) => {body},\n{indent}{arms}");
+            }
+            fix = Some((range.start..byte_range(&arm.body).end, arms));
+        }
         self.report_branch(kind, range, "this arm", fix);
     }
 
@@ -501,16 +404,13 @@ impl LintVisitor<'_> {
         for let_expr in let_expressions(&branch.cond) {
             let kind = self.symbols.kind_of(&let_expr.expr);
             let other = branch.else_branch.as_ref().map(|(_, other)| &**other);
-            let is_swallowed = match is_ok_pattern(&let_expr.pat) {
-                true => {
-                    (kind.is_observation() || kind == ValueKind::EntryResult)
-                        && other.is_none_or(|other| swallows_error(other, None))
-                }
-                false => {
-                    matches!(error_coverage(&let_expr.pat), ErrorCoverage::All(None))
-                        && kind.is_observation()
-                        && !ends_in_error(&branch.then_branch)
-                }
+            let is_swallowed = if is_ok_pattern(&let_expr.pat) {
+                (kind.is_observation() || kind == ValueKind::EntryResult)
+                    && other.is_none_or(|other| swallows_error(other, None))
+            } else {
+                matches!(error_coverage(&let_expr.pat), ErrorCoverage::All(None))
+                    && kind.is_observation()
+                    && !ends_in_error(&branch.then_branch)
             };
             if is_swallowed {
                 self.report_branch(kind, byte_range(&let_expr.pat), "this `if let`", None);
@@ -524,13 +424,8 @@ impl LintVisitor<'_> {
             && (is_ok_pattern(pattern)
                 || !is_guarded && matches!(error_coverage(pattern), ErrorCoverage::All(_)))
         {
-            self.report(
-                LintRule::ErrorAsFact,
-                byte_range(pattern),
-                "`matches!` takes a failed observation for a fact".to_owned(),
-                PROPAGATE_HELP,
-                None,
-            );
+            let message = "`matches!` takes a failed observation for a fact".to_owned();
+            self.report(ErrorAsFact, byte_range(pattern), message, Help::new(PROPAGATE_HELP));
         }
     }
 }
