@@ -47,7 +47,7 @@ pub(crate) struct BenchArgs {
         help_heading = "The quick form"
     )]
     prepare: Option<String>,
-    /// How long one run of a command may take [default: 10m]
+    /// How long one run of the baseline or the candidate may take [default: 10m]
     #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time, conflicts_with = "family", help_heading = "The quick form")]
     timeout: Option<Duration>,
     /// Run only this case, or every size of this scenario. The run cannot support a claim

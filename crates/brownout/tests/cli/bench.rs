@@ -12,6 +12,7 @@ mod storage;
 use std::fs;
 
 use crate::support::{RunOutput, TestEnv, has_program};
+use crate::transcript::Transcript;
 
 /// The family that the tests edit. Its baseline reports 1,000 ns, and its candidate 500 ns.
 const FAMILY: &str = r#"version = 1
@@ -66,7 +67,7 @@ const HARNESS: &str = r#"echo saved > "$BROWNOUT_DIR/out"
 printf '%s\r\n' "op_ns $OP" "save_count ${SAVES:-1}" "" "trips_count ${TRIPS:-2}" "fallback_count ${FALLBACK:-0}" >> "$BROWNOUT_METRICS""#;
 
 /// A git repository that holds the test family and its harness.
-struct BenchProject(TestEnv);
+struct BenchProject(TestEnv, Transcript);
 
 impl std::ops::Deref for BenchProject {
     type Target = TestEnv;
@@ -78,7 +79,7 @@ impl std::ops::Deref for BenchProject {
 
 impl BenchProject {
     fn new() -> Option<Self> {
-        let this = has_program("git").then(|| Self(TestEnv::new()))?;
+        let this = has_program("git").then(|| Self(TestEnv::new(), Transcript::default()))?;
         this.script("harness", HARNESS);
         this.sh("git init -q");
         Some(this)
@@ -110,13 +111,16 @@ impl BenchProject {
     /// Runs `brownout bench` on the family, replacing the evidence of any earlier run.
     #[track_caller]
     fn bench(&self, options: &str) -> RunOutput {
-        self.sh("rm -rf evidence");
-        self.run(
-            &["bench", "family.toml", "--evidence", "evidence"]
-                .into_iter()
-                .chain(options.split_whitespace())
-                .collect::<Vec<_>>(),
-        )
+        let _ = fs::remove_dir_all(self.path("evidence"));
+        let mut arguments = vec!["bench", "family.toml", "--evidence", "evidence"];
+        arguments.extend(options.split_whitespace());
+        let family = fs::read_to_string(self.path("family.toml")).unwrap();
+        let edited = family.lines().filter(|line| {
+            !FAMILY.lines().any(|old| old == *line)
+                && !["cases = 1", "sizes = [\"1MB\"]"].contains(line)
+        });
+        let input = edited.chain([options]).collect::<Vec<_>>().join("\n");
+        self.1.record(&input, self.run(&arguments), &["admission", "family"])
     }
 
     /// Commits the edited family, and runs it with `--all`.
@@ -138,6 +142,10 @@ impl BenchProject {
 const ONE_CASE: [(&str, &str); 2] = [("cases = 2", "cases = 1"), (", \"2MiB\"", "")];
 const CANDIDATE: &str = "./harness \"";
 const GATE: &str = "metric = \"op_ns\"\nregression-percent = 15";
+
+/// The edits for a shorter run, whose gate needs no minimum number of pairs.
+const TWO_PAIRS: [(&str, &str); 2] =
+    [("pairs = 6", "pairs = 2"), (GATE, "metric = 'op_ns'\nat-most = 600")];
 
 /// `edits`, preceded by the edits that reduce the family to one case.
 fn one_case<'a>(edits: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
@@ -174,29 +182,30 @@ fn a_malformed_family_is_refused_with_its_line_before_anything_runs() {
     let Some(project) = BenchProject::new() else { return };
     project.script("harness", "touch ran");
     let mistakes = [
-        ("version = 1", "version = 2", "line 1: this brownout reads version 1"),
-        ("cases = 2", "cases = 3", "line 5: the scenarios and their sizes make 2 cases"),
-        ("[\"harness\"]", "[\"absent\"]", "line 6: \"absent\": No such file"),
-        ("pairs = 6", "pairs = 5", "line 16: pairs must be at least 6"),
-        ("cache = \"warm\"", "cash = \"warm\"", "line 19: unknown field `cash`"),
-        ("\"60s\"", "\"soon\"", "line 22: \"soon\" is no time"),
-        ("verify = ", "cleanup = ", "line 24: give either verify"),
-        ("\"spare_ns\"", "\"spare\"", "line 36: \"spare\" must be in lower case, and end in _ns"),
-        ("\"2MiB\"", "\"1000kB\"", "line 40: a size is there twice"),
-        ("metric = \"op_ns\"", "metric = \"po_ns\"", "line 44: nothing measures \"po_ns\""),
-        ("regression-percent = 15", "at-most = \"3MB\"", "line 44: \"3MB\" is no time"),
-        ("regression-percent = 15", "", "line 44: a gate has exactly one of"),
+        ("version = 1", "version = 2"),
+        ("cases = 2", "cases = 3"),
+        ("[\"harness\"]", "[\"absent\"]"),
+        ("pairs = 6", "pairs = 5"),
+        ("cache = \"warm\"", "cash = \"warm\""),
+        ("\"60s\"", "\"soon\""),
+        ("verify = ", "cleanup = "),
+        ("\"spare_ns\"", "\"spare\""),
+        ("\"2MiB\"", "\"1000kB\""),
+        ("metric = \"op_ns\"", "metric = \"po_ns\""),
+        ("regression-percent = 15", "at-most = \"3MB\""),
+        ("regression-percent = 15", ""),
     ];
-    for (old, new, cause) in mistakes {
-        project.write_family(&[(old, new)]);
-        project.bench("--all").is("COULD-NOT-RUN").says(cause);
+    for mistake in mistakes {
+        project.write_family(&[mistake]);
+        project.bench("--all").is("COULD-NOT-RUN");
     }
     project.write_family(&[]);
-    project.bench("").is("COULD-NOT-RUN").says("--case ID while you work, or --all");
-    project.bench("--case save/1MiB").is("COULD-NOT-RUN").says("save/1MB, save/2MiB");
-    project.bench("--self-check").is("PASS").says("2 cases of 6 pairs each");
+    project.bench("").is("COULD-NOT-RUN");
+    project.bench("--case save/1MiB").is("COULD-NOT-RUN");
+    project.bench("--self-check").is("PASS");
+    project.1.snapshot();
     project.write_family(&[(CANDIDATE, "./harness '\"")]);
-    project.bench("--self-check").is("COULD-NOT-RUN").says("the shell cannot read");
+    project.bench("--self-check").is("COULD-NOT-RUN").says("has a shell syntax error");
     assert!(!project.path("ran").exists());
 }
 
@@ -205,34 +214,37 @@ fn each_kind_of_bound_passes_at_its_limit_and_fails_beyond_it() {
     let Some(project) = BenchProject::new() else { return };
     let three = ("pairs = 6", "pairs = 3\nrule = \"three-pair\"");
     project.run_all(&one_case(&[three, ("\"500\"", "\"1150\"")])).is("PASS");
-    project
-        .run_all(&one_case(&[three, ("\"500\"", "\"1151\"")]))
-        .is("FAIL")
-        .says("material regression");
+    project.run_all(&one_case(&[three, ("\"500\"", "\"1151\"")])).is("FAIL");
     let rate = (
         "[[scenario]]",
         "rates = { saves_per_second = [\"save_count\", \"op_ns\"] }\n[[scenario]]",
     );
     let grows = (CANDIDATE, "OP=$((BROWNOUT_SIZE / 2000)) ./harness\"");
-    for (metric, bound, holds, fails) in [
+    let bounds = [
         ("op_ns", "at-most", "\"1048ns\"", "1047"),
         ("op_ns", "ratio-at-most", "1.05", "1.04"),
         ("op_ns", "slope-at-most", "0.00051", "0.00049"),
         ("op_ns", "spread-at-most", "548", "547"),
         ("saves_per_second", "at-least", "954_000", "955_000"),
         ("saves_per_second", "ratio-at-least", "0.95", "0.96"),
-    ] {
-        let run = |value: &str| {
-            project.run_all(&[
-                ("pairs = 6", "pairs = 1"),
-                rate,
-                grows,
-                (GATE, &format!("metric = \"{metric}\"\n{bound} = {value}")),
-            ])
-        };
-        run(holds).is("PASS");
-        run(fails).is("FAIL").says(&format!("{metric}/{bound}"));
+    ];
+    let run = |is_missed: bool| {
+        let gates = bounds.map(|(metric, bound, holds, fails)| {
+            format!("metric = '{metric}'\n{bound} = {}", if is_missed { fails } else { holds })
+        });
+        project.run_all(&[
+            ("pairs = 6", "pairs = 1"),
+            rate,
+            grows,
+            (GATE, &gates.join("\n[[gate]]\n")),
+        ])
+    };
+    run(false).is("PASS");
+    let missed = run(true).is("FAIL");
+    for (metric, bound, ..) in bounds {
+        assert!(missed.ids("fail").iter().any(|id| id.ends_with(&format!("/{metric}/{bound}"))));
     }
+    project.1.snapshot();
 }
 
 #[test]
@@ -244,10 +256,10 @@ fn noise_that_could_hide_a_regression_doubles_the_pairs_and_never_passes() {
         ("pairs = 6", "pairs = 6\nmost-pairs = 20\nseeds = [900, 1300]"),
     ]));
     assert_eq!(ran.count("pairs_count"), 20);
-    ran.is("WARN").says("too noisy to rule a regression out").says("not admitted");
+    ran.is("WARN");
     let very_noisy = ("\"./harness\"", "\"OP=$BROWNOUT_SEED ./harness\"");
     project
         .run_all(&one_case(&[very_noisy, ("pairs = 6", "pairs = 6\nseeds = [10, 10, 9000]")]))
-        .is("COULD-NOT-RUN")
-        .says("planted threefold regression went unseen");
+        .is("COULD-NOT-RUN");
+    project.1.snapshot();
 }

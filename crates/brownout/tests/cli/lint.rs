@@ -53,10 +53,7 @@ fn a_finding_is_rendered_like_a_rustc_error_and_its_id_has_no_line_number() {
     let ran = lint(&repo, &["./repo"])
         .fails_with(&["lint/exists/repo/é [1].rs/f", "lint/exists/repo/é [1].rs/f/2"]);
     assert!(!ran.text.contains('\u{1b}'));
-    ran.says("error[exists]: `exists()`")
-        .says("--> repo/é [1].rs:3:12")
-        .says("^^^^^^^^^")
-        .says("p.try_exists()? || p.exists()");
+    ran.snapshot();
     let location = &sarif(&repo)["results"][0]["locations"][0]["physicalLocation"];
     assert_eq!(location["artifactLocation"]["uri"], "repo/%C3%A9%20%5B1%5D.rs");
     assert_eq!(

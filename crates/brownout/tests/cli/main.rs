@@ -37,3 +37,4 @@ mod shards;
 mod snapshot;
 mod soak;
 mod support;
+mod transcript;

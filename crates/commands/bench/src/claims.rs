@@ -7,7 +7,7 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use brownout_base::{Check, MetricUnit, Status, ensure};
+use brownout_base::{Check, MetricUnit, Status, ensure, exact_size};
 use brownout_report::{Evidence, Run};
 use serde::Deserialize;
 use toml::Spanned;
@@ -257,7 +257,7 @@ impl PublishedClaim {
         ensure!(
             max_observed_bytes(samples) >= size / 2,
             "the case's size is {}, but no fixture, file or byte metric reaches half of that",
-            MetricUnit::Bytes.format(size as f64)
+            exact_size(size)
         );
         if says_better {
             ensure!(

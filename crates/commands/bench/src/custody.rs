@@ -158,19 +158,21 @@ pub(crate) fn changed_inputs(
         .programs
         .iter()
         .map(|(name, digest)| (name, digest, locate_program(name, family_dir)));
-    let mut changes = Vec::new();
+    let mut changes = BTreeSet::new();
     for (name, digest, path) in files.chain(programs) {
-        match path {
+        let change = match path {
             Some(path) if path.try_exists().map_err(Error::at(&path))? => {
-                if source_digest(&path)? != *digest {
-                    changes.push(format!("{name} has changed"));
+                if source_digest(&path)? == *digest {
+                    continue;
                 }
+                "has changed"
             }
-            _ => changes.push(format!("{name} is missing")),
-        }
+            _ => "is missing",
+        };
+        // A file may be both a declared source and a program, and is then listed only once.
+        changes.insert(format!("{} {change}", name.trim_start_matches("./")));
     }
-    changes.dedup();
-    Ok(changes)
+    Ok(Vec::from_iter(changes))
 }
 
 /// Reports whether the benchmark evidence in `dir` still matches its sources. The sources are

@@ -200,8 +200,8 @@ fn completeness_check(campaign: &BenchCampaign, samples: &CaseSamples<'_>) -> Ch
             &format!("{}, page cache {cache}", pluralize(count, noun)),
         )
     } else {
-        let needed = pluralize(campaign.header.pairs_count, noun);
-        let message = format!("the case needs {needed}, but has only {count} valid");
+        let needed = pluralize(campaign.header.pairs_count, &format!("valid {noun}"));
+        let message = format!("the case has {count} of the {needed} that it needs");
         InvalidEvidence.mark(case_check(samples, id, Status::CouldNotRun, &message))
     };
     let mut faults = samples.invalid.iter().map(|(_, fault)| fault);

@@ -30,7 +30,7 @@ pub enum Error {
         "the time budget of {0} was used up {1}. Raise --budget, or move the gate to the heavy lane"
     )]
     BudgetExhausted(humantime::Duration, &'static str),
-    #[error("`{command}` {exit}, so it could not run. {remedy}")]
+    #[error("`{command}` {exit}. {remedy}")]
     CouldNotRun { command: String, exit: ProcessExit, remedy: &'static str, output: String },
     #[error(
         "the shell syntax at line {0} of the command is invalid, or brownout cannot parse it. Fix the syntax, or move the command to a script file"

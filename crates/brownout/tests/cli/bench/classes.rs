@@ -3,7 +3,7 @@
 
 use std::fs;
 
-use super::{BenchProject, CANDIDATE, GATE, one_case};
+use super::{BenchProject, CANDIDATE, GATE, TWO_PAIRS, one_case};
 
 #[test]
 fn a_selected_or_uncommitted_run_is_a_valid_diagnostic() {
@@ -13,10 +13,11 @@ fn a_selected_or_uncommitted_run_is_a_valid_diagnostic() {
         (ran.ids("skipped"), ran.note("admission", "class"), ran.count("pairs_count")),
         (vec!["admission"], "valid diagnostic", 6)
     );
-    project.write_family(&one_case(&[]));
-    project.bench("--all").is("WARN").says("family.toml is not committed");
-    project.commit_family(&one_case(&[])).sh("echo : >> harness");
-    project.bench("--all").is("WARN").says("harness has changes that are not committed");
+    project.write_family(&one_case(&TWO_PAIRS));
+    project.bench("--all").is("WARN");
+    project.commit_family(&one_case(&TWO_PAIRS)).sh("echo : >> harness");
+    project.bench("--all").is("WARN");
+    project.1.snapshot();
 }
 
 #[test]
@@ -41,14 +42,14 @@ fn only_a_missed_performance_gate_can_be_waived() {
         .bench("--all --expect waivers.toml")
         .is("PASS")
         .says("performance: WAIVED")
-        .says("It now checksums")
-        .says("PASS  admitted");
+        .says("It now checksums");
     waive("verification/*");
     project
         .commit_family(&one_case(&[("test -s", "test -d")]))
         .bench("--all --expect waivers.toml")
         .fails_with(&["admission"])
         .says("only a missed performance target");
+    project.1.snapshot();
 }
 
 #[test]
@@ -69,17 +70,15 @@ fn a_missed_limit_on_reported_bytes_cannot_be_waived() {
         ran.fails_with(&["admission"]).ids("expected"),
         ["resource/save/1MB/spool_bytes/at-most"]
     );
+    project.1.snapshot();
 }
 
 #[test]
 fn a_result_inside_the_tolerance_is_tolerated() {
     let Some(project) = BenchProject::new() else { return };
-    let ran = project
-        .run_all(&one_case(&[("\"500\"", "\"1100\"")]))
-        .is("WARN")
-        .says("slower within tolerance")
-        .says("PASS  admitted");
+    let ran = project.run_all(&one_case(&[("\"500\"", "\"1100\"")])).is("WARN");
     assert_eq!(ran.note("performance/save/1MB/op_ns/regression", "class"), "tolerated");
+    project.1.snapshot();
 }
 
 #[test]
@@ -90,17 +89,19 @@ fn a_failed_verifier_resource_gate_or_clean_up_is_a_valid_failure_and_keeps_the_
         (("verify = ", "cleanup = 'false'\nverify = "), "cleanup/save/1MB/clean"),
         ((CANDIDATE, "./harness; sleep 60 &\""), "cleanup/save/1MB/clean"),
         (
-            (GATE, "metric = 'disk_final_bytes'\nat-most = 1"),
+            ("at-most = 600", "at-most = 600\n[[gate]]\nmetric = 'disk_final_bytes'\nat-most = 1"),
             "resource/save/1MB/disk_final_bytes/at-most",
         ),
     ] {
-        let ran = project.run_all(&one_case(&[edit])).fails_with(&[id, "admission"]);
-        assert_eq!((ran.note(id, "class"), ran.count("pairs_count")), ("valid failure", 6));
+        let ran = project
+            .run_all(&one_case(&[TWO_PAIRS[0], TWO_PAIRS[1], edit]))
+            .fails_with(&[id, "admission"]);
+        assert_eq!((ran.note(id, "class"), ran.count("pairs_count")), ("valid failure", 2));
     }
     project
-        .run_all(&one_case(&[("test -s", "echo")]))
+        .run_all(&one_case(&[TWO_PAIRS[0], TWO_PAIRS[1], ("test -s", "echo")]))
         .is("COULD-NOT-RUN")
-        .says("the verifier passes where the command has not run");
+        .says("the verifier passes even when");
 }
 
 #[test]
@@ -109,26 +110,25 @@ fn a_sample_that_breaks_the_contract_is_invalid_evidence() {
     let id = "samples/save/1MB/authentic";
     let phases =
         ("[sampling]", "phases = { op_ns = ['save_count_ns'] }\nallowance = '10ns'\n[sampling]");
-    for (command, cause) in [
-        ("SAVES=0 ./harness", "save_count is 0, and the contract has 1"),
-        ("FALLBACK=1 ./harness", "a forbidden route was taken"),
-        ("TRIPS=3 ./harness", "trips_count is 2 in the baseline and 3 in the candidate"),
-        ("OP=99000000000000 ./harness", "the timer is wrong"),
-        (
-            "FALLBACK='null no such counter' ./harness",
-            "fallback_count is mandatory, and is null: no such counter",
-        ),
-        ("OP=1.5 ./harness", "neither `NAME INTEGER`"),
-        ("./harness; ./harness", "had reported that name before"),
-        ("./harness; echo other_count 1 >> $BROWNOUT_METRICS", "which [harness] does not declare"),
+    for command in [
+        "SAVES=0 ./harness",
+        "FALLBACK=1 ./harness",
+        "TRIPS=3 ./harness",
+        "OP=99000000000000 ./harness",
+        "FALLBACK='null no such counter' ./harness",
+        "OP=1.5 ./harness",
+        "./harness; ./harness",
+        "./harness; echo other_count 1 >> $BROWNOUT_METRICS",
     ] {
         let ran = project
-            .run_all(&one_case(&[(CANDIDATE, &format!("{command}\""))]))
-            .fails_with(&[id, "admission"])
-            .says(cause);
+            .run_all(&one_case(&[
+                (CANDIDATE, &format!("{command}\"")),
+                ("pairs = 6", "pairs = 6\nreruns = 0"),
+            ]))
+            .fails_with(&[id, "admission"]);
         assert_eq!(
             (ran.note(id, "class"), ran.count("invalid_pairs_count")),
-            ("invalid evidence", 3)
+            ("invalid evidence", 1)
         );
     }
     let part = ("\"spare_ns\"", "\"save_count_ns\"");
@@ -136,21 +136,23 @@ fn a_sample_that_breaks_the_contract_is_invalid_evidence() {
         "harness",
         &format!("{}\necho save_count_ns 990 >> $BROWNOUT_METRICS", super::HARNESS),
     );
-    project
-        .run_all(&one_case(&[phases, part]))
-        .is("FAIL")
-        .says("the candidate: the phases do not balance");
+    let ran = project.run_all(&one_case(&[phases, part])).is("FAIL");
+    assert_eq!(ran.count("invalid_pairs_count"), 3);
     project.script("harness", super::HARNESS);
     let id = "performance/save/1MB/spare_ns/regression";
     let ran = project
         .run_all(&one_case(&[("metric = \"op_ns\"", "metric = \"spare_ns\"")]))
-        .fails_with(&[id, "admission"])
-        .says("is null, and a gate needs it");
+        .fails_with(&[id, "admission"]);
     assert_eq!(ran.note(id, "class"), "invalid evidence");
     let ran = project
-        .run_all(&one_case(&[(CANDIDATE, "./harness; echo >> harness\"")]))
+        .run_all(&one_case(&[
+            TWO_PAIRS[0],
+            TWO_PAIRS[1],
+            (CANDIDATE, "./harness; echo >> harness\""),
+        ]))
         .fails_with(&["custody/unchanged", "admission"]);
     assert_eq!(ran.note("custody/unchanged", "class"), "invalid evidence");
+    project.1.snapshot();
 }
 
 #[test]
@@ -182,24 +184,20 @@ fn an_invalid_pair_is_kept_and_both_of_its_arms_are_rerun() {
 fn a_timeout_or_an_abnormal_exit_is_a_hard_failure() {
     let Some(project) = BenchProject::new() else { return };
     let id = "samples/save/1MB/ran";
-    for (command, cause) in [("sleep 60", "hung"), ("./harness; kill -SEGV $$", "SIGSEGV")] {
-        let ran = project
-            .run_all(&one_case(&[(CANDIDATE, &format!("{command}\"")), ("\"60s\"", "\"2s\"")]))
-            .fails_with(&[id, "admission"])
-            .says(cause);
+    let hangs = [("\"./harness\"", "'sleep 600'"), ("\"60s\"", "'100ms'")];
+    for edits in [&hangs[..], &[(CANDIDATE, "./harness; kill -SEGV $$\"")]] {
+        let ran = project.run_all(&one_case(edits)).fails_with(&[id, "admission"]);
         assert_eq!((ran.note(id, "class"), ran.count("pairs_count")), ("hard failure", 0));
     }
-    project
-        .run_all(&one_case(&[(CANDIDATE, "./absent\"")]))
-        .is("COULD-NOT-RUN")
-        .says("could not be started");
+    project.run_all(&one_case(&[(CANDIDATE, "./absent\"")])).is("COULD-NOT-RUN");
+    project.1.snapshot();
 }
 
 #[test]
 fn a_source_change_after_the_run_makes_the_evidence_stale() {
     let Some(project) = BenchProject::new() else { return };
-    project.run_all(&one_case(&[])).is("PASS");
-    project.run(&["verify", "evidence"]).is("PASS").says("are as they were");
+    project.run_all(&one_case(&TWO_PAIRS)).is("PASS");
+    project.run(&["verify", "evidence"]).is("PASS").says("are unchanged");
     project.sh("mkdir clone; cp -a family.toml harness evidence clone; echo >> harness");
     project.run(&["verify", "evidence"]).is("WARN").says("stale: harness has changed");
     project.run(&["verify", "clone/evidence"]).is("PASS");

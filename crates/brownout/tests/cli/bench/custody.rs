@@ -108,7 +108,7 @@ fn an_interrupted_campaign_keeps_its_samples_and_is_not_admitted() {
             project
                 .verify_output(output)
                 .is("COULD-NOT-RUN")
-                .says("needs 6 pairs, and has 2 valid")
+                .says("has 2 of the 6 valid pairs")
                 .says("not admitted");
         }
         project.sh("rm -rf tmp/*");

@@ -2,13 +2,12 @@
 
 use std::process::Stdio;
 
-use super::{BenchProject, CANDIDATE, GATE, one_case};
+use super::{BenchProject, CANDIDATE, TWO_PAIRS, one_case};
 use crate::support::{BROWNOUT, eventually, is_available};
 
 const FIXTURE: (&str, &str) =
     ("[[scenario]]", "[fixtures.base]\ncommand = './make'\n[[scenario]]\nfixture = 'base'");
-const SHORT_RUN: [(&str, &str); 2] =
-    [("pairs = 6", "pairs = 2"), (GATE, "metric = 'op_ns'\nat-most = 600")];
+
 const MAKE: &str =
     "echo $BROWNOUT_SIZE >> built; head -c $BROWNOUT_SIZE /dev/urandom > $BROWNOUT_DIR/data";
 const CACHE_DIR: &str = "cache/brownout/fixtures";
@@ -17,7 +16,7 @@ fn project() -> Option<BenchProject> {
     let project = BenchProject::new()?;
     project.script("make", MAKE);
     // The candidate fails if it sees a change that an earlier sample made to the fixture.
-    project.commit_family(&[FIXTURE, SHORT_RUN[0], SHORT_RUN[1], (CANDIDATE, "cd $BROWNOUT_DIR; [ $(wc -c < data) = $BROWNOUT_SIZE ] && echo >> data && $OLDPWD/harness\"")]);
+    project.commit_family(&[FIXTURE, TWO_PAIRS[0], TWO_PAIRS[1], (CANDIDATE, "cd $BROWNOUT_DIR; [ $(wc -c < data) = $BROWNOUT_SIZE ] && echo >> data && $OLDPWD/harness\"")]);
     Some(project)
 }
 
@@ -25,20 +24,20 @@ fn project() -> Option<BenchProject> {
 fn a_fixture_is_built_lazily_shared_and_rebuilt_when_it_or_its_command_changes() {
     let Some(project) = project() else { return };
     let builds = || project.read("built").lines().count();
-    project.bench("--case save/1MB").is("PASS").says("it was built");
+    project.bench("--case save/1MB").is("PASS").says("built for this run");
     assert_eq!(project.read("built"), "1000000\n");
     project.sh("sed -i 's/\\bbase\\b/other/; s/^id = \"save\"/id = \"copy\"/' family.toml");
     let again = || project.bench("--case copy/1MB").is("PASS");
-    again().says("it was in the cache");
+    again().says("found in the cache");
     for damage in ["printf x >> data/data", "echo > entry.json", "touch sidecar"] {
         project.sh(&format!("cd {CACHE_DIR}/*/; {damage}"));
-        again().says("was damaged, and was built again");
+        again().says("rebuilt, because its cache entry was damaged");
     }
     assert_eq!(builds(), 4);
     project.sh("echo >> make");
-    again().says("it was built");
+    again().says("built for this run");
     project.script("make", "ln -s $PWD/built $BROWNOUT_DIR/link");
-    project.bench("--case copy/1MB").is("COULD-NOT-RUN").says("links to something outside itself");
+    project.bench("--case copy/1MB").is("COULD-NOT-RUN").says("points outside its fixture");
 }
 
 #[test]
@@ -77,13 +76,13 @@ fn pruning_needs_apply_and_removes_only_fixtures() {
         .run(&["bench", "--prune", "--keep-last", "1", "--apply"])
         .is("PASS")
         .says("removed 1 fixture");
-    project.bench("--case save/2MiB").says("it was in the cache");
-    project.bench("--case save/1MB").says("it was built");
+    project.bench("--case save/2MiB").says("found in the cache");
+    project.bench("--case save/1MB").says("built for this run");
     assert!(project.path(CACHE_DIR).join("mine").exists());
     project
         .run(&["bench", "--prune", "--apply", "--cache-dir", "."])
         .is("COULD-NOT-RUN")
-        .says("holds other things");
+        .says("is not a brownout fixture cache");
 }
 
 #[test]
@@ -95,7 +94,7 @@ fn a_cold_sample_has_no_cached_pages_and_tmpfs_is_refused() {
         return;
     }
     let cached = (CANDIDATE, "OP=$(fincore -n -o PAGES $BROWNOUT_DIR/data) ./harness\"");
-    let edits = one_case(&[FIXTURE, SHORT_RUN[0], SHORT_RUN[1], cached]);
+    let edits = one_case(&[FIXTURE, TWO_PAIRS[0], TWO_PAIRS[1], cached]);
     project.run_all(&edits).is("PASS").says("median of 245 ns");
     project
         .run_all(&[&edits[..], &[("\"warm\"", "\"cold\"")]].concat())

@@ -62,11 +62,11 @@ fn a_phase_has_its_own_peak_and_growth_with_size_fails_a_slope() {
         );
     }
     let unmarked = [&edits[..5], &[(CANDIDATE, "./harness; cat $BROWNOUT_BEGIN\"")]].concat();
-    project.run_all(&unmarked).is("COULD-NOT-RUN").says("and not $BROWNOUT_END");
+    project.run_all(&unmarked).is("COULD-NOT-RUN").says("but not $BROWNOUT_END");
     project
         .run_all(&edits[..5])
         .is("FAIL")
-        .says("is null, and a gate needs it: the command did not read $BROWNOUT_BEGIN");
+        .says("is null, but a gate needs its value: the command did not read $BROWNOUT_BEGIN");
 }
 
 #[test]
@@ -138,7 +138,9 @@ fn swap_in_a_named_cgroup_is_a_hard_failure_and_a_peak_that_cannot_be_reset_is_n
         project.rows("measure")[1]["metrics"]["cgroup_phase_peak_bytes"]["reason"],
         "the cgroup's peak did not fall when it was reset"
     );
-    let ran = run("echo 4096 > box/memory.swap.current").is("FAIL").says("4 KiB went to swap");
+    let ran = run("echo 4096 > box/memory.swap.current")
+        .is("FAIL")
+        .says("4 KiB of memory was swapped out");
     assert_eq!(ran.note("resource/save/1MB/memory", "class"), "hard failure");
 }
 

@@ -13,7 +13,7 @@ fn reads_from_tmpfs_are_detected_as_cached() {
         env.run(&["bench", family, "--on", "/dev/shm", "--size", "8MiB"])
             .is("COULD-NOT-RUN")
             .says("at cache speed")
-            .says("tmpfs was caught");
+            .says("rightly detected as cached");
     }
 }
 

@@ -20,16 +20,10 @@ fn a_tool_must_match_its_pin_and_the_gate_runs_the_executable_that_matched() {
             .is("PASS")
             .says("found by searching new")
             .says("found on PATH");
-        repo.assert_could_not_run(
-            &gate(&format!("search = ['old'], {pin}")),
-            "is not the pinned one",
-        );
+        repo.assert_could_not_run(&gate(&format!("search = ['old'], {pin}")));
     }
-    repo.assert_could_not_run(&gate("search = ['none']"), "the tool checker is missing");
-    repo.assert_could_not_run(
-        &(gate("version = '2'") + " ; env = { PATH = 'old:/usr/bin:/bin' }"),
-        "is not the pinned one",
-    );
+    repo.assert_could_not_run(&gate("search = ['none']"));
+    repo.assert_could_not_run(&(gate("version = '2'") + " ; env = { PATH = 'old:/usr/bin:/bin' }"));
     let config = one_gate(&gate("search = ['new'], version = '3', env = 'CHECKER'"));
     repo.run(&config, &["--unpin", "checker"]).is("WARN").says("override: --unpin let g use");
     repo.write(
@@ -44,8 +38,12 @@ fn a_tool_must_match_its_pin_and_the_gate_runs_the_executable_that_matched() {
                 .env("CHECKER", path),
         )
     };
-    with("new/checker").is("PASS").says("override: a variable had g use").says("from $CHECKER");
+    with("new/checker")
+        .is("PASS")
+        .says("override: an environment variable made g use")
+        .says("from $CHECKER");
     with("gone/checker").is("COULD-NOT-RUN").says("which $CHECKER names");
+    repo.1.snapshot();
 }
 
 #[test]
@@ -54,25 +52,24 @@ fn a_baseline_may_shrink_and_not_grow_and_is_bound_to_its_checker() {
     repo.0.script("repo/style", "test ! -e crash || exit 1; ! grep -Hn '[A-Z]' a.c");
     let keys = "run = './style' ; control = { file = 'a.c', append = 'NEW' } ; \
         baseline = { file = 'style.toml', checker = './style', pattern = '^(\\S+):\\d+:(.*)$', sample = 'a.c:1:TAB' }";
-    repo.assert_could_not_run(keys, "there is no baseline");
-    repo.run(&one_gate("run = 'true'"), &["g", "--record-baseline"])
-        .is("COULD-NOT-RUN")
-        .says("no baseline to record");
-    repo.run(&one_gate(keys), &["--record-baseline"]).is("PASS").says("recorded 3 findings");
+    repo.assert_could_not_run(keys);
+    repo.run(&one_gate("run = 'true'"), &["g", "--record-baseline"]).is("COULD-NOT-RUN");
+    repo.run(&one_gate(keys), &["--record-baseline"]).is("PASS");
     repo.sh(r"sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' style.toml");
     repo.write("a.c", "\n\nLONG\nTAB\nTAB\n");
-    repo.gate(keys).is("PASS").says("3 known findings");
+    repo.gate(keys).is("PASS");
     repo.write("a.c", "TAB\n");
-    repo.gate(keys).is("WARN").says("2 fewer").says("stopped early");
+    repo.gate(keys).is("WARN");
     let noisy = keys.replace("run = './style'", "run = './style || { echo crashed; exit 1; }'");
-    repo.assert_could_not_run(&noisy, "may have stopped early");
-    repo.assert_could_not_run(&keys.replace("run = '", "run = 'false; "), "line 1 exited with 1");
+    repo.assert_could_not_run(&noisy);
+    repo.assert_could_not_run(&keys.replace("run = '", "run = 'false; "));
     repo.write("a.c", "clean\n");
-    repo.gate(keys).is("PASS").says("3 fewer");
+    repo.gate(keys).is("PASS");
     repo.write("a.c", "LONG\nLONG\n");
-    repo.gate(keys).is("FAIL").says("a.c LONG: 2, from 1");
+    repo.gate(keys).is("FAIL");
     repo.write("crash", "");
-    repo.assert_could_not_run(keys, "printed no finding");
+    repo.assert_could_not_run(keys);
     repo.0.script("repo/style", "true");
-    repo.assert_could_not_run(keys, "its baseline is of a checker with the SHA-256");
+    repo.assert_could_not_run(keys);
+    repo.1.snapshot();
 }

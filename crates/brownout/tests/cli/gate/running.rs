@@ -22,14 +22,11 @@ fn each_gate_has_its_own_status_and_overrides_are_reported() {
     repo.run(THREE_GATES, &["--exclude", "bad,blind"])
         .is("WARN")
         .says("override: --exclude skipped bad");
-    repo.run(THREE_GATES, &["--list"]).is("PASS").says("bad: heavy lane");
-    repo.run(THREE_GATES, &["good", "god"])
-        .is("COULD-NOT-RUN")
-        .says("The gates are good, bad, blind");
-    repo.run(THREE_GATES, &["good", "--lane", "heavy"])
-        .is("COULD-NOT-RUN")
-        .says("no gate is selected");
-    repo.run(THREE_GATES, &["--unpin", "cc"]).is("COULD-NOT-RUN").says("no gate needs");
+    repo.run(THREE_GATES, &["--list"]).is("PASS");
+    repo.run(THREE_GATES, &["good", "god"]).is("COULD-NOT-RUN");
+    repo.run(THREE_GATES, &["good", "--lane", "heavy"]).is("COULD-NOT-RUN");
+    repo.run(THREE_GATES, &["--unpin", "cc"]).is("COULD-NOT-RUN");
+    repo.1.snapshot();
 }
 
 #[test]
@@ -50,10 +47,10 @@ fn a_gate_past_the_budget_is_killed_or_not_started() {
       { name = 'slow', run = 'sleep 600 & echo $! > pid; wait', control = 'false' },
       { name = 'late', run = 'touch late', control = 'false' },
     ]";
-    let ran = repo.run(config, &["--jobs", "1", "--budget", "2s"]).is("COULD-NOT-RUN");
-    ran.says("while it ran")
+    let ran = repo.run(config, &["--jobs", "1", "--budget", "5s"]).is("COULD-NOT-RUN");
+    ran.says("while the gate ran")
         .says("so it was not run")
-        .says("override: --budget is 2s, in place of 1h");
+        .says("override: --budget is 5s, instead of the configured 1h");
     repo.sh("test ! -e late; test ! -e /proc/$(cat pid)");
 }
 
@@ -98,14 +95,14 @@ fn the_hook_blocks_a_failing_push_and_never_overwrites_another_hook() {
     let config = one_gate(
         "run = 'grep good state' ; control = 'false' ; [[gate]] ; name = 'h' ; run = 'true' ; control = 'false'",
     );
-    repo.run(&config, &["--install-hook"]).is("COULD-NOT-RUN").says("in no git repository");
+    repo.run(&config, &["--install-hook"]).is("COULD-NOT-RUN").says("not in a git repository");
     if !has_program("git") {
         return;
     }
     repo.sh("git init -q; git add .; git commit -qm first; git init -q --bare ../remote");
-    repo.run(&config, &["--install-hook"]).is("PASS").says("is installed");
+    repo.run(&config, &["--install-hook"]).is("PASS").says("was installed");
     repo.sh("chmod -x .git/hooks/pre-push");
-    repo.run(&config, &["--install-hook", "--budget", "1h"]).is("PASS").says("up to date");
+    repo.run(&config, &["--install-hook", "--budget", "1h"]).is("PASS").says("was updated");
     assert!(repo.sh("git push -q ../remote HEAD:refs/heads/one").contains("RESULT PASS"));
     assert!(
         !repo.shell("echo bad > state; git push -q ../remote HEAD:refs/heads/two").status.success()

@@ -225,9 +225,13 @@ impl BuiltinGate for CitationsGate {
                     {
                         weak.push(format!("{}:{line}", doc.display()));
                     }
-                    scan.problems.extend(problem.map(|problem| {
-                        format!("{}:{line}: {} {problem}", doc.display(), &found[0])
-                    }));
+                    if let Some(problem) = problem {
+                        scan.problems.insert(format!(
+                            "{}:{line}: {} {problem}",
+                            doc.display(),
+                            &found[0]
+                        ));
+                    }
                     checked += 1;
                     unnamed += usize::from(symbols.is_empty());
                 }

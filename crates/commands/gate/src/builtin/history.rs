@@ -232,7 +232,7 @@ impl BuiltinGate for HistoryGate {
         if !self.versions.is_empty() {
             self.check_versions(tree, entries, &mut scan)?;
         }
-        scan.note_items(&without_row, "not in the changelog but newer than its oldest commit");
+        scan.note_items(&without_row, "omitted from the changelog since its oldest commit");
         Ok(scan)
     }
 
