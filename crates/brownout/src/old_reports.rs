@@ -25,7 +25,7 @@ const HTML_HEADER: &str = concat!(
     r"<title>[A-Z-]+ · brownout [^<>]*</title>",
 );
 const MARKDOWN_HEADER: &str = concat!(
-    r"# .*\n\n\| what \| is \|\n\|---\|---\|\n\| question \| .*\n\| admission \| ",
+    r"# .*\n\n\| (property \| value|what \| is) \|\n\|---\|---\|\n\| question \| .*\n\| admission \| ",
     r"|\| claim \| sentence \| case \| metric \| samples \| evidence \| manifest \|\n",
 );
 const CSV_HEADER: &str = concat!(

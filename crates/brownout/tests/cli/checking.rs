@@ -241,7 +241,8 @@ fn a_run_that_stops_early_on_expected_hangs_does_not_pass() {
         .unwrap();
     let options =
         ["--recover", "[ ! -e t ] || sleep 1000", "--timeout", "1s", "--expect", "known.toml"];
-    env.crash_save(&options, SAFE_SAVE).is("COULD-NOT-RUN").snapshot_headlines();
+    let ran = env.crash_save(&options, SAFE_SAVE).is("COULD-NOT-RUN");
+    assert!(ran.ids("could-not-run").contains(&"crash/states"), "{}", ran.text);
 }
 
 #[test]

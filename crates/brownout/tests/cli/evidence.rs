@@ -231,5 +231,5 @@ fn a_report_may_not_go_inside_the_evidence() {
     TestEnv::new()
         .crash_save(&["--evidence", "ev", "--junit", "ev/r.xml"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
-        .snapshot();
+        .snapshot_all();
 }

@@ -54,7 +54,7 @@ fn each_kind_of_fault_finds_its_planted_bug() {
         ran.fails_with(&[&id]);
         env.run(&["replay", &evidence]).fails_with(&[&id]);
     }
-    assert_snapshot(&headlines);
+    assert_snapshot(&regex::Regex::new(r"draft\w{6}").unwrap().replace_all(&headlines, "[draft]"));
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn a_fault_that_never_fires_prevents_a_pass() {
 #[test]
 fn a_workload_that_cannot_run_twice_cannot_have_faults_injected() {
     let env = TestEnv::new();
-    let once = format!("mkdir {} || exit; {SAFE_SAVE}", env.path_string("once"));
+    let once = format!("mkdir {} 2>/dev/null || exit; {SAFE_SAVE}", env.path_string("once"));
     env.crash_save(&["--inject", "eio"], &once).is("COULD-NOT-RUN").snapshot_headlines();
     env.crash(&["--inject", "eio"], "set -e; date +%N > t; sync t; mv t f; sync .")
         .is("COULD-NOT-RUN")

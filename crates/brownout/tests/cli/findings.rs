@@ -128,7 +128,7 @@ fn sqlite_can_lose_a_commit_unless_it_is_told_to_sync_the_directory() {
     if has_program("sqlite3") {
         run_example("sqlite", "FULL")
             .fails_with(&["crash/lost-unlink/db-journal"])
-            .says("states pass)");
+            .says("fsync the directory");
         run_example("sqlite", "EXTRA").is("PASS");
     }
 }
@@ -167,5 +167,5 @@ fn a_failure_on_a_partial_acknowledgement_gets_a_hint() {
             "echo new > t; sync t; mv t f; printf sa; echo ved",
         )
         .is("FAIL")
-        .says("half an acknowledgement");
+        .snapshot_headlines();
 }

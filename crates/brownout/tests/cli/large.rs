@@ -20,8 +20,8 @@ fn crashes_and_faults_stay_within_the_selected_phase_or_paths() {
     test(&["--only-path", "g"]).is("FAIL");
     test(&["--phase-start", "first", "--phase-end", "second"])
         .is("PASS")
-        .says("from a line \"first\" up to a line \"second\"");
-    test(&["--only-path", "f", "--inject", "enospc"]).is("PASS").says("at the paths f");
+        .says("from the line \"first\" up to the line \"second\"");
+    test(&["--only-path", "f", "--inject", "enospc"]).is("PASS").says("paths f");
     let empty_selections = [
         test(&["--phase-start", "third"]),
         test(&["--only-path", "h"]),
@@ -35,7 +35,7 @@ fn max_time_stops_a_huge_search_and_notes_that_it_is_not_repeatable() {
     let workload = format!("for n in $(seq 40); do echo $n > junk$n; done; {SAFE_SAVE}");
     let ran = TestEnv::new()
         .crash_save(&["--max-time", "4s", "--min-coverage", "0"], &workload)
-        .says("does not repeat exactly")
+        .says("will not repeat exactly")
         .says("sampled");
     assert!(["PASS", "WARN"].contains(&ran.verdict.as_str()), "{}", ran.text);
     assert!(ran.count("states_checked_count") > 0);
