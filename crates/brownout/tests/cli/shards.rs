@@ -248,7 +248,9 @@ fn a_shard_that_is_missing_repeated_foreign_unfinished_or_changed_is_refused() {
     refused(&["s-1", "s-2"]);
     let sizes = Regex::new(r"\d+ of its \d+ bytes").unwrap();
     assert_snapshot(&sizes.replace(&errors, "N of its N bytes"));
-    env.crash_save(&["--shard", "1/2"], SAFE_SAVE).is("COULD-NOT-RUN").snapshot();
+    env.crash_save(&["--shard", "1/2"], SAFE_SAVE)
+        .is("COULD-NOT-RUN")
+        .says("--shard needs --trace");
     // A shard with nothing to do warns, and does not fail the merged job.
     env.run(&["crash", "--trace", "e", "--shard", "900/1000"]).is("WARN").snapshot();
     env.shard_and_merge(
