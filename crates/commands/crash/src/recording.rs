@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
-use std::{fs, io};
+use std::io;
 
 use brownout_base::{Reporter, Status, abbreviated_list, printable};
 use brownout_dirtree::{DirMirror, DirOwner, snapshot};
@@ -212,12 +212,8 @@ pub(crate) fn record_workload(
 
 /// The mount points of this mount namespace.
 fn mount_points(workspace: &CrashWorkspace) -> Result<BTreeSet<PathBuf>, Error> {
-    let table = fs::read("/proc/self/mountinfo").map_err(|cause| workspace.scratch_error(cause))?;
-    let fields = table
-        .split(|&byte| byte == b'\n')
-        .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
-    // mountinfo escapes a space in octal: see `proc_pid_mountinfo(5)`.
-    Ok(fields.map(|dir| String::from_utf8_lossy(dir).replace("\\040", " ").into()).collect())
+    let table = brownout_sys::mount_table().map_err(|cause| workspace.scratch_error(cause))?;
+Ok(table.into_iter().map(|mount| mount.dir).collect())
 }
 
 fn format_paths(paths: &[PathBuf]) -> String {

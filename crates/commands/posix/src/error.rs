@@ -39,7 +39,7 @@ pub enum Error {
     )]
     NoNamespace(String),
     #[error("{0}")]
-    Mount(crate::mount::UserMountError),
+    Mount(String),
     #[error("cannot read {path:?}: {cause}. Check the path and its permissions")]
     Read { path: PathBuf, cause: io::Error },
     #[error("cannot write {path:?}: {cause}. Choose a writable location with free space")]

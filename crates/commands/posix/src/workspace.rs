@@ -126,7 +126,7 @@ impl FsUnderTest {
 
     /// The end of the daemon's output.
     pub(crate) fn daemon_log(&self) -> String {
-        self.workspace.mount.as_ref().map(|mount| mount.log.excerpt()).unwrap_or_default()
+        self.workspace.mount.as_ref().map(|mount| mount.point.log.excerpt()).unwrap_or_default()
     }
 }
 
@@ -156,7 +156,7 @@ impl PosixWorkspace {
             .map(|commands| UserMount::new(commands, &dir, scratch.path()))
             .transpose()?;
         let main_worker =
-            WorkerHandle::new(scratch.path(), mount.as_ref().map(UserMount::namespaces), timeout);
+            WorkerHandle::new(scratch.path(), mount.as_ref().map(|mount| mount.point.reaper.namespaces()), timeout);
         Ok(Self {
             location: FsLocation { dir, ..location.clone() },
             timeout,
@@ -170,7 +170,7 @@ impl PosixWorkspace {
     }
 
     pub(crate) fn namespaces(&self) -> Option<ProcessNamespaces> {
-        self.mount.as_ref().map(UserMount::namespaces)
+        self.mount.as_ref().map(|mount| mount.point.reaper.namespaces())
     }
 
     pub(crate) fn new_worker(&self) -> WorkerHandle {
@@ -226,7 +226,7 @@ impl PosixWorkspace {
     /// because an earlier error explains them.
     fn close(mut self, run: &Run, is_quiet: bool) -> Result<(), Error> {
         let is_quiet = is_quiet || self.is_broken;
-        let is_mounted = self.mount.as_ref().map_or(Ok(true), UserMount::is_mounted)?;
+        let is_mounted = self.mount.as_ref().map_or(Ok(true), |mount| mount.point.is_mounted())?;
         if self.location.keep {
             self.sandboxes.iter().for_each(|sandbox| run.note("kept", sandbox.display()));
         } else if is_mounted {
@@ -253,11 +253,9 @@ impl PosixWorkspace {
             Err(error) => return Err(error),
         }
         if self.location.keep || run.has_evidence() || run.has_failed() {
-            let dir = run.evidence_dir()?;
-            run.note(
-                "mount log",
-                mount.save_log(&dir).map_err(|cause| Error::Write { path: dir, cause })?.display(),
-            );
+            let path = run.evidence_dir()?.join("mount.log");
+    std::fs::write(&path, mount.point.log.take()).map_err(|cause| Error::Write { path: path.clone(), cause })?;
+    run.note("mount log", path.display());
         }
         Ok(())
     }

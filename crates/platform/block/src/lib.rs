@@ -4,6 +4,8 @@
 //!   the user's options to a description.
 //! - A [`Volume`] is such a filesystem on one or more [`ImageDisk`]s. It is mounted inside a
 //!   [`MountSandbox`], which is a private mount namespace.
+//! - A [`CommandMount`] runs a mount command and supervises its daemon, for volumes and for
+//!   `posix --mount`.
 //! - A [`BlockRecorder`] logs a disk's writes and flushes as a [`WriteLog`]. A [`RecordingVolume`]
 //!   is a volume on a recorded disk.
 //! - A [`BlockTrace`] is a write log with its starting image. Each [`BlockCrash`] of a trace yields
@@ -14,6 +16,7 @@
 
 mod checker;
 mod crash_images;
+mod command_mount;
 mod crashes;
 mod damage;
 mod description;
@@ -29,6 +32,7 @@ mod spec;
 mod volume;
 
 pub use crash_images::CrashImageLoop;
+pub use command_mount::{CommandMount, DaemonLog, MountFailure, MountWait, wait_until};
 pub use crashes::{BlockCrash, BlockTrace};
 pub use damage::ImageDamage;
 pub use description::{

@@ -9,12 +9,12 @@ use std::time::Duration;
 
 use brownout_base::Check;
 use brownout_model::FileContent;
-use brownout_process::{CommandResult, CommandSpec, Reaper};
+use brownout_process::{CommandSpec, Reaper};
 use brownout_sys::{IsolationConfig, ProcessExit};
 
 pub use self::mounting::MountRequest;
 use crate::{
-    DiskFaults, Error, FsDescription, FsSpec, ImageDisk, MountSandbox, VOLUME_LABEL, checker,
+    CommandMount, DiskFaults, Error, FsDescription, FsSpec, ImageDisk, MountSandbox, VOLUME_LABEL, checker,
 };
 
 /// A filesystem on its disks, with a mount point. Dropping the volume unmounts it.
@@ -29,13 +29,13 @@ pub struct Volume {
     pub last_exit: Option<ProcessExit>,
     /// Whether mount and unmount errors quote the kernel's log, which is slow to read.
     pub quotes_kernel_log: bool,
-    /// The file that receives the output of the mount command and its daemon.
-    mount_log: PathBuf,
+    /// The start of the paths of the scratch files of `command_mount`.
+scratch_stem: PathBuf,
     timeout: Duration,
     is_mounted: bool,
     reaper: Reaper,
-    /// The reaper that runs mount commands, and owns any daemon that they leave running.
-    daemon_reaper: Option<Reaper>,
+    /// Runs mount commands and owns their daemon. It is created for the first such command.
+command_mount: Option<CommandMount>,
 }
 
 impl Volume {
@@ -49,18 +49,14 @@ impl Volume {
         if filesystem.hardware != DiskFaults::default() && !description.may_mount_damaged() {
             return Err(Error::NeedsGuest);
         }
-        let has_commands = description.mount.is_some()
-            || description.subvolumes.is_some()
-            || description.devices.is_some();
+        
         Ok(Self {
             reaper: Reaper::spawn(&IsolationConfig::default())?,
-            daemon_reaper: has_commands
-                .then(|| Reaper::spawn(&IsolationConfig::default()))
-                .transpose()?,
+            command_mount: None,
             description,
             disks,
             dir: sandbox.make_dir("mount")?,
-            mount_log: sandbox.unique_path("said"),
+            scratch_stem: sandbox.unique_path("daemon"),
             timeout: filesystem.limit,
             last_exit: None,
             quotes_kernel_log: true,
@@ -128,7 +124,7 @@ impl Volume {
     fn evaluate(
         &mut self,
         step: &'static str,
-        CommandResult { exit, output, .. }: CommandResult,
+        exit: ProcessExit, output: String,
     ) -> Result<String, Error> {
         let trimmed = output.trim().to_owned();
         self.last_exit = Some(exit);
@@ -159,7 +155,7 @@ impl Volume {
         env: &[(&str, OsString)],
     ) -> Result<String, Error> {
         let result = self.reaper.run(&self.command_spec(script, env))?;
-        self.evaluate(step, result)
+        self.evaluate(step, result.exit, result.output)
     }
 
     /// Formats the disks with an empty filesystem.

@@ -29,6 +29,7 @@ mod host;
 pub mod interrupt;
 mod loop_device;
 mod mapping;
+mod mount_table;
 mod namespace;
 pub mod ptrace;
 mod simd;
@@ -51,6 +52,7 @@ pub use host::{
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;
+pub use mount_table::{MountEntry, find_mount, mount_table};
 pub use namespace::{BindMount, IsolationConfig, ProcessNamespaces, free_port, unshare_mounts};
 pub use simd::with_avx2;
 pub use spawn::spawn_with_death_signal;

@@ -95,10 +95,7 @@ fn bring_up_loopback() -> io::Result<()> {
 }
 
 impl ProcessNamespaces {
-    /// Reads the mount table of these namespaces from `/proc/PID/mountinfo`.
-    pub fn mount_table(self) -> io::Result<Vec<u8>> {
-        fs::read(format!("/proc/{}/mountinfo", self.0))
-    }
+    
 
     /// Moves this process into these namespaces. The process must be single-threaded.
     pub fn join(self) -> io::Result<()> {

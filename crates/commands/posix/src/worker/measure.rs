@@ -71,13 +71,7 @@ impl PosixWorker {
     /// The filesystem's type according to the mount table, such as `ext4` or `fuse.sshfs`.
     pub(super) fn fs_type(&self, dir: &Path) -> io::Result<String> {
         let mount = rustix::fs::statx(CWD, dir, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
-        let (table, start) = (fs::read("/proc/self/mountinfo")?, format!("{mount} "));
-        let table = String::from_utf8_lossy(&table);
-        let fs_type = table
-            .lines()
-            .find(|line| line.starts_with(&start))
-            .and_then(|line| line.split(" - ").nth(1)?.split(' ').next());
-        Ok(fs_type.unwrap_or("an unknown type").to_owned())
+        Ok(brownout_sys::find_mount(mount)?.map_or("an unknown type".to_owned(), |mount| mount.fs_type))
     }
 
     /// Measures the filesystem. `file` is in `work_dir`, and a few MiB have just been written to

@@ -2,18 +2,18 @@
 //! driver has released the disks.
 
 use std::ffi::CString;
-use std::fs;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use brownout_process::{CapturedOutput, CommandSpec};
+use brownout_process::{CapturedOutput, Reaper};
+use brownout_sys::{IsolationConfig, ProcessExit};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
-use crate::{Error, VOLUME_LABEL, kernel};
+use crate::{CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel, wait_until};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
 /// How long to retry an unmount that fails with `EBUSY`. A child that is being spawned briefly
 /// holds copies of our descriptors.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -43,23 +43,13 @@ pub struct MountRequest<'a> {
     pub label: Option<&'a str>,
 }
 
-/// Polls until `condition` is true. Returns false if `timeout` passes first.
-fn wait_until(
-    timeout: Duration,
-    mut condition: impl FnMut() -> Result<bool, Error>,
-) -> Result<bool, Error> {
-    let started = Instant::now();
-    while !condition()? {
-        if started.elapsed() > timeout {
-            return Ok(false);
-        }
-        std::thread::sleep(POLL_INTERVAL);
-    }
-    Ok(true)
-}
+
 
 impl Volume {
-    /// Mounts the volume, read-write if the filesystem is writable.
+    /// Whether the volume is mounted. It is not after a failed mount or unmount.
+pub fn is_mounted(&self) -> bool { self.is_mounted }
+
+/// Mounts the volume, read-write if the filesystem is writable.
     pub fn mount(&mut self) -> Result<(), Error> {
         self.mount_with(MountRequest::default())
     }
@@ -104,11 +94,8 @@ impl Volume {
     }
 
     fn mount_directly(&self, options: &str) -> Result<(), Error> {
-        let (fs_type, mut flags, mut data) = (
-            self.description.fs_type.as_deref().unwrap_or_default(),
-            MountFlags::NODEV,
-            Vec::new(),
-        );
+        let fs_type = self.description.fs_type.as_deref().unwrap_or_default();
+let (mut flags, mut data) = (MountFlags::NODEV, Vec::new());
         for option in options.split(',') {
             match FLAGS.iter().find(|(name, _)| *name == option) {
                 Some((_, flag)) => flags |= *flag,
@@ -131,14 +118,10 @@ impl Volume {
         stat.map_or(true, |stat| stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
     }
 
-    fn has_daemon(&self) -> Result<bool, Error> {
-        Ok(self.daemon_reaper.as_ref().map_or(Ok(false), |daemon| daemon.has_daemons())?)
-    }
-
     fn note_killed_daemon(&mut self) -> Result<(), Error> {
-        let killed =
-            self.daemon_reaper.as_ref().map_or(Ok(None), |daemon| daemon.killed_daemon())?;
-        self.last_exit = killed.or(self.last_exit);
+        if let Some(mount) = &self.command_mount {
+            self.last_exit = mount.reaper.killed_daemon()?.or(self.last_exit);
+        }
         Ok(())
     }
 
@@ -153,28 +136,25 @@ impl Volume {
             ("BROWNOUT_NAME", request.subvolume.into()),
             ("BROWNOUT_ORIGIN", request.origin.into()),
             ("BROWNOUT_LABEL", request.label.unwrap_or(VOLUME_LABEL).into()),
-            ("BROWNOUT_SAID", self.mount_log.clone().into()),
-        ];
-        // Redirect to a file: nothing reads a pipe while the volume is in use, so a daemon would
-        // block.
-        let spec = CommandSpec {
-            keep_daemons: true,
-            ..self.command_spec(&format!("exec >\"$BROWNOUT_SAID\" 2>&1; {script}"), &env)
-        };
-        let mut result = self.daemon_reaper.as_mut().unwrap_or(&mut self.reaper).run(&spec)?;
-        if result.exit.is_success() {
-            wait_until(self.timeout, || Ok(self.has_mount() || !self.has_daemon()?))?;
-            if self.has_mount() {
-                return Ok(());
+            ];
+        let command = self.command_spec(script, &env);
+        let mount = match &mut self.command_mount {
+            Some(mount) => mount,
+            empty => {
+                let reaper = Reaper::spawn(&IsolationConfig::default())?;
+                empty.insert(CommandMount::new(reaper, &self.dir, &self.scratch_stem)?)
             }
-        }
+        };
+        // Discard the output of earlier mounts.
+        mount.log.take();
+        let exit = match mount.mount(command, MountWait::UntilExit)? {
+            Ok(()) => return Ok(()),
+            Err(MountFailure::CommandFailed(exit)) => exit,
+            Err(MountFailure::NothingMounted | MountFailure::TimedOut) => ProcessExit::Exited(0),
+        };
         let mut output = CapturedOutput::default();
-        // A script with a syntax error exits before it creates the file.
-        if let Some(mut printed) = brownout_sys::if_present(fs::File::open(&self.mount_log))? {
-            std::io::copy(&mut printed, &mut output)?;
-        }
-        result.output += &output.text();
-        let printed = self.evaluate("mount", result)?;
+        output.push(&mount.log.take());
+        let printed = self.evaluate("mount", exit, output.text())?;
         self.note_killed_daemon()?;
         Err(self.step_error(
             "mount",
@@ -199,7 +179,7 @@ impl Volume {
             Some(script) => drop(self.run("unmount", &script, &[])?),
             None => {
                 let mut result = Ok(());
-                wait_until(BUSY_TIMEOUT, || {
+                wait_until::<Error>(BUSY_TIMEOUT, || {
                     result = unmount(&self.dir, UnmountFlags::empty());
                     Ok(result != Err(Errno::BUSY))
                 })?;
@@ -209,19 +189,15 @@ impl Volume {
         if self.has_mount() {
             return Err(self.step_error("unmount", "something is still mounted at the mount point"));
         }
-        let is_free = |disk: &crate::ImageDisk| {
-            rustix::fs::open(
-                &disk.device.path,
-                OFlags::RDONLY | OFlags::EXCL | OFlags::CLOEXEC,
-                Mode::empty(),
-            )
-            .err()
-                != Some(Errno::BUSY)
+        let is_free = |disk: &ImageDisk| {
+            let exclusive = OFlags::RDONLY | OFlags::EXCL | OFlags::CLOEXEC;
+            rustix::fs::open(&disk.device.path, exclusive, Mode::empty()).err() != Some(Errno::BUSY)
         };
-        let has_script = self.description.mount.is_some();
-        if !wait_until(self.timeout, || {
-            Ok(!(has_script && self.has_daemon()?) && self.disks.iter().all(is_free))
-        })? {
+        let is_released = || match &self.command_mount {
+            Some(mount) if self.description.mount.is_some() && mount.reaper.has_daemons()? => Ok(false),
+            _ => Ok(self.disks.iter().all(is_free)),
+        };
+        if !wait_until::<Error>(self.timeout, is_released)? {
             return Err(self.step_error("unmount", "the driver did not release the device"));
         }
         Ok(())
@@ -231,14 +207,16 @@ impl Volume {
     /// resort.
     fn force_unmount(&mut self) {
         while unmount(&self.dir, UnmountFlags::DETACH).is_ok() {}
-        self.daemon_reaper.iter_mut().for_each(|daemon| drop(daemon.kill_daemons()));
+        if let Some(mount) = &mut self.command_mount {
+let _ = mount.reaper.kill_daemons();
+}
         self.is_mounted = false;
     }
 
     /// Unmounts the volume and mounts it again, so that everything is read back from the disks.
     pub fn remount(&mut self) -> Result<(), Error> {
         self.unmount()?;
-        self.disks.iter().try_for_each(crate::ImageDisk::flush_cache)?;
+        self.disks.iter().try_for_each(ImageDisk::flush_cache)?;
         self.mount()
     }
 }

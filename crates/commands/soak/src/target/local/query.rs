@@ -52,9 +52,7 @@ pub(super) fn size(file: &File) -> io::Result<u64> {
 /// The filesystem type of the mount with `mount_id`.
 fn filesystem_type(mount_id: u64) -> Option<String> {
     // brownout: allow(error-as-fact) a name that is not known is left out
-    let mounts = std::fs::read_to_string("/proc/self/mountinfo").ok()?;
-    let line = mounts.lines().find(|line| line.starts_with(&format!("{mount_id} ")))?;
-    Some(line.split_once(" - ")?.1.split(' ').next()?.to_owned())
+    Some(brownout_sys::find_mount(mount_id).ok()??.fs_type)
 }
 
 /// Finds the minimum size of a direct read by trying one, for a filesystem that does not report it.

@@ -1,0 +1,85 @@
+//! Reads the mount table, as `proc_pid_mountinfo(5)` specifies it.
+//!
+//! The `procfs` crate cannot do this: it fails if any mount point is not UTF-8, and it leaves the
+//! escapes in paths.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::ProcessNamespaces;
+
+/// One line of a mount table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MountEntry {
+    /// The mount's id, which `statx` returns as `stx_mnt_id`.
+    pub id: u64,
+    /// The mount point.
+    pub dir: PathBuf,
+    /// The filesystem's type, such as `ext4` or `fuse.sshfs`.
+    pub fs_type: String,
+    /// The options of the filesystem's superblock, separated by commas.
+    pub options: String,
+}
+
+/// Reads the mount table of the calling thread's mount namespace.
+pub fn mount_table() -> io::Result<Vec<MountEntry>> {
+    read("/proc/thread-self/mountinfo".as_ref())
+}
+
+/// Finds the mount with `id` in the calling thread's mount namespace.
+pub fn find_mount(id: u64) -> io::Result<Option<MountEntry>> {
+    Ok(mount_table()?.into_iter().find(|mount| mount.id == id))
+}
+
+impl ProcessNamespaces {
+    /// Reads the mount table of these namespaces.
+    pub fn mount_table(self) -> io::Result<Vec<MountEntry>> {
+        read(format!("/proc/{}/mountinfo", self.0).as_ref())
+    }
+}
+
+fn read(path: &Path) -> io::Result<Vec<MountEntry>> {
+    let table = fs::read(path)?;
+    let lines = table.split(|&byte| byte == b'\n').filter(|line| !line.is_empty());
+    lines.map(|line| parse(line).ok_or_else(|| io::Error::other("malformed mountinfo"))).collect()
+}
+
+fn parse(line: &[u8]) -> Option<MountEntry> {
+    let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
+    let separator = fields.iter().position(|field| *field == b"-")?;
+    let text = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
+    Some(MountEntry {
+        id: text(0)?.parse().ok()?,
+        dir: OsString::from_vec(unescape(fields.get(4)?)?).into(),
+        fs_type: text(separator + 1)?,
+        options: text(separator + 3)?,
+    })
+}
+
+/// Decodes the octal escapes with which the table writes white space and backslashes.
+fn unescape(field: &[u8]) -> Option<Vec<u8>> {
+    let mut parts = field.split(|&byte| byte == b'\\');
+    let mut bytes = parts.next()?.to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at_checked(3)?;
+        bytes.push(u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok()?);
+        bytes.extend(rest);
+    }
+    Some(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mount_point_may_have_escapes_and_bytes_that_are_not_utf_8() {
+        let line = b"36 35 98:0 / /a\\040b\\134\xff rw master:1 - fuse.x  rw,allow_other";
+        let mount = parse(line).unwrap();
+        assert_eq!(mount.dir.into_os_string().into_vec(), b"/a b\\\xff");
+        assert_eq!((mount.id, &*mount.fs_type, &*mount.options), (36, "fuse.x", "rw,allow_other"));
+        assert!(!mount_table().unwrap().is_empty());
+    }
+}
