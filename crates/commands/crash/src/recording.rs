@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
-use std::io;
 
 use brownout_base::{Reporter, Status, abbreviated_list, printable};
 use brownout_dirtree::{DirMirror, DirOwner, snapshot};
@@ -213,7 +213,7 @@ pub(crate) fn record_workload(
 /// The mount points of this mount namespace.
 fn mount_points(workspace: &CrashWorkspace) -> Result<BTreeSet<PathBuf>, Error> {
     let table = brownout_sys::mount_table().map_err(|cause| workspace.scratch_error(cause))?;
-Ok(table.into_iter().map(|mount| mount.dir).collect())
+    Ok(table.into_iter().map(|mount| mount.dir).collect())
 }
 
 fn format_paths(paths: &[PathBuf]) -> String {

@@ -7,7 +7,7 @@ use crate::call::{
     FD_SLOTS, FdSlot, FileRef, FsCall, ListMode, LockKind, LockMode, NewTime, RaceKind,
     TEST_DEVICE, TestData, XattrValue,
 };
-use crate::identity::{Credentials, TestUser};
+use crate::identity::{Credentials, MEMBER, STRANGER};
 
 /// The C helper functions, separated by blank lines. Each starts with a comment that gives its
 /// name, and may use the helpers before it.
@@ -26,10 +26,6 @@ const HEADERS: [(&str, &str); 9] = [
     ("iovec", "sys/uio.h"),
 ];
 
-fn fd(fd: FdSlot) -> String {
-    format!("f{}", fd.0)
-}
-
 fn data(TestData { start, len }: TestData) -> String {
     format!("pattern({start}), {len}")
 }
@@ -40,19 +36,17 @@ fn call_on(target: &FileRef, name: &str, rest: &str) -> String {
     match target {
         FileRef::Path(path) => format!("{name}({}, {rest})", string(path)),
         FileRef::NoFollow(path) => format!("l{name}({}, {rest})", string(path)),
-        FileRef::Fd(file) => format!("f{name}({}, {rest})", fd(*file)),
+        FileRef::Fd(fd) => format!("f{name}({fd}, {rest})"),
     }
 }
 
 fn value(value: XattrValue) -> String {
     match value {
         XattrValue::Data(bytes) => data(bytes),
-        XattrValue::Acl(acl) => format!(
-            "acl({}, {}, \"{}\"), 52",
-            TestUser::MEMBER,
-            TestUser::STRANGER,
-            acl.map(|bits| bits.to_string()).concat()
-        ),
+        XattrValue::Acl(acl) => {
+            let digits = acl.map(|bits| bits.to_string()).concat();
+            format!("acl({MEMBER}, {STRANGER}, \"{digits}\"), 52")
+        }
     }
 }
 
@@ -65,17 +59,18 @@ fn times(times: [NewTime; 2]) -> String {
     format!("times({first}, {second})")
 }
 
-fn lock(file: FdSlot, kind: LockKind, mode: LockMode, at: u64, len: u64) -> String {
+fn lock(fd: FdSlot, kind: LockKind, mode: LockMode, at: u64, len: u64) -> String {
     let (operation, record) =
         [("LOCK_SH", "F_RDLCK"), ("LOCK_EX", "F_WRLCK"), ("LOCK_UN", "F_UNLCK")][mode as usize];
     match kind {
-        LockKind::Flock => format!("flock({}, {operation} | LOCK_NB)", fd(file)),
-        LockKind::Ofd => format!("lock({}, F_OFD_SETLK, {record}, {at}, {len})", fd(file)),
-        LockKind::Process => format!("lock({}, F_SETLK, {record}, {at}, {len})", fd(file)),
-        LockKind::Child => format!("lock_in_child({}, {record}, {at}, {len})", fd(file)),
+        LockKind::Flock => format!("flock({fd}, {operation} | LOCK_NB)"),
+        LockKind::Ofd => format!("lock({fd}, F_OFD_SETLK, {record}, {at}, {len})"),
+        LockKind::Process => format!("lock({fd}, F_SETLK, {record}, {at}, {len})"),
+        LockKind::Child => format!("lock_in_child({fd}, {record}, {at}, {len})"),
     }
 }
 
+/// `race_to_win` in helpers.c selects its operation by the lower-case name of the variant.
 fn race(race: RaceKind) -> String {
     match race {
         RaceKind::Append => "race_to_append()".to_owned(),
@@ -96,15 +91,15 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
         FsCall::Umask(mask) => format!("umask(0{mask:03o})"),
         FsCall::WaitForClock { .. } => "sleep(2)".to_owned(),
         FsCall::Remount => "remount()".to_owned(),
-        FsCall::Open { fd: file, path, flags, mode }
+        FsCall::Open { fd, path, flags, mode }
             if flags & libc::O_CREAT != 0 || flags & libc::O_TMPFILE == libc::O_TMPFILE =>
         {
-            format!("{} = open({}, {}, 0{mode:03o})", fd(*file), string(path), open_flags(*flags))
+            format!("{fd} = open({}, {}, 0{mode:03o})", string(path), open_flags(*flags))
         }
-        FsCall::Open { fd: file, path, flags, .. } => {
-            format!("{} = open({}, {})", fd(*file), string(path), open_flags(*flags))
+        FsCall::Open { fd, path, flags, .. } => {
+            format!("{fd} = open({}, {})", string(path), open_flags(*flags))
         }
-        FsCall::Close(file) => format!("close({})", fd(*file)),
+        FsCall::Close(fd) => format!("close({fd})"),
         FsCall::Mkdir { path, mode } => format!("mkdir({}, 0{mode:03o})", string(path)),
         FsCall::Mknod { path, kind, mode } => {
             let device =
@@ -121,13 +116,12 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
         FsCall::Link { from: FileRef::NoFollow(from), to } => {
             format!("link({}, {})", string(from), string(to))
         }
-        FsCall::Link { from: FileRef::Path(from), to } => format!(
-            "linkat(AT_FDCWD, {}, AT_FDCWD, {}, AT_SYMLINK_FOLLOW)",
-            string(from),
-            string(to)
-        ),
-        FsCall::Link { from: FileRef::Fd(file), to } => {
-            format!("link_open_file({}, {})", fd(*file), string(to))
+        FsCall::Link { from: FileRef::Path(from), to } => {
+            let (from, to) = (string(from), string(to));
+            format!("linkat(AT_FDCWD, {from}, AT_FDCWD, {to}, AT_SYMLINK_FOLLOW)")
+        }
+        FsCall::Link { from: FileRef::Fd(fd), to } => {
+            format!("link_open_file({fd}, {})", string(to))
         }
         FsCall::Unlink(path) => format!("unlink({})", string(path)),
         FsCall::Rmdir(path) => format!("rmdir({})", string(path)),
@@ -135,26 +129,20 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
             format!("rename({}, {})", string(from), string(to))
         }
         FsCall::Rename { from, to, flags } => {
-            let flags = bits(
-                flags.cast_signed(),
-                "RENAME_",
-                &[(1, "NOREPLACE"), (2, "EXCHANGE"), (4, "WHITEOUT")],
-            );
+            let names = [(1, "NOREPLACE"), (2, "EXCHANGE"), (4, "WHITEOUT")];
+            let flags = bits(flags.cast_signed(), "RENAME_", &names);
             format!("renameat2(AT_FDCWD, {}, AT_FDCWD, {}, {flags})", string(from), string(to))
         }
         FsCall::Bulk { prefix, count, width, stride, removes } => {
-            format!(
-                "for_many({}, {}, {count}, {width}, {stride})",
-                if *removes { "unlink" } else { "touch" },
-                string(prefix)
-            )
+            let action = if *removes { "unlink" } else { "touch" };
+            format!("for_many({action}, {}, {count}, {width}, {stride})", string(prefix))
         }
         FsCall::Chmod { target, mode } => call_on(target, "chmod", &format!("0{mode:03o}")),
         FsCall::Chown { target, uid, gid } => {
             call_on(target, "chown", &format!("{}, {}", id(uid), id(gid)))
         }
-        FsCall::Utimes { target: FileRef::Fd(file), times: set } => {
-            format!("futimens({}, {})", fd(*file), times(*set))
+        FsCall::Utimes { target: FileRef::Fd(fd), times: set } => {
+            format!("futimens({fd}, {})", times(*set))
         }
         FsCall::Utimes { target: FileRef::Path(path), times: set } => {
             format!("utimensat(AT_FDCWD, {}, {}, 0)", string(path), times(*set))
@@ -162,54 +150,50 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
         FsCall::Utimes { target: FileRef::NoFollow(path), times: set } => {
             format!("utimensat(AT_FDCWD, {}, {}, AT_SYMLINK_NOFOLLOW)", string(path), times(*set))
         }
-        FsCall::Access { path, mode } => format!(
-            "access({}, {})",
-            string(path),
-            bits(mode.cast_signed(), "", &[(4, "R_OK"), (2, "W_OK"), (1, "X_OK")])
-        ),
+        FsCall::Access { path, mode } => {
+            let mode = bits(mode.cast_signed(), "", &[(4, "R_OK"), (2, "W_OK"), (1, "X_OK")]);
+            format!("access({}, {mode})", string(path))
+        }
         FsCall::Stat(target) => call_on(target, "stat", "&st"),
         FsCall::Statx(path) => format!("show_statx({})", string(path)),
         FsCall::Statfs => "show_statvfs()".to_owned(),
         FsCall::ReadLink(path) => format!("readlink({}, (char *)buffer, 4096)", string(path)),
         FsCall::Truncate { target, size } => call_on(target, "truncate", &size.to_string()),
-        FsCall::Write { fd: file, at: None, data: bytes, iovecs: 1 } => {
-            format!("write({}, {})", fd(*file), data(*bytes))
+        FsCall::Write { fd, at: None, data: bytes, iovecs: 1 } => {
+            format!("write({fd}, {})", data(*bytes))
         }
-        FsCall::Write { fd: file, at: Some(at), data: bytes, iovecs: 1 } => {
-            format!("pwrite({}, {}, {at})", fd(*file), data(*bytes))
+        FsCall::Write { fd, at: Some(at), data: bytes, iovecs: 1 } => {
+            format!("pwrite({fd}, {}, {at})", data(*bytes))
         }
-        FsCall::Write { fd: file, at: None, data: bytes, iovecs } => {
-            format!("writev({}, pieces({}, {iovecs}), {iovecs})", fd(*file), data(*bytes))
+        FsCall::Write { fd, at: None, data: bytes, iovecs } => {
+            format!("writev({fd}, pieces({}, {iovecs}), {iovecs})", data(*bytes))
         }
-        FsCall::Write { fd: file, at: Some(at), data: bytes, iovecs } => {
-            format!("pwritev({}, pieces({}, {iovecs}), {iovecs}, {at})", fd(*file), data(*bytes))
+        FsCall::Write { fd, at: Some(at), data: bytes, iovecs } => {
+            format!("pwritev({fd}, pieces({}, {iovecs}), {iovecs}, {at})", data(*bytes))
         }
-        FsCall::Read { fd: file, at: None, len, iovecs: 1 } => {
-            format!("read({}, buffer, {len})", fd(*file))
+        FsCall::Read { fd, at: None, len, iovecs: 1 } => {
+            format!("read({fd}, buffer, {len})")
         }
-        FsCall::Read { fd: file, at: Some(at), len, iovecs: 1 } => {
-            format!("pread({}, buffer, {len}, {at})", fd(*file))
+        FsCall::Read { fd, at: Some(at), len, iovecs: 1 } => {
+            format!("pread({fd}, buffer, {len}, {at})")
         }
-        FsCall::Read { fd: file, at: None, len, iovecs } => {
-            format!("readv({}, pieces(buffer, {len}, {iovecs}), {iovecs})", fd(*file))
+        FsCall::Read { fd, at: None, len, iovecs } => {
+            format!("readv({fd}, pieces(buffer, {len}, {iovecs}), {iovecs})")
         }
-        FsCall::Read { fd: file, at: Some(at), len, iovecs } => {
-            format!("preadv({}, pieces(buffer, {len}, {iovecs}), {iovecs}, {at})", fd(*file))
+        FsCall::Read { fd, at: Some(at), len, iovecs } => {
+            format!("preadv({fd}, pieces(buffer, {len}, {iovecs}), {iovecs}, {at})")
         }
         FsCall::ReadFile { path, at, len } => {
             format!("read_file({}, buffer, {len}, {at})", string(path))
         }
-        FsCall::Seek { fd: file, offset, whence } => {
-            format!(
-                "lseek({}, {offset}, SEEK_{})",
-                fd(*file),
-                ["SET", "CUR", "END", "DATA", "HOLE"][*whence as usize]
-            )
+        FsCall::Seek { fd, offset, whence } => {
+            let whence = ["SET", "CUR", "END", "DATA", "HOLE"][*whence as usize];
+            format!("lseek({fd}, {offset}, SEEK_{whence})")
         }
-        FsCall::Fdatasync(file) => format!("fdatasync({})", fd(*file)),
+        FsCall::Fdatasync(fd) => format!("fdatasync({fd})"),
         FsCall::NameRoundTrip(name) => format!("name_round_trip({})", literals::quoted(name)),
-        FsCall::Evict(file) => format!("sync_and_evict({})", fd(*file)),
-        FsCall::Fallocate { fd: file, mode, at, len } => {
+        FsCall::Evict(fd) => format!("sync_and_evict({fd})"),
+        FsCall::Fallocate { fd, mode, at, len } => {
             let modes = [
                 (2, "PUNCH_HOLE"),
                 (8, "COLLAPSE_RANGE"),
@@ -218,38 +202,28 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
                 (64, "UNSHARE_RANGE"),
                 (1, "KEEP_SIZE"),
             ];
-            format!("fallocate({}, {}, {at}, {len})", fd(*file), bits(*mode, "FALLOC_FL_", &modes))
+            format!("fallocate({fd}, {}, {at}, {len})", bits(*mode, "FALLOC_FL_", &modes))
         }
         FsCall::Copy { from, from_at, to, to_at, len } => {
             format!(
-                "copy_file_range({}, &(off_t){{{from_at}}}, {}, &(off_t){{{to_at}}}, {len}, 0)",
-                fd(*from),
-                fd(*to)
+                "copy_file_range({from}, &(off_t){{{from_at}}}, {to}, &(off_t){{{to_at}}}, {len}, 0)"
             )
         }
-        FsCall::Reflink { from, to } => format!("ioctl({}, FICLONE, {})", fd(*to), fd(*from)),
-        FsCall::Mmap { fd: file, at, len, shared, writable } => {
-            let (access, kind) = (
-                if *writable { "PROT_READ | PROT_WRITE" } else { "PROT_READ" },
-                if *shared { "SHARED" } else { "PRIVATE" },
-            );
-            format!("map_file({}, {at}, {len}, {access}, MAP_{kind})", fd(*file))
+        FsCall::Reflink { from, to } => format!("ioctl({to}, FICLONE, {from})"),
+        FsCall::Mmap { fd, at, len, shared, writable } => {
+            let access = if *writable { "PROT_READ | PROT_WRITE" } else { "PROT_READ" };
+            let kind = if *shared { "SHARED" } else { "PRIVATE" };
+            format!("map_file({fd}, {at}, {len}, {access}, MAP_{kind})")
         }
         FsCall::Store { at, data: bytes } => format!("map_store({at}, {})", data(*bytes)),
         FsCall::Load { at, len } => format!("map_load({at}, buffer, {len})"),
         FsCall::ProbePage { at } => format!("map_probe({at})"),
         FsCall::Msync => "msync(map, map_len, MS_SYNC)".to_owned(),
         FsCall::Munmap => "munmap(map, map_len)".to_owned(),
-        FsCall::SetXattr { target, name, value: set, flags } => call_on(
-            target,
-            "setxattr",
-            &format!(
-                "{}, {}, {}",
-                string(name),
-                value(*set),
-                bits(flags.cast_signed(), "XATTR_", &[(1, "CREATE"), (2, "REPLACE")])
-            ),
-        ),
+        FsCall::SetXattr { target, name, value: set, flags } => {
+            let flags = bits(flags.cast_signed(), "XATTR_", &[(1, "CREATE"), (2, "REPLACE")]);
+            call_on(target, "setxattr", &format!("{}, {}, {flags}", string(name), value(*set)))
+        }
         FsCall::GetXattr { target, name, buf_len } => {
             call_on(target, "getxattr", &format!("{}, buffer, {buf_len}", string(name)))
         }
@@ -257,23 +231,23 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
             call_on(target, "listxattr", &format!("(char *)buffer, {buf_len}"))
         }
         FsCall::RemoveXattr { target, name } => call_on(target, "removexattr", &string(name)),
-        FsCall::Lock { fd: file, kind, mode, at, len } => lock(*file, *kind, *mode, *at, *len),
-        FsCall::TestLock { fd: file, at, len } => {
-            format!("lock({}, F_OFD_GETLK, F_WRLCK, {at}, {len})", fd(*file))
+        FsCall::Lock { fd, kind, mode, at, len } => lock(*fd, *kind, *mode, *at, *len),
+        FsCall::TestLock { fd, at, len } => {
+            format!("lock({fd}, F_OFD_GETLK, F_WRLCK, {at}, {len})")
         }
-        FsCall::List { fd: file, buf_len, mode: how, .. } => {
-            let how = match how {
+        FsCall::List { fd, buf_len, mode, .. } => {
+            let mode = match mode {
                 ListMode::OneBatch => "ONE_BATCH",
                 ListMode::ToEnd => "TO_END",
                 ListMode::Removing => "REMOVING",
                 ListMode::Seeking => "SEEKING",
             };
-            format!("list({}, {buf_len}, {how})", fd(*file))
+            format!("list({fd}, {buf_len}, {mode})")
         }
         FsCall::ListDir(path) => format!("list_dir({})", string(path)),
-        FsCall::Fiemap(file) => format!("show_extents({})", fd(*file)),
-        FsCall::Ioctl(file) => {
-            format!("ioctl({}, {:#x}, 0)", fd(*file), brownout_sys::UNASSIGNED_IOCTL)
+        FsCall::Fiemap(fd) => format!("show_extents({fd})"),
+        FsCall::Ioctl(fd) => {
+            format!("ioctl({fd}, {:#x}, 0)", brownout_sys::UNASSIGNED_IOCTL)
         }
         FsCall::GetHandle(path) => format!("take_handle({})", string(path)),
         FsCall::OpenHandle { forged } => format!("open_handle({forged:#x})"),
@@ -309,7 +283,7 @@ pub(crate) fn program(
         _ => String::new(),
     };
     let slots: Vec<String> = (0..FD_SLOTS)
-        .map(|slot| fd(FdSlot(slot)))
+        .map(|slot| FdSlot(slot).to_string())
         .filter(|name| body.contains(&format!("TRY({name} =")))
         .collect();
     let declared =
@@ -346,47 +320,48 @@ mod tests {
 
     use super::*;
     use crate::call::FileKind;
+    use crate::identity::TestUser;
 
     /// Covers every helper function and every optional header.
     #[test]
     fn a_program_of_any_one_call_compiles() {
-        let (file, name, data) = (FdSlot(0), || "x".to_owned(), TestData { start: 1, len: 9 });
-        let map = FsCall::Mmap { fd: file, at: 0, len: 9, shared: true, writable: true };
+        let (fd, name, data) = (FdSlot(0), || "x".to_owned(), TestData { start: 1, len: 9 });
+        let map = FsCall::Mmap { fd, at: 0, len: 9, shared: true, writable: true };
         let calls = [
             FsCall::SetUser(TestUser::Member),
             FsCall::Remount,
             FsCall::Bind(name()),
             FsCall::Mknod { path: "n".repeat(300), kind: FileKind::Char, mode: 0 },
-            FsCall::Link { from: FileRef::Fd(file), to: name() },
+            FsCall::Link { from: FileRef::Fd(fd), to: name() },
             FsCall::Rename { from: name(), to: name(), flags: 2 },
             FsCall::Bulk { prefix: name(), count: 1, width: 1, stride: 1, removes: false },
-            FsCall::Utimes { target: FileRef::Fd(file), times: [NewTime::Now; 2] },
-            FsCall::Stat(FileRef::Fd(file)),
+            FsCall::Utimes { target: FileRef::Fd(fd), times: [NewTime::Now; 2] },
+            FsCall::Stat(FileRef::Fd(fd)),
             FsCall::Statx(name()),
             FsCall::Statfs,
             FsCall::ReadLink(name()),
-            FsCall::Write { fd: file, at: Some(1), data, iovecs: 2 },
+            FsCall::Write { fd, at: Some(1), data, iovecs: 2 },
             FsCall::ReadFile { path: name(), at: 0, len: 9 },
-            FsCall::Evict(file),
+            FsCall::Evict(fd),
             FsCall::NameRoundTrip(vec![0xff]),
-            FsCall::Fallocate { fd: file, mode: 3, at: 0, len: 1 },
-            FsCall::Copy { from: file, from_at: 0, to: file, to_at: 1, len: 1 },
-            FsCall::Reflink { from: file, to: file },
+            FsCall::Fallocate { fd, mode: 3, at: 0, len: 1 },
+            FsCall::Copy { from: fd, from_at: 0, to: fd, to_at: 1, len: 1 },
+            FsCall::Reflink { from: fd, to: fd },
             FsCall::Store { at: 0, data },
             FsCall::Load { at: 0, len: 1 },
             FsCall::ProbePage { at: 0 },
             FsCall::Msync,
             FsCall::SetXattr {
-                target: FileRef::Fd(file),
+                target: FileRef::Fd(fd),
                 name: name(),
                 value: XattrValue::Acl([6; 6]),
                 flags: 1,
             },
-            FsCall::Lock { fd: file, kind: LockKind::Child, mode: LockMode::Shared, at: 0, len: 0 },
-            FsCall::Lock { fd: file, kind: LockKind::Flock, mode: LockMode::Shared, at: 0, len: 0 },
+            FsCall::Lock { fd, kind: LockKind::Child, mode: LockMode::Shared, at: 0, len: 0 },
+            FsCall::Lock { fd, kind: LockKind::Flock, mode: LockMode::Shared, at: 0, len: 0 },
             FsCall::ListDir(name()),
-            FsCall::Fiemap(file),
-            FsCall::Ioctl(file),
+            FsCall::Fiemap(fd),
+            FsCall::Ioctl(fd),
             FsCall::GetHandle(name()),
             FsCall::OpenHandle { forged: 1 },
             FsCall::InstallProgram(name()),
@@ -397,19 +372,15 @@ mod tests {
         ];
         let invoker = Credentials { uid: 0, gid: 0, groups: Vec::new(), is_privileged: true };
         for call in calls {
-            let map = matches!(
-                call,
-                FsCall::Store { .. }
-                    | FsCall::Load { .. }
-                    | FsCall::ProbePage { .. }
-                    | FsCall::Msync
-            )
-            .then(|| map.clone());
-            let calls: Vec<FsCall> = [FsCall::Open { fd: file, path: name(), flags: 0, mode: 0 }]
-                .into_iter()
-                .chain(map)
-                .chain([call])
-                .collect();
+            let mut calls = vec![FsCall::Open { fd, path: name(), flags: 0, mode: 0 }];
+            if let FsCall::Store { .. }
+            | FsCall::Load { .. }
+            | FsCall::ProbePage { .. }
+            | FsCall::Msync = call
+            {
+                calls.push(map.clone());
+            }
+            calls.push(call);
             let text = program(&calls, &invoker, "\"said\"", Some(0));
             let mut compiler = Command::new("cc")
                 .args(["-S", "-o/dev/null", "-Wall", "-Werror", "-xc", "-"])

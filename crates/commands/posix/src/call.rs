@@ -3,12 +3,17 @@
 //! Each call is implemented in three places: `execute` makes it, `model` verifies its result, and
 //! `c_source` writes it as C.
 
+use std::fmt;
 use std::sync::LazyLock;
 
+use libc::{
+    FALLOC_FL_COLLAPSE_RANGE, FALLOC_FL_INSERT_RANGE, FALLOC_FL_PUNCH_HOLE, FALLOC_FL_ZERO_RANGE,
+    S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFLNK, S_IFREG, S_IFSOCK,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::feature::Feature;
-use crate::identity::TestUser;
+use crate::identity::{MEMBER, STRANGER, TestUser};
 
 /// The maximum number of files that a case can have open.
 pub(crate) const FD_SLOTS: usize = 6;
@@ -24,6 +29,13 @@ pub(crate) const DEFAULT_ACL: &str = "system.posix_acl_default";
 /// The index of a slot that holds one of a case's file descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct FdSlot(pub(crate) usize);
+
+/// The name of the slot's variable in C.
+impl fmt::Display for FdSlot {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "f{}", self.0)
+    }
+}
 
 /// The type of a file, as in `st_mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,15 +59,7 @@ impl FileKind {
 
     /// The `S_IF*` bits of this file type.
     pub(crate) fn mode_bits(self) -> u32 {
-        [
-            libc::S_IFREG,
-            libc::S_IFDIR,
-            libc::S_IFLNK,
-            libc::S_IFIFO,
-            libc::S_IFSOCK,
-            libc::S_IFCHR,
-            libc::S_IFBLK,
-        ][self as usize]
+        [S_IFREG, S_IFDIR, S_IFLNK, S_IFIFO, S_IFSOCK, S_IFCHR, S_IFBLK][self as usize]
     }
 
     pub(crate) fn from_mode(mode: u32) -> Option<Self> {
@@ -93,8 +97,8 @@ impl TestData {
             let after = |state: u32, steps: usize| {
                 std::iter::successors(Some(state), step).nth(steps).unwrap_or_default()
             };
-            let (increment, mut states) =
-                (after(0, LANES), std::array::from_fn(|lane| after(1, lane)));
+            let increment = after(0, LANES);
+            let mut states = std::array::from_fn(|lane| after(1, lane));
             let multiplier = after(1, LANES).wrapping_sub(increment);
             let mut bytes = vec![0; PATTERN_BYTES];
             for run in bytes.as_chunks_mut::<LANES>().0 {
@@ -107,8 +111,8 @@ impl TestData {
     }
 }
 
-/// The permission bits of six ACL entries: the owner, the named user `TestUser::MEMBER`, the owning
-/// group, the named group `TestUser::STRANGER`, the mask, and others.
+/// The permission bits of six ACL entries: the owner, the named user `MEMBER`, the owning
+/// group, the named group `STRANGER`, the mask, and others.
 pub(crate) type Acl = [u32; 6];
 
 /// The value of an extended attribute.
@@ -124,18 +128,9 @@ impl XattrValue {
             Self::Data(data) => return data.bytes().to_vec(),
             Self::Acl(acl) => acl,
         };
-        let entries = [
-            (1, u32::MAX),
-            (2, TestUser::MEMBER),
-            (4, u32::MAX),
-            (8, TestUser::STRANGER),
-            (16, u32::MAX),
-            (32, u32::MAX),
-        ];
-        let words = entries
-            .into_iter()
-            .zip(acl)
-            .flat_map(|((tag, id), permissions)| [tag | permissions << 16, id]);
+        let tags = [1, 2, 4, 8, 16, 32];
+        let ids = [u32::MAX, MEMBER, u32::MAX, STRANGER, u32::MAX, u32::MAX];
+        let words = (0..acl.len()).flat_map(|entry| [tags[entry] | acl[entry] << 16, ids[entry]]);
         [2].into_iter().chain(words).flat_map(u32::to_le_bytes).collect()
     }
 }
@@ -198,188 +193,103 @@ pub(crate) enum RaceKind {
 pub(crate) enum FsCall {
     /// Changes the user who makes the following calls.
     SetUser(TestUser),
+    /// `umask`.
     Umask(u32),
     /// Waits until any new timestamp will be later than `after`, in nanoseconds since the epoch.
-    WaitForClock {
-        after: i128,
-    },
+    WaitForClock { after: i128 },
     /// Marks the point at which the main process remounted the filesystem. It closes every file.
     Remount,
-    Open {
-        fd: FdSlot,
-        path: String,
-        flags: i32,
-        mode: u32,
-    },
+    /// `open`, which puts the descriptor in the slot `fd`.
+    Open { fd: FdSlot, path: String, flags: i32, mode: u32 },
+    /// `close`.
     Close(FdSlot),
-    Mkdir {
-        path: String,
-        mode: u32,
-    },
-    Mknod {
-        path: String,
-        kind: FileKind,
-        mode: u32,
-    },
+    /// `mkdir`.
+    Mkdir { path: String, mode: u32 },
+    /// `mknod`. A device node gets the number [`TEST_DEVICE`].
+    Mknod { path: String, kind: FileKind, mode: u32 },
+    /// Binds a Unix socket to this path.
     Bind(String),
-    Symlink {
-        target: String,
-        path: String,
-    },
-    Link {
-        from: FileRef,
-        to: String,
-    },
+    /// `symlink`.
+    Symlink { target: String, path: String },
+    /// `linkat`. A descriptor is linked through `/proc/self/fd`.
+    Link { from: FileRef, to: String },
+    /// `unlink`.
     Unlink(String),
+    /// `rmdir`.
     Rmdir(String),
-    Rename {
-        from: String,
-        to: String,
-        flags: u32,
-    },
+    /// `renameat2`.
+    Rename { from: String, to: String, flags: u32 },
     /// Creates or removes empty files named `prefix` plus a number of `width` digits. The numbers
     /// run from 0 to below `count`, in steps of `stride`.
-    Bulk {
-        prefix: String,
-        count: usize,
-        width: usize,
-        stride: usize,
-        removes: bool,
-    },
-    Chmod {
-        target: FileRef,
-        mode: u32,
-    },
-    Chown {
-        target: FileRef,
-        uid: Option<u32>,
-        gid: Option<u32>,
-    },
-    Utimes {
-        target: FileRef,
-        times: [NewTime; 2],
-    },
-    Access {
-        path: String,
-        mode: u32,
-    },
+    Bulk { prefix: String, count: usize, width: usize, stride: usize, removes: bool },
+    /// `chmod` or `fchmod`.
+    Chmod { target: FileRef, mode: u32 },
+    /// `fchownat`. `None` leaves that id unchanged.
+    Chown { target: FileRef, uid: Option<u32>, gid: Option<u32> },
+    /// `utimensat`, with the atime and then the mtime.
+    Utimes { target: FileRef, times: [NewTime; 2] },
+    /// `access`.
+    Access { path: String, mode: u32 },
+    /// `stat`, `lstat` or `fstat`.
     Stat(FileRef),
+    /// `statx` with `AT_STATX_FORCE_SYNC`.
     Statx(String),
+    /// `statvfs` of the case's directory.
     Statfs,
+    /// `readlink`.
     ReadLink(String),
-    Truncate {
-        target: FileRef,
-        size: i64,
-    },
-    Write {
-        fd: FdSlot,
-        at: Option<u64>,
-        data: TestData,
-        iovecs: usize,
-    },
-    Read {
-        fd: FdSlot,
-        at: Option<u64>,
-        len: u64,
-        iovecs: usize,
-    },
+    /// `truncate` or `ftruncate`.
+    Truncate { target: FileRef, size: i64 },
+    /// `write`, or `pwrite` if `at` is set. With several `iovecs` it is the vectored form.
+    Write { fd: FdSlot, at: Option<u64>, data: TestData, iovecs: usize },
+    /// `read`, or `pread` if `at` is set. With several `iovecs` it is the vectored form.
+    Read { fd: FdSlot, at: Option<u64>, len: u64, iovecs: usize },
     /// Opens a file, reads from it and closes it.
-    ReadFile {
-        path: String,
-        at: u64,
-        len: u64,
-    },
-    Seek {
-        fd: FdSlot,
-        offset: i64,
-        whence: i32,
-    },
+    ReadFile { path: String, at: u64, len: u64 },
+    /// `lseek`.
+    Seek { fd: FdSlot, offset: i64, whence: i32 },
     /// Calls `fsync`, and then drops the file's pages from the page cache.
     Evict(FdSlot),
+    /// `fdatasync`.
     Fdatasync(FdSlot),
-    Fallocate {
-        fd: FdSlot,
-        mode: i32,
-        at: i64,
-        len: i64,
-    },
-    Copy {
-        from: FdSlot,
-        from_at: u64,
-        to: FdSlot,
-        to_at: u64,
-        len: u64,
-    },
-    Reflink {
-        from: FdSlot,
-        to: FdSlot,
-    },
+    /// `fallocate`.
+    Fallocate { fd: FdSlot, mode: i32, at: i64, len: i64 },
+    /// `copy_file_range`.
+    Copy { from: FdSlot, from_at: u64, to: FdSlot, to_at: u64, len: u64 },
+    /// The `FICLONE` ioctl.
+    Reflink { from: FdSlot, to: FdSlot },
     /// Maps a file. A case has one mapping at a time, and `Store` and `Load` use file offsets.
-    Mmap {
-        fd: FdSlot,
-        at: u64,
-        len: u64,
-        shared: bool,
-        writable: bool,
-    },
-    Store {
-        at: u64,
-        data: TestData,
-    },
-    Load {
-        at: u64,
-        len: u64,
-    },
+    Mmap { fd: FdSlot, at: u64, len: u64, shared: bool, writable: bool },
+    /// Writes through the mapping.
+    Store { at: u64, data: TestData },
+    /// Reads through the mapping.
+    Load { at: u64, len: u64 },
     /// Tests an address in the mapping, and fails with `EFAULT` if a load would raise `SIGBUS`.
-    ProbePage {
-        at: u64,
-    },
+    ProbePage { at: u64 },
+    /// `msync` of the whole mapping.
     Msync,
+    /// `munmap` of the whole mapping.
     Munmap,
-    SetXattr {
-        target: FileRef,
-        name: String,
-        value: XattrValue,
-        flags: u32,
-    },
-    GetXattr {
-        target: FileRef,
-        name: String,
-        buf_len: usize,
-    },
-    ListXattr {
-        target: FileRef,
-        buf_len: usize,
-    },
-    RemoveXattr {
-        target: FileRef,
-        name: String,
-    },
+    /// `setxattr`.
+    SetXattr { target: FileRef, name: String, value: XattrValue, flags: u32 },
+    /// `getxattr`. A `buf_len` of 0 asks for the size.
+    GetXattr { target: FileRef, name: String, buf_len: usize },
+    /// `listxattr`. A `buf_len` of 0 asks for the size.
+    ListXattr { target: FileRef, buf_len: usize },
+    /// `removexattr`.
+    RemoveXattr { target: FileRef, name: String },
     /// Takes or releases a lock without blocking. A length of 0 locks to the end of the file.
-    Lock {
-        fd: FdSlot,
-        kind: LockKind,
-        mode: LockMode,
-        at: u64,
-        len: u64,
-    },
+    Lock { fd: FdSlot, kind: LockKind, mode: LockMode, at: u64, len: u64 },
     /// Asks which lock would conflict with an exclusive lock on this descriptor (`F_OFD_GETLK`).
-    TestLock {
-        fd: FdSlot,
-        at: u64,
-        len: u64,
-    },
-    List {
-        fd: FdSlot,
-        dir: String,
-        buf_len: usize,
-        mode: ListMode,
-    },
+    TestLock { fd: FdSlot, at: u64, len: u64 },
+    /// `getdents64` on `fd`, whose path is `dir`.
+    List { fd: FdSlot, dir: String, buf_len: usize, mode: ListMode },
     /// Opens a directory, lists it and closes it.
     ListDir(String),
     /// Creates a file with this name in a new directory, returns the name that the listing shows,
     /// and removes both.
     NameRoundTrip(Vec<u8>),
+    /// The `FS_IOC_FIEMAP` ioctl.
     Fiemap(FdSlot),
     /// Issues an ioctl that no filesystem implements.
     Ioctl(FdSlot),
@@ -387,11 +297,10 @@ pub(crate) enum FsCall {
     GetHandle(String),
     /// Opens the most recent handle with `O_PATH`, and returns the result of `fstat`. Each bit set
     /// in `forged` first corrupts one 32-bit word of the handle.
-    OpenHandle {
-        forged: u32,
-    },
+    OpenHandle { forged: u32 },
     /// Copies `/bin/true` to this path.
     InstallProgram(String),
+    /// Runs this program, and returns its exit status.
     Exec(String),
     /// Runs a race in a new directory named `race`, and returns the number of atomicity violations.
     Race(RaceKind),
@@ -400,10 +309,6 @@ pub(crate) enum FsCall {
 impl FsCall {
     /// The optional feature that this call requires, if any.
     pub(crate) fn required_feature(&self) -> Option<Feature> {
-        use libc::{
-            FALLOC_FL_COLLAPSE_RANGE, FALLOC_FL_INSERT_RANGE, FALLOC_FL_PUNCH_HOLE,
-            FALLOC_FL_ZERO_RANGE,
-        };
         Some(match self {
             Self::SetUser(TestUser::Member | TestUser::Stranger) => Feature::OtherUsers,
             Self::Open { flags, .. } if flags & libc::O_TMPFILE == libc::O_TMPFILE => {

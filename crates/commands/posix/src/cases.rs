@@ -6,7 +6,7 @@ pub(crate) mod control;
 mod create;
 mod data;
 mod fallocate;
-mod helpers;
+pub(crate) mod helpers;
 mod limits;
 mod listing;
 mod locks;

@@ -22,8 +22,7 @@ pub(crate) fn clock_ns() -> i128 {
 pub(crate) fn wait_until_after(time: i128) {
     let started = Instant::now();
     while clock_ns() <= time && started.elapsed() < MAX_WAIT {
-        std::thread::sleep(Duration::from_nanos(
-            (time - clock_ns()).clamp(100_000, 10_000_000) as u64
-        ));
+        let nanos = (time - clock_ns()).clamp(100_000, 10_000_000);
+        std::thread::sleep(Duration::from_nanos(nanos as u64));
     }
 }

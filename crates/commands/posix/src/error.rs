@@ -1,9 +1,9 @@
 //! The errors that prevent a run from starting or continuing.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use brownout_process::ReaperError;
+use brownout_process::{ReaperError, SubprocessError};
 
 /// Why `posix` or `pjdfstest` could not run. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -62,10 +62,28 @@ pub enum Error {
 
 impl From<ReaperError> for Error {
     fn from(error: ReaperError) -> Self {
-        if matches!(error, ReaperError::Interrupted) {
-            Self::Interrupted
-        } else {
-            Self::Reaper(error)
+        match error {
+            ReaperError::Interrupted => Self::Interrupted,
+            other => Self::Reaper(other),
         }
+    }
+}
+
+impl From<SubprocessError> for Error {
+    fn from(error: SubprocessError) -> Self {
+        match error {
+            SubprocessError::Interrupted => Self::Interrupted,
+            SubprocessError::Io(cause) => Self::worker(cause),
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn worker(cause: io::Error) -> Self {
+        Self::Worker(cause.to_string())
+    }
+
+    pub(crate) fn writing(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        |cause| Self::Write { path: path.to_owned(), cause }
     }
 }

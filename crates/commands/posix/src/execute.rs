@@ -10,6 +10,7 @@ use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use brownout_process::heartbeat;
 use brownout_sys::{FileHandle, FileMapping, RecordLock};
 use rustix::fs::{
     self, Access, AtFlags, CWD, FileType, FlockOperation, Mode, OFlags, RenameFlags, StatxFlags,
@@ -24,7 +25,6 @@ use crate::call::{
 };
 use crate::call_result::{CallOutput, CallResult, FileStat, StatfsInfo};
 use crate::clock::{nanoseconds, wait_until_after};
-use crate::heartbeat::HeartbeatPage;
 use crate::identity::{Credentials, TestUser};
 
 const SUCCESS: CallOutput = CallOutput::Number(0);
@@ -50,7 +50,6 @@ type SyscallResult<T = CallOutput> = Result<T, RawErrno>;
 /// and restores the process's identity and umask.
 pub(crate) struct CallExecutor<'a> {
     invoker: &'a Credentials,
-    heartbeat: &'a HeartbeatPage,
     caller: TestUser,
     files: [Option<OwnedFd>; FD_SLOTS],
     /// The current mapping, and the file offset at which it starts.
@@ -82,12 +81,8 @@ fn stat_output(raw: fs::Stat) -> CallOutput {
 }
 
 fn statx(path: &str) -> SyscallResult {
-    let raw = fs::statx(
-        CWD,
-        path,
-        AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC,
-        StatxFlags::BASIC_STATS,
-    )?;
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC;
+    let raw = fs::statx(CWD, path, flags, StatxFlags::BASIC_STATS)?;
     Ok(CallOutput::Stat(FileStat {
         mode: raw.stx_mode.into(),
         uid: raw.stx_uid,
@@ -103,11 +98,10 @@ fn statx(path: &str) -> SyscallResult {
 }
 
 impl<'a> CallExecutor<'a> {
-    pub(crate) fn new(invoker: &'a Credentials, heartbeat: &'a HeartbeatPage) -> Self {
+    pub(crate) fn new(invoker: &'a Credentials) -> Self {
         rustix::process::umask(Mode::empty());
         Self {
             invoker,
-            heartbeat,
             caller: TestUser::Invoker,
             files: Default::default(),
             mapping: None,
@@ -151,24 +145,16 @@ impl<'a> CallExecutor<'a> {
             FsCall::WaitForClock { after } => wait_until_after(*after),
             FsCall::Remount => (self.files, self.mapping) = Default::default(),
             FsCall::Open { fd, path, flags, mode: bits } => {
-                self.files[fd.0] = Some(fs::open(
-                    path,
-                    OFlags::from_bits_retain(flags.cast_unsigned()) | OFlags::CLOEXEC,
-                    mode(*bits),
-                )?);
+                let flags = OFlags::from_bits_retain(flags.cast_unsigned()) | OFlags::CLOEXEC;
+                self.files[fd.0] = Some(fs::open(path, flags, mode(*bits))?);
             }
             FsCall::Close(fd) => brownout_sys::close(self.files[fd.0].take().ok_or(Errno::BADF)?)?,
             FsCall::Mkdir { path, mode: bits } => fs::mkdir(path, mode(*bits))?,
             FsCall::Mknod { path, kind, mode: bits } => {
                 let device =
                     if kind.is_device() { fs::makedev(TEST_DEVICE.0, TEST_DEVICE.1) } else { 0 };
-                fs::mknodat(
-                    CWD,
-                    path,
-                    FileType::from_raw_mode(kind.mode_bits()),
-                    mode(*bits),
-                    device,
-                )?;
+                let file_type = FileType::from_raw_mode(kind.mode_bits());
+                fs::mknodat(CWD, path, file_type, mode(*bits), device)?;
             }
             FsCall::Bind(path) => drop(UnixDatagram::bind(path)?),
             FsCall::Symlink { target, path } => fs::symlink(target, path)?,
@@ -179,13 +165,8 @@ impl<'a> CallExecutor<'a> {
                 fs::linkat(CWD, from, CWD, to, AtFlags::SYMLINK_FOLLOW)?
             }
             FsCall::Link { from: FileRef::Fd(fd), to } => {
-                fs::linkat(
-                    CWD,
-                    format!("/proc/self/fd/{}", self.fd(*fd)?.as_raw_fd()),
-                    CWD,
-                    to,
-                    AtFlags::SYMLINK_FOLLOW,
-                )?;
+                let from = format!("/proc/self/fd/{}", self.fd(*fd)?.as_raw_fd());
+                fs::linkat(CWD, from, CWD, to, AtFlags::SYMLINK_FOLLOW)?;
             }
             FsCall::Unlink(path) => fs::unlink(path)?,
             FsCall::Rmdir(path) => fs::rmdir(path)?,
@@ -193,17 +174,18 @@ impl<'a> CallExecutor<'a> {
                 fs::renameat_with(CWD, from, CWD, to, RenameFlags::from_bits_retain(*flags))?
             }
             FsCall::Bulk { prefix, count, width, stride, removes } => {
-                bulk_names(prefix, *count, *width, *stride)
-                    .inspect(|_| self.heartbeat.beat())
-                    .try_for_each(|path| match removes {
-                        true => fs::unlink(path),
-                        false => fs::open(
+                for path in bulk_names(prefix, *count, *width, *stride) {
+                    heartbeat();
+                    if *removes {
+                        fs::unlink(path)?;
+                    } else {
+                        fs::open(
                             path,
                             OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY,
                             mode(0o644),
-                        )
-                        .map(drop),
-                    })?
+                        )?;
+                    }
+                }
             }
             FsCall::Chmod { target: FileRef::Fd(fd), mode: bits } => {
                 fs::fchmod(self.fd(*fd)?, mode(*bits))?
@@ -219,27 +201,17 @@ impl<'a> CallExecutor<'a> {
             FsCall::Access { path, mode } => fs::access(path, Access::from_bits_retain(*mode))?,
             FsCall::Stat(FileRef::Fd(fd)) => return Ok(stat_output(fs::fstat(self.fd(*fd)?)?)),
             FsCall::Stat(target) => {
-                return self
-                    .at_args(target)
-                    .and_then(|(dir, path, flags)| Ok(stat_output(fs::statat(dir, path, flags)?)));
+                let (dir, path, flags) = self.at_args(target)?;
+                return Ok(stat_output(fs::statat(dir, path, flags)?));
             }
             FsCall::Statx(path) => return statx(path),
             FsCall::Statfs => {
-                let fs::StatVfs {
-                    f_frsize,
-                    f_blocks,
-                    f_bfree,
-                    f_bavail,
-                    f_files,
-                    f_ffree,
-                    f_namemax,
-                    ..
-                } = fs::statvfs(".")?;
+                let raw = fs::statvfs(".")?;
                 return Ok(CallOutput::Statfs(StatfsInfo {
-                    block_bytes: f_frsize,
-                    blocks: [f_blocks, f_bfree, f_bavail],
-                    inodes: [f_files, f_ffree],
-                    name_max: f_namemax,
+                    block_bytes: raw.f_frsize,
+                    blocks: [raw.f_blocks, raw.f_bfree, raw.f_bavail],
+                    inodes: [raw.f_files, raw.f_ffree],
+                    name_max: raw.f_namemax,
                 }));
             }
             FsCall::ReadLink(path) => {
@@ -249,26 +221,19 @@ impl<'a> CallExecutor<'a> {
             | FsCall::GetXattr { .. }
             | FsCall::ListXattr { .. }
             | FsCall::RemoveXattr { .. } => return self.execute_xattr(call),
-            FsCall::Lock { fd, kind: lock_kind, mode: hold, at, len } => {
-                lock(self.fd(*fd)?, *lock_kind, *hold, *at, *len)?
+            FsCall::Lock { fd, kind, mode, at, len } => {
+                lock(self.fd(*fd)?, *kind, *mode, *at, *len)?
             }
             FsCall::TestLock { fd, at, len } => {
-                return Ok(CallOutput::ConflictingLock(
-                    RecordLock::new(libc::F_WRLCK, *at, *len).conflicting_range(self.fd(*fd)?)?,
-                ));
+                let lock = RecordLock::new(libc::F_WRLCK, *at, *len);
+                return Ok(CallOutput::ConflictingLock(lock.conflicting_range(self.fd(*fd)?)?));
             }
-            FsCall::List { fd, dir, buf_len, mode: how } => {
-                return listing::list(self.fd(*fd)?, dir, *buf_len, *how, self.heartbeat);
+            FsCall::List { fd, dir, buf_len, mode } => {
+                return listing::list(self.fd(*fd)?, dir, *buf_len, *mode);
             }
             FsCall::ListDir(path) => {
                 let dir = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-                return listing::list(
-                    dir.as_fd(),
-                    path,
-                    listing::DEFAULT_BUF_LEN,
-                    ListMode::ToEnd,
-                    self.heartbeat,
-                );
+                return listing::list(dir.as_fd(), path, listing::DEFAULT_BUF_LEN, ListMode::ToEnd);
             }
             FsCall::NameRoundTrip(name) => return listing::name_round_trip(name),
             FsCall::Fiemap(fd) => {
@@ -276,18 +241,16 @@ impl<'a> CallExecutor<'a> {
             }
             FsCall::Ioctl(fd) => brownout_sys::unassigned_ioctl(self.fd(*fd)?)?,
             FsCall::GetHandle(path) => {
-                return Ok(CallOutput::Bytes(
-                    self.handle.insert(FileHandle::of_path(path)?).bytes.clone(),
-                ));
+                let handle = self.handle.insert(FileHandle::of_path(path)?);
+                return Ok(CallOutput::Bytes(handle.bytes.clone()));
             }
             FsCall::OpenHandle { forged } => {
                 let mut handle = self.handle.clone().ok_or(Errno::INVAL)?;
-                let words = handle
-                    .bytes
-                    .chunks_mut(4)
-                    .enumerate()
-                    .filter(|(word, _)| forged >> word & 1 != 0);
-                words.flat_map(|(_, bytes)| bytes).for_each(|byte| *byte ^= 0x5a);
+                for (index, byte) in handle.bytes.iter_mut().enumerate() {
+                    if forged >> (index / 4) & 1 != 0 {
+                        *byte ^= 0x5a;
+                    }
+                }
                 return Ok(stat_output(fs::fstat(handle.open_path()?)?));
             }
             FsCall::InstallProgram(path) => {
@@ -295,16 +258,12 @@ impl<'a> CallExecutor<'a> {
                 fs::chmod(path, mode(0o755))?;
             }
             FsCall::Exec(path) => {
-                let status = Command::new(path)
-                    .arg0("true")
-                    .stdin(Stdio::null())
-                    .stdout(Stdio::null())
-                    .status()?;
-                return Ok(CallOutput::Number(
-                    status.code().map_or(128, |code| code.unsigned_abs().into()),
-                ));
+                let mut command = Command::new(path);
+                let status =
+                    command.arg0("true").stdin(Stdio::null()).stdout(Stdio::null()).status()?;
+                return Ok(CallOutput::Number(status.code().unwrap_or(128).unsigned_abs().into()));
             }
-            FsCall::Race(race) => return races::run(*race, self.heartbeat).map(CallOutput::Number),
+            FsCall::Race(race) => return races::run(*race).map(CallOutput::Number),
             _ => return self.execute_data(call),
         }
         Ok(SUCCESS)
@@ -316,30 +275,29 @@ impl<'a> CallExecutor<'a> {
             NewTime::Omit => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
             NewTime::At(tv_sec, tv_nsec) => Timespec { tv_sec, tv_nsec },
         });
-        let (times, (dir, path, flags)) =
-            (fs::Timestamps { last_access, last_modification }, self.at_args(target)?);
-        Ok(if matches!(target, FileRef::Fd(_)) {
-            fs::futimens(dir, &times)
-        } else {
-            fs::utimensat(dir, path, &times, flags)
-        }?)
+        let times = fs::Timestamps { last_access, last_modification };
+        let (dir, path, flags) = self.at_args(target)?;
+        match target {
+            FileRef::Fd(_) => Ok(fs::futimens(dir, &times)?),
+            _ => Ok(fs::utimensat(dir, path, &times, flags)?),
+        }
     }
 }
 
 fn lock(
     fd: BorrowedFd<'_>,
-    lock_kind: LockKind,
+    kind: LockKind,
     mode: LockMode,
     at: u64,
     len: u64,
 ) -> SyscallResult<()> {
-    let (operation, kind) = match mode {
+    let (operation, record_type) = match mode {
         LockMode::Shared => (FlockOperation::NonBlockingLockShared, libc::F_RDLCK),
         LockMode::Exclusive => (FlockOperation::NonBlockingLockExclusive, libc::F_WRLCK),
         LockMode::Unlock => (FlockOperation::NonBlockingUnlock, libc::F_UNLCK),
     };
-    let record = RecordLock::new(kind, at, len);
-    Ok(match lock_kind {
+    let record = RecordLock::new(record_type, at, len);
+    Ok(match kind {
         LockKind::Flock => fs::flock(fd, operation).map_err(Into::into),
         LockKind::Ofd => record.set_ofd(fd),
         LockKind::Process => record.set_for_process(fd),

@@ -1,103 +1,76 @@
 //! The optional features that cases can depend on.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-/// Something that a filesystem may not support or, for `Root`, that the user may not have. Features
-/// are probed in this order, so each may depend on earlier features.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) enum Feature {
-    Root,
-    OtherUsers,
-    Modes,
-    Owners,
-    Times,
-    SubsecondTimes,
-    ByteNames,
-    Symlinks,
-    LongSymlinks,
-    HardLinks,
-    Fifos,
-    Sockets,
-    Devices,
-    Sparse,
-    LargeFiles,
-    Mmap,
-    Direct,
-    Tmpfile,
-    CopyRange,
-    Reflink,
-    RenameNoreplace,
-    RenameExchange,
-    RenameWhiteout,
-    Fallocate,
-    KeepSize,
-    PunchHole,
-    ZeroRange,
-    CollapseRange,
-    InsertRange,
-    UnshareRange,
-    SeekHoles,
-    Fiemap,
-    Xattrs,
-    TrustedXattrs,
-    Acls,
-    Flock,
-    OfdLocks,
-    PosixLocks,
-    Handles,
-    Exec,
-    Dedup,
-    Persistence,
+macro_rules! features {
+    ($($variant:ident = $name:literal,)*) => {
+        /// Something that a filesystem may not support or, for `Root`, that the user may not have.
+        /// Features are probed in this order, so each may depend on earlier features.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub(crate) enum Feature { $($variant,)* }
+
+        impl Feature {
+            /// Every feature, with its name in reports and in the `--capabilities` file.
+            pub(crate) const ALL: [(Self, &str); 42] = [$((Self::$variant, $name),)*];
+        }
+    };
+}
+
+features! {
+    Root = "root",
+    OtherUsers = "other-users",
+    Modes = "modes",
+    Owners = "owners",
+    Times = "times",
+    SubsecondTimes = "subsecond-times",
+    ByteNames = "byte-names",
+    Symlinks = "symlinks",
+    LongSymlinks = "long-symlinks",
+    HardLinks = "hard-links",
+    Fifos = "fifos",
+    Sockets = "sockets",
+    Devices = "devices",
+    Sparse = "sparse",
+    LargeFiles = "large-files",
+    Mmap = "mmap",
+    Direct = "direct",
+    Tmpfile = "tmpfile",
+    CopyRange = "copy-range",
+    Reflink = "reflink",
+    RenameNoreplace = "rename-noreplace",
+    RenameExchange = "rename-exchange",
+    RenameWhiteout = "rename-whiteout",
+    Fallocate = "fallocate",
+    KeepSize = "keep-size",
+    PunchHole = "punch-hole",
+    ZeroRange = "zero-range",
+    CollapseRange = "collapse-range",
+    InsertRange = "insert-range",
+    UnshareRange = "unshare-range",
+    SeekHoles = "seek-holes",
+    Fiemap = "fiemap",
+    Xattrs = "xattrs",
+    TrustedXattrs = "trusted-xattrs",
+    Acls = "acls",
+    Flock = "flock",
+    OfdLocks = "ofd-locks",
+    PosixLocks = "posix-locks",
+    Handles = "handles",
+    Exec = "exec",
+    Dedup = "dedup",
+    Persistence = "persistence",
 }
 
 impl Feature {
-    /// Every feature, with its name in reports and in the `--capabilities` file.
-    pub(crate) const ALL: [(Self, &str); 42] = [
-        (Self::Root, "root"),
-        (Self::OtherUsers, "other-users"),
-        (Self::Modes, "modes"),
-        (Self::Owners, "owners"),
-        (Self::Times, "times"),
-        (Self::SubsecondTimes, "subsecond-times"),
-        (Self::ByteNames, "byte-names"),
-        (Self::Symlinks, "symlinks"),
-        (Self::LongSymlinks, "long-symlinks"),
-        (Self::HardLinks, "hard-links"),
-        (Self::Fifos, "fifos"),
-        (Self::Sockets, "sockets"),
-        (Self::Devices, "devices"),
-        (Self::Sparse, "sparse"),
-        (Self::LargeFiles, "large-files"),
-        (Self::Mmap, "mmap"),
-        (Self::Direct, "direct"),
-        (Self::Tmpfile, "tmpfile"),
-        (Self::CopyRange, "copy-range"),
-        (Self::Reflink, "reflink"),
-        (Self::RenameNoreplace, "rename-noreplace"),
-        (Self::RenameExchange, "rename-exchange"),
-        (Self::RenameWhiteout, "rename-whiteout"),
-        (Self::Fallocate, "fallocate"),
-        (Self::KeepSize, "keep-size"),
-        (Self::PunchHole, "punch-hole"),
-        (Self::ZeroRange, "zero-range"),
-        (Self::CollapseRange, "collapse-range"),
-        (Self::InsertRange, "insert-range"),
-        (Self::UnshareRange, "unshare-range"),
-        (Self::SeekHoles, "seek-holes"),
-        (Self::Fiemap, "fiemap"),
-        (Self::Xattrs, "xattrs"),
-        (Self::TrustedXattrs, "trusted-xattrs"),
-        (Self::Acls, "acls"),
-        (Self::Flock, "flock"),
-        (Self::OfdLocks, "ofd-locks"),
-        (Self::PosixLocks, "posix-locks"),
-        (Self::Handles, "handles"),
-        (Self::Exec, "exec"),
-        (Self::Dedup, "dedup"),
-        (Self::Persistence, "persistence"),
-    ];
-
     pub(crate) fn name(self) -> &'static str {
         Self::ALL[self as usize].1
+    }
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.name())
     }
 }

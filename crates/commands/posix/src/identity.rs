@@ -9,6 +9,12 @@ use rustix::thread::{
 };
 use serde::{Deserialize, Serialize};
 
+/// `REGULAR`, `MEMBER` and `STRANGER` are each a user id and that user's primary group id.
+pub(crate) const REGULAR: u32 = 60_001;
+pub(crate) const MEMBER: u32 = 60_002;
+pub(crate) const STRANGER: u32 = 60_003;
+pub(crate) const SHARED_GID: u32 = 60_010;
+
 /// The user that a case makes a call as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum TestUser {
@@ -23,7 +29,7 @@ pub(crate) enum TestUser {
 }
 
 /// A user id with its primary and supplementary groups.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Credentials {
     pub(crate) uid: u32,
     pub(crate) gid: u32,
@@ -38,21 +44,14 @@ impl Credentials {
         let groups = getgroups()?.into_iter().map(|group| group.as_raw()).collect();
         let invoker =
             Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups, is_privileged: true };
-        let can_switch = || {
-            std::thread::scope(|scope| {
-                scope
-                    .spawn(|| TestUser::Regular.credentials(&invoker).apply().is_ok())
-                    .join()
-                    .unwrap_or(false)
-            })
-        };
-        let is_privileged = invoker.uid == 0 && can_switch();
+        // Try the switch on another thread, so that this thread keeps its identity.
+        let regular = TestUser::Regular.credentials(&invoker);
+        let is_privileged = invoker.uid == 0
+            && std::thread::spawn(move || regular.apply().is_ok()).join().unwrap_or(false);
         if !is_privileged {
             let none = CapabilitySet::empty();
-            set_capabilities(
-                None,
-                CapabilitySets { effective: none, permitted: none, inheritable: none },
-            )?;
+            let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+            set_capabilities(None, sets)?;
         }
         Ok(Self { is_privileged, ..invoker })
     }
@@ -73,18 +72,12 @@ impl Credentials {
 }
 
 impl TestUser {
-    /// `REGULAR`, `MEMBER` and `STRANGER` are each a user id and that user's primary group id.
-    pub(crate) const REGULAR: u32 = 60_001;
-    pub(crate) const MEMBER: u32 = 60_002;
-    pub(crate) const STRANGER: u32 = 60_003;
-    pub(crate) const SHARED_GID: u32 = 60_010;
-
     pub(crate) fn credentials(self, invoker: &Credentials) -> Credentials {
         let (id, groups) = match self {
-            Self::Regular if invoker.is_privileged => (Self::REGULAR, vec![Self::SHARED_GID]),
+            Self::Regular if invoker.is_privileged => (REGULAR, vec![SHARED_GID]),
             Self::Invoker | Self::Regular => return invoker.clone(),
-            Self::Member => (Self::MEMBER, vec![Self::SHARED_GID]),
-            Self::Stranger => (Self::STRANGER, Vec::new()),
+            Self::Member => (MEMBER, vec![SHARED_GID]),
+            Self::Stranger => (STRANGER, Vec::new()),
         };
         Credentials { uid: id, gid: id, groups, is_privileged: false }
     }

@@ -6,7 +6,7 @@
 //! - The `PosixModel` is an in-memory filesystem that knows which results each call may have. It
 //!   verifies every call of every case, and of the random sequences too.
 //! - A `CaseSession` runs one case: the `CallExecutor` makes each call on the real filesystem, and
-//!   the model verifies the result. A result that the model rejects becomes a `Defect`.
+//!   the model verifies the result. A result that the model rejects is a `CaseDefect`.
 //! - The `SuiteRunner` distributes cases to worker processes. It shrinks each new defect, replays
 //!   it on a reference filesystem, and reports each cause once, with a reproducer in C.
 //!
@@ -18,6 +18,7 @@
 
 mod c_source;
 mod call;
+mod call_page;
 mod call_result;
 mod capabilities;
 mod cases;
@@ -26,8 +27,8 @@ mod defect;
 mod error;
 mod execute;
 mod feature;
-mod heartbeat;
 mod identity;
+mod mismatch;
 mod model;
 mod mount;
 mod options;

@@ -29,11 +29,11 @@ use serde::{Deserialize, Serialize};
 
 use self::node::{ModelInode, NodeId};
 use self::resolve::FollowLink;
-pub(crate) use self::verifier::Mismatch;
 use self::verifier::Verifier;
-use crate::call::{FD_SLOTS, FdSlot, FileKind, FileRef, FsCall};
-use crate::call_result::{CallResult, FileStat};
+use crate::call::{FD_SLOTS, FdSlot, FileKind, FileRef, FsCall, bulk_names};
+use crate::call_result::{CallOutput, CallResult, FileStat};
 use crate::identity::{Credentials, TestUser};
+use crate::mismatch::Mismatch;
 
 const ROOT: NodeId = NodeId(0);
 
@@ -95,6 +95,7 @@ pub(crate) struct PosixModel {
 impl PosixModel {
     /// A model of an empty directory that has the mode and owner in `root`.
     pub(crate) fn new(params: FsParamsInfo, invoker: &Credentials, root: &FileStat) -> Self {
+        let root = ModelInode::new(FileKind::Dir, root.mode & 0o7777, root.uid, root.gid);
         Self {
             params,
             checks_times: false,
@@ -102,10 +103,7 @@ impl PosixModel {
             caller: TestUser::Invoker,
             credentials: invoker.clone(),
             umask: 0,
-            nodes: vec![ModelInode {
-                links: 1,
-                ..ModelInode::new(FileKind::Dir, root.mode & 0o7777, root.uid, root.gid)
-            }],
+            nodes: vec![ModelInode { links: 1, ..root }],
             files: Default::default(),
             mapping: None,
             locks: Vec::new(),
@@ -148,8 +146,9 @@ impl PosixModel {
             | FsCall::Evict(fd)
             | FsCall::Fdatasync(fd)
             | FsCall::Lock { fd, .. }
-            | FsCall::TestLock { fd, .. } => is_plain(fd),
-            FsCall::Fiemap(fd) | FsCall::Ioctl(fd) => is_plain(fd),
+            | FsCall::TestLock { fd, .. }
+            | FsCall::Fiemap(fd)
+            | FsCall::Ioctl(fd) => is_plain(fd),
             FsCall::Seek { fd, offset, whence } => {
                 kind(fd) == Some(FileKind::File)
                     || (is_plain(fd) && (*offset, *whence) == (0, libc::SEEK_SET))
@@ -208,9 +207,12 @@ impl PosixModel {
     /// Passes `call` to the method that models it.
     fn dispatch(&mut self, call: &FsCall, verify: &mut Verifier<'_>) -> Option<()> {
         match call {
-            FsCall::SetUser(caller) => verify.succeeded().map(|_| {
-                (self.caller, self.credentials) = (*caller, caller.credentials(&self.invoker))
-            }),
+            FsCall::SetUser(caller) => {
+                verify.succeeded()?;
+                self.caller = *caller;
+                self.credentials = caller.credentials(&self.invoker);
+                Some(())
+            }
             FsCall::Umask(mask) => verify.succeeded().map(|_| self.umask = *mask),
             FsCall::WaitForClock { .. } => verify.succeeded().map(|_| self.epoch += 1),
             FsCall::Remount => {
@@ -235,11 +237,9 @@ impl PosixModel {
             FsCall::Unlink(path) => self.remove(verify, path, false),
             FsCall::Rmdir(path) => self.remove(verify, path, true),
             FsCall::Rename { from, to, flags } => self.rename(verify, from, to, *flags),
-            FsCall::Bulk { prefix, count, width, stride, removes } => self.bulk(
-                verify,
-                crate::call::bulk_names(prefix, *count, *width, *stride),
-                *removes,
-            ),
+            FsCall::Bulk { prefix, count, width, stride, removes } => {
+                self.bulk(verify, bulk_names(prefix, *count, *width, *stride), *removes)
+            }
             FsCall::Chmod { target, mode } => self.chmod(verify, target, *mode),
             FsCall::Chown { target, uid, gid } => self.chown(verify, target, *uid, *gid),
             FsCall::Utimes { target, times } => self.utimes(verify, target, *times),
@@ -281,7 +281,7 @@ impl PosixModel {
             FsCall::ListDir(path) => self.list_dir(verify, path),
             FsCall::Ioctl(_) => verify.failed_with(libc::ENOTTY),
             FsCall::NameRoundTrip(name) => {
-                let crate::call_result::CallOutput::Bytes(listed) = verify.succeeded()? else {
+                let CallOutput::Bytes(listed) = verify.succeeded()? else {
                     return None;
                 };
                 self[ROOT].expect_new_mtime();

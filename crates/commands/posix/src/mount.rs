@@ -46,15 +46,17 @@ pub(crate) struct UserMount {
 
 impl UserMount {
     pub(crate) fn new(commands: &MountCommands, dir: &Path, scratch: &Path) -> Result<Self, Error> {
-        let mut mounter = match Reaper::spawn(&IsolationConfig { mounts: true, ..Default::default() }) {
-            Err(ReaperError::RequestFailed(cause)) => return Err(Error::NoNamespace(cause)),
-            spawned => spawned?,
-        };
+        let mut mounter =
+            match Reaper::spawn(&IsolationConfig { mounts: true, ..Default::default() }) {
+                Err(ReaperError::RequestFailed(cause)) => return Err(Error::NoNamespace(cause)),
+                spawned => spawned?,
+            };
         let joins = Some(mounter.namespaces());
         let mut unmounter = Reaper::spawn(&IsolationConfig { joins, ..Default::default() })?;
         mounter.ignore_interrupts();
         unmounter.ignore_interrupts();
-        let point = CommandMount::new(mounter, dir, &scratch.join("mount")).map_err(Error::Scratch)?;
+        let point =
+            CommandMount::new(mounter, dir, &scratch.join("mount")).map_err(Error::Scratch)?;
         Ok(Self { commands: commands.clone(), dir: dir.to_owned(), unmounter, point })
     }
 

@@ -2,6 +2,7 @@
 //! classifies the failures by three manifests of known failures.
 
 mod checkout;
+mod file_run;
 mod manifest;
 mod prove;
 mod running;
@@ -11,9 +12,9 @@ mod summary;
 mod tap;
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::Status;
 use brownout_block::KernelLogWatch;
 use brownout_report::Run;
 
@@ -26,6 +27,8 @@ use crate::workspace::FsUnderTest;
 use crate::{Error, FsLocation, IdSelection, PjdfstestOptions, PjdfstestProfile, PjdfstestSource};
 
 const MAX_LOG_MIB: u64 = 256;
+/// The time limit for brownout's own calls on the filesystem.
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Runs `brownout pjdfstest`, and reports the results to `run`.
 pub fn pjdfstest(options: &PjdfstestOptions, run: &Run) -> Result<(), Error> {
@@ -51,45 +54,44 @@ pub fn pjdfstest(options: &PjdfstestOptions, run: &Run) -> Result<(), Error> {
 }
 
 fn write_summary(options: &PjdfstestOptions, text: &str) -> Result<(), Error> {
-    let write = |path: &std::path::PathBuf| {
-        std::fs::write(path, format!("{text}\n"))
-            .map_err(|cause| Error::Write { path: path.clone(), cause })
-    };
-    options.summary_file.as_ref().map_or(Ok(()), write)
+    let Some(path) = &options.summary_file else { return Ok(()) };
+    std::fs::write(path, format!("{text}\n")).map_err(Error::writing(path))
 }
 
-/// Returns whether each of `ids` is selected. `--include` applies first, then `--exclude`, then the
+/// Removes the `files` that are not selected. `--include` applies first, then `--exclude`, then the
 /// profile.
-fn select(
-    ids: &[&str],
+fn select<T>(
+    files: &mut Vec<T>,
+    id_of: fn(&T) -> &str,
     profile: PjdfstestProfile,
     selection: &IdSelection,
     summary: &mut PjdfstestSummary<'_>,
-    run: &Run,
-) -> Result<Vec<bool>, Error> {
-    let (filter, mut dropped) = (selection.filter()?, [0; 3]);
-    let mut selects = |id: &&str| {
-        let stage = match filter.skip_reason(id) {
-            Some(SkipReason::NotIncluded) => 0,
-            Some(SkipReason::Excluded) => 1,
-            None if profile == PjdfstestProfile::Smoke && summary.is_in_a_manifest(id) => 2,
+) -> Result<(), Error> {
+    let all: Vec<String> = files.iter().map(|file| id_of(file).to_owned()).collect();
+    let filter = selection.filter()?;
+    let (mut include, mut exclude, mut listed) = (0, 0, 0);
+    files.retain(|file| {
+        let id = id_of(file);
+        match filter.skip_reason(id) {
+            Some(SkipReason::NotIncluded) => include += 1,
+            Some(SkipReason::Excluded) => exclude += 1,
+            None if profile == PjdfstestProfile::Smoke && summary.is_in_a_manifest(id) => {
+                listed += 1
+            }
             None => return true,
-        };
-        dropped[stage] += 1;
+        }
         summary.leave_out(id);
         false
-    };
-    let selected: Vec<bool> = ids.iter().map(&mut selects).collect();
-    let count = selected.iter().filter(|is_selected| **is_selected).count();
-    let reasons = format!("include={} exclude={} profile={}", dropped[0], dropped[1], dropped[2]);
-    if count == 0 {
-        return Err(Error::NothingSelected(format!("{} files (skipped by {reasons})", ids.len())));
+    });
+    let reasons = format!("include={include} exclude={exclude} profile={listed}");
+    if files.is_empty() {
+        return Err(Error::NothingSelected(format!("{} files (skipped by {reasons})", all.len())));
     }
-    selection.warn_unmatched(ids, run);
+    selection.warn_unmatched(&all.iter().map(String::as_str).collect::<Vec<_>>(), summary.run);
     summary.add_heading("profile", profile.name());
-    summary.add_heading("selected", format!("{count} / {} test files", ids.len()));
+    summary.add_heading("selected", format!("{} / {} test files", files.len(), all.len()));
     summary.add_heading("skipped by", reasons);
-    Ok(selected)
+    Ok(())
 }
 
 fn read_log(
@@ -98,37 +100,24 @@ fn read_log(
     summary: &mut PjdfstestSummary<'_>,
     run: &Run,
 ) -> Result<(), Error> {
-    let log =
+    let mut log =
         prove::read(&String::from_utf8_lossy(&brownout_report::read_bytes(path, MAX_LOG_MIB)?))
             .map_err(|cause| Error::ProveLog { path: path.to_owned(), cause })?;
     summary.add_heading("prove log", path.display());
     summary.is_whole_suite = false;
     // The files have already run, so the smoke profile would save no time.
-    let selected = select(
-        &log.files.iter().map(|(id, _)| id.as_str()).collect::<Vec<&str>>(),
-        PjdfstestProfile::Full,
-        &options.selection,
-        summary,
-        run,
-    )?;
+    select(&mut log.files, |(id, _)| id, PjdfstestProfile::Full, &options.selection, summary)?;
     summary.add_heading("prove summary", log.totals.join("; "));
     if !log.is_verbose {
-        summary.add_heading(
-            "caution",
-            "without `prove -v`, a test file that tested nothing can appear to have passed",
-        );
+        let caution = "without `prove -v`, a test file that tested nothing can appear to pass";
+        summary.add_heading("caution", caution);
     }
-    log.files
-        .into_iter()
-        .zip(selected)
-        .filter(|(_, is_selected)| *is_selected)
-        .for_each(|((id, result), _)| summary.add_result(&id, result));
+    for (id, result) in log.files {
+        summary.add_result(&id, result);
+    }
     if log.has_bailed_out {
-        run.check(Check::new(
-            "run/cut-short",
-            Status::CouldNotRun,
-            "prove stopped early because a test file bailed out. Run the remaining files",
-        ));
+        let message = "prove stopped early because a test file bailed out. Run the remaining files";
+        run.simple_check("run/cut-short", Status::CouldNotRun, message);
     }
     Ok(())
 }
@@ -141,30 +130,15 @@ fn run_checkout(
     run: &Run,
 ) -> Result<(), Error> {
     summary.add_heading("pjdfstest", checkout.dir.display());
-    let selected = select(
-        &checkout.files.iter().map(|file| file.id.as_str()).collect::<Vec<&str>>(),
-        options.profile,
-        &options.selection,
-        summary,
-        run,
-    )?;
-    let files = checkout
-        .files
-        .iter()
-        .zip(selected)
-        .filter(|(_, is_selected)| *is_selected)
-        .map(|(file, _)| file)
-        .collect();
-    let kernel = Mutex::new(KernelLogWatch::follow_if_permitted());
-    let tested =
-        FsUnderTest::with(location, options.timeout.min(running::CALL_TIMEOUT), 0, run, |fs| {
-            summary.add_heading(
-                "sandbox",
-                format!("{} ({})", fs.env.work_dir.display(), fs.env.fs_type),
-            );
-            let files = sharding::begin(files, checkout, &fs.env, options, summary, run)?;
-            running::run_all(fs, files, options, &kernel, summary, run)
-        });
-    kernel.into_inner().unwrap_or_else(PoisonError::into_inner).report(run);
+    let mut files: Vec<_> = checkout.files.iter().collect();
+    select(&mut files, |file| &file.id, options.profile, &options.selection, summary)?;
+    let mut kernel = KernelLogWatch::follow_if_permitted();
+    let tested = FsUnderTest::with(location, options.timeout.min(CALL_TIMEOUT), 0, run, |fs| {
+        let sandbox = format!("{} ({})", fs.env.work_dir.display(), fs.env.fs_type);
+        summary.add_heading("sandbox", sandbox);
+        let files = sharding::begin(files, checkout, &fs.env, options, summary, run)?;
+        running::run_all(fs, files, options, &mut kernel, summary, run)
+    });
+    kernel.report(run);
     tested
 }

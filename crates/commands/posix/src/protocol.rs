@@ -1,4 +1,4 @@
-//! The messages between the main process and a worker. Each message is one line of JSON.
+//! The messages between the main process and a worker.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -6,19 +6,20 @@ use std::ffi::OsString;
 use brownout_sys::ProcessNamespaces;
 use serde::{Deserialize, Serialize};
 
+use crate::call_page::MonotonicTime;
 use crate::defect::CaseDefect;
 use crate::feature::Feature;
-use crate::heartbeat::MonotonicTime;
 use crate::identity::Credentials;
 use crate::model::FsParamsInfo;
 use crate::random::RandomSequence;
 use crate::reproducer::LastCallResult;
 use crate::session::{CaseStep, CaseStop, KnownFeatures};
+use crate::worker_handle::WorkerFailure;
 
-/// The first message that a worker receives. It has no response.
+/// The configuration that a worker receives when it starts.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct WorkerConfig {
-    pub(crate) heartbeat: OsString,
+    pub(crate) call_page: OsString,
     pub(crate) namespaces: Option<ProcessNamespaces>,
 }
 
@@ -56,29 +57,37 @@ pub(crate) struct KeepFiles {
 
 /// A request from the main process to a worker.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum PosixRequest<G> {
-    /// Creates `sandbox` with any missing parents and a work directory in it, and measures the
-    /// filesystem. Returns a [`TestEnv`] or an error message.
+pub(crate) enum PosixRequest {
+    /// Creates `sandbox` with any missing parents, and measures the filesystem in it.
     CreateSandbox { dir: OsString, sandbox: OsString },
-    /// Removes a directory tree. Returns an error message if that fails.
+    /// Removes a directory tree.
     Remove(OsString),
     /// Removes the sandboxes that killed runs left beside this sandbox.
     RemoveAbandoned(OsString),
-    /// Returns whether a path exists, or an error message.
-    Exists(OsString),
-    /// Creates a directory with mode 0755. Returns an error message if that fails.
+    /// Tests that a path exists.
+    Stat(OsString),
+    /// Creates a directory with mode 0755.
     MakeDir(OsString),
-    /// Tests whether the filesystem still works, and returns a [`HealthError`] if it does not.
-    CheckHealth(G),
-    /// Runs an item, and returns an [`ItemResult`].
-    Run(G, TestItem, KeepFiles),
-    /// Verifies the files that an item left in this directory, and removes them. Returns an
-    /// [`ItemResult`].
-    Recheck(G, OsString, KeepFiles),
-    /// Returns an [`ItemResult`] with the defect reduced to its fewest steps, or with no defect if
-    /// it did not recur.
-    Shrink(G, Box<CaseDefect>),
+    /// Tests that the filesystem still works.
+    CheckHealth(TestEnv),
+    /// Runs an item in a new directory.
+    Run(TestEnv, TestItem, KeepFiles),
+    /// Verifies the files that an item left in this directory, and removes them.
+    Recheck(TestEnv, OsString, KeepFiles),
+    /// Reduces a defect to its fewest steps. The result has no defect if it did not recur.
+    Shrink(TestEnv, Box<CaseDefect>),
 }
+
+/// What a worker returns for a request that succeeds.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum PosixOutput {
+    Done,
+    Sandbox(Box<TestEnv>),
+    Item(Box<ItemResult>),
+}
+
+/// A worker's response to a request. An error says how the filesystem failed.
+pub(crate) type PosixResponse = Result<PosixOutput, String>;
 
 /// What a worker found when it ran one case, random sequence or replay.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -93,6 +102,33 @@ pub(crate) struct ItemResult {
     pub(crate) health_error: Option<HealthError>,
     /// The item's directory, if its files were kept.
     pub(crate) kept_dir: Option<OsString>,
+    /// Set by the main process if the worker hung or died instead of responding.
+    #[serde(skip)]
+    pub(crate) worker_failure: Option<WorkerFailure>,
+}
+
+impl ItemResult {
+    pub(crate) fn stopped(stop: CaseStop) -> Self {
+        Self { stop: Some(stop), ..Self::default() }
+    }
+
+    /// If the filesystem hung or stopped working, the start time of the first call that showed it.
+    pub(crate) fn breakdown_time(&self) -> Option<MonotonicTime> {
+        if let Some(hang) = self.worker_failure.as_ref().filter(|failure| failure.is_hang()) {
+            return Some(hang.started);
+        }
+        let since = self.health_error.as_ref()?.since;
+        let fatal = self.defects.iter().find(|defect| defect.mismatch.is_fatal);
+        Some(fatal.map_or(since, |defect| defect.started))
+    }
+
+    pub(crate) fn has_breakdown(&self) -> bool {
+        self.breakdown_time().is_some()
+    }
+
+    pub(crate) fn is_fs_full(&self) -> bool {
+        self.health_error.as_ref().is_some_and(|error| error.is_full)
+    }
 }
 
 /// The filesystem has stopped working: a basic operation such as creating a file failed.

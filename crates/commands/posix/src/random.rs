@@ -5,6 +5,7 @@ use libc::*;
 use serde::{Deserialize, Serialize};
 
 use crate::call::{FdSlot, FileKind, FileRef, FsCall, ListMode, XattrValue};
+use crate::cases::helpers::{allocate, copy, seek, truncate};
 use crate::session::{CaseResult, CaseSession, CaseStop, ObserveMode};
 
 /// The maximum file size and transfer size in a `data` or `fsx` sequence.
@@ -56,10 +57,10 @@ pub(crate) fn sequences(
     operations: u64,
 ) -> impl Iterator<Item = RandomSequence> {
     (1..).scan(operations, move |left, number| {
-        let mix = if mix == RandomMix::All {
-            [RandomMix::Data, RandomMix::Names][number as usize % 2]
-        } else {
-            mix
+        let mix = match mix {
+            RandomMix::All if number % 2 == 0 => RandomMix::Data,
+            RandomMix::All => RandomMix::Names,
+            mix => mix,
         };
         let operations = (*left).min(if mix == RandomMix::Names { 200 } else { 2000 });
         *left -= operations;
@@ -81,9 +82,10 @@ impl RandomSequence {
             runner.session.observe_mode = ObserveMode::Never;
         }
         for slot in 0..files as usize {
+            let (fd, path) = (FdSlot(slot), format!("f{slot}"));
             runner.session.call_ok(FsCall::Open {
-                fd: FdSlot(slot),
-                path: format!("f{slot}"),
+                fd,
+                path,
                 flags: O_RDWR | O_CREAT,
                 mode: 0o644,
             })?;
@@ -118,12 +120,10 @@ impl SequenceRunner<'_, '_> {
     /// Makes the `calls` of one operation, and then verifies `fstat` of `changed`. Returns whether
     /// any of the calls could be made in the current state.
     fn run_operation(&mut self, calls: Vec<FsCall>, changed: Option<FdSlot>) -> CaseResult<bool> {
-        let (mut is_made, changes) = (
-            false,
-            calls.iter().any(|call| {
-                !call.is_read_only() && !matches!(call, FsCall::Mmap { .. } | FsCall::Munmap)
-            }),
-        );
+        let changes = calls.iter().any(|call| {
+            !call.is_read_only() && !matches!(call, FsCall::Mmap { .. } | FsCall::Munmap)
+        });
+        let mut is_made = false;
         for call in calls {
             match self.session.call(call) {
                 Err(CaseStop::FatalMismatch) => return Err(CaseStop::FatalMismatch),
@@ -143,12 +143,14 @@ impl SequenceRunner<'_, '_> {
         kinds: u64,
         [max_size, max_len]: [u64; 2],
     ) -> Vec<FsCall> {
-        let (size, block) =
-            (self.session.model.size_of(fd), self.session.config.params.block_bytes);
-        let (at, inside, kind) =
-            (self.random.below(max_size), self.random.below(size), self.random.below(kinds));
+        let size = self.session.model.size_of(fd);
+        let block = self.session.env.params.block_bytes;
+        let at = self.random.below(max_size);
+        let inside = self.random.below(size);
+        let kind = self.random.below(kinds);
         let len = (1 + self.random.below(max_len)).min(max_size - at);
-        let (within, data) = (len.min(size - inside), self.session.data(len));
+        let within = len.min(size - inside);
+        let data = self.session.data(len);
         let page = brownout_sys::page_bytes();
         let map = |at: u64, len: u64, writable: bool| FsCall::Mmap {
             fd,
@@ -157,63 +159,43 @@ impl SequenceRunner<'_, '_> {
             shared: true,
             writable,
         };
-        let allocate = |mode: i32, at: u64, len: u64| FsCall::Fallocate {
-            fd,
-            mode,
-            at: at.cast_signed(),
-            len: len.cast_signed(),
-        };
-        let resize =
-            |size: u64| FsCall::Truncate { target: FileRef::Fd(fd), size: size.cast_signed() };
-        let (other, blocks) = (
-            FdSlot(usize::from(fd == FdSlot(0))),
-            (inside - inside % block, len.next_multiple_of(block)),
-        );
+
+        let other = FdSlot(usize::from(fd == FdSlot(0)));
+        let (block_at, block_len) = (inside - inside % block, len.next_multiple_of(block));
         match kind {
             0 => vec![FsCall::Read { fd, at: Some(inside), len, iovecs: 1 }],
             1 => vec![FsCall::Write { fd, at: Some(at), data, iovecs: 1 }],
-            2 => vec![resize(at)],
+            2 => vec![truncate(fd, at)],
             3 if within > 0 => vec![
                 map(inside, within, false),
                 FsCall::Load { at: inside, len: within },
                 FsCall::Munmap,
             ],
             4 => {
-                let growth = (at + len > size).then(|| resize(at + len));
-                growth
-                    .into_iter()
-                    .chain([
-                        map(at, len, true),
-                        FsCall::Store { at, data },
-                        FsCall::Msync,
-                        FsCall::Munmap,
-                    ])
-                    .collect()
+                let mut calls = vec![
+                    map(at, len, true),
+                    FsCall::Store { at, data },
+                    FsCall::Msync,
+                    FsCall::Munmap,
+                ];
+                if at + len > size {
+                    calls.insert(0, truncate(fd, at + len));
+                }
+                calls
             }
-            5 => vec![allocate(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, inside, len)],
-            6 => vec![allocate(FALLOC_FL_ZERO_RANGE | (self.random.below(2) as i32), at, len)],
-            7 => vec![allocate(self.random.below(2) as i32, at, len)],
-            8 => vec![allocate(FALLOC_FL_COLLAPSE_RANGE, blocks.0, blocks.1)],
-            9 if size + blocks.1 <= max_size => {
-                vec![allocate(FALLOC_FL_INSERT_RANGE, blocks.0, blocks.1)]
+            5 => vec![allocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, inside, len)],
+            6 => vec![allocate(fd, FALLOC_FL_ZERO_RANGE | (self.random.below(2) as i32), at, len)],
+            7 => vec![allocate(fd, self.random.below(2) as i32, at, len)],
+            8 => vec![allocate(fd, FALLOC_FL_COLLAPSE_RANGE, block_at, block_len)],
+            9 if size + block_len <= max_size => {
+                vec![allocate(fd, FALLOC_FL_INSERT_RANGE, block_at, block_len)]
             }
-            10 => vec![FsCall::Copy {
-                from: other,
-                from_at: self.random.below(max_size / 2),
-                to: fd,
-                to_at: at,
-                len,
-            }],
+            10 => vec![copy(other, self.random.below(max_size / 2), fd, at, len)],
             11 if self.random.chance(20) => {
-                vec![resize(0), FsCall::Reflink { from: other, to: fd }]
+                vec![truncate(fd, 0), FsCall::Reflink { from: other, to: fd }]
             }
-            12 => [SEEK_DATA, SEEK_HOLE]
-                .map(|whence| FsCall::Seek { fd, offset: inside.cast_signed(), whence })
-                .into(),
-            13 => vec![
-                FsCall::Seek { fd, offset: at.cast_signed(), whence: SEEK_SET },
-                FsCall::Write { fd, at: None, data, iovecs: 3 },
-            ],
+            12 => vec![seek(fd, inside, SEEK_DATA), seek(fd, inside, SEEK_HOLE)],
+            13 => vec![seek(fd, at, SEEK_SET), FsCall::Write { fd, at: None, data, iovecs: 3 }],
             14 => vec![FsCall::Read { fd, at: None, len, iovecs: 2 }],
             15 if self.random.chance(20) => vec![FsCall::Evict(fd)],
             _ => Vec::new(),
@@ -228,24 +210,25 @@ impl SequenceRunner<'_, '_> {
     }
 
     fn name_operation(&mut self, fd: FdSlot) -> Vec<FsCall> {
-        let (path, other, name) =
-            (self.path(), self.path(), format!("user.{}", self.random.below(3)));
+        let (path, other) = (self.path(), self.path());
+        let name = format!("user.{}", self.random.below(3));
         let is_open = self.session.model.is_open(fd);
         let target = if is_open && self.random.chance(30) {
             FileRef::Fd(fd)
         } else {
             FileRef::Path(path.clone())
         };
-        let flag = |random: &mut Rng, flag: i32| if random.chance(20) { flag } else { 0 };
+
         vec![match self.random.below(26) {
             0..=5 if is_open => return self.data_operation(fd, 6, NAMES_LIMITS),
             6 | 7 if is_open => FsCall::Close(fd),
             0..=7 => {
-                let flags = [O_EXCL, O_TRUNC, O_APPEND]
-                    .into_iter()
-                    .fold(O_RDWR | O_CREAT | O_NONBLOCK, |flags, more| {
-                        flags | flag(&mut self.random, more)
-                    });
+                let mut flags = O_RDWR | O_CREAT | O_NONBLOCK;
+                for flag in [O_EXCL, O_TRUNC, O_APPEND] {
+                    if self.random.chance(20) {
+                        flags |= flag;
+                    }
+                }
                 FsCall::Open { fd, path, flags, mode: 0o644 }
             }
             8 | 9 => FsCall::Mkdir { path, mode: 0o755 },

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::call::FsCall;
 use crate::call_result::{CallOutput, CallResult, describe, errno_name};
 use crate::defect::CaseDefect;
+use crate::mismatch::ResultField;
+use crate::session::CaseStep;
 
 /// How much of a returned buffer is kept. It is enough for an ACL, whose value depends on the mode.
 const KEPT_BYTES: usize = 256;
@@ -43,10 +45,8 @@ impl LastCallResult {
     /// Whether `defect` is an unexpected success or errno, and the reference returned the same for
     /// the same call.
     pub(crate) fn has_result_of(&self, defect: &CaseDefect) -> bool {
-        defect.mismatch.field == "result"
-            && defect
-                .last_step()
-                .is_some_and(|step| step.call == self.call && step.errno == self.errno)
+        let is_same = |step: &CaseStep| step.call == self.call && step.errno == self.errno;
+        defect.mismatch.field == ResultField::Errno && defect.last_step().is_some_and(is_same)
     }
 
     /// Whether the reference returned what `defect` expected from the call that went wrong.
@@ -57,22 +57,24 @@ impl LastCallResult {
         if defect.last_step().is_none_or(|step| step.call != self.call) {
             return false;
         }
-        if mismatch.field == "result" {
-            let status = self.errno.map_or("success".to_owned(), errno_name);
-            return mismatch.expected.split(" or ").any(|expected| expected == status);
-        }
-        match (mismatch.field.as_str(), self.permissions) {
+        match (&mismatch.field, self.permissions) {
+            (ResultField::Errno, _) => {
+                let status = self.errno.map_or("success".to_owned(), errno_name);
+                mismatch.expected.split(" or ").any(|expected| expected == status)
+            }
             // The model often leaves the set-id and sticky bits unspecified.
-            ("mode", Some([mode, ..])) => {
+            (ResultField::Mode, Some([mode, ..])) => {
                 format!("{mode:04o}") != mismatch.got
                     && mismatch.expected.ends_with(&format!("{:03o}", mode & 0o777))
             }
-            ("owner", Some([_, uid, _])) => uid.to_string() == mismatch.expected,
-            ("group", Some([.., gid])) => gid.to_string() == mismatch.expected,
-            ("value", _) => match mismatch.position.and_then(|at| self.bytes.get(at as usize)) {
-                Some(byte) => mismatch.expected.starts_with(&format!("{byte:02x}")),
-                None => self.errno.is_none(),
-            },
+            (ResultField::Owner, Some([_, uid, _])) => uid.to_string() == mismatch.expected,
+            (ResultField::Group, Some([.., gid])) => gid.to_string() == mismatch.expected,
+            (ResultField::XattrValue, _) => {
+                match mismatch.position.and_then(|at| self.bytes.get(at as usize)) {
+                    Some(byte) => mismatch.expected.starts_with(&format!("{byte:02x}")),
+                    None => self.errno.is_none(),
+                }
+            }
             _ => self.errno.is_none(),
         }
     }
@@ -81,20 +83,13 @@ impl LastCallResult {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Mismatch;
-    use crate::session::CaseStep;
+    use crate::mismatch::Mismatch;
 
     #[test]
     fn a_reproducer_needs_the_expected_result_of_the_same_call_on_the_reference() {
         let call = FsCall::Unlink("d/x".to_owned());
         let defect = CaseDefect {
-            mismatch: Mismatch {
-                field: "result".to_owned(),
-                expected: "EACCES or EPERM".to_owned(),
-                got: "success".to_owned(),
-                is_fatal: true,
-                position: None,
-            },
+            mismatch: Mismatch::new(ResultField::Errno, "EACCES or EPERM", "success"),
             steps: vec![CaseStep { call: call.clone(), is_observation: false, errno: None }],
             is_in_setup: false,
             is_from_model: true,

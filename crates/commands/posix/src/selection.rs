@@ -1,6 +1,7 @@
 //! Selects cases and test files by `--include` and `--exclude`.
 
-use brownout_report::name_glob;
+use brownout_base::{Check, WarningKind};
+use brownout_report::{Run, name_glob};
 use globset::{GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
@@ -35,25 +36,15 @@ impl IdSelection {
         Ok(IdFilter([set(&self.include)?, set(&self.exclude)?]))
     }
 
-    /// The `--include` globs that match none of `ids`, which are probably typos.
-    pub(crate) fn unmatched_includes<'a>(&'a self, ids: &[&str]) -> Vec<&'a String> {
-        let is_unmatched = |text: &&String| {
-            name_glob(text)
-                .map(|glob| glob.compile_matcher())
-                .is_ok_and(|glob| !ids.iter().any(|id| glob.is_match(id)))
-        };
-        self.include.iter().filter(is_unmatched).collect()
-    }
-
     /// Warns about each `--include` glob that matches none of `ids`.
-    pub(crate) fn warn_unmatched(&self, ids: &[&str], run: &brownout_report::Run) {
-        for glob in self.unmatched_includes(ids) {
-            let message = format!("--include {glob:?} matches nothing. Correct or remove the glob");
-            run.check(brownout_base::Check::warning(
-                format!("selection/idle/{glob}"),
-                brownout_base::WarningKind::StaleEntry,
-                message,
-            ));
+    pub(crate) fn warn_unmatched(&self, ids: &[&str], run: &Run) {
+        for text in &self.include {
+            let glob = name_glob(text).map(|glob| glob.compile_matcher());
+            if glob.is_ok_and(|glob| !ids.iter().any(|id| glob.is_match(id))) {
+                let id = format!("selection/idle/{text}");
+                let message = format!("--include {text:?} matches nothing. Correct or remove it");
+                run.check(Check::warning(id, WarningKind::StaleEntry, message));
+            }
         }
     }
 }

@@ -1,34 +1,32 @@
 //! Runs one case: makes each call on the real filesystem, and has the model verify its result.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
+use libc::{
+    EACCES, EFBIG, EILSEQ, EINVAL, ENODEV, ENOLCK, ENOSYS, ENOTTY, EOPNOTSUPP, EPERM, EXDEV,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::c_source::expression;
 use crate::call::{FileRef, FsCall, TestData};
+use crate::call_page::{CallPage, MonotonicTime};
 use crate::call_result::{CallOutput, CallResult, errno_name};
+use crate::defect::CaseDefect;
 use crate::execute::CallExecutor;
 use crate::feature::Feature;
-use crate::heartbeat::{HeartbeatPage, MonotonicTime};
-use crate::identity::{Credentials, TestUser};
-use crate::model::{FsParamsInfo, Mismatch, PosixModel};
+use crate::identity::TestUser;
+use crate::mismatch::{Mismatch, ResultField};
+use crate::model::PosixModel;
+use crate::protocol::TestEnv;
 use crate::reproducer::LastCallResult;
 
 /// The errors with which a filesystem reports an unsupported operation.
-const UNSUPPORTED: [i32; 2] = [libc::EOPNOTSUPP, libc::ENOSYS];
+const UNSUPPORTED: [i32; 2] = [EOPNOTSUPP, ENOSYS];
 /// Other errors that mean "unsupported", but only during the feature's probe.
-const PROBE_REFUSALS: [i32; 9] = [
-    libc::EILSEQ,
-    libc::EPERM,
-    libc::EACCES,
-    libc::EINVAL,
-    libc::ENOTTY,
-    libc::EXDEV,
-    libc::ENODEV,
-    libc::EFBIG,
-    libc::ENOLCK,
-];
+const PROBE_REFUSALS: [i32; 9] =
+    [EILSEQ, EPERM, EACCES, EINVAL, ENOTTY, EXDEV, ENODEV, EFBIG, ENOLCK];
 
 /// Which features the user has declared, and which the filesystem is known to lack.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -78,31 +76,16 @@ pub(crate) struct CaseStep {
     pub(crate) errno: Option<i32>,
 }
 
-/// A mismatch, and the point in a session at which it occurred.
-#[derive(Clone)]
-pub(crate) struct MismatchRecord {
-    pub(crate) mismatch: Mismatch,
-    /// The number of steps up to and including the wrong call.
-    pub(crate) steps: usize,
-    pub(crate) is_in_setup: bool,
-    /// When the wrong call started.
-    pub(crate) started: MonotonicTime,
-    /// Whether the model found the mismatch, rather than the case's own code.
-    pub(crate) is_from_model: bool,
-}
-
-/// The settings that all sessions on one filesystem share.
-#[derive(Clone, Copy)]
-pub(crate) struct CaseConfig<'a> {
-    pub(crate) params: FsParamsInfo,
-    pub(crate) features: &'a KnownFeatures,
-    pub(crate) invoker: &'a Credentials,
-    pub(crate) heartbeat: &'a HeartbeatPage,
+/// The model and steps of a finished session, whose files can be verified again after a remount.
+pub(crate) struct SavedSession {
+    model: PosixModel,
+    steps: Vec<CaseStep>,
 }
 
 /// One run of one case, with its executor, its model and the steps made so far.
 pub(crate) struct CaseSession<'a> {
-    pub(crate) config: CaseConfig<'a>,
+    pub(crate) env: &'a TestEnv,
+    page: &'a CallPage,
     pub(crate) model: PosixModel,
     executor: CallExecutor<'a>,
     pub(crate) observe_mode: ObserveMode,
@@ -110,9 +93,9 @@ pub(crate) struct CaseSession<'a> {
     pub(crate) probed_feature: Option<Feature>,
     is_setup_done: bool,
     pub(crate) steps: Vec<CaseStep>,
-    pub(crate) mismatches: Vec<MismatchRecord>,
+    pub(crate) defects: Vec<CaseDefect>,
     pub(crate) features_used: BTreeSet<Feature>,
-    pattern_offset: u16,
+    pattern_offset: Cell<u16>,
     started: MonotonicTime,
     /// Whether `last_result` is recorded.
     pub(crate) keeps_last_result: bool,
@@ -121,45 +104,42 @@ pub(crate) struct CaseSession<'a> {
 
 impl<'a> CaseSession<'a> {
     /// Starts a session in the working directory, which must be empty.
-    pub(crate) fn new(config: CaseConfig<'a>, observe_mode: ObserveMode) -> Result<Self, i32> {
-        let root = CallExecutor::new(config.invoker, config.heartbeat)
+    pub(crate) fn new(
+        env: &'a TestEnv,
+        page: &'a CallPage,
+        mode: ObserveMode,
+    ) -> Result<Self, i32> {
+        let root = CallExecutor::new(&env.invoker)
             .execute(&FsCall::Stat(FileRef::NoFollow(".".to_owned())))?;
-        let CallOutput::Stat(root) = root else { return Err(libc::EINVAL) };
-        Ok(Self {
-            observe_mode,
-            is_setup_done: false,
-            ..Self::resume(
-                config,
-                PosixModel::new(config.params, config.invoker, &root),
-                Vec::new(),
-            )
-        })
+        let CallOutput::Stat(root) = root else { return Err(EINVAL) };
+        let model = PosixModel::new(env.params, &env.invoker, &root);
+        let session = Self::resume(env, page, SavedSession { model, steps: Vec::new() });
+        Ok(Self { observe_mode: mode, is_setup_done: false, ..session })
     }
 
-    /// Continues a session after `steps`, which left the working directory in the state of `model`.
-    pub(crate) fn resume(config: CaseConfig<'a>, model: PosixModel, steps: Vec<CaseStep>) -> Self {
-        let (executor, (mismatches, features_used, started)) =
-            (CallExecutor::new(config.invoker, config.heartbeat), Default::default());
+    /// Continues a session whose files are in the working directory.
+    pub(crate) fn resume(env: &'a TestEnv, page: &'a CallPage, saved: SavedSession) -> Self {
         Self {
-            config,
-            model,
-            executor,
+            env,
+            page,
+            model: saved.model,
+            executor: CallExecutor::new(&env.invoker),
             observe_mode: ObserveMode::Never,
             probed_feature: None,
             is_setup_done: true,
-            steps,
-            mismatches,
-            features_used,
-            pattern_offset: 0,
-            started,
+            steps: saved.steps,
+            defects: Vec::new(),
+            features_used: BTreeSet::new(),
+            pattern_offset: Cell::new(0),
+            started: MonotonicTime::default(),
             keeps_last_result: false,
             last_result: None,
         }
     }
 
     /// Closes every open file, and returns what is needed to resume the session.
-    pub(crate) fn end(self) -> (PosixModel, Vec<CaseStep>) {
-        (self.model, self.steps)
+    pub(crate) fn end(self) -> SavedSession {
+        SavedSession { model: self.model, steps: self.steps }
     }
 
     /// Marks the end of the case's setup. Later calls are the calls under test.
@@ -168,7 +148,7 @@ impl<'a> CaseSession<'a> {
     }
 
     pub(crate) fn has_feature(&self, feature: Feature) -> bool {
-        !self.config.features.absent.contains_key(&feature)
+        !self.env.features.absent.contains_key(&feature)
     }
 
     pub(crate) fn need(&mut self, feature: Feature) -> CaseResult {
@@ -177,23 +157,25 @@ impl<'a> CaseSession<'a> {
     }
 
     /// Returns `len` bytes of test data that differ from the session's earlier data.
-    pub(crate) fn data(&mut self, len: u64) -> TestData {
-        self.pattern_offset = self.pattern_offset.wrapping_add(1009);
-        TestData { start: self.pattern_offset, len }
+    pub(crate) fn data(&self, len: u64) -> TestData {
+        self.pattern_offset.set(self.pattern_offset.get().wrapping_add(1009));
+        TestData { start: self.pattern_offset.get(), len }
+    }
+
+    fn describe_failure(&self, call: &FsCall, errno: i32) -> String {
+        format!("{} fails with {}", expression(call, &self.env.invoker), errno_name(errno))
     }
 
     /// Makes `call`, which may fail if the model allows that, and then inspects its effects.
     pub(crate) fn call(&mut self, call: FsCall) -> CaseResult<CallResult> {
-        let is_other_user =
-            call == FsCall::SetUser(TestUser::Regular) && self.config.invoker.is_privileged;
-        call.required_feature()
-            .or(is_other_user.then_some(Feature::OtherUsers))
-            .map_or(Ok(()), |feature| self.need(feature))?;
+        if let Some(feature) = call.required_feature() {
+            self.need(feature)?;
+        } else if call == FsCall::SetUser(TestUser::Regular) && self.env.invoker.is_privileged {
+            self.need(Feature::OtherUsers)?;
+        }
         if !self.model.can_verify(&call) {
-            return Err(CaseStop::Invalid(format!(
-                "{} is not valid in the current state",
-                expression(&call, self.config.invoker)
-            )));
+            let call = expression(&call, &self.env.invoker);
+            return Err(CaseStop::Invalid(format!("{call} is not valid in the current state")));
         }
         let result = self.execute(call, false)?;
         let last = &self.steps[self.steps.len() - 1].call;
@@ -206,12 +188,9 @@ impl<'a> CaseSession<'a> {
     /// Like [`Self::call`], but ends the case if the call fails.
     pub(crate) fn call_ok(&mut self, call: FsCall) -> CaseResult<CallOutput> {
         let made = self.steps.len();
-        self.call(call)?.map_err(|errno| {
-            CaseStop::Invalid(format!(
-                "{} failed with {}",
-                expression(&self.steps[made].call, self.config.invoker),
-                errno_name(errno)
-            ))
+        let result = self.call(call)?;
+        result.map_err(|errno| {
+            CaseStop::Invalid(self.describe_failure(&self.steps[made].call, errno))
         })
     }
 
@@ -226,93 +205,83 @@ impl<'a> CaseSession<'a> {
     }
 
     pub(crate) fn observe_with(&mut self, calls: Vec<FsCall>) -> CaseResult {
-        calls.into_iter().try_for_each(|call| {
-            if self.model.can_verify(&call) { self.execute(call, true).map(drop) } else { Ok(()) }
-        })
+        for call in calls {
+            if self.model.can_verify(&call) {
+                // The model has already verified the result.
+                let _ = self.execute(call, true)?;
+            }
+        }
+        Ok(())
     }
 
     fn execute(&mut self, call: FsCall, is_observation: bool) -> CaseResult<CallResult> {
-        self.started = self.config.heartbeat.begin_call(&expression(&call, self.config.invoker));
+        self.started = self.page.begin_call(&expression(&call, &self.env.invoker));
         let result = self.executor.execute(&call);
-        let (mut mismatches, errno) =
-            (self.model.apply(&call, &result), result.as_ref().err().copied());
+        let errno = result.as_ref().err().copied();
+        let mut mismatches = self.model.apply(&call, &result);
         mismatches.retain(|mismatch| !self.is_waived(&mismatch.field));
         if self.keeps_last_result {
             self.last_result = Some(LastCallResult::new(&call, &result));
         }
-        if let Some(errno) = errno.filter(|_| !mismatches.is_empty() && !is_observation) {
-            let is_refusal = |_: &Feature| {
-                self.is_setup_done
-                    && (PROBE_REFUSALS.contains(&errno) || UNSUPPORTED.contains(&errno))
-            };
-            let lacking = self.probed_feature.filter(is_refusal).or(call
-                .required_feature()
-                .filter(|_| UNSUPPORTED.contains(&errno) && self.model.is_optional(&call)));
-            if let Some(feature) =
-                lacking.filter(|feature| !self.config.features.promised.contains(feature))
-            {
-                return Err(CaseStop::Unsupported(
-                    feature,
-                    format!(
-                        "{} fails with {}",
-                        expression(&call, self.config.invoker),
-                        errno_name(errno)
-                    ),
-                ));
-            }
+        if let Some(errno) = errno.filter(|_| !mismatches.is_empty() && !is_observation)
+            && let Some(feature) = self.rejected_feature(&call, errno)
+            && !self.env.features.promised.contains(&feature)
+        {
+            return Err(CaseStop::Unsupported(feature, self.describe_failure(&call, errno)));
         }
         self.steps.push(CaseStep { call, is_observation, errno });
-        mismatches
-            .into_iter()
-            .try_for_each(|mismatch| self.record_mismatch(mismatch, true))
-            .map(|()| result)
+        for mismatch in mismatches {
+            self.record_mismatch(mismatch, true)?;
+        }
+        Ok(result)
     }
 
-    /// Whether a mismatch in `field` is ignored, because the filesystem does not store modes or
-    /// owners.
-    fn is_waived(&self, field: &str) -> bool {
+    /// The feature that the filesystem reports as unsupported by failing `call` with `errno`.
+    fn rejected_feature(&self, call: &FsCall, errno: i32) -> Option<Feature> {
+        let is_unsupported = UNSUPPORTED.contains(&errno);
+        match self.probed_feature {
+            Some(probed)
+                if self.is_setup_done && (is_unsupported || PROBE_REFUSALS.contains(&errno)) =>
+            {
+                Some(probed)
+            }
+            _ if is_unsupported && self.model.is_optional(call) => call.required_feature(),
+            _ => None,
+        }
+    }
+
+    /// Whether `field` is ignored, because the filesystem does not store modes or owners.
+    fn is_waived(&self, field: &ResultField) -> bool {
+        let declared_absent = &self.env.features.declared_absent;
         match field {
-            "mode" => !self.has_feature(Feature::Modes),
-            "owner" | "group" => self.config.features.declared_absent.contains(&Feature::Owners),
+            ResultField::Mode => !self.has_feature(Feature::Modes),
+            ResultField::Owner | ResultField::Group => declared_absent.contains(&Feature::Owners),
             _ => false,
         }
     }
 
     /// Makes `call` without telling the model.
     pub(crate) fn execute_unmodelled(&mut self, call: &FsCall) -> CaseResult {
-        self.executor.execute(call).map(drop).map_err(|errno| {
-            CaseStop::Invalid(format!(
-                "{} failed with {}",
-                expression(call, self.config.invoker),
-                errno_name(errno)
-            ))
-        })
+        let result = self.executor.execute(call).map(drop);
+        result.map_err(|errno| CaseStop::Invalid(self.describe_failure(call, errno)))
     }
 
     /// Waits for the filesystem's clock to pass every timestamp seen so far, and verifies
     /// timestamps from then on.
     pub(crate) fn wait_for_clock(&mut self) -> CaseResult {
         self.observe()?;
-        self.call_ok(FsCall::WaitForClock { after: self.model.next_tick() })
-            .map(|_| self.model.checks_times = true)
+        self.call_ok(FsCall::WaitForClock { after: self.model.next_tick() })?;
+        self.model.checks_times = true;
+        Ok(())
     }
 
     fn record_mismatch(&mut self, mismatch: Mismatch, is_from_model: bool) -> CaseResult {
         let is_fatal = mismatch.is_fatal;
-        // A case's own requirement refers to its last call, and not to the observations that
-        // followed.
-        let own = self
-            .steps
-            .iter()
-            .rposition(|step| is_from_model || !step.is_observation)
-            .map_or(0, |last| last + 1);
-        self.mismatches.push(MismatchRecord {
-            mismatch,
-            steps: own,
-            is_in_setup: !self.is_setup_done,
-            started: self.started,
-            is_from_model,
-        });
+        // A case's own requirement refers to its last call, not to the observations after it.
+        let last = self.steps.iter().rposition(|step| is_from_model || !step.is_observation);
+        let steps = self.steps[..last.map_or(0, |last| last + 1)].to_vec();
+        let (is_in_setup, started) = (!self.is_setup_done, self.started);
+        self.defects.push(CaseDefect { mismatch, steps, is_in_setup, is_from_model, started });
         if is_fatal { Err(CaseStop::FatalMismatch) } else { Ok(()) }
     }
 
@@ -320,18 +289,15 @@ impl<'a> CaseSession<'a> {
     pub(crate) fn require(
         &mut self,
         holds: bool,
-        field: &'static str,
+        field: impl Into<ResultField>,
         expected: impl Display,
         got: impl Display,
     ) -> CaseResult {
-        let mismatch = || Mismatch {
-            field: field.to_owned(),
-            expected: expected.to_string(),
-            got: got.to_string(),
-            is_fatal: true,
-            position: None,
-        };
-        if holds { Ok(()) } else { self.record_mismatch(mismatch(), false) }
+        if holds {
+            Ok(())
+        } else {
+            self.record_mismatch(Mismatch::new(field, expected, got), false)
+        }
     }
 
     /// Ends the case unless its precondition `holds`. That is a failure if `feature` was promised,
@@ -343,9 +309,9 @@ impl<'a> CaseSession<'a> {
         expected: &str,
         got: impl Display,
     ) -> CaseResult {
-        match holds || self.config.features.promised.contains(&feature) {
-            true => self.require(holds, "precondition", expected, got),
-            false => Err(CaseStop::Unsupported(feature, format!("expected {expected}, got {got}"))),
+        if !holds && !self.env.features.promised.contains(&feature) {
+            return Err(CaseStop::Unsupported(feature, format!("expected {expected}, got {got}")));
         }
+        self.require(holds, ResultField::Precondition, expected, got)
     }
 }

@@ -3,7 +3,6 @@
 
 mod breakdown;
 mod causes;
-mod confirmation;
 mod evaluate;
 mod messages;
 mod plan;
@@ -15,11 +14,11 @@ mod stored;
 mod summary;
 mod workers;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Instant;
 
-use brownout_base::{Check, Status};
-use brownout_block::KernelLogWatch;
+use brownout_base::Status;
+use brownout_block::{KernelLogWatch, Volume};
 use brownout_report::{Run, Shard};
 
 use self::plan::PlannedCase;
@@ -29,12 +28,11 @@ use self::reporting::CaseReporter;
 use self::sharding::LoadedResults;
 pub use self::sharding::merge_posix;
 use self::stored::StoredCaseLine;
-use self::workers::{CaseAttempt, CaseWorkers};
+use self::workers::CaseAttempt;
 use crate::cases::{CasePhase, control};
 use crate::feature::Feature;
 use crate::protocol::{ItemResult, KeepFiles, PosixRequest, TestItem};
 use crate::session::CaseStop;
-use crate::volume::TestVolume;
 use crate::workspace::FsUnderTest;
 use crate::{Error, PosixOptions, capabilities};
 
@@ -50,6 +48,7 @@ const TIMED_JOBS: usize = 48;
 const MAX_SPARE_WORKERS: usize = 4;
 /// The plan index of the negative control, which is not part of the plan.
 const CONTROL_INDEX: u64 = u64::MAX;
+const CONTROL_ID: &str = "control/damage-is-seen";
 
 /// The main process's state during one run of `brownout posix`.
 struct SuiteRunner<'a> {
@@ -57,9 +56,9 @@ struct SuiteRunner<'a> {
     run: &'a Run,
     fs: &'a mut FsUnderTest,
     /// The volume that `--on` created.
-    volume: Option<&'a mut TestVolume>,
+    volume: Option<&'a mut Volume>,
     kernel: &'a mut KernelLogWatch,
-    workers: CaseWorkers,
+
     references: ReferenceSet,
     reporter: CaseReporter<'a>,
     shard: Shard,
@@ -87,7 +86,7 @@ pub fn posix(options: &PosixOptions, run: &Run) -> Result<(), Error> {
 /// is remounted between batches.
 pub(crate) fn run_suite(
     options: &PosixOptions,
-    volume: Option<&mut TestVolume>,
+    volume: Option<&mut Volume>,
     kernel: &mut KernelLogWatch,
     run: &Run,
 ) -> Result<(), Error> {
@@ -111,12 +110,12 @@ pub(crate) fn run_suite(
         let mut suite = SuiteRunner {
             options,
             run,
-            references: ReferenceSet::new(options, &fs.env.fs_type)?,
+            references: ReferenceSet::new(options)?,
             fs,
             volume,
             kernel,
             unreported_probes: BTreeMap::new(),
-            workers: CaseWorkers::default(),
+
             reporter: CaseReporter::new(run, Some(shard.share_of(plan.len))),
             shard,
             resumed,
@@ -140,48 +139,40 @@ impl SuiteRunner<'_> {
     fn run_all(&mut self, plan: plan::CasePlan) -> Result<(), Error> {
         let shard = self.shard;
         let is_needed = move |entry: &PlannedCase| shard.owns(entry.index) || entry.is_probe();
-        let (mut rest, mut queue) =
-            (plan.entries.filter(is_needed).peekable(), VecDeque::<PlannedCase>::new());
+        let mut rest = plan.entries.filter(is_needed).peekable();
+        let mut batch = Vec::new();
         self.run_control()?;
         self.probe_persistence()?;
         while self.stop_reason.is_none() {
-            if queue.is_empty() {
-                let Some(first) = rest.next() else { return Ok(()) };
-                let batch_size = if matches!(first.item, TestItem::Sequence(_)) {
-                    SEQUENCES_PER_BATCH
-                } else {
-                    CASES_PER_BATCH
-                };
-                queue.extend(
-                    std::iter::from_fn(|| rest.next_if(|next| next.phase == first.phase))
-                        .take(batch_size - 1),
-                );
-                queue.push_front(first);
-                queue = self.skip_resumed(queue)?;
+            if !batch.is_empty() {
+                self.run_batch(&mut batch)?;
+                continue;
             }
-            if !queue.is_empty() {
-                queue = self.run_batch(queue.into())?;
-            }
+            let Some(first) = rest.peek() else { return Ok(()) };
+            let phase = first.phase;
+            let is_random = matches!(first.item, TestItem::Sequence(_));
+            let size = if is_random { SEQUENCES_PER_BATCH } else { CASES_PER_BATCH };
+            let same_phase = std::iter::from_fn(|| rest.next_if(|next| next.phase == phase));
+            batch = self.skip_resumed(same_phase.take(size))?;
         }
-        let rest = self.skip_resumed(queue.into_iter().chain(rest))?;
+        let rest = self.skip_resumed(batch.into_iter().chain(rest))?;
         let rest = rest.into_iter().filter(|entry| shard.owns(entry.index));
         self.reporter.report_unrun(rest, self.stop_reason.as_deref().unwrap_or_default());
         Ok(())
     }
 
-    /// Reports the `entries` that an interrupted run already finished, and returns the others.
+    /// Reports the `cases` that an interrupted run already finished, and returns the others.
     fn skip_resumed(
         &mut self,
-        entries: impl IntoIterator<Item = PlannedCase>,
-    ) -> Result<VecDeque<PlannedCase>, Error> {
-        let mut others = VecDeque::new();
-        for entry in entries {
-            match self.resumed.take(entry.index).filter(|_| !entry.is_probe()) {
-                Some(stored) => self
-                    .reporter
-                    .add_result(&entry, stored)
-                    .map(|()| self.reporter.progress.advance())?,
-                None => others.push_back(entry),
+        cases: impl Iterator<Item = PlannedCase>,
+    ) -> Result<Vec<PlannedCase>, Error> {
+        let mut others = Vec::new();
+        for case in cases {
+            if let Some(stored) = self.resumed.take(case.index).filter(|_| !case.is_probe()) {
+                self.reporter.add_result(&case, stored)?;
+                self.reporter.progress.advance();
+            } else {
+                others.push(case);
             }
         }
         Ok(others)
@@ -192,69 +183,53 @@ impl SuiteRunner<'_> {
     fn run_control(&mut self) -> Result<(), Error> {
         let mut undetected = Vec::new();
         for (index, damage) in control::DAMAGE.into_iter().enumerate() {
-            let result = self.fs.workspace.main_worker.request::<ItemResult>(
-                &PosixRequest::Run(&self.fs.env, TestItem::Control(index), KeepFiles::default()),
-            )?;
-            let entry = || PlannedCase {
-                id: "control/damage-is-seen".to_owned(),
-                index: CONTROL_INDEX,
-                rule: control::RULE,
-                phase: CasePhase::Exclusive,
-                item: TestItem::Control(index),
-                is_selected: true,
-            };
-            match result {
-                Ok(ItemResult { stop: Some(CaseStop::Invalid(_)), health_error: None, .. })
-                    if index > 0 => {}
-                Ok(ItemResult { defects, health_error: None, .. }) => {
-                    undetected.extend(defects.is_empty().then_some(damage))
-                }
-                result => return self.finish_batch(vec![(entry(), CaseAttempt::new(result, 0))]),
+            let item = TestItem::Control(index);
+            let request =
+                PosixRequest::Run(self.fs.env.clone(), item.clone(), KeepFiles::default());
+            let result = self.fs.workspace.main_worker.run(request)?;
+            if result.health_error.is_some() || result.worker_failure.is_some() {
+                let case = PlannedCase {
+                    id: CONTROL_ID.to_owned(),
+                    index: CONTROL_INDEX,
+                    rule: control::RULE,
+                    phase: CasePhase::Exclusive,
+                    item,
+                    is_selected: true,
+                };
+                return self.finish_batch(vec![CaseAttempt::new(&case, result)]);
+            }
+            // A filesystem may refuse the later kinds of damage, and the cases will report that.
+            let was_refused = index > 0 && matches!(result.stop, Some(CaseStop::Invalid(_)));
+            if result.defects.is_empty() && !was_refused {
+                undetected.push(damage);
             }
         }
         // A successful control says nothing about the filesystem, so it is only a note and cannot
         // make a run pass.
         if undetected.is_empty() {
-            self.run
-                .note("control", "brownout damaged a file deliberately, and detected the damage");
+            self.run.note("control", "brownout detected the damage that it did on purpose");
         } else {
             let message = format!(
                 "the negative control failed: brownout could not cause and detect {}. Check that \
                  files on this filesystem can be written and read back",
                 undetected.join(" or ")
             );
-            self.reporter.report(Check::new(
-                "control/damage-is-seen",
-                Status::CouldNotRun,
-                message,
-            ));
+            self.run.simple_check(CONTROL_ID, Status::CouldNotRun, message);
         }
         Ok(())
     }
 
-    /// Runs and reports `batch`. Returns the cases that did not start because the filesystem
-    /// failed.
-    fn run_batch(&mut self, batch: Vec<PlannedCase>) -> Result<VecDeque<PlannedCase>, Error> {
+    /// Runs, reports and removes the cases of `batch`. If the filesystem fails, the cases that did
+    /// not start remain.
+    fn run_batch(&mut self, batch: &mut Vec<PlannedCase>) -> Result<(), Error> {
         let phase = batch[0].phase;
+        tracing::debug!(?phase, cases = batch.len(), "running a batch");
         if let CasePhase::Probe(feature) = phase
             && self.fs.env.features.declared_absent.contains(&feature)
         {
-            let blocked = |entry: PlannedCase| {
-                (
-                    entry,
-                    CaseAttempt::new(
-                        Ok(ItemResult {
-                            stop: Some(CaseStop::MissingFeature(feature)),
-                            ..ItemResult::default()
-                        }),
-                        0,
-                    ),
-                )
-            };
+            let result = ItemResult::stopped(CaseStop::MissingFeature(feature));
             self.reporter.progress.advance();
-            return self
-                .finish_batch(batch.into_iter().map(blocked).collect())
-                .map(|()| VecDeque::new());
+            return self.finish_batch(vec![CaseAttempt::new(&batch.remove(0), result)]);
         }
         let width = match phase {
             _ if self.is_serial => 1,
@@ -263,37 +238,24 @@ impl SuiteRunner<'_> {
             CasePhase::Timed => self.options.jobs.get(),
             CasePhase::Probe(_) | CasePhase::Exclusive => 1,
         };
-        let remounts =
-            matches!(phase, CasePhase::Parallel | CasePhase::Timed | CasePhase::Exclusive)
-                && !self.fs.env.features.absent.contains_key(&Feature::Persistence);
-        let attempts = self.workers.run_batch(
-            self.fs,
-            &batch,
-            width,
-            KeepFiles { failed: self.options.location.keep, passed: remounts },
-            self.run,
-            &self.reporter.progress,
-        )?;
-        let (mut done, mut unreached) = (Vec::new(), VecDeque::new());
-        for (entry, attempt) in batch.into_iter().zip(attempts) {
-            match attempt {
-                Some(attempt) => done.push((entry, attempt)),
-                None => unreached.push_back(entry),
-            }
-        }
-        if remounts && !done.iter().any(|(_, attempt)| attempt.breakdown_time().is_some()) {
+        let remounts = !batch[0].is_probe()
+            && !self.fs.env.features.absent.contains_key(&Feature::Persistence);
+        let keep = KeepFiles { failed: self.options.location.keep, passed: remounts };
+        let mut done = self.run_on_workers(batch, width, keep)?;
+        batch.drain(..done.len());
+        if remounts && !done.iter().any(|attempt| attempt.result.has_breakdown()) {
             self.recheck(&mut done)?;
         }
-        self.finish_batch(done).map(|()| unreached)
+        self.finish_batch(done)
     }
 
     /// Recovers from any filesystem failure among `done`, and then reports each case.
-    fn finish_batch(&mut self, mut done: Vec<(PlannedCase, CaseAttempt)>) -> Result<(), Error> {
+    fn finish_batch(&mut self, mut done: Vec<CaseAttempt>) -> Result<(), Error> {
         self.find_culprits(&mut done)?;
         // Store a kernel report now, because a resumed run does not repeat the cases that passed.
         if let Some(check) = self.kernel.poll_alert() {
             self.run.save_pending(check);
         }
-        done.into_iter().try_for_each(|(entry, attempt)| self.report(&entry, attempt))
+        done.into_iter().try_for_each(|attempt| self.report(attempt))
     }
 }

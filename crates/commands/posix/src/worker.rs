@@ -8,19 +8,17 @@ mod shrink;
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::io::{self, Write};
-use std::path::Path;
 use std::sync::LazyLock;
+use std::{env, fs, io};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use serde::Serialize;
+use brownout_process::Parent;
 
-use self::run_item::SavedSession;
 use crate::call::TestData;
+use crate::call_page::CallPage;
 use crate::cases::{self, PosixCase};
-use crate::heartbeat::HeartbeatPage;
 use crate::identity::Credentials;
-use crate::protocol::{PosixRequest, TestEnv, WorkerConfig};
+use crate::protocol::{PosixOutput, PosixRequest, PosixResponse, WorkerConfig};
+use crate::session::SavedSession;
 
 /// The hidden subcommand that runs [`serve`].
 pub const WORKER: &str = "__posix";
@@ -30,77 +28,60 @@ pub(crate) static CASES: LazyLock<Vec<PosixCase>> = LazyLock::new(cases::all);
 /// The state of a worker process.
 struct PosixWorker {
     invoker: Credentials,
-    heartbeat: HeartbeatPage,
+    page: CallPage,
     /// A counter that makes the names of this worker's directories unique.
     name_counter: u64,
     /// The sessions whose files await verification after a remount, by directory.
     saved_sessions: HashMap<OsString, SavedSession>,
 }
 
-/// Runs a worker: answers the requests on stdin until it is closed.
+/// Runs a worker: answers the main process's requests until it disconnects.
 pub fn serve() -> io::Result<()> {
-    let mut lines = io::stdin().lines();
-    let WorkerConfig { heartbeat, namespaces } =
-        serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
-    let heartbeat = HeartbeatPage::create(heartbeat.as_ref())?;
-    namespaces.map_or(Ok(()), brownout_sys::ProcessNamespaces::join)?;
-    std::thread::spawn(|| {
-        // Build the test pattern and the cases while the first request is awaited.
-        let _ = (TestData { start: 0, len: 0 }.bytes(), CASES.len());
-        exit_when_orphaned();
-    });
+    env::set_current_dir("/")?;
+    let (parent, config) = Parent::<PosixRequest, PosixResponse>::connect::<WorkerConfig>()?;
+    let page = CallPage::create(config.call_page.as_ref())?;
+    if let Some(namespaces) = config.namespaces {
+        namespaces.join()?;
+    }
+    parent.start_heartbeat()?;
+    // Build the test pattern and the cases while the first request is awaited.
+    std::thread::spawn(|| (TestData { start: 0, len: 0 }.bytes(), CASES.len()));
     rustix::process::umask(rustix::fs::Mode::empty());
-    let mut worker = PosixWorker {
-        invoker: Credentials::current()?,
-        heartbeat,
-        name_counter: 0,
-        saved_sessions: HashMap::new(),
-    };
-    for line in lines {
-        worker.handle(serde_json::from_str(&line?)?)?;
+    let invoker = Credentials::current()?;
+    let mut worker = PosixWorker { invoker, page, name_counter: 0, saved_sessions: HashMap::new() };
+    while let Some(request) = parent.receive()? {
+        let response = worker.handle(request);
+        // Leave the filesystem, so that it can be unmounted.
+        env::set_current_dir("/")?;
+        parent.send(&response);
     }
     Ok(())
 }
 
-/// Exits when the parent closes stdin. `PR_SET_PDEATHSIG` would not work, because switching users
-/// clears it.
-fn exit_when_orphaned() {
-    let stdin = io::stdin();
-    let _ =
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&stdin, PollFlags::empty())], None));
-    std::process::exit(0);
-}
-
-/// Leaves the filesystem, so that it can be unmounted, and then sends `response`.
-fn respond(response: impl Serialize) -> io::Result<()> {
-    std::env::set_current_dir("/")?;
-    io::stdout().write_all((serde_json::to_string(&response)? + "\n").as_bytes())
-}
-
 impl PosixWorker {
-    fn handle(&mut self, request: PosixRequest<TestEnv>) -> io::Result<()> {
-        let to_message = |error: io::Error| error.to_string();
+    fn handle(&mut self, request: PosixRequest) -> PosixResponse {
+        let done = |result: io::Result<()>| {
+            result.map(|()| PosixOutput::Done).map_err(|error| error.to_string())
+        };
+        let item = |result| Ok(PosixOutput::Item(Box::new(result)));
         match request {
-            PosixRequest::CreateSandbox { dir, sandbox } => {
-                respond(self.create_sandbox(dir.as_ref(), sandbox.as_ref()))
+            PosixRequest::CreateSandbox { dir, sandbox } => Ok(PosixOutput::Sandbox(
+                self.create_sandbox(dir.as_ref(), sandbox.as_ref())?.into(),
+            )),
+            PosixRequest::Remove(dir) => done(self.remove(dir.as_ref())),
+            PosixRequest::RemoveAbandoned(own) => done(self.remove_abandoned(own.as_ref())),
+            PosixRequest::Stat(path) => {
+                self.page.begin_call("stat of the sandbox");
+                done(fs::metadata(path).map(drop))
             }
-            PosixRequest::Remove(dir) => respond(self.remove(dir.as_ref()).map_err(to_message)),
-            PosixRequest::RemoveAbandoned(own) => {
-                // The cases report a filesystem that cannot list or remove files.
-                let _ = self.remove_abandoned(own.as_ref());
-                respond(())
-            }
-            PosixRequest::Exists(path) => {
-                self.heartbeat.begin_call("stat of the sandbox");
-                respond(Path::new(&path).try_exists().map_err(to_message))
-            }
-            PosixRequest::MakeDir(dir) => {
-                respond(self.make_dir(dir.as_ref(), 0o755).map_err(to_message))
-            }
-            PosixRequest::CheckHealth(env) => respond(self.check_health(&env)),
-            PosixRequest::Run(env, item, keep) => respond(self.run_item(&env, &item, keep)),
-            PosixRequest::Recheck(env, dir, keep) => respond(self.recheck(&env, dir, keep)),
-            PosixRequest::Shrink(env, defect) => respond(self.shrink(&env, *defect)),
+            PosixRequest::MakeDir(dir) => done(self.make_dir(dir.as_ref(), 0o755)),
+            PosixRequest::CheckHealth(env) => match self.check_health(&env) {
+                Some(error) => Err(error.message),
+                None => Ok(PosixOutput::Done),
+            },
+            PosixRequest::Run(env, test, keep) => item(self.run_item(&env, &test, keep)),
+            PosixRequest::Recheck(env, dir, keep) => item(self.recheck(&env, dir, keep)),
+            PosixRequest::Shrink(env, defect) => item(self.shrink(&env, *defect)),
         }
     }
 }

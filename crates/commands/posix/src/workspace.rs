@@ -4,14 +4,14 @@
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
-use brownout_process::ScratchDir;
+use brownout_base::Status;
+use brownout_process::{ReaperError, ScratchDir};
 use brownout_report::Run;
-use brownout_sys::ProcessNamespaces;
+use brownout_sys::{ProcessNamespaces, interrupt};
 
 use crate::mount::UserMount;
-use crate::protocol::{HealthError, PosixRequest, TestEnv};
-use crate::worker_handle::{WorkerFailure, WorkerHandle};
+use crate::protocol::{PosixOutput, PosixRequest, TestEnv};
+use crate::worker_handle::WorkerHandle;
 use crate::{Error, FsLocation, sandbox};
 
 /// The time limit for a call on a filesystem that may be hung.
@@ -34,8 +34,8 @@ pub(crate) struct PosixWorkspace {
     pub(crate) is_broken: bool,
     /// The worker for everything except parallel batches: setup, health checks, reruns and cleanup.
     pub(crate) main_worker: WorkerHandle,
-    /// Workers that were started in advance.
-    pub(crate) spare_workers: Vec<WorkerHandle>,
+    /// The workers for parallel batches.
+    pub(crate) workers: Vec<WorkerHandle>,
     pub(crate) mount: Option<UserMount>,
     pub(crate) scratch: ScratchDir,
 }
@@ -68,13 +68,7 @@ impl FsUnderTest {
         work: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut workspace = PosixWorkspace::new(location, timeout)?;
-        workspace.spare_workers = (0..workers).map(|_| workspace.new_worker().started()).collect();
-        let env = match workspace
-            .mount
-            .as_mut()
-            .map_or(Ok(()), UserMount::mount)
-            .and_then(|()| workspace.create_sandbox())
-        {
+        let env = match workspace.prepare(workers) {
             Ok(env) => env,
             Err(error) => {
                 workspace.location.keep = false;
@@ -86,41 +80,29 @@ impl FsUnderTest {
         result.and(fs.workspace.close(run, false))
     }
 
-    pub(crate) fn check_health(&mut self) -> Result<Option<String>, Error> {
-        let found = self
-            .workspace
-            .main_worker
-            .request::<Option<HealthError>>(&PosixRequest::CheckHealth(&self.env))?;
-        Ok(found.map_or_else(
-            |failure| Some(failure.to_string()),
-            |health_error| health_error.map(|health_error| health_error.message),
-        ))
-    }
-
     /// Tests whether the filesystem still works. If it does not, tries to remount it and create a
     /// new sandbox.
     pub(crate) fn recover(&mut self) -> Result<FsCondition, Error> {
-        self.workspace.main_worker.timeout = self.workspace.timeout.min(SHORT_TIMEOUT);
-        let health_error = self.check_health()?;
-        self.workspace.main_worker.timeout = self.workspace.timeout;
-        if health_error.is_none() {
-            return Ok(FsCondition::Healthy);
-        }
-        self.workspace.is_broken = true;
-        let Some(mount) = &mut self.workspace.mount else { return Ok(FsCondition::Broken) };
-        match mount
-            .abort()
-            .and_then(|()| mount.mount())
-            .and_then(|()| self.workspace.create_sandbox())
-        {
-            Ok(env) => (self.env.work_dir, self.workspace.is_broken) = (env.work_dir, false),
+        let Self { env, workspace } = self;
+        workspace.main_worker.timeout = workspace.timeout.min(SHORT_TIMEOUT);
+        let health = workspace.main_worker.perform(PosixRequest::CheckHealth(env.clone()))?;
+        workspace.main_worker.timeout = workspace.timeout;
+        let Err(cause) = health else { return Ok(FsCondition::Healthy) };
+        tracing::debug!(cause, "the filesystem has stopped working");
+        workspace.is_broken = true;
+        let Some(mount) = &mut workspace.mount else { return Ok(FsCondition::Broken) };
+        // The workers' saved sessions belong to the old sandbox.
+        workspace.workers.clear();
+        match mount.abort().and_then(|()| workspace.prepare(0)) {
+            Ok(new) => env.work_dir = new.work_dir,
             Err(
                 Error::Mount(_)
                 | Error::UnusableDir { .. }
-                | Error::Reaper(brownout_process::ReaperError::Unkillable),
+                | Error::Reaper(ReaperError::Unkillable),
             ) => return Ok(FsCondition::Broken),
             Err(error) => return Err(error),
         }
+        workspace.is_broken = false;
         Ok(FsCondition::Remounted)
     }
 
@@ -132,10 +114,10 @@ impl FsUnderTest {
 
 impl PosixWorkspace {
     pub(crate) fn new(location: &FsLocation, timeout: Duration) -> Result<Self, Error> {
-        let is_inside = |path: &&PathBuf| {
-            path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-        };
-        if let Some(sandbox) = location.sandbox.as_ref().filter(|path| !is_inside(path)) {
+        let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if let Some(sandbox) =
+            location.sandbox.as_ref().filter(|dir| !dir.components().all(is_inside))
+        {
             return Err(Error::SandboxOutside(sandbox.clone()));
         }
         // Resolve symlinks only in an unmounted mount point, because this process must not touch
@@ -150,20 +132,19 @@ impl PosixWorkspace {
             cause: error.to_string(),
         })?;
         let scratch = ScratchDir::new(&scratch_parent(&dir)).map_err(Error::Scratch)?;
-        let mount = location
-            .mount
-            .as_ref()
-            .map(|commands| UserMount::new(commands, &dir, scratch.path()))
-            .transpose()?;
-        let main_worker =
-            WorkerHandle::new(scratch.path(), mount.as_ref().map(|mount| mount.point.reaper.namespaces()), timeout);
+        let mount = match &location.mount {
+            Some(commands) => Some(UserMount::new(commands, &dir, scratch.path())?),
+            None => None,
+        };
+        let namespaces = mount.as_ref().map(|mount| mount.point.reaper.namespaces());
+        let main_worker = WorkerHandle::new(scratch.path(), namespaces, timeout);
         Ok(Self {
             location: FsLocation { dir, ..location.clone() },
             timeout,
             sandboxes: Vec::new(),
             is_broken: false,
             main_worker,
-            spare_workers: Vec::new(),
+            workers: Vec::new(),
             mount,
             scratch,
         })
@@ -177,47 +158,60 @@ impl PosixWorkspace {
         WorkerHandle::new(self.scratch.path(), self.namespaces(), self.timeout)
     }
 
+    /// The first `width` workers for parallel batches.
+    pub(crate) fn pool(&mut self, width: usize) -> &mut [WorkerHandle] {
+        while self.workers.len() < width {
+            self.workers.push(self.new_worker());
+        }
+        &mut self.workers[..width]
+    }
+
+    /// Starts `workers` processes, mounts the filesystem if necessary, and creates a sandbox.
+    fn prepare(&mut self, workers: usize) -> Result<TestEnv, Error> {
+        for worker in self.pool(workers) {
+            worker.start()?;
+        }
+        if let Some(mount) = &mut self.mount {
+            mount.mount()?;
+        }
+        self.create_sandbox()
+    }
+
     /// Creates a sandbox, and measures the filesystem's parameters in it.
     pub(crate) fn create_sandbox(&mut self) -> Result<TestEnv, Error> {
-        let dir = self.location.dir.clone();
-        let parent =
-            self.location.sandbox.as_ref().map_or_else(|| dir.clone(), |sandbox| dir.join(sandbox));
-        let sandbox = parent.join(sandbox::new_name(self.location.keep).map_err(Error::Worker)?);
+        let FsLocation { dir, sandbox: subdir, keep, .. } = self.location.clone();
+        let name = sandbox::new_name(keep).map_err(Error::Worker)?;
+        let sandbox = dir.join(subdir.unwrap_or_default()).join(name);
         self.sandboxes.push(sandbox.clone());
-        let opened =
-            self.main_worker.request::<Result<TestEnv, String>>(&PosixRequest::CreateSandbox {
-                dir: dir.clone().into(),
-                sandbox: sandbox.into(),
-            })?;
-        self.is_broken |= opened.is_err();
-        opened
-            .unwrap_or_else(|failure| Err(failure.to_string()))
-            .map_err(|cause| Error::UnusableDir { dir, cause })
+        let request =
+            PosixRequest::CreateSandbox { dir: dir.clone().into(), sandbox: sandbox.into() };
+        let response = self.main_worker.perform(request)?;
+        self.is_broken |= !self.main_worker.is_running();
+        match response {
+            Ok(PosixOutput::Sandbox(env)) => Ok(*env),
+            Ok(_) => Err(Error::Worker("it did not describe the sandbox".to_owned())),
+            Err(cause) => Err(Error::UnusableDir { dir, cause }),
+        }
     }
 
     /// Removes this run's sandboxes, and any that killed runs left beside them. Returns each of
     /// this run's sandboxes that could not be removed, with the reason.
     pub(crate) fn remove_sandboxes(&mut self) -> Result<Vec<(PathBuf, String)>, Error> {
-        self.main_worker.ignores_interrupt = true;
-        if self.is_broken || brownout_sys::interrupt::is_requested() {
+        self.main_worker.ignores_interrupts = true;
+        if self.is_broken || interrupt::is_requested() {
             self.main_worker.timeout = self.timeout.min(SHORT_TIMEOUT);
         } else if let Some(own) = self.sandboxes.last() {
             // A failure here is not a finding of this run, and the next run will try again.
-            let request = PosixRequest::RemoveAbandoned(own.clone().into());
-            drop(self.main_worker.request::<()>(&request)?);
+            let _ = self.main_worker.perform(PosixRequest::RemoveAbandoned(own.into()))?;
         }
         let mut left = Vec::new();
         for sandbox in std::mem::take(&mut self.sandboxes) {
-            let removed = self
-                .main_worker
-                .request::<Result<(), String>>(&PosixRequest::Remove(sandbox.clone().into()))?;
-            self.is_broken |= removed.is_err();
-            left.extend(
-                removed
-                    .unwrap_or_else(|failure: WorkerFailure| Err(failure.to_string()))
-                    .err()
-                    .map(|cause| (sandbox, cause)),
-            );
+            if let Err(cause) =
+                self.main_worker.perform(PosixRequest::Remove(sandbox.clone().into()))?
+            {
+                left.push((sandbox, cause));
+            }
+            self.is_broken |= !self.main_worker.is_running();
         }
         Ok(left)
     }
@@ -228,34 +222,33 @@ impl PosixWorkspace {
         let is_quiet = is_quiet || self.is_broken;
         let is_mounted = self.mount.as_ref().map_or(Ok(true), |mount| mount.point.is_mounted())?;
         if self.location.keep {
-            self.sandboxes.iter().for_each(|sandbox| run.note("kept", sandbox.display()));
+            for sandbox in &self.sandboxes {
+                run.note("kept", sandbox.display());
+            }
         } else if is_mounted {
-            let is_interrupted = brownout_sys::interrupt::is_requested();
-            for (sandbox, cause) in
-                self.remove_sandboxes()?.into_iter().filter(|_| !is_quiet || run.has_failed())
-            {
+            let is_interrupted = interrupt::is_requested();
+            for (sandbox, cause) in self.remove_sandboxes()? {
                 let message = format!("{} could not be removed: {cause}", sandbox.display());
-                // Files that cannot be removed are a defect, unless the run already failed or was
-                // interrupted.
-                if run.has_failed() || is_interrupted {
-                    run.note("left", message)
-                } else {
-                    run.check(Check::new("sandbox/removal", Status::Fail, message))
+                // Files that cannot be removed are a defect, unless something else explains them.
+                if run.has_failed() || (is_interrupted && !is_quiet) {
+                    run.note("left", message);
+                } else if !is_quiet {
+                    run.simple_check("sandbox/removal", Status::Fail, message);
                 }
             }
         }
         let Some(mount) = &mut self.mount else { return Ok(()) };
         match if self.is_broken || !is_mounted { mount.abort() } else { mount.unmount() } {
             Err(Error::Mount(error)) if !is_quiet => {
-                run.check(Check::new("mount/unmount", Status::Fail, error))
+                run.simple_check("mount/unmount", Status::Fail, error)
             }
             Err(Error::Mount(_)) | Ok(()) => {}
             Err(error) => return Err(error),
         }
         if self.location.keep || run.has_evidence() || run.has_failed() {
             let path = run.evidence_dir()?.join("mount.log");
-    std::fs::write(&path, mount.point.log.take()).map_err(|cause| Error::Write { path: path.clone(), cause })?;
-    run.note("mount log", path.display());
+            std::fs::write(&path, mount.point.log.take()).map_err(Error::writing(&path))?;
+            run.note("mount log", path.display());
         }
         Ok(())
     }

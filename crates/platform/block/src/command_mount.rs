@@ -98,7 +98,9 @@ impl CommandMount {
         tracing::debug!(dir = ?self.dir, argv = ?command.argv, "mounting");
         let launcher = match wait {
             MountWait::UntilExit => r#"exec >"$1" 2>&1; shift 2; exec "$@""#,
-            MountWait::UntilMounted => r#"exec >"$1" 2>&1 3>"$2"; shift 2; { "$@" 3>&-; echo $? >&3; } &"#,
+            MountWait::UntilMounted => {
+                r#"exec >"$1" 2>&1 3>"$2"; shift 2; { "$@" 3>&-; echo $? >&3; } &"#
+            }
         };
         let prefix = ["sh", "-c", launcher, "sh"].map(OsString::from).into_iter();
         let files = [&self.log.fifo, &self.status_file].map(OsString::from);
@@ -116,11 +118,16 @@ impl CommandMount {
             let is_running = self.reaper.has_daemons()?;
             let status: Option<i32> = match wait {
                 MountWait::UntilExit => Some(0),
-                MountWait::UntilMounted => fs::read_to_string(&self.status_file)?.trim().parse().ok(),
+                MountWait::UntilMounted => {
+                    fs::read_to_string(&self.status_file)?.trim().parse().ok()
+                }
             };
-            mounted_at = if self.is_mounted()? { mounted_at.or(Some(Instant::now())) } else { None };
+            mounted_at =
+                if self.is_mounted()? { mounted_at.or(Some(Instant::now())) } else { None };
             return Ok(match (status, mounted_at) {
-                (Some(status @ 1..), _) => Err(MountFailure::CommandFailed(ProcessExit::Exited(status))),
+                (Some(status @ 1..), _) => {
+                    Err(MountFailure::CommandFailed(ProcessExit::Exited(status)))
+                }
                 (Some(_), Some(_)) => Ok(()),
                 (None, Some(since)) if since.elapsed() > SETTLE_TIME => Ok(()),
                 (Some(_), None) if !is_running => Err(MountFailure::NothingMounted),

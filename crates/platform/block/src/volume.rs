@@ -14,7 +14,8 @@ use brownout_sys::{IsolationConfig, ProcessExit};
 
 pub use self::mounting::MountRequest;
 use crate::{
-    CommandMount, DiskFaults, Error, FsDescription, FsSpec, ImageDisk, MountSandbox, VOLUME_LABEL, checker,
+    CommandMount, DiskFaults, Error, FsDescription, FsSpec, ImageDisk, MountSandbox, VOLUME_LABEL,
+    checker,
 };
 
 /// A filesystem on its disks, with a mount point. Dropping the volume unmounts it.
@@ -30,12 +31,12 @@ pub struct Volume {
     /// Whether mount and unmount errors quote the kernel's log, which is slow to read.
     pub quotes_kernel_log: bool,
     /// The start of the paths of the scratch files of `command_mount`.
-scratch_stem: PathBuf,
+    scratch_stem: PathBuf,
     timeout: Duration,
     is_mounted: bool,
     reaper: Reaper,
     /// Runs mount commands and owns their daemon. It is created for the first such command.
-command_mount: Option<CommandMount>,
+    command_mount: Option<CommandMount>,
 }
 
 impl Volume {
@@ -49,7 +50,7 @@ impl Volume {
         if filesystem.hardware != DiskFaults::default() && !description.may_mount_damaged() {
             return Err(Error::NeedsGuest);
         }
-        
+
         Ok(Self {
             reaper: Reaper::spawn(&IsolationConfig::default())?,
             command_mount: None,
@@ -124,7 +125,8 @@ impl Volume {
     fn evaluate(
         &mut self,
         step: &'static str,
-        exit: ProcessExit, output: String,
+        exit: ProcessExit,
+        output: String,
     ) -> Result<String, Error> {
         let trimmed = output.trim().to_owned();
         self.last_exit = Some(exit);

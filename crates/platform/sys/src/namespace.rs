@@ -95,8 +95,6 @@ fn bring_up_loopback() -> io::Result<()> {
 }
 
 impl ProcessNamespaces {
-    
-
     /// Moves this process into these namespaces. The process must be single-threaded.
     pub fn join(self) -> io::Result<()> {
         let mut to_join = Vec::new();

@@ -31,12 +31,9 @@ pub(super) fn string(text: &str) -> String {
         .max_by_key(|(saved, ..)| *saved);
     match best.filter(|(saved, ..)| *saved > MAX_LITERAL_BYTES / 2) {
         Some((_, start, unit, count)) => {
-            format!(
-                "repeat({}, {}, {count}, {})",
-                quoted(&text[..start]),
-                string(unit),
-                string(&text[start + unit.len() * count..])
-            )
+            let (head, tail) =
+                (quoted(&text[..start]), string(&text[start + unit.len() * count..]));
+            format!("repeat({head}, {}, {count}, {tail})", string(unit))
         }
         None => quoted(text),
     }

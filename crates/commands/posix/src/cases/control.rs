@@ -2,8 +2,6 @@
 //! damage.
 
 use super::helpers::*;
-use crate::call::FsCall;
-use crate::session::{CaseResult, CaseSession};
 
 pub(crate) const RULE: &str = "a small file can be created, written, read and removed";
 /// The kinds of damage that the control does to the file `f`.
@@ -16,7 +14,8 @@ pub(crate) fn run(s: &mut CaseSession<'_>, index: usize) -> CaseResult {
     let damage = match index {
         0 => s.pwrite(F0, 50, 2),
         1 => s.pwrite(F0, 100, 1),
-        _ => FsCall::Unlink("f".to_owned()),
+        _ => unlink("f"),
     };
-    s.execute_unmodelled(&damage).and_then(|()| s.observe())
+    s.execute_unmodelled(&damage)?;
+    s.observe()
 }

@@ -1,36 +1,23 @@
 //! Cases that create files of every type, and verify their modes, owners and groups.
 
-use libc::{
-    O_APPEND, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_NONBLOCK, O_RDWR, O_SYNC, O_TMPFILE,
-    O_WRONLY,
-};
-
-use super::CaseList;
 use super::helpers::*;
-use crate::call::{FileKind, FileRef, FsCall};
-use crate::identity::TestUser;
 
 /// Builds a call that creates a file from a path and a mode.
 type CreateFn = fn(&str, u32) -> FsCall;
 
 /// Every call that creates a file, with the name that the call has in case ids.
-pub(super) fn create_calls() -> impl Iterator<Item = (&'static str, CreateFn)> {
-    let table: [(&str, CreateFn); 9] = [
-        ("open", |name, mode| create_call(name, FileKind::File, mode)),
-        ("mkdir", |name, mode| create_call(name, FileKind::Dir, mode)),
-        ("mkfifo", |name, mode| create_call(name, FileKind::Fifo, mode)),
-        ("mknod-file", |name, mode| FsCall::Mknod {
-            path: name.to_owned(),
-            kind: FileKind::File,
-            mode,
-        }),
-        ("mknod-socket", |name, mode| create_call(name, FileKind::Socket, mode)),
-        ("mknod-char", |name, mode| create_call(name, FileKind::Char, mode)),
-        ("mknod-block", |name, mode| create_call(name, FileKind::Block, mode)),
+pub(super) fn create_calls() -> [(&'static str, CreateFn); 9] {
+    [
+        ("open", |name, mode| create_call(name, File, mode)),
+        ("mkdir", |name, mode| create_call(name, Dir, mode)),
+        ("mkfifo", |name, mode| create_call(name, Fifo, mode)),
+        ("mknod-file", |name, mode| FsCall::Mknod { path: name.to_owned(), kind: File, mode }),
+        ("mknod-socket", |name, mode| create_call(name, Socket, mode)),
+        ("mknod-char", |name, mode| create_call(name, Char, mode)),
+        ("mknod-block", |name, mode| create_call(name, Block, mode)),
         ("bind", |name, _| FsCall::Bind(name.to_owned())),
         ("symlink", |name, _| symlink("nowhere", name)),
-    ];
-    table.into_iter()
+    ]
 }
 
 pub(super) fn add(cases: &mut CaseList) {
@@ -49,50 +36,39 @@ pub(super) fn add(cases: &mut CaseList) {
             (0o1777, 0),
             (0o6755, 0o002),
         ];
-        for (mode, mask) in modes
-            .into_iter()
-            .take(if name == "symlink" { 0 } else { usize::MAX })
-            .filter(|(mode, mask)| name != "bind" || *mask != 0 || *mode == 0)
-        {
+        for (mode, mask) in modes {
+            // A symlink has no mode, and `bind` takes none.
+            if name == "symlink" || (name == "bind" && mask == 0 && mode != 0) {
+                continue;
+            }
             cases.add(format!("{name}/mode-{mode:04o}-umask-{mask:03o}"), move |s| {
-                s.test_all([FsCall::Umask(mask), create("new", mode)])
+                s.test_all([Umask(mask), create("new", mode)])
             });
         }
         cases.rule = "a new file is owned by its creator, and has the group of its creator or of \
             its directory: open(2), inode(7)";
-        for (class, caller) in [("user", TestUser::Regular), ("stranger", TestUser::Stranger)] {
+        for (class, caller) in [("user", Regular), ("stranger", Stranger)] {
             cases.add(format!("{name}/by-{class}"), move |s| {
-                s.set_user(caller).and_then(|()| s.test(create("new", 0o644)))
+                s.set_user(caller)?;
+                s.test(create("new", 0o644))
             });
         }
         cases.rule = "a new file in a set-group-ID directory inherits the group, and a new \
             subdirectory also inherits the bit: inode(7)";
-        for (class, caller) in [
-            ("root", TestUser::Invoker),
-            ("member", TestUser::Member),
-            ("stranger", TestUser::Stranger),
-        ] {
+        for (class, caller) in [("root", Invoker), ("member", Member), ("stranger", Stranger)] {
             cases.add(format!("{name}/in-setgid-dir-by-{class}"), move |s| {
-                s.need(crate::feature::Feature::Owners)?;
+                s.need(Feature::Owners)?;
                 s.create_dir("d", 0o777)?;
-                s.setup([
-                    chown("d", TestUser::REGULAR, TestUser::SHARED_GID),
-                    chmod("d", 0o2777),
-                    FsCall::SetUser(caller),
-                ])?;
+                s.setup([chown("d", REGULAR, SHARED_GID), chmod("d", 0o2777), SetUser(caller)])?;
                 s.test(create("d/new", if name == "open" { 0o2755 } else { 0o755 }))
             });
         }
         cases.rule =
             "a removed name can be reused, and the new file inherits nothing from the old file";
-        for kind in [FileKind::File, FileKind::Dir, FileKind::Symlink] {
+        for kind in [File, Dir, Symlink] {
             cases.add(format!("{name}/where-a-{}-was", kind.name()), move |s| {
                 s.create("x", kind)?;
-                s.setup([if kind == FileKind::Dir {
-                    FsCall::Rmdir("x".to_owned())
-                } else {
-                    FsCall::Unlink("x".to_owned())
-                }])?;
+                s.setup([remove_call("x", kind)])?;
                 s.test(create("x", 0o700))
             });
         }
@@ -100,14 +76,13 @@ pub(super) fn add(cases: &mut CaseList) {
     cases.rule = "the descriptor that creates a file is usable whatever the file's mode: open(2)";
     for mode in [0, 0o444, 0o200] {
         cases.add(format!("open/use-new-file-of-mode-{mode:04o}"), move |s| {
-            s.set_user(TestUser::Regular)?;
-            let calls = [
+            s.set_user(Regular)?;
+            s.test_all([
                 FsCall::Open { fd: F0, path: "f".to_owned(), flags: O_RDWR | O_CREAT, mode },
                 s.write(F0, 100),
                 truncate(F0, 50),
-                FsCall::Evict(F0),
-            ];
-            s.test_all(calls)
+                Evict(F0),
+            ])
         });
     }
     cases.rule = "open(2) succeeds or fails on each type of file as its flags require";
@@ -119,18 +94,18 @@ pub(super) fn add(cases: &mut CaseList) {
         ("append", O_WRONLY | O_APPEND),
         ("sync", O_WRONLY | O_SYNC),
     ];
-    for ((name, flags), shape) in
-        flags.into_iter().flat_map(|flag| FileFixture::all().map(move |shape| (flag, shape)))
-    {
-        if !matches!(shape, FileFixture::Plain(kind) if kind.is_device()) {
-            cases.add(format!("open/{name}-on-{}", shape.name()), move |s| {
-                s.create_fixture("x", shape)
-                    .and_then(|()| s.test(open(F0, "x", flags | O_NONBLOCK)))
-            });
+    for (name, flags) in flags {
+        for fixture in FileFixture::all() {
+            if !matches!(fixture, FileFixture::Plain(kind) if kind.is_device()) {
+                cases.add(format!("open/{name}-on-{}", fixture.name()), move |s| {
+                    s.create_fixture("x", fixture)?;
+                    s.test(open(F0, "x", flags | O_NONBLOCK))
+                });
+            }
         }
     }
     cases.add("open/fifo-with-a-reader", |s| {
-        s.create("x", FileKind::Fifo)?;
+        s.create("x", Fifo)?;
         s.test_all([open(F0, "x", O_NONBLOCK), open(F1, "x", O_WRONLY | O_NONBLOCK)])
     });
     cases.rule =
@@ -139,19 +114,19 @@ pub(super) fn add(cases: &mut CaseList) {
         [("linked", O_RDWR), ("exclusive", O_RDWR | O_EXCL), ("write-only", O_WRONLY)]
     {
         cases.add(format!("tmpfile/{name}"), move |s| {
-            let calls = [
-                FsCall::Umask(0o027),
+            s.test_all([
+                Umask(0o027),
                 open(F0, ".", flags | O_TMPFILE),
                 s.write(F0, 5000),
-                FsCall::Link { from: FileRef::Fd(F0), to: "f".to_owned() },
-                FsCall::Close(F0),
-            ];
-            s.test_all(calls)
+                FsCall::Link { from: Fd(F0), to: "f".to_owned() },
+                Close(F0),
+            ])
         });
     }
     cases.add("tmpfile/read-only", |s| s.test(open(F0, ".", O_TMPFILE)));
     cases.add("tmpfile/in-a-file", |s| {
-        s.create_file("f", 0).and_then(|()| s.test(open(F0, "f", O_RDWR | O_TMPFILE)))
+        s.create_file("f", 0)?;
+        s.test(open(F0, "f", O_RDWR | O_TMPFILE))
     });
     cases.rule = "a name may contain any byte except a slash or NUL, and different names are different \
          files";
@@ -166,8 +141,10 @@ pub(super) fn add(cases: &mut CaseList) {
     for (id, names) in names {
         cases.add(format!("names/{id}"), move |s| {
             s.end_setup();
-            names.iter().try_for_each(|name| s.create_file(name, 10))?;
-            s.test_all([rename(names[0], "moved"), FsCall::Unlink(names[1].to_owned())])
+            for name in names {
+                s.create_file(name, 10)?;
+            }
+            s.test_all([rename(names[0], "moved"), unlink(names[1])])
         });
     }
     cases.rule = "a symbolic link keeps its target byte for byte: symlink(2)";

@@ -1,14 +1,6 @@
 //! Cases that read, write, truncate and seek.
 
-use libc::{
-    FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, O_APPEND, O_DIRECT, O_RDONLY, O_RDWR, O_WRONLY,
-    SEEK_CUR, SEEK_END, SEEK_SET,
-};
-
-use super::CaseList;
 use super::helpers::*;
-use crate::call::{FileRef, FsCall};
-use crate::feature::Feature;
 
 /// An offset or length, as a number of filesystem blocks plus a number of bytes.
 #[derive(Clone, Copy)]
@@ -48,70 +40,60 @@ pub(super) fn add(cases: &mut CaseList) {
             cases.add(format!("{verb}/{id}"), move |s| {
                 let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
                 s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
-                let (given, start) =
-                    (is_positioned.then_some(at), if is_positioned { 5 } else { at });
-                let calls = [
+                let given = is_positioned.then_some(at);
+                let start = if is_positioned { 5 } else { at };
+                s.test_all([
                     seek(F0, start, SEEK_SET),
                     FsCall::Write { fd: F0, at: given, data: s.data(len), iovecs },
                     seek(F0, 0, SEEK_CUR),
-                    FsCall::Evict(F0),
+                    Evict(F0),
                     seek(F0, start, SEEK_SET),
                     FsCall::Read { fd: F0, at: given, len: len + 9, iovecs },
                     seek(F0, 0, SEEK_CUR),
-                ];
-                s.test_all(calls)
+                ])
             });
         }
         cases.rule = "truncated bytes are discarded, and read as zeros if the file grows again: \
             truncate(2)";
-        for (verb, target) in [("truncate", path("f")), ("ftruncate", FileRef::Fd(F0))] {
+        for (verb, target) in [("truncate", path("f")), ("ftruncate", Fd(F0))] {
             cases.add(format!("{verb}/then-grow-over-{id}"), move |s| {
                 let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
                 s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
-                let resize = |size: u64| FsCall::Truncate {
-                    target: target.clone(),
-                    size: size.cast_signed(),
-                };
-                s.test_all([resize(at), resize(at + len), FsCall::Evict(F0)])
+                let resize =
+                    |size: u64| FsCall::Truncate { target: target.clone(), size: size as i64 };
+                s.test_all([resize(at), resize(at + len), Evict(F0)])
             });
         }
         cases.add(format!("write/past-a-cut-at-{id}"), move |s| {
             s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
-            let calls = [
+            s.test_all([
                 truncate(F0, at.bytes(s.block())),
                 s.pwrite(F0, at.bytes(s.block()) + len.bytes(s.block()), 1),
-                FsCall::Evict(F0),
-            ];
-            s.test_all(calls)
+                Evict(F0),
+            ])
         });
         cases.rule = "copy_file_range(2) copies the requested bytes and no others";
         for (target, size) in [("empty", BlockOffset(0, 0)), ("longer", BlockOffset(7, 0))] {
             cases.add(format!("copy/{id}-into-{target}-file"), move |s| {
                 let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
-                s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))
-                    .and_then(|()| s.open_file(F1, "g", size.bytes(s.block())))?;
-                let calls = [
-                    FsCall::Copy { from: F0, from_at: at, to: F1, to_at: at / 2, len },
-                    s.pwrite(F0, at, 10),
-                    FsCall::Evict(F1),
-                ];
-                s.test_all(calls)
+                s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
+                s.open_file(F1, "g", size.bytes(s.block()))?;
+                s.test_all([copy(F0, at, F1, at / 2, len), s.pwrite(F0, at, 10), Evict(F1)])
             });
         }
         cases.rule = "a reflinked file is a copy, and a write to either does not show in the \
             other: ioctl_ficlone(2)";
         cases.add(format!("reflink/then-write-{id}"), move |s| {
             let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
-            s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))
-                .and_then(|()| s.open_file(F1, "g", 0))?;
-            let calls = [
+            s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
+            s.open_file(F1, "g", 0)?;
+            s.test_all([
                 FsCall::Reflink { from: F0, to: F1 },
                 s.pwrite(F1, at, len),
                 s.pwrite(F0, at / 2, len),
-                FsCall::Evict(F0),
-                FsCall::Evict(F1),
-            ];
-            s.test_all(calls)
+                Evict(F0),
+                Evict(F1),
+            ])
         });
     }
     cases.rule = "O_DIRECT and buffered descriptors see each other's writes: open(2)";
@@ -122,14 +104,13 @@ pub(super) fn add(cases: &mut CaseList) {
             let block = s.block();
             s.open_file(F0, "f", 4 * block)?;
             let read = FsCall::Read { fd: F1, at: Some(0), len: 8 * block, iovecs: 1 };
-            let calls = [
+            s.test_all([
                 open(F1, "f", O_RDWR | O_DIRECT),
                 read.clone(),
                 s.pwrite(F1, at * block, blocks * block),
                 s.pwrite(F0, at * block + 9, 30),
                 read,
-            ];
-            s.test_all(calls)
+            ])
         });
     }
     add_appends(cases);
@@ -137,7 +118,8 @@ pub(super) fn add(cases: &mut CaseList) {
     for (id, edge) in [("2-gib", 1_u64 << 31), ("4-gib", 1 << 32), ("8-gib", 1 << 33)] {
         for verb in ["pwrite", "truncate", "seek", "append", "mmap", "punch"] {
             cases.add(format!("large/{verb}-at-{id}"), move |s| {
-                s.need(Feature::LargeFiles).and_then(|()| s.open_file(F0, "f", 5000))?;
+                s.need(Feature::LargeFiles)?;
+                s.open_file(F0, "f", 5000)?;
                 let calls = match verb {
                     "pwrite" => vec![s.pwrite(F0, edge - 50, 100), s.pwrite(F0, edge + 1000, 100)],
                     "truncate" => vec![
@@ -156,15 +138,15 @@ pub(super) fn add(cases: &mut CaseList) {
                         truncate(F0, edge + 9000),
                         FsCall::Mmap { fd: F0, at: edge, len: 8192, shared: true, writable: true },
                         s.store(edge + 10, 100),
-                        FsCall::Msync,
-                        FsCall::Munmap,
+                        Msync,
+                        Munmap,
                     ],
                     _ => vec![
                         s.pwrite(F0, edge, 3 * s.block()),
-                        allocate(F0, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, edge, s.block()),
+                        allocate(F0, PUNCH, edge, s.block()),
                     ],
                 };
-                s.test_all(calls.into_iter().chain([FsCall::Evict(F0)]))
+                s.test_all(calls.into_iter().chain([Evict(F0)]))
             });
         }
     }
@@ -175,24 +157,23 @@ pub(super) fn add(cases: &mut CaseList) {
     {
         for verb in ["read", "write", "ftruncate", "fallocate", "copy", "mmap"] {
             cases.add(format!("{verb}/on-{mode}-descriptor"), move |s| {
-                s.open_file(F1, "f", 5000)
-                    .and_then(|()| s.open_file(F2, "g", 100))
-                    .and_then(|()| s.setup([open(F0, "f", flags)]))?;
-                let call = match verb {
+                s.open_file(F1, "f", 5000)?;
+                s.open_file(F2, "g", 100)?;
+                s.setup([open(F0, "f", flags)])?;
+                s.test(match verb {
                     "read" => FsCall::Read { fd: F0, at: None, len: 10, iovecs: 1 },
                     "write" => s.write(F0, 10),
                     "ftruncate" => truncate(F0, 10),
                     "fallocate" => allocate(F0, 0, 0, 9000),
-                    "copy" => FsCall::Copy { from: F2, from_at: 0, to: F0, to_at: 0, len: 10 },
+                    "copy" => copy(F2, 0, F0, 0, 10),
                     _ => map(F0, 4096),
-                };
-                s.test(call)
+                })
             });
         }
     }
     let edge_cases = [
         ("truncate/negative", FsCall::Truncate { target: path("f"), size: -1 }),
-        ("ftruncate/negative", FsCall::Truncate { target: FileRef::Fd(F0), size: -999_999 }),
+        ("ftruncate/negative", FsCall::Truncate { target: Fd(F0), size: -999_999 }),
         ("lseek/before-the-start", FsCall::Seek { fd: F0, offset: -5001, whence: SEEK_END }),
         ("lseek/past-the-end", seek(F0, 70_000, SEEK_END)),
         (
@@ -200,31 +181,29 @@ pub(super) fn add(cases: &mut CaseList) {
             FsCall::Write {
                 fd: F0,
                 at: Some(9000),
-                data: crate::call::TestData { start: 0, len: 0 },
+                data: TestData { start: 0, len: 0 },
                 iovecs: 1,
             },
         ),
-        ("copy/overlapping", FsCall::Copy { from: F0, from_at: 0, to: F0, to_at: 100, len: 200 }),
-        (
-            "copy/within-a-file",
-            FsCall::Copy { from: F0, from_at: 0, to: F0, to_at: 4900, len: 200 },
-        ),
+        ("copy/overlapping", copy(F0, 0, F0, 100, 200)),
+        ("copy/within-a-file", copy(F0, 0, F0, 4900, 200)),
         ("read/directory", FsCall::Read { fd: F1, at: None, len: 10, iovecs: 1 }),
-        ("fsync/directory", FsCall::Evict(F1)),
+        ("fsync/directory", Evict(F1)),
         ("fdatasync/file", FsCall::Fdatasync(F0)),
         ("fdatasync/directory", FsCall::Fdatasync(F1)),
     ];
     for (id, call) in edge_cases {
         cases.add(id, move |s| {
-            s.open_file(F0, "f", 5000)
-                .and_then(|()| s.test_all([open(F1, ".", O_RDONLY), call.clone()]))
+            s.open_file(F0, "f", 5000)?;
+            s.test_all([open(F1, ".", O_RDONLY), call.clone()])
         });
     }
     cases.rule = "a large write stores all of its bytes";
     for len in [65_537, 131_073, 1_000_000] {
         cases.add(format!("write/{len}-bytes"), move |s| {
             s.end_setup();
-            s.open_file(F0, "f", len).and_then(|()| s.test(FsCall::Evict(F0)))
+            s.open_file(F0, "f", len)?;
+            s.test(Evict(F0))
         });
     }
 }
@@ -235,31 +214,29 @@ fn add_appends(cases: &mut CaseList) {
         for len in [1, 3000] {
             cases.add(format!("append/{len}-bytes-in-turn-through-{id}"), move |s| {
                 s.create_file("f", 0)?;
-                s.setup(
-                    [("g", link("f", "g")), ("h", symlink("f", "h"))]
-                        .into_iter()
-                        .filter(|(name, _)| *name == second)
-                        .map(|(_, call)| call),
-                )?;
+                match second {
+                    "g" => s.setup([link("f", "g")])?,
+                    "h" => s.setup([symlink("f", "h")])?,
+                    _ => {}
+                }
                 s.setup([
                     open(F0, "f", O_WRONLY | O_APPEND),
                     open(F1, second, O_WRONLY | O_APPEND),
                 ])?;
-                let calls = [F0, F1, F0, F1, F0, F1].map(|fd| s.write(fd, len));
-                s.test_all(calls)
+                s.test_all([F0, F1, F0, F1, F0, F1].map(|fd| s.write(fd, len)))
             });
         }
     }
     for id in ["seek", "truncation", "growth"] {
         cases.add(format!("append/after-{id}"), move |s| {
-            s.open_file(F1, "f", 100).and_then(|()| s.setup([open(F0, "f", O_RDWR | O_APPEND)]))?;
+            s.open_file(F1, "f", 100)?;
+            s.setup([open(F0, "f", O_RDWR | O_APPEND)])?;
             let between = match id {
                 "seek" => seek(F0, 3, SEEK_SET),
                 "truncation" => truncate(F1, 20),
                 _ => s.pwrite(F1, 9000, 10),
             };
-            let calls = [s.write(F0, 10), between, s.write(F0, 10), seek(F0, 0, SEEK_CUR)];
-            s.test_all(calls)
+            s.test_all([s.write(F0, 10), between, s.write(F0, 10), seek(F0, 0, SEEK_CUR)])
         });
     }
 }

@@ -1,17 +1,7 @@
 //! Cases for every mode of `fallocate`, and for `SEEK_DATA` and `SEEK_HOLE`.
 
-use libc::{
-    FALLOC_FL_COLLAPSE_RANGE, FALLOC_FL_INSERT_RANGE, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE,
-    FALLOC_FL_UNSHARE_RANGE, FALLOC_FL_ZERO_RANGE, O_NONBLOCK, O_RDWR, SEEK_DATA, SEEK_HOLE,
-};
-
-use super::CaseList;
 use super::data::{FILE_SIZE, RANGES};
 use super::helpers::*;
-use crate::call::{FileKind, FsCall};
-use crate::feature::Feature;
-
-pub(super) const PUNCH: i32 = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
 
 pub(super) fn add(cases: &mut CaseList) {
     cases.rule = "each mode of fallocate(2) changes the contents and size exactly as documented";
@@ -26,49 +16,48 @@ pub(super) fn add(cases: &mut CaseList) {
         ("unshare", FALLOC_FL_UNSHARE_RANGE),
     ];
     for (name, mode) in modes {
-        for ((id, at, len), (cache, is_synced)) in RANGES
-            .into_iter()
-            .flat_map(|range| [(range, ("dirty", false)), (range, ("synced", true))])
-        {
-            cases.add(format!("fallocate/{name}-{id}-{cache}"), move |s| {
-                let block = s.block();
-                s.open_file(F0, "f", FILE_SIZE.bytes(block))
-                    .and_then(|()| s.setup(is_synced.then_some(FsCall::Evict(F0))))?;
-                // Growing the file exposes any stale data beyond its old end.
-                s.test_all([
-                    allocate(F0, mode, at.bytes(block), len.bytes(block)),
-                    FsCall::Evict(F0),
-                    truncate(F0, 10 * block),
-                ])
-            });
+        for (id, at, len) in RANGES {
+            for (cache, is_synced) in [("dirty", false), ("synced", true)] {
+                cases.add(format!("fallocate/{name}-{id}-{cache}"), move |s| {
+                    let block = s.block();
+                    s.open_file(F0, "f", FILE_SIZE.bytes(block))?;
+                    if is_synced {
+                        s.setup([Evict(F0)])?;
+                    }
+                    // Growing the file exposes any stale data beyond its old end.
+                    s.test_all([
+                        allocate(F0, mode, at.bytes(block), len.bytes(block)),
+                        Evict(F0),
+                        truncate(F0, 10 * block),
+                    ])
+                });
+            }
         }
         for (id, at, len) in
             [("no-bytes", 0, 0), ("negative-offset", -1, 1), ("negative-length", 0, -1)]
         {
             cases.add(format!("fallocate/{name}-{id}"), move |s| {
-                s.open_file(F0, "f", 100)
-                    .and_then(|()| s.test(FsCall::Fallocate { fd: F0, mode, at, len }))
+                s.open_file(F0, "f", 100)?;
+                s.test(FsCall::Fallocate { fd: F0, mode, at, len })
             });
         }
     }
     cases.add("fallocate/punch-without-keep-size", |s| {
-        s.open_file(F0, "f", 100).and_then(|()| s.test(allocate(F0, FALLOC_FL_PUNCH_HOLE, 0, 10)))
+        s.open_file(F0, "f", 100)?;
+        s.test(allocate(F0, FALLOC_FL_PUNCH_HOLE, 0, 10))
     });
     cases.add("fallocate/on-fifo", |s| {
-        s.create("x", FileKind::Fifo)
-            .and_then(|()| s.test_all([open(F0, "x", O_RDWR | O_NONBLOCK), allocate(F0, 0, 0, 10)]))
+        s.create("x", Fifo)?;
+        s.test_all([open(F0, "x", O_RDWR | O_NONBLOCK), allocate(F0, 0, 0, 10)])
     });
     cases.rule =
         "newly allocated space reads as zeros, even if it held a deleted file's data: fallocate(2)";
     cases.add("fallocate/over-a-removed-file", |s| {
         let len = 8 * s.block().min(1 << 16);
-        s.open_file(F1, "old", len)
-            .and_then(|()| {
-                s.setup([FsCall::Evict(F1), FsCall::Close(F1), FsCall::Unlink("old".to_owned())])
-            })
-            .and_then(|()| s.open_file(F0, "f", 0))?;
-        let calls = [allocate(F0, 0, 0, len), s.pwrite(F0, len / 2 + 9, 10), FsCall::Evict(F0)];
-        s.test_all(calls)
+        s.open_file(F1, "old", len)?;
+        s.setup([Evict(F1), Close(F1), unlink("old")])?;
+        s.open_file(F0, "f", 0)?;
+        s.test_all([allocate(F0, 0, 0, len), s.pwrite(F0, len / 2 + 9, 10), Evict(F0)])
     });
     cases.rule = "SEEK_DATA skips only zeros, SEEK_HOLE stops only at zeros or the end of the \
         file, and both reject an offset past the end: lseek(2)";
@@ -86,8 +75,9 @@ pub(super) fn add(cases: &mut CaseList) {
         for (cache, is_synced) in [("dirty", false), ("synced", true)] {
             cases.add(format!("lseek/{layout}-{cache}"), move |s| {
                 let block = s.block();
-                s.need(Feature::Sparse).and_then(|()| s.open_file(F0, "f", 0))?;
-                let calls = match layout {
+                s.need(Feature::Sparse)?;
+                s.open_file(F0, "f", 0)?;
+                s.setup(match layout {
                     "empty" => vec![],
                     "dense" => vec![s.pwrite(F0, 0, 3 * block)],
                     "all-hole" => vec![truncate(F0, 4 * block)],
@@ -106,10 +96,12 @@ pub(super) fn add(cases: &mut CaseList) {
                         truncate(F0, 4 * block),
                         map(F0, 4 * block),
                         s.store(2 * block, 9),
-                        FsCall::Munmap,
+                        Munmap,
                     ],
-                };
-                s.setup(calls.into_iter().chain(is_synced.then_some(FsCall::Evict(F0))))?;
+                })?;
+                if is_synced {
+                    s.setup([Evict(F0)])?;
+                }
                 let offsets = (0..=5).flat_map(|blocks| [blocks * block, blocks * block + 9]);
                 s.test_all(
                     offsets.flat_map(|at| [seek(F0, at, SEEK_DATA), seek(F0, at, SEEK_HOLE)]),

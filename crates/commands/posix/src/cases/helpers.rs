@@ -1,22 +1,40 @@
-//! Helpers for writing cases: constructors for calls, and shortcuts that set up files.
+//! What every file of cases imports: common names, constructors for calls, and shortcuts that set
+//! up files.
 
-use libc::{O_CREAT, O_EXCL, O_NONBLOCK, O_RDWR, O_WRONLY};
+pub(super) use libc::{
+    FALLOC_FL_COLLAPSE_RANGE, FALLOC_FL_INSERT_RANGE, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE,
+    FALLOC_FL_UNSHARE_RANGE, FALLOC_FL_ZERO_RANGE, O_APPEND, O_CREAT, O_DIRECT, O_DIRECTORY,
+    O_EXCL, O_NOATIME, O_NOFOLLOW, O_NONBLOCK, O_RDONLY, O_RDWR, O_SYNC, O_TMPFILE, O_TRUNC,
+    O_WRONLY, RENAME_EXCHANGE, RENAME_NOREPLACE, RENAME_WHITEOUT, SEEK_CUR, SEEK_DATA, SEEK_END,
+    SEEK_HOLE, SEEK_SET, XATTR_CREATE, XATTR_REPLACE,
+};
 
-use crate::call::{FD_SLOTS, FdSlot, FileKind, FileRef, FsCall, NewTime, XattrValue};
-use crate::call_result::{CallOutput, FileStat};
-use crate::identity::TestUser;
-use crate::session::{CaseResult, CaseSession, CaseStop};
+pub(super) use super::{CaseList, CasePhase};
+pub(super) use crate::call::FileKind::{Block, Char, Dir, Fifo, File, Socket, Symlink};
+pub(super) use crate::call::FileRef::Fd;
+pub(super) use crate::call::FsCall::{Close, Evict, Load, Msync, Munmap, SetUser, Umask};
+use crate::call::{Acl, FD_SLOTS};
+pub(super) use crate::call::{
+    FdSlot, FileKind, FileRef, FsCall, LockKind, LockMode, NewTime, TestData, XattrValue,
+};
+use crate::call_result::FileStat;
+pub(super) use crate::call_result::{CallOutput, describe};
+pub(super) use crate::feature::Feature;
+pub(super) use crate::identity::TestUser::{Invoker, Member, Regular, Stranger};
+pub(super) use crate::identity::{MEMBER, REGULAR, SHARED_GID, STRANGER, TestUser};
+pub(super) use crate::session::{CaseResult, CaseSession, CaseStop, ObserveMode};
 
 pub(super) const F0: FdSlot = FdSlot(0);
 pub(super) const F1: FdSlot = FdSlot(1);
 pub(super) const F2: FdSlot = FdSlot(2);
 /// The slot for a file that is open only briefly.
 const TEMP_FD: FdSlot = FdSlot(FD_SLOTS - 1);
+pub(super) const PUNCH: i32 = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
 pub(super) const OLD_TIMES: [NewTime; 2] =
     [NewTime::At(900_000_000, 123_456_789), NewTime::At(1_000_000_000, 987_654_321)];
 /// One caller for each permission class, with the name that the class has in case ids.
 pub(super) const PERMISSION_CLASSES: [(&str, TestUser); 3] =
-    [("owner", TestUser::Regular), ("group", TestUser::Member), ("other", TestUser::Stranger)];
+    [("owner", Regular), ("group", Member), ("other", Stranger)];
 
 pub(super) fn path(path: &str) -> FileRef {
     FileRef::Path(path.to_owned())
@@ -31,7 +49,45 @@ pub(super) fn open(fd: FdSlot, path: &str, flags: i32) -> FsCall {
 }
 
 pub(super) fn rename(from: &str, to: &str) -> FsCall {
-    FsCall::Rename { from: from.to_owned(), to: to.to_owned(), flags: 0 }
+    rename_with(from, to, 0)
+}
+
+pub(super) fn rename_with(from: &str, to: &str, flags: u32) -> FsCall {
+    FsCall::Rename { from: from.into(), to: to.into(), flags }
+}
+
+pub(super) fn unlink(path: &str) -> FsCall {
+    FsCall::Unlink(path.into())
+}
+
+pub(super) fn rmdir(path: &str) -> FsCall {
+    FsCall::Rmdir(path.into())
+}
+
+/// The call that removes a file of type `kind`.
+pub(super) fn remove_call(path: &str, kind: FileKind) -> FsCall {
+    if kind == Dir { rmdir(path) } else { unlink(path) }
+}
+
+pub(super) fn get_xattr(target: &FileRef, name: &str, buf_len: usize) -> FsCall {
+    FsCall::GetXattr { target: target.clone(), name: name.to_owned(), buf_len }
+}
+
+pub(super) fn remove_xattr(target: &FileRef, name: &str) -> FsCall {
+    FsCall::RemoveXattr { target: target.clone(), name: name.to_owned() }
+}
+
+pub(super) fn set_acl(file: &str, name: &str, acl: Acl) -> FsCall {
+    let value = XattrValue::Acl(acl);
+    FsCall::SetXattr { target: path(file), name: name.to_owned(), value, flags: 0 }
+}
+
+pub(super) fn lock_file(fd: FdSlot, kind: LockKind, mode: LockMode) -> FsCall {
+    FsCall::Lock { fd, kind, mode, at: 0, len: 0 }
+}
+
+pub(crate) fn copy(from: FdSlot, from_at: u64, to: FdSlot, to_at: u64, len: u64) -> FsCall {
+    FsCall::Copy { from, from_at, to, to_at, len }
 }
 
 pub(super) fn link(from: &str, to: &str) -> FsCall {
@@ -50,15 +106,15 @@ pub(super) fn chown(name: &str, uid: u32, gid: u32) -> FsCall {
     FsCall::Chown { target: nofollow(name), uid: Some(uid), gid: Some(gid) }
 }
 
-pub(super) fn truncate(fd: FdSlot, size: u64) -> FsCall {
-    FsCall::Truncate { target: FileRef::Fd(fd), size: size.cast_signed() }
+pub(crate) fn truncate(fd: FdSlot, size: u64) -> FsCall {
+    FsCall::Truncate { target: Fd(fd), size: size.cast_signed() }
 }
 
-pub(super) fn allocate(fd: FdSlot, mode: i32, at: u64, len: u64) -> FsCall {
+pub(crate) fn allocate(fd: FdSlot, mode: i32, at: u64, len: u64) -> FsCall {
     FsCall::Fallocate { fd, mode, at: at.cast_signed(), len: len.cast_signed() }
 }
 
-pub(super) fn seek(fd: FdSlot, offset: u64, whence: i32) -> FsCall {
+pub(crate) fn seek(fd: FdSlot, offset: u64, whence: i32) -> FsCall {
     FsCall::Seek { fd, offset: offset.cast_signed(), whence }
 }
 
@@ -70,11 +126,9 @@ pub(super) fn map(fd: FdSlot, len: u64) -> FsCall {
 pub(super) fn create_call(name: &str, kind: FileKind, mode: u32) -> FsCall {
     let path = name.to_owned();
     match kind {
-        FileKind::File => {
-            FsCall::Open { fd: TEMP_FD, path, flags: O_WRONLY | O_CREAT | O_EXCL, mode }
-        }
-        FileKind::Dir => FsCall::Mkdir { path, mode },
-        FileKind::Symlink => symlink("nowhere", name),
+        File => FsCall::Open { fd: TEMP_FD, path, flags: O_WRONLY | O_CREAT | O_EXCL, mode },
+        Dir => FsCall::Mkdir { path, mode },
+        Symlink => symlink("nowhere", name),
         _ => FsCall::Mknod { path, kind, mode },
     }
 }
@@ -82,7 +136,7 @@ pub(super) fn create_call(name: &str, kind: FileKind, mode: u32) -> FsCall {
 /// Builds a call that acts on the given path.
 pub(super) type PathCallFn = fn(&str) -> FsCall;
 /// Builds calls that need fresh test data from the session.
-pub(super) type CallBuilder<T = Vec<FsCall>> = fn(&mut CaseSession<'_>) -> T;
+pub(super) type CallBuilder<T = Vec<FsCall>> = fn(&CaseSession<'_>) -> T;
 
 /// What a case puts at a path before it makes the call under test.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,19 +151,15 @@ pub(super) enum FileFixture {
 
 impl FileFixture {
     pub(super) fn all() -> impl Iterator<Item = Self> + Clone {
-        FileKind::ALL.map(Self::Plain).into_iter().chain([
-            Self::Missing,
-            Self::NonEmptyDir,
-            Self::LinkToFile,
-            Self::LinkToDir,
-            Self::HardLinked,
-        ])
+        let others =
+            [Self::Missing, Self::NonEmptyDir, Self::LinkToFile, Self::LinkToDir, Self::HardLinked];
+        FileKind::ALL.map(Self::Plain).into_iter().chain(others)
     }
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Missing => "absent",
-            Self::Plain(FileKind::Symlink) => "dangling-link",
+            Self::Plain(Symlink) => "dangling-link",
             Self::Plain(kind) => kind.name(),
             Self::NonEmptyDir => "nonempty-dir",
             Self::LinkToFile => "link-to-file",
@@ -139,6 +189,11 @@ impl PathCall {
         self.name.starts_with("open")
     }
 
+    /// The type of file that the call acts on, if it does not create one.
+    pub(super) fn target_kind(self) -> FileKind {
+        if self.name == "rmdir" { Dir } else { File }
+    }
+
     /// Creates the file `source`, if the call needs it.
     pub(super) fn prepare(self, session: &mut CaseSession<'_>) -> CaseResult {
         if self.name.ends_with("-to") { session.create_file("source", 10) } else { Ok(()) }
@@ -146,9 +201,7 @@ impl PathCall {
 }
 
 pub(super) fn path_calls() -> impl Iterator<Item = PathCall> {
-    fn value() -> XattrValue {
-        XattrValue::Data(crate::call::TestData { start: 7, len: 20 })
-    }
+    const VALUE: XattrValue = XattrValue::Data(TestData { start: 7, len: 20 });
     let table: [(&str, PathCallFn); 27] = [
         ("stat", |name| FsCall::Stat(path(name))),
         ("lstat", |name| FsCall::Stat(nofollow(name))),
@@ -157,39 +210,35 @@ pub(super) fn path_calls() -> impl Iterator<Item = PathCall> {
         ("chmod", |name| chmod(name, 0o751)),
         ("chown", |name| FsCall::Chown {
             target: path(name),
-            uid: Some(TestUser::MEMBER),
-            gid: Some(TestUser::SHARED_GID),
+            uid: Some(MEMBER),
+            gid: Some(SHARED_GID),
         }),
-        ("lchown", |name| chown(name, TestUser::MEMBER, TestUser::SHARED_GID)),
+        ("lchown", |name| chown(name, MEMBER, SHARED_GID)),
         ("utimensat", |name| FsCall::Utimes { target: path(name), times: OLD_TIMES }),
         ("truncate", |name| FsCall::Truncate { target: path(name), size: 3 }),
-        ("getxattr", |name| FsCall::GetXattr {
-            target: path(name),
-            name: "user.a".to_owned(),
-            buf_len: 100,
-        }),
+        ("getxattr", |name| get_xattr(&path(name), "user.a", 100)),
         ("setxattr", |name| FsCall::SetXattr {
             target: path(name),
             name: "user.a".to_owned(),
-            value: value(),
+            value: VALUE,
             flags: 0,
         }),
         ("open-read", |name| open(F0, name, O_NONBLOCK)),
         ("open-write", |name| open(F0, name, O_WRONLY | O_NONBLOCK)),
-        ("open-trunc", |name| open(F0, name, O_RDWR | libc::O_TRUNC | O_NONBLOCK)),
-        ("unlink", |name| FsCall::Unlink(name.to_owned())),
-        ("rmdir", |name| FsCall::Rmdir(name.to_owned())),
+        ("open-trunc", |name| open(F0, name, O_RDWR | O_TRUNC | O_NONBLOCK)),
+        ("unlink", |name| unlink(name)),
+        ("rmdir", |name| rmdir(name)),
         ("link-from", |name| link(name, "free")),
         ("rename-from", |name| rename(name, "free")),
         ("rename-to", |name| rename("source", name)),
         ("link-to", |name| link("source", name)),
         ("symlink", |name| symlink("nowhere", name)),
-        ("mkfifo", |name| create_call(name, FileKind::Fifo, 0o644)),
-        ("mknod", |name| create_call(name, FileKind::Char, 0o644)),
+        ("mkfifo", |name| create_call(name, Fifo, 0o644)),
+        ("mknod", |name| create_call(name, Char, 0o644)),
         ("bind", |name| FsCall::Bind(name.to_owned())),
         ("open-create", |name| open(F0, name, O_RDWR | O_CREAT | O_NONBLOCK)),
         ("open-excl", |name| open(F0, name, O_RDWR | O_CREAT | O_EXCL | O_NONBLOCK)),
-        ("mkdir", |name| create_call(name, FileKind::Dir, 0o755)),
+        ("mkdir", |name| create_call(name, Dir, 0o755)),
     ];
     table.into_iter().map(|(name, call)| PathCall { name, call })
 }
@@ -197,7 +246,7 @@ pub(super) fn path_calls() -> impl Iterator<Item = PathCall> {
 impl CaseSession<'_> {
     /// The filesystem's block size in bytes.
     pub(super) fn block(&self) -> u64 {
-        self.config.params.block_bytes
+        self.env.params.block_bytes
     }
 
     /// Makes setup calls, which must all succeed.
@@ -211,89 +260,59 @@ impl CaseSession<'_> {
     }
 
     pub(super) fn set_user(&mut self, caller: TestUser) -> CaseResult {
-        self.setup([FsCall::SetUser(caller)])
+        self.setup([SetUser(caller)])
     }
 
-    pub(super) fn pwrite(&mut self, fd: FdSlot, at: u64, len: u64) -> FsCall {
+    pub(super) fn pwrite(&self, fd: FdSlot, at: u64, len: u64) -> FsCall {
         FsCall::Write { fd, at: Some(at), data: self.data(len), iovecs: 1 }
     }
 
-    pub(super) fn write(&mut self, fd: FdSlot, len: u64) -> FsCall {
+    pub(super) fn write(&self, fd: FdSlot, len: u64) -> FsCall {
         FsCall::Write { fd, at: None, data: self.data(len), iovecs: 1 }
     }
 
-    pub(super) fn store(&mut self, at: u64, len: u64) -> FsCall {
+    pub(super) fn store(&self, at: u64, len: u64) -> FsCall {
         FsCall::Store { at, data: self.data(len) }
     }
 
-    pub(super) fn set_xattr(
-        &mut self,
-        target: FileRef,
-        name: &str,
-        len: u64,
-        flags: i32,
-    ) -> FsCall {
-        FsCall::SetXattr {
-            target,
-            name: name.to_owned(),
-            value: XattrValue::Data(self.data(len)),
-            flags: flags.cast_unsigned(),
-        }
+    pub(super) fn set_xattr(&self, target: FileRef, name: &str, len: u64, flags: i32) -> FsCall {
+        let value = XattrValue::Data(self.data(len));
+        FsCall::SetXattr { target, name: name.to_owned(), value, flags: flags.cast_unsigned() }
     }
 
     /// Creates a file of `len` bytes, and leaves it open for reading and writing.
     pub(super) fn open_file(&mut self, fd: FdSlot, name: &str, len: u64) -> CaseResult {
-        let fill = (len > 0).then(|| self.pwrite(fd, 0, len));
-        self.setup([open(fd, name, O_RDWR | O_CREAT | O_EXCL)].into_iter().chain(fill))
+        self.setup([open(fd, name, O_RDWR | O_CREAT | O_EXCL)])?;
+        if len > 0 {
+            self.setup([self.pwrite(fd, 0, len)])?;
+        }
+        Ok(())
     }
 
     pub(super) fn create_file(&mut self, name: &str, len: u64) -> CaseResult {
         self.open_file(TEMP_FD, name, len)?;
-        self.setup([FsCall::Close(TEMP_FD)])
+        self.setup([Close(TEMP_FD)])
     }
 
     pub(super) fn create(&mut self, name: &str, kind: FileKind) -> CaseResult {
         match kind {
-            FileKind::File => self.create_file(name, 10),
-            _ => self.setup([create_call(
-                name,
-                kind,
-                if kind == FileKind::Dir { 0o755 } else { 0o644 },
-            )]),
-        }
-    }
-
-    pub(super) fn create_dir(&mut self, name: &str, mode: u32) -> CaseResult {
-        // Other users must be able to write to a 0777 directory, even if mkdir applies the wrong
-        // mode.
-        let widen = (mode == 0o777 && self.has_feature(crate::feature::Feature::Modes))
-            .then(|| chmod(name, mode));
-        self.setup([create_call(name, FileKind::Dir, mode)].into_iter().chain(widen))
-    }
-
-    /// Creates `fixture` at `name`. A link's target or second name is `name` plus `.other`.
-    pub(super) fn create_fixture(&mut self, name: &str, fixture: FileFixture) -> CaseResult {
-        let other = format!("{name}.other");
-        match fixture {
-            FileFixture::Missing => Ok(()),
-            FileFixture::Plain(kind) => self.create(name, kind),
-            FileFixture::NonEmptyDir => self
-                .create_dir(name, 0o755)
-                .and_then(|()| self.create_file(&format!("{name}/inside"), 10)),
+            File => self.create_file(name, 10),
+            Dir => {
+                self.create_dir(name, 0o755)?;
+                self.create_file(&format!("{name}/inside"), 10)
+            }
             FileFixture::HardLinked => {
-                self.create_file(name, 10).and_then(|()| self.setup([link(name, &other)]))
+                self.create_file(name, 10)?;
+                self.setup([link(name, &other)])
             }
             FileFixture::LinkToFile | FileFixture::LinkToDir => {
-                self.create(
-                    &other,
-                    if fixture == FileFixture::LinkToDir { FileKind::Dir } else { FileKind::File },
-                )?;
+                self.create(&other, if fixture == FileFixture::LinkToDir { Dir } else { File })?;
                 self.setup([symlink(other.rsplit('/').next().unwrap_or_default(), name)])
             }
         }
     }
 
-    /// Sets the mode of `name`, which `TestUser::Regular` owns, and then becomes `caller`. For any
+    /// Sets the mode of `name`, which `Regular` owns, and then becomes `caller`. For any
     /// other caller, the file first gets the shared group, so that the group or other bits apply.
     pub(super) fn chmod_and_set_user(
         &mut self,
@@ -301,15 +320,11 @@ impl CaseSession<'_> {
         mode: u32,
         caller: TestUser,
     ) -> CaseResult {
-        let chgrp = (caller != TestUser::Regular).then(|| FsCall::Chown {
-            target: path(name),
-            uid: None,
-            gid: Some(TestUser::SHARED_GID),
-        });
-        if chgrp.is_some() {
-            self.need(crate::feature::Feature::OtherUsers)?;
+        if caller != Regular {
+            self.need(Feature::OtherUsers)?;
+            self.setup([FsCall::Chown { target: path(name), uid: None, gid: Some(SHARED_GID) }])?;
         }
-        self.setup(chgrp.into_iter().chain([chmod(name, mode), FsCall::SetUser(caller)]))
+        self.setup([chmod(name, mode), SetUser(caller)])
     }
 
     pub(super) fn stat(&mut self, target: FileRef) -> CaseResult<FileStat> {

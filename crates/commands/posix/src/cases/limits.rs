@@ -4,17 +4,14 @@
 //! riskiest at the end.
 
 use super::helpers::*;
-use super::{CaseList, CasePhase};
-use crate::call::{FileKind, FileRef, FsCall};
-use crate::feature::Feature;
-use crate::session::{CaseResult, CaseSession};
 
 const PATH_MAX: usize = 4096;
 
 /// Creates nested directories, and returns a path of `len` bytes to a file in the deepest.
 fn deep_path(s: &mut CaseSession<'_>, len: usize) -> CaseResult<String> {
-    let (name, mut path) = ("d".repeat(s.config.params.name_max.min(255) / 2), String::new());
-    let observe = std::mem::replace(&mut s.observe_mode, crate::session::ObserveMode::Never);
+    let name = "d".repeat(s.env.params.name_max.min(255) / 2);
+    let mut path = String::new();
+    let observe = std::mem::replace(&mut s.observe_mode, ObserveMode::Never);
     // Creating the directories is part of the test, and not setup.
     s.end_setup();
     while path.len() + name.len() + 2 <= len {
@@ -29,7 +26,7 @@ fn deep_path(s: &mut CaseSession<'_>, len: usize) -> CaseResult<String> {
 /// Creates the file that `op` needs at `name`, unless `op` creates it, and then tests `op`.
 fn test_on_name(s: &mut CaseSession<'_>, op: PathCall, name: &str) -> CaseResult {
     if !op.creates() {
-        s.create(name, if op.name == "rmdir" { FileKind::Dir } else { FileKind::File })?;
+        s.create(name, op.target_kind())?;
     }
     s.test((op.call)(name))
 }
@@ -42,18 +39,20 @@ pub(super) fn add(cases: &mut CaseList) {
         both work: path_resolution(7)";
     for op in ops() {
         cases.add(format!("{}/longest-name", op.name), move |s| {
-            op.prepare(s).map(|()| s.end_setup())?;
-            test_on_name(s, op, &"n".repeat(s.config.params.name_max))
+            op.prepare(s)?;
+            s.end_setup();
+            test_on_name(s, op, &"n".repeat(s.env.params.name_max))
         });
     }
-    for op in ops().filter(|op| {
-        ["chmod", "open-create", "mkdir", "symlink", "link-to", "rename-to", "unlink"]
-            .contains(&op.name)
-    }) {
+    let names = ["chmod", "open-create", "mkdir", "symlink", "link-to", "rename-to", "unlink"];
+    for op in ops().filter(|op| names.contains(&op.name)) {
         cases.add(format!("{}/longest-path", op.name), move |s| {
-            let path = op.prepare(s).and_then(|()| deep_path(s, PATH_MAX - 1))?;
+            op.prepare(s)?;
+            let path = deep_path(s, PATH_MAX - 1)?;
             test_on_name(s, op, &path)?;
-            s.setup(s.model.is_open(F0).then_some(FsCall::Close(F0)))?;
+            if s.model.is_open(F0) {
+                s.setup([Close(F0)])?;
+            }
             s.test((op.call)(&(path + "f")))
         });
     }
@@ -69,9 +68,10 @@ pub(super) fn add(cases: &mut CaseList) {
         ("17-tib", 17 << 40),
         ("the-largest-offset", i64::MAX),
     ] {
-        for (op, target) in [("truncate", path("f")), ("ftruncate", FileRef::Fd(F0))] {
+        for (op, target) in [("truncate", path("f")), ("ftruncate", Fd(F0))] {
             cases.add(format!("{op}/to-{id}"), move |s| {
-                s.need(Feature::Sparse).and_then(|()| s.open_file(F0, "f", 0))?;
+                s.need(Feature::Sparse)?;
+                s.open_file(F0, "f", 0)?;
                 s.test_all([FsCall::Truncate { target: target.clone(), size }, truncate(F0, 0)])
             });
         }
@@ -80,12 +80,13 @@ pub(super) fn add(cases: &mut CaseList) {
         path_resolution(7)";
     for op in ops() {
         cases.add(format!("{}/name-too-long", op.name), move |s| {
-            let longest = "n".repeat(s.config.params.name_max);
+            let longest = "n".repeat(s.env.params.name_max);
             // If the filesystem truncated the long name, the call would find this file.
             if !op.creates() {
                 s.create_file(&longest, 10)?;
             }
-            op.prepare(s).and_then(|()| s.test((op.call)(&(longest + "n"))))
+            op.prepare(s)?;
+            s.test((op.call)(&(longest + "n")))
         });
     }
 }

@@ -1,10 +1,7 @@
 //! Cases that list directories: with small buffers, with seeks, and while the directory changes.
 
-use libc::{O_DIRECTORY, SEEK_SET};
-
-use super::CaseList;
 use super::helpers::*;
-use crate::call::{FileKind, FsCall, ListMode};
+use crate::call::ListMode;
 
 fn list(buf_len: usize, mode: ListMode) -> FsCall {
     FsCall::List { fd: F0, dir: "d".to_owned(), buf_len, mode }
@@ -17,13 +14,11 @@ pub(super) fn add(cases: &mut CaseList) {
         [(0, 1, 64), (5, 1, 64), (100, 3, 64), (600, 4, 1024), (600, 4, 32_768), (60, 200, 512)];
     for (count, width, buf_len) in sizes {
         cases.is_costly = count > 5;
-        for variant in
-            ["plain", "seeking", "removing", "rewound", "while-adding", "while-removing-others"]
-                .into_iter()
-                .take(if count == 0 { 1 } else { 6 })
-        {
+        let variants =
+            ["plain", "seeking", "removing", "rewound", "while-adding", "while-removing-others"];
+        for variant in variants.into_iter().filter(|variant| count > 0 || *variant == "plain") {
             cases.add(format!("listing/{variant}-{count}-entries-in-{buf_len}-bytes"), move |s| {
-                let width = width.min(s.config.params.name_max - "new".len());
+                let width = width.min(s.env.params.name_max - "new".len());
                 let bulk = |prefix: &str, stride: usize, removes: bool| FsCall::Bulk {
                     prefix: prefix.to_owned(),
                     count,
@@ -31,18 +26,14 @@ pub(super) fn add(cases: &mut CaseList) {
                     stride,
                     removes,
                 };
-                s.create_dir("d", 0o755)
-                    .and_then(|()| s.setup([bulk("d/e", 1, false), open(F0, "d", O_DIRECTORY)]))?;
-                let (first, rest) =
-                    (list(buf_len, ListMode::OneBatch), list(buf_len, ListMode::ToEnd));
+                s.create_dir("d", 0o755)?;
+                s.setup([bulk("d/e", 1, false), open(F0, "d", O_DIRECTORY)])?;
+                let first = list(buf_len, ListMode::OneBatch);
+                let rest = list(buf_len, ListMode::ToEnd);
                 s.test_all(match variant {
                     "plain" => vec![rest],
                     "seeking" => vec![list(buf_len.min(1024), ListMode::Seeking)],
-                    "removing" => vec![
-                        list(buf_len, ListMode::Removing),
-                        FsCall::Close(F0),
-                        FsCall::Rmdir("d".to_owned()),
-                    ],
+                    "removing" => vec![list(buf_len, ListMode::Removing), Close(F0), rmdir("d")],
                     "rewound" => vec![
                         rest.clone(),
                         bulk("d/new", 4, false),
@@ -61,33 +52,32 @@ pub(super) fn add(cases: &mut CaseList) {
     for kind in FileKind::ALL {
         for (id, moves) in [("new", false), ("renamed", true)] {
             cases.add(format!("listing/entry-of-{id}-{}", kind.name()), move |s| {
-                s.create_dir("d", 0o755)
-                    .and_then(|()| s.create_file("d/x", 0))
-                    .and_then(|()| s.create(if moves { "y" } else { "d/y" }, kind))?;
-                s.setup(
-                    moves.then(|| rename("y", if kind == FileKind::Dir { "d/y" } else { "d/x" })),
-                )?;
-                s.observe().and_then(|()| {
-                    s.test_all([open(F0, "d", O_DIRECTORY), list(4096, ListMode::ToEnd)])
-                })
+                s.create_dir("d", 0o755)?;
+                s.create_file("d/x", 0)?;
+                s.create(if moves { "y" } else { "d/y" }, kind)?;
+                if moves {
+                    s.setup([rename("y", if kind == Dir { "d/y" } else { "d/x" })])?;
+                }
+                s.observe()?;
+                s.test_all([open(F0, "d", O_DIRECTORY), list(4096, ListMode::ToEnd)])
             });
         }
     }
     cases.rule = "an open directory can be listed after it is renamed, and is empty once it is \
         removed: rmdir(2)";
     cases.add("listing/of-a-moved-dir", |s| {
-        s.create_fixture("d", FileFixture::NonEmptyDir).and_then(|()| {
-            s.test_all([open(F0, "d", O_DIRECTORY), rename("d", "e"), list(4096, ListMode::ToEnd)])
-        })
+        s.create_fixture("d", FileFixture::NonEmptyDir)?;
+        s.test_all([open(F0, "d", O_DIRECTORY), rename("d", "e"), list(4096, ListMode::ToEnd)])
     });
     cases.add("open-file/fstat-of-a-removed-dir", |s| {
-        s.create_dir("d", 0o755)
-            .and_then(|()| s.test_all([open(F0, "d", O_DIRECTORY), FsCall::Rmdir("d".to_owned())]))
+        s.create_dir("d", 0o755)?;
+        s.test_all([open(F0, "d", O_DIRECTORY), rmdir("d")])
     });
     cases.add("listing/of-a-removed-dir", |s| {
-        s.create_dir("d", 0o755).and_then(|()| s.setup([open(F0, "d", O_DIRECTORY)]))?;
+        s.create_dir("d", 0o755)?;
+        s.setup([open(F0, "d", O_DIRECTORY)])?;
         // The previous case covers `fstat` of a removed directory, so do not report that again.
-        s.observe_mode = crate::session::ObserveMode::Never;
-        s.test_all([FsCall::Rmdir("d".to_owned()), list(4096, ListMode::ToEnd)])
+        s.observe_mode = ObserveMode::Never;
+        s.test_all([rmdir("d"), list(4096, ListMode::ToEnd)])
     });
 }

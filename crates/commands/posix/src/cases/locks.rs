@@ -1,17 +1,9 @@
 //! Cases for the three kinds of file lock: `flock`, open file description locks and POSIX locks.
 
-use libc::{O_RDONLY, O_RDWR, O_WRONLY};
-
-use super::CaseList;
 use super::helpers::*;
-use crate::call::{FdSlot, FsCall, LockKind, LockMode};
+use crate::call::LockMode::{Exclusive, Shared, Unlock};
 
-const LOCK_MODES: [(&str, LockMode); 2] =
-    [("shared", LockMode::Shared), ("exclusive", LockMode::Exclusive)];
-
-pub(super) fn lock_file(fd: FdSlot, kind: LockKind, mode: LockMode) -> FsCall {
-    FsCall::Lock { fd, kind, mode, at: 0, len: 0 }
-}
+const LOCK_MODES: [(&str, LockMode); 2] = [("shared", Shared), ("exclusive", Exclusive)];
 
 pub(super) fn add(cases: &mut CaseList) {
     let lock_pairs = [
@@ -24,45 +16,49 @@ pub(super) fn add(cases: &mut CaseList) {
     for (name, first, second) in lock_pairs {
         cases.rule = "a lock applies to a file under all of its names, and only shared locks are \
             compatible: flock(2), fcntl(2)";
-        let modes = LOCK_MODES.into_iter().flat_map(|held| LOCK_MODES.map(|wanted| (held, wanted)));
-        for ((held, wanted), variant) in modes.flat_map(|modes| {
-            ["same-name", "hard-link", "new-name", "another-file"].map(|variant| (modes, variant))
-        }) {
-            cases.add(format!("lock/{name}-{}-then-{}-by-{variant}", held.0, wanted.0), move |s| {
-                s.open_file(F0, "f", 100).and_then(|()| s.setup([lock_file(F0, first, held.1)]))?;
-                match variant {
-                    "hard-link" => s.setup([link("f", "g")]),
-                    "new-name" => s.setup([rename("f", "g")]),
-                    "another-file" => s.create_file("g", 100),
-                    _ => Ok(()),
-                }?;
-                s.test_all([
-                    open(F1, if variant == "same-name" { "f" } else { "g" }, O_RDWR),
-                    lock_file(F1, second, wanted.1),
-                ])
-            });
+        for (held, wanted) in
+            LOCK_MODES.into_iter().flat_map(|held| LOCK_MODES.map(|wanted| (held, wanted)))
+        {
+            for variant in ["same-name", "hard-link", "new-name", "another-file"] {
+                cases.add(
+                    format!("lock/{name}-{}-then-{}-by-{variant}", held.0, wanted.0),
+                    move |s| {
+                        s.open_file(F0, "f", 100)?;
+                        s.setup([lock_file(F0, first, held.1)])?;
+                        match variant {
+                            "hard-link" => s.setup([link("f", "g")]),
+                            "new-name" => s.setup([rename("f", "g")]),
+                            "another-file" => s.create_file("g", 100),
+                            _ => Ok(()),
+                        }?;
+                        s.test_all([
+                            open(F1, if variant == "same-name" { "f" } else { "g" }, O_RDWR),
+                            lock_file(F1, second, wanted.1),
+                        ])
+                    },
+                );
+            }
         }
         cases.rule = "a lock ends when it is unlocked or its descriptor is closed. Closing any \
             descriptor of a file ends the process's POSIX locks on that file: fcntl(2)";
         for end in ["release", "downgrade", "close", "close-of-another"] {
             cases.add(format!("lock/{name}-after-{end}"), move |s| {
-                s.open_file(F0, "f", 100).and_then(|()| {
-                    s.setup([
-                        open(F1, "f", O_RDWR),
-                        open(F2, "f", O_RDWR),
-                        lock_file(F0, first, LockMode::Exclusive),
-                    ])
-                })?;
+                s.open_file(F0, "f", 100)?;
+                s.setup([
+                    open(F1, "f", O_RDWR),
+                    open(F2, "f", O_RDWR),
+                    lock_file(F0, first, Exclusive),
+                ])?;
                 let release = match end {
-                    "release" => lock_file(F0, first, LockMode::Unlock),
-                    "downgrade" => lock_file(F0, first, LockMode::Shared),
-                    "close" => FsCall::Close(F0),
-                    _ => FsCall::Close(F2),
+                    "release" => lock_file(F0, first, Unlock),
+                    "downgrade" => lock_file(F0, first, Shared),
+                    "close" => Close(F0),
+                    _ => Close(F2),
                 };
                 s.test_all([
                     release,
-                    lock_file(F1, second, LockMode::Shared),
-                    lock_file(F1, second, LockMode::Exclusive),
+                    lock_file(F1, second, Shared),
+                    lock_file(F1, second, Exclusive),
                 ])
             });
         }
@@ -85,16 +81,11 @@ pub(super) fn add(cases: &mut CaseList) {
                     at,
                     len,
                 };
-                s.open_file(F0, "f", 120).and_then(|()| {
-                    s.setup([
-                        open(F1, "f", O_RDWR),
-                        part(LockMode::Exclusive, 100, 100),
-                        part(LockMode::Unlock, 140, 20),
-                    ])
-                })?;
+                s.open_file(F0, "f", 120)?;
+                s.setup([open(F1, "f", O_RDWR), part(Exclusive, 100, 100), part(Unlock, 140, 20)])?;
                 s.test_all([
                     FsCall::TestLock { fd: F1, at, len },
-                    FsCall::Lock { fd: F1, kind: second, mode: LockMode::Exclusive, at, len },
+                    FsCall::Lock { fd: F1, kind: second, mode: Exclusive, at, len },
                 ])
             });
         }
@@ -104,13 +95,12 @@ pub(super) fn add(cases: &mut CaseList) {
     for (name, kind) in [("ofd", LockKind::Ofd), ("posix", LockKind::Process)] {
         for (id, flags) in [("read-only", O_RDONLY), ("write-only", O_WRONLY)] {
             cases.add(format!("lock/{name}-on-{id}-descriptor"), move |s| {
-                s.create_file("f", 10).and_then(|()| {
-                    s.test_all([
-                        open(F0, "f", flags),
-                        lock_file(F0, kind, LockMode::Shared),
-                        lock_file(F0, kind, LockMode::Exclusive),
-                    ])
-                })
+                s.create_file("f", 10)?;
+                s.test_all([
+                    open(F0, "f", flags),
+                    lock_file(F0, kind, Shared),
+                    lock_file(F0, kind, Exclusive),
+                ])
             });
         }
     }

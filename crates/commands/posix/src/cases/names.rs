@@ -1,20 +1,17 @@
 //! Cases that rename, link and remove files.
 
-use libc::{RENAME_EXCHANGE, RENAME_NOREPLACE, RENAME_WHITEOUT};
-
-use super::CaseList;
+use super::helpers::FileFixture::{HardLinked, LinkToDir, LinkToFile, NonEmptyDir, Plain};
 use super::helpers::*;
-use crate::call::{FileKind, FileRef, FsCall};
-use crate::identity::TestUser;
 
 pub(super) fn add(cases: &mut CaseList) {
     add_renames(cases);
     cases.rule =
         "all hard links refer to the same file, and st_nlink counts them: link(2), unlink(2)";
-    for kind in FileKind::ALL.into_iter().filter(|&kind| kind != FileKind::Dir) {
+    for kind in FileKind::ALL.into_iter().filter(|&kind| kind != Dir) {
         cases.add(format!("link/counts-of-{}", kind.name()), move |s| {
-            s.create_dir("d", 0o755).and_then(|()| s.create("a", kind))?;
-            let unlink = |name: &str| FsCall::Unlink(name.to_owned());
+            s.create_dir("d", 0o755)?;
+            s.create("a", kind)?;
+
             s.test_all([
                 link("a", "b"),
                 link("b", "d/c"),
@@ -27,82 +24,77 @@ pub(super) fn add(cases: &mut CaseList) {
         cases.add(format!("link/attributes-of-{}", kind.name()), move |s| {
             s.create("a", kind)?;
             s.setup([link("a", "b")])?;
-            s.test_all([chmod("b", 0o604), chown("a", TestUser::REGULAR, TestUser::SHARED_GID)])
+            s.test_all([chmod("b", 0o604), chown("a", REGULAR, SHARED_GID)])
         });
     }
     cases.add("link/many", |s| {
         s.create_file("a", 10)?;
         s.test_all((0..40).map(|number| link("a", &format!("link{number}"))))
     });
-    for fixture in
-        [FileFixture::LinkToFile, FileFixture::LinkToDir, FileFixture::Plain(FileKind::Symlink)]
-    {
+    for fixture in [LinkToFile, LinkToDir, Plain(Symlink)] {
         cases.add(format!("link/following-{}", fixture.name()), move |s| {
-            s.create_fixture("a", fixture)
-                .and_then(|()| s.test(FsCall::Link { from: path("a"), to: "b".to_owned() }))
+            s.create_fixture("a", fixture)?;
+            s.test(FsCall::Link { from: path("a"), to: "b".to_owned() })
         });
     }
     cases.rule = "a directory's link count is either 2 plus the number of its subdirectories, or 1: \
          inode(7)";
     cases.add("mkdir/link-counts", |s| {
         s.end_setup();
-        ["a", "a/b", "a/c", "d"].into_iter().try_for_each(|name| s.create_dir(name, 0o755))?;
+        for name in ["a", "a/b", "a/c", "d"] {
+            s.create_dir(name, 0o755)?;
+        }
         s.test_all([
             rename("a/b", "d/b"),
             FsCall::Stat(path("d/b/..")),
             rename("a/c", "d/b"),
-            FsCall::Rmdir("d/b".to_owned()),
+            rmdir("d/b"),
         ])
     });
     cases.rule = "an open file stays usable after it loses its name, and is not confused with a \
         new file of that name: unlink(2)";
     let uses: [(&str, CallBuilder<FsCall>); 9] = [
-        ("fstat", |_| FsCall::Stat(FileRef::Fd(F0))),
+        ("fstat", |_| FsCall::Stat(Fd(F0))),
         ("write", |s| s.pwrite(F0, 3, 5000)),
         ("ftruncate", |_| truncate(F0, 3)),
-        ("fchmod", |_| FsCall::Chmod { target: FileRef::Fd(F0), mode: 0o600 }),
-        ("fchown", |_| FsCall::Chown {
-            target: FileRef::Fd(F0),
-            uid: Some(TestUser::REGULAR),
-            gid: None,
-        }),
-        ("futimens", |_| FsCall::Utimes { target: FileRef::Fd(F0), times: OLD_TIMES }),
-        ("fsetxattr", |s| s.set_xattr(FileRef::Fd(F0), "user.a", 10, 0)),
-        ("fsync", |_| FsCall::Evict(F0)),
-        ("linkat", |_| FsCall::Link { from: FileRef::Fd(F0), to: "again".to_owned() }),
+        ("fchmod", |_| FsCall::Chmod { target: Fd(F0), mode: 0o600 }),
+        ("fchown", |_| FsCall::Chown { target: Fd(F0), uid: Some(REGULAR), gid: None }),
+        ("futimens", |_| FsCall::Utimes { target: Fd(F0), times: OLD_TIMES }),
+        ("fsetxattr", |s| s.set_xattr(Fd(F0), "user.a", 10, 0)),
+        ("fsync", |_| Evict(F0)),
+        ("linkat", |_| FsCall::Link { from: Fd(F0), to: "again".to_owned() }),
     ];
     for (name, call) in uses {
         for scenario in ["unlinked", "replaced", "made-again", "moved", "parent-moved"] {
             cases.add(format!("open-file/{name}-when-{scenario}"), move |s| {
-                s.create_dir("d", 0o755)
-                    .and_then(|()| s.open_file(F0, "d/f", 100))
-                    .and_then(|()| s.create_file("g", 20))?;
+                s.create_dir("d", 0o755)?;
+                s.open_file(F0, "d/f", 100)?;
+                s.create_file("g", 20)?;
                 s.test(match scenario {
                     "replaced" => rename("g", "d/f"),
                     "moved" => rename("d/f", "h"),
                     "parent-moved" => rename("d", "e"),
-                    _ => FsCall::Unlink("d/f".to_owned()),
+                    _ => unlink("d/f"),
                 })?;
                 if scenario == "made-again" {
                     s.create_file("d/f", 30)?;
                 }
-                let call = call(s);
-                s.test(call)
+                s.test(call(s))
             });
         }
     }
     cases.add("rmdir/after-its-open-file-is-unlinked", |s| {
-        s.create_dir("d", 0o755).and_then(|()| s.open_file(F0, "d/f", 100))?;
-        s.test_all([FsCall::Unlink("d/f".to_owned()), FsCall::Rmdir("d".to_owned())])
+        s.create_dir("d", 0o755)?;
+        s.open_file(F0, "d/f", 100)?;
+        s.test_all([unlink("d/f"), rmdir("d")])
     });
     cases.rule = "only an empty directory can be removed or replaced: rmdir(2), rename(2)";
     for kind in FileKind::ALL {
-        for (verb, call) in [("rmdir", FsCall::Rmdir("d".to_owned())), ("rename", rename("e", "d"))]
-        {
+        for (verb, call) in [("rmdir", rmdir("d")), ("rename", rename("e", "d"))] {
             cases.add(format!("{verb}/dir-that-holds-a-{}", kind.name()), move |s| {
-                s.create_dir("d", 0o755)
-                    .and_then(|()| s.create_dir("e", 0o755))
-                    .and_then(|()| s.create("d/x", kind))?;
+                s.create_dir("d", 0o755)?;
+                s.create_dir("e", 0o755)?;
+                s.create("d/x", kind)?;
                 s.test(call.clone())
             });
         }
@@ -118,22 +110,20 @@ fn add_renames(cases: &mut CaseList) {
         ("rename/noreplace-", RENAME_NOREPLACE, "d/b"),
         ("rename/exchange-", RENAME_EXCHANGE, "d/b"),
     ];
-    let sources = || {
-        FileFixture::all().filter(|fixture| {
-            !matches!(fixture, FileFixture::Plain(FileKind::Block) | FileFixture::LinkToDir)
-        })
-    };
+    let sources =
+        || FileFixture::all().filter(|fixture| !matches!(fixture, Plain(Block) | LinkToDir));
     for (prefix, flags, to) in variants {
-        for (from, onto) in
-            sources().flat_map(|from| FileFixture::all().map(move |onto| (from, onto)))
-        {
-            cases.add(format!("{prefix}{}-onto-{}", from.name(), onto.name()), move |s| {
-                if to.contains('/') {
-                    s.create_dir("d", 0o755)?;
-                }
-                s.create_fixture("a", from).and_then(|()| s.create_fixture(to, onto))?;
-                s.test(FsCall::Rename { from: "a".to_owned(), to: to.to_owned(), flags })
-            });
+        for from in sources() {
+            for onto in FileFixture::all() {
+                cases.add(format!("{prefix}{}-onto-{}", from.name(), onto.name()), move |s| {
+                    if to.contains('/') {
+                        s.create_dir("d", 0o755)?;
+                    }
+                    s.create_fixture("a", from)?;
+                    s.create_fixture(to, onto)?;
+                    s.test(rename_with("a", to, flags))
+                });
+            }
         }
     }
     let corners = [
@@ -148,42 +138,28 @@ fn add_renames(cases: &mut CaseList) {
         ("dir-with-slashes", "d/", "new/"),
         ("letter-case-only", "f", "F"),
     ];
-    for ((id, from, to), (prefix, flags, _)) in corners
-        .into_iter()
-        .flat_map(|corner| variants.map(|variant| (corner, variant)))
-        .filter(|(_, variant)| variant.0 != "rename/across-")
-    {
-        cases.add(format!("{prefix}{id}"), move |s| {
-            s.create_dir("d", 0o755)
-                .and_then(|()| s.create_fixture("d/e", FileFixture::NonEmptyDir))?;
-            s.create_fixture(
-                "f",
-                if to == "f.other" {
-                    FileFixture::HardLinked
-                } else {
-                    FileFixture::Plain(FileKind::File)
-                },
-            )?;
-            s.test(FsCall::Rename { from: from.to_owned(), to: to.to_owned(), flags })
-        });
+    for (id, from, to) in corners {
+        for (prefix, flags, _) in
+            variants.into_iter().filter(|variant| variant.0 != "rename/across-")
+        {
+            cases.add(format!("{prefix}{id}"), move |s| {
+                s.create_dir("d", 0o755)?;
+                s.create_fixture("d/e", NonEmptyDir)?;
+                let is_linked = to == "f.other";
+                s.create_fixture("f", if is_linked { HardLinked } else { Plain(File) })?;
+                s.test(rename_with(from, to, flags))
+            });
+        }
     }
-    for kind in [FileKind::File, FileKind::Dir, FileKind::Symlink] {
+    for kind in [File, Dir, Symlink] {
         cases.add(format!("rename/whiteout-{}", kind.name()), move |s| {
-            s.create("a", kind).and_then(|()| {
-                s.test(FsCall::Rename {
-                    from: "a".to_owned(),
-                    to: "b".to_owned(),
-                    flags: RENAME_WHITEOUT,
-                })
-            })
+            s.create("a", kind)?;
+            s.test(rename_with("a", "b", RENAME_WHITEOUT))
         });
     }
     cases.add("rename/contrary-flags", |s| {
-        s.create_file("a", 10).and_then(|()| s.create_file("b", 10))?;
-        s.test(FsCall::Rename {
-            from: "a".to_owned(),
-            to: "b".to_owned(),
-            flags: RENAME_NOREPLACE | RENAME_EXCHANGE,
-        })
+        s.create_file("a", 10)?;
+        s.create_file("b", 10)?;
+        s.test(rename_with("a", "b", RENAME_NOREPLACE | RENAME_EXCHANGE))
     });
 }

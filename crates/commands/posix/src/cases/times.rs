@@ -1,15 +1,8 @@
 //! Cases that verify which calls update which timestamps, and which calls must not.
 
-use libc::{O_APPEND, O_CREAT, O_RDWR, O_TRUNC, O_WRONLY};
-
 use super::create::create_calls;
 use super::helpers::*;
-use super::{CaseList, CasePhase};
-use crate::call::{FileKind, FileRef, FsCall, NewTime};
 use crate::clock::{MAX_CLOCK_SKEW_NS, clock_ns};
-use crate::feature::Feature;
-use crate::identity::TestUser;
-use crate::session::{CaseResult, CaseSession};
 
 /// Waits for the filesystem's clock to advance, and then tests `calls`.
 fn test_after_tick(s: &mut CaseSession<'_>, calls: impl IntoIterator<Item = FsCall>) -> CaseResult {
@@ -23,15 +16,12 @@ pub(super) fn add(cases: &mut CaseList) {
         changing a link count updates the file's ctime: inode(7)";
     for (name, create) in create_calls() {
         cases.add(format!("times/{name}"), move |s| {
-            s.create_dir("d", 0o755).and_then(|()| test_after_tick(s, [create("d/new", 0o644)]))
+            s.create_dir("d", 0o755)?;
+            test_after_tick(s, [create("d/new", 0o644)])
         });
     }
     for kind in FileKind::ALL {
-        let remove = if kind == FileKind::Dir {
-            FsCall::Rmdir("d/x".to_owned())
-        } else {
-            FsCall::Unlink("d/x".to_owned())
-        };
+        let remove = remove_call("d/x", kind);
         let actions = [
             ("remove", false, remove.clone()),
             ("rename", false, rename("d/x", "e/y")),
@@ -39,15 +29,14 @@ pub(super) fn add(cases: &mut CaseList) {
             ("unlink-one-name", true, remove),
             ("replace-one-name", true, rename("e/z", "d/x")),
         ];
-        for (id, is_linked, call) in
-            actions.into_iter().take(if kind == FileKind::Dir { 2 } else { 5 })
-        {
+        for (id, is_linked, call) in actions.into_iter().take(if kind == Dir { 2 } else { 5 }) {
             cases.add(format!("times/{id}-{}", kind.name()), move |s| {
-                s.create_dir("d", 0o755)
-                    .and_then(|()| s.create_dir("e", 0o755))
-                    .and_then(|()| s.create("d/x", kind))?;
+                s.create_dir("d", 0o755)?;
+                s.create_dir("e", 0o755)?;
+                s.create("d/x", kind)?;
                 if is_linked {
-                    s.create_file("e/z", 0).and_then(|()| s.setup([link("d/x", "other")]))?;
+                    s.create_file("e/z", 0)?;
+                    s.setup([link("d/x", "other")])?;
                 }
                 test_after_tick(s, [call.clone()])
             });
@@ -58,12 +47,13 @@ pub(super) fn add(cases: &mut CaseList) {
     for kind in FileKind::ALL {
         let actions = [
             ("chmod", chmod("x", 0o600)),
-            ("chown", chown("x", TestUser::REGULAR, TestUser::SHARED_GID)),
+            ("chown", chown("x", REGULAR, SHARED_GID)),
             ("utimensat", FsCall::Utimes { target: nofollow("x"), times: OLD_TIMES }),
         ];
-        for (id, call) in actions.into_iter().skip(usize::from(kind == FileKind::Symlink)) {
+        for (id, call) in actions.into_iter().skip(usize::from(kind == Symlink)) {
             cases.add(format!("times/{id}-{}", kind.name()), move |s| {
-                s.create("x", kind).and_then(|()| test_after_tick(s, [call.clone()]))
+                s.create("x", kind)?;
+                test_after_tick(s, [call.clone()])
             });
         }
     }
@@ -82,14 +72,14 @@ pub(super) fn add(cases: &mut CaseList) {
         ("before-1970", [NewTime::At(-86_400, 0); 2]),
         ("malformed", [NewTime::At(5, 1_000_000_000); 2]),
     ];
-    for ((id, times), (op, target)) in settings.into_iter().flat_map(|setting| {
-        [(setting, ("utimensat", path("f"))), (setting, ("futimens", FileRef::Fd(F0)))]
-    }) {
-        cases.add(format!("{op}/{id}"), move |s| {
-            s.open_file(F0, "f", 10)
-                .and_then(|()| s.setup([FsCall::Utimes { target: path("f"), times: OLD_TIMES }]))?;
-            test_after_tick(s, [FsCall::Utimes { target: target.clone(), times }])
-        });
+    for (id, times) in settings {
+        for (op, target) in [("utimensat", path("f")), ("futimens", Fd(F0))] {
+            cases.add(format!("{op}/{id}"), move |s| {
+                s.open_file(F0, "f", 10)?;
+                s.setup([FsCall::Utimes { target: path("f"), times: OLD_TIMES }])?;
+                test_after_tick(s, [FsCall::Utimes { target: target.clone(), times }])
+            });
+        }
     }
     cases.rule = "changing a file's data updates its mtime and ctime, and opening, closing or \
         syncing it updates neither: inode(7)";
@@ -100,44 +90,43 @@ pub(super) fn add(cases: &mut CaseList) {
         ("truncate", |_| vec![FsCall::Truncate { target: path("f"), size: 5 }]),
         ("ftruncate", |_| vec![truncate(F0, 50_000)]),
         ("open-trunc", |_| vec![open(F1, "f", O_WRONLY | O_TRUNC)]),
-        ("open-existing", |_| vec![open(F1, "f", O_RDWR | O_CREAT), FsCall::Close(F1)]),
-        ("punch", |_| vec![allocate(F0, super::fallocate::PUNCH, 0, 4096)]),
-        ("copy", |_| vec![FsCall::Copy { from: F0, from_at: 0, to: F0, to_at: 5000, len: 100 }]),
+        ("open-existing", |_| vec![open(F1, "f", O_RDWR | O_CREAT), Close(F1)]),
+        ("punch", |_| vec![allocate(F0, PUNCH, 0, 4096)]),
+        ("copy", |_| vec![copy(F0, 0, F0, 5000, 100)]),
         ("setxattr", |s| vec![s.set_xattr(path("f"), "user.a", 5, 0)]),
-        ("fsync", |_| vec![FsCall::Evict(F0)]),
-        ("close", |_| vec![FsCall::Close(F0)]),
+        ("fsync", |_| vec![Evict(F0)]),
+        ("close", |_| vec![Close(F0)]),
         ("set-then-close", |s| {
             vec![
                 s.pwrite(F0, 0, 10),
-                FsCall::Utimes { target: FileRef::Fd(F0), times: OLD_TIMES },
-                FsCall::Close(F0),
+                FsCall::Utimes { target: Fd(F0), times: OLD_TIMES },
+                Close(F0),
             ]
         }),
     ];
     for (id, calls) in actions {
         cases.add(format!("times/{id}"), move |s| {
-            s.open_file(F0, "f", 9000).and_then(|()| s.setup([FsCall::Evict(F0)]))?;
+            s.open_file(F0, "f", 9000)?;
+            s.setup([Evict(F0)])?;
             let calls = calls(s);
             test_after_tick(s, calls)
         });
     }
     cases.add("times/open-trunc-of-an-empty-file", |s| {
-        s.create_file("f", 0).and_then(|()| test_after_tick(s, [open(F0, "f", O_WRONLY | O_TRUNC)]))
+        s.create_file("f", 0)?;
+        test_after_tick(s, [open(F0, "f", O_WRONLY | O_TRUNC)])
     });
     cases.add("times/removexattr", |s| {
-        let set = s.create_file("f", 10).map(|()| s.set_xattr(path("f"), "user.a", 5, 0))?;
-        s.setup([set]).and_then(|()| {
-            test_after_tick(
-                s,
-                [FsCall::RemoveXattr { target: path("f"), name: "user.a".to_owned() }],
-            )
-        })
+        s.create_file("f", 10)?;
+        s.setup([s.set_xattr(path("f"), "user.a", 5, 0)])?;
+        test_after_tick(s, [remove_xattr(&path("f"), "user.a")])
     });
     cases.rule = "a store to a shared mapping updates the mtime before msync returns: mmap(2)";
     cases.add("times/store-and-msync", |s| {
-        s.open_file(F0, "f", 9000).and_then(|()| s.setup([FsCall::Evict(F0), map(F0, 9000)]))?;
+        s.open_file(F0, "f", 9000)?;
+        s.setup([Evict(F0), map(F0, 9000)])?;
         let (before, store) = (s.stat(path("f"))?.times[1], s.store(0, 10));
-        test_after_tick(s, [store, FsCall::Msync, FsCall::Statx("f".to_owned())])?;
+        test_after_tick(s, [store, Msync, FsCall::Statx("f".to_owned())])?;
         let is_updated = s.stat(path("f"))?.times[1] > before;
         s.require(is_updated, "mtime", "a later time", "the time from before the store")
     });
@@ -145,25 +134,23 @@ pub(super) fn add(cases: &mut CaseList) {
     cases.add("times/clock", |s| {
         let start = clock_ns();
         s.end_setup();
-        let [_, modified, changed] = s.create_file("f", 10).and_then(|()| s.stat(path("f")))?.times;
+        s.create_file("f", 10)?;
+        let [_, modified, changed] = s.stat(path("f"))?.times;
         let present = start - MAX_CLOCK_SKEW_NS..clock_ns() + MAX_CLOCK_SKEW_NS;
-        [modified, changed].into_iter().try_for_each(|time| {
-            s.require(
-                present.contains(&time),
-                "clock",
-                "this machine's time",
-                format_args!("a time that is off by {:+} s", (time - start) / 1_000_000_000),
-            )
-        })
+        for time in [modified, changed] {
+            let got = format!("a time that is off by {:+} s", (time - start) / 1_000_000_000);
+            s.require(present.contains(&time), "clock", "this machine's time", got)?;
+        }
+        Ok(())
     });
     cases.rule = "a failed call updates no timestamp";
     for op in path_calls().filter(|op| !(op.call)("x").is_read_only()) {
         cases.add(format!("times/refused-{}", op.name), move |s| {
-            s.need(Feature::OtherUsers)
-                .and_then(|()| op.prepare(s))
-                .and_then(|()| s.create_dir("d", 0o755))?;
-            s.create("d/x", if op.name == "rmdir" { FileKind::Dir } else { FileKind::File })
-                .and_then(|()| s.set_user(TestUser::Stranger))?;
+            s.need(Feature::OtherUsers)?;
+            op.prepare(s)?;
+            s.create_dir("d", 0o755)?;
+            s.create("d/x", op.target_kind())?;
+            s.set_user(Stranger)?;
             test_after_tick(s, [(op.call)(if op.creates() { "d/new" } else { "d/x" })])
         });
     }

@@ -22,24 +22,17 @@ fn aligned(buffer: &mut [u8], len: usize) -> &mut [u8] {
 }
 
 fn write(fd: BorrowedFd<'_>, at: Option<u64>, bytes: &[u8], iovecs: usize) -> io::Result<usize> {
-    let mut copy = if is_page_multiple(bytes.len() as u64) {
-        vec![0; bytes.len() + MIN_PAGE as usize]
-    } else {
-        Vec::new()
-    };
-    let bytes = if copy.is_empty() {
-        bytes
-    } else {
-        let copy = aligned(&mut copy, bytes.len());
+    let mut buffer;
+    let bytes = if is_page_multiple(bytes.len() as u64) {
+        buffer = vec![0; bytes.len() + MIN_PAGE as usize];
+        let copy = aligned(&mut buffer, bytes.len());
         copy.copy_from_slice(bytes);
         &*copy
-    };
-    let slices = || {
+    } else {
         bytes
-            .chunks(bytes.len().div_ceil(iovecs).max(1))
-            .map(IoSlice::new)
-            .collect::<Vec<IoSlice<'_>>>()
     };
+    let chunk_len = bytes.len().div_ceil(iovecs).max(1);
+    let slices = || Vec::from_iter(bytes.chunks(chunk_len).map(IoSlice::new));
     match (at, iovecs) {
         (None, 1) => io::write(fd, bytes),
         (Some(at), 1) => io::pwrite(fd, bytes, at),
@@ -49,7 +42,8 @@ fn write(fd: BorrowedFd<'_>, at: Option<u64>, bytes: &[u8], iovecs: usize) -> io
 }
 
 fn read(fd: BorrowedFd<'_>, at: Option<u64>, len: u64, iovecs: usize) -> SyscallResult {
-    let (is_aligned, len) = (is_page_multiple(len), len as usize);
+    let is_aligned = is_page_multiple(len);
+    let len = len as usize;
     if let (Some(at), 1, false) = (at, iovecs, is_aligned) {
         let mut bytes = Vec::with_capacity(len);
         io::pread(fd, rustix::buffer::spare_capacity(&mut bytes), at)?;
@@ -85,17 +79,13 @@ impl CallExecutor<'_> {
                 size,
             } => brownout_sys::truncate(path, size)?,
             FsCall::Write { fd, at, data, iovecs } => {
-                return Ok(CallOutput::Number(
-                    write(self.fd(fd)?, at, data.bytes(), iovecs)? as u64
-                ));
+                let written = write(self.fd(fd)?, at, data.bytes(), iovecs)?;
+                return Ok(CallOutput::Number(written as u64));
             }
             FsCall::Read { fd, at, len, iovecs } => return read(self.fd(fd)?, at, len, iovecs),
             FsCall::ReadFile { ref path, at, len } => {
-                let file = fs::open(
-                    path,
-                    OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?;
+                let flags = OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                let file = fs::open(path, flags, Mode::empty())?;
                 return read(file.as_fd(), Some(at), len, 1);
             }
             FsCall::Seek { fd, offset, whence } => {
@@ -109,22 +99,20 @@ impl CallExecutor<'_> {
                 return Ok(CallOutput::Number(fs::seek(self.fd(fd)?, to)?));
             }
             FsCall::Fdatasync(fd) => fs::fdatasync(self.fd(fd)?)?,
-            FsCall::Evict(fd) => self.fd(fd).and_then(|fd| {
-                Ok(fs::fsync(fd).and_then(|()| fs::fadvise(fd, 0, None, Advice::DontNeed))?)
-            })?,
+            FsCall::Evict(fd) => {
+                fs::fsync(self.fd(fd)?)?;
+                fs::fadvise(self.fd(fd)?, 0, None, Advice::DontNeed)?;
+            }
             FsCall::Fallocate { fd, mode, at, len } => {
-                fs::fallocate(
-                    self.fd(fd)?,
-                    FallocateFlags::from_bits_retain(mode.cast_unsigned()),
-                    at.cast_unsigned(),
-                    len.cast_unsigned(),
-                )?;
+                let mode = FallocateFlags::from_bits_retain(mode.cast_unsigned());
+                fs::fallocate(self.fd(fd)?, mode, at.cast_unsigned(), len.cast_unsigned())?;
             }
             FsCall::Copy { from, mut from_at, to, mut to_at, len } => {
+                let (from, to) = (self.fd(from)?, self.fd(to)?);
                 let copied = fs::copy_file_range(
-                    self.fd(from)?,
+                    from,
                     Some(&mut from_at),
-                    self.fd(to)?,
+                    to,
                     Some(&mut to_at),
                     len as usize,
                 )?;
@@ -136,15 +124,16 @@ impl CallExecutor<'_> {
                     Some((FileMapping::new(self.fd(fd)?, at, len as usize, shared, writable)?, at))
             }
             FsCall::Store { at, data } => {
-                self.mapped(at).and_then(|(mapping, at)| Ok(mapping.store(at, data.bytes())?))?
+                let (mapping, at) = self.mapped(at)?;
+                mapping.store(at, data.bytes())?;
             }
             FsCall::Load { at, len } => {
-                return self.mapped(at).and_then(|(mapping, at)| {
-                    Ok(CallOutput::Bytes(mapping.load(at, len as usize)?))
-                });
+                let (mapping, at) = self.mapped(at)?;
+                return Ok(CallOutput::Bytes(mapping.load(at, len as usize)?));
             }
             FsCall::ProbePage { at } => {
-                self.mapped(at).and_then(|(mapping, at)| Ok(mapping.probe(at)?))?
+                let (mapping, at) = self.mapped(at)?;
+                mapping.probe(at)?;
             }
             FsCall::Msync => self.mapped(0)?.0.sync()?,
             FsCall::Munmap => self.mapping = None,

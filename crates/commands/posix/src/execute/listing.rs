@@ -6,38 +6,29 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{self, FileType, RawDir, SeekFrom};
+use brownout_process::heartbeat;
+use rustix::fs::{self, RawDir, SeekFrom};
 
 use super::SyscallResult;
 use crate::call::{FileKind, ListMode};
 use crate::call_result::{CallOutput, ListedEntry, is_dot_entry};
-use crate::heartbeat::HeartbeatPage;
 
 pub(super) const DEFAULT_BUF_LEN: usize = 32 << 10;
 /// Stops a listing that loops forever. No case creates this many entries.
 const MAX_ENTRIES: usize = 20_000;
 
 /// Continues listing `fd` from its current offset. `dir` is the directory's path.
-pub(super) fn list(
-    fd: BorrowedFd<'_>,
-    dir: &str,
-    buf_len: usize,
-    mode: ListMode,
-    heartbeat: &HeartbeatPage,
-) -> SyscallResult {
-    let (mut buffer, mut entries) = (vec![MaybeUninit::<u8>::uninit(); buf_len], Vec::new());
+pub(super) fn list(fd: BorrowedFd<'_>, dir: &str, buf_len: usize, mode: ListMode) -> SyscallResult {
+    let mut buffer = vec![MaybeUninit::<u8>::uninit(); buf_len];
+    let mut entries = Vec::new();
     while entries.len() < MAX_ENTRIES {
-        heartbeat.beat();
-        let (mut batch, before) = (RawDir::new(fd, &mut buffer), entries.len());
+        heartbeat();
+        let mut batch = RawDir::new(fd, &mut buffer);
+        let before = entries.len();
         while let Some(entry) = batch.next().transpose()? {
-            let kind = Some(entry.file_type())
-                .filter(|kind| *kind != FileType::Unknown)
-                .and_then(|kind| FileKind::from_mode(kind.as_raw_mode()));
-            entries.push(ListedEntry {
-                name: entry.file_name().to_string_lossy().into_owned(),
-                ino: entry.ino(),
-                kind,
-            });
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let kind = FileKind::from_mode(entry.file_type().as_raw_mode());
+            entries.push(ListedEntry { name, ino: entry.ino(), kind });
             if mode == ListMode::Seeking {
                 fs::seek(fd, SeekFrom::Start(entry.next_entry_cookie()))?;
                 break;
@@ -47,16 +38,14 @@ pub(super) fn list(
             }
         }
         if entries.len() == before || mode == ListMode::OneBatch {
-            return Ok(CallOutput::Entries(
-                std::mem::take(&mut entries),
-                mode != ListMode::OneBatch,
-            ));
+            return Ok(CallOutput::Entries(entries, mode != ListMode::OneBatch));
         }
         // Names come from the filesystem under test, so skip any that would escape the directory.
         let to_remove = entries[before..].iter().filter(|entry| {
             mode == ListMode::Removing && !is_dot_entry(&entry.name) && !entry.name.contains('/')
         });
-        for entry in to_remove.inspect(|_| heartbeat.beat()) {
+        for entry in to_remove {
+            heartbeat();
             // If an entry is listed twice, report the duplicate rather than the second unlink's
             // ENOENT.
             match fs::unlink(format!("{dir}/{}", entry.name)) {

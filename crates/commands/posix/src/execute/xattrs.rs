@@ -1,26 +1,20 @@
 //! Makes the system calls for extended attributes.
 
 use rustix::fs::{self, XattrFlags};
-use rustix::io::{self, Errno};
+use rustix::io::Errno;
 
 use super::{CallExecutor, SUCCESS, SyscallResult};
 use crate::call::{FileRef, FsCall};
 use crate::call_result::CallOutput;
 
-/// Returns what `get` writes to a buffer of `buf_len` bytes. If `buf_len` is 0, returns the size
-/// that `size` says is needed.
-fn get_or_size(
-    buf_len: usize,
-    size: impl FnOnce() -> io::Result<usize>,
-    get: impl FnOnce(&mut [u8]) -> io::Result<usize>,
-) -> SyscallResult {
-    if buf_len == 0 {
-        return Ok(CallOutput::Number(size()? as u64));
+/// The result of a call that wrote `len` bytes to `buffer`. If the buffer is empty, `len` is the
+/// size that it would need.
+fn filled(mut buffer: Vec<u8>, len: usize) -> CallOutput {
+    if buffer.is_empty() {
+        return CallOutput::Number(len as u64);
     }
-    let mut buffer = vec![0; buf_len];
-    let len = get(&mut buffer)?;
     buffer.truncate(len);
-    Ok(CallOutput::Bytes(buffer))
+    CallOutput::Bytes(buffer)
 }
 
 impl CallExecutor<'_> {
@@ -34,15 +28,11 @@ impl CallExecutor<'_> {
                     FileRef::Fd(fd) => fs::fsetxattr(self.fd(*fd)?, name, value, flags),
                 }?;
             }
-            FsCall::RemoveXattr { target: FileRef::Path(path), name } => {
-                fs::removexattr(path, name)?
-            }
-            FsCall::RemoveXattr { target: FileRef::NoFollow(path), name } => {
-                fs::lremovexattr(path, name)?
-            }
-            FsCall::RemoveXattr { target: FileRef::Fd(fd), name } => {
-                fs::fremovexattr(self.fd(*fd)?, name)?
-            }
+            FsCall::RemoveXattr { target, name } => match target {
+                FileRef::Path(path) => fs::removexattr(path, name)?,
+                FileRef::NoFollow(path) => fs::lremovexattr(path, name)?,
+                FileRef::Fd(fd) => fs::fremovexattr(self.fd(*fd)?, name)?,
+            },
             FsCall::GetXattr { target, name, buf_len } => {
                 return self.get_xattr(target, name, *buf_len);
             }
@@ -53,48 +43,28 @@ impl CallExecutor<'_> {
     }
 
     fn get_xattr(&self, target: &FileRef, name: &str, buf_len: usize) -> SyscallResult {
-        match target {
-            FileRef::Path(path) => get_or_size(
-                buf_len,
-                || fs::getxattr_query(path, name),
-                |buffer| fs::getxattr(path, name, buffer),
-            ),
-            FileRef::NoFollow(path) => get_or_size(
-                buf_len,
-                || fs::lgetxattr_query(path, name),
-                |buffer| fs::lgetxattr(path, name, buffer),
-            ),
-            FileRef::Fd(fd) => {
-                let fd = self.fd(*fd)?;
-                get_or_size(
-                    buf_len,
-                    || fs::fgetxattr_query(fd, name),
-                    |buffer| fs::fgetxattr(fd, name, buffer),
-                )
-            }
-        }
+        let mut buffer = vec![0; buf_len];
+        let len = match (target, buf_len) {
+            (FileRef::Path(path), 0) => fs::getxattr_query(path, name),
+            (FileRef::NoFollow(path), 0) => fs::lgetxattr_query(path, name),
+            (FileRef::Fd(fd), 0) => fs::fgetxattr_query(self.fd(*fd)?, name),
+            (FileRef::Path(path), _) => fs::getxattr(path, name, &mut buffer[..]),
+            (FileRef::NoFollow(path), _) => fs::lgetxattr(path, name, &mut buffer[..]),
+            (FileRef::Fd(fd), _) => fs::fgetxattr(self.fd(*fd)?, name, &mut buffer[..]),
+        }?;
+        Ok(filled(buffer, len))
     }
 
     fn list_xattrs(&self, target: &FileRef, buf_len: usize) -> SyscallResult {
-        match target {
-            FileRef::Path(path) => get_or_size(
-                buf_len,
-                || fs::listxattr_query(path),
-                |buffer| fs::listxattr(path, buffer),
-            ),
-            FileRef::NoFollow(path) => get_or_size(
-                buf_len,
-                || fs::llistxattr_query(path),
-                |buffer| fs::llistxattr(path, buffer),
-            ),
-            FileRef::Fd(fd) => {
-                let fd = self.fd(*fd)?;
-                get_or_size(
-                    buf_len,
-                    || fs::flistxattr_query(fd),
-                    |buffer| fs::flistxattr(fd, buffer),
-                )
-            }
-        }
+        let mut buffer = vec![0; buf_len];
+        let len = match (target, buf_len) {
+            (FileRef::Path(path), 0) => fs::listxattr_query(path),
+            (FileRef::NoFollow(path), 0) => fs::llistxattr_query(path),
+            (FileRef::Fd(fd), 0) => fs::flistxattr_query(self.fd(*fd)?),
+            (FileRef::Path(path), _) => fs::listxattr(path, &mut buffer[..]),
+            (FileRef::NoFollow(path), _) => fs::llistxattr(path, &mut buffer[..]),
+            (FileRef::Fd(fd), _) => fs::flistxattr(self.fd(*fd)?, &mut buffer[..]),
+        }?;
+        Ok(filled(buffer, len))
     }
 }

@@ -7,6 +7,7 @@ use super::node::{ExpectedTime, SET_ID, WRITE};
 use super::resolve::FollowLink;
 use super::verifier::Verifier;
 use crate::call::{FileKind, FileRef, NewTime};
+use crate::clock::nanoseconds;
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -31,8 +32,8 @@ impl PosixModel {
         let id = verify.ok_or_failed(self.find(target))?;
         verify.must_fail(!self.owns(id), &[EPERM]);
         verify.succeeded()?;
-        let (is_privileged, is_member) =
-            (self.credentials.is_privileged, self.credentials.is_in_group(self[id].gid));
+        let is_privileged = self.credentials.is_privileged;
+        let is_member = self.credentials.is_in_group(self[id].gid);
         let node = &mut self[id];
         node.mode = mode;
         // The sticky bit has a meaning only on a directory, so other files need not keep it.
@@ -54,7 +55,8 @@ impl PosixModel {
         gid: Option<u32>,
     ) -> Option<()> {
         let id = verify.ok_or_failed(self.find(target))?;
-        let (node, is_no_op) = (&self[id], uid.is_none() && gid.is_none());
+        let node = &self[id];
+        let is_no_op = uid.is_none() && gid.is_none();
         let is_allowed = self.owns(id)
             && uid.is_none_or(|uid| uid == node.uid)
             && gid.is_none_or(|gid| gid == node.gid || self.credentials.is_in_group(gid));
@@ -80,11 +82,13 @@ impl PosixModel {
         target: &FileRef,
         times: [NewTime; 2],
     ) -> Option<()> {
-        let is_malformed =
-            |time: &NewTime| matches!(time, NewTime::At(_, nanos) if !(0..SECOND).contains(nanos));
-        verify.must_fail(times.iter().any(is_malformed), &[EINVAL]);
-        // POSIX rejects a time that is out of range, whereas Linux clamps it.
-        verify.may_fail(times.iter().any(|time| matches!(time, NewTime::At(seconds, _) if !(0..=i32::MAX.into()).contains(seconds))), &[EINVAL]);
+        for time in times {
+            if let NewTime::At(seconds, nanos) = time {
+                verify.must_fail(!(0..SECOND).contains(&nanos), &[EINVAL]);
+                // POSIX rejects a time that is out of range, whereas Linux clamps it.
+                verify.may_fail(!(0..=i32::MAX.into()).contains(&seconds), &[EINVAL]);
+            }
+        }
         let id = verify.ok_or_failed(self.find(target))?;
         match times {
             [NewTime::Omit, NewTime::Omit] => {}
@@ -99,9 +103,7 @@ impl PosixModel {
             match time {
                 NewTime::Now => *expected = ExpectedTime::Later,
                 NewTime::At(seconds, nanos) => {
-                    *expected = ExpectedTime::Set(
-                        i128::from(seconds) * i128::from(SECOND) + i128::from(nanos),
-                    )
+                    *expected = ExpectedTime::Set(nanoseconds(seconds, nanos.cast_unsigned()))
                 }
                 NewTime::Omit => {}
             }

@@ -5,16 +5,22 @@ use libc::{
 };
 
 use super::PosixModel;
-use super::node::{READ, SET_ID, WRITE};
+use super::node::{NodeId, READ, SET_ID, WRITE};
 use super::resolve::FollowLink;
 use super::verifier::Verifier;
 use crate::call::{FdSlot, FileKind, FileRef, TestData};
 use crate::call_result::CallOutput;
+use crate::mismatch::ResultField;
 
 /// Every filesystem with large files must accept sizes up to this one, and may reject larger sizes.
 pub(super) const MIN_SIZE_LIMIT: u64 = 1 << 34;
 
 impl PosixModel {
+    /// Records a write to `id` if the call `has_changed` it. Otherwise its timestamps may change.
+    pub(super) fn record_write_if(&mut self, has_changed: bool, id: NodeId) {
+        if has_changed { self.record_write(id) } else { self[id].allow_new_times() }
+    }
+
     pub(super) fn truncate(
         &mut self,
         verify: &mut Verifier<'_>,
@@ -24,21 +30,15 @@ impl PosixModel {
         verify.must_fail(size < 0, &[EINVAL]);
         let id = verify.ok_or_failed(self.find(target))?;
         let kind = self[id].kind;
-        verify.must_fail(
-            kind != FileKind::File,
-            &[if kind == FileKind::Dir { EISDIR } else { EINVAL }],
-        );
+        let errno = if kind == FileKind::Dir { EISDIR } else { EINVAL };
+        verify.must_fail(kind != FileKind::File, &[errno]);
         match target {
             FileRef::Fd(fd) => verify.must_fail(!self.file(*fd)?.is_writable(), &[EINVAL, EBADF]),
             _ => verify.must_fail(!self.permits(id, WRITE), &[EACCES]),
         }
         verify.may_fail(size.cast_unsigned() > MIN_SIZE_LIMIT, &[EFBIG, EINVAL]);
         verify.succeeded()?;
-        if self[id].content.size == size.cast_unsigned() {
-            self[id].allow_new_times()
-        } else {
-            self.record_write(id)
-        }
+        self.record_write_if(self[id].content.size != size.cast_unsigned(), id);
         let node = &mut self[id];
         node.content.resize(size.cast_unsigned());
         node.unspecified_bits |= node.mode & SET_ID;
@@ -61,14 +61,13 @@ impl PosixModel {
             .must_fail(given.saturating_add(data.len) > i64::MAX.cast_unsigned(), &[EINVAL, EFBIG]);
         verify.may_fail(offset > MIN_SIZE_LIMIT, &[EFBIG]);
         let output = verify.succeeded()?;
-        verify.number("count", output, data.len)?;
+        verify.number(ResultField::Count, output, data.len)?;
         if data.len > 0 {
             self[id].content.write(offset, data.bytes());
             self.record_write(id);
-            self.files[fd.0]
-                .iter_mut()
-                .filter(|_| at.is_none())
-                .for_each(|file| file.offset = offset + data.len);
+            if at.is_none() {
+                self.files[fd.0].as_mut()?.offset = offset + data.len;
+            }
         }
         Some(())
     }
@@ -85,11 +84,10 @@ impl PosixModel {
         verify.must_fail(!file.is_readable(), &[EBADF]);
         verify.must_fail(node.is_dir(), &[EISDIR]);
         let CallOutput::Bytes(bytes) = verify.succeeded()? else { return None };
-        verify.bytes("data", bytes, &node.content.read(offset, len), offset)?;
-        self.files[fd.0]
-            .iter_mut()
-            .filter(|_| at.is_none())
-            .for_each(|file| file.offset += bytes.len() as u64);
+        verify.bytes(ResultField::Data, bytes, &node.content.read(offset, len), offset)?;
+        if at.is_none() {
+            self.files[fd.0].as_mut()?.offset += bytes.len() as u64;
+        }
         Some(())
     }
 
@@ -104,7 +102,7 @@ impl PosixModel {
         verify.must_fail(self[id].kind == FileKind::Symlink, &[libc::ELOOP]);
         verify.must_fail(!self.permits(id, READ), &[EACCES]);
         let CallOutput::Bytes(bytes) = verify.succeeded()? else { return None };
-        verify.bytes("data", bytes, &self[id].content.read(at, len), at)
+        verify.bytes(ResultField::Data, bytes, &self[id].content.read(at, len), at)
     }
 
     pub(super) fn seek(
@@ -126,14 +124,15 @@ impl PosixModel {
             let last =
                 if whence == SEEK_DATA { data.unwrap_or(content.size - 1) } else { content.size };
             if !(from..=last).contains(&found) {
-                return verify.fatal("offset", format_args!("from {from} to {last}"), found);
+                return verify.fatal(
+                    ResultField::Offset,
+                    format_args!("from {from} to {last}"),
+                    found,
+                );
             }
             if whence == SEEK_HOLE && content.first_nonzero(found) == Some(found) {
-                return verify.fatal(
-                    "offset",
-                    "a hole",
-                    format_args!("{found}, where there is data"),
-                );
+                let got = format!("{found}, where there is data");
+                return verify.fatal(ResultField::Offset, "a hole", got);
             }
             found
         } else {
@@ -145,10 +144,13 @@ impl PosixModel {
             let wanted = verify.ok_or_failed(base.checked_add_signed(offset).ok_or(EINVAL))?;
             verify.may_fail(wanted > MIN_SIZE_LIMIT, &[EINVAL]);
             let output = verify.succeeded()?;
-            verify.number("offset", output, wanted)?;
+            verify.number(ResultField::Offset, output, wanted)?;
             wanted
         };
         let listing = self.start_listing(id);
-        self.files[fd.0].as_mut().map(|file| (file.offset, file.listing) = (position, listing))
+        let file = self.files[fd.0].as_mut()?;
+        file.offset = position;
+        file.listing = listing;
+        Some(())
     }
 }

@@ -8,6 +8,7 @@ use super::node::SET_ID;
 use super::verifier::Verifier;
 use crate::call::{FdSlot, FileKind};
 use crate::call_result::CallOutput;
+use crate::mismatch::ResultField;
 
 impl PosixModel {
     pub(super) fn allocate(
@@ -28,11 +29,8 @@ impl PosixModel {
         verify.may_fail(end > MIN_SIZE_LIMIT, &[EFBIG]);
         let moves = matches!(mode, FALLOC_FL_COLLAPSE_RANGE | FALLOC_FL_INSERT_RANGE);
         verify.may_fail(moves && !(at | end).is_multiple_of(self.params.block_bytes), &[EINVAL]);
-        verify.must_fail(
-            (mode == FALLOC_FL_COLLAPSE_RANGE && end >= size)
-                || (mode == FALLOC_FL_INSERT_RANGE && at >= size),
-            &[EINVAL],
-        );
+        verify.must_fail(mode == FALLOC_FL_COLLAPSE_RANGE && end >= size, &[EINVAL]);
+        verify.must_fail(mode == FALLOC_FL_INSERT_RANGE && at >= size, &[EINVAL]);
         verify.succeeded()?;
         let node = &mut self[id];
         let zeroes = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE) != 0;
@@ -46,11 +44,7 @@ impl PosixModel {
             }
         }
         node.unspecified_bits |= node.mode & SET_ID;
-        if moves || (zeroes && at < size) {
-            self.record_write(id)
-        } else {
-            node.allow_new_times()
-        }
+        self.record_write_if(moves || (zeroes && at < size), id);
         Some(())
     }
 
@@ -58,10 +52,8 @@ impl PosixModel {
     fn require_transfer(&self, verify: &mut Verifier<'_>, from: FdSlot, to: FdSlot) -> Option<()> {
         let (source, target) = (self.file(from)?, self.file(to)?);
         verify.must_fail(self[source.node].is_dir() || self[target.node].is_dir(), &[EISDIR]);
-        verify.must_fail(
-            !source.is_readable() || !target.is_writable() || target.flags & O_APPEND != 0,
-            &[EBADF],
-        );
+        verify.must_fail(!source.is_readable() || !target.is_writable(), &[EBADF]);
+        verify.must_fail(target.flags & O_APPEND != 0, &[EBADF]);
         Some(())
     }
 
@@ -79,15 +71,11 @@ impl PosixModel {
         let &CallOutput::Number(copied) = verify.succeeded()? else { return None };
         // A short copy is allowed, but it must make progress.
         if !(max_len.min(1)..=max_len).contains(&copied) {
-            return verify.fatal("count", max_len, copied);
+            return verify.fatal(ResultField::Count, max_len, copied);
         }
         let bytes = self[source].content.read(from_at, copied).into_owned();
         self[target].content.write(to_at, &bytes);
-        if copied > 0 {
-            self.record_write(target)
-        } else {
-            self[target].allow_new_times()
-        }
+        self.record_write_if(copied > 0, target);
         Some(())
     }
 
@@ -102,18 +90,12 @@ impl PosixModel {
         let size = self[source].content.size;
         verify.must_fail(source == target && size > 0, &[EINVAL]);
         // A partial block cannot be cloned into the middle of a file.
-        verify.may_fail(
-            self[target].content.size > size && !size.is_multiple_of(self.params.block_bytes),
-            &[EINVAL],
-        );
+        let is_partial = !size.is_multiple_of(self.params.block_bytes);
+        verify.may_fail(is_partial && self[target].content.size > size, &[EINVAL]);
         verify.succeeded()?;
         let bytes = self[source].content.read(0, size).into_owned();
         self[target].content.write(0, &bytes);
-        if size > 0 {
-            self.record_write(target)
-        } else {
-            self[target].allow_new_times()
-        }
+        self.record_write_if(size > 0, target);
         Some(())
     }
 }

@@ -11,6 +11,7 @@ use super::resolve::FollowLink;
 use super::verifier::Verifier;
 use crate::call::{FdSlot, ListMode};
 use crate::call_result::{CallOutput, ListedEntry, is_dot_entry};
+use crate::mismatch::ResultField::{DotEntries, Entries, ExtraEntry};
 
 /// The progress of one pass through a directory's entries.
 #[derive(Clone, Default)]
@@ -35,41 +36,32 @@ impl PosixModel {
         is_over: bool,
     ) -> Option<()> {
         for ListedEntry { name, .. } in entries {
-            let is_stable = is_dot_entry(name)
-                || listing
-                    .before
-                    .get(name)
-                    .is_some_and(|id| self[dir].entries.get(name) == Some(id));
+            let before = listing.before.get(name);
+            let now = self[dir].entries.get(name);
+            let is_stable = is_dot_entry(name) || (before.is_some() && before == now);
             if !listing.seen.insert(name.clone()) && is_stable {
-                return verify.fatal("entries", "each entry once", format_args!("{name:?} twice"));
+                return verify.fatal(Entries, "each entry once", format_args!("{name:?} twice"));
             }
-            let is_known = is_dot_entry(name)
-                || listing.before.contains_key(name)
-                || self[dir].entries.contains_key(name);
-            if !is_known && !self[dir].reported_fields.contains(&"entry") {
-                self[dir].reported_fields.push("entry");
+            let is_known = is_dot_entry(name) || before.is_some() || now.is_some();
+            if !is_known && self[dir].is_first_report(&ExtraEntry) {
                 verify.nonfatal(
-                    "entry",
+                    ExtraEntry,
                     "only the names that were created",
-                    format_args!("{name:?}"),
+                    format!("{name:?}"),
                 );
             }
         }
         let dots = [".", ".."].map(|name| listing.seen.contains(name));
-        if is_over && dots[0] != dots[1] && !self[dir].reported_fields.contains(&"dots") {
-            self[dir].reported_fields.push("dots");
-            verify.nonfatal("dots", "both \".\" and \"..\", or neither", "only one of them");
+        if is_over && dots[0] != dots[1] && self[dir].is_first_report(&DotEntries) {
+            verify.nonfatal(DotEntries, "both \".\" and \"..\", or neither", "only one of them");
         }
         let stable =
             || listing.before.iter().filter(|(name, id)| self[dir].entries.get(*name) == Some(id));
         let mut missing = stable().filter(|(name, _)| is_over && !listing.seen.contains(*name));
         let Some((first, _)) = missing.next() else { return Some(()) };
-        let (all, lacking) = (stable().count(), 1 + missing.count());
-        verify.fatal(
-            "entries",
-            format_args!("{all} entries"),
-            format_args!("{}, without {first:.40?}", all - lacking),
-        )
+        let all = stable().count();
+        let got = format!("{}, without {first:.40?}", all - 1 - missing.count());
+        verify.fatal(Entries, format!("{all} entries"), got)
     }
 
     pub(super) fn list_dir(&mut self, verify: &mut Verifier<'_>, path: &str) -> Option<()> {
@@ -105,17 +97,16 @@ impl PosixModel {
         if let Some((entry, _)) =
             known().find(|(entry, node)| node.ino.is_some_and(|ino| ino != entry.ino))
         {
-            verify.nonfatal(
-                "d_ino",
-                "the inode number that stat returns",
-                format_args!("{} for {:.40?}", entry.ino, entry.name),
-            );
+            let got = format!("{} for {:.40?}", entry.ino, entry.name);
+            verify.nonfatal("d_ino", "the inode number that stat returns", got);
         }
         self.verify_entries(verify, dir, &mut listing, entries, *is_over)?;
-        entries
-            .iter()
-            .filter(|_| mode == ListMode::Removing)
-            .for_each(|entry| self.remove_entry(dir, &entry.name));
-        self.files[fd.0].as_mut().map(|file| file.listing = listing)
+        if mode == ListMode::Removing {
+            for entry in entries {
+                self.remove_entry(dir, &entry.name);
+            }
+        }
+        self.files[fd.0].as_mut()?.listing = listing;
+        Some(())
     }
 }

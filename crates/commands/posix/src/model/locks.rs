@@ -50,22 +50,18 @@ impl PosixModel {
         fd: FdSlot,
         kind: LockKind,
         mode: LockMode,
-        (at, len): (u64, u64),
+        range: (u64, u64),
     ) -> Option<RangeLock> {
-        let (owner, start, end) = match kind {
-            LockKind::Flock => (LockOwner::Flock(fd), 0, 0),
-            LockKind::Ofd => (LockOwner::Ofd(fd), at, len),
-            LockKind::Process => (LockOwner::Process, at, len),
-            LockKind::Child => (LockOwner::Child, at, len),
+        let owner = match kind {
+            LockKind::Flock => LockOwner::Flock(fd),
+            LockKind::Ofd => LockOwner::Ofd(fd),
+            LockKind::Process => LockOwner::Process,
+            LockKind::Child => LockOwner::Child,
         };
-        let end = if end == 0 { u64::MAX } else { start + end };
-        Some(RangeLock {
-            node: self.file(fd)?.node,
-            owner,
-            is_exclusive: mode == LockMode::Exclusive,
-            start,
-            end,
-        })
+        let (start, len) = if kind == LockKind::Flock { (0, 0) } else { range };
+        let end = if len == 0 { u64::MAX } else { start + len };
+        let is_exclusive = mode == LockMode::Exclusive;
+        Some(RangeLock { node: self.file(fd)?.node, owner, is_exclusive, start, end })
     }
 
     pub(super) fn lock(
@@ -76,43 +72,34 @@ impl PosixModel {
         mode: LockMode,
         range: (u64, u64),
     ) -> Option<()> {
-        let (wanted, file) = (self.requested_lock(fd, kind, mode, range)?, self.file(fd)?);
+        let wanted = self.requested_lock(fd, kind, mode, range)?;
+        let file = self.file(fd)?;
         let lacks_access = (mode == LockMode::Shared && !file.is_readable())
             || (mode == LockMode::Exclusive && !file.is_writable());
         verify.must_fail(kind != LockKind::Flock && lacks_access, &[EBADF]);
-        let conflicts = || {
-            self.locks
-                .iter()
-                .filter(|held| mode != LockMode::Unlock && held.conflicts_with(&wanted))
-        };
-        verify.must_fail(
-            conflicts().any(|held| held.is_flock() == wanted.is_flock()),
-            &[EAGAIN, EACCES],
-        );
+        let conflicts = |held: &RangeLock| mode != LockMode::Unlock && held.conflicts_with(&wanted);
+        let mut same_kind = self.locks.iter().filter(|held| held.is_flock() == wanted.is_flock());
+        verify.must_fail(same_kind.any(conflicts), &[EAGAIN, EACCES]);
         // Network filesystems emulate `flock` with record locks. The two kinds then conflict, and
         // need the same access mode.
-        verify.may_fail(conflicts().next().is_some(), &[EAGAIN, EACCES]);
+        verify.may_fail(self.locks.iter().any(conflicts), &[EAGAIN, EACCES]);
         verify.may_fail(lacks_access, &[EBADF]);
         let is_granted = verify.succeeded().is_some();
         // `flock` releases the old lock before it tries to take the new lock.
         if is_granted || kind == LockKind::Flock {
-            let split = |held: RangeLock| match held.owner == wanted.owner && held.overlaps(&wanted)
-            {
-                true => vec![
-                    RangeLock { end: wanted.start, ..held.clone() },
-                    RangeLock { start: wanted.end, ..held },
-                ],
-                false => vec![held],
-            };
-            self.locks = std::mem::take(&mut self.locks)
-                .into_iter()
-                .flat_map(split)
-                .filter(|held| held.start < held.end)
-                .collect();
+            for held in std::mem::take(&mut self.locks) {
+                if held.owner == wanted.owner && held.overlaps(&wanted) {
+                    self.locks.push(RangeLock { end: wanted.start, ..held });
+                    self.locks.push(RangeLock { start: wanted.end, ..held });
+                } else {
+                    self.locks.push(held);
+                }
+            }
+            self.locks.retain(|held| held.start < held.end);
         }
-        self.locks.extend(
-            (is_granted && mode != LockMode::Unlock && kind != LockKind::Child).then_some(wanted),
-        );
+        if is_granted && mode != LockMode::Unlock && kind != LockKind::Child {
+            self.locks.push(wanted);
+        }
         Some(())
     }
 
@@ -126,11 +113,9 @@ impl PosixModel {
         let conflict =
             self.locks.iter().find(|held| !held.is_flock() && held.conflicts_with(&wanted));
         match (conflict, verify.succeeded()?) {
-            (Some(conflict), CallOutput::ConflictingLock(None)) => verify.fatal(
-                "conflicting lock",
-                format_args!("the lock at offset {}", conflict.start),
-                "none",
-            ),
+            (Some(RangeLock { start, .. }), CallOutput::ConflictingLock(None)) => {
+                verify.fatal("conflicting lock", format!("the lock at offset {start}"), "none")
+            }
             (None, CallOutput::ConflictingLock(Some((at, _)))) => {
                 verify.fatal("conflicting lock", "none", format_args!("a lock at offset {at}"))
             }

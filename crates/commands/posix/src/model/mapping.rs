@@ -8,6 +8,7 @@ use super::node::{NodeId, SET_ID};
 use super::verifier::Verifier;
 use crate::call::{FsCall, TestData};
 use crate::call_result::CallOutput;
+use crate::mismatch::ResultField;
 
 #[derive(Clone)]
 pub(super) struct ModelMapping {
@@ -39,10 +40,8 @@ impl PosixModel {
     pub(super) fn apply_mapping(&mut self, verify: &mut Verifier<'_>, call: &FsCall) -> Option<()> {
         if let FsCall::Mmap { fd, at, len, shared, writable } = *call {
             let file = self.file(fd)?;
-            verify.must_fail(
-                !file.is_readable() || (shared && writable && !file.is_writable()),
-                &[EACCES],
-            );
+            verify.must_fail(!file.is_readable(), &[EACCES]);
+            verify.must_fail(shared && writable && !file.is_writable(), &[EACCES]);
             verify.succeeded()?;
             let range = at..(at + len).next_multiple_of(page_bytes());
             self.mapping = Some(ModelMapping {
@@ -56,18 +55,24 @@ impl PosixModel {
         }
         let mapping = self.mapping.as_mut()?;
         let node = &mut self.nodes[mapping.node.0];
-        verify.must_fail(
-            matches!(*call, FsCall::ProbePage { at } if at >= node.content.size.next_multiple_of(page_bytes())),
-            &[EFAULT],
-        );
+        if let FsCall::ProbePage { at } = *call {
+            verify.must_fail(at >= node.content.size.next_multiple_of(page_bytes()), &[EFAULT]);
+        }
         match (call, verify.succeeded()?) {
             (&FsCall::Load { at, len }, CallOutput::Bytes(bytes)) if mapping.stores.is_empty() => {
-                return verify.bytes("data", bytes, &node.content.read_padded(at, len), at);
+                return verify.bytes(
+                    ResultField::Data,
+                    bytes,
+                    &node.content.read_padded(at, len),
+                    at,
+                );
             }
             (&FsCall::Load { at, len }, CallOutput::Bytes(bytes)) => {
                 let mut private = node.content.clone();
-                mapping.stores.iter().for_each(|(at, data)| private.write(*at, data.bytes()));
-                return verify.bytes("data", bytes, &private.read_padded(at, len), at);
+                for (at, data) in &mapping.stores {
+                    private.write(*at, data.bytes());
+                }
+                return verify.bytes(ResultField::Data, bytes, &private.read_padded(at, len), at);
             }
             (&FsCall::Store { at, data }, _) if mapping.is_shared => {
                 node.content.write(at, data.bytes())
@@ -79,7 +84,9 @@ impl PosixModel {
             node.allow_new_times();
             node.unspecified_bits |= node.mode & SET_ID;
         }
-        self.mapping.take_if(|_| *call == FsCall::Munmap);
+        if *call == FsCall::Munmap {
+            self.mapping = None;
+        }
         Some(())
     }
 }

@@ -8,7 +8,8 @@ use libc::{S_ISGID, S_ISUID, S_ISVTX, S_IXGRP};
 use super::PosixModel;
 use super::content::SparseData;
 use crate::call::{Acl, FileKind, XattrValue};
-use crate::identity::TestUser;
+use crate::identity::{MEMBER, STRANGER};
+use crate::mismatch::ResultField;
 
 pub(super) const READ: u32 = 4;
 pub(super) const WRITE: u32 = 2;
@@ -59,7 +60,7 @@ pub(super) struct ModelInode {
     /// Whether this is an `O_TMPFILE` file that may still be linked.
     pub(super) is_linkable: bool,
     /// The fields that have been reported as wrong, so that each is reported only once.
-    pub(super) reported_fields: Vec<&'static str>,
+    pub(super) reported_fields: Vec<ResultField>,
 }
 
 impl ModelInode {
@@ -86,6 +87,15 @@ impl ModelInode {
             is_linkable: false,
             reported_fields: Vec::new(),
         }
+    }
+
+    /// Whether `field` has not been reported for this file before. From now on it has.
+    pub(super) fn is_first_report(&mut self, field: &ResultField) -> bool {
+        let is_first = !self.reported_fields.contains(field);
+        if is_first {
+            self.reported_fields.push(field.clone());
+        }
+        is_first
     }
 
     pub(super) fn is_dir(&self) -> bool {
@@ -154,11 +164,11 @@ impl PosixModel {
         let (mask, acl) = (node.mode >> 3, node.acl.unwrap_or([7; 6]));
         let groups = [
             (caller.is_in_group(node.gid), acl[2]),
-            (node.acl.is_some() && caller.is_in_group(TestUser::STRANGER), acl[3]),
+            (node.acl.is_some() && caller.is_in_group(STRANGER), acl[3]),
         ];
         match () {
             () if caller.uid == node.uid => grants(node.mode >> 6),
-            () if node.acl.is_some() && caller.uid == TestUser::MEMBER => grants(acl[1] & mask),
+            () if node.acl.is_some() && caller.uid == MEMBER => grants(acl[1] & mask),
             () if groups.iter().any(|(is_member, _)| *is_member) => {
                 groups.iter().any(|(is_member, bits)| *is_member && grants(bits & mask))
             }

@@ -2,7 +2,7 @@
 //! verifies their results like those of any other call.
 
 use super::node::NodeId;
-use super::resolve::PATH_MAX;
+use super::resolve::{FollowLink, PATH_MAX};
 use super::{PosixModel, ROOT};
 use crate::call::{ACCESS_ACL, DEFAULT_ACL, FD_SLOTS, FdSlot, FileKind, FileRef, FsCall, MIN_PAGE};
 use crate::identity::TestUser;
@@ -18,80 +18,67 @@ impl PosixModel {
     /// The calls that inspect the whole state, and confirm which of the paths in `named` do not
     /// exist.
     pub(crate) fn observations(&self, named: &[&String]) -> Vec<FsCall> {
-        let (mut stats, mut rest, mut queue) =
-            (Vec::new(), Vec::new(), vec![(".".to_owned(), ROOT)]);
+        let mut stats = Vec::new();
+        let mut reads = Vec::new();
         // Inspect open descriptors first, because reopening a file can refresh a stale cache.
-        for (fd, file) in (0..FD_SLOTS).map(FdSlot).filter_map(|fd| Some((fd, self.file(fd)?))) {
+        for fd in (0..FD_SLOTS).map(FdSlot) {
+            let Some(file) = self.file(fd) else { continue };
             stats.push(FsCall::Stat(FileRef::Fd(fd)));
-            if self[file.node].kind == FileKind::File
-                && file.is_readable()
-                && file.flags & libc::O_DIRECT == 0
-            {
-                rest.extend(
-                    self.read_ranges(file.node).into_iter().map(|(at, len)| FsCall::Read {
-                        fd,
-                        at: Some(at),
-                        len,
-                        iovecs: 1,
-                    }),
-                );
+            let is_direct = file.flags & libc::O_DIRECT != 0;
+            if self[file.node].kind == FileKind::File && file.is_readable() && !is_direct {
+                for (at, len) in self.read_ranges(file.node) {
+                    reads.push(FsCall::Read { fd, at: Some(at), len, iovecs: 1 });
+                }
             }
         }
+        let mut queue = vec![(".".to_owned(), ROOT)];
         while let Some((path, id)) = queue.pop() {
-            let node = &self[id];
             stats.push(FsCall::Stat(FileRef::NoFollow(path.clone())));
-            match node.kind {
-                FileKind::File => rest.extend(
-                    self.read_ranges(id).into_iter().map(|(at, len)| FsCall::ReadFile {
-                        path: path.clone(),
-                        at,
-                        len,
-                    }),
-                ),
-                FileKind::Symlink => rest.push(FsCall::ReadLink(path.clone())),
-                FileKind::Dir => rest.push(FsCall::ListDir(path.clone())),
-                _ => {}
+            self.add_reads(&path, id, &mut reads);
+            for (name, child) in self[id].entries.iter().take(MAX_ENTRIES).rev() {
+                let path = if path == "." { name.clone() } else { format!("{path}/{name}") };
+                if path.len() < PATH_MAX {
+                    queue.push((path, *child));
+                }
             }
-            let acls = [(ACCESS_ACL, node.acl), (DEFAULT_ACL, node.default_acl)]
-                .into_iter()
-                .filter(|(_, acl)| acl.is_some())
-                .map(|(name, _)| name);
-            let names = node.xattrs.iter().flatten().map(|(name, _)| name.as_str()).chain(acls);
-            rest.extend(names.map(|name| FsCall::GetXattr {
-                target: FileRef::NoFollow(path.clone()),
-                name: name.to_owned(),
-                buf_len: XATTR_BUF_LEN,
-            }));
-            rest.extend(node.xattrs.is_some().then(|| FsCall::ListXattr {
-                target: FileRef::NoFollow(path.clone()),
-                buf_len: XATTR_BUF_LEN,
-            }));
-            let below = |(name, id): (&String, &NodeId)| {
-                (if path == "." { name.clone() } else { format!("{path}/{name}") }, *id)
-            };
-            queue.extend(
-                node.entries
-                    .iter()
-                    .take(MAX_ENTRIES)
-                    .rev()
-                    .map(below)
-                    .filter(|(path, _)| path.len() < PATH_MAX),
-            );
         }
-        // Only ENOENT is confirmed here. Names that are too long have their own cases.
-        let is_absent = |path: &&&String| {
-            self.lookup(path, super::resolve::FollowLink::IfSlash) == Err(libc::ENOENT)
-        };
-        stats.extend(
-            named
-                .iter()
-                .filter(is_absent)
-                .map(|path| FsCall::Stat(FileRef::NoFollow((*path).clone()))),
-        );
-        let switch_user = (self.caller != TestUser::Invoker && self.invoker.is_privileged)
-            .then_some([FsCall::SetUser(TestUser::Invoker), FsCall::SetUser(self.caller)]);
-        let [before, after] = switch_user.map_or([None, None], |calls| calls.map(Some));
-        before.into_iter().chain(stats).chain(rest).chain(after).collect()
+        for &path in named {
+            // Only ENOENT is confirmed here. Names that are too long have their own cases.
+            if self.lookup(path, FollowLink::IfSlash) == Err(libc::ENOENT) {
+                stats.push(FsCall::Stat(FileRef::NoFollow(path.clone())));
+            }
+        }
+        let mut calls = stats;
+        calls.append(&mut reads);
+        if self.caller != TestUser::Invoker && self.invoker.is_privileged {
+            calls.insert(0, FsCall::SetUser(TestUser::Invoker));
+            calls.push(FsCall::SetUser(self.caller));
+        }
+        calls
+    }
+
+    /// Adds the calls that read the contents and extended attributes of `id`, which is at `path`.
+    fn add_reads(&self, path: &str, id: NodeId, reads: &mut Vec<FsCall>) {
+        let node = &self[id];
+        match node.kind {
+            FileKind::File => {
+                for (at, len) in self.read_ranges(id) {
+                    reads.push(FsCall::ReadFile { path: path.to_owned(), at, len });
+                }
+            }
+            FileKind::Symlink => reads.push(FsCall::ReadLink(path.to_owned())),
+            FileKind::Dir => reads.push(FsCall::ListDir(path.to_owned())),
+            _ => {}
+        }
+        let target = || FileRef::NoFollow(path.to_owned());
+        let names = node.xattrs.iter().flatten().map(|(name, _)| name.as_str());
+        let acls = [node.acl.and(Some(ACCESS_ACL)), node.default_acl.and(Some(DEFAULT_ACL))];
+        for name in names.chain(acls.into_iter().flatten()).map(str::to_owned) {
+            reads.push(FsCall::GetXattr { target: target(), name, buf_len: XATTR_BUF_LEN });
+        }
+        if node.xattrs.is_some() {
+            reads.push(FsCall::ListXattr { target: target(), buf_len: XATTR_BUF_LEN });
+        }
     }
 
     /// The offsets and lengths to read from `id`. Each read extends past the expected end of its
@@ -101,20 +88,10 @@ impl PosixModel {
         if content.size < MAX_FULL_READ {
             return vec![(0, content.size + 99)];
         }
-        let ends = [
-            (0, MIN_PAGE + 99),
-            (
-                content.size.saturating_sub(MIN_PAGE).min(i64::MAX.cast_unsigned() - 2 * MIN_PAGE),
-                MIN_PAGE + 99,
-            ),
-        ];
-        ends.into_iter()
-            .chain(
-                content
-                    .written_ranges()
-                    .filter(|&(at, _)| at < 1 << 62)
-                    .map(|(at, len)| (at, len + 99)),
-            )
-            .collect()
+        let tail =
+            content.size.saturating_sub(MIN_PAGE).min(i64::MAX.cast_unsigned() - 2 * MIN_PAGE);
+        let written = content.written_ranges().filter(|&(at, _)| at < 1 << 62);
+        let ranges = [(0, MIN_PAGE), (tail, MIN_PAGE)].into_iter().chain(written);
+        ranges.map(|(at, len)| (at, len + 99)).collect()
     }
 }

@@ -53,25 +53,20 @@ impl PosixModel {
         let mut names = path.split('/').filter(|name| !name.is_empty()).peekable();
         while let Some(name) = names.next() {
             let is_last = names.peek().is_none();
-            let errors = [
-                (!self[dir].is_dir(), ENOTDIR),
-                (!self.permits(dir, SEARCH), EACCES),
-                (name.len() > self.params.name_max, ENAMETOOLONG),
-            ];
-            errors
-                .into_iter()
-                .try_for_each(|(applies, errno)| if applies { Err(errno) } else { Ok(()) })?;
+            if !self[dir].is_dir() {
+                return Err(ENOTDIR);
+            } else if !self.permits(dir, SEARCH) {
+                return Err(EACCES);
+            } else if name.len() > self.params.name_max {
+                return Err(ENAMETOOLONG);
+            }
             let node = match name {
                 "." => Some(dir),
                 ".." => Some(self[dir].parent),
                 _ => self[dir].entries.get(name).copied(),
             };
-            let mut entry = ResolvedPath {
-                dir,
-                name: name.to_owned(),
-                node,
-                slash: is_last && path.ends_with('/'),
-            };
+            let slash = is_last && path.ends_with('/');
+            let mut entry = ResolvedPath { dir, name: name.to_owned(), node, slash };
             let follows = match follow {
                 FollowLink::IfSlash if is_last => entry.slash,
                 FollowLink::UnlessSlash if is_last => !entry.slash,
@@ -83,11 +78,8 @@ impl PosixModel {
                 if *links > MAX_SYMLINKS {
                     return Err(ELOOP);
                 }
-                let onward = if is_last && follow == FollowLink::UnlessSlash {
-                    follow
-                } else {
-                    FollowLink::Always
-                };
+                let keeps_rule = is_last && follow == FollowLink::UnlessSlash;
+                let onward = if keeps_rule { follow } else { FollowLink::Always };
                 let end = self.walk(dir, &self[link].target, onward, links)?;
                 entry = ResolvedPath { slash: end.slash || entry.slash, ..end };
             }

@@ -1,11 +1,12 @@
 //! Verifies the attributes and timestamps that `stat` returns.
 
 use super::PosixModel;
-use super::node::{ExpectedTime, NodeId};
+use super::node::{ExpectedTime, ModelInode, NodeId};
 use super::verifier::Verifier;
 use crate::call::{FileKind, FileRef};
 use crate::call_result::{CallOutput, FileStat, kind_name};
 use crate::clock::{MAX_CLOCK_SKEW_NS, clock_ns};
+use crate::mismatch::{Mismatch, ResultField};
 
 const SECOND: i128 = 1_000_000_000;
 /// The start of 1980 in any time zone, which is the earliest time that FAT can store.
@@ -16,25 +17,50 @@ fn format_time(time: i128) -> String {
     format!("{}.{:09}", time.div_euclid(SECOND), time.rem_euclid(SECOND))
 }
 
-/// The field, expected value and actual value of a mismatch, or `None` if the field is correct.
-type FieldMismatch = Option<(&'static str, String, String)>;
-
-fn mismatch_unless(
-    holds: bool,
-    field: &'static str,
-    describe: impl FnOnce() -> (String, String),
-) -> FieldMismatch {
-    (!holds).then(describe).map(|(expected, got)| (field, expected, got))
+/// Whether a filesystem with a granularity of `step` may store the time `set` as `got`.
+fn may_store_as(set: i128, got: i128, step: i128) -> bool {
+    let max_32_bit = i128::from(i32::MAX) * SECOND;
+    let is_clamped = (max_32_bit..=set).contains(&got) || (set < 0 && (set..=0).contains(&got));
+    let is_beyond = !(0..=max_32_bit).contains(&set);
+    (0..step).contains(&(set - got))
+        || (is_beyond && is_clamped)
+        || (set < got && FAT_EPOCH.contains(&got))
 }
 
 impl PosixModel {
     pub(super) fn stat(&mut self, verify: &mut Verifier<'_>, target: &FileRef) -> Option<()> {
         let id = verify.ok_or_failed(self.find(target))?;
         let CallOutput::Stat(actual) = verify.succeeded()? else { return None };
-        let (node, mode) = (&self[id], actual.mode & 0o7777);
-        if FileKind::from_mode(actual.mode) != Some(node.kind) {
-            return verify.fatal("type", node.kind.name(), kind_name(actual.mode));
+        let kind = self[id].kind;
+        if FileKind::from_mode(actual.mode) != Some(kind) {
+            return verify.fatal(ResultField::Type, kind.name(), kind_name(actual.mode));
         }
+        let mut mismatches = self.attribute_mismatches(id, actual);
+        mismatches.extend(
+            (0..TIMES.len()).filter_map(|which| self.time_mismatch(id, which, actual.times[which])),
+        );
+        let epoch = self.epoch;
+        let node = &mut self[id];
+        for Mismatch { field, expected, got, .. } in mismatches {
+            if node.is_first_report(&field) {
+                verify.nonfatal(field, expected, got);
+            }
+        }
+        // Adopt the mode and owner even if they are wrong, because they decide later permission
+        // checks.
+        node.mode = actual.mode & 0o7777;
+        node.unspecified_bits = 0;
+        (node.uid, node.gid) = (actual.uid, actual.gid);
+        node.alternative_gid = None;
+        node.ino.get_or_insert(actual.ino);
+        node.last_times = Some((actual.times, epoch));
+        node.next_times = [ExpectedTime::Unchanged; 3];
+        Some(())
+    }
+
+    fn attribute_mismatches(&self, id: NodeId, actual: &FileStat) -> Vec<Mismatch> {
+        let node = &self[id];
+        let mode = actual.mode & 0o7777;
         let size = match node.kind {
             FileKind::File => node.content.size,
             FileKind::Symlink => node.target.len() as u64,
@@ -49,106 +75,68 @@ impl PosixModel {
             _ => node.links,
         };
         // The inode number of a removed file may be reused.
-        let has_same_ino = |other: &super::node::ModelInode| {
+        let has_same_ino = |other: &ModelInode| {
             other.ino == Some(actual.ino) && other.links > 0 && !std::ptr::eq(other, node)
         };
-        let mismatches = [
-            mismatch_unless((mode ^ node.mode) & !node.unspecified_bits == 0, "mode", || {
-                (format!("{:04o}", node.mode), format!("{mode:04o}"))
-            }),
-            mismatch_unless(actual.uid == node.uid, "owner", || {
-                (node.uid.to_string(), actual.uid.to_string())
-            }),
-            mismatch_unless(
-                actual.gid == node.gid || Some(actual.gid) == node.alternative_gid,
-                "group",
-                || (node.gid.to_string(), actual.gid.to_string()),
-            ),
-            mismatch_unless(actual.links == links, "link count", || {
-                (links.to_string(), actual.links.to_string())
-            }),
-            mismatch_unless(actual.size == size, "size", || {
-                (size.to_string(), actual.size.to_string())
-            }),
-            mismatch_unless(
-                !node.kind.is_device() || actual.device == node.device,
-                "device",
-                || (format!("{:?}", node.device), format!("{:?}", actual.device)),
-            ),
-            mismatch_unless(node.ino.is_none_or(|ino| ino == actual.ino), "inode number", || {
-                ("the same number as before".to_owned(), "a different number".to_owned())
-            }),
-            mismatch_unless(
-                node.ino.is_some() || !self.nodes.iter().any(has_same_ino),
-                "inode number",
-                || ("a unique number".to_owned(), "the number of another file".to_owned()),
-            ),
-        ];
-        let (times, epoch) = (self.time_mismatches(id, actual), self.epoch);
-        let node = &mut self[id];
-        for (field, expected, got) in mismatches.into_iter().chain(times).flatten() {
-            if !node.reported_fields.contains(&field) {
-                node.reported_fields.push(field);
-                verify.nonfatal(field, expected, got);
-            }
+        let mut found = Vec::new();
+        if (mode ^ node.mode) & !node.unspecified_bits != 0 {
+            let [expected, got] = [node.mode, mode].map(|mode| format!("{mode:04o}"));
+            found.push(Mismatch::new(ResultField::Mode, expected, got));
         }
-        // Adopt the mode and owner even if they are wrong, because they decide later permission
-        // checks.
-        (node.mode, node.unspecified_bits, node.uid, node.gid, node.alternative_gid) =
-            (mode, 0, actual.uid, actual.gid, None);
-        (node.ino, node.last_times, node.next_times) = (
-            node.ino.or(Some(actual.ino)),
-            Some((actual.times, epoch)),
-            [ExpectedTime::Unchanged; 3],
-        );
-        Some(())
+        if actual.uid != node.uid {
+            found.push(Mismatch::new(ResultField::Owner, node.uid, actual.uid));
+        }
+        if actual.gid != node.gid && Some(actual.gid) != node.alternative_gid {
+            found.push(Mismatch::new(ResultField::Group, node.gid, actual.gid));
+        }
+        if actual.links != links {
+            found.push(Mismatch::new(ResultField::LinkCount, links, actual.links));
+        }
+        if actual.size != size {
+            found.push(Mismatch::new(ResultField::Size, size, actual.size));
+        }
+        if node.kind.is_device() && actual.device != node.device {
+            let [expected, got] = [node.device, actual.device].map(|device| format!("{device:?}"));
+            found.push(Mismatch::new("device", expected, got));
+        }
+        let (expected, got) = match node.ino {
+            Some(ino) if ino != actual.ino => ("the same number as before", "a different number"),
+            None if self.nodes.iter().any(has_same_ino) => {
+                ("a unique number", "the number of another file")
+            }
+            _ => return found,
+        };
+        found.push(Mismatch::new("inode number", expected, got));
+        found
     }
 
-    fn time_mismatches(&self, id: NodeId, actual: &FileStat) -> [FieldMismatch; 3] {
+    /// Verifies `got`, which is the timestamp `TIMES[which]` of `id`.
+    fn time_mismatch(&self, id: NodeId, which: usize, got: i128) -> Option<Mismatch> {
         let (node, params) = (&self[id], self.params);
         let steps =
             [params.atime_step_ns, params.time_step_ns, params.time_step_ns].map(i128::from);
-        std::array::from_fn(|which| {
-            let (field, got) = (TIMES[which], actual.times[which]);
-            let (seen, epoch) = node.last_times.filter(|_| self.checks_times)?;
-            match node.next_times[which] {
-                // The atime may always change: mount options decide that, and observations read the
-                // file.
-                ExpectedTime::Unchanged if which > 0 => {
-                    mismatch_unless(got == seen[which], field, || {
-                        (format!("{} (unchanged)", format_time(seen[which])), format_time(got))
-                    })
-                }
-                ExpectedTime::Later
-                    if got > clock_ns() + i128::from(params.clock_skew_ns) + MAX_CLOCK_SKEW_NS =>
-                {
-                    Some((
-                        field,
-                        "the time of the call".to_owned(),
-                        format!("{}, which is in the future", format_time(got)),
-                    ))
-                }
-                // Cases wait only for one step of the ctime, so allow for a coarser atime.
-                ExpectedTime::Later if epoch < self.epoch => {
-                    mismatch_unless(got + steps[which] - steps[2] > seen[2], field, || {
-                        (format!("a time after {}", format_time(seen[2])), format_time(got))
-                    })
-                }
-                ExpectedTime::Set(set) => {
-                    let is_clamped = (i128::from(i32::MAX) * SECOND..=set).contains(&got)
-                        || (set < 0 && (set..=0).contains(&got));
-                    let is_beyond = !(0..=i128::from(i32::MAX) * SECOND).contains(&set);
-                    mismatch_unless(
-                        (0..steps[which]).contains(&(set - got))
-                            || (is_beyond && is_clamped)
-                            || (set < got && FAT_EPOCH.contains(&got)),
-                        field,
-                        || (format_time(set), format_time(got)),
-                    )
-                }
-                _ => None,
+        let (seen, epoch) = node.last_times.filter(|_| self.checks_times)?;
+        let latest = || clock_ns() + i128::from(params.clock_skew_ns) + MAX_CLOCK_SKEW_NS;
+        let expected = match node.next_times[which] {
+            // The atime may always change: mount options decide that, and observations read the
+            // file.
+            ExpectedTime::Unchanged if which > 0 && got != seen[which] => {
+                format!("{} (unchanged)", format_time(seen[which]))
             }
-        })
+            ExpectedTime::Later if got > latest() => {
+                let got = format!("{}, which is in the future", format_time(got));
+                return Some(Mismatch::new(TIMES[which], "the time of the call", got));
+            }
+            // Cases wait only for one step of the ctime, so allow for a coarser atime.
+            ExpectedTime::Later
+                if epoch < self.epoch && got + steps[which] - steps[2] <= seen[2] =>
+            {
+                format!("a time after {}", format_time(seen[2]))
+            }
+            ExpectedTime::Set(set) if !may_store_as(set, got, steps[which]) => format_time(set),
+            _ => return None,
+        };
+        Some(Mismatch::new(TIMES[which], expected, format_time(got)))
     }
 
     /// The time that this machine's clock must pass before a new timestamp is certain to be later

@@ -2,22 +2,8 @@
 
 use std::fmt::Display;
 
-use serde::{Deserialize, Serialize};
-
 use crate::call_result::{CallOutput, CallResult, describe, errno_name};
-
-/// A difference between a call's expected and actual result.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Mismatch {
-    /// The part of the result that is wrong, such as `result` or `link count`.
-    pub(crate) field: String,
-    pub(crate) expected: String,
-    pub(crate) got: String,
-    /// Whether the model has lost track of the filesystem's state, so that the case must stop.
-    pub(crate) is_fatal: bool,
-    /// For wrong data, the index of the first wrong byte in the returned buffer.
-    pub(crate) position: Option<u64>,
-}
+use crate::mismatch::{Mismatch, ResultField};
 
 /// Collects the errors that are allowed for one call, and records where its result differs.
 pub(super) struct Verifier<'a> {
@@ -38,12 +24,16 @@ impl<'a> Verifier<'a> {
 
     /// If `applies`, the call must fail, and any of `errnos` is a correct error.
     pub(super) fn must_fail(&mut self, applies: bool, errnos: &[i32]) {
-        self.must_fail.extend(errnos.iter().filter(|_| applies));
+        if applies {
+            self.must_fail.extend(errnos);
+        }
     }
 
     /// If `applies`, the call may fail with one of `errnos`.
     pub(super) fn may_fail(&mut self, applies: bool, errnos: &[i32]) {
-        self.may_fail.extend(errnos.iter().filter(|_| applies));
+        if applies {
+            self.may_fail.extend(errnos);
+        }
     }
 
     /// Verifies that the call succeeded or failed as allowed. Returns its output if it correctly
@@ -56,13 +46,12 @@ impl<'a> Verifier<'a> {
             }
             _ => {}
         }
-        let mut names: Vec<String> =
-            self.must_fail.iter().map(|&errno| errno_name(errno)).collect();
+        let mut names = Vec::from_iter(self.must_fail.iter().copied().map(errno_name));
         names.sort_unstable();
         names.dedup();
         let expected = if names.is_empty() { "success".to_owned() } else { names.join(" or ") };
         let got = if self.result.is_ok() { "success".to_owned() } else { describe(self.result) };
-        self.fatal("result", expected, got)
+        self.fatal(ResultField::Errno, expected, got)
     }
 
     /// Verifies that the call failed, with `errno` or another allowed error.
@@ -79,40 +68,28 @@ impl<'a> Verifier<'a> {
     /// Records a mismatch that ends the case.
     pub(super) fn fatal<T>(
         &mut self,
-        field: &'static str,
+        field: impl Into<ResultField>,
         expected: impl Display,
         got: impl Display,
     ) -> Option<T> {
-        self.mismatches.push(Mismatch {
-            field: field.to_owned(),
-            expected: expected.to_string(),
-            got: got.to_string(),
-            is_fatal: true,
-            position: None,
-        });
+        self.mismatches.push(Mismatch::new(field, expected, got));
         None
     }
 
     /// Records a mismatch that lets the case continue, so that it does not hide later mismatches.
     pub(super) fn nonfatal(
         &mut self,
-        field: &'static str,
+        field: impl Into<ResultField>,
         expected: impl Display,
         got: impl Display,
     ) {
-        self.mismatches.push(Mismatch {
-            field: field.to_owned(),
-            expected: expected.to_string(),
-            got: got.to_string(),
-            is_fatal: false,
-            position: None,
-        });
+        self.mismatches.push(Mismatch { is_fatal: false, ..Mismatch::new(field, expected, got) });
     }
 
     /// Verifies that `output` is the number `wanted`.
     pub(super) fn number(
         &mut self,
-        field: &'static str,
+        field: impl Into<ResultField>,
         output: &CallOutput,
         wanted: u64,
     ) -> Option<()> {
@@ -125,7 +102,7 @@ impl<'a> Verifier<'a> {
     /// Verifies that `got` equals `wanted`. Both start at the file offset `at`.
     pub(super) fn bytes(
         &mut self,
-        field: &'static str,
+        field: impl Into<ResultField>,
         got: &[u8],
         wanted: &[u8],
         at: u64,
@@ -134,32 +111,18 @@ impl<'a> Verifier<'a> {
             return Some(());
         }
         let Some(first) = got.iter().zip(wanted).position(|(got, wanted)| got != wanted) else {
-            return self.fatal(
-                field,
-                format_args!("{} bytes", wanted.len()),
-                format_args!("{} bytes", got.len()),
-            );
+            let [wanted, got] = [wanted, got].map(|bytes| format!("{} bytes", bytes.len()));
+            return self.fatal(field, wanted, got);
         };
         let sample = |bytes: &[u8]| {
-            bytes[first..]
-                .iter()
-                .take(4)
-                .map(|byte| format!("{byte:02x}"))
-                .collect::<Vec<String>>()
-                .join(" ")
+            let hex = bytes[first..].iter().take(4).map(|byte| format!("{byte:02x}"));
+            Vec::from_iter(hex).join(" ")
         };
         let wrong = got.iter().zip(wanted).filter(|(got, wanted)| got != wanted).count();
-        let (expected, got) = (
-            format!("{} at offset {}", sample(wanted), at + first as u64),
-            format!("{} ({wrong} bytes differ)", sample(got)),
-        );
-        self.mismatches.push(Mismatch {
-            field: field.to_owned(),
-            expected,
-            got,
-            is_fatal: true,
-            position: Some(first as u64),
-        });
+        let expected = format!("{} at offset {}", sample(wanted), at + first as u64);
+        let got = format!("{} ({wrong} bytes differ)", sample(got));
+        let position = Some(first as u64);
+        self.mismatches.push(Mismatch { position, ..Mismatch::new(field, expected, got) });
         None
     }
 }

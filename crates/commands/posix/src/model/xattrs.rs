@@ -12,6 +12,7 @@ use super::node::{NodeId, READ, WRITE};
 use super::verifier::Verifier;
 use crate::call::{ACCESS_ACL, DEFAULT_ACL, FileKind, FileRef, XattrValue};
 use crate::call_result::CallOutput;
+use crate::mismatch::ResultField;
 
 const MAX_NAME_BYTES: usize = 255;
 const MAX_VALUE_BYTES: usize = 1 << 16;
@@ -45,10 +46,8 @@ impl PosixModel {
             Some("system") => verify.must_fail(wanted == WRITE && !self.owns(id), &[EPERM]),
             _ => {
                 verify.must_fail(!matches!(node.kind, FileKind::File | FileKind::Dir), &[hidden]);
-                verify.must_fail(
-                    wanted == WRITE && node.is_dir() && node.mode & S_ISVTX != 0 && !self.owns(id),
-                    &[EPERM],
-                );
+                let is_sticky_dir = node.is_dir() && node.mode & S_ISVTX != 0;
+                verify.must_fail(wanted == WRITE && is_sticky_dir && !self.owns(id), &[EPERM]);
                 verify.must_fail(!self.permits(id, wanted), &[EACCES]);
             }
         }
@@ -65,30 +64,22 @@ impl PosixModel {
     ) -> Option<()> {
         let id = verify.ok_or_failed(self.find(target))?;
         self.require_xattr(verify, id, name, WRITE, EPERM);
-        let (exists, len) =
-            (self.xattr(id, name).is_some(), value.map_or(0, |value| value.bytes().len()));
+        let exists = self.xattr(id, name).is_some();
+        let len = value.map_or(0, |value| value.bytes().len());
         verify.must_fail(flags.cast_signed() == XATTR_CREATE && exists, &[EEXIST]);
         verify.must_fail(flags.cast_signed() == XATTR_REPLACE && !exists, &[ENODATA]);
         verify.must_fail(len > MAX_VALUE_BYTES, &[E2BIG]);
         verify.must_fail(name == DEFAULT_ACL && !self[id].is_dir(), &[EACCES]);
-        let used: usize = self[id]
-            .xattrs
-            .iter()
-            .flatten()
-            .map(|(name, value)| name.len() + value.bytes().len())
-            .sum();
-        verify.may_fail(
-            value.is_some() && used + name.len() + len > MIN_CAPACITY,
-            &[ENOSPC, E2BIG, ERANGE],
-        );
+        let stored = self[id].xattrs.iter().flatten();
+        let used: usize = stored.map(|(name, value)| name.len() + value.bytes().len()).sum();
+        let is_large = used + name.len() + len > MIN_CAPACITY;
+        verify.may_fail(value.is_some() && is_large, &[ENOSPC, E2BIG, ERANGE]);
         verify.succeeded()?;
         let is_outsider =
             !self.credentials.is_privileged && !self.credentials.is_in_group(self[id].gid);
         let node = &mut self[id];
-        let (acl, xattrs) = (
-            if let Some(XattrValue::Acl(acl)) = value { Some(acl) } else { None },
-            node.xattrs.get_or_insert_default(),
-        );
+        let acl = if let Some(XattrValue::Acl(acl)) = value { Some(acl) } else { None };
+        let xattrs = node.xattrs.get_or_insert_default();
         match (name, value) {
             (ACCESS_ACL, _) => {
                 node.acl = acl;
@@ -97,11 +88,9 @@ impl PosixModel {
                 });
                 node.unspecified_bits |= node.mode & S_ISGID;
                 // Setting an ACL changes the mode, so the set-group-ID rule of `chmod(2)` applies.
-                node.clear_bits(if is_outsider && acl.is_some() {
-                    node.effective_setid_bits() & S_ISGID
-                } else {
-                    0
-                });
+                if is_outsider && acl.is_some() {
+                    node.clear_bits(node.effective_setid_bits() & S_ISGID);
+                }
             }
             (DEFAULT_ACL, _) => node.default_acl = acl,
             (_, Some(value)) => xattrs.extend([(name.to_owned(), value)]),
@@ -123,7 +112,7 @@ impl PosixModel {
         let value = verify.ok_or_failed(self.xattr(id, name).ok_or(ENODATA))?.bytes();
         verify.must_fail((1..value.len()).contains(&buf_len), &[ERANGE]);
         match verify.succeeded()? {
-            CallOutput::Bytes(bytes) => verify.bytes("value", bytes, &value, 0),
+            CallOutput::Bytes(bytes) => verify.bytes(ResultField::XattrValue, bytes, &value, 0),
             size => verify.number("size of the value", size, value.len() as u64),
         }
     }
@@ -149,15 +138,11 @@ impl PosixModel {
                 let text = String::from_utf8_lossy(bytes);
                 let mut got: Vec<&str> = text.split('\0').filter(is_ours).collect();
                 got.sort_unstable();
-                if got.iter().eq(&wanted) {
-                    Some(())
-                } else {
-                    verify.fatal(
-                        "attributes",
-                        format_args!("{:?}", Vec::from_iter(wanted)),
-                        format_args!("{got:?}"),
-                    )
+                let wanted = Vec::from_iter(wanted);
+                if got == wanted {
+                    return Some(());
                 }
+                verify.fatal("attributes", format!("{wanted:?}"), format!("{got:?}"))
             }
             &CallOutput::Number(size) if size < least as u64 => {
                 verify.fatal("size of the list", format_args!("at least {least}"), size)

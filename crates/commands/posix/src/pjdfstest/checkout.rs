@@ -5,7 +5,7 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use brownout_base::{Check, Status};
+use brownout_base::Status;
 use brownout_report::Run;
 use brownout_sys::find_program;
 
@@ -40,52 +40,37 @@ impl PjdfstestCheckout {
     /// Loads the checkout in `dir`. If prerequisites are missing, reports each with its remedy and
     /// returns `None`.
     pub(super) fn inspect(dir: Option<&Path>, run: &Run) -> Result<Option<Self>, Error> {
-        let mut missing = Vec::new();
-        let mut require = |id: &str, is_met: bool, hint: String| {
-            missing.extend(
-                (!is_met)
-                    .then(|| Check::new(format!("prerequisite/{id}"), Status::CouldNotRun, hint)),
-            )
+        let mut is_ready = true;
+        let mut missing = |id: &str, hint: &str| {
+            is_ready = false;
+            run.simple_check(format!("prerequisite/{id}"), Status::CouldNotRun, hint);
         };
-        require(
-            "root",
-            brownout_sys::is_root(),
-            "pjdfstest needs root, because it switches users. Run brownout with sudo".to_owned(),
-        );
-        let clone = "Pass the path of a clone of github.com/pjd/pjdfstest with --pjdfstest";
-        require("checkout", dir.is_some(), format!("no checkout of pjdfstest was given. {clone}"));
-        let mut checkout = None;
-        if let Some(dir) = dir {
-            let unreadable = |cause: io::Error| Error::Read { path: dir.to_owned(), cause };
-            let (dir, mut files) = (std::path::absolute(dir).map_err(unreadable)?, Vec::new());
-            find_test_files(&dir.join("tests"), "", &mut files)?;
-            files.sort_by(|a, b| a.id.cmp(&b.id));
-            require("checkout", !files.is_empty(), format!("{dir:?} has no tests/**/*.t. {clone}"));
-            let is_built = files.is_empty() || find_program("./pjdfstest".as_ref(), &dir).is_some();
-            require(
-                "build",
-                is_built,
-                format!(
-                    "the pjdfstest program is missing from {dir:?}. Build it as pjdfstest's \
-                     README describes"
-                ),
-            );
-            // Without openssl, every file name that a test generates is the same.
-            // brownout: allow(error-as-fact) every test reports it if this file is missing
-            let uses_openssl = fs::read_to_string(dir.join("tests/misc.sh"))
-                .is_ok_and(|text| text.contains("openssl"));
-            require(
-                "openssl",
-                !uses_openssl || find_program("openssl".as_ref(), &dir).is_some(),
-                "pjdfstest needs openssl to generate file names. Install it: `apt-get install \
-                 openssl`"
-                    .to_owned(),
-            );
-            checkout = Some(Self { dir, files });
+        if !brownout_sys::is_root() {
+            missing("root", "pjdfstest needs root, because it switches users. Run this with sudo");
         }
-        let is_ready = missing.is_empty();
-        missing.into_iter().for_each(|check| run.check(check));
-        Ok(checkout.filter(|_| is_ready))
+        let clone = "Pass the path of a clone of github.com/pjd/pjdfstest with --pjdfstest";
+        let Some(dir) = dir else {
+            missing("checkout", &format!("no checkout of pjdfstest was given. {clone}"));
+            return Ok(None);
+        };
+        let dir =
+            std::path::absolute(dir).map_err(|cause| Error::Read { path: dir.into(), cause })?;
+        let mut files = Vec::new();
+        find_test_files(&dir.join("tests"), "", &mut files)?;
+        files.sort_by(|a, b| a.id.cmp(&b.id));
+        if files.is_empty() {
+            missing("checkout", &format!("{dir:?} has no tests/**/*.t. {clone}"));
+        } else if find_program("./pjdfstest".as_ref(), &dir).is_none() {
+            let advice = "Build it as pjdfstest's README describes";
+            missing("build", &format!("the pjdfstest program is missing from {dir:?}. {advice}"));
+        }
+        // Without openssl, every file name that a test generates is the same.
+        // brownout: allow(error-as-fact) every test reports it if this file is missing
+        let helpers = fs::read_to_string(dir.join("tests/misc.sh")).unwrap_or_default();
+        if helpers.contains("openssl") && find_program("openssl".as_ref(), &dir).is_none() {
+            missing("openssl", "pjdfstest needs openssl for file names: `apt-get install openssl`");
+        }
+        Ok(is_ready.then_some(Self { dir, files }))
     }
 }
 
@@ -95,31 +80,23 @@ fn find_test_files(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Resul
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         _ if prefix.matches('/').count() > MAX_DEPTH => {
-            return Err(unreadable(io::Error::other(format!(
-                "the directory is more than {MAX_DEPTH} levels deep"
-            ))));
+            let cause = format!("the directory is more than {MAX_DEPTH} levels deep");
+            return Err(unreadable(io::Error::other(cause)));
         }
         entries => entries.map_err(unreadable)?,
     };
     for entry in entries {
         let entry = entry.map_err(unreadable)?;
         let (path, id) = (entry.path(), format!("{prefix}{}", entry.file_name().display()));
-        if brownout_sys::if_present(path.metadata())
-            .map_err(unreadable)?
-            .is_some_and(|found| found.is_dir())
-        {
+        let metadata = brownout_sys::if_present(path.metadata()).map_err(unreadable)?;
+        if metadata.is_some_and(|metadata| metadata.is_dir()) {
             find_test_files(&path, &format!("{id}/"), files)?;
         } else if id.ends_with(".t") {
             let text =
                 String::from_utf8_lossy(&brownout_report::read_bytes(&path, 16)?).into_owned();
-            let interpreter = text
-                .lines()
-                .next()
-                .and_then(|line| line.strip_prefix("#!"))
-                .unwrap_or("sh")
-                .split_whitespace()
-                .map(str::to_owned)
-                .collect();
+            let shebang = text.lines().next().and_then(|line| line.strip_prefix("#!"));
+            let interpreter =
+                shebang.unwrap_or("sh").split_whitespace().map(str::to_owned).collect();
             files.push(TestFile {
                 id,
                 sha256: brownout_report::sha256_of(&path).map_err(unreadable)?,

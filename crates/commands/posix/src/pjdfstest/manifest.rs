@@ -45,7 +45,7 @@ pub(super) struct StoredManifest {
 pub(super) struct FailureManifests {
     pub(super) sources: Vec<StoredManifest>,
     pub(super) entries: Vec<KnownFailure>,
-    stems: GlobIndex,
+    index: GlobIndex,
 }
 
 impl FailureManifests {
@@ -69,13 +69,13 @@ impl FailureManifests {
     }
 
     pub(super) fn new(sources: Vec<StoredManifest>, entries: Vec<KnownFailure>) -> Self {
-        let stems = GlobIndex::new(entries.iter().map(|entry| entry.text.as_str()));
-        Self { sources, entries, stems }
+        let index = GlobIndex::new(entries.iter().map(|entry| entry.text.as_str()));
+        Self { sources, entries, index }
     }
 
     /// The indices of the entries that match the test file `id`.
     pub(super) fn matching(&self, id: &str) -> impl Iterator<Item = usize> {
-        self.stems.candidates(id).into_iter().filter(move |&at| self.entries[at].glob.is_match(id))
+        self.index.candidates(id).into_iter().filter(move |&at| self.entries[at].glob.is_match(id))
     }
 
     /// The first entry that matches the test file `id`.
@@ -114,18 +114,15 @@ pub(super) fn parse(
         if line.is_empty() || (is_reason && is_after_glob) {
             (reason, is_after_glob) = (Vec::new(), false);
         }
-        reason.extend(is_reason.then_some(comment));
+        if is_reason {
+            reason.push(comment);
+        }
         if pattern.is_empty() {
             continue;
         }
         if reason.is_empty() {
-            return Err((
-                number,
-                format!(
-                    "{pattern:?} has no reason. Directly above it, add a # comment that says why \
-                     the test file fails"
-                ),
-            ));
+            let advice = "Directly above it, add a # comment that says why the test file fails";
+            return Err((number, format!("{pattern:?} has no reason. {advice}")));
         }
         if !reason.iter().any(|comment| gives_reason(comment)) {
             let cause = format!(

@@ -2,7 +2,11 @@
 
 use std::collections::HashMap;
 
+use super::tap::TestFileResult::{Failed, Passed, Skipped, Unjudged};
 use super::tap::{TapParser, TestFileResult};
+
+/// The starts of the line that prove prints after a file that failed.
+const CLOSING_WORDS: [&str; 4] = ["Failed ", "Dubious, ", "No subtests run", "All "];
 
 /// The contents of a log of `prove`.
 pub(super) struct ProveLog {
@@ -53,10 +57,7 @@ impl FileRecord {
             .is_some_and(|rest| rest.is_empty() || (rest.starts_with(' ') && rest.contains(" ms")));
         if is_ok || line.starts_with("skipped: ") {
             self.ok_line = Some(line.to_owned());
-        } else if ["Failed ", "Dubious, ", "No subtests run", "All "]
-            .iter()
-            .any(|start| line.starts_with(start))
-        {
+        } else if CLOSING_WORDS.iter().any(|start| line.starts_with(start)) {
             self.is_over = true;
         } else if !self.is_over {
             self.tap.add_line(line);
@@ -67,24 +68,19 @@ impl FileRecord {
     fn result(self, has_one_test: bool) -> TestFileResult {
         let from_tap = self.tap.has_begun().then(|| self.tap.result(None));
         match (from_tap, self.ok_line) {
-            (Some(unjudged @ TestFileResult::Unjudged(_)), _) => unjudged,
+            (Some(unjudged @ Unjudged(_)), _) => unjudged,
             (from_tap, _) if !self.problems.is_empty() => {
-                let lines = if let Some(TestFileResult::Failed { lines, .. }) = from_tap {
-                    lines
-                } else {
-                    Vec::new()
-                };
-                TestFileResult::Failed { why: self.problems.join("; "), lines, tests: self.tests }
+                let lines =
+                    if let Some(Failed { lines, .. }) = from_tap { lines } else { Vec::new() };
+                Failed { why: self.problems.join("; "), lines, tests: self.tests }
             }
-            (Some(result @ (TestFileResult::Passed(_) | TestFileResult::Skipped(_))), Some(_)) => {
-                result
-            }
-            (_, Some(line)) if line.starts_with("skipped") => TestFileResult::Skipped(line),
+            (Some(result @ (Passed(_) | Skipped(_))), Some(_)) => result,
+            (_, Some(line)) if line.starts_with("skipped") => Skipped(line),
             (_, Some(_)) if has_one_test => {
-                TestFileResult::Skipped("the file tested nothing on this system".to_owned())
+                Skipped("the file tested nothing on this system".to_owned())
             }
-            (_, Some(_)) => TestFileResult::Passed(None),
-            (_, None) => TestFileResult::Unjudged(
+            (_, Some(_)) => Passed(None),
+            (_, None) => Unjudged(
                 "the log has no result for this file. Save the entire output of prove".to_owned(),
             ),
         }
@@ -101,11 +97,8 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
             .map(|(path, rest)| (path.trim_end(), rest));
         if let Some((path, _)) = summarised.or(heading(line)) {
             current = Some(*indices.entry(path).or_insert_with(|| {
-                (
-                    records.len(),
-                    records.push(FileRecord { path: path.to_owned(), ..FileRecord::default() }),
-                )
-                    .0
+                records.push(FileRecord { path: path.to_owned(), ..FileRecord::default() });
+                records.len() - 1
             }));
         }
         let record = current.and_then(|index| records.get_mut(index));
@@ -116,18 +109,14 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
             _ if line == "Test Summary Report" => (is_in_summary, current) = (true, None),
             (Some(record), Some((_, counts)), _) => {
                 record.tests = number(counts, "Tests: ").unwrap_or(0);
-                let failed = number(counts, "Failed: ").filter(|failed| *failed > 0);
-                record.problems.extend(
-                    failed.map(|failed| format!("{failed} of {} tests failed", record.tests)),
-                );
+                if let Some(failed @ 1..) = number(counts, "Failed: ") {
+                    record.problems.push(format!("{failed} of {} tests failed", record.tests));
+                }
             }
             (Some(record), None, detail) if is_in_summary => {
-                record.problems.extend(
-                    ["Non-zero ", "Parse errors: "]
-                        .iter()
-                        .any(|start| detail.starts_with(start))
-                        .then(|| detail.to_owned()),
-                );
+                if detail.starts_with("Non-zero ") || detail.starts_with("Parse errors: ") {
+                    record.problems.push(detail.to_owned());
+                }
             }
             (Some(record), None, _) => {
                 record.add_line(heading(line).map_or(line, |(_, rest)| rest))
@@ -135,13 +124,10 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
             (None, ..) => {}
         }
     }
-    let [counts, result] = &totals[..] else {
-        return Err(if totals.len() > 2 {
-            "it contains more than one run"
-        } else {
-            "it does not end with the lines `Files=` and `Result:`"
-        }
-        .to_owned());
+    let (counts, result) = match &totals[..] {
+        [counts, result] => (counts, result),
+        [] | [_] => return Err("it does not end with the lines `Files=` and `Result:`".to_owned()),
+        _ => return Err("it contains more than one run".to_owned()),
     };
     let (files, tests) = (number(counts, "Files="), number(counts, "Tests="));
     if records.is_empty() || files != Some(records.len() as u64) {
@@ -152,10 +138,9 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
     }
     let is_verbose = records.iter().any(|record| record.tap.has_begun());
     let file = |record: FileRecord| {
-        let id = format!("/{}", record.path).rsplit_once("/tests/").map_or_else(
-            || record.path.trim_start_matches("./").to_owned(),
-            |(_, id)| id.to_owned(),
-        );
+        let path = format!("/{}", record.path);
+        let under_tests = path.rsplit_once("/tests/").map(|(_, id)| id);
+        let id = under_tests.unwrap_or(record.path.trim_start_matches("./")).to_owned();
         (id, record.result(files == tests))
     };
     Ok(ProveLog {

@@ -98,7 +98,7 @@ pub fn merge_pjdfstest(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     let ids: Vec<&str> = config.test_files.iter().map(|(id, _)| id.as_str()).collect();
     let check = &|check: &Check| {
         ids.contains(&check.id.as_str())
-            || ["run/disturbed", "manifest/", "expectations/stale/", "selection/"]
+            || ["manifest/", "expectations/stale/", "selection/"]
                 .iter()
                 .any(|start| check.id.starts_with(start))
     };
@@ -107,10 +107,11 @@ pub fn merge_pjdfstest(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     shards.forward_events(MergeFilter { check, notes: &["summary"], count }, run)?;
     let manifests = FailureManifests::parse(config.manifests)?;
     let mut summary = PjdfstestSummary::new(&manifests, run);
-    let selected = select(&ids, config.profile, &config.selection, &mut summary, run)?;
+    let mut selected = ids.clone();
+    select(&mut selected, |id| id, config.profile, &config.selection, &mut summary)?;
     let mut unreached = 0;
-    for (id, _) in ids.iter().zip(selected).filter(|(_, is_selected)| *is_selected) {
-        match lines.remove(*id) {
+    for id in selected {
+        match lines.remove(id) {
             Some(line) => summary.add_stored(line),
             None => {
                 unreached += 1;

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use brownout_base::{Check, CheckDetail, Status, WarningKind, printable};
+use brownout_base::{Check, Status, WarningKind, printable};
 use brownout_report::Run;
 
 use super::manifest::{BUCKETS, FailureManifests, KnownFailure};
@@ -24,7 +24,7 @@ struct KnownFailureCounts {
 /// The totals of a pjdfstest run. It reports each test file as a check when the result is added.
 pub(super) struct PjdfstestSummary<'a> {
     pub(super) manifests: &'a FailureManifests,
-    run: &'a Run,
+    pub(super) run: &'a Run,
     /// Whether the run knows every file of the suite, and so every file that a glob can match.
     pub(super) is_whole_suite: bool,
     heading: Vec<String>,
@@ -40,15 +40,13 @@ pub(super) struct PjdfstestSummary<'a> {
 
 impl<'a> PjdfstestSummary<'a> {
     pub(super) fn new(manifests: &'a FailureManifests, run: &'a Run) -> Self {
-        let (entry_counts, (heading, buckets)) =
-            (vec![KnownFailureCounts::default(); manifests.entries.len()], Default::default());
         Self {
             manifests,
             run,
             is_whole_suite: true,
-            heading,
-            entry_counts,
-            buckets,
+            heading: Vec::new(),
+            entry_counts: vec![KnownFailureCounts::default(); manifests.entries.len()],
+            buckets: Default::default(),
             excused: 0,
             passed: 0,
             skipped: 0,
@@ -72,16 +70,13 @@ impl<'a> PjdfstestSummary<'a> {
         self.mark_unknown(id);
     }
 
-    /// Records that the result of `id` is unknown, so that no entry that matches it is called
-    /// stale.
+    /// Records that `id` failed or has no result, so that no entry that matches it is stale.
     pub(super) fn mark_unknown(&mut self, id: &str) {
         self.manifests.matching(id).for_each(|at| self.entry_counts[at].others += 1);
     }
 
-    pub(super) fn add_stored(
-        &mut self,
-        StoredFileResult { id, outcome: mut result, passed_alone, is_grave }: StoredFileResult,
-    ) {
+    pub(super) fn add_stored(&mut self, stored: StoredFileResult) {
+        let StoredFileResult { id, outcome: mut result, passed_alone, is_grave } = stored;
         if passed_alone {
             let (lines, tests, why) = match result {
                 TestFileResult::Failed { why, lines, tests } => (lines, tests, why),
@@ -116,17 +111,11 @@ impl<'a> PjdfstestSummary<'a> {
     pub(super) fn add_result(&mut self, id: &str, result: TestFileResult) {
         let check = match result {
             TestFileResult::Passed(tests) => {
-                (self.passed, self.tests) = (self.passed + 1, self.tests + tests.unwrap_or(0));
+                self.passed += 1;
+                self.tests += tests.unwrap_or(0);
                 self.manifests.matching(id).for_each(|at| self.entry_counts[at].passed += 1);
-                Check::new(
-                    id,
-                    Status::Pass,
-                    tests.map_or_else(
-                        || "the file passed".to_owned(),
-                        |tests| format!("all {tests} tests passed"),
-                    ),
-                )
-                .into_quiet()
+                let tests = tests.map_or("its".to_owned(), |tests| tests.to_string());
+                Check::new(id, Status::Pass, format!("all {tests} tests passed")).into_quiet()
             }
             TestFileResult::Skipped(reason) => {
                 self.skipped += 1;
@@ -140,11 +129,10 @@ impl<'a> PjdfstestSummary<'a> {
             }
             TestFileResult::Failed { why, lines, tests } => {
                 self.tests += tests;
-                self.manifests.matching(id).for_each(|at| self.entry_counts[at].others += 1);
-                self.classify_failure(Check {
-                    detail: CheckDetail { excerpt: excerpt(&lines), ..CheckDetail::default() },
-                    ..Check::new(id, Status::Fail, format!("{id}: {why}"))
-                })
+                self.mark_unknown(id);
+                let mut check = Check::new(id, Status::Fail, format!("{id}: {why}"));
+                check.detail.excerpt = excerpt(&lines);
+                self.classify_failure(check)
             }
         };
         self.run.check(check);
@@ -177,23 +165,15 @@ impl<'a> PjdfstestSummary<'a> {
         let is_known = |entry: &KnownFailure| {
             self.is_whole_suite || globset::escape(&entry.text) == entry.text
         };
-        let stale: Vec<&KnownFailure> = self
-            .manifests
-            .entries
-            .iter()
-            .zip(&self.entry_counts)
-            .filter(|(entry, counts)| counts.passed > 0 && counts.others == 0 && is_known(entry))
-            .map(|(entry, _)| entry)
-            .collect();
-        for KnownFailure { text, position, .. } in &stale {
-            self.run.check(Check::warning(
-                format!("expectations/stale/{text}"),
-                WarningKind::StaleEntry,
-                format!(
-                    "stale entry at {position}: the test files that match {text:?} passed. \
-                    Remove the entry"
-                ),
-            ));
+        let mut stale = Vec::new();
+        for (entry, counts) in self.manifests.entries.iter().zip(&self.entry_counts) {
+            if counts.passed > 0 && counts.others == 0 && is_known(entry) {
+                let KnownFailure { text, position, .. } = entry;
+                let id = format!("expectations/stale/{text}");
+                let message = format!("stale entry at {position}: {text:?} passed. Remove it");
+                self.run.check(Check::warning(id, WarningKind::StaleEntry, message));
+                stale.push(format!("  ? {text} ({position})"));
+            }
         }
         let failed = self.buckets.iter().map(Vec::len).sum::<usize>() as u64 + self.excused;
         // Other checks must not make a run that tested nothing pass. For a shard, the merge
@@ -208,17 +188,18 @@ impl<'a> PjdfstestSummary<'a> {
             "{:15} {} passed, {failed} failed, {} tested nothing, {} not judged",
             "files:", self.passed, self.skipped, self.unjudged
         ));
-        lines.extend(self.is_whole_suite.then(|| format!("{:15} {}", "tests:", self.tests)));
-        for (name, (files, mark)) in BUCKETS
-            .iter()
-            .chain(&["unexpected fails"])
-            .zip(self.buckets.iter().zip(['-', '-', '-', '!']))
-        {
+        if self.is_whole_suite {
+            lines.push(format!("{:15} {}", "tests:", self.tests));
+            self.run.count("tests_count", self.tests);
+        }
+        for (index, files) in self.buckets.iter().enumerate() {
+            let (name, mark) =
+                BUCKETS.get(index).map_or(("unexpected fails", '!'), |name| (name, '-'));
             lines.push(format!("{name}: {}", files.len()));
             lines.extend(files.iter().map(|file| format!("  {mark} {file}")));
         }
         lines.push(format!("stale entries: {}", stale.len()));
-        lines.extend(stale.iter().map(|entry| format!("  ? {} ({})", entry.text, entry.position)));
+        lines.extend_from_slice(&stale);
         lines.push(match self.buckets[3].len() {
             0 if self.run.has_failed() || self.run.has_earlier_failure() => {
                 "verdict: UNEXPECTED_FAILURES (in other checks of the report)".to_owned()
@@ -241,10 +222,9 @@ impl<'a> PjdfstestSummary<'a> {
             ("files_failed", unexpected),
             ("stale_entries", stale.len() as u64),
         ];
-        counts
-            .into_iter()
-            .chain(self.is_whole_suite.then_some(("tests", self.tests)))
-            .for_each(|(name, count)| self.run.count(&format!("{name}_count"), count));
+        for (name, count) in counts {
+            self.run.count(&format!("{name}_count"), count);
+        }
         let text =
             lines.iter().map(|line| printable(line.as_bytes())).collect::<Vec<String>>().join("\n");
         self.run.note("summary", &text);

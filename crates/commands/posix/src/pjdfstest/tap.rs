@@ -13,11 +13,8 @@ pub(super) enum TestFileResult {
     Passed(Option<u64>),
     /// The file tested nothing, for this reason.
     Skipped(String),
-    Failed {
-        why: String,
-        lines: Vec<String>,
-        tests: u64,
-    },
+    /// The file failed. `lines` are its `not ok` lines.
+    Failed { why: String, lines: Vec<String>, tests: u64 },
     /// The file has no usable result, for this reason.
     Unjudged(String),
 }
@@ -57,38 +54,28 @@ impl TapParser {
         if let Some(count) =
             head.trim_end().strip_prefix("1..").and_then(|count| count.parse().ok())
         {
-            self.errors.extend(
-                self.plan
-                    .replace(count)
-                    .map(|_| "the file printed more than one TAP plan".to_owned()),
-            );
+            if self.plan.replace(count).is_some() {
+                self.errors.push("the file printed more than one TAP plan".to_owned());
+            }
             comment.trim().clone_into(&mut self.skip_reason);
         } else if let Some(reason) = line.trim_start().strip_prefix("Bail out!") {
             self.errors.push(format!("the file bailed out: {}", reason.trim()));
         } else if let Some(rest) = word("ok").or(word("not ok")) {
             self.tests += 1;
-            let number = rest
-                .trim_start()
-                .split(|ch: char| !ch.is_ascii_digit())
-                .next()
-                .and_then(|digits| digits.parse::<u64>().ok());
-            if number.is_some_and(|number| number != self.tests) && self.errors.is_empty() {
-                self.errors.push(format!(
-                    "test {} is numbered {}",
-                    self.tests,
-                    number.unwrap_or_default()
-                ));
+            let digits = rest.trim_start().split(|ch: char| !ch.is_ascii_digit()).next();
+            if let Ok(number) = digits.unwrap_or_default().parse::<u64>()
+                && number != self.tests
+                && self.errors.is_empty()
+            {
+                self.errors.push(format!("test {} is numbered {number}", self.tests));
             }
-            let directive = comment
-                .trim_start()
-                .split(|ch: char| !ch.is_alphanumeric())
-                .next()
-                .unwrap_or_default()
-                .to_uppercase();
+            let directive = comment.trim_start().split(|ch: char| !ch.is_alphanumeric()).next();
+            let directive = directive.unwrap_or_default().to_uppercase();
             self.skipped += u64::from(directive == "SKIP");
             self.is_bare = rest.trim() == "1";
-            self.failures
-                .extend((line.starts_with("not") && directive != "TODO").then(|| line.to_owned()));
+            if line.starts_with("not") && directive != "TODO" {
+                self.failures.push(line.to_owned());
+            }
         }
     }
 
@@ -101,34 +88,33 @@ impl TapParser {
                 "the file {cause}. Build the checkout as pjdfstest's README describes"
             ));
         }
-        let count = match self.plan {
-            None => Some("the file printed no TAP plan".to_owned()),
-            Some(plan) => (plan != self.tests)
-                .then(|| format!("the file planned {plan} tests but ran {}", self.tests)),
-        };
-        let failed = (!self.failures.is_empty())
-            .then(|| format!("{} of {} tests failed", self.failures.len(), self.tests));
-        let problems: Vec<String> = failed
-            .into_iter()
-            .chain(self.errors)
-            .chain(count)
-            .chain(bad_exit.map(|bad_exit| format!("the file {bad_exit}")))
-            .collect();
-        match self.tests {
-            tests if !problems.is_empty() => {
-                TestFileResult::Failed { why: problems.join("; "), lines: self.failures, tests }
-            }
-            0 if !self.skip_reason.is_empty() => TestFileResult::Skipped(self.skip_reason),
-            tests if tests == self.skipped => {
-                TestFileResult::Skipped("the file skipped every test".to_owned())
-            }
-            // pjdfstest prints only `1..1` and `ok 1` for a file that does not apply to this
-            // system.
-            1 if self.is_bare => {
-                TestFileResult::Skipped("the file tested nothing on this system".to_owned())
-            }
-            tests => TestFileResult::Passed(Some(tests)),
+        let tests = self.tests;
+        let mut problems = self.errors;
+        if !self.failures.is_empty() {
+            problems.insert(0, format!("{} of {tests} tests failed", self.failures.len()));
         }
+        match self.plan {
+            Some(plan) if plan == tests => {}
+            Some(plan) => problems.push(format!("the file planned {plan} tests but ran {tests}")),
+            None => problems.push("the file printed no TAP plan".to_owned()),
+        }
+        if let Some(bad_exit) = bad_exit {
+            problems.push(format!("the file {bad_exit}"));
+        }
+        if !problems.is_empty() {
+            return TestFileResult::Failed {
+                why: problems.join("; "),
+                lines: self.failures,
+                tests,
+            };
+        }
+        TestFileResult::Skipped(match tests {
+            0 if !self.skip_reason.is_empty() => self.skip_reason,
+            _ if tests == self.skipped => "the file skipped every test".to_owned(),
+            // pjdfstest prints only `1..1` and `ok 1` for a file that does not apply here.
+            1 if self.is_bare => "the file tested nothing on this system".to_owned(),
+            _ => return TestFileResult::Passed(Some(tests)),
+        })
     }
 }
 
@@ -162,7 +148,9 @@ mod tests {
             ("", "the file printed no TAP plan"),
             ("not ok - could not find pjdfstest app\n", "unjudged"),
         ];
-        ends.into_iter().for_each(|(text, end)| assert_eq!(classify(text), end, "{text}"));
+        for (text, end) in ends {
+            assert_eq!(classify(text), end, "{text}");
+        }
         assert!(matches!(
             TapParser::read("1..2\nok 1\nok 2\n").result(Some("exited".into())),
             TestFileResult::Failed { .. }

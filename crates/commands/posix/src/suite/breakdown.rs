@@ -5,7 +5,6 @@ use super::SuiteRunner;
 use super::plan::PlannedCase;
 use super::workers::CaseAttempt;
 use crate::Error;
-use crate::cases::CasePhase;
 use crate::protocol::{KeepFiles, PosixRequest};
 use crate::workspace::FsCondition;
 
@@ -15,118 +14,95 @@ pub(super) const FAILURE_BUDGET: u32 = 24;
 const HANG_COST: u32 = 8;
 
 impl SuiteRunner<'_> {
-    /// Gets the filesystem working again after the case `id` broke it. If that fails, stops the
-    /// run.
-    pub(super) fn recover(
-        &mut self,
-        id: &str,
-        attempt: &mut CaseAttempt,
-    ) -> Result<FsCondition, Error> {
+    /// Gets the filesystem working again after `attempt` broke it. If that fails, stops the run.
+    fn recover(&mut self, attempt: &mut CaseAttempt) -> Result<FsCondition, Error> {
         attempt.notes.push(("daemon said", self.fs.daemon_log()));
-        let is_full =
-            attempt.result.health_error.as_ref().is_some_and(|health_error| health_error.is_full);
         let condition = self.fs.recover()?;
-        if condition == FsCondition::Remounted {
-            self.workers.0.clear();
+        if condition != FsCondition::Broken || self.stop_reason.is_some() {
+            return Ok(condition);
         }
-        self.stop_reason = self.stop_reason.take().or((condition == FsCondition::Broken).then(
-            || match (is_full, &self.fs.workspace.mount) {
-                (true, _) => {
-                    "the filesystem is full. Give it at least 100 MiB and 5,000 inodes".to_owned()
-                }
-                (false, Some(_)) => format!(
-                    "the filesystem stopped working during {id}, and remounting it did not help. \
-                Repair it, and skip that case with --exclude"
-                ),
-                (false, None) if self.volume.is_some() => format!(
-                    "the filesystem stopped working during {id}. To run the other cases, skip \
-                that case with --exclude"
-                ),
-                (false, None) => format!(
-                    "the filesystem stopped working during {id}. Mount it again and skip that \
-                case with --exclude, or let brownout remount it with --mount"
-                ),
-            },
-        ));
+        let advice = if self.fs.workspace.mount.is_some() {
+            ", and remounting it did not help. Repair it, and skip that case with --exclude"
+        } else if self.volume.is_some() {
+            ". To run the other cases, skip that case with --exclude"
+        } else {
+            ". Mount it again and skip that case with --exclude, or let brownout remount it with \
+             --mount"
+        };
+        self.stop_reason = Some(if attempt.result.is_fs_full() {
+            "the filesystem is full. Give it at least 100 MiB and 5,000 inodes".to_owned()
+        } else {
+            format!("the filesystem stopped working during {}{advice}", attempt.case.id)
+        });
         Ok(condition)
     }
 
-    /// Reruns `entry` with no other case running, and recovers from any breakdown.
-    pub(super) fn rerun_alone(&mut self, entry: &PlannedCase) -> Result<CaseAttempt, Error> {
-        let request = PosixRequest::Run(
-            &self.fs.env,
-            entry.item.clone(),
-            KeepFiles { failed: self.options.location.keep, passed: false },
-        );
-        let mut attempt = CaseAttempt::new(self.fs.workspace.main_worker.request(&request)?, 0);
-        if attempt.breakdown_time().is_some() {
-            self.recover(&entry.id, &mut attempt)?;
+    /// Sends `request` for `case` while no other case runs, and recovers from any breakdown.
+    pub(super) fn run_alone(
+        &mut self,
+        case: &PlannedCase,
+        request: PosixRequest,
+    ) -> Result<CaseAttempt, Error> {
+        let mut attempt = CaseAttempt::new(case, self.fs.workspace.main_worker.run(request)?);
+        if attempt.result.has_breakdown() {
+            self.recover(&mut attempt)?;
         }
         Ok(attempt)
     }
 
+    pub(super) fn rerun_alone(&mut self, case: &PlannedCase) -> Result<CaseAttempt, Error> {
+        tracing::debug!(case = case.id, "rerunning a case alone");
+        let keep = KeepFiles { failed: self.options.location.keep, passed: false };
+        self.run_alone(case, PosixRequest::Run(self.fs.env.clone(), case.item.clone(), keep))
+    }
+
     /// One case's breakdown can disrupt every case that runs beside it. This reruns the affected
     /// cases alone, and blames only those that cause a breakdown again.
-    pub(super) fn find_culprits(
-        &mut self,
-        done: &mut [(PlannedCase, CaseAttempt)],
-    ) -> Result<(), Error> {
-        let mut suspects: Vec<usize> =
-            (0..done.len()).filter(|&index| done[index].1.breakdown_time().is_some()).collect();
+    pub(super) fn find_culprits(&mut self, done: &mut [CaseAttempt]) -> Result<(), Error> {
+        let mut suspects: Vec<&mut CaseAttempt> =
+            done.iter_mut().filter(|attempt| attempt.result.has_breakdown()).collect();
         // A daemon handles calls in order, so the first unanswered call is the most likely cause.
-        suspects.sort_by_key(|&index| done[index].1.breakdown_time());
-        let Some((&first, others)) = suspects.split_first() else { return Ok(()) };
-        let (entry, attempt) = &mut done[first];
-        let (culprit, has_hung, is_probe) = (
-            entry.id.clone(),
-            attempt.worker_failure.is_some(),
-            matches!(entry.phase, CasePhase::Probe(_)),
-        );
-        let was_transient = self.recover(&culprit, attempt)? == FsCondition::Healthy && !has_hung;
-        let (needs_reruns, mut again) =
-            (!others.is_empty() || (was_transient && attempt.ran_in_parallel), Vec::new());
-        for &index in suspects.iter().filter(|_| needs_reruns) {
-            if self.stop_reason.is_none() {
-                again.push((index, self.rerun_alone(&done[index].0)?));
+        suspects.sort_by_key(|attempt| attempt.result.breakdown_time());
+        let Some(first) = suspects.first_mut() else { return Ok(()) };
+        let case = first.case.clone();
+        let has_hung = first.result.worker_failure.is_some();
+        let was_transient = self.recover(first)? == FsCondition::Healthy && !has_hung;
+        let needs_reruns = (was_transient && first.ran_in_parallel) || suspects.len() > 1;
+        let mut reruns = Vec::new();
+        for suspect in &suspects {
+            if needs_reruns && self.stop_reason.is_none() {
+                reruns.push(self.rerun_alone(&suspect.case)?);
             }
         }
-        let confirmed = again
-            .iter()
-            .find(|(_, attempt)| attempt.breakdown_time().is_some())
-            .map(|(index, _)| done[*index].0.id.clone());
-        others.iter().for_each(|&index| {
-            done[index].1.disrupted_by = Some(confirmed.clone().unwrap_or(culprit.clone()))
-        });
-        if confirmed.is_none() {
-            let names: Vec<&str> =
-                others.iter().take(8).map(|&index| done[index].0.id.as_str()).collect();
-            let advice = if again.is_empty() && !names.is_empty() {
-                " (use --jobs 1 to find which case is the cause)"
-            } else {
-                ""
-            };
-            let note = names.join(", ") + advice;
-            done[first].1.notes.push(("also running", note));
-            done[first].1.is_intermittent = !again.is_empty();
+        let confirmed = reruns.iter().find(|rerun| rerun.result.has_breakdown());
+        for other in &mut suspects[1..] {
+            other.disrupted_by = Some(confirmed.map_or(&case, |rerun| &rerun.case).id.clone());
         }
-        for (index, attempt) in
-            again.into_iter().filter(|(index, _)| confirmed.is_some() || *index != first)
-        {
-            done[index].1 = attempt;
+        // With no confirmed culprit, the first suspect keeps its failure.
+        let kept = usize::from(confirmed.is_none());
+        if confirmed.is_none() {
+            let others: Vec<&str> =
+                suspects[1..].iter().take(8).map(|other| &*other.case.id).collect();
+            let mut note = others.join(", ");
+            if reruns.is_empty() && !note.is_empty() {
+                note += " (use --jobs 1 to find which case is the cause)";
+            }
+            suspects[0].notes.push(("also running", note));
+            suspects[0].is_intermittent = !reruns.is_empty();
+        }
+        for (suspect, rerun) in suspects.into_iter().zip(reruns).skip(kept) {
+            *suspect = rerun;
         }
         // A probe costs nothing: its feature is now blocked, so the breakdown will not recur.
-        self.failure_budget = self.failure_budget.saturating_sub(if is_probe {
-            0
-        } else if has_hung {
-            HANG_COST
-        } else {
-            1
-        });
+        if !case.is_probe() {
+            let cost = if has_hung { HANG_COST } else { 1 };
+            self.failure_budget = self.failure_budget.saturating_sub(cost);
+        }
         if self.failure_budget == 0 {
             self.stop_reason.get_or_insert(format!(
-                "the filesystem keeps hanging or failing, most recently during {culprit}. \
-                Skip such cases with --exclude, or declare their feature absent in \
-                --capabilities"
+                "the filesystem keeps hanging or failing, most recently during {}. Skip such cases \
+                 with --exclude, or declare their feature absent in --capabilities",
+                case.id
             ));
         }
         Ok(())

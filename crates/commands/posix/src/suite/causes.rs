@@ -11,14 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use super::SuiteRunner;
 use super::plan::PlannedCase;
-use super::workers::CaseAttempt;
 use crate::Error;
 use crate::call::FsCall;
 use crate::cases::CasePhase;
 use crate::defect::{CaseDefect, call_group};
 use crate::feature::Feature;
-use crate::identity::Credentials;
-use crate::protocol::{ItemResult, PosixRequest, TestItem};
+use crate::mismatch::{Mismatch, ResultField};
+use crate::protocol::{PosixRequest, TestItem};
 
 /// The total time that a run may spend on shrinking. Later defects are reported unshrunk.
 const SHRINK_BUDGET: Duration = Duration::from_secs(90);
@@ -58,47 +57,45 @@ pub(super) struct DefectSignature {
     is_in_setup: bool,
 }
 
-fn key(defect: &CaseDefect, invoker: &Credentials) -> DefectKey {
-    (defect.symptom(invoker), defect.features())
+fn key(defect: &CaseDefect) -> DefectKey {
+    (defect.symptom(), defect.features())
 }
 
 /// The symptom of a shrunk defect. Every feature that its steps still use is relevant.
-fn symptom(shrunk: &CaseDefect, invoker: &Credentials) -> String {
+fn symptom(shrunk: &CaseDefect) -> String {
     let own = [shrunk.culprit(), shrunk.last_step().map(|step| &step.call)]
         .map(|call| call.and_then(FsCall::required_feature));
-    let with = shrunk
-        .features()
-        .into_iter()
-        .filter(|feature| CONTEXT_FEATURES.contains(feature) && !own.contains(&Some(*feature)));
-    match with.map(Feature::name).collect::<Vec<&str>>().join(" and ") {
-        with if with.is_empty() => shrunk.symptom(invoker),
-        with => format!("{}, with {with}", shrunk.symptom(invoker)),
-    }
+    let mut context = shrunk.features();
+    context.retain(|feature| CONTEXT_FEATURES.contains(feature) && !own.contains(&Some(*feature)));
+    let names: Vec<&str> = context.into_iter().map(Feature::name).collect();
+    let separator = if names.is_empty() { "" } else { ", with " };
+    shrunk.symptom() + separator + &names.join(" and ")
 }
 
-fn theme(entry: &PlannedCase, symptom: &str, defect: &CaseDefect) -> String {
-    let (mismatch, is_linked) = (&defect.mismatch, symptom.contains(Feature::HardLinks.name()));
+fn theme(case: &PlannedCase, symptom: &str, defect: &CaseDefect) -> String {
+    use ResultField::{Data, DotEntries, Errno, ExtraEntry};
+    let Mismatch { field, expected, got, .. } = &defect.mismatch;
+    let is_linked = symptom.contains(Feature::HardLinks.name());
     // Sequences, pairs and probes each share one very general rule, so do not group them by rule.
-    let has_general_rule = matches!(entry.item, TestItem::Sequence(_))
-        || entry.id.starts_with("pair/")
-        || matches!(entry.phase, CasePhase::Probe(_));
-    match mismatch.field.as_str() {
-        field if is_linked && field != "result" => format!("{field} of a hard link"),
-        field @ ("entry" | "dots") => field.to_owned(),
-        field if defect.is_after_remount() && !matches!(field, "data" | "result") => {
+    let has_general_rule = matches!(case.item, TestItem::Sequence(_))
+        || case.id.starts_with("pair/")
+        || case.is_probe();
+    let is_after_remount = defect.is_after_remount();
+    match field {
+        _ if is_linked && *field != Errno => format!("{field} of a hard link"),
+        ExtraEntry | DotEntries => field.to_string(),
+        _ if is_after_remount && !matches!(field, Data | Errno) => {
             format!("{field} after a remount")
         }
-        field if has_general_rule || field == "data" || defect.is_after_remount() => {
-            symptom.to_owned()
-        }
-        "result" => format!("{}: {} for {}", entry.rule, mismatch.got, mismatch.expected),
-        field => format!("{}: {field}", entry.rule),
+        _ if has_general_rule || *field == Data || is_after_remount => symptom.to_owned(),
+        Errno => format!("{}: {got} for {expected}", case.rule),
+        _ => format!("{}: {field}", case.rule),
     }
 }
 
 impl CauseIndex {
-    pub(super) fn knows(&self, defect: &CaseDefect, invoker: &Credentials) -> bool {
-        self.symptoms.contains_key(&key(defect, invoker))
+    pub(super) fn knows(&self, defect: &CaseDefect) -> bool {
+        self.symptoms.contains_key(&key(defect))
     }
 
     /// The id of the first case that showed `symptom`.
@@ -122,25 +119,20 @@ impl CauseIndex {
         self.first_case(&signature.symptom).filter(|_| signature.is_in_setup)
     }
 
-    /// Chooses which of one case's defects to report, and prefers a new symptom. If there is none
-    /// to report, the error names any case that already explains the failed setup.
-    pub(super) fn choose(&self, signatures: &[DefectSignature]) -> Result<usize, Option<String>> {
-        (signatures.iter().rposition(|signature| self.first_case(&signature.symptom).is_none()))
-            .or_else(|| signatures.iter().rposition(|signature| self.blocker(signature).is_none()))
-            .ok_or_else(|| self.blocker(signatures.last()?).map(str::to_owned))
+    /// Chooses which of one case's defects to report, and prefers a new symptom.
+    pub(super) fn choose(&self, signatures: &[DefectSignature]) -> Option<usize> {
+        let new = signatures.iter().rposition(|defect| self.first_case(&defect.symptom).is_none());
+        new.or_else(|| signatures.iter().rposition(|defect| self.blocker(defect).is_none()))
     }
 
     /// Records that the case `id` has this defect, and returns the defect's cause.
-    pub(super) fn record(
-        &mut self,
-        id: &str,
-        DefectSignature { symptom, theme, call, .. }: &DefectSignature,
-    ) -> String {
+    pub(super) fn record(&mut self, id: &str, signature: &DefectSignature) -> String {
+        let DefectSignature { symptom, theme, call, .. } = signature;
         if let Some((_, cause)) = self.first_cases.get(symptom) {
             return cause.clone();
         }
-        let cause = self.themes.entry(theme.clone()).or_insert_with(|| symptom.clone()).clone();
-        self.calls.entry(cause.clone()).or_default().extend(call.clone());
+        let cause = self.themes.case(theme.clone()).or_insert_with(|| symptom.clone()).clone();
+        self.calls.case(cause.clone()).or_default().extend(call.clone());
         self.first_cases.insert(symptom.clone(), (id.to_owned(), cause.clone()));
         cause
     }
@@ -151,51 +143,38 @@ impl SuiteRunner<'_> {
     /// symptom from the remaining steps.
     pub(super) fn diagnose(
         &mut self,
-        entry: &PlannedCase,
+        case: &PlannedCase,
         found: CaseDefect,
     ) -> Result<(DefectSignature, CaseDefect), Error> {
-        let (invoker, is_in_setup) = (self.fs.env.invoker.clone(), found.is_in_setup);
-        let looks = key(&found, &invoker);
-        let known = self.reporter.causes.symptoms.get(&looks).cloned();
+        let causes = &self.reporter.causes;
+        let is_in_setup = found.is_in_setup;
+        let key = key(&found);
+        let known = causes.symptoms.get(&key).cloned();
         // The last call of a long random sequence says little about what went wrong.
-        let is_key_reliable = matches!(entry.item, TestItem::Case(_)) || !found.mismatch.is_fatal;
+        let is_key_reliable = matches!(case.item, TestItem::Case(_)) || !found.mismatch.is_fatal;
         let is_reported = is_key_reliable
-            && known
-                .as_ref()
-                .is_some_and(|symptom| self.reporter.causes.first_case(symptom).is_some());
+            && known.as_ref().is_some_and(|symptom| causes.first_case(symptom).is_some());
         // Do not replay a case that may break the filesystem, that waits for the clock (too slow),
         // or that needs a remount (a worker cannot remount).
         let can_repeat = found.is_from_model
-            && !matches!(entry.phase, CasePhase::Exclusive | CasePhase::Timed)
+            && !matches!(case.phase, CasePhase::Exclusive | CasePhase::Timed)
             && !found.is_after_remount();
         let mut shrunk = None;
-        if can_repeat
-            && !is_reported
-            && self.reporter.causes.shrink_time < SHRINK_BUDGET
-            && self.stop_reason.is_none()
-        {
-            let (started, request) =
-                (Instant::now(), PosixRequest::Shrink(&self.fs.env, Box::new(found.clone())));
-            let mut attempt =
-                CaseAttempt::new(self.fs.workspace.main_worker.request::<ItemResult>(&request)?, 0);
+        let has_budget = causes.shrink_time < SHRINK_BUDGET && self.stop_reason.is_none();
+        if can_repeat && !is_reported && has_budget {
+            let started = Instant::now();
+            let request = PosixRequest::Shrink(self.fs.env.clone(), Box::new(found.clone()));
+            shrunk = self.run_alone(case, request)?.result.defects.pop();
             self.reporter.causes.shrink_time += started.elapsed();
-            if attempt.breakdown_time().is_some() {
-                self.recover(&entry.id, &mut attempt)?;
-            }
-            shrunk = attempt.result.defects.pop();
         }
-        let symptom = shrunk
-            .as_ref()
-            .map(|shrunk| symptom(shrunk, &invoker))
-            .or(known)
-            .unwrap_or_else(|| looks.0.clone());
-        self.reporter.causes.symptoms.insert(looks.clone(), symptom.clone());
+        let symptom = shrunk.as_ref().map(symptom).or(known).unwrap_or_else(|| key.0.clone());
+        self.reporter.causes.symptoms.insert(key.clone(), symptom.clone());
         let defect = shrunk.unwrap_or(found);
         let signature = DefectSignature {
-            key: is_key_reliable.then_some(looks),
-            theme: theme(entry, &symptom, &defect),
+            key: is_key_reliable.then_some(key),
+            theme: theme(case, &symptom, &defect),
             symptom,
-            call: defect.culprit().map(|call| call_group(call, &invoker)),
+            call: defect.culprit().map(call_group),
             is_in_setup,
         };
         Ok((signature, defect))

@@ -81,10 +81,8 @@ impl CasePlan {
             return Err(Error::NothingSelected(all));
         }
         if operations == 0 {
-            selection.warn_unmatched(
-                &CASES.iter().map(|case| case.id.as_str()).collect::<Vec<&str>>(),
-                run,
-            );
+            let ids: Vec<&str> = CASES.iter().map(|case| &*case.id).collect();
+            selection.warn_unmatched(&ids, run);
         }
         let random =
             random(filter).zip(cases.len() as u64..).map(|(sequence, index)| PlannedCase {
@@ -95,19 +93,14 @@ impl CasePlan {
                 item: TestItem::Sequence(sequence),
                 is_selected: true,
             });
-        Ok(Self {
-            len: (cases.len() + count) as u64,
-            entries: Box::new(cases.into_iter().chain(random)),
-        })
+        let len = (cases.len() + count) as u64;
+        Ok(Self { len, entries: Box::new(cases.into_iter().chain(random)) })
     }
 }
 
 /// A line for each selected case: its id, a tab, and its rule.
 pub fn list_cases(selection: &IdSelection) -> Result<String, Error> {
     let filter = selection.filter()?;
-    Ok(CASES
-        .iter()
-        .filter(|case| filter.skip_reason(&case.id).is_none())
-        .map(|case| format!("{}\t{}\n", case.id, case.rule))
-        .collect())
+    let selected = CASES.iter().filter(|case| filter.skip_reason(&case.id).is_none());
+    Ok(selected.map(|case| format!("{}\t{}\n", case.id, case.rule)).collect())
 }

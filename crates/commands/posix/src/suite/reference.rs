@@ -1,24 +1,27 @@
-//! Opens reference filesystems, and replays defects on them. A reference is a known-good
-//! filesystem, which shows whether a failure is really the fault of the filesystem under test.
+//! Replays defects on reference filesystems. A reference is a known-good filesystem, which shows
+//! whether a failure is the fault of the filesystem under test, and whether its reproducer is valid.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
+use brownout_base::Check;
+
+use super::plan::PlannedCase;
 use crate::defect::CaseDefect;
-use crate::protocol::{ItemResult, KeepFiles, PosixRequest, TestEnv, TestItem};
+use crate::mismatch::ResultField::*;
+use crate::protocol::{KeepFiles, PosixRequest, TestEnv, TestItem};
+use crate::reproducer::LastCallResult;
 use crate::session::CaseStop;
 use crate::workspace::PosixWorkspace;
 use crate::{Error, FsLocation, PosixOptions};
 
 const KNOWN_GOOD: [&str; 4] = ["tmpfs", "ext4", "xfs", "btrfs"];
-/// The time limit for a call on a reference. `--timeout` is meant only for the filesystem under
-/// test.
+/// The time limit for a call on a reference. `--timeout` applies only to the filesystem under test.
 const REFERENCE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The reference filesystems of a run, which are opened as they are needed.
+#[derive(Default)]
 pub(super) struct ReferenceSet {
-    /// The type of the filesystem under test. A reference of the same type would share its defects.
-    tested_type: String,
     /// Candidate directories that have not been opened yet, with the preferred directory last.
     untried: Vec<PathBuf>,
     open: Vec<ReferenceFs>,
@@ -34,26 +37,49 @@ struct ReferenceFs {
 pub(super) struct ReferenceResult {
     /// The reference's type and location, such as `tmpfs at /dev/shm`.
     pub(super) name: String,
-    pub(super) result: ItemResult,
-}
-
-impl ReferenceResult {
     /// Whether the reference fails in the same way as the filesystem under test.
-    pub(super) fn shares_defect(&self) -> bool {
-        !self.result.defects.is_empty()
-    }
+    pub(super) shares_defect: bool,
+    last_call: Option<LastCallResult>,
 }
 
 impl ReferenceFs {
-    fn open(dir: &Path) -> Result<Self, Error> {
-        let mut workspace = PosixWorkspace::new(
-            &FsLocation { dir: dir.to_owned(), sandbox: None, mount: None, keep: false },
-            REFERENCE_TIMEOUT,
-        )?;
+    fn open(dir: PathBuf) -> Result<Self, Error> {
+        let location = FsLocation { dir, sandbox: None, mount: None, keep: false };
+        let mut workspace = PosixWorkspace::new(&location, REFERENCE_TIMEOUT)?;
         match workspace.create_sandbox() {
             Ok(env) => Ok(Self { env, workspace }),
             Err(error) => workspace.remove_sandboxes().and(Err(error)),
         }
+    }
+
+    /// Returns `None` if the replay says nothing about `defect`, because the reference lacks a
+    /// feature or space, or fails differently.
+    fn replay(
+        &mut self,
+        item: TestItem,
+        defect: &CaseDefect,
+        tested: &TestEnv,
+    ) -> Result<Option<ReferenceResult>, Error> {
+        let mut env = self.env.clone();
+        // Treat the same features as absent, so that the case makes the same calls.
+        env.features.absent.clone_from(&tested.features.absent);
+        // If the defect is in a probe, its feature is absent only because of the defect.
+        for feature in defect.steps.iter().filter_map(|step| step.call.required_feature()) {
+            env.features.absent.remove(&feature);
+        }
+        let result =
+            self.workspace.main_worker.run(PosixRequest::Run(env, item, KeepFiles::default()))?;
+        let shares_defect = result.defects.iter().any(|found| found.is_similar(defect));
+        let is_usable = result.health_error.is_none()
+            && result.worker_failure.is_none()
+            && matches!(result.stop, None | Some(CaseStop::FatalMismatch))
+            && (shares_defect || result.defects.is_empty());
+        let name = format!("{} at {}", self.env.fs_type, self.workspace.location.dir.display());
+        Ok(is_usable.then_some(ReferenceResult {
+            name,
+            shares_defect,
+            last_call: result.last_result,
+        }))
     }
 }
 
@@ -65,32 +91,23 @@ impl Drop for ReferenceFs {
 }
 
 impl ReferenceSet {
-    pub(super) fn new(options: &PosixOptions, tested: &str) -> Result<Self, Error> {
-        let open = |dir: &PathBuf| {
-            ReferenceFs::open(dir).map_err(|error| match error {
-                Error::UnusableDir { dir, cause } => Error::Reference { dir, cause },
-                other => other,
-            })
-        };
-        let untried = if options.reference.is_some() {
-            Vec::new()
-        } else {
-            vec![std::env::temp_dir(), "/dev/shm".into()]
-        };
-        Ok(Self {
-            tested_type: tested.to_owned(),
-            untried,
-            open: options.reference.iter().map(open).collect::<Result<_, _>>()?,
-        })
+    pub(super) fn new(options: &PosixOptions) -> Result<Self, Error> {
+        match options.reference.clone().map(ReferenceFs::open) {
+            None => Ok(Self {
+                untried: vec![std::env::temp_dir(), "/dev/shm".into()],
+                ..Self::default()
+            }),
+            Some(Err(Error::UnusableDir { dir, cause })) => Err(Error::Reference { dir, cause }),
+            Some(opened) => Ok(Self { open: vec![opened?], ..Self::default() }),
+        }
     }
 
-    fn open_another(&mut self) -> Result<bool, Error> {
+    fn open_another(&mut self, tested_type: &str) -> Result<bool, Error> {
+        // A filesystem of the type under test would share its defects.
+        let is_suitable = |fs_type: &str| KNOWN_GOOD.contains(&fs_type) && fs_type != tested_type;
         while let Some(dir) = self.untried.pop() {
-            match ReferenceFs::open(&dir) {
-                Ok(found)
-                    if KNOWN_GOOD.contains(&found.env.fs_type.as_str())
-                        && found.env.fs_type != self.tested_type =>
-                {
+            match ReferenceFs::open(dir) {
+                Ok(found) if is_suitable(&found.env.fs_type) => {
                     self.open.push(found);
                     return Ok(true);
                 }
@@ -101,52 +118,72 @@ impl ReferenceSet {
         Ok(false)
     }
 
-    /// Runs `item` on the reference at `index`. Returns `None` if that says nothing about `defect`,
-    /// because the reference lacks a feature or space, or fails differently.
-    fn replay_on(
-        &mut self,
-        index: usize,
-        item: &TestItem,
-        defect: &CaseDefect,
-        tested: &TestEnv,
-    ) -> Result<Option<ReferenceResult>, Error> {
-        let ReferenceFs { env, workspace } = &mut self.open[index];
-        // Treat the same features as absent, so that the case makes the same calls.
-        env.features.absent.clone_from(&tested.features.absent);
-        // If the defect is in a probe, its feature is absent only because of the defect.
-        for feature in defect.steps.iter().filter_map(|step| step.call.required_feature()) {
-            env.features.absent.remove(&feature);
-        }
-        let result = workspace
-            .main_worker
-            .request::<ItemResult>(&PosixRequest::Run(env, item.clone(), KeepFiles::default()))?
-            .ok();
-        let has_run = |result: &ItemResult| {
-            result.health_error.is_none()
-                && matches!(result.stop, None | Some(CaseStop::FatalMismatch))
-                && (result.defects.is_empty()
-                    || result.defects.iter().any(|found| found.is_similar(defect, &tested.invoker)))
-        };
-        Ok(result.filter(has_run).map(|result| ReferenceResult {
-            name: format!("{} at {}", env.fs_type, workspace.location.dir.display()),
-            result,
-        }))
-    }
-
-    /// Runs `item` on each reference in turn, and returns the first usable result.
+    /// Replays `defect` on each reference in turn, and returns the first usable result.
     pub(super) fn replay(
         &mut self,
-        item: &TestItem,
+        case: &PlannedCase,
         defect: &CaseDefect,
         tested: &TestEnv,
     ) -> Result<Option<ReferenceResult>, Error> {
+        // Rerun the whole case if its own code found the defect, because the steps alone would not.
+        let item = if defect.is_from_model {
+            TestItem::Replay(defect.steps.clone())
+        } else {
+            case.item.clone()
+        };
         let mut index = 0;
-        while index < self.open.len() || self.open_another()? {
-            if let Some(result) = self.replay_on(index, item, defect, tested)? {
+        while index < self.open.len() || self.open_another(&tested.fs_type)? {
+            if let Some(result) = self.open[index].replay(item.clone(), defect, tested)? {
                 return Ok(Some(result));
             }
             index += 1;
         }
         Ok(None)
+    }
+}
+
+impl ReferenceResult {
+    /// Whether `defect` is only a consequence of a wrong mode or owner among the `earlier` defects.
+    /// Its call then has the same result on the reference.
+    pub(super) fn is_side_effect(&self, defect: &CaseDefect, earlier: &[CaseDefect]) -> bool {
+        !self.shares_defect
+            && self.last_call.as_ref().is_some_and(|last_call| last_call.has_result_of(defect))
+            && earlier.iter().any(|defect| matches!(defect.mismatch.field, Mode | Owner | Group))
+    }
+}
+
+/// Adds the reference's result to `check`, and removes a reproducer that fails there too.
+pub(super) fn with_reference(
+    mut check: Check,
+    defect: &CaseDefect,
+    reference: Option<&ReferenceResult>,
+) -> Check {
+    let Some(ReferenceResult { name, shares_defect, last_call }) = reference else {
+        let text = "no reference filesystem could replay the calls, so the reproducer is \
+            unverified. Choose a known-good filesystem with --reference";
+        return check.note("reference", text);
+    };
+    if *shares_defect {
+        check.detail.program = None;
+        return check;
+    }
+    let is_in_summary = !matches!(
+        defect.mismatch.field,
+        Precondition | Data | XattrValue | ExtraEntry | DotEntries | Other(_)
+    );
+    match last_call.as_ref().filter(|_| defect.is_from_model) {
+        Some(last_call) if !last_call.is_expected_by(defect) => {
+            check.detail.program = None;
+            let text = format!(
+                "these calls do not return the expected result on {name} either. The expectation \
+                 is based on a mode or owner that this filesystem reported, which differs from \
+                 what was set. Look for an ignored chmod, chown or creation mode"
+            );
+            check.note("no reproducer", text)
+        }
+        Some(last_call) if is_in_summary => {
+            check.note("reference", format!("{name} returns {}", last_call.summary))
+        }
+        _ => check.note("reference", format!("{name} returns the expected result")),
     }
 }

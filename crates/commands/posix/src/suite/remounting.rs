@@ -1,9 +1,9 @@
 //! Remounts the filesystem to discard every cache, and verifies the files of finished cases again.
 
 use brownout_base::{Check, Status};
+use brownout_block::Error::StepFailed;
 
 use super::SuiteRunner;
-use super::plan::PlannedCase;
 use super::workers::CaseAttempt;
 use crate::Error;
 use crate::feature::Feature;
@@ -17,35 +17,29 @@ impl SuiteRunner<'_> {
     /// remounts and returns false.
     fn remount(&mut self) -> Result<bool, Error> {
         let remounted = match (&mut self.volume, &mut self.fs.workspace.mount) {
-            (Some(volume), _) => volume.remount(),
+            (Some(volume), _) => volume.remount().map_err(Error::Volume),
             (None, Some(mount)) => mount.unmount().and_then(|()| mount.mount()),
             (None, None) => return Ok(false),
         };
-        let error = match remounted {
+        let cause = match remounted {
             Ok(()) => return Ok(true),
-            Err(
-                error @ (Error::Mount(_) | Error::Volume(brownout_block::Error::StepFailed { .. })),
-            ) => error,
+            Err(Error::Mount(cause)) => cause,
+            Err(Error::Volume(error @ StepFailed { .. })) => error.to_string(),
             Err(error) => return Err(error),
         };
-        self.reporter.report(Check::new(
-            "mount/remount",
-            Status::Fail,
-            format!("the filesystem cannot be mounted again: {error}"),
-        ));
+        let message = format!("the filesystem cannot be mounted again: {cause}");
+        self.run.simple_check("mount/remount", Status::Fail, message);
         self.disable_remounts("mount/remount failed")?;
         Ok(false)
     }
 
     fn disable_remounts(&mut self, reason: &str) -> Result<(), Error> {
         self.fs.env.features.absent.insert(Feature::Persistence, reason.to_owned());
-        self.workers.0.clear();
+        self.fs.workspace.workers.clear();
         if self.fs.recover()? == FsCondition::Broken {
-            self.stop_reason = Some(
-                "the filesystem could not be mounted again. Repair it, or declare \
-                `persistence` absent in --capabilities"
-                    .to_owned(),
-            );
+            let reason = "the filesystem could not be mounted again. Repair it, or declare \
+                `persistence` absent in --capabilities";
+            self.stop_reason = Some(reason.to_owned());
         }
         Ok(())
     }
@@ -63,57 +57,44 @@ impl SuiteRunner<'_> {
             env.features.absent.entry(Feature::Persistence).or_insert(skip_reason.to_owned());
         }
         if env.features.absent.contains_key(&Feature::Persistence) || self.stop_reason.is_some() {
-            [PERSISTENCE_ID, "mount/remount"]
-                .into_iter()
-                .for_each(|id| self.run.mark_id_not_run(id));
+            self.run.mark_id_not_run(PERSISTENCE_ID);
+            self.run.mark_id_not_run("mount/remount");
             return Ok(());
         }
         if !self.remount()? {
             return Ok(());
         }
-        let found =
-            self.fs.workspace.main_worker.request::<Result<bool, String>>(
-                &PosixRequest::Exists(self.fs.env.work_dir.clone()),
-            )?;
-        let problem = match found.unwrap_or_else(|worker_failure| Err(worker_failure.to_string())) {
-            Ok(true) => return Ok(()),
-            Ok(false) => "is gone".to_owned(),
-            Err(cause) => format!("cannot be accessed ({cause})"),
-        };
-        let check = Check::new(
-            PERSISTENCE_ID,
-            Status::Fail,
-            format!("a directory {problem} after a remount"),
-        );
-        self.reporter
-            .report(check.note("if that is meant", "declare persistence absent in --capabilities"));
+        let request = PosixRequest::Stat(self.fs.env.work_dir.clone());
+        let Err(cause) = self.fs.workspace.main_worker.perform(request)? else { return Ok(()) };
+        let message = format!("a directory cannot be found after a remount: {cause}");
+        let check = Check::new(PERSISTENCE_ID, Status::Fail, message);
+        self.run
+            .check(check.note("if that is meant", "declare persistence absent in --capabilities"));
         self.disable_remounts(&format!("{PERSISTENCE_ID} failed"))
     }
 
-    /// Remounts, verifies the files that each of `done` left, and adds any new defects to its
-    /// result.
-    pub(super) fn recheck(&mut self, done: &mut [(PlannedCase, CaseAttempt)]) -> Result<(), Error> {
+    /// Remounts, verifies the files that each of `done` left, and adds any new defects to it.
+    pub(super) fn recheck(&mut self, done: &mut [CaseAttempt]) -> Result<(), Error> {
         let is_kept = |attempt: &CaseAttempt| {
             attempt.result.stop.is_none() && attempt.result.kept_dir.is_some()
         };
-        if !done.iter().any(|(_, attempt)| is_kept(attempt)) || !self.remount()? {
+        if !done.iter().any(is_kept) || !self.remount()? {
             return Ok(());
         }
         let keep = KeepFiles { failed: self.options.location.keep, passed: false };
-        for (_, attempt) in done.iter_mut().filter(|(_, attempt)| is_kept(attempt)) {
+        for attempt in done.iter_mut().filter(|attempt| is_kept(attempt)) {
             let result = &mut attempt.result;
-            let request = PosixRequest::Recheck(
-                &self.fs.env,
-                result.kept_dir.take().unwrap_or_default(),
-                keep,
-            );
-            let CaseAttempt { result: mut again, worker_failure, .. } =
-                CaseAttempt::new(self.workers.0[attempt.worker].request(&request)?, 0);
+            let mut workers = self.fs.workspace.workers.iter_mut();
+            let worker = workers.find(|worker| Some(worker.id) == attempt.worker);
+            let (Some(worker), Some(dir)) = (worker, result.kept_dir.take()) else { continue };
+            let mut again = worker.run(PosixRequest::Recheck(self.fs.env.clone(), dir, keep))?;
             attempt.is_rechecked = again.calls > 0;
             result.defects.append(&mut again.defects);
-            (result.calls, result.health_error, result.kept_dir, attempt.worker_failure) =
-                (result.calls + again.calls, again.health_error, again.kept_dir, worker_failure);
-            if attempt.breakdown_time().is_some() {
+            result.calls += again.calls;
+            result.kept_dir = again.kept_dir;
+            result.health_error = again.health_error;
+            result.worker_failure = again.worker_failure;
+            if result.has_breakdown() {
                 break;
             }
         }

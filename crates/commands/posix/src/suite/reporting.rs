@@ -22,17 +22,13 @@ pub(super) struct CaseReporter<'a> {
 
 impl<'a> CaseReporter<'a> {
     pub(super) fn new(run: &'a Run, entries: Option<u64>) -> Self {
-        let (causes, counts) = Default::default();
-        Self { run, causes, counts, progress: run.progress("cases", entries) }
-    }
-
-    pub(super) fn report(&self, check: Check) {
-        if check.quiet { self.run.check(check) } else { self.run.check(check) }
+        let progress = run.progress("cases", entries);
+        Self { run, causes: CauseIndex::default(), counts: CaseCounts::default(), progress }
     }
 
     pub(super) fn add_result(
         &mut self,
-        entry: &PlannedCase,
+        case: &PlannedCase,
         mut stored: StoredCaseResult,
     ) -> Result<(), Error> {
         self.counts.calls += stored.calls;
@@ -43,52 +39,48 @@ impl<'a> CaseReporter<'a> {
         let mut detail = stored.detail.take().map(|detail| *detail).unwrap_or_default();
         let extra_notes = std::mem::take(&mut detail.extra_notes);
         let mut check =
-            self.build_check(entry, detail).note("rule", entry.rule).note("needs", stored.needs());
+            self.build_check(case, detail).note("rule", case.rule).note("needs", stored.needs());
         let is_expected = self.run.excuses(&check);
-        check.quiet = !self.counts.count(entry, &check, is_expected);
+        check.quiet = !self.counts.count(case, &check, is_expected);
         if !check.quiet {
             check = self.add_reproducer(check)?;
             check = extra_notes.iter().fold(check, |check, (label, text)| check.note(label, text));
         }
         if check.status == Status::Skipped {
-            self.run.mark_id_not_run(&entry.id);
+            self.run.mark_id_not_run(&case.id);
         }
-        self.report(check);
+        self.run.check(check);
         Ok(())
     }
 
-    fn build_check(&mut self, entry: &PlannedCase, mut detail: StoredCaseDetail) -> Check {
-        detail.signatures.iter_mut().for_each(|signature| self.causes.reconcile(signature));
-        let choice = self.causes.choose(&detail.signatures);
-        if let (Ok(index), Some(failure)) = (&choice, detail.failure) {
-            return failure.note(
-                Check::CAUSE_LABEL,
-                self.causes.record(&entry.id, &detail.signatures[*index]),
-            );
+    fn build_check(&mut self, case: &PlannedCase, mut detail: StoredCaseDetail) -> Check {
+        for signature in &mut detail.signatures {
+            self.causes.reconcile(signature);
+        }
+        let chosen = self.causes.choose(&detail.signatures).map(|index| &detail.signatures[index]);
+        if let (Some(chosen), Some(failure)) = (chosen, detail.failure) {
+            return failure.note(Check::CAUSE_LABEL, self.causes.record(&case.id, chosen));
         }
         if let Some((feature, refusal)) = detail.lacks {
-            *self.counts.blocked_by.entry(feature).or_default() += 1;
+            *self.counts.blocked_by.case(feature).or_default() += 1;
             if let Some(reason) = refusal {
-                self.counts.refusals.entry(feature).or_insert(reason);
+                self.counts.refusals.case(feature).or_insert(reason);
             }
         }
-        match (detail.stop, choice) {
-            (Some(_), Err(Some(blocker))) if detail.is_unexplained => Check::new(
-                &entry.id,
-                Status::Skipped,
-                format!("blocked: the setup of this case fails in the same way as {blocker}"),
-            ),
+        if let Some(chosen) = chosen {
             // The shard attributed this defect to another case, but in the merged order this case
             // shows it first.
-            (_, Ok(index)) => {
-                let cause = self.causes.record(&entry.id, &detail.signatures[index]);
-                Check::new(&entry.id, Status::Fail, &detail.signatures[index].symptom)
-                    .note(Check::CAUSE_LABEL, cause)
+            let check = Check::new(&case.id, Status::Fail, &chosen.symptom);
+            return check.note(Check::CAUSE_LABEL, self.causes.record(&case.id, chosen));
+        }
+        match (detail.stop, detail.signatures.last().and_then(|last| self.causes.blocker(last))) {
+            (Some(_), Some(blocker)) if detail.is_unexplained => {
+                let message =
+                    format!("blocked: this case's setup fails in the same way as {blocker}");
+                Check::new(&case.id, Status::Skipped, message)
             }
             (Some(stop), _) => stop,
-            (None, _) => {
-                Check::new(&entry.id, Status::Pass, "every call returned an allowed result")
-            }
+            (None, _) => Check::new(&case.id, Status::Pass, "every result was correct"),
         }
     }
 
@@ -96,24 +88,22 @@ impl<'a> CaseReporter<'a> {
     fn add_reproducer(&self, check: Check) -> Result<Check, Error> {
         let Some(program) = &check.detail.program else { return Ok(check) };
         let path = self.run.evidence_dir()?.join(check.id.replace('/', "-") + ".c");
-        std::fs::write(&path, program)
-            .map_err(|cause| Error::Write { path: path.clone(), cause })?;
+        std::fs::write(&path, program).map_err(Error::writing(&path))?;
         let build = command_line(["cc", "-o", "repro", &path.to_string_lossy()]);
         Ok(check.note("reproducer", build + "   # then run it in an empty directory"))
     }
 
     /// Reports the cases in `rest` as not run, because of `reason`.
     pub(super) fn report_unrun(&mut self, rest: impl Iterator<Item = PlannedCase>, reason: &str) {
-        for entry in rest.filter(|entry| entry.is_selected) {
+        for case in rest.filter(|case| case.is_selected) {
             self.counts.unreached += 1;
-            self.run.mark_id_not_run(&entry.id);
-            self.report(
-                Check::new(entry.id, Status::Skipped, format!("blocked: {reason}")).into_quiet(),
-            );
+            self.run.mark_id_not_run(&case.id);
+            let check = Check::new(case.id, Status::Skipped, format!("blocked: {reason}"));
+            self.run.check(check.into_quiet());
         }
         if self.counts.unreached > 0 {
             let message = format!("{} cases were not run: {reason}", self.counts.unreached);
-            self.report(Check::new(CUT_SHORT, Status::CouldNotRun, message));
+            self.run.check(Check::new(CUT_SHORT, Status::CouldNotRun, message));
         }
     }
 }

@@ -150,7 +150,7 @@ pub fn merge_posix(shards: &ShardSet, run: &Run) -> Result<(), Error> {
              same thing. Give every shard an identically configured filesystem",
             disputed.join(", ")
         );
-        reporter.report(Check::new("shard/features", Status::CouldNotRun, message));
+        run.check(Check::new("shard/features", Status::CouldNotRun, message));
     }
     let elapsed = Duration::from_nanos(shards.count(ELAPSED));
     reporter.summarise(&absent, config.random.is_some(), elapsed);

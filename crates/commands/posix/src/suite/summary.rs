@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, Status, pluralize};
 
 use super::plan::PlannedCase;
 use super::reporting::CaseReporter;
@@ -72,10 +72,8 @@ impl CaseCounts {
 }
 
 pub(super) fn describe_filesystem(TestEnv { fs_type, params, invoker, .. }: &TestEnv) -> String {
-    let (step, user) = (
-        Duration::from_nanos(params.time_step_ns.cast_unsigned()),
-        if invoker.is_privileged { "root" } else { "an ordinary user" },
-    );
+    let step = Duration::from_nanos(params.time_step_ns.cast_unsigned());
+    let user = if invoker.is_privileged { "root" } else { "an ordinary user" };
     format!(
         "{fs_type} (blocks of {} bytes, names of up to {} bytes, timestamps in steps of {step:?}), \
          tested as {user}",
@@ -99,61 +97,41 @@ impl CaseReporter<'_> {
                 "every selected case was skipped, so nothing was tested. Select other cases";
             run.check(Check::new(NOTHING_TESTED, Status::CouldNotRun, message));
         }
-        let reason = |feature: &Feature| {
-            absent.get(feature).or(totals.refusals.get(feature)).cloned().unwrap_or_default()
-        };
-        let lacking: Vec<String> = totals
-            .blocked_by
-            .iter()
-            .map(|(feature, count)| format!("{count:4}  {}: {}", feature.name(), reason(feature)))
-            .collect();
-        if !lacking.is_empty() {
-            run.note("skipped", format!("because a feature is missing\n{}", lacking.join("\n")));
+        let mut skipped = String::new();
+        for (feature, count) in &totals.blocked_by {
+            let reason = absent.get(feature).or(totals.refusals.get(feature));
+            skipped += &format!("\n{count:4}  {feature}: {}", reason.map_or("", String::as_str));
+        }
+        if !skipped.is_empty() {
+            run.note("skipped", format!("because a feature is missing{skipped}"));
         }
         if is_random {
-            let left_out: Vec<&str> = absent
-                .keys()
-                .filter(|feature| **feature < Feature::Dedup)
-                .map(|feature| feature.name())
-                .collect();
-            run.note(
-                "left out",
-                if left_out.is_empty() { "no feature".to_owned() } else { left_out.join(", ") },
-            );
+            // The random operations never use the features from `Dedup` on.
+            let left_out: Vec<&str> =
+                absent.range(..Feature::Dedup).map(|(key, _)| key.name()).collect();
+            let names = left_out.join(", ");
+            run.note("left out", if names.is_empty() { "no feature" } else { &names });
         }
-        if !totals.causes.is_empty() {
-            let line = |(cause, (count, first)): (&String, &(u64, String))| {
-                let calls = self.causes.calls.get(cause).into_iter().flatten().map(String::as_str);
-                let others: Vec<&str> = calls.filter(|call| !cause.contains(call)).collect();
-                let others = if others.is_empty() {
-                    String::new()
-                } else {
-                    format!("; also in {}", others.join(", "))
-                };
-                format!("{count:4}  {first}: {cause}{others}")
-            };
-            let causes: Vec<String> = totals.causes.iter().map(line).collect();
-            run.note(
-                "failed",
-                format!(
-                    "for {}, each shown once above\n{}",
-                    brownout_base::pluralize(causes.len() as u64, "cause"),
-                    causes.join("\n")
-                ),
-            );
+        let mut failed = String::new();
+        for (cause, (count, first)) in &totals.causes {
+            failed += &format!("\n{count:4}  {first}: {cause}");
+            let calls = self.causes.calls.get(cause).into_iter().flatten().map(String::as_str);
+            let others: Vec<&str> = calls.filter(|call| !cause.contains(call)).collect();
+            if !others.is_empty() {
+                failed += &format!("; also in {}", others.join(", "));
+            }
         }
-        run.note(
-            "remounts",
-            absent.get(&Feature::Persistence).map_or_else(
-                || {
-                    format!(
-                        "the files of {} cases were verified again after a remount",
-                        totals.rechecked
-                    )
-                },
-                |reason| format!("none, because {reason}"),
-            ),
-        );
+        if !failed.is_empty() {
+            let causes = pluralize(totals.causes.len(), "cause");
+            run.note("failed", format!("for {causes}, each shown once above{failed}"));
+        }
+        let remounts = match absent.get(&Feature::Persistence) {
+            Some(reason) => format!("none, because {reason}"),
+            None => {
+                format!("{} verified again after a remount", pluralize(totals.rechecked, "case"))
+            }
+        };
+        run.note("remounts", remounts);
         let counts = [
             ("passed", totals.passed),
             ("failed", totals.failed),
@@ -162,27 +140,21 @@ impl CaseReporter<'_> {
             ("unjudged", totals.unjudged),
         ];
         let all = totals.cases();
-        let parts: Vec<String> = counts
-            .iter()
-            .filter(|(name, count)| *count > 0 || *name == "failed")
-            .map(|(name, count)| format!("{count} {name}"))
-            .collect();
+        let mut parts = Vec::new();
+        for (name, count) in counts {
+            run.count(&format!("cases_{name}_count"), count);
+            if count > 0 || name == "failed" {
+                parts.push(format!("{count} {name}"));
+            }
+        }
+        let (calls, parts) = (totals.calls, parts.join(", "));
         let label = if is_random { "sequences" } else { "cases" };
-        run.note(
-            label,
-            format!("{all} in {elapsed:.1?}, with {} calls: {}", totals.calls, parts.join(", ")),
-        );
-        counts
-            .into_iter()
-            .for_each(|(name, count)| run.count(&format!("cases_{name}_count"), count));
-        let more = [
-            ("cases_count", all),
-            ("cases_rechecked_count", totals.rechecked),
-            ("causes_count", totals.causes.len() as u64),
-            ("calls_count", totals.calls),
-            ("operations_count", totals.operations),
-            (ELAPSED, elapsed.as_nanos() as u64),
-        ];
-        more.into_iter().for_each(|(name, count)| run.count(name, count));
+        run.note(label, format!("{all} in {elapsed:.1?}, with {calls} calls: {parts}"));
+        run.count("cases_count", all);
+        run.count("cases_rechecked_count", totals.rechecked);
+        run.count("causes_count", totals.causes.len() as u64);
+        run.count("calls_count", calls);
+        run.count("operations_count", totals.operations);
+        run.count(ELAPSED, elapsed.as_nanos() as u64);
     }
 }

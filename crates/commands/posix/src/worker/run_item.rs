@@ -1,32 +1,22 @@
 //! Runs one case, random sequence or replay in a new directory, and collects its defects.
 
-use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
 
-use super::directories::is_out_of_space;
+use super::directories::{health_error, is_out_of_space};
 use super::{CASES, PosixWorker};
 use crate::call::FsCall;
+use crate::call_result::errno_name;
 use crate::cases::control;
-use crate::defect::CaseDefect;
 use crate::identity::TestUser;
-use crate::model::PosixModel;
-use crate::protocol::{HealthError, ItemResult, KeepFiles, TestEnv, TestItem};
+use crate::mismatch::ResultField;
+use crate::protocol::{ItemResult, KeepFiles, TestEnv, TestItem};
 use crate::random::RandomMix;
-use crate::session::{
-    CaseConfig, CaseResult, CaseSession, CaseStep, CaseStop, MismatchRecord, ObserveMode,
-};
+use crate::session::{CaseResult, CaseSession, CaseStep, CaseStop, ObserveMode};
 
 /// The maximum number of non-fatal defects to report for one item.
 const MAX_NONFATAL_DEFECTS: usize = 6;
-
-/// The model and steps of a finished session, saved so that its files can be verified after a
-/// remount.
-pub(super) struct SavedSession {
-    model: PosixModel,
-    steps: Vec<CaseStep>,
-}
 
 /// Replays `steps`, and skips any that are not valid in the current state.
 fn replay(session: &mut CaseSession<'_>, steps: &[CaseStep]) -> CaseResult {
@@ -56,47 +46,33 @@ fn run_in_session(session: &mut CaseSession<'_>, item: &TestItem) -> CaseResult 
 /// The observation mode for each run of `item`. Observing after every call finds a defect at once,
 /// whereas observing only at the end finds defects that an observation would hide.
 fn observe_modes(item: &TestItem) -> &'static [ObserveMode] {
+    use ObserveMode::{Always, AtEnd, Never};
     match item {
-        TestItem::Case(index) if CASES[*index].runs_twice => {
-            &[ObserveMode::Always, ObserveMode::AtEnd]
-        }
-        TestItem::Sequence(sequence) if sequence.mix == RandomMix::Names => {
-            &[ObserveMode::Always, ObserveMode::AtEnd]
-        }
-        TestItem::Case(_) | TestItem::Sequence(_) => &[ObserveMode::Always],
-        TestItem::Control(_) | TestItem::Replay(_) => &[ObserveMode::Never],
+        TestItem::Case(index) if CASES[*index].runs_twice => &[Always, AtEnd],
+        TestItem::Sequence(sequence) if sequence.mix == RandomMix::Names => &[Always, AtEnd],
+        TestItem::Case(_) | TestItem::Sequence(_) => &[Always],
+        TestItem::Control(_) | TestItem::Replay(_) => &[Never],
     }
 }
 
 impl ItemResult {
-    /// Adds the mismatches that `session` found. `ended` says how the session ended.
-    fn add_session(&mut self, session: &mut CaseSession<'_>, ended: CaseResult, env: &TestEnv) {
-        let mut symptoms: HashSet<String> =
-            self.defects.iter().map(|defect| defect.symptom(&env.invoker)).collect();
+    /// Adds the defects that `session` found. `ended` says how the session ended.
+    fn add_session(&mut self, session: &mut CaseSession<'_>, ended: CaseResult) {
         self.stop = ended.err();
-        for MismatchRecord { mismatch, steps, is_in_setup, is_from_model, started } in
-            std::mem::take(&mut session.mismatches)
-        {
+        for defect in std::mem::take(&mut session.defects) {
+            let mismatch = &defect.mismatch;
             // A short read caused by a wrong size is not a second defect.
-            let is_short_read = mismatch.field == "data" && mismatch.position.is_none();
-            let is_duplicate =
-                is_short_read && self.defects.iter().any(|defect| defect.mismatch.field == "size");
+            let is_duplicate = mismatch.field == ResultField::Data
+                && mismatch.position.is_none()
+                && self.defects.iter().any(|known| known.mismatch.field == ResultField::Size);
             if is_duplicate || (!mismatch.is_fatal && self.defects.len() >= MAX_NONFATAL_DEFECTS) {
                 continue;
             }
-            let defect = CaseDefect {
-                mismatch,
-                steps: session.steps[..steps].to_vec(),
-                is_in_setup,
-                is_from_model,
-                started,
-            };
-            if is_out_of_space(
-                defect.last_step().and_then(|step| step.errno),
-                env.work_dir.as_ref(),
-            ) {
+            let errno = defect.last_step().and_then(|step| step.errno);
+            let symptom = defect.symptom();
+            if is_out_of_space(errno, session.env.work_dir.as_ref()) {
                 self.stop = Some(CaseStop::NoSpace);
-            } else if symptoms.insert(defect.symptom(&env.invoker)) || defect.mismatch.is_fatal {
+            } else if mismatch.is_fatal || self.defects.iter().all(|old| old.symptom() != symptom) {
                 self.defects.push(defect);
             }
         }
@@ -107,15 +83,6 @@ impl ItemResult {
 }
 
 impl PosixWorker {
-    fn case_config<'a>(&'a self, env: &'a TestEnv) -> CaseConfig<'a> {
-        CaseConfig {
-            params: env.params,
-            features: &env.features,
-            invoker: &self.invoker,
-            heartbeat: &self.heartbeat,
-        }
-    }
-
     pub(super) fn run_item(
         &mut self,
         env: &TestEnv,
@@ -125,7 +92,7 @@ impl PosixWorker {
         let (mut result, modes) = (ItemResult::default(), observe_modes(item));
         for (index, mode) in modes.iter().enumerate() {
             let keep = KeepFiles { passed: keep.passed && index + 1 == modes.len(), ..keep };
-            result.health_error = self.run_once(env, item, *mode, keep, &mut result).err();
+            self.run_once(env, item, *mode, keep, &mut result);
             if result.health_error.is_some() || result.stop.is_some() {
                 break;
             }
@@ -134,6 +101,7 @@ impl PosixWorker {
         result
     }
 
+    /// Runs `item` once in a new directory, and adds what it finds to `result`.
     pub(super) fn run_once(
         &mut self,
         env: &TestEnv,
@@ -141,34 +109,37 @@ impl PosixWorker {
         mode: ObserveMode,
         keep: KeepFiles,
         result: &mut ItemResult,
-    ) -> Result<(), HealthError> {
-        let (dir, before) = (self.enter_new_dir(env)?, result.defects.len());
-        let stat_failed = |errno: i32| {
-            self.health_error(env, "stat of a new directory", &io::Error::from_raw_os_error(errno))
+    ) {
+        let dir = self.new_name(env);
+        let started = match self.enter_new_dir(&dir) {
+            Ok(()) => CaseSession::new(env, &self.page, mode)
+                .map_err(|errno| ("stat of a new directory", io::Error::from_raw_os_error(errno))),
+            Err(error) => Err(("creating a directory", error)),
         };
-        let mut session = CaseSession::new(self.case_config(env), mode).map_err(stat_failed)?;
+        let mut session = match started {
+            Ok(session) => session,
+            Err((doing, error)) => {
+                result.health_error = Some(health_error(&self.page, env, doing, &error));
+                return;
+            }
+        };
         let ended = run_in_session(&mut session, item);
         // The model does not track the files that these calls create.
-        let is_modelled = !session
-            .steps
-            .iter()
-            .any(|step| matches!(step.call, FsCall::Race(_) | FsCall::InstallProgram(_)));
-        let is_kept = keep.passed
+        let is_untracked =
+            |step: &CaseStep| matches!(step.call, FsCall::Race(_) | FsCall::InstallProgram(_));
+        let is_saved = keep.passed
             && ended.is_ok()
-            && is_modelled
+            && !session.steps.iter().any(is_untracked)
             && session.call_ok(FsCall::SetUser(TestUser::Invoker)).is_ok();
-        result.add_session(&mut session, ended, env);
-        self.heartbeat.begin_call("closing the case's files");
-        let (model, steps) = session.end();
-        if is_kept {
-            self.saved_sessions.insert(dir.clone().into(), SavedSession { model, steps });
+        let earlier_defects = result.defects.len();
+        result.add_session(&mut session, ended);
+        self.page.begin_call("closing the case's files");
+        let saved = session.end();
+        if is_saved {
+            self.saved_sessions.insert(dir.clone().into(), saved);
         }
-        self.keep_or_remove(
-            &dir,
-            is_kept || (keep.failed && result.defects.len() > before),
-            result,
-        );
-        Ok(())
+        let has_failed = result.defects.len() > earlier_defects;
+        self.keep_or_remove(&dir, is_saved || (keep.failed && has_failed), result);
     }
 
     fn keep_or_remove(&self, dir: &Path, is_kept: bool, result: &mut ItemResult) {
@@ -182,24 +153,19 @@ impl PosixWorker {
 
     pub(super) fn recheck(&mut self, env: &TestEnv, dir: OsString, keep: KeepFiles) -> ItemResult {
         let mut result = ItemResult::default();
-        let Some(SavedSession { model, steps }) = self.saved_sessions.remove(&dir) else {
-            return result;
-        };
-        let earlier = steps.len() as u64;
-        self.heartbeat.begin_call("chdir after the remount");
-        let entered = std::env::set_current_dir(&dir)
-            .map_err(|error| error.raw_os_error().unwrap_or(libc::EIO));
-        let mut session = CaseSession::resume(self.case_config(env), model, steps);
+        let Some(saved) = self.saved_sessions.remove(&dir) else { return result };
+        self.page.begin_call("chdir after the remount");
+        let entered = rustix::process::chdir(&dir);
+        let mut session = CaseSession::resume(env, &self.page, saved);
+        let earlier = session.steps.len() as u64;
         let ended = session.call_ok(FsCall::Remount).and_then(|_| match entered {
             Ok(()) => session.observe(),
-            Err(errno) => session.require(
-                false,
-                "directory",
-                "the case's directory to still exist",
-                crate::call_result::errno_name(errno),
-            ),
+            Err(errno) => {
+                let got = errno_name(errno.raw_os_error());
+                session.require(false, "directory", "the case's directory to still exist", got)
+            }
         });
-        result.add_session(&mut session, ended, env);
+        result.add_session(&mut session, ended);
         drop(session);
         result.calls -= earlier;
         self.keep_or_remove(dir.as_ref(), keep.failed && !result.defects.is_empty(), &mut result);

@@ -1,56 +1,59 @@
 //! Shrinks a defect to the fewest steps that still reproduce it.
 
+use std::convert::Infallible;
 use std::time::{Duration, Instant};
+
+use brownout_base::{RemovalOrder, RetestResult, ddmin};
 
 use super::PosixWorker;
 use crate::call::{FD_SLOTS, FdSlot, FsCall};
 use crate::defect::CaseDefect;
+use crate::mismatch::ResultField;
 use crate::protocol::{ItemResult, KeepFiles, TestEnv, TestItem};
 use crate::session::{CaseStep, ObserveMode};
 
 /// The time limit for shrinking one defect. The shortest result so far is then used.
 const SHRINK_TIMEOUT: Duration = Duration::from_secs(10);
-
 const MAX_STEPS_TO_SEARCH: usize = 20;
 
 impl PosixWorker {
-    /// Replays `steps`, and returns the defect that they produce if it is similar to `defect`.
+    /// Replays `steps`, and returns the defects that they produce.
+    fn replay(
+        &mut self,
+        env: &TestEnv,
+        steps: Vec<CaseStep>,
+        mode: ObserveMode,
+    ) -> Vec<CaseDefect> {
+        let mut result = ItemResult::default();
+        self.run_once(env, &TestItem::Replay(steps), mode, KeepFiles::default(), &mut result);
+        result.defects
+    }
+
     fn reproduce(
         &mut self,
         env: &TestEnv,
         defect: &CaseDefect,
         steps: Vec<CaseStep>,
     ) -> Option<CaseDefect> {
-        let mut result = ItemResult::default();
-        self.run_once(
-            env,
-            &TestItem::Replay(steps),
-            ObserveMode::Never,
-            KeepFiles::default(),
-            &mut result,
-        )
-        .ok()?;
-        result.defects.into_iter().find(|found| found.is_similar(defect, &env.invoker))
+        self.replay(env, steps, ObserveMode::Never).into_iter().find(|new| new.is_similar(defect))
     }
 
-    /// Removes every step that is not needed to reproduce the defect.
-    fn minimise(&mut self, env: &TestEnv, mut best: CaseDefect, started: Instant) -> CaseDefect {
-        let mut chunk = best.steps.len().next_power_of_two() / 2;
-        while chunk > 0 {
-            // Work backwards, because a step can be removed only after the steps that depend on it.
-            let (before, mut end) = (best.steps.len(), best.steps.len() - 1);
-            while end > 0 && started.elapsed() < SHRINK_TIMEOUT {
-                let start = end.saturating_sub(chunk);
-                let shorter =
-                    self.reproduce(env, &best, [&best.steps[..start], &best.steps[end..]].concat());
-                if let Some(shorter) = shorter.filter(|found| found.steps.len() < best.steps.len())
-                {
-                    best = shorter;
+    /// Removes every step that is not needed to reproduce the defect. The wrong call stays last.
+    fn minimise(&mut self, env: &TestEnv, mut best: CaseDefect, deadline: Instant) -> CaseDefect {
+        let leading = |defect: &CaseDefect| defect.steps[..defect.steps.len() - 1].to_vec();
+        // Work backwards, because a step can be removed only after the steps that depend on it.
+        let Ok(_) =
+            ddmin::<_, Infallible>(leading(&best), RemovalOrder::LastToFirst, |mut steps| {
+                if Instant::now() > deadline {
+                    return Ok(RetestResult::Stop);
                 }
-                end = start.min(best.steps.len() - 1);
-            }
-            chunk = if chunk == 1 && best.steps.len() < before { 1 } else { chunk / 2 };
-        }
+                steps.extend(best.last_step().cloned());
+                match self.reproduce(env, &best, steps) {
+                    Some(shorter) if shorter.steps.len() < best.steps.len() => best = shorter,
+                    _ => return Ok(RetestResult::NotReproduced),
+                }
+                Ok(RetestResult::StillFails(leading(&best)))
+            });
         best
     }
 
@@ -61,53 +64,35 @@ impl PosixWorker {
         env: &TestEnv,
         defect: &CaseDefect,
     ) -> Option<CaseDefect> {
-        let culprit = defect.steps.iter().position(|step| {
-            defect.culprit().is_some_and(|culprit| std::ptr::eq(culprit, &step.call))
-        })?;
-        (1..=culprit)
-            .filter(|_| defect.mismatch.field == "data" && culprit <= MAX_STEPS_TO_SEARCH)
-            .find_map(|len| {
-                let evictions = (0..FD_SLOTS).map(|slot| CaseStep {
-                    call: FsCall::Evict(FdSlot(slot)),
-                    is_observation: false,
-                    errno: None,
-                });
-                let (mut result, steps) = (
-                    ItemResult::default(),
-                    defect.steps[..len].iter().cloned().chain(evictions).collect(),
-                );
-                self.run_once(
-                    env,
-                    &TestItem::Replay(steps),
-                    ObserveMode::AtEnd,
-                    KeepFiles::default(),
-                    &mut result,
-                )
-                .ok()?;
-                result.defects.into_iter().find(|found| found.mismatch.field == "data")
-            })
+        let is_wrong_data = |defect: &CaseDefect| defect.mismatch.field == ResultField::Data;
+        let culprit = defect.culprit_index()?;
+        if !is_wrong_data(defect) || culprit > MAX_STEPS_TO_SEARCH {
+            return None;
+        }
+        let evict = |slot| CaseStep {
+            call: FsCall::Evict(FdSlot(slot)),
+            is_observation: false,
+            errno: None,
+        };
+        (1..=culprit).find_map(|len| {
+            let steps = defect.steps[..len].iter().cloned().chain((0..FD_SLOTS).map(evict));
+            self.replay(env, steps.collect(), ObserveMode::AtEnd).into_iter().find(is_wrong_data)
+        })
     }
 
     pub(super) fn shrink(&mut self, env: &TestEnv, defect: CaseDefect) -> ItemResult {
-        let (started, last) = (Instant::now(), defect.steps.len().saturating_sub(1));
-        let unobserved = defect
-            .steps
-            .iter()
-            .enumerate()
-            .filter(|(index, step)| !step.is_observation || *index == last);
-        let unobserved = unobserved.map(|(_, step)| step.clone()).collect();
-        let again = self
-            .reproduce(env, &defect, unobserved)
+        let deadline = Instant::now() + SHRINK_TIMEOUT;
+        let reproduced = self
+            .reproduce(env, &defect, defect.unobserved_steps())
             .or_else(|| self.reproduce(env, &defect, defect.steps.clone()));
-        let best = again.map(|again| {
-            let minimal = self.minimise(env, again, started);
-            self.find_earlier_corruption(env, &minimal)
-                .map_or(minimal, |earlier| self.minimise(env, earlier, started))
-        });
-        ItemResult {
-            defects: best.into_iter().collect(),
-            health_error: self.check_health(env),
-            ..ItemResult::default()
+        let mut defects = Vec::new();
+        if let Some(reproduced) = reproduced {
+            let mut minimal = self.minimise(env, reproduced, deadline);
+            if let Some(earlier) = self.find_earlier_corruption(env, &minimal) {
+                minimal = self.minimise(env, earlier, deadline);
+            }
+            defects.push(minimal);
         }
+        ItemResult { defects, health_error: self.check_health(env), ..ItemResult::default() }
     }
 }

@@ -11,8 +11,9 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
-use crate::{CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel, wait_until};
-
+use crate::{
+    CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel, wait_until,
+};
 
 /// How long to retry an unmount that fails with `EBUSY`. A child that is being spawned briefly
 /// holds copies of our descriptors.
@@ -43,13 +44,13 @@ pub struct MountRequest<'a> {
     pub label: Option<&'a str>,
 }
 
-
-
 impl Volume {
     /// Whether the volume is mounted. It is not after a failed mount or unmount.
-pub fn is_mounted(&self) -> bool { self.is_mounted }
+    pub fn is_mounted(&self) -> bool {
+        self.is_mounted
+    }
 
-/// Mounts the volume, read-write if the filesystem is writable.
+    /// Mounts the volume, read-write if the filesystem is writable.
     pub fn mount(&mut self) -> Result<(), Error> {
         self.mount_with(MountRequest::default())
     }
@@ -95,7 +96,7 @@ pub fn is_mounted(&self) -> bool { self.is_mounted }
 
     fn mount_directly(&self, options: &str) -> Result<(), Error> {
         let fs_type = self.description.fs_type.as_deref().unwrap_or_default();
-let (mut flags, mut data) = (MountFlags::NODEV, Vec::new());
+        let (mut flags, mut data) = (MountFlags::NODEV, Vec::new());
         for option in options.split(',') {
             match FLAGS.iter().find(|(name, _)| *name == option) {
                 Some((_, flag)) => flags |= *flag,
@@ -136,7 +137,7 @@ let (mut flags, mut data) = (MountFlags::NODEV, Vec::new());
             ("BROWNOUT_NAME", request.subvolume.into()),
             ("BROWNOUT_ORIGIN", request.origin.into()),
             ("BROWNOUT_LABEL", request.label.unwrap_or(VOLUME_LABEL).into()),
-            ];
+        ];
         let command = self.command_spec(script, &env);
         let mount = match &mut self.command_mount {
             Some(mount) => mount,
@@ -194,7 +195,9 @@ let (mut flags, mut data) = (MountFlags::NODEV, Vec::new());
             rustix::fs::open(&disk.device.path, exclusive, Mode::empty()).err() != Some(Errno::BUSY)
         };
         let is_released = || match &self.command_mount {
-            Some(mount) if self.description.mount.is_some() && mount.reaper.has_daemons()? => Ok(false),
+            Some(mount) if self.description.mount.is_some() && mount.reaper.has_daemons()? => {
+                Ok(false)
+            }
             _ => Ok(self.disks.iter().all(is_free)),
         };
         if !wait_until::<Error>(self.timeout, is_released)? {
@@ -208,8 +211,8 @@ let (mut flags, mut data) = (MountFlags::NODEV, Vec::new());
     fn force_unmount(&mut self) {
         while unmount(&self.dir, UnmountFlags::DETACH).is_ok() {}
         if let Some(mount) = &mut self.command_mount {
-let _ = mount.reaper.kill_daemons();
-}
+            let _ = mount.reaper.kill_daemons();
+        }
         self.is_mounted = false;
     }
 
