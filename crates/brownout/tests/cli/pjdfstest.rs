@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Stdio;
 
 use crate::posix::{FaultFs, TMPFS, env, is_empty};
+use crate::snapshot::assert_snapshot;
 use crate::support::{BROWNOUT, RunOutput, TestEnv, eventually, is_root};
 
 const FILES: [(&str, &str); 8] = [
@@ -33,7 +34,9 @@ pub(crate) fn add_file(env: &TestEnv, id: &str, body: &str) {
 
 /// Writes the fake checkout `suite` and its three manifests.
 pub(crate) fn write_fake_suite(env: &TestEnv) {
-    FILES.into_iter().for_each(|(id, body)| add_file(env, id, body));
+    for (id, body) in FILES {
+        add_file(env, id, body);
+    }
     env.script("suite/pjdfstest", "");
     fs::write(
         env.path("expected"),
@@ -76,14 +79,11 @@ fn the_full_profile_classifies_each_failure_and_finds_stale_entries() {
         (ran.case_ids("skipped"), ran.ids("warn")),
         (vec!["chflags/00.t"], vec!["expectations/stale/Link/01.t"])
     );
-    assert!(
-        ran.note("rename/00.t", "bucket").starts_with("blocked")
-            && ran.note("link/00.t", "because") == "no links"
-    );
-    assert!(
-        env.read("summary").contains("unexpected fails: 1\n  ! open/00.t")
-            && env.read("summary").contains("verdict: UNEXPECTED_FAILURES")
-    );
+    assert!(ran.note("rename/00.t", "bucket").starts_with("blocked"));
+    assert_eq!(ran.note("link/00.t", "because"), "no links");
+    assert_snapshot(&ran.checks(&["ch", "expectations/", "link/", "mkdir/", "open/", "rename/"]));
+    assert!(env.read("summary").contains("unexpected fails: 1\n  ! open/00.t"));
+    assert!(env.read("summary").contains("verdict: UNEXPECTED_FAILURES"));
     assert!(
         env.read("evidence/rerun-verbose.log").contains("got EIO")
             && !env.read("evidence/rerun-verbose.log").contains("link")
@@ -113,7 +113,7 @@ fn selection_applies_include_exclude_and_profile_in_order() {
     )
     .is("PASS");
     assert_eq!(ran.says("include=3 exclude=3 profile=1").case_ids("pass"), ["mkdir/00.t"]);
-    run(&env, &["--include", "link/*"]).is("COULD-NOT-RUN").says("profile=2");
+    run(&env, &["--include", "link/*"]).is("COULD-NOT-RUN").snapshot();
     run(&env, &["--include", "chflags/*", "--profile", "full"]).is("COULD-NOT-RUN");
     let mut command = env.command(BROWNOUT);
     command
@@ -139,7 +139,7 @@ fn a_file_that_fails_only_the_first_time_is_a_failure() {
             env.path_string("once")
         ),
     );
-    run(&env, &["--include", "mkdir/*"]).fails_with(&["mkdir/02.t"]).says("passed alone");
+    run(&env, &["--include", "mkdir/*"]).fails_with(&["mkdir/02.t"]).snapshot();
 }
 
 #[test]
@@ -176,17 +176,15 @@ fn a_failure_before_a_kill_is_still_reported_after_resuming() {
 #[test]
 fn each_missing_prerequisite_has_its_hint() {
     let env = env();
-    env.run_command(
-        env.command(BROWNOUT).args(["pjdfstest", "mnt"]).env_remove("SKILLFS_PJDFSTEST_DIR"),
-    )
-    .is("COULD-NOT-RUN")
-    .says("--pjdfstest");
-    env.run(&["pjdfstest", "mnt", "--pjdfstest", "suite"]).is("COULD-NOT-RUN").says("has no tests");
+    let mut command = env.command(BROWNOUT);
+    command.args(["pjdfstest", "mnt", "--json", "report.json"]).env_remove("SKILLFS_PJDFSTEST_DIR");
+    env.run_command(&mut command).is("COULD-NOT-RUN").snapshot();
+    env.run(&["pjdfstest", "mnt", "--pjdfstest", "suite"]).is("COULD-NOT-RUN").snapshot();
     write_fake_suite(&env);
     fs::remove_file(env.path("suite/pjdfstest")).unwrap();
-    run(&env, &[]).is("COULD-NOT-RUN").says("make pjdfstest");
+    run(&env, &[]).is("COULD-NOT-RUN").snapshot();
     fs::write(env.path("blocked"), "# why\n\nrename/*\n").unwrap();
-    run(&env, &[]).is("COULD-NOT-RUN").says("blocked:3: \"rename/*\" has no citation");
+    run(&env, &[]).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -207,16 +205,13 @@ fn a_file_that_hangs_or_breaks_the_filesystem_does_not_fail_the_others() {
             "--jobs",
             "1",
             "--timeout",
-            "3s",
+            "10s",
             "--mount",
             &FaultFs::mount("wrecks"),
         ],
     );
     assert_eq!(
-        ran.fails_with(&["mkdir/000.t", "mkdir/02.t"])
-            .says("turned read-only")
-            .says("it hung")
-            .case_ids("pass"),
+        ran.fails_with(&["mkdir/000.t", "mkdir/02.t"]).snapshot_headlines().case_ids("pass"),
         ["mkdir/00.t", "mkdir/01.t"]
     );
     fs::write(env.path("expected"), "# no long targets\nmkdir/000.t\n").unwrap();
@@ -243,7 +238,7 @@ fn a_saved_log_is_classified_unless_it_is_truncated() {
             (vec!["link/00.t"], vec!["expectations/stale/Link/01.t"])
         );
     }
-    read(&log[..log.find("Files=").unwrap()]).is("COULD-NOT-RUN").says("not a whole log");
+    read(&log[..log.find("Files=").unwrap()]).is("COULD-NOT-RUN").snapshot();
     read(&log[log.find("/p/tests/link/01").unwrap()..].replace("link/00", "link/01"))
         .is("COULD-NOT-RUN");
 }

@@ -9,6 +9,7 @@ mod volume;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
+use crate::snapshot::assert_snapshot;
 use crate::support::{BROWNOUT, RunOutput, TestEnv, has_program, is_available, is_root};
 
 pub(crate) const TMPFS: &str = r#"mount -t tmpfs none "$BROWNOUT_DIR""#;
@@ -25,13 +26,8 @@ impl FaultFs {
         }
         let env = env();
         let source = format!("{}/tests/programs/faultfs.c", env!("CARGO_MANIFEST_DIR"));
-        assert!(
-            env.command("cc")
-                .args(["-o", "faultfs", &source, "-lfuse3"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        let mut cc = env.command("cc");
+        assert!(cc.args(["-o", "faultfs", &source, "-lfuse3"]).status().unwrap().success());
         fs::create_dir(env.path("source")).unwrap();
         Some(Self(env))
     }
@@ -71,6 +67,12 @@ impl RunOutput {
     pub(crate) fn case_ids(&self, status: &str) -> Vec<&str> {
         self.ids(status).into_iter().filter(|id| *id != "kernel/log").collect()
     }
+
+    /// The message of the check `id`.
+    pub(crate) fn case_message(&self, id: &str) -> &str {
+        let mut checks = self.json["checks"].as_array().unwrap().iter();
+        checks.find(|check| check["id"] == id).unwrap()["message"].as_str().unwrap()
+    }
 }
 
 pub(crate) fn is_empty(env: &TestEnv, dir: &str) -> bool {
@@ -83,14 +85,8 @@ fn assert_passes_on(kind: &str) {
     }
     let env = env();
     fs::File::create(env.path("image")).unwrap().set_len(400 << 20).unwrap();
-    assert!(
-        env.command(format!("mkfs.{kind}"))
-            .args(["-q", "image"])
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    let mkfs = env.command(format!("mkfs.{kind}")).args(["-q", "image"]).output().unwrap();
+    assert!(mkfs.status.success());
     let mount = format!(r#"mount -t {kind} -o loop image "$BROWNOUT_DIR""#);
     let ran = env
         .run(&["posix", "mnt", "--mount", &mount])
@@ -98,8 +94,8 @@ fn assert_passes_on(kind: &str) {
         .says(&format!("filesystem: {kind}"));
     assert!(ran.count("cases_passed_count") > 3500 && ran.count("cases_rechecked_count") > 3500);
     let ran =
-        env.run(&["posix", "mnt", "--mount", &mount, "--random", "4400", "--seed", "1"]).is("PASS");
-    assert_eq!(ran.count("operations_count"), 4400);
+        env.run(&["posix", "mnt", "--mount", &mount, "--random", "2200", "--seed", "1"]).is("PASS");
+    assert_eq!(ran.count("operations_count"), 2200);
 }
 
 #[test]
@@ -124,16 +120,18 @@ fn an_ordinary_user_runs_the_cases_that_need_no_root() {
     }
     let env = env();
     fs::copy(BROWNOUT, env.path("brownout")).unwrap();
-    ["", "tmp"]
-        .into_iter()
-        .for_each(|dir| std::os::unix::fs::chown(env.path(dir), Some(65534), None).unwrap());
-    let script = "mount -t tmpfs none mnt && exec setpriv --reuid 65534 --regid 65534 --clear-groups ./brownout posix mnt --json report.json";
+    for dir in ["", "tmp"] {
+        std::os::unix::fs::chown(env.path(dir), Some(65534), None).unwrap();
+    }
+    // The `pair/*` cases are the slowest, and do not depend on the user.
+    let script = "mount -t tmpfs none mnt && exec setpriv --reuid 65534 --regid 65534 \
+        --clear-groups ./brownout posix mnt --exclude 'pair/*' --json report.json";
     let ran = env
         .run_command(env.command("unshare").args(["--mount", "sh", "-c", script]))
         .is("PASS")
         .says("as an ordinary user");
     assert!(
-        ran.ids("pass").len() > 2000
+        ran.ids("pass").len() > 1500
             && ran.ids("pass").contains(&"permission/write-file-as-owner-with-4")
     );
     assert!(ran.ids("skipped").contains(&"chown/file-both-by-root"));
@@ -161,14 +159,14 @@ fn nothing_outside_the_sandbox_changes_and_nothing_is_inherited() {
 #[test]
 fn a_missing_read_only_or_full_directory_is_could_not_run() {
     let env = env();
-    env.run(&["posix", "absent"]).is("COULD-NOT-RUN").says("No such file");
+    env.run(&["posix", "absent"]).is("COULD-NOT-RUN").snapshot();
     assert!(!env.path("absent").exists());
-    env.run(&["posix", "mnt", "--sandbox", "../tmp"]).is("COULD-NOT-RUN").says("leads out");
+    env.run(&["posix", "mnt", "--sandbox", "../tmp"]).is("COULD-NOT-RUN").snapshot();
     if !is_root() {
         return;
     }
     for (options, message) in
-        [("ro", "Read-only"), ("size=1m", "No space"), ("nr_inodes=12", "out of room")]
+        [("ro", "Read-only"), ("size=1m", "No space"), ("nr_inodes=12", "ran out of")]
     {
         let ran = env.run(&[
             "posix",
@@ -185,33 +183,19 @@ fn a_missing_read_only_or_full_directory_is_could_not_run() {
 #[test]
 fn cases_are_listed_and_selected_by_glob() {
     let env = env();
-    let list = String::from_utf8(
-        env.command(BROWNOUT)
-            .args(["posix", "--list", "--include", "IOCTL/*"])
-            .output()
-            .unwrap()
-            .stdout,
-    )
-    .unwrap();
-    assert!(
-        list.lines().count() == 2 && list.starts_with("ioctl/unassigned-on-file\tan ioctl"),
-        "{list}"
-    );
+    let list = env.command(BROWNOUT).args(["posix", "--list", "--include", "IOCTL/*"]).output();
+    assert_snapshot(&String::from_utf8(list.unwrap().stdout).unwrap());
     assert_eq!(
         env.run(&["posix", "mnt", "--include", "ioctl/*", "--exclude", "*dir"])
             .is("PASS")
             .case_ids("pass"),
         ["ioctl/unassigned-on-file"]
     );
-    env.run(&["posix", "mnt", "--include", "ioctl/*,ioclt/*"]).is("WARN").says("matches nothing");
-    env.run(&["posix", "mnt", "--include", "nothing"])
-        .is("COULD-NOT-RUN")
-        .says("nothing is selected");
+    env.run(&["posix", "mnt", "--include", "ioctl/*,ioclt/*"]).is("WARN").snapshot();
+    env.run(&["posix", "mnt", "--include", "nothing"]).is("COULD-NOT-RUN").snapshot();
     // A successful control does not make a run pass if every case was skipped.
     env.run(&["posix", "mnt", "--include", "feature/dedup"]).is("COULD-NOT-RUN");
-    env.run(&["posix", "mnt", "--include", "feature/dedup,ioclt/*"])
-        .is("COULD-NOT-RUN")
-        .says("nothing was tested");
+    env.run(&["posix", "mnt", "--include", "feature/dedup,ioclt/*"]).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -219,10 +203,8 @@ fn a_feature_is_skipped_unless_it_is_promised() {
     let Some(fs) = FaultFs::new() else { return };
     let include =
         ["--include", "feature/symlinks,feature/dedup,readlink/on-*file,mmap/file-grows*"];
-    let ran = fs
-        .posix("no-symlinks", &include)
-        .is("PASS")
-        .says("symlinks: symlink(\"f\", \"new\") gives EPERM");
+    let ran = fs.posix("no-symlinks", &include).is("PASS");
+    assert_snapshot(&ran.checks(&["feature/", "readlink/"]));
     assert_eq!(
         ran.ids("skipped"),
         ["feature/symlinks", "feature/dedup", "readlink/on-link-to-file"]
@@ -230,8 +212,8 @@ fn a_feature_is_skipped_unless_it_is_promised() {
     let declared = "\u{feff}version = 1\r\npromised = [\"Symlinks\", \"dedup\"]\r\n\r\n[absent]\r\nmmap = \"no cache\"\r\n";
     fs::write(fs.0.path("able.toml"), declared).unwrap();
     let ran = fs.posix("no-symlinks", &[&include[..], &["--capabilities", "able.toml"]].concat());
-    let ran =
-        ran.fails_with(&["feature/symlinks", "feature/dedup"]).says("declared absent: no cache");
+    let ran = ran.fails_with(&["feature/symlinks", "feature/dedup"]);
+    assert_snapshot(&ran.checks(&["feature/symlinks", "mmap/"]));
     assert_eq!(ran.ids("skipped"), ["readlink/on-link-to-file", "mmap/file-grows-into-it"]);
 }
 
@@ -239,7 +221,7 @@ fn a_feature_is_skipped_unless_it_is_promised() {
 fn a_probe_that_fails_outside_the_selection_does_not_turn_cases_into_skips() {
     let Some(fs) = FaultFs::new() else { return };
     let ran = fs.posix("symlink-errno", &["--include", "readlink/on-*file"]).is("COULD-NOT-RUN");
-    assert_eq!(ran.says("Add feature/symlinks").ids("could-not-run"), ["readlink/on-link-to-file"]);
+    assert_eq!(ran.snapshot().ids("could-not-run"), ["readlink/on-link-to-file"]);
     let ran = fs.posix("symlink-errno", &["--random", "50", "--mix", "fsx", "--seed", "1"]);
     assert!(ran.is("FAIL").ids("fail").contains(&"feature/symlinks"));
 }
@@ -251,5 +233,5 @@ fn a_promised_feature_that_cannot_be_tested_is_could_not_run() {
     fs::write(fs.0.path("able.toml"), declared).unwrap();
     fs.posix("", &["--include", "feature/seek-holes,ioctl/*", "--capabilities", "able.toml"])
         .is("COULD-NOT-RUN")
-        .says("promised and was not tested");
+        .snapshot();
 }

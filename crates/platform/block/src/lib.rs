@@ -15,8 +15,8 @@
 //! This crate is internal to brownout, and has no stable API.
 
 mod checker;
-mod crash_images;
 mod command_mount;
+mod crash_images;
 mod crashes;
 mod damage;
 mod description;
@@ -31,8 +31,8 @@ mod sandbox;
 mod spec;
 mod volume;
 
-pub use crash_images::CrashImageLoop;
 pub use command_mount::{CommandMount, DaemonLog, MountFailure, MountWait, wait_until};
+pub use crash_images::CrashImageLoop;
 pub use crashes::{BlockCrash, BlockTrace};
 pub use damage::ImageDamage;
 pub use description::{

@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Stdio;
 
 use super::{FaultFs, TMPFS, env, is_empty};
+use crate::snapshot::assert_snapshot;
 use crate::support::{BROWNOUT, eventually, is_root};
 
 const FEW_CASES: [&str; 2] = ["--include", "rmdir/on-*dir"];
@@ -14,17 +15,17 @@ fn a_failed_mount_command_is_could_not_run_with_its_cause() {
         return;
     }
     let env = env();
-    let commands = [
-        ("echo no such image; exit 3", "no such image"),
-        ("true", "nothing is mounted at"),
-        ("sleep 600", "within 1s"),
-        ("no-such-program", "Install its program"),
-    ];
-    for (mount, message) in commands {
-        env.run(&["posix", "mnt", "--mount", mount, "--mount-timeout", "1s"])
-            .is("COULD-NOT-RUN")
-            .says(message);
+    let mut problems = String::new();
+    for (mount, timeout) in [
+        ("echo no such image; exit 3", "60s"),
+        ("true", "5s"),
+        ("sleep 600", "1s"),
+        ("exit 127", "60s"),
+    ] {
+        let ran = env.run(&["posix", "mnt", "--mount", mount, "--mount-timeout", timeout]);
+        problems += &format!("$ {mount}\n{}\n\n", ran.is("COULD-NOT-RUN").problems());
     }
+    assert_snapshot(&problems);
     assert!(is_empty(&env, "mnt"));
 }
 
@@ -32,10 +33,12 @@ fn a_failed_mount_command_is_could_not_run_with_its_cause() {
 fn a_filesystem_that_will_not_unmount_or_loses_its_files_fails() {
     let Some(fs) = FaultFs::new() else { return };
     fs.0.run(&[&["posix", "mnt", "--mount", TMPFS, "--unmount", "false"], &FEW_CASES[..]].concat())
-        .fails_with(&["mount/unmount"]);
+        .fails_with(&["mount/unmount"])
+        .snapshot();
     let forgetful = format!("rm -rf source/*; {}", FaultFs::mount(""));
     fs.0.run(&[&["posix", "mnt", "--mount", &forgetful], &FEW_CASES[..]].concat())
-        .fails_with(&["feature/persistence"]);
+        .fails_with(&["feature/persistence"])
+        .snapshot_headlines();
 }
 
 #[test]

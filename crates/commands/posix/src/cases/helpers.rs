@@ -297,7 +297,28 @@ impl CaseSession<'_> {
     pub(super) fn create(&mut self, name: &str, kind: FileKind) -> CaseResult {
         match kind {
             File => self.create_file(name, 10),
-            Dir => {
+            Dir => self.create_dir(name, 0o755),
+            _ => self.setup([create_call(name, kind, 0o644)]),
+        }
+    }
+
+    pub(super) fn create_dir(&mut self, name: &str, mode: u32) -> CaseResult {
+        self.setup([create_call(name, Dir, mode)])?;
+        // Other users must be able to write to a 0777 directory, even if mkdir applies the wrong
+        // mode.
+        if mode == 0o777 && self.has_feature(Feature::Modes) {
+            self.setup([chmod(name, mode)])?;
+        }
+        Ok(())
+    }
+
+    /// Creates `fixture` at `name`. A link's target or second name is `name` plus `.other`.
+    pub(super) fn create_fixture(&mut self, name: &str, fixture: FileFixture) -> CaseResult {
+        let other = format!("{name}.other");
+        match fixture {
+            FileFixture::Missing => Ok(()),
+            FileFixture::Plain(kind) => self.create(name, kind),
+            FileFixture::NonEmptyDir => {
                 self.create_dir(name, 0o755)?;
                 self.create_file(&format!("{name}/inside"), 10)
             }

@@ -131,8 +131,8 @@ impl CauseIndex {
         if let Some((_, cause)) = self.first_cases.get(symptom) {
             return cause.clone();
         }
-        let cause = self.themes.case(theme.clone()).or_insert_with(|| symptom.clone()).clone();
-        self.calls.case(cause.clone()).or_default().extend(call.clone());
+        let cause = self.themes.entry(theme.clone()).or_insert_with(|| symptom.clone()).clone();
+        self.calls.entry(cause.clone()).or_default().extend(call.clone());
         self.first_cases.insert(symptom.clone(), (id.to_owned(), cause.clone()));
         cause
     }

@@ -62,9 +62,9 @@ impl<'a> CaseReporter<'a> {
             return failure.note(Check::CAUSE_LABEL, self.causes.record(&case.id, chosen));
         }
         if let Some((feature, refusal)) = detail.lacks {
-            *self.counts.blocked_by.case(feature).or_default() += 1;
+            *self.counts.blocked_by.entry(feature).or_default() += 1;
             if let Some(reason) = refusal {
-                self.counts.refusals.case(feature).or_insert(reason);
+                self.counts.refusals.entry(feature).or_insert(reason);
             }
         }
         if let Some(chosen) = chosen {
