@@ -25,7 +25,7 @@ pub(crate) struct WorkerConfig {
 
 /// What a worker needs to know to run cases on a filesystem.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct TestEnv {
+pub(crate) struct PosixEnv {
     /// The directory in the sandbox under which each case gets its own directory.
     pub(crate) work_dir: OsString,
     /// The filesystem's type, such as `ext4`.
@@ -69,20 +69,20 @@ pub(crate) enum PosixRequest {
     /// Creates a directory with mode 0755.
     MakeDir(OsString),
     /// Tests that the filesystem still works.
-    CheckHealth(TestEnv),
+    CheckHealth(PosixEnv),
     /// Runs an item in a new directory.
-    Run(TestEnv, TestItem, KeepFiles),
+    Run(PosixEnv, TestItem, KeepFiles),
     /// Verifies the files that an item left in this directory, and removes them.
-    Recheck(TestEnv, OsString, KeepFiles),
+    Recheck(PosixEnv, OsString, KeepFiles),
     /// Reduces a defect to its fewest steps. The result has no defect if it did not recur.
-    Shrink(TestEnv, Box<CaseDefect>),
+    Shrink(PosixEnv, Box<CaseDefect>),
 }
 
 /// What a worker returns for a request that succeeds.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum PosixOutput {
     Done,
-    Sandbox(Box<TestEnv>),
+    Sandbox(Box<PosixEnv>),
     Item(Box<ItemResult>),
 }
 

@@ -19,7 +19,7 @@ use crate::feature::Feature;
 use crate::identity::TestUser;
 use crate::mismatch::{Mismatch, ResultField};
 use crate::model::PosixModel;
-use crate::protocol::TestEnv;
+use crate::protocol::PosixEnv;
 use crate::reproducer::LastCallResult;
 
 /// The errors with which a filesystem reports an unsupported operation.
@@ -84,7 +84,7 @@ pub(crate) struct SavedSession {
 
 /// One run of one case, with its executor, its model and the steps made so far.
 pub(crate) struct CaseSession<'a> {
-    pub(crate) env: &'a TestEnv,
+    pub(crate) env: &'a PosixEnv,
     page: &'a CallPage,
     pub(crate) model: PosixModel,
     executor: CallExecutor<'a>,
@@ -105,7 +105,7 @@ pub(crate) struct CaseSession<'a> {
 impl<'a> CaseSession<'a> {
     /// Starts a session in the working directory, which must be empty.
     pub(crate) fn new(
-        env: &'a TestEnv,
+        env: &'a PosixEnv,
         page: &'a CallPage,
         mode: ObserveMode,
     ) -> Result<Self, i32> {
@@ -118,7 +118,7 @@ impl<'a> CaseSession<'a> {
     }
 
     /// Continues a session whose files are in the working directory.
-    pub(crate) fn resume(env: &'a TestEnv, page: &'a CallPage, saved: SavedSession) -> Self {
+    pub(crate) fn resume(env: &'a PosixEnv, page: &'a CallPage, saved: SavedSession) -> Self {
         Self {
             env,
             page,

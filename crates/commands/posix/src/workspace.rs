@@ -10,7 +10,7 @@ use brownout_report::Run;
 use brownout_sys::{ProcessNamespaces, interrupt};
 
 use crate::mount::UserMount;
-use crate::protocol::{PosixOutput, PosixRequest, TestEnv};
+use crate::protocol::{PosixEnv, PosixOutput, PosixRequest};
 use crate::worker_handle::WorkerHandle;
 use crate::{Error, FsLocation, sandbox};
 
@@ -19,7 +19,7 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A mounted filesystem with a sandbox in which cases can run.
 pub(crate) struct FsUnderTest {
-    pub(crate) env: TestEnv,
+    pub(crate) env: PosixEnv,
     pub(crate) workspace: PosixWorkspace,
 }
 
@@ -167,7 +167,7 @@ impl PosixWorkspace {
     }
 
     /// Starts `workers` processes, mounts the filesystem if necessary, and creates a sandbox.
-    fn prepare(&mut self, workers: usize) -> Result<TestEnv, Error> {
+    fn prepare(&mut self, workers: usize) -> Result<PosixEnv, Error> {
         for worker in self.pool(workers) {
             worker.start()?;
         }
@@ -178,7 +178,7 @@ impl PosixWorkspace {
     }
 
     /// Creates a sandbox, and measures the filesystem's parameters in it.
-    pub(crate) fn create_sandbox(&mut self) -> Result<TestEnv, Error> {
+    pub(crate) fn create_sandbox(&mut self) -> Result<PosixEnv, Error> {
         let FsLocation { dir, sandbox: subdir, keep, .. } = self.location.clone();
         let name = sandbox::new_name(keep).map_err(Error::Worker)?;
         let sandbox = dir.join(subdir.unwrap_or_default()).join(name);

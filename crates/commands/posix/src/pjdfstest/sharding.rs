@@ -11,7 +11,7 @@ use super::manifest::{FailureManifests, StoredManifest};
 use super::select;
 use super::summary::PjdfstestSummary;
 use super::tap::TestFileResult;
-use crate::protocol::TestEnv;
+use crate::protocol::PosixEnv;
 use crate::{Error, IdSelection, PjdfstestOptions, PjdfstestProfile};
 
 /// The settings that all shards of a pjdfstest run must have in common.
@@ -61,7 +61,7 @@ impl JobResults for FileResults {
 pub(super) fn begin<'a>(
     mut files: Vec<&'a TestFile>,
     checkout: &PjdfstestCheckout,
-    env: &TestEnv,
+    env: &PosixEnv,
     options: &PjdfstestOptions,
     summary: &mut PjdfstestSummary<'_>,
     run: &Run,

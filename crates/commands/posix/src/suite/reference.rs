@@ -9,7 +9,7 @@ use brownout_base::Check;
 use super::plan::PlannedCase;
 use crate::defect::CaseDefect;
 use crate::mismatch::ResultField::*;
-use crate::protocol::{KeepFiles, PosixRequest, TestEnv, TestItem};
+use crate::protocol::{KeepFiles, PosixEnv, PosixRequest, TestItem};
 use crate::reproducer::LastCallResult;
 use crate::session::CaseStop;
 use crate::workspace::PosixWorkspace;
@@ -29,7 +29,7 @@ pub(super) struct ReferenceSet {
 
 /// A known-good filesystem with a sandbox on it.
 struct ReferenceFs {
-    env: TestEnv,
+    env: PosixEnv,
     workspace: PosixWorkspace,
 }
 
@@ -58,7 +58,7 @@ impl ReferenceFs {
         &mut self,
         item: TestItem,
         defect: &CaseDefect,
-        tested: &TestEnv,
+        tested: &PosixEnv,
     ) -> Result<Option<ReferenceResult>, Error> {
         let mut env = self.env.clone();
         // Treat the same features as absent, so that the case makes the same calls.
@@ -123,7 +123,7 @@ impl ReferenceSet {
         &mut self,
         case: &PlannedCase,
         defect: &CaseDefect,
-        tested: &TestEnv,
+        tested: &PosixEnv,
     ) -> Result<Option<ReferenceResult>, Error> {
         // Rerun the whole case if its own code found the defect, because the steps alone would not.
         let item = if defect.is_from_model {

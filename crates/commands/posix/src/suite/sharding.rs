@@ -14,7 +14,7 @@ use super::reporting::{CUT_SHORT, CaseReporter};
 use super::stored::{StoredCaseLine, StoredCaseResult};
 use super::summary::{ELAPSED, LABELS};
 use crate::feature::Feature;
-use crate::protocol::TestEnv;
+use crate::protocol::PosixEnv;
 use crate::{Error, IdSelection, PosixOptions, RandomMix};
 
 /// The settings that all shards of a `posix` run must have in common. The directory is not among
@@ -46,7 +46,7 @@ pub(super) struct LoadedResults {
 
 impl LoadedResults {
     /// Opens the results file. When resuming, returns the stored results that can be reused.
-    pub(super) fn begin(options: &PosixOptions, env: &TestEnv, run: &Run) -> Result<Self, Error> {
+    pub(super) fn begin(options: &PosixOptions, env: &PosixEnv, run: &Run) -> Result<Self, Error> {
         let description = options.on.as_deref().map(FsSpec::find).transpose()?;
         let config = StoredPosixConfig {
             filesystem: env.fs_type.clone(),

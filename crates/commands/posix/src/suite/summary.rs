@@ -9,7 +9,7 @@ use super::plan::PlannedCase;
 use super::reporting::CaseReporter;
 use crate::NOTHING_TESTED;
 use crate::feature::Feature;
-use crate::protocol::{TestEnv, TestItem};
+use crate::protocol::{PosixEnv, TestItem};
 
 /// The labels of the summary's notes.
 pub(super) const LABELS: [&str; 6] =
@@ -71,7 +71,7 @@ impl CaseCounts {
     }
 }
 
-pub(super) fn describe_filesystem(TestEnv { fs_type, params, invoker, .. }: &TestEnv) -> String {
+pub(super) fn describe_filesystem(PosixEnv { fs_type, params, invoker, .. }: &PosixEnv) -> String {
     let step = Duration::from_nanos(params.time_step_ns.cast_unsigned());
     let user = if invoker.is_privileged { "root" } else { "an ordinary user" };
     format!(

@@ -11,7 +11,7 @@ use crate::call_result::errno_name;
 use crate::cases::control;
 use crate::identity::TestUser;
 use crate::mismatch::ResultField;
-use crate::protocol::{ItemResult, KeepFiles, TestEnv, TestItem};
+use crate::protocol::{ItemResult, KeepFiles, PosixEnv, TestItem};
 use crate::random::RandomMix;
 use crate::session::{CaseResult, CaseSession, CaseStep, CaseStop, ObserveMode};
 
@@ -85,7 +85,7 @@ impl ItemResult {
 impl PosixWorker {
     pub(super) fn run_item(
         &mut self,
-        env: &TestEnv,
+        env: &PosixEnv,
         item: &TestItem,
         keep: KeepFiles,
     ) -> ItemResult {
@@ -104,7 +104,7 @@ impl PosixWorker {
     /// Runs `item` once in a new directory, and adds what it finds to `result`.
     pub(super) fn run_once(
         &mut self,
-        env: &TestEnv,
+        env: &PosixEnv,
         item: &TestItem,
         mode: ObserveMode,
         keep: KeepFiles,
@@ -151,7 +151,7 @@ impl PosixWorker {
         }
     }
 
-    pub(super) fn recheck(&mut self, env: &TestEnv, dir: OsString, keep: KeepFiles) -> ItemResult {
+    pub(super) fn recheck(&mut self, env: &PosixEnv, dir: OsString, keep: KeepFiles) -> ItemResult {
         let mut result = ItemResult::default();
         let Some(saved) = self.saved_sessions.remove(&dir) else { return result };
         self.page.begin_call("chdir after the remount");

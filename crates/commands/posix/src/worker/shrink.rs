@@ -9,7 +9,7 @@ use super::PosixWorker;
 use crate::call::{FD_SLOTS, FdSlot, FsCall};
 use crate::defect::CaseDefect;
 use crate::mismatch::ResultField;
-use crate::protocol::{ItemResult, KeepFiles, TestEnv, TestItem};
+use crate::protocol::{ItemResult, KeepFiles, PosixEnv, TestItem};
 use crate::session::{CaseStep, ObserveMode};
 
 /// The time limit for shrinking one defect. The shortest result so far is then used.
@@ -20,7 +20,7 @@ impl PosixWorker {
     /// Replays `steps`, and returns the defects that they produce.
     fn replay(
         &mut self,
-        env: &TestEnv,
+        env: &PosixEnv,
         steps: Vec<CaseStep>,
         mode: ObserveMode,
     ) -> Vec<CaseDefect> {
@@ -31,7 +31,7 @@ impl PosixWorker {
 
     fn reproduce(
         &mut self,
-        env: &TestEnv,
+        env: &PosixEnv,
         defect: &CaseDefect,
         steps: Vec<CaseStep>,
     ) -> Option<CaseDefect> {
@@ -39,7 +39,7 @@ impl PosixWorker {
     }
 
     /// Removes every step that is not needed to reproduce the defect. The wrong call stays last.
-    fn minimise(&mut self, env: &TestEnv, mut best: CaseDefect, deadline: Instant) -> CaseDefect {
+    fn minimise(&mut self, env: &PosixEnv, mut best: CaseDefect, deadline: Instant) -> CaseDefect {
         let leading = |defect: &CaseDefect| defect.steps[..defect.steps.len() - 1].to_vec();
         // Work backwards, because a step can be removed only after the steps that depend on it.
         let Ok(_) =
@@ -61,7 +61,7 @@ impl PosixWorker {
     /// step. The cache can hide wrong data until a later call happens to drop it.
     fn find_earlier_corruption(
         &mut self,
-        env: &TestEnv,
+        env: &PosixEnv,
         defect: &CaseDefect,
     ) -> Option<CaseDefect> {
         let is_wrong_data = |defect: &CaseDefect| defect.mismatch.field == ResultField::Data;
@@ -80,7 +80,7 @@ impl PosixWorker {
         })
     }
 
-    pub(super) fn shrink(&mut self, env: &TestEnv, defect: CaseDefect) -> ItemResult {
+    pub(super) fn shrink(&mut self, env: &PosixEnv, defect: CaseDefect) -> ItemResult {
         let deadline = Instant::now() + SHRINK_TIMEOUT;
         let reproduced = self
             .reproduce(env, &defect, defect.unobserved_steps())
