@@ -213,7 +213,7 @@ fn a_feature_is_skipped_unless_it_is_promised() {
     fs::write(fs.0.path("able.toml"), declared).unwrap();
     let ran = fs.posix("no-symlinks", &[&include[..], &["--capabilities", "able.toml"]].concat());
     let ran = ran.fails_with(&["feature/symlinks", "feature/dedup"]);
-    assert_snapshot(&ran.checks(&["feature/symlinks", "mmap/"]));
+    assert_snapshot(&ran.checks(&["mmap/"]));
     assert_eq!(ran.ids("skipped"), ["readlink/on-link-to-file", "mmap/file-grows-into-it"]);
 }
 

@@ -52,6 +52,9 @@ fn each_planted_fault_is_found_and_the_correct_filesystem_passes() {
             .contains(&fault)
         {
             message = without_numbers(&message);
+        } else if fault == "skips-on-resume" {
+            // Which entries are lost depends on their order in `source`.
+            message.truncate(message.find(", got").unwrap());
         }
         messages += &format!("{fault}, {id}: {message}\n");
     }

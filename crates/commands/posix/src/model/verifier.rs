@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use brownout_base::pluralize;
+
 use crate::call_result::{CallOutput, CallResult, describe, errno_name};
 use crate::mismatch::{Mismatch, ResultField};
 
@@ -120,7 +122,7 @@ impl<'a> Verifier<'a> {
         };
         let wrong = got.iter().zip(wanted).filter(|(got, wanted)| got != wanted).count();
         let expected = format!("{} at offset {}", sample(wanted), at + first as u64);
-        let got = format!("{} ({wrong} bytes differ)", sample(got));
+        let got = format!("{} ({})", sample(got), pluralize(wrong, "wrong byte"));
         let position = Some(first as u64);
         self.mismatches.push(Mismatch { position, ..Mismatch::new(field, expected, got) });
         None

@@ -24,7 +24,7 @@ fn time_steps_ns(file: &File) -> [i64; 2] {
     // The last nanosecond of a day, which every granularity rounds down by one step less 1 ns.
     let set = Timespec { tv_sec: 1_000_079_999, tv_nsec: 999_999_999 };
     let times = Timestamps { last_access: set, last_modification: set };
-    // brownout: allow(error-as-fact) the cases report a stat that fails
+    // If either call fails, the cases will report that.
     let (Ok(()), Ok(stored)) = (futimens(file, &times), file.metadata()) else { return [1; 2] };
     let step = |seconds: i64, nanos: i64, longest: i64| {
         let lost = nanoseconds(set.tv_sec, set.tv_nsec.cast_unsigned())
@@ -39,7 +39,7 @@ fn time_steps_ns(file: &File) -> [i64; 2] {
 
 /// How far the ctime of `file`, which has just been written, is ahead of this machine's clock.
 fn clock_skew_ns(file: &File) -> i64 {
-    // brownout: allow(error-as-fact) the cases report a stat that fails
+    // If either call fails, the cases will report that.
     let skew = file.metadata().map_or(0, |stat| {
         nanoseconds(stat.ctime(), stat.ctime_nsec().cast_unsigned()) - clock_ns()
     });
@@ -73,7 +73,7 @@ impl PosixWorker {
     pub(super) fn measure(&self, work_dir: &Path, file: &File, fs_type: &str) -> FsParamsInfo {
         self.page.begin_call("futimens");
         // Update the timestamps, because the write may have been slow and stamped when it started.
-        // brownout: allow(error-as-fact) the cases report a stat that fails
+        // If either call fails, the cases will report that.
         let _ = file.set_len(file.metadata().map_or(0, |stat| stat.len() + 1));
         let clock_skew_ns = clock_skew_ns(file);
         let [atime_step_ns, time_step_ns] = time_steps_ns(file);
