@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use brownout_model::MAX_FILE_BYTES;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
+
+/// Every size that a user gives is below 1 PiB, which is the largest file that the model holds.
+const MAX_SIZE_BYTES: u64 = 1 << 50;
 
 /// Parses a time such as `90s` or `2m`, which may be zero. A bare number is seconds.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
@@ -39,7 +41,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     let scale = ["", "k", "m", "g", "t"].into_iter().zip(0..).find_map(scale);
     let bytes =
         digits.parse::<u64>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale));
-    bytes.filter(|&bytes| bytes < MAX_FILE_BYTES).ok_or_else(|| {
+    bytes.filter(|&bytes| bytes < MAX_SIZE_BYTES).ok_or_else(|| {
         format!(
             "{text:?} is not a valid size below 1024T. Use a value such as 4096, 64K, 300M or 2G"
         )
