@@ -75,6 +75,7 @@ impl ProgramResolver<'_> {
         let found = self.base_dir.unwrap_or(Path::new("")).join(program);
         let is_users_file = path.is_relative()
             && program.as_encoded_bytes().contains(&b'/')
+            // brownout: allow(exists) a command's first word may not be a path at all
             && found.is_file()
             && !(self.in_data)(path);
         if is_users_file { std::path::absolute(found).ok() } else { None }
