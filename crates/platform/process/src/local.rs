@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use brownout_sys::{ProcessExit, helper_command, interrupt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::parent::HEARTBEAT_INTERVAL;
 use crate::{ChildStop, PollResult, SubprocessError, Transport};
@@ -82,6 +83,14 @@ impl LocalProcess {
     /// Asks the child to exit, and kills it if it does not. Returns `None` if it is stuck.
     pub fn shut_down(&mut self) -> Option<ProcessExit> {
         self.close_and_wait(EXIT_TIMEOUT).or_else(|| self.kill())
+    }
+
+    /// Sends SIGTERM to the child, unless it has exited.
+    pub fn terminate(&mut self) {
+        if matches!(self.child.try_wait(), Ok(None)) {
+            // The child keeps its id until it is reaped, so the signal cannot fail or go astray.
+            let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+        }
     }
 
     /// Kills the child. Returns `None` if it is stuck in the kernel and has not exited.

@@ -131,7 +131,7 @@ impl<'a> EventRelay<'a> {
                 Received::Response(RunMessage::Result(result)) => run.save_result(&result),
                 Received::Response(RunMessage::NeedsEvidenceDir) => {
                     self.evidence = Some(run.evidence_dir()?);
-                    child.send(&GUEST_EVIDENCE.into())?;
+                    child.send(&Ok(GUEST_EVIDENCE.into()))?;
                 }
                 Received::Response(RunMessage::Unmounted) => {}
                 Received::Response(RunMessage::Finished) => has_finished = true,

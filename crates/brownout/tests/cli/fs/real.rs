@@ -1,7 +1,7 @@
 //! Tests of `crash --on`, which crashes a program on a real filesystem.
 
 use super::root_env;
-use crate::support::{BROWNOUT, CHECK, NO_DIRECTORY_SYNC, SAFE_SAVE, SETUP};
+use crate::support::{BROWNOUT, CHECK, NO_DIRECTORY_SYNC, SAFE_SAVE, SETUP, eventually};
 
 #[test]
 fn a_real_filesystem_confirms_a_finding_with_an_image_and_passes_its_fix() {
@@ -55,4 +55,33 @@ fn the_workload_reads_the_users_stdin_and_expectations_apply() {
     command.args(["--setup", SETUP, "--check", CHECK, "--", "sh"]);
     let ran = env.run_command(command.stdin(std::fs::File::open(env.path("input")).unwrap()));
     assert_eq!(ran.is("PASS").ids("expected"), ["crash/lost-rename/f"]);
+}
+
+#[test]
+fn a_terminated_run_still_reports_the_failure_that_it_has_seen() {
+    let Some(env) = root_env(&[]) else { return };
+    // The check rejects the first state that has the draft, twice, and then blocks.
+    let [first, second, waiting] = ["first", "second", "waiting"].map(|name| env.path_string(name));
+    let check = format!(
+        "[ ! -e {second} ] || {{ : > {waiting}; sleep 1000; }}; \
+         [ ! -e t ] || {{ mkdir {first} || mkdir {second}; echo draft seen; exit 1; }}; {CHECK}"
+    );
+    let mut command = env.command(BROWNOUT);
+    command.args("crash --on ext4 --size 32M -j1 --timeout 10m --json report.json".split(' '));
+    command.args(["--setup", SETUP, "--check", &check, "--", "sh", "-c", SAFE_SAVE]);
+    let child = command.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    eventually("the check waits", || env.path("waiting").exists());
+    assert!(env.command("kill").arg(child.id().to_string()).status().unwrap().success());
+    env.verify_output(child.wait_with_output().unwrap()).is("FAIL").says("draft seen");
+}
+
+#[test]
+fn a_finding_is_reported_though_its_evidence_cannot_be_stored() {
+    let Some(env) = root_env(&[]) else { return };
+    std::fs::write(env.path("file"), "").unwrap();
+    let mut command = env.command(BROWNOUT);
+    command.env("XDG_CACHE_HOME", env.path("file")).env("TMPDIR", env.path("file"));
+    command.args("crash --on ext4 --size 32M --scratch tmp --json report.json".split(' '));
+    command.args(["--setup", SETUP, "--check", CHECK, "--", "sh", "-c", NO_DIRECTORY_SYNC]);
+    env.run_command(&mut command).fails_with(&["crash/lost-rename/f"]);
 }

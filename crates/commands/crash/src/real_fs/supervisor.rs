@@ -7,6 +7,7 @@ use brownout_block::KernelLogWatch;
 use brownout_explore::DEFAULT_WORKLOAD_TIMEOUT;
 use brownout_process::{ChildStop, LocalProcess, Received, SubprocessError};
 use brownout_report::{ChildRun, PARENT_VARIABLE, Run, RunMessage};
+use brownout_sys::interrupt;
 
 use crate::workspace::CrashWorkspace;
 use crate::{CrashOptions, Error};
@@ -42,10 +43,21 @@ fn forward_events(
     timeout: Duration,
     run: &Run,
 ) -> Result<(), Error> {
+    // An interrupted child still reports the failures that it has seen, so keep listening to it.
+    child.transport.ignores_interrupts = true;
+    let mut is_interrupted = false;
     loop {
+        if interrupt::is_requested() && !is_interrupted {
+            is_interrupted = true;
+            child.transport.terminate();
+            child.transport.timeout = child.transport.timeout.and(Some(KILL_TIMEOUT));
+        }
         match child.receive()? {
             Received::Event(event) => run.report(event),
-            Received::Response(RunMessage::NeedsEvidenceDir) => child.send(&run.evidence_dir()?)?,
+            Received::Response(RunMessage::NeedsEvidenceDir) => {
+                let dir = run.evidence_dir().map_err(|error| error.to_string());
+                child.send(&dir.map(Into::into))?;
+            }
             Received::Response(RunMessage::Unmounted) => {
                 // The checks run on copies of the volume's files, and have timeouts of their own.
                 child.transport.timeout = None;
@@ -54,6 +66,9 @@ fn forward_events(
                 }
             }
             Received::Response(RunMessage::Finished) => return Ok(()),
+            Received::Stopped(_) if is_interrupted => {
+                return Err(SubprocessError::Interrupted.into());
+            }
             Received::Stopped(ChildStop::Exited(exit)) => {
                 return Err(Error::ChildFailed(exit, child.output()));
             }

@@ -4,6 +4,7 @@
 //! [`Run::execute`] then prints and stores nothing: it forwards every event and saved result to the
 //! parent, whose run applies the expectations and writes the reports.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -35,11 +36,15 @@ struct InheritedConfig {
     expectations: Option<String>,
 }
 
-/// A child run's handle to its parent. The only request is the path of the evidence directory.
-pub(super) type ParentRun = Parent<PathBuf, RunMessage>;
+/// The only message from a parent to its child run: the path of the evidence directory, or the
+/// reason that there is none.
+type EvidenceDirReply = Result<OsString, String>;
+
+/// A child run's handle to its parent.
+pub(super) type ParentRun = Parent<EvidenceDirReply, RunMessage>;
 
 /// The parent's handle to a child run, whose connection is a `T`.
-pub type ChildRun<T> = Subprocess<PathBuf, RunMessage, T>;
+pub type ChildRun<T> = Subprocess<EvidenceDirReply, RunMessage, T>;
 
 /// What a child run sends to its parent, apart from events.
 #[derive(Debug, Serialize, Deserialize)]
@@ -153,7 +158,10 @@ impl RunState {
             return Ok(dir.clone());
         }
         parent.send(&RunMessage::NeedsEvidenceDir);
-        let dir = parent.receive().and_then(|dir| dir.ok_or(io::ErrorKind::UnexpectedEof.into()));
+        let dir = parent.receive().and_then(|reply| match reply {
+            Some(reply) => reply.map(PathBuf::from).map_err(io::Error::other),
+            None => Err(io::ErrorKind::UnexpectedEof.into()),
+        });
         let failed = |path: &Path, cause| Error::Write { path: path.to_owned(), cause };
         let dir = dir.map_err(|cause| failed("the evidence directory".as_ref(), cause))?;
         fs::create_dir_all(&dir).map_err(|cause| failed(&dir, cause))?;

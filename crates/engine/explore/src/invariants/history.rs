@@ -10,7 +10,7 @@ use brownout_model::{Change, CrashPoint, FileTree, Timeline, TreePath, path_shap
 use bytes::Bytes;
 
 use super::versions::CompleteVersions;
-use super::{FileDigests, RoleMap, empty_digest, file_digests, line_pattern};
+use super::{FileDigests, RoleMap, empty_digest, file_digests};
 use crate::Role;
 use crate::globs::GlobList;
 
@@ -80,14 +80,19 @@ fn incomplete_digests(timeline: &Timeline) -> Vec<u128> {
 }
 
 /// How many bytes of the `first` run's acknowledgements correspond to the lines of `acks`. Words
-/// that contain digits, such as times, may differ.
+/// that contain digits, such as times, may differ. Separators count, so that an error such as
+/// `wrote -1` is not taken for `wrote 5`.
 fn acked_bytes(first: &[u8], acks: &[u8]) -> usize {
+    fn fixed_words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+        let words = line.split(|byte| !byte.is_ascii_alphanumeric());
+        words.filter(|word| !word.iter().any(u8::is_ascii_digit))
+    }
     if first.starts_with(acks) {
         return acks.len();
     }
     let [ours, theirs] = [first, acks].map(|text| text.split_inclusive(|&byte| byte == b'\n'));
     ours.zip(theirs)
-        .take_while(|(ours, theirs)| line_pattern(ours) == line_pattern(theirs))
+        .take_while(|(ours, theirs)| fixed_words(ours).eq(fixed_words(theirs)))
         .map(|(ours, _)| ours.len())
         .sum()
 }
@@ -238,5 +243,16 @@ impl RoleHistory {
             abbreviated_list(&nearest)
         );
         Some((nearest.first()?.clone(), reason))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::acked_bytes;
+
+    #[test]
+    fn a_line_matches_with_other_numbers_but_not_with_a_negative_one() {
+        assert_eq!(acked_bytes(b"wrote 5\nwrote 6\n", b"wrote 71\n"), 8);
+        assert_eq!(acked_bytes(b"wrote 5\nwrote 6\n", b"wrote -1\n"), 0);
     }
 }
