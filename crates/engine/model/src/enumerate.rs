@@ -216,7 +216,8 @@ impl StateEnumerator<'_, '_> {
             duplicate_draws = if is_new { 0 } else { duplicate_draws + 1 };
             flow?;
         }
-        // Sampling has stopped finding new states and budget remains, so list the rest in order.
+        // Sampling has stopped finding new states and budget remains, so list every state of the
+        // crash points that still fit in the budget.
         exhaustive::offer_affordable(
             self,
             large_peaks,

@@ -113,9 +113,8 @@ impl CommandMount {
         let started = Instant::now();
         let mut mounted_at = None;
         while !interrupt::is_requested() {
-            // Read these before the mount table, so that a command that mounts and then exits is
-            // never seen to have exited with nothing mounted.
-            let is_running = self.reaper.has_daemons()?;
+            // Read the status before the mount table, so that a command that mounts and then exits
+            // is never seen to have exited with nothing mounted.
             let status: Option<i32> = match wait {
                 MountWait::UntilExit => Some(0),
                 MountWait::UntilMounted => {
@@ -130,7 +129,9 @@ impl CommandMount {
                 }
                 (Some(_), Some(_)) => Ok(()),
                 (None, Some(since)) if since.elapsed() > SETTLE_TIME => Ok(()),
-                (Some(_), None) if !is_running => Err(MountFailure::NothingMounted),
+                (Some(_), None) if !self.reaper.has_daemons()? && !self.is_mounted()? => {
+                    Err(MountFailure::NothingMounted)
+                }
                 (_, None) if started.elapsed() > command.timeout => Err(MountFailure::TimedOut),
                 _ => {
                     std::thread::sleep(POLL_INTERVAL);

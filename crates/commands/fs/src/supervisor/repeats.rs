@@ -89,6 +89,7 @@ impl RepeatSummary {
             check = check.note("next", text);
         }
         match self.deferred.iter_mut().find(|old| old.id == check.id) {
+            Some(_) if check.status == Status::Skipped => {}
             Some(old) if check.status.severity() > old.status.severity() => *old = check,
             None if could_not_run || !self.failures.contains_key(&check.id) => {
                 self.deferred.push(check);

@@ -17,10 +17,10 @@ use crate::worker_handle::WorkerHandle;
 use crate::workspace::{FsUnderTest, random_name};
 
 /// Runs a command in the directory `$1`, writing its TAP output to the file `$2` and its exit
-/// status to `$3`. `dd` limits the output to 16 MiB. Unlike `head` it does not buffer, so the
-/// output of a file that hangs is kept.
+/// status to `$3`. `dd` limits the output to about a million reads, and so to 16 MiB. Unlike `head`
+/// it does not buffer, so the output of a file that hangs is kept.
 const LAUNCH: &str = r#"cd "$1" || exit; tap=$2 status=$3; shift 3; umask 022
-{ "$@"; echo $? >"$status"; } | dd bs=128 count=131072 >"$tap" 2>/dev/null"#;
+{ "$@"; echo $? >"$status"; } | dd bs=16 count=1048576 >"$tap" 2>/dev/null"#;
 
 /// One run of one pjdfstest test file.
 pub(super) struct TestFileRun<'a> {

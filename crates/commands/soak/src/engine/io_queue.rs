@@ -133,7 +133,8 @@ impl IoQueue {
         usable.next().unwrap_or(self.link.info().dialects[0])
     }
 
-    /// A request for `sectors` in the first dialect that can address them.
+    /// A request for `sectors` in the first dialect that can address them, or in the target's first
+    /// dialect if none can.
     pub(super) fn io(&self, op: IoOp, sectors: LbaRange) -> SectorIo {
         SectorIo::new(op, sectors, self.pick_dialect(0, sectors))
     }

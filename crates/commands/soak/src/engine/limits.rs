@@ -1,7 +1,5 @@
 //! Works out the sizes, alignments and queue depths of a run's requests.
 
-use std::io;
-
 use procfs::{Current, Meminfo};
 
 use super::context::EngineContext;
@@ -100,7 +98,8 @@ impl IoLimits {
                 QUEUE_OVERHEAD_BYTES + 2 * depth as u64 * info.offset(self.chunk_sectors);
         }
         let needed_mib = table_bytes.saturating_add(buffer_bytes) >> 20;
-        let available = Meminfo::current().map_err(io::Error::other)?.mem_available;
+        // brownout: allow(error-as-fact) a sandbox may hide this, and the run can still be tried
+        let available = Meminfo::current().ok().and_then(|memory| memory.mem_available);
         let free_mib = available.unwrap_or(u64::MAX) >> 20;
         if needed_mib > free_mib {
             return Err(Error::OutOfMemory { needed_mib, free_mib });
