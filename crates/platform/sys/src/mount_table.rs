@@ -15,6 +15,8 @@ use crate::ProcessNamespaces;
 pub struct MountEntry {
     /// The mount's id, which `statx` returns as `stx_mnt_id`.
     pub id: u64,
+    /// The directory of the filesystem that appears at the mount point.
+    pub root: PathBuf,
     /// The mount point.
     pub dir: PathBuf,
     /// The filesystem's type, such as `ext4` or `fuse.sshfs`.
@@ -50,9 +52,11 @@ fn parse(line: &[u8]) -> Option<MountEntry> {
     let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
     let separator = fields.iter().position(|field| *field == b"-")?;
     let text = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
+    let path = |index: usize| Some(OsString::from_vec(unescape(fields.get(index)?)?).into());
     Some(MountEntry {
         id: text(0)?.parse().ok()?,
-        dir: OsString::from_vec(unescape(fields.get(4)?)?).into(),
+        root: path(3)?,
+        dir: path(4)?,
         fs_type: text(separator + 1)?,
         options: text(separator + 3)?,
     })

@@ -121,17 +121,15 @@ impl BenchWorkspace {
     /// The filesystem type and mount options under each parent of sample directories.
     pub(super) fn filesystem_facts(&self) -> Vec<(String, String)> {
         // brownout: allow(error-as-fact) unknown mount details are left out of the evidence
-        let mounts = fs::read_to_string("/proc/thread-self/mountinfo").unwrap_or_default();
+        let mounts = brownout_sys::mount_table().unwrap_or_default();
         let fact = |on: Option<&String>| {
             let id =
                 // brownout: allow(error-as-fact) unknown mount details are left out of the evidence
                 statx(CWD, self.sample_parent(on), AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
-            let (_, details) =
-                crate::host::value_of(&mounts, &format!("{id} "))?.split_once(" - ")?;
-            let (kind, options) = details.split(' ').next().zip(details.rsplit(' ').next())?;
+            let mount = mounts.iter().find(|mount| mount.id == id)?;
             Some((
                 format!("filesystem of {}", on.map_or("the scratch space", String::as_str)),
-                format!("{kind} {options}"),
+                format!("{} {}", mount.fs_type, mount.options),
             ))
         };
         self.sample_parents.keys().map(Some).chain([None]).filter_map(fact).collect()

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use brownout_report::ByteSize;
-use procfs::process::MountInfos;
+use brownout_sys::{MountEntry, mount_table};
 use procfs::{FromBufRead, ProcessCGroups};
 
 use crate::Error;
@@ -61,24 +61,21 @@ pub(crate) struct MemoryCgroup {
 }
 
 /// Finds the directory of a process's memory cgroup, given its cgroups and its mounts.
-fn own_cgroup_dir(cgroups: &ProcessCGroups, mounts: &MountInfos) -> Option<PathBuf> {
+fn own_cgroup_dir(cgroups: &ProcessCGroups, mounts: &[MountEntry]) -> Option<PathBuf> {
     let v1 = cgroups.0.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory"));
     let cgroup = v1.or_else(|| cgroups.0.iter().find(|cgroup| cgroup.hierarchy == 0))?;
     let mut candidates = mounts.iter().filter(|mount| match v1 {
-        Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
+        Some(_) => mount.fs_type == "cgroup" && mount.options.split(',').any(|name| name == "memory"),
         None => mount.fs_type == "cgroup2",
     });
     let path = Path::new(&cgroup.pathname);
-    candidates.find_map(|mount| Some(mount.mount_point.join(path.strip_prefix(&mount.root).ok()?)))
+    candidates.find_map(|mount| Some(mount.dir.join(path.strip_prefix(&mount.root).ok()?)))
 }
 
-/// Parses a file in `/proc` whose paths may not be UTF-8.
-fn read_proc<T: FromBufRead>(path: &str) -> Result<T, Error> {
-    let read = || {
-        T::from_buf_read(String::from_utf8_lossy(&fs::read(path)?).as_bytes())
-            .map_err(io::Error::other)
-    };
-    read().map_err(Error::at(path.as_ref()))
+/// Reads this process's cgroups, whose paths may not be UTF-8.
+fn own_cgroups() -> io::Result<ProcessCGroups> {
+    let bytes = fs::read("/proc/self/cgroup")?;
+    ProcessCGroups::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).map_err(io::Error::other)
 }
 
 impl MemoryCgroup {
@@ -110,8 +107,8 @@ impl MemoryCgroup {
         let parent = match parent {
             Some(parent) => parent.to_owned(),
             None => own_cgroup_dir(
-                &read_proc("/proc/self/cgroup")?,
-                &read_proc("/proc/self/mountinfo")?,
+                &own_cgroups().map_err(Error::at("/proc/self/cgroup".as_ref()))?,
+                &mount_table().map_err(Error::at("/proc/self/mountinfo".as_ref()))?,
             )
             .ok_or_else(|| Error::Cgroup {
                 path: "/sys/fs/cgroup".into(),
@@ -193,8 +190,8 @@ mod tests {
 
     #[test]
     fn own_cgroup_is_found_in_v1_in_v2_and_in_a_container() {
-        let mounts = "1 0 0:1 /docker/a /c/memory rw - cgroup cgroup rw,memory\n2 0 0:2 / /c/unified rw - cgroup2 cgroup2 rw\n";
-        let mounts = MountInfos::from_buf_read(mounts.as_bytes()).unwrap();
+        let mount = |root: &str, dir: &str, fs_type: &str, options: &str| MountEntry { id: 0, root: root.into(), dir: dir.into(), fs_type: fs_type.into(), options: options.into() };
+        let mounts = [mount("/docker/a", "/c/memory", "cgroup", "rw,memory"), mount("/", "/c/unified", "cgroup2", "rw")];
         let dir = |cgroups: &str| {
             own_cgroup_dir(&ProcessCGroups::from_buf_read(cgroups.as_bytes()).unwrap(), &mounts)
         };
