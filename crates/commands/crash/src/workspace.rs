@@ -77,10 +77,8 @@ impl CrashWorkspace {
 
     /// Fails if the disk is full. Call this before reporting a command's failure as a finding.
     pub(crate) fn require_free_space(&self) -> Result<(), Error> {
-        let space = brownout_sys::free_space(self.scratch.path())
+        let is_full = brownout_sys::is_nearly_full(self.root(), MIN_FREE_BYTES)
             .map_err(|cause| self.scratch_error(cause))?;
-        let free = if brownout_sys::is_root() { space.bytes } else { space.unreserved_bytes };
-        let full = free < MIN_FREE_BYTES || space.inodes == 0;
-        if full { Err(Error::ScratchFull(self.scratch.path().to_owned())) } else { Ok(()) }
+        if is_full { Err(Error::ScratchFull(self.scratch.path().to_owned())) } else { Ok(()) }
     }
 }

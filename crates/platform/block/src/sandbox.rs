@@ -66,15 +66,13 @@ impl MountSandbox {
         Error::Scratch { path: self.dir.clone(), cause }
     }
 
-    /// Fails if the scratch space has under 32 MiB free. A volume may then fail for lack of space,
-    /// which says nothing about the filesystem under test.
+    /// Fails if the scratch space has under 32 MiB free, or no free inode. A volume may then fail
+    /// for lack of space, which says nothing about the filesystem under test.
     pub fn require_free_space(&self) -> Result<(), Error> {
-        let space =
-            brownout_sys::free_space(&self.dir).map_err(|cause| self.scratch_error(cause))?;
-        if space.bytes < 32 << 20 {
-            Err(self.scratch_error(std::io::ErrorKind::StorageFull.into()))
-        } else {
-            Ok(())
+        match brownout_sys::is_nearly_full(&self.dir, 32 << 20) {
+            Ok(false) => Ok(()),
+            Ok(true) => Err(self.scratch_error(std::io::ErrorKind::StorageFull.into())),
+            Err(cause) => Err(self.scratch_error(cause)),
         }
     }
 

@@ -53,6 +53,14 @@ pub fn free_space(path: impl AsRef<Path>) -> io::Result<FreeSpace> {
     Ok(FreeSpace { bytes: bytes(stats.f_bfree), unreserved_bytes: bytes(stats.f_bavail), inodes })
 }
 
+/// Whether the filesystem that holds `path` has no free inode, or fewer than `min_bytes` that this
+/// user may fill.
+pub fn is_nearly_full(path: &Path, min_bytes: u64) -> io::Result<bool> {
+    let space = free_space(path)?;
+    let free = if is_root() { space.bytes } else { space.unreserved_bytes };
+    Ok(free < min_bytes || space.inodes == 0)
+}
+
 /// The path of the running brownout binary.
 pub fn current_exe() -> io::Result<PathBuf> {
     std::env::current_exe()

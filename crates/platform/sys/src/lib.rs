@@ -48,7 +48,7 @@ pub use files::{
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
     FreeSpace, GUEST_KERNEL_ARG, current_exe, find_program, free_space, if_present, is_guest,
-    is_root, kernel_release, page_bytes,
+    is_nearly_full, is_root, kernel_release, page_bytes,
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;
