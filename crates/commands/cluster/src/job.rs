@@ -145,11 +145,10 @@ impl ClusterJob {
 
 /// Copies the running executable to `dir`, so that the nodes need not have this release installed.
 fn copy_program(dir: &Path) -> io::Result<String> {
-    let (path, draft) = (dir.join("brownout"), dir.join("brownout.draft"));
+    let path = dir.join("brownout");
     // Keep an existing copy, because a task may be running it.
     if !path.try_exists()? {
-        fs::copy(brownout_sys::current_exe()?, &draft)?;
-        fs::rename(draft, &path)?;
+        brownout_sys::replace_file(&path, 0o755, File::open(brownout_sys::current_exe()?)?)?;
     }
     Ok(path.to_string_lossy().into_owned())
 }

@@ -2,8 +2,6 @@
 //! reads and writes the baseline file, in format version 1.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use brownout_base::{abbreviated_lines, pluralize};
@@ -112,15 +110,9 @@ impl BaselineSpec {
         let path = root.join(&self.file);
         let stored = StoredBaseline { version: 1, checker_sha256, findings };
         let write = || {
-            let dir = path.with_file_name("");
-            std::fs::create_dir_all(&dir)?;
-            let mut file = tempfile::Builder::new()
-                .permissions(PermissionsExt::from_mode(0o666))
-                .tempfile_in(&dir)?;
-            file.write_all(toml::to_string(&stored).map_err(std::io::Error::other)?.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
-            std::fs::File::open(&dir)?.sync_all()
+            std::fs::create_dir_all(brownout_sys::parent_dir(&path))?;
+            let text = toml::to_string(&stored).map_err(std::io::Error::other)?;
+            brownout_sys::replace_file(&path, 0o666, text.as_bytes()).map(drop)
         };
         write().map_err(Error::at(&path))
     }

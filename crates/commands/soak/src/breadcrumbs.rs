@@ -9,7 +9,7 @@ use brownout_base::{Check, Status, WarningKind};
 use brownout_report::Run;
 
 use crate::Error;
-use crate::supervisor::files::{require_file_type, sync_parent};
+use crate::supervisor::files::require_file_type;
 use crate::target::TargetIdentity;
 
 const ID: &str = "resume/suspect";
@@ -26,7 +26,7 @@ impl BreadcrumbLog {
         require_file_type(path, FORMAT_PREFIX, "breadcrumb file")?;
         let write_error = |cause| Error::Write { path: path.to_owned(), cause };
         let file = OpenOptions::new().create(true).append(true).open(path).map_err(write_error)?;
-        sync_parent(path).map_err(write_error)?;
+        brownout_sys::sync_parent(path).map_err(write_error)?;
         Ok(Self(Some((file, path.to_owned()))))
     }
 

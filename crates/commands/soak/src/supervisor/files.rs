@@ -1,34 +1,18 @@
 //! Writes soak's output files durably, and refuses to overwrite unrelated files or the target.
 
-use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
+use brownout_sys::parent_dir;
+
 use crate::{Error, TargetAddress};
-
-fn parent(path: &Path) -> &Path {
-    path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// Syncs the parent directory of `path`, which makes the directory entry durable.
-pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
-    File::open(parent(path))?.sync_all()
-}
 
 /// Atomically and durably replaces the file at `path` with `text`. Returns the new file, open for
 /// writing at its end.
 pub(crate) fn replace_file(path: &Path, text: &str) -> Result<File, Error> {
-    let write = || {
-        let mut file = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(parent(path))?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_data()?;
-        let file = file.persist(path)?;
-        sync_parent(path).map(|()| file)
-    };
-    write().map_err(|cause| Error::Write { path: path.to_owned(), cause })
+    brownout_sys::replace_file(path, 0o666, text.as_bytes()).map_err(|cause| Error::Write { path: path.to_owned(), cause })
 }
 
 /// Requires `path` to be absent, empty, or a regular file that starts with `marker`.
@@ -40,7 +24,7 @@ pub(crate) fn require_file_type(
     let is_replaceable = || -> io::Result<bool> {
         // If the file is absent, its directory must exist.
         let Some(metadata) = brownout_sys::if_present(path.metadata())? else {
-            return parent(path).metadata().map(|_| true);
+            return parent_dir(path).metadata().map(|_| true);
         };
         if !metadata.is_file() {
             return Ok(false);
