@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Progress, Status};
 use brownout_report::{Run, require_complete_shard};
-use brownout_sys::interrupt;
+use brownout_sys::{interrupt, wait_until};
 
 use crate::slurm::{self, SlurmTask};
 use crate::{ClusterJob, Error};
@@ -217,12 +217,6 @@ impl ShardMonitor<'_> {
 }
 
 fn interruptible_sleep(time: Duration) -> Result<(), Error> {
-    let started = Instant::now();
-    while !interrupt::is_requested() {
-        if started.elapsed() >= time {
-            return Ok(());
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-    Err(Error::Interrupted)
+    let is_interrupted = || Ok::<_, Error>(interrupt::is_requested());
+    if wait_until(time, Duration::from_millis(50), is_interrupted)? { Err(Error::Interrupted) } else { Ok(()) }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use brownout_base::{Check, Status};
 use brownout_block::{FsCapability, Volume};
 use brownout_process::heartbeat;
+use brownout_sys::wait_until;
 
 use self::fill::{FillError, FillResult, FillUser};
 pub use self::freeze::{THAW_GUARD_COMMAND, serve_thaw_guard};
@@ -148,15 +149,15 @@ pub(crate) fn wait_for_space(
     if let Some(script) = volume.description.reclaim.clone() {
         volume.run("reclaim", &script, &[])?;
     }
-    loop {
-        let free =
-            sync_volume(&volume.dir).during("sync").and_then(|()| free_bytes(&volume.dir))?;
-        if free >= wanted || started.elapsed() > timeout {
-            return Ok(free);
-        }
+    let mut free = 0;
+    let remaining = timeout.saturating_sub(started.elapsed());
+    wait_until::<Error>(remaining, Duration::from_millis(200), || {
+        sync_volume(&volume.dir).during("sync")?;
+        free = free_bytes(&volume.dir)?;
         heartbeat();
-        std::thread::sleep(Duration::from_millis(200));
-    }
+        Ok(free >= wanted)
+    })?;
+    Ok(free)
 }
 
 /// The control for `needs-reclaim`: deletion alone must have `freed` few of the `taken` bytes.

@@ -4,7 +4,8 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use brownout_block::{CommandMount, MountFailure, MountWait, wait_until};
+use brownout_block::{CommandMount, MountFailure, MountWait};
+use brownout_sys::{FAST_POLL, wait_until};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_sys::{IsolationConfig, ProcessExit, find_program};
 use rustix::fs::{Access, access};
@@ -98,7 +99,7 @@ impl UserMount {
             Ok(result) if !result.exit.is_success() => (result.exit.to_string(), result.output),
             Ok(result) => {
                 let point = &self.point;
-                wait_until::<ReaperError>(self.commands.timeout, || {
+                wait_until::<ReaperError>(self.commands.timeout, FAST_POLL, || {
                     Ok(!point.is_mounted()? && !point.reaper.has_daemons()?)
                 })?;
                 if !point.is_mounted()? {

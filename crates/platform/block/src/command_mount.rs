@@ -9,11 +9,10 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use brownout_process::{CommandSpec, Reaper, ReaperError};
-use brownout_sys::{ProcessExit, interrupt};
+use brownout_sys::{FAST_POLL, ProcessExit, interrupt};
 
 pub use self::log::DaemonLog;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// How long a mount command that is still running gets to finish after its mount appears. It may be
 /// a daemon in the foreground, or have more to do, such as a `chmod`. The two cannot be told apart.
 const SETTLE_TIME: Duration = Duration::from_millis(250);
@@ -49,21 +48,6 @@ pub struct CommandMount {
     status_file: PathBuf,
     /// The number of mounts that were at `dir` already.
     earlier_mounts: usize,
-}
-
-/// Polls until `condition` is true. Returns false if `timeout` passes first.
-pub fn wait_until<E>(
-    timeout: Duration,
-    mut condition: impl FnMut() -> Result<bool, E>,
-) -> Result<bool, E> {
-    let started = Instant::now();
-    while !condition()? {
-        if started.elapsed() > timeout {
-            return Ok(false);
-        }
-        std::thread::sleep(POLL_INTERVAL);
-    }
-    Ok(true)
 }
 
 impl CommandMount {
@@ -134,7 +118,7 @@ impl CommandMount {
                 }
                 (_, None) if started.elapsed() > command.timeout => Err(MountFailure::TimedOut),
                 _ => {
-                    std::thread::sleep(POLL_INTERVAL);
+                    std::thread::sleep(FAST_POLL);
                     continue;
                 }
             });

@@ -31,7 +31,7 @@ mod sandbox;
 mod spec;
 mod volume;
 
-pub use command_mount::{CommandMount, DaemonLog, MountFailure, MountWait, wait_until};
+pub use command_mount::{CommandMount, DaemonLog, MountFailure, MountWait};
 pub use crash_images::CrashImageLoop;
 pub use crashes::{BlockCrash, BlockTrace};
 pub use damage::ImageDamage;

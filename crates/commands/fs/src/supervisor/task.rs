@@ -2,13 +2,14 @@
 //! that no process or loop device is left behind.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Event, Progress, ProgressUpdate, Status};
 use brownout_block::KernelLogWatch;
 use brownout_process::{ChildStop, LocalProcess, Received, ScratchDir};
-use brownout_sys::LoopDeviceId;
+use brownout_sys::{FAST_POLL, LoopDeviceId, wait_until};
 use brownout_vm::{GUEST_SCRATCH, HostOrGuest, Vm};
 
 use super::evidence::{blocked_stacks, save_files};
@@ -216,12 +217,8 @@ impl<'a> TaskSupervisor<'a> {
     /// Stops the engine on the host, and waits for its loop devices to detach.
     fn stop_engine(&self, mut engine: LocalProcess) {
         let has_exited = engine.shut_down().is_some();
-        let started = Instant::now();
-        let has_devices = || self.loop_devices.iter().any(LoopDeviceId::is_attached);
-        while has_exited && started.elapsed() < DETACH_TIMEOUT && has_devices() {
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        if !has_exited || has_devices() {
+        let are_detached = || Ok(!self.loop_devices.iter().any(LoopDeviceId::is_attached));
+        if !has_exited || wait_until::<Infallible>(DETACH_TIMEOUT, FAST_POLL, are_detached) != Ok(true) {
             let pid = engine.id();
             let message = format!(
                 "the driver is stuck, so its loop devices and process {pid} remain until it recovers"

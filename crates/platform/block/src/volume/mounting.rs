@@ -5,14 +5,14 @@ use std::ffi::CString;
 use std::time::Duration;
 
 use brownout_process::{CapturedOutput, Reaper};
-use brownout_sys::{IsolationConfig, ProcessExit};
+use brownout_sys::{FAST_POLL, IsolationConfig, ProcessExit, wait_until};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
 use crate::{
-    CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel, wait_until,
+    CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel,
 };
 
 /// How long to retry an unmount that fails with `EBUSY`. A child that is being spawned briefly
@@ -180,7 +180,7 @@ impl Volume {
             Some(script) => drop(self.run("unmount", &script, &[])?),
             None => {
                 let mut result = Ok(());
-                wait_until::<Error>(BUSY_TIMEOUT, || {
+                wait_until::<Error>(BUSY_TIMEOUT, FAST_POLL, || {
                     result = unmount(&self.dir, UnmountFlags::empty());
                     Ok(result != Err(Errno::BUSY))
                 })?;
@@ -200,7 +200,7 @@ impl Volume {
             }
             _ => Ok(self.disks.iter().all(is_free)),
         };
-        if !wait_until::<Error>(self.timeout, is_released)? {
+        if !wait_until::<Error>(self.timeout, FAST_POLL, is_released)? {
             return Err(self.step_error("unmount", "the driver did not release the device"));
         }
         Ok(())

@@ -3,10 +3,10 @@
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use brownout_block::kernel::LockdepState;
-use brownout_sys::if_present;
+use brownout_sys::{FAST_POLL, if_present, wait_until};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_remount};
 use rustix::system::{delete_module, finit_module};
@@ -25,14 +25,12 @@ const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Repeats `step` until it returns a value. Returns `None` after [`RETRY_TIMEOUT`].
 fn retry<T>(mut step: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
-    let started = Instant::now();
-    loop {
-        let found = step()?;
-        if found.is_some() || started.elapsed() > RETRY_TIMEOUT {
-            return Ok(found);
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    let mut found = None;
+    wait_until::<io::Error>(RETRY_TIMEOUT, FAST_POLL, || {
+        found = step()?;
+        Ok(found.is_some())
+    })?;
+    Ok(found)
 }
 
 fn mount_new(fs_type: &str, dir: &str, options: &std::ffi::CStr) -> io::Result<()> {
