@@ -12,7 +12,7 @@ use brownout_crash::{
 use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size};
 use clap::Args;
 
-use super::common::{EvidenceArgs, GlobsArg, ReportArgs, ScratchArg, SeedAndJobsArgs, parse_globs};
+use super::common::{EvidenceArgs, GlobsArg, ReportArgs, ScratchArg, SeedAndJobsArgs, parse_globs, parse_percent};
 use super::sharding::ShardArgs;
 
 const REAL_FS_HEADING: &str = "On a real filesystem";
@@ -112,11 +112,6 @@ struct BudgetArgs {
     /// tried [default: 100]
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     min_coverage: Option<u8>,
-}
-
-fn parse_percent(text: &str) -> Result<u8, String> {
-    let number = text.trim().trim_end_matches('%').parse().ok().filter(|&percent| percent <= 100);
-    number.ok_or_else(|| "expected a whole number from 0 to 100".to_owned())
 }
 
 #[derive(Debug, Args)]

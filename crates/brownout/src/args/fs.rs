@@ -14,7 +14,7 @@ use brownout_report::{RunOptions, parse_nonzero_time, parse_size, parse_time};
 use clap::{Args, Subcommand, value_parser};
 
 use super::GuestArgs;
-use super::common::{EvidenceArgs, ScratchArg, SeedAndJobsArgs, cores};
+use super::common::{EvidenceArgs, ScratchArg, SeedAndJobsArgs, cores, parse_percent};
 use super::sharding::ShardArgs;
 
 /// Mounting and unmounting mostly wait, so this many volumes share each core.
@@ -241,13 +241,6 @@ pub(crate) struct FsCommonArgs {
 fn parse_latency(text: &str) -> Result<Duration, String> {
     let latency = Some(parse_time(text)?).filter(|time| *time <= Duration::from_secs(1));
     latency.ok_or_else(|| "the latency must be at most 1s, such as 500us or 2ms".to_owned())
-}
-
-fn parse_percent(text: &str) -> Result<u8, String> {
-    let number = text.strip_suffix('%').unwrap_or(text).parse().ok();
-    number
-        .filter(|percent| *percent <= 100)
-        .ok_or_else(|| "expected a whole number from 0 to 100".to_owned())
 }
 
 fn parse_atomic_unit(text: &str) -> Result<u64, String> {
