@@ -128,12 +128,11 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error
         return Err(Error::Repair("it left an undamaged image unreadable".to_owned()));
     }
     let started = Instant::now();
-    let jobs = vec![(); plan.jobs.min(pending.div_ceil(IMAGES_PER_ENGINE) as usize).max(1)];
     // One worker reuses the session of the controls. Each of the others starts its own.
-    let spare = Mutex::new(Some(session));
-    let result = ThreadPool::new(&mut jobs.clone()).try_map(&jobs, |(), ()| {
-        let spare = spare.lock().take();
-        fuzzer.run_worker(spare.map_or_else(|| new_session(context, &fuzzer.mutator.seed), Ok)?)
+    let mut sessions = vec![Some(session)];
+    sessions.resize_with(plan.jobs.min(pending.div_ceil(IMAGES_PER_ENGINE) as usize).max(1), || None);
+    let result = ThreadPool::new(&mut sessions).run_each(|session| {
+        fuzzer.run_worker(session.take().map_or_else(|| new_session(context, &fuzzer.mutator.seed), Ok)?)
     });
     fuzzer.summary.lock().report(task, started.elapsed(), result.is_ok(), run);
     result.and(fuzzer.save_log())

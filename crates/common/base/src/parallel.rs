@@ -15,7 +15,7 @@ pub struct ThreadPool<'w, W> {
 }
 
 impl<'w, W: Send> ThreadPool<'w, W> {
-    /// Creates a pool of `workers`. Threads exist only during a call of a `map` method.
+    /// Creates a pool of `workers`. Threads exist only while a method runs.
     pub fn new(workers: &'w mut [W]) -> Self {
         Self { workers, stack_bytes: None }
     }
@@ -24,6 +24,15 @@ impl<'w, W: Send> ThreadPool<'w, W> {
     #[must_use]
     pub fn with_stack_bytes(self, bytes: usize) -> Self {
         Self { stack_bytes: Some(bytes), ..self }
+    }
+
+    /// Calls `work` once for each worker, always on a new thread, and waits for them all. Returns
+    /// the results in order, or the first error.
+    pub fn run_each<R: Send, E: Send + From<io::Error>>(
+        self,
+        work: impl Fn(&mut W) -> Result<R, E> + Sync,
+    ) -> Result<Vec<R>, E> {
+        run_threads(self.workers, self.stack_bytes, work, || ())?.into_iter().collect()
     }
 
     /// Returns the result of `work` for each of `items`, in order, or the first error. No item is
@@ -66,27 +75,41 @@ impl<'w, W: Send> ThreadPool<'w, W> {
         };
         let mut results: Vec<(usize, R)> = match self.workers {
             [only] if self.stack_bytes.is_none() => run_worker(only),
-            workers => thread::scope(|scope| -> io::Result<_> {
-                let mut threads = Vec::new();
-                for worker in workers.iter_mut().take(items.len()) {
-                    let mut builder = thread::Builder::new();
-                    if let Some(bytes) = self.stack_bytes {
-                        builder = builder.stack_size(bytes);
-                    }
-                    match builder.spawn_scoped(scope, || run_worker(worker)) {
-                        Ok(thread) => threads.push(thread),
-                        Err(error) => {
-                            stop();
-                            return Err(error);
-                        }
-                    }
-                }
-                Ok(threads.into_iter().flat_map(join).collect())
-            })?,
+            workers => {
+                let count = workers.len().min(items.len());
+                let results = run_threads(&mut workers[..count], self.stack_bytes, run_worker, stop)?;
+                results.into_iter().flatten().collect()
+            }
         };
         results.sort_unstable_by_key(|(index, _)| *index);
         Ok(results.into_iter().map(|(_, result)| result).collect())
     }
+}
+
+/// Runs `work` on a new thread for each worker. Calls `stop` if a thread cannot be started.
+fn run_threads<W: Send, R: Send>(
+    workers: &mut [W],
+    stack_bytes: Option<usize>,
+    work: impl Fn(&mut W) -> R + Sync,
+    stop: impl Fn(),
+) -> io::Result<Vec<R>> {
+    thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for worker in workers {
+            let mut builder = thread::Builder::new();
+            if let Some(bytes) = stack_bytes {
+                builder = builder.stack_size(bytes);
+            }
+            match builder.spawn_scoped(scope, || work(worker)) {
+                Ok(thread) => threads.push(thread),
+                Err(error) => {
+                    stop();
+                    return Err(error);
+                }
+            }
+        }
+        Ok(threads.into_iter().map(join).collect())
+    })
 }
 
 /// Waits for `thread` and returns its result. If the thread panicked, the caller panics too.

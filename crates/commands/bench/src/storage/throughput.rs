@@ -5,10 +5,9 @@ use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::AsFd;
-use std::thread;
 use std::time::Instant;
 
-use brownout_base::join;
+use brownout_base::ThreadPool;
 use brownout_sys::{FileExtent, extents_from};
 
 use super::StorageHarness;
@@ -64,11 +63,8 @@ impl StorageHarness {
             let accepted = started.elapsed();
             file.sync_all().map(|()| [accepted, started.elapsed()])
         };
-        let timings: Vec<io::Result<_>> = thread::scope(|scope| {
-            let spawn = |(file, key)| scope.spawn(move || write(file, key));
-            let threads: Vec<_> = files.iter().zip(0..).map(spawn).collect();
-            threads.into_iter().map(join).collect()
-        });
+        let mut keyed_files: Vec<(&File, u64)> = files.iter().zip(0..).collect();
+        let timings = ThreadPool::new(&mut keyed_files).run_each(|&mut (file, key)| io::Result::Ok(write(file, key)))?;
         let failed = timings.iter().filter(|end| end.is_err()).count();
         let timings = timings.into_iter().collect::<io::Result<Vec<_>>>();
         let timings = timings.map_err(|cause| {

@@ -108,13 +108,12 @@ pub(super) fn run_workloads(
     };
     engine.begin_phase("checking states", limit.map(|_| remaining));
     let max_jobs = if task.workload.is_some() { 1 } else { (remaining / 8).max(1) as usize };
-    let jobs = vec![(); plan.jobs.min(max_jobs)];
     // One worker reuses the harness of the controls. Each of the others creates its own.
-    let spare = Mutex::new(Some(first));
-    let result = ThreadPool::new(&mut jobs.clone()).try_map(&jobs, |(), ()| {
-        let spare = spare.lock().take();
+    let mut harnesses = vec![Some(first)];
+    harnesses.resize_with(plan.jobs.min(max_jobs), || None);
+    let result = ThreadPool::new(&mut harnesses).run_each(|harness| {
         let new_harness = || CrashHarness::new(engine, model, task.latency);
-        let result = match spare.map_or_else(new_harness, Ok) {
+        let result = match harness.take().map_or_else(new_harness, Ok) {
             Ok(harness) => scheduler.run_worker(harness, &test),
             Err(error) => Err(Error::SecondVolume(error.to_string())),
         };

@@ -6,9 +6,9 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fmt, thread};
+use std::fmt;
 
-use brownout_base::{Check, Status, WarningKind, abbreviated_lines, join};
+use brownout_base::{Check, Status, ThreadPool, WarningKind, abbreviated_lines};
 use brownout_block::FsCapability;
 use brownout_process::heartbeat;
 use rustix::fs::{Mode, OFlags};
@@ -57,7 +57,7 @@ impl FillUser {
         work: impl Fn(&File) -> T + Sync,
     ) -> Result<Vec<T>, Error> {
         let dir = File::open(dir).during("read")?;
-        let run = || -> io::Result<T> {
+        let run = |(): &mut ()| -> io::Result<T> {
             if self == Self::Unprivileged {
                 let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
                 set_thread_groups(&[])?;
@@ -66,11 +66,7 @@ impl FillUser {
             }
             Ok(work(&dir))
         };
-        thread::scope(|scope| {
-            let spawn = |_| thread::Builder::new().spawn_scoped(scope, run);
-            let threads: Vec<_> = (0..count).map(spawn).collect();
-            threads.into_iter().map(|thread| Ok(join(thread?)?)).collect()
-        })
+        Ok(ThreadPool::new(&mut vec![(); count]).run_each(run)?)
     }
 
     pub(super) fn run<T: Send>(

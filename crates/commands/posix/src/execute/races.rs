@@ -26,16 +26,11 @@ fn rounds() -> impl Iterator<Item = usize> {
 /// Runs `work` on each thread at once, passing it the thread's index, and sums the results.
 fn run_concurrently(work: impl Fn(usize) -> io::Result<usize> + Sync) -> io::Result<usize> {
     let start = Barrier::new(THREADS);
-    let callers = Vec::from_iter(0..THREADS);
-    let results = ThreadPool::new(&mut [(); THREADS]).map_until(
-        &callers,
-        |(), caller| {
-            start.wait();
-            work(*caller)
-        },
-        |_| false,
-    )?;
-    results.into_iter().sum()
+    let results = ThreadPool::new(&mut Vec::from_iter(0..THREADS)).run_each(|caller| {
+        start.wait();
+        work(*caller)
+    })?;
+    Ok(results.into_iter().sum())
 }
 
 /// Has every thread call `attempt` on each shared name, with a name of its own as the second

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-use std::{io, thread};
+use std::io;
 
-use brownout_base::{Status, join, pluralize};
+use brownout_base::{Status, ThreadPool, pluralize};
 use brownout_report::format_size;
 use parking_lot::Mutex;
 
@@ -48,13 +48,8 @@ fn run_in_parallel(
         (queue.max_failures, queue.failures) = (0, 0);
         has_passed
     };
-    let passes: Vec<bool> = thread::scope(|scope| {
-        let mut threads = Vec::new();
-        for queue in queues.iter_mut().filter(|queue| queue.link.error().is_none()) {
-            threads.push(thread::Builder::new().spawn_scoped(scope, || run_queue(queue))?);
-        }
-        Ok::<_, Error>(threads.into_iter().map(join).collect())
-    })?;
+    let mut working: Vec<_> = queues.iter_mut().filter(|queue| queue.link.error().is_none()).collect();
+    let passes = ThreadPool::new(&mut working).run_each(|queue| Ok::<_, Error>(run_queue(queue)))?;
     if passes.is_empty() || passes.contains(&false) { Err(EarlyExit::Failed) } else { Ok(()) }
 }
 
