@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::{Check, Seed};
 use serde::Deserialize;
+use walkdir::WalkDir;
 
 pub use self::manifest::sha256_of;
 pub(crate) use self::manifest::{SealStatus, verify_seal};
@@ -192,23 +193,23 @@ impl Evidence {
     /// Copies the evidence directory to `to`, unless `to` exists. Disk images are hard-linked where
     /// possible.
     pub(crate) fn copy_to(&self, to: &Path) -> Result<(), Error> {
-        fn copy(from: &Path, to: &Path) -> io::Result<()> {
+        let copy = || -> io::Result<()> {
             fs::create_dir(to)?;
-            fs::read_dir(from)?.try_for_each(|entry| {
+            for entry in WalkDir::new(&self.dir).min_depth(1) {
                 let entry = entry?;
-                let (from, to) = (entry.path(), to.join(entry.file_name()));
-                match entry.file_type()? {
-                    kind if kind.is_dir() => copy(&from, &to),
-                    kind if !kind.is_file() => Ok(()),
-                    // Resuming a shard rewrites these files, so the copy must not share them.
-                    _ if from.extension().is_none_or(|extension| extension != "img") => {
-                        fs::copy(&from, &to).map(drop)
-                    }
-                    _ => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),
+                let (from, kind) = (entry.path(), entry.file_type());
+                let to = to.join(from.strip_prefix(&self.dir).map_err(io::Error::other)?);
+                // Resuming a shard rewrites the other files, so the copy must not share them.
+                let is_image = from.extension().is_some_and(|extension| extension == "img");
+                if kind.is_dir() {
+                    fs::create_dir(to)?;
+                } else if kind.is_file() && (!is_image || fs::hard_link(from, &to).is_err()) {
+                    fs::copy(from, to)?;
                 }
-            })
-        }
-        match copy(&self.dir, to) {
+            }
+            Ok(())
+        };
+        match copy() {
             Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => {
                 Err(Error::Write { path: to.to_owned(), cause })
             }

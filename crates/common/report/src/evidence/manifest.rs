@@ -8,6 +8,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use walkdir::WalkDir;
 
 use super::{EVENTS_FILE, require_version};
 use crate::Error;
@@ -69,19 +70,14 @@ pub fn sha256_of(path: &Path) -> io::Result<String> {
 /// never opened.
 fn hash_files(dir: &Path) -> io::Result<BTreeMap<String, Option<FileDigest>>> {
     let mut found = BTreeMap::new();
-    let mut queue = vec![String::new()];
-    while let Some(prefix) = queue.pop() {
-        for entry in fs::read_dir(dir.join(&prefix))? {
-            let entry = entry?;
-            let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
-            let metadata = entry.metadata()?;
-            if metadata.is_dir() {
-                queue.push(name + "/");
-            } else if name != MANIFEST_FILE {
-                let sha256 = metadata.is_file().then(|| sha256_of(&entry.path())).transpose()?;
-                let size_bytes = metadata.len();
-                found.insert(name, sha256.map(|sha256| FileDigest { size_bytes, sha256 }));
-            }
+    for entry in WalkDir::new(dir).min_depth(1) {
+        let entry = entry?;
+        let name = entry.path().strip_prefix(dir).map_err(io::Error::other)?.to_string_lossy();
+        let metadata = entry.metadata()?;
+        if !metadata.is_dir() && name != MANIFEST_FILE {
+            let sha256 = metadata.is_file().then(|| sha256_of(entry.path())).transpose()?;
+            let size_bytes = metadata.len();
+            found.insert(name.into_owned(), sha256.map(|sha256| FileDigest { size_bytes, sha256 }));
         }
     }
     Ok(found)
