@@ -21,7 +21,7 @@ const NONCE_DIGITS: usize = 5;
 /// Identifies the boot and the PID namespace in which this process's id has a meaning.
 fn scope() -> Option<u64> {
     // brownout: allow(error-as-fact) without a scope, no sandbox counts as abandoned
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.replace('-', "");
+    let boot = fs::read_to_string(brownout_sys::BOOT_ID_FILE).ok()?.replace('-', "");
     // brownout: allow(error-as-fact) without a scope, no sandbox counts as abandoned
     let namespace = fs::metadata("/proc/self/ns/pid").ok()?.ino();
     let boot = u64::from_str_radix(boot.get(..SCOPE_DIGITS)?, 16).ok()?;

@@ -22,7 +22,7 @@ use brownout_sys::{
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub use self::descendants::parent_of;
+pub use self::descendants::{parent_of, process_ids, read_stat};
 pub(crate) use self::server::serve;
 use crate::helper::REAPER_HELPER;
 use crate::{ChildStop, LocalProcess, Subprocess, SubprocessError};

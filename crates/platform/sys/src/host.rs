@@ -9,6 +9,9 @@ use rustix::fs::{Access, access};
 /// The argument that brownout adds to the command line of every guest kernel that it boots.
 pub const GUEST_KERNEL_ARG: &str = "brownout.guest=1";
 
+/// The file that holds a random id, which changes each time the kernel boots.
+pub const BOOT_ID_FILE: &str = "/proc/sys/kernel/random/boot_id";
+
 /// Whether this process is running in a disposable guest that brownout booted.
 pub fn is_guest() -> bool {
     std::fs::read_to_string("/proc/cmdline")

@@ -49,7 +49,7 @@ pub use files::{
 };
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
-    FreeSpace, GUEST_KERNEL_ARG, current_exe, find_program, free_space, if_present, is_guest,
+    BOOT_ID_FILE, FreeSpace, GUEST_KERNEL_ARG, current_exe, find_program, free_space, if_present, is_guest,
     is_nearly_full, is_root, kernel_release, page_bytes,
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};

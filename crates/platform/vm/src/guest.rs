@@ -60,7 +60,7 @@ struct BootHistory {
 
 /// The path of a marker file that records that KVM has failed since the host last booted.
 fn kvm_failure_marker() -> Result<PathBuf, Error> {
-    let path = Path::new("/proc/sys/kernel/random/boot_id");
+    let path = Path::new(brownout_sys::BOOT_ID_FILE);
     let boot = fs::read_to_string(path).map_err(Error::file(path))?;
     Ok(kernel::cache_dir().join(format!("no-kvm-{}", boot.trim())))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::{fs, io};
 
-use brownout_process::parent_of;
+use brownout_process::{parent_of, process_ids};
 use rustix::io::Errno;
 
 use crate::host::value_of;
@@ -44,10 +44,7 @@ impl DescendantTracker {
     }
 
     fn list(&mut self) -> io::Result<Vec<u32>> {
-        let mut all: Vec<u32> = Vec::new();
-        for entry in fs::read_dir("/proc")? {
-            all.extend(entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok()));
-        }
+        let mut all = process_ids()?;
         all.sort_unstable();
         self.known.retain(|pid, _| all.binary_search(pid).is_ok());
         all.retain(|&pid| self.is_descendant(pid));

@@ -2,7 +2,8 @@
 //!
 //! A report counts against the test unless there is evidence of another cause.
 
-use procfs::process::{Process, Stat, StatFlags};
+use brownout_process::read_stat;
+use procfs::process::StatFlags;
 
 use super::report::parse_frame;
 use super::{BugKind, KernelReport};
@@ -65,13 +66,9 @@ fn task_id(report: &KernelReport) -> Option<u32> {
     rest.split(' ').next()?.parse().ok()
 }
 
-fn read_stat(id: u32) -> Option<Stat> {
-    // An unreadable process is not evidence of another cause.
-    Process::new(id.cast_signed()).and_then(|process| process.stat()).ok()
-}
-
 /// Returns the name of task `id`, if it is a user process that started before brownout.
 fn older_process(id: u32) -> Option<String> {
+    // An unreadable process is not evidence of another cause.
     let (other, own) = (read_stat(id)?, read_stat(std::process::id())?);
     let is_kernel_thread = other.flags & StatFlags::PF_KTHREAD.bits() != 0;
     (!is_kernel_thread && other.starttime < own.starttime).then_some(other.comm)

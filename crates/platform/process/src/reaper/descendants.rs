@@ -37,7 +37,19 @@ pub(super) fn is_parent_killed() -> bool {
     pending.is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 == 1)
 }
 
-fn read_stat(pid: u32) -> Option<Stat> {
+/// Lists the ids of the processes in `/proc`.
+pub fn process_ids() -> io::Result<Vec<u32>> {
+    let mut pids = Vec::new();
+    for entry in fs::read_dir("/proc")? {
+        if let Ok(pid) = entry?.file_name().to_string_lossy().parse() {
+            pids.push(pid);
+        }
+    }
+    Ok(pids)
+}
+
+/// Reads the status of process `pid`. `None` if it has gone, or is hidden from this user.
+pub fn read_stat(pid: u32) -> Option<Stat> {
     // /proc can hide other users' processes, but never ours, so an error means that it has gone.
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
@@ -60,16 +72,8 @@ pub(super) fn zombie_exit(process: &Stat) -> Option<ProcessExit> {
 
 /// Lists the children of process `parent`, including zombies.
 pub(super) fn children(parent: u32) -> io::Result<Vec<Stat>> {
-    let mut children = Vec::new();
-    for entry in fs::read_dir("/proc")? {
-        if let Ok(pid) = entry?.file_name().to_string_lossy().parse()
-            && let Some(stat) = read_stat(pid)
-            && stat.ppid.cast_unsigned() == parent
-        {
-            children.push(stat);
-        }
-    }
-    Ok(children)
+    let all = process_ids()?.into_iter().filter_map(read_stat);
+    Ok(all.filter(|stat| stat.ppid.cast_unsigned() == parent).collect())
 }
 
 /// Reaps the children that have exited, and returns whether any child is still running.
