@@ -9,14 +9,12 @@ use std::sync::atomic::Ordering;
 use brownout_base::{Rng, Seed};
 use brownout_model::FaultKind::{self as Kind, *};
 use brownout_model::{
-    Change, CrashPoint, FaultHit, FaultKindSet, FaultSite, RecordMode, TreePath, path_shape,
+    Change, CrashPoint, FaultKindSet, FaultSite, FaultTrigger, RecordMode, TreePath, path_shape,
 };
 
 use super::fault::{Fault, InjectedEffect, Injection, InjectionState};
 use crate::Call;
 
-/// A persistent fault is recorded in the trace at most this many times.
-const MAX_LOGGED_HITS: u32 = 20;
 const CHANCE_STEPS: u64 = 1 << 53;
 
 /// A filesystem call that is about to be made, and that a fault may hit.
@@ -89,9 +87,7 @@ pub(super) struct FaultRequest {
     pub(super) mode: RecordMode,
     process: Arc<str>,
     pub(super) fault_sites: Vec<FaultSite>,
-    pub(super) hit: Option<FaultHit>,
-    /// How many calls have matched the fault's selector so far.
-    matched: u32,
+    pub(super) trigger: FaultTrigger,
 }
 
 impl FaultRequest {
@@ -102,8 +98,7 @@ impl FaultRequest {
                 mode,
                 process: process.into(),
                 fault_sites: Vec::new(),
-                hit: None,
-                matched: 0,
+                trigger: FaultTrigger::default(),
             })
         })
     }
@@ -130,15 +125,14 @@ impl FaultRequest {
             _ => return None,
         };
         let fits =
-            (fault.affects_all_writes() && self.hit.is_some() && pending.call == Call::Write)
+            (fault.affects_all_writes() && self.trigger.hit.is_some() && pending.call == Call::Write)
                 || (fault.selector.call == pending.name && fault.matches(&site()));
-        self.matched += u32::from(fits);
-        let repeat = self.matched.checked_sub(fault.selector.occurrence).filter(|_| fits)?;
-        self.hit = Some(FaultHit { recurs: repeat > 0 });
+        if !fits || !self.trigger.fires(fault) {
+            return None;
+        }
         let record =
             || Change::Fault { path: Some(pending.path.clone()), effect: fault.kind.effect() };
-        (repeat == 0 || fault.persistent)
-            .then(|| (InjectedEffect::of(fault.kind), (repeat < MAX_LOGGED_HITS).then(record)))
+        Some((InjectedEffect::of(fault.kind), self.trigger.should_log(fault).then(record)))
     }
 }
 

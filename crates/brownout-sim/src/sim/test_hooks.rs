@@ -75,7 +75,7 @@ impl SimFs {
     pub(crate) fn recording(&self) -> RecordedRun {
         let mut disk = self.disk();
         let (fault_sites, fault_hit) = match disk.injector.request.take() {
-            Some(request) => (request.fault_sites, request.hit),
+            Some(request) => (request.fault_sites, request.trigger.hit),
             None => (Vec::new(), None),
         };
         let trace = disk.history.trace(disk.step.map_or("", Step::name), &disk.acks);

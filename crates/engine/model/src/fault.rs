@@ -210,6 +210,32 @@ pub struct FaultHit {
     pub recurs: bool,
 }
 
+/// A persistent fault is logged at most this many times. A retry loop could hit it forever.
+const MAX_LOGGED_HITS: u32 = 20;
+
+/// Counts the calls of one run that match a fault, and decides which of them get it.
+#[derive(Debug, Default)]
+pub struct FaultTrigger {
+    matches: u32,
+    /// Set once the selected call has been reached.
+    pub hit: Option<FaultHit>,
+}
+
+impl FaultTrigger {
+    /// Counts a call that matches `fault`, and returns whether the call gets the fault.
+    pub fn fires(&mut self, fault: &Fault) -> bool {
+        self.matches = self.matches.saturating_add(1);
+        let Some(repeat) = self.matches.checked_sub(fault.selector.occurrence) else { return false };
+        self.hit = Some(FaultHit { recurs: repeat > 0 });
+        repeat == 0 || fault.persistent
+    }
+
+    /// Whether the trace should record the call for which `fault` has just fired.
+    pub fn should_log(&self, fault: &Fault) -> bool {
+        self.matches.saturating_sub(fault.selector.occurrence) < MAX_LOGGED_HITS
+    }
+}
+
 /// What the recorder does in addition to recording a trace.
 #[derive(Clone, Debug)]
 pub enum RecordMode {

@@ -379,7 +379,7 @@ impl SyscallHandler for SyscallRecorder {
             acks_relayed: self.acks_relayed,
             read_counts: self.read_counts,
             fault_sites: self.injector.fault_sites,
-            fault_hit: self.injector.fault_hit,
+            fault_hit: self.injector.trigger.hit,
         };
         Ok(RecorderOutput { recording, tree, acked: self.acked })
     }

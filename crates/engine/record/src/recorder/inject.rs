@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use brownout_model::{Change, FaultHit, FaultKind, FaultSite, RecordMode, TreePath, path_shape};
+use brownout_model::{Change, FaultKind, FaultSite, FaultTrigger, RecordMode, TreePath, path_shape};
 
 use super::fault_sites::FaultCandidate;
 use super::{SyscallRecorder, SyscallReturn};
@@ -15,16 +15,12 @@ use crate::syscalls::{DecodedCall, UserBuffer};
 use crate::tracee::{Tracee, if_exists};
 
 const MAX_FAULT_SITES: usize = 2_000_000;
-/// A persistent fault is logged at most this many times. A retry loop could hit it forever.
-const MAX_LOGGED_HITS: u32 = 20;
 
 /// The fault sites listed so far, or the progress towards the call that gets the fault.
 #[derive(Default)]
 pub(super) struct InjectorState {
     pub(super) fault_sites: Vec<FaultSite>,
-    pub(super) fault_hit: Option<FaultHit>,
-    /// How many calls have matched the fault's selector.
-    matches: u32,
+    pub(super) trigger: FaultTrigger,
     shapes: HashMap<TreePath, Arc<str>>,
 }
 
@@ -60,7 +56,7 @@ impl SyscallRecorder {
         let name = if is_allocation { "allocate" } else { name };
         let mut is_disk_full = false;
         if let RecordMode::Inject(fault) = &self.mode {
-            is_disk_full = fault.affects_all_writes() && self.injector.fault_hit.is_some();
+            is_disk_full = fault.affects_all_writes() && self.injector.trigger.hit.is_some();
             if fault.selector.call != name && !is_allocation && !is_disk_full {
                 return Ok(None);
             }
@@ -91,20 +87,13 @@ impl SyscallRecorder {
                     | DecodedCall::Copy { .. }
                     | DecodedCall::Fallocate { .. }
             );
-        if !(fault.matches(&site) || (is_disk_full && needs_space)) {
-            return Ok(None);
-        }
-        self.injector.matches = self.injector.matches.saturating_add(1);
-        let Some(repeat) = self.injector.matches.checked_sub(fault.selector.occurrence) else {
-            return Ok(None);
-        };
-        self.injector.fault_hit = Some(FaultHit { recurs: repeat > 0 });
-        if repeat > 0 && !fault.persistent {
+        let is_match = fault.matches(&site) || (is_disk_full && needs_space);
+        if !is_match || !self.injector.trigger.fires(fault) {
             return Ok(None);
         }
         let kind = fault.kind;
         let entering = SyscallReturn { tracee, call: name, registers };
-        if repeat < MAX_LOGGED_HITS {
+        if self.injector.trigger.should_log(fault) {
             tracing::debug!(fault = kind.name(), call = name, path = ?candidate.path, "injecting");
             self.log_call(entering, Change::Fault { path: candidate.path, effect: kind.effect() })?;
         }
