@@ -148,7 +148,7 @@ impl DiskServer {
                 let writer = self.writer.insert(command.stdin(Stdio::piped()).spawn()?);
                 if let Some(mut stdin) = writer.stdin.take() {
                     let job = EngineJob::Writer { root: volume.dir.clone(), key };
-                    writeln!(stdin, "{}", serde_json::to_string(&job).map_err(io::Error::from)?)?;
+                    writeln!(stdin, "{}", brownout_process::encode_message(&job)?)?;
                 }
             }
             DiskRequest::KillWriter => {

@@ -29,4 +29,4 @@ pub use output::CapturedOutput;
 pub use parent::{Parent, heartbeat};
 pub use reaper::{CommandResult, CommandSpec, Reaper, ReaperError, parent_of, process_ids, read_stat};
 pub use scratch::{ScratchDir, open_dir_writable, remove_tree, remove_tree_while};
-pub use subprocess::{ChildStop, PollResult, Received, Subprocess, SubprocessError, Transport};
+pub use subprocess::{ChildStop, PollResult, Received, Subprocess, SubprocessError, Transport, encode_message};

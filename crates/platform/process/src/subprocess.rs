@@ -113,18 +113,23 @@ impl<Request: Serialize, Response: DeserializeOwned> Subprocess<Request, Respons
     }
 }
 
+/// Encodes a configuration or a request as the line that a child's [`Parent`](crate::Parent) reads.
+pub fn encode_message(message: &impl Serialize) -> io::Result<String> {
+    Ok(serde_json::to_string(message)?)
+}
+
 impl<Request: Serialize, Response: DeserializeOwned, T: Transport>
     Subprocess<Request, Response, T>
 {
     /// Sends `config` to the child that has just been started behind `transport`.
     pub fn connect(mut transport: T, config: &impl Serialize) -> Result<Self, T::Error> {
-        transport.send_line(&serde_json::to_string(config).map_err(io::Error::from)?);
+        transport.send_line(&encode_message(config)?);
         Ok(Self { transport, output: CapturedOutput::default(), messages: PhantomData })
     }
 
     /// Sends `request` to the child.
     pub fn send(&mut self, request: &Request) -> Result<(), T::Error> {
-        self.transport.send_line(&serde_json::to_string(request).map_err(io::Error::from)?);
+        self.transport.send_line(&encode_message(request)?);
         Ok(())
     }
 

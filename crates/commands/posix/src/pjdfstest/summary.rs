@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use brownout_base::{Check, Status, WarningKind, printable};
+use brownout_base::{Check, Status, WarningKind, abbreviated_lines, printable};
 use brownout_report::Run;
 
 use super::manifest::{BUCKETS, FailureManifests, KnownFailure};
@@ -242,7 +242,9 @@ fn excerpt(lines: &[String]) -> Vec<String> {
         ),
         _ => format!("    {line}"),
     };
-    let more =
-        lines.len().checked_sub(MAX_LINES + 1).map(|more| format!("    ... and {} more", more + 1));
-    lines.iter().take(MAX_LINES).map(shorten).chain(more).collect()
+    let mut shown = abbreviated_lines(lines.iter().map(shorten), MAX_LINES);
+    if let Some(more) = shown.get_mut(MAX_LINES) {
+        more.insert_str(0, "    ... ");
+    }
+    shown
 }
