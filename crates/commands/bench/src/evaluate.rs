@@ -24,6 +24,8 @@ pub(crate) const ADMISSION: &str = "admission";
 const DOMAINS: [&str; 6] =
     ["samples", "performance", "verification", "resource", "cleanup", "custody"];
 
+const CLASS_NOTE: &str = "class";
+
 /// Why a benchmark check did not pass. It is stored in the evidence as the check's `class` note.
 #[derive(Clone, Copy)]
 pub(crate) enum ResultClass {
@@ -51,11 +53,11 @@ impl ResultClass {
     }
 
     pub(crate) fn mark(self, check: Check) -> Check {
-        check.note("class", self.name())
+        check.note(CLASS_NOTE, self.name())
     }
 
     pub(crate) fn is_class_of(self, check: &Check) -> bool {
-        check.detail.notes.iter().any(|(label, text)| label == "class" && text == self.name())
+        check.detail.notes.iter().any(|(label, text)| label == CLASS_NOTE && text == self.name())
     }
 }
 
@@ -179,7 +181,7 @@ fn fault_checks(samples: &CaseSamples<'_>, is_quick: bool) -> Vec<Check> {
         if let Some((step, fault, output)) = faults.iter().find(|it| it.1.class == fault_class) {
             let check = case_check(samples, id, status, &format!("{step}: {}", fault.reason));
             checks.push(
-                check.note("it said", output).note("class", class.map_or("", ResultClass::name)),
+                check.note("it said", output).note(CLASS_NOTE, class.map_or("", ResultClass::name)),
             );
         }
     }

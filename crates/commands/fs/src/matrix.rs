@@ -5,7 +5,7 @@ mod table;
 use brownout_base::{Check, Rng, Seed, Status, pluralize};
 use brownout_block::WriteLogEntry;
 use brownout_model::{ByteSpan, FileContent};
-use brownout_vm::{GuestDisk, KernelReport, StopTrigger};
+use brownout_vm::{GuestDisk, KernelReport, StopTrigger, Vm};
 
 use self::MatrixCell::{Kill, Panic, Power, Torn};
 use self::table::{MatrixTable, RepeatResult};
@@ -277,7 +277,7 @@ impl MatrixRunner<'_> {
         let due = MIN_ACKS + random.below(MIN_ACKS);
         let mut acknowledged = 0;
         let is_our_panic =
-            |report: &KernelReport| report.headline.contains("sysrq triggered crash");
+            |report: &KernelReport| report.headline.contains(Vm::SYSRQ_PANIC);
         self.session.load(&self.empty_image)?;
         self.session.send(DiskRequest::StartWriter)?;
         // The writer always reports why it stops, so each acknowledgement shows it is still

@@ -362,6 +362,9 @@ impl<'g> Vm<'g> {
         self.state == VmState::Down
     }
 
+    /// Text in the headline of the kernel's report of a panic that sysrq-c caused.
+    pub const SYSRQ_PANIC: &'static str = "sysrq triggered crash";
+
     /// Makes the guest's kernel panic immediately, with sysrq-c.
     pub fn panic(&self) {
         self.qemu.sysrq(b'c');

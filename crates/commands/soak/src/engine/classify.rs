@@ -8,6 +8,9 @@ use super::guarded_link::PREFILLS;
 use super::table::{ExpectedSector, SectorContent};
 use crate::pattern::{HEADER_BYTES, MAGIC, SectorHeader, SectorPattern, WriteOrigin, is_all};
 
+/// The start of the id of each finding about wrong data, which no quirk can excuse.
+pub(super) const DATA_PREFIX: &str = "data/";
+
 /// The four ways in which a sector's data can be wrong. Each has its own check id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum DamageKind {
@@ -39,7 +42,7 @@ impl DamageKind {
             Self::StaleGeneration => "stale generation (lost write)",
             Self::PayloadMismatch => "payload mismatch (partial transfer)",
         };
-        failure(&format!("data/{}", self.name()), format!("{title}: {symptom}"))
+        failure(&format!("{DATA_PREFIX}{}", self.name()), format!("{title}: {symptom}"))
     }
 
     fn diagnosis(self, symptom: &str, cause: &str) -> SectorDiagnosis {

@@ -11,6 +11,7 @@ use brownout_base::{Check, Reporter, Status, WarningKind};
 use parking_lot::Mutex;
 
 use super::charts::ChartData;
+use super::classify::DATA_PREFIX;
 use super::request_log::{RequestLogs, format_requests};
 use super::supervisor_pipe::SupervisorPipe;
 use crate::message::{EngineExit, EngineMessage, EngineRequest, PowerCutInfo, SupervisorMessage};
@@ -170,7 +171,7 @@ impl EngineContext {
         let id = check.id.clone();
         let name = id.split_once('/').map_or("", |(_, name)| name);
         let quirks = self.quirks();
-        if id.starts_with("data/") {
+        if id.starts_with(DATA_PREFIX) {
             // In devsoak's quirks, the test that compares data is called `payload`.
             if let Some(quirk) = quirks.warns(name).or(quirks.warns("payload")) {
                 let text = format!("{quirk} cannot excuse wrong data. Only --expect can");

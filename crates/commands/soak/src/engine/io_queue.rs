@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use brownout_base::Check;
 
+use super::classify::DATA_PREFIX;
 use super::context::failure;
 use super::diagnosis::{BadRead, investigate};
 use super::guarded_link::{GuardedLink, prefill};
@@ -235,7 +236,7 @@ impl IoQueue {
                 "block status reports sector {sector} as zeros, but data was written there"
             );
             let cause = "a lost write, or a wrong allocation map, which makes a copy that skips holes lose data";
-            let check = failure("data/status", message).note("likely cause", cause);
+            let check = failure(&format!("{DATA_PREFIX}status"), message).note("likely cause", cause);
             self.report(check, LbaRange::one(sector));
         }
     }
