@@ -106,18 +106,22 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
 impl<F: Fs + ?Sized> Write for Staged<'_, F> {
     #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file
-            .write(bytes)
-            .inspect_err(|error| self.has_failed_write |= error.kind() != ErrorKind::Interrupted)
+        let result = self.file.write(bytes);
+        self.has_failed_write |= matches!(&result, Err(error) if error.kind() != ErrorKind::Interrupted);
+        result
     }
 
     #[track_caller]
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes).inspect_err(|_| self.has_failed_write = true)
+        let result = self.file.write_all(bytes);
+        self.has_failed_write |= result.is_err();
+        result
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.flush().inspect_err(|_| self.has_failed_write = true)
+        let result = self.file.flush();
+        self.has_failed_write |= result.is_err();
+        result
     }
 }
 

@@ -101,7 +101,9 @@ pub(crate) fn evaluate(
     checks.extend(extra_checks);
     let with_waivers: Vec<(&Check, bool)> =
         checks.iter().map(|check| (check, run.excuses(check))).collect();
-    checks.iter().for_each(report);
+    for check in &checks {
+        report(check);
+    }
     run.count("pairs_count", cases.iter().map(|case| case.valid.len() as u64).sum());
     run.count("invalid_pairs_count", cases.iter().map(|case| case.invalid.len() as u64).sum());
     if is_quick {

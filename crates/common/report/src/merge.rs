@@ -176,8 +176,12 @@ impl ShardSet {
             run.set_default_expectations(text, first.dir())?;
         }
         for (_, trailer) in &self.shards {
-            trailer.prefixes_left_out.iter().for_each(|prefix| run.mark_prefix_not_run(prefix));
-            trailer.ids_left_out.iter().for_each(|id| run.mark_id_not_run(id));
+            for prefix in &trailer.prefixes_left_out {
+                run.mark_prefix_not_run(prefix);
+            }
+            for id in &trailer.ids_left_out {
+                run.mark_id_not_run(id);
+            }
         }
         let seals: Vec<&str> = self.evidence().filter_map(Evidence::manifest_hash).collect();
         let shards = pluralize(seals.len() as u64, "shard");

@@ -307,22 +307,20 @@ impl RunState {
             Some(shard) => self.finish_shard(shard),
             // An incomplete run cannot show that an expected failure no longer happens.
             None if self.log.has(Status::CouldNotRun) => {}
-            None => self
-                .expectations
-                .stale_warnings()
-                .into_iter()
-                .for_each(|check| self.emit(StoredEvent::Check(check))),
+            None => {
+                for check in self.expectations.stale_warnings() {
+                    self.emit(StoredEvent::Check(check));
+                }
+            }
         }
         let dir = self.evidence.as_ref().map(|writer| writer.dir().to_owned());
         if let Some(mut writer) = self.evidence.take() {
             let last = StoredEvent::Finished { verdict: self.log.verdict(&self.header) };
-            match self
-                .storage_error
-                .take()
-                .map_or(Ok(()), Err)
-                .and_then(|()| writer.append(&last.to_json_line()))
-                .and_then(|()| writer.seal())
-            {
+            let sealed = match self.storage_error.take() {
+                Some(error) => Err(error),
+                None => writer.append(&last.to_json_line()).and_then(|()| writer.seal()),
+            };
+            match sealed {
                 Ok(()) => terminal::print(
                     &StoredEvent::Note {
                         label: "evidence".to_owned(),
