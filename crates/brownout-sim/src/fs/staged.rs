@@ -107,7 +107,8 @@ impl<F: Fs + ?Sized> Write for Staged<'_, F> {
     #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let result = self.file.write(bytes);
-        self.has_failed_write |= matches!(&result, Err(error) if error.kind() != ErrorKind::Interrupted);
+        self.has_failed_write |=
+            matches!(&result, Err(error) if error.kind() != ErrorKind::Interrupted);
         result
     }
 

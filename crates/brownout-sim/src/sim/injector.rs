@@ -124,9 +124,10 @@ impl FaultRequest {
             }
             _ => return None,
         };
-        let fits =
-            (fault.affects_all_writes() && self.trigger.hit.is_some() && pending.call == Call::Write)
-                || (fault.selector.call == pending.name && fault.matches(&site()));
+        let fits = (fault.affects_all_writes()
+            && self.trigger.hit.is_some()
+            && pending.call == Call::Write)
+            || (fault.selector.call == pending.name && fault.matches(&site()));
         if !fits || !self.trigger.fires(fault) {
             return None;
         }

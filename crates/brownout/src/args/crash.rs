@@ -12,7 +12,9 @@ use brownout_crash::{
 use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size};
 use clap::Args;
 
-use super::common::{EvidenceArgs, GlobsArg, ReportArgs, ScratchArg, SeedAndJobsArgs, parse_globs, parse_percent};
+use super::common::{
+    EvidenceArgs, GlobsArg, ReportArgs, ScratchArg, SeedAndJobsArgs, parse_globs, parse_percent,
+};
 use super::sharding::ShardArgs;
 
 const REAL_FS_HEADING: &str = "On a real filesystem";

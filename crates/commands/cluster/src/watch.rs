@@ -218,5 +218,9 @@ impl ShardMonitor<'_> {
 
 fn interruptible_sleep(time: Duration) -> Result<(), Error> {
     let is_interrupted = || Ok::<_, Error>(interrupt::is_requested());
-    if wait_until(time, Duration::from_millis(50), is_interrupted)? { Err(Error::Interrupted) } else { Ok(()) }
+    if wait_until(time, Duration::from_millis(50), is_interrupted)? {
+        Err(Error::Interrupted)
+    } else {
+        Ok(())
+    }
 }

@@ -130,9 +130,12 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error
     let started = Instant::now();
     // One worker reuses the session of the controls. Each of the others starts its own.
     let mut sessions = vec![Some(session)];
-    sessions.resize_with(plan.jobs.min(pending.div_ceil(IMAGES_PER_ENGINE) as usize).max(1), || None);
+    sessions
+        .resize_with(plan.jobs.min(pending.div_ceil(IMAGES_PER_ENGINE) as usize).max(1), || None);
     let result = ThreadPool::new(&mut sessions).run_each(|session| {
-        fuzzer.run_worker(session.take().map_or_else(|| new_session(context, &fuzzer.mutator.seed), Ok)?)
+        fuzzer.run_worker(
+            session.take().map_or_else(|| new_session(context, &fuzzer.mutator.seed), Ok)?,
+        )
     });
     fuzzer.summary.lock().report(task, started.elapsed(), result.is_ok(), run);
     result.and(fuzzer.save_log())

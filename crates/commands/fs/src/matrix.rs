@@ -276,8 +276,7 @@ impl MatrixRunner<'_> {
     ) -> OrFailedCheck<InterruptedImage> {
         let due = MIN_ACKS + random.below(MIN_ACKS);
         let mut acknowledged = 0;
-        let is_our_panic =
-            |report: &KernelReport| report.headline.contains(Vm::SYSRQ_PANIC);
+        let is_our_panic = |report: &KernelReport| report.headline.contains(Vm::SYSRQ_PANIC);
         self.session.load(&self.empty_image)?;
         self.session.send(DiskRequest::StartWriter)?;
         // The writer always reports why it stops, so each acknowledgement shows it is still

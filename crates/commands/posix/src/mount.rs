@@ -5,9 +5,8 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use brownout_block::{CommandMount, MountFailure, MountWait};
-use brownout_sys::{FAST_POLL, wait_until};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
-use brownout_sys::{IsolationConfig, ProcessExit, find_program};
+use brownout_sys::{FAST_POLL, IsolationConfig, ProcessExit, find_program, wait_until};
 use rustix::fs::{Access, access};
 
 use crate::{Error, MountCommands};

@@ -77,7 +77,8 @@ impl<'w, W: Send> ThreadPool<'w, W> {
             [only] if self.stack_bytes.is_none() => run_worker(only),
             workers => {
                 let count = workers.len().min(items.len());
-                let results = run_threads(&mut workers[..count], self.stack_bytes, run_worker, stop)?;
+                let results =
+                    run_threads(&mut workers[..count], self.stack_bytes, run_worker, stop)?;
                 results.into_iter().flatten().collect()
             }
         };

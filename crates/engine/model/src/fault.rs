@@ -225,7 +225,9 @@ impl FaultTrigger {
     /// Counts a call that matches `fault`, and returns whether the call gets the fault.
     pub fn fires(&mut self, fault: &Fault) -> bool {
         self.matches = self.matches.saturating_add(1);
-        let Some(repeat) = self.matches.checked_sub(fault.selector.occurrence) else { return false };
+        let Some(repeat) = self.matches.checked_sub(fault.selector.occurrence) else {
+            return false;
+        };
         self.hit = Some(FaultHit { recurs: repeat > 0 });
         repeat == 0 || fault.persistent
     }

@@ -44,7 +44,8 @@ pub use enumerate::{
     random_crash, spread_order,
 };
 pub use fault::{
-    CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, FaultTrigger, PathMatch, RecordMode,
+    CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, FaultTrigger, PathMatch,
+    RecordMode,
 };
 pub use name::{FileName, TreePath};
 pub use reachability::Reachability;

@@ -27,6 +27,10 @@ pub use local::LocalProcess;
 pub use logging::{InvalidLogLevel, LOG_VARIABLE, init_logging};
 pub use output::CapturedOutput;
 pub use parent::{Parent, heartbeat};
-pub use reaper::{CommandResult, CommandSpec, Reaper, ReaperError, parent_of, process_ids, read_stat};
+pub use reaper::{
+    CommandResult, CommandSpec, Reaper, ReaperError, parent_of, process_ids, read_stat,
+};
 pub use scratch::{ScratchDir, open_dir_writable, remove_tree, remove_tree_while};
-pub use subprocess::{ChildStop, PollResult, Received, Subprocess, SubprocessError, Transport, encode_message};
+pub use subprocess::{
+    ChildStop, PollResult, Received, Subprocess, SubprocessError, Transport, encode_message,
+};

@@ -49,8 +49,8 @@ pub use files::{
 };
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
-    BOOT_ID_FILE, FreeSpace, GUEST_KERNEL_ARG, current_exe, find_program, free_space, if_present, is_guest,
-    is_nearly_full, is_root, kernel_release, page_bytes,
+    BOOT_ID_FILE, FreeSpace, GUEST_KERNEL_ARG, current_exe, find_program, free_space, if_present,
+    is_guest, is_nearly_full, is_root, kernel_release, page_bytes,
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;

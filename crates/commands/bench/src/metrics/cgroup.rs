@@ -65,7 +65,9 @@ fn own_cgroup_dir(cgroups: &ProcessCGroups, mounts: &[MountEntry]) -> Option<Pat
     let v1 = cgroups.0.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory"));
     let cgroup = v1.or_else(|| cgroups.0.iter().find(|cgroup| cgroup.hierarchy == 0))?;
     let mut candidates = mounts.iter().filter(|mount| match v1 {
-        Some(_) => mount.fs_type == "cgroup" && mount.options.split(',').any(|name| name == "memory"),
+        Some(_) => {
+            mount.fs_type == "cgroup" && mount.options.split(',').any(|name| name == "memory")
+        }
         None => mount.fs_type == "cgroup2",
     });
     let path = Path::new(&cgroup.pathname);
@@ -75,7 +77,8 @@ fn own_cgroup_dir(cgroups: &ProcessCGroups, mounts: &[MountEntry]) -> Option<Pat
 /// Reads this process's cgroups, whose paths may not be UTF-8.
 fn own_cgroups() -> io::Result<ProcessCGroups> {
     let bytes = fs::read("/proc/self/cgroup")?;
-    ProcessCGroups::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).map_err(io::Error::other)
+    ProcessCGroups::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes())
+        .map_err(io::Error::other)
 }
 
 impl MemoryCgroup {
@@ -190,8 +193,17 @@ mod tests {
 
     #[test]
     fn own_cgroup_is_found_in_v1_in_v2_and_in_a_container() {
-        let mount = |root: &str, dir: &str, fs_type: &str, options: &str| MountEntry { id: 0, root: root.into(), dir: dir.into(), fs_type: fs_type.into(), options: options.into() };
-        let mounts = [mount("/docker/a", "/c/memory", "cgroup", "rw,memory"), mount("/", "/c/unified", "cgroup2", "rw")];
+        let mount = |root: &str, dir: &str, fs_type: &str, options: &str| MountEntry {
+            id: 0,
+            root: root.into(),
+            dir: dir.into(),
+            fs_type: fs_type.into(),
+            options: options.into(),
+        };
+        let mounts = [
+            mount("/docker/a", "/c/memory", "cgroup", "rw,memory"),
+            mount("/", "/c/unified", "cgroup2", "rw"),
+        ];
         let dir = |cgroups: &str| {
             own_cgroup_dir(&ProcessCGroups::from_buf_read(cgroups.as_bytes()).unwrap(), &mounts)
         };

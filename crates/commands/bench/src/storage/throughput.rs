@@ -64,7 +64,8 @@ impl StorageHarness {
             file.sync_all().map(|()| [accepted, started.elapsed()])
         };
         let mut keyed_files: Vec<(&File, u64)> = files.iter().zip(0..).collect();
-        let timings = ThreadPool::new(&mut keyed_files).run_each(|&mut (file, key)| io::Result::Ok(write(file, key)))?;
+        let timings = ThreadPool::new(&mut keyed_files)
+            .run_each(|&mut (file, key)| io::Result::Ok(write(file, key)))?;
         let failed = timings.iter().filter(|end| end.is_err()).count();
         let timings = timings.into_iter().collect::<io::Result<Vec<_>>>();
         let timings = timings.map_err(|cause| {

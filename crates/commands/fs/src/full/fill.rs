@@ -1,12 +1,12 @@
 //! Fills a volume with ever smaller writes until it refuses them, and reads the files back.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::fmt;
 
 use brownout_base::{Check, Status, ThreadPool, WarningKind, abbreviated_lines};
 use brownout_block::FsCapability;

@@ -218,7 +218,9 @@ impl<'a> TaskSupervisor<'a> {
     fn stop_engine(&self, mut engine: LocalProcess) {
         let has_exited = engine.shut_down().is_some();
         let are_detached = || Ok(!self.loop_devices.iter().any(LoopDeviceId::is_attached));
-        if !has_exited || wait_until::<Infallible>(DETACH_TIMEOUT, FAST_POLL, are_detached) != Ok(true) {
+        if !has_exited
+            || wait_until::<Infallible>(DETACH_TIMEOUT, FAST_POLL, are_detached) != Ok(true)
+        {
             let pid = engine.id();
             let message = format!(
                 "the driver is stuck, so its loop devices and process {pid} remain until it recovers"

@@ -236,7 +236,8 @@ impl IoQueue {
                 "block status reports sector {sector} as zeros, but data was written there"
             );
             let cause = "a lost write, or a wrong allocation map, which makes a copy that skips holes lose data";
-            let check = failure(&format!("{DATA_PREFIX}status"), message).note("likely cause", cause);
+            let check =
+                failure(&format!("{DATA_PREFIX}status"), message).note("likely cause", cause);
             self.report(check, LbaRange::one(sector));
         }
     }

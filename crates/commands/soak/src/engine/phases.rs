@@ -1,8 +1,8 @@
 //! Runs the phases of a soak in order: fill, first audit, control, matrix, random I/O, final audit.
 
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
-use std::io;
 
 use brownout_base::{Status, ThreadPool, pluralize};
 use brownout_report::format_size;
@@ -48,8 +48,10 @@ fn run_in_parallel(
         (queue.max_failures, queue.failures) = (0, 0);
         has_passed
     };
-    let mut working: Vec<_> = queues.iter_mut().filter(|queue| queue.link.error().is_none()).collect();
-    let passes = ThreadPool::new(&mut working).run_each(|queue| Ok::<_, Error>(run_queue(queue)))?;
+    let mut working: Vec<_> =
+        queues.iter_mut().filter(|queue| queue.link.error().is_none()).collect();
+    let passes =
+        ThreadPool::new(&mut working).run_each(|queue| Ok::<_, Error>(run_queue(queue)))?;
     if passes.is_empty() || passes.contains(&false) { Err(EarlyExit::Failed) } else { Ok(()) }
 }
 

@@ -12,7 +12,8 @@ use crate::{Error, TargetAddress};
 /// Atomically and durably replaces the file at `path` with `text`. Returns the new file, open for
 /// writing at its end.
 pub(crate) fn replace_file(path: &Path, text: &str) -> Result<File, Error> {
-    brownout_sys::replace_file(path, 0o666, text.as_bytes()).map_err(|cause| Error::Write { path: path.to_owned(), cause })
+    brownout_sys::replace_file(path, 0o666, text.as_bytes())
+        .map_err(|cause| Error::Write { path: path.to_owned(), cause })
 }
 
 /// Requires `path` to be absent, empty, or a regular file that starts with `marker`.

@@ -5,7 +5,9 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use brownout_model::{Change, FaultKind, FaultSite, FaultTrigger, RecordMode, TreePath, path_shape};
+use brownout_model::{
+    Change, FaultKind, FaultSite, FaultTrigger, RecordMode, TreePath, path_shape,
+};
 
 use super::fault_sites::FaultCandidate;
 use super::{SyscallRecorder, SyscallReturn};

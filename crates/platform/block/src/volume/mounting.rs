@@ -11,9 +11,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
-use crate::{
-    CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel,
-};
+use crate::{CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel};
 
 /// How long to retry an unmount that fails with `EBUSY`. A child that is being spawned briefly
 /// holds copies of our descriptors.
