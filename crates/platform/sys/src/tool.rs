@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::spawn_with_death_signal;
+use crate::{FAST_POLL, spawn_with_death_signal};
 
 /// Runs `command` until it exits, even after Ctrl-C. If it exceeds `timeout` or prints more than
 /// `max_bytes`, its process group is killed and the error's kind is `TimedOut` or `FileTooLarge`.
@@ -34,7 +34,7 @@ pub fn output_with_timeout(
             let message = format!("the program printed more than {} MiB", max_bytes >> 20);
             break io::Error::new(io::ErrorKind::FileTooLarge, message);
         }
-        std::thread::sleep(Duration::from_millis(2));
+        std::thread::sleep(FAST_POLL);
     };
     kill_process_group(Pid::from_child(&child), Signal::KILL)?;
     child.wait()?;

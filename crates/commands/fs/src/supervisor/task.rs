@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use brownout_base::{Check, Event, Progress, ProgressUpdate, Status};
 use brownout_block::KernelLogWatch;

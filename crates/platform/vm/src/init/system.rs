@@ -23,16 +23,6 @@ const MAX_LEAK_BYTES: usize = 1 << 20;
 /// How long to wait for a device to appear, or for a module to stop being in use.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Repeats `step` until it returns a value. Returns `None` after [`RETRY_TIMEOUT`].
-fn retry<T>(mut step: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
-    let mut found = None;
-    wait_until::<io::Error>(RETRY_TIMEOUT, FAST_POLL, || {
-        found = step()?;
-        Ok(found.is_some())
-    })?;
-    Ok(found)
-}
-
 fn mount_new(fs_type: &str, dir: &str, options: &std::ffi::CStr) -> io::Result<()> {
     fs::create_dir_all(dir)?;
     mount(fs_type, dir, fs_type, MountFlags::empty(), options)
@@ -58,16 +48,18 @@ pub(super) fn prepare(config: &InitConfig) -> io::Result<()> {
 }
 
 pub(super) fn open_port() -> io::Result<File> {
-    let open = || {
+    let mut port = None;
+    wait_until::<io::Error>(RETRY_TIMEOUT, FAST_POLL, || {
         for entry in fs::read_dir("/dev")? {
             let entry = entry?;
             if entry.file_name().as_encoded_bytes().starts_with(b"vport") {
-                return File::options().read(true).write(true).open(entry.path()).map(Some);
+                port = Some(File::options().read(true).write(true).open(entry.path())?);
+                break;
             }
         }
-        Ok(None)
-    };
-    retry(open)?.ok_or_else(|| io::Error::other("the kernel has no virtio console"))
+        Ok(port.is_some())
+    })?;
+    port.ok_or_else(|| io::Error::other("the kernel has no virtio console"))
 }
 
 pub(super) fn load(module: &ModuleSpec) -> io::Result<()> {
@@ -89,9 +81,9 @@ pub(super) fn wait_for_disks() -> io::Result<()> {
                 break;
             }
         }
-        Ok(is_complete.then_some(()))
+        Ok(is_complete)
     };
-    retry(has_all).map(drop)
+    wait_until::<io::Error>(RETRY_TIMEOUT, FAST_POLL, has_all).map(drop)
 }
 
 /// Probes the bug detectors that the kernel shows under /proc and /sys.
@@ -152,9 +144,9 @@ pub(super) fn unload(names: &[String]) -> io::Result<UnloadResult> {
     let mut unloaded = UnloadResult { leaks: new_leaks()?, ..UnloadResult::default() };
     for name in names {
         let (text, mut last) = (CString::new(name.as_str())?, Ok(()));
-        retry(|| {
+        wait_until::<io::Error>(RETRY_TIMEOUT, FAST_POLL, || {
             last = delete_module(&text, rustix::fs::OFlags::NONBLOCK.bits().cast_signed());
-            Ok((last != Err(Errno::WOULDBLOCK)).then_some(()))
+            Ok(last != Err(Errno::WOULDBLOCK))
         })?;
         let cause = match last {
             // The kernel has no support for unloading modules, or a test already unloaded this
