@@ -18,11 +18,6 @@ const THREADS: usize = 4;
 const ROUNDS: usize = 100;
 const RECORD_BYTES: usize = 100;
 
-/// The round numbers. Each sends a heartbeat.
-fn rounds() -> impl Iterator<Item = usize> {
-    (0..ROUNDS).inspect(|_| heartbeat())
-}
-
 /// Runs `work` on each thread at once, passing it the thread's index, and sums the results.
 fn run_concurrently(work: impl Fn(usize) -> io::Result<usize> + Sync) -> io::Result<usize> {
     let start = Barrier::new(THREADS);
@@ -42,7 +37,8 @@ fn race_for_names(
 ) -> io::Result<usize> {
     let wins: Vec<AtomicUsize> = (0..ROUNDS).map(|_| AtomicUsize::new(0)).collect();
     run_concurrently(|caller| {
-        for round in rounds() {
+        for round in 0..ROUNDS {
+            heartbeat();
             match attempt(&format!("race/{round}"), &format!("race/{round}-{caller}")) {
                 Err(error) if error.kind() == loser_error => {}
                 Err(error) => return Err(error),
@@ -60,7 +56,8 @@ fn append() -> io::Result<usize> {
     File::create("race/log")?;
     run_concurrently(|caller| {
         let mut log = File::options().append(true).open("race/log")?;
-        for _ in rounds() {
+        for _ in 0..ROUNDS {
+            heartbeat();
             log.write_all(&[b'a' + caller as u8; RECORD_BYTES])?;
         }
         Ok(0)
@@ -82,12 +79,19 @@ fn replace() -> io::Result<usize> {
         fs::rename("race/new", "race/file")
     };
     publish()?;
-    run_concurrently(|caller| match caller {
-        0 => rounds().try_for_each(|_| publish()).map(|()| 0),
-        _ => Ok(rounds()
+    run_concurrently(|caller| {
+        let mut violations = 0;
+        for _ in 0..ROUNDS {
+            heartbeat();
             // brownout: allow(error-as-fact) a failed read counts as a violation
-            .filter(|_| !fs::read("race/file").is_ok_and(|found| found == [b'a'; RECORD_BYTES]))
-            .count()),
+            let is_whole = || fs::read("race/file").is_ok_and(|data| data == [b'a'; RECORD_BYTES]);
+            if caller == 0 {
+                publish()?;
+            } else if !is_whole() {
+                violations += 1;
+            }
+        }
+        Ok(violations)
     })
 }
 
@@ -95,7 +99,10 @@ pub(super) fn run(race: RaceKind) -> SyscallResult<u64> {
     fs::create_dir("race")?;
     let touch = |path: &str| File::create_new(path).map(drop);
     if matches!(race, RaceKind::Unlink | RaceKind::Rename) {
-        rounds().try_for_each(|round| touch(&format!("race/{round}")))?;
+        for round in 0..ROUNDS {
+            heartbeat();
+            touch(&format!("race/{round}"))?;
+        }
     }
     let violations = match race {
         RaceKind::Append => append(),
