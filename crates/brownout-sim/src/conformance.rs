@@ -46,7 +46,7 @@ use crate::{Call, Fs};
 
 type FreshHook<'a, F> = Box<dyn Fn() -> io::Result<(F, PathBuf)> + 'a>;
 type CrashHook<'a, F> = Box<dyn Fn(&F, u64) -> io::Result<F> + 'a>;
-type FailHook<'a, F> = Box<dyn Fn(&F, Call, &Path, io::ErrorKind) -> io::Result<()> + 'a>;
+type InjectFaultHook<'a, F> = Box<dyn Fn(&F, Call, &Path, io::ErrorKind) -> io::Result<()> + 'a>;
 
 /// A conformance case: its id, and the function that runs it.
 type CaseFn<F> = (&'static str, fn(&CaseFixture<'_, F>) -> Result<(), CaseError>);
@@ -56,7 +56,7 @@ type CaseFn<F> = (&'static str, fn(&CaseFixture<'_, F>) -> Result<(), CaseError>
 pub struct Suite<'a, F> {
     fresh: FreshHook<'a, F>,
     crash: Option<CrashHook<'a, F>>,
-    fail: Option<FailHook<'a, F>>,
+    fail: Option<InjectFaultHook<'a, F>>,
     only: Vec<String>,
 }
 

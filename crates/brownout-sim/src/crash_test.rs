@@ -13,7 +13,7 @@ use std::fmt;
 use std::io::Write;
 use std::time::Duration;
 
-use brownout_explore::{ExploreOptions, RoleOptions};
+use brownout_explore::{ExploreOptions, FileRoleOptions};
 
 pub use self::outcome::{IllegalNamespace, Outcome, Refusal, Role, StepResult};
 pub use self::report::{Finding, Report, Verdict};
@@ -102,7 +102,7 @@ pub struct CrashTest<'a, T> {
     options: ExploreOptions,
     /// Whether the user called [`Self::inject`], rather than taking the default faults.
     has_explicit_faults: bool,
-    roles: RoleOptions,
+    roles: FileRoleOptions,
     /// Globs for the types of refusal that are allowed.
     allowed_refusals: Vec<String>,
     integrity_only: bool,
@@ -143,7 +143,7 @@ impl<'a, T> CrashTest<'a, T> {
                 ..ExploreOptions::default()
             },
             has_explicit_faults: false,
-            roles: RoleOptions::default(),
+            roles: FileRoleOptions::default(),
             allowed_refusals: Vec::new(),
             integrity_only: false,
             deny_warnings: false,

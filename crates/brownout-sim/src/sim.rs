@@ -23,17 +23,17 @@ use std::panic::Location;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use brownout_base::{Rng, Seed};
-use brownout_explore::Step;
+use brownout_explore::CrashTestStep;
 use brownout_model::{
-    Attrs, Change, CrashScope, Durability, FileTree, StateBudget, VisitResult, enumerate_states,
-    random_crash,
+    Attrs, Change, CrashPointAndLossScope, DurabilityPoints, FileTree, StateBudget, VisitResult,
+    enumerate_states, random_crash,
 };
 
 use self::disk::SimDisk;
 pub use self::fault::{Fault, FaultKind, Injection};
 pub use self::file::SimFile;
 use self::history::OpHistory;
-use self::projection::IndexedTree;
+use self::projection::DentryIndexedTree;
 pub use self::settings::Model;
 pub(crate) use self::settings::SimConfig;
 pub(crate) use self::walk::os_string;
@@ -93,7 +93,7 @@ impl SimFs {
         let tree = FileTree::new(Attrs::default());
         Self::from_disk(SimDisk::new(
             tree.clone(),
-            OpHistory::new(IndexedTree::new(tree)),
+            OpHistory::new(DentryIndexedTree::new(tree)),
             SimConfig::default(),
         ))
     }
@@ -148,7 +148,7 @@ impl SimFs {
             !line.contains('\n'),
             "an acknowledgement must be one line, and this is not: {line:?}"
         );
-        let is_allowed = self.disk().step.is_none_or(|step| step == Step::Workload);
+        let is_allowed = self.disk().step.is_none_or(|step| step == CrashTestStep::Workload);
         assert!(
             is_allowed,
             "only the workload can acknowledge. Use `acknowledged` to read its acknowledgements"
@@ -184,7 +184,7 @@ impl SimFs {
     /// the workload.
     #[track_caller]
     pub fn inject(&self, fault: Fault) -> Injection {
-        let is_setup = self.disk().step == Some(Step::Setup);
+        let is_setup = self.disk().step == Some(CrashTestStep::Setup);
         assert!(
             !is_setup,
             "a fault injected in the set-up would be discarded. Inject it in the workload or the recovery"
@@ -214,7 +214,7 @@ impl SimFs {
         let mut disk = self.disk();
         let projection = disk.project();
         let (durability, now) = (
-            Durability::new(&projection.timeline, disk.settings.rules()),
+            DurabilityPoints::new(&projection.timeline, disk.settings.rules()),
             projection.timeline.end(),
         );
         let crash = match how {
@@ -243,10 +243,10 @@ impl SimFs {
         let mut disk = self.disk();
         let (projection, mut states) = (disk.project(), Vec::new());
         let budget = StateBudget { states: most as u64, seed: Seed(disk.settings.seed) };
-        let durability = Durability::new(&projection.timeline, disk.settings.rules());
+        let durability = DurabilityPoints::new(&projection.timeline, disk.settings.rules());
         enumerate_states(
             &durability,
-            &CrashScope::default().at_end(&projection.timeline),
+            &CrashPointAndLossScope::default().at_end(&projection.timeline),
             budget,
             |_, state, _| {
                 states.push(Self::from_disk(disk.after_crash(projection.restore(&state.tree))));
@@ -281,7 +281,7 @@ impl SimFs {
     fn begin_call(&self) -> std::io::Result<MutexGuard<'_, SimDisk>> {
         let mut disk = self.disk();
         disk.caller = Location::caller();
-        if disk.limits.as_mut().is_none_or(limits::StepLimits::allows_call) {
+        if disk.limits.as_mut().is_none_or(limits::EndlessLoopDetector::allows_call) {
             return Ok(disk);
         }
         drop(disk);

@@ -24,7 +24,7 @@ use self::fs::FsCommand;
 use self::gate::{GateArgs, LintArgs};
 pub(crate) use self::guest::GuestArgs;
 use self::posix::{PjdfstestArgs, PosixArgs};
-pub(crate) use self::sharding::MergeRunArgs;
+pub(crate) use self::sharding::MergeRecheckArgs;
 use self::sharding::{ClusterArgs, MergeArgs};
 use self::soak::SoakArgs;
 

@@ -12,20 +12,20 @@ use brownout_base::Verdict;
 use brownout_bench::ExportOptions;
 use brownout_report::{Evidence, Run, ShardSet};
 
-use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, InternalCommand, MergeRunArgs};
+use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, InternalCommand, MergeRecheckArgs};
 
 type AnyError = Box<dyn std::error::Error>;
 
 /// The crate whose command wrote an evidence directory, and so can replay or merge it.
 #[derive(PartialEq)]
-enum EvidenceOwner {
+enum EvidenceCommand {
     Crash,
     Posix,
     Pjdfstest,
     Fs,
 }
 
-impl EvidenceOwner {
+impl EvidenceCommand {
     fn of(command: &str) -> Self {
         match command {
             "posix" => Self::Posix,
@@ -164,7 +164,7 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
             let guest = guest.into_options();
             Run::execute(run, |run| -> Result<(), AnyError> {
                 let evidence = Evidence::open(&dir)?;
-                if EvidenceOwner::of(&evidence.header().command) == EvidenceOwner::Fs {
+                if EvidenceCommand::of(&evidence.header().command) == EvidenceCommand::Fs {
                     if options.has_crash_only_options() {
                         return Err(brownout_fs::Error::ReplayOptions.into());
                     }
@@ -217,13 +217,13 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
     Ok(verdict.exit_code().into())
 }
 
-fn merge(shards: &ShardSet, merge_args: MergeRunArgs, run: &Run) -> Result<(), AnyError> {
+fn merge(shards: &ShardSet, merge_args: MergeRecheckArgs, run: &Run) -> Result<(), AnyError> {
     let (jobs, scratch) = merge_args.resolve();
-    match EvidenceOwner::of(shards.command()) {
-        EvidenceOwner::Crash => brownout_crash::merge(shards, jobs, scratch, run)?,
-        EvidenceOwner::Posix => brownout_posix::merge_posix(shards, run)?,
-        EvidenceOwner::Pjdfstest => brownout_posix::merge_pjdfstest(shards, run)?,
-        EvidenceOwner::Fs => brownout_fs::merge(shards, run)?,
+    match EvidenceCommand::of(shards.command()) {
+        EvidenceCommand::Crash => brownout_crash::merge(shards, jobs, scratch, run)?,
+        EvidenceCommand::Posix => brownout_posix::merge_posix(shards, run)?,
+        EvidenceCommand::Pjdfstest => brownout_posix::merge_pjdfstest(shards, run)?,
+        EvidenceCommand::Fs => brownout_fs::merge(shards, run)?,
     }
     Ok(())
 }

@@ -147,13 +147,13 @@ pub enum Role {
 }
 
 impl Role {
-    pub(super) fn to_internal(self) -> brownout_explore::Role {
+    pub(super) fn to_internal(self) -> brownout_explore::FileRole {
         match self {
-            Self::SourceOfTruth => brownout_explore::Role::SourceOfTruth,
-            Self::MutableAuthority => brownout_explore::Role::MutableAuthority,
-            Self::SecretAuthority => brownout_explore::Role::SecretAuthority,
-            Self::DerivedCache => brownout_explore::Role::DerivedCache,
-            Self::Diagnostic => brownout_explore::Role::Diagnostic,
+            Self::SourceOfTruth => brownout_explore::FileRole::SourceOfTruth,
+            Self::MutableAuthority => brownout_explore::FileRole::MutableAuthority,
+            Self::SecretAuthority => brownout_explore::FileRole::SecretAuthority,
+            Self::DerivedCache => brownout_explore::FileRole::DerivedCache,
+            Self::Diagnostic => brownout_explore::FileRole::Diagnostic,
         }
     }
 }

@@ -6,15 +6,16 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use brownout_base::{Check, Reporter, Seed, Status, WarningKind};
+use brownout_base::{Check, Reporter, Seed, Status, WarningReason};
 use brownout_explore::{
-    Advice, CheckConfig, CheckKind, Checker, DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig,
-    ExploreOptions, GlobList, MAX_DEPTH, Rejection, RoleOptions, Runner, WorkloadRun, explore,
+    CheckConfig, CheckKind, Checker, DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig, ExploreOptions,
+    FileRoleOptions, GlobList, MAX_DEPTH, Rejection, Runner, RunnerSpecificMessage, WorkloadRun,
+    explore,
 };
-use brownout_model::{RecordMode, Timeline};
+use brownout_model::{RecorderFaultMode, Timeline};
 
 use super::report_builder::ReportBuilder;
-use super::runner::{ClosureRunner, ObservedBehaviour};
+use super::runner::{ClosureRunner, ObservedClosureUsage};
 use super::step::silence_step_panics;
 use super::watchdog::{RunnerHeartbeat, watch};
 use super::{CrashTest, Report};
@@ -103,7 +104,8 @@ fn record_and_explore<T>(
     reporter: &Reporter,
 ) -> Result<(), CannotRun> {
     let allowed_refusals = &GlobList::new(&test.allowed_refusals)?;
-    let (steps, observed, started) = (&test.steps, &ObservedBehaviour::default(), Instant::now());
+    let (steps, observed, started) =
+        (&test.steps, &ObservedClosureUsage::default(), Instant::now());
     let new_runner = |heartbeat| ClosureRunner {
         steps,
         builder,
@@ -119,7 +121,7 @@ fn record_and_explore<T>(
         start.mark_as_base();
     }
     let (WorkloadRun { recording, failure, left_processes, .. }, read_counts) =
-        runners[0].run_workload(&start, RecordMode::Baseline, timeout);
+        runners[0].run_workload(&start, RecorderFaultMode::Baseline, timeout);
     if let Some(failure) = failure {
         return Err(must_succeed(failure));
     }
@@ -130,7 +132,7 @@ fn record_and_explore<T>(
                        its files. Every point is crashed, so a clean shutdown hides nothing";
         reporter.check(Check::warning(
             "recording/left-running",
-            WarningKind::AllowedBehaviour,
+            WarningReason::AllowedBehaviour,
             message,
         ));
     }
@@ -162,8 +164,8 @@ fn record_and_explore<T>(
     // The controls tried only a few states, and the check may read acknowledgements in others.
     let has_acks = !timeline.trace().acks.is_empty();
     match (has_acks, observed.reads_acks.load(Ordering::Relaxed)) {
-        (false, true) => Err(runners[0].advise(Advice::MissingAcks).into()),
-        (true, false) if test.roles == RoleOptions::default() => {
+        (false, true) => Err(runners[0].advise(RunnerSpecificMessage::MissingAcks).into()),
+        (true, false) if test.roles == FileRoleOptions::default() => {
             let message = "the workload acknowledges, and the check never calls \
                            `fs.acknowledged()`, so no loss could be detected. Fix that, or call \
                            `integrity_only`";

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use brownout_base::Check;
 use brownout_explore::{
-    Advice, CheckInput, CheckMode, CheckResult, Error, FaultedRecovery, FileDigests, FindingReport,
-    GlobList, ObservedReads, RecordedRun, RecoveryOutcome, Runner, Step, WorkloadRun, fault_clause,
+    CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Error, FaultedRecovery, FileDigests,
+    FindingReport, GlobList, ObservedReads, RecordedRun, RecoveryOutcome, Runner,
+    RunnerSpecificMessage, WorkloadRun, fault_clause,
 };
-use brownout_model::{Attrs, Fault, FileTree, ReadCounts, RecordMode};
+use brownout_model::{Attrs, DataDirReadCounts, Fault, FileTree, RecorderFaultMode};
 use bytes::Bytes;
 
 use super::report_builder::ReportBuilder;
@@ -33,7 +34,7 @@ pub(super) struct UserSteps<'a, T> {
 
 /// What the user's closures have been seen to do, shared by all runners.
 #[derive(Default)]
-pub(super) struct ObservedBehaviour {
+pub(super) struct ObservedClosureUsage {
     pub(super) reads_acks: AtomicBool,
     /// Whether the workload never releases its filesystem, so that waiting for it is pointless.
     pub(super) leaks_filesystem: AtomicBool,
@@ -45,14 +46,14 @@ pub(super) struct ClosureRunner<'a, T> {
     pub(super) builder: &'a ReportBuilder,
     /// The types of refusal that are allowed.
     pub(super) allowed_refusals: &'a GlobList,
-    pub(super) observed: &'a ObservedBehaviour,
+    pub(super) observed: &'a ObservedClosureUsage,
     pub(super) heartbeat: &'a RunnerHeartbeat,
     /// When this runner's latest run began.
     pub(super) started: Instant,
 }
 
-fn describe_faulted_run(step: Step, mode: &RecordMode) -> Option<String> {
-    let RecordMode::Inject(fault) = mode else { return None };
+fn describe_faulted_run(step: CrashTestStep, mode: &RecorderFaultMode) -> Option<String> {
+    let RecorderFaultMode::Inject(fault) = mode else { return None };
     Some(format!("the {step} in which {}", fault_clause(fault, None)))
 }
 
@@ -63,7 +64,7 @@ fn drop_recovered<T>(recovered: Result<T, Box<StepError>>, fs: &SimFs) -> Option
         Ok(recovered) => recovered,
         Err(error) => return Some(error),
     };
-    let _ = run_step(Step::Recovery, fs, || {
+    let _ = run_step(CrashTestStep::Recovery, fs, || {
         drop(recovered);
         Ok(())
     });
@@ -75,8 +76,8 @@ impl<T> ClosureRunner<'_, T> {
         &mut self,
         tree: &FileTree,
         acks: &Bytes,
-        step: Step,
-        mode: RecordMode,
+        step: CrashTestStep,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> SimFs {
         self.started = Instant::now();
@@ -89,20 +90,26 @@ impl<T> ClosureRunner<'_, T> {
     pub(super) fn set_up(&mut self, timeout: Duration) -> Result<FileTree, Box<StepError>> {
         let empty = FileTree::new(Attrs::default());
         let Some(setup) = &self.steps.setup else { return Ok(empty) };
-        let fs = self.new_fs(&empty, &Bytes::new(), Step::Setup, RecordMode::Plain, timeout);
-        self.heartbeat.during(None, || run_step(Step::Setup, &fs, || setup(&fs)))?;
+        let fs = self.new_fs(
+            &empty,
+            &Bytes::new(),
+            CrashTestStep::Setup,
+            RecorderFaultMode::Plain,
+            timeout,
+        );
+        self.heartbeat.during(None, || run_step(CrashTestStep::Setup, &fs, || setup(&fs)))?;
         Ok(fs.tree())
     }
 
     pub(super) fn run_workload(
         &mut self,
         start: &FileTree,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
-    ) -> (WorkloadRun, ReadCounts) {
-        let description = describe_faulted_run(Step::Workload, &mode);
-        let fs = self.new_fs(start, &Bytes::new(), Step::Workload, mode, timeout);
-        let run = || run_step(Step::Workload, &fs, || (self.steps.workload)(&fs));
+    ) -> (WorkloadRun, DataDirReadCounts) {
+        let description = describe_faulted_run(CrashTestStep::Workload, &mode);
+        let fs = self.new_fs(start, &Bytes::new(), CrashTestStep::Workload, mode, timeout);
+        let run = || run_step(CrashTestStep::Workload, &fs, || (self.steps.workload)(&fs));
         let failure = self.heartbeat.during(description, run).err().map(|error| error.rejection);
         let ended = Instant::now();
         while fs.is_shared()
@@ -118,12 +125,17 @@ impl<T> ClosureRunner<'_, T> {
         )
     }
 
-    fn recovery_fs(&mut self, input: &CheckInput, mode: RecordMode, timeout: Duration) -> SimFs {
-        self.new_fs(&input.tree, &input.acks, Step::Recovery, mode, timeout)
+    fn recovery_fs(
+        &mut self,
+        input: &CheckInput,
+        mode: RecorderFaultMode,
+        timeout: Duration,
+    ) -> SimFs {
+        self.new_fs(&input.tree, &input.acks, CrashTestStep::Recovery, mode, timeout)
     }
 
     fn recover(&self, fs: &SimFs) -> Result<T, Box<StepError>> {
-        run_step(Step::Recovery, fs, || (self.steps.recover)(fs))
+        run_step(CrashTestStep::Recovery, fs, || (self.steps.recover)(fs))
     }
 
     fn result_of_error(&self, error: StepError) -> CheckResult {
@@ -143,7 +155,7 @@ impl<T> ClosureRunner<'_, T> {
         recovered: Result<T, Box<StepError>>,
         fs: &SimFs,
         input: &CheckInput,
-        mode: CheckMode,
+        mode: CheckStepsMode,
     ) -> CheckResult {
         let recovered = match recovered {
             Ok(recovered) => recovered,
@@ -158,7 +170,7 @@ impl<T> ClosureRunner<'_, T> {
                 [&input.tree, &fs.tree()].map(|tree| invariants.guarded_files(tree));
             rejection = invariants.check_roles(&crashed, &now, &input.acks);
         }
-        let outcome = run_step(Step::Check, fs, || (self.steps.check)(recovered, fs));
+        let outcome = run_step(CrashTestStep::Check, fs, || (self.steps.check)(recovered, fs));
         if !self.observed.reads_acks.load(Ordering::Relaxed) && fs.acks_were_read() {
             self.observed.reads_acks.store(true, Ordering::Relaxed);
         }
@@ -176,10 +188,10 @@ impl<T> Runner for ClosureRunner<'_, T> {
     fn check(
         &mut self,
         input: &CheckInput,
-        mode: CheckMode,
+        mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
-        let fs = self.recovery_fs(input, RecordMode::Plain, timeout);
+        let fs = self.recovery_fs(input, RecorderFaultMode::Plain, timeout);
         Ok(self
             .heartbeat
             .during(None, || self.check_recovered(self.recover(&fs), &fs, input, mode)))
@@ -190,7 +202,7 @@ impl<T> Runner for ClosureRunner<'_, T> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<ObservedReads, Error> {
-        let result = self.check(input, CheckMode::IgnoreRecoveryFailure, timeout)?;
+        let result = self.check(input, CheckStepsMode::IgnoreRecoveryFailure, timeout)?;
         let reads_acks = self.observed.reads_acks.load(Ordering::Relaxed);
         let accepted = !result.is_rejected_or_refused();
         Ok(ObservedReads { reads_acks, accepted, ..ObservedReads::default() })
@@ -205,7 +217,7 @@ impl<T> Runner for ClosureRunner<'_, T> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<FileDigests, Error> {
-        let fs = self.recovery_fs(input, RecordMode::Plain, timeout);
+        let fs = self.recovery_fs(input, RecorderFaultMode::Plain, timeout);
         Ok(self.heartbeat.during(None, || {
             let (recovered, tree) = (self.recover(&fs), fs.tree());
             drop_recovered(recovered, &fs);
@@ -216,7 +228,7 @@ impl<T> Runner for ClosureRunner<'_, T> {
     fn rerun_workload(
         &mut self,
         start: &FileTree,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun, Error> {
         Ok(self.run_workload(start, mode, timeout).0)
@@ -225,7 +237,7 @@ impl<T> Runner for ClosureRunner<'_, T> {
     fn record_recovery(
         &mut self,
         input: &CheckInput,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<RecordedRun, Error> {
         let fs = self.recovery_fs(input, mode, timeout.saturating_mul(2));
@@ -247,8 +259,8 @@ impl<T> Runner for ClosureRunner<'_, T> {
         fault: &Fault,
         timeout: Duration,
     ) -> Result<FaultedRecovery, Error> {
-        let mode = RecordMode::Inject(fault.clone());
-        let description = describe_faulted_run(Step::Recovery, &mode);
+        let mode = RecorderFaultMode::Inject(fault.clone());
+        let description = describe_faulted_run(CrashTestStep::Recovery, &mode);
         let mut fs = self.recovery_fs(input, mode, timeout);
         Ok(self.heartbeat.during(description, || {
             let mut recovered = self.recover(&fs);
@@ -259,7 +271,7 @@ impl<T> Runner for ClosureRunner<'_, T> {
                 recovered = self.recover(&fs);
                 recording.trace = fs.recording().trace;
             }
-            let result = self.check_recovered(recovered, &fs, input, CheckMode::Full);
+            let result = self.check_recovered(recovered, &fs, input, CheckStepsMode::Full);
             FaultedRecovery { recording, reported_error, result }
         }))
     }
@@ -268,26 +280,30 @@ impl<T> Runner for ClosureRunner<'_, T> {
         self.builder.add_finding(finding)
     }
 
-    fn advise(&self, advice: Advice) -> String {
+    fn advise(&self, advice: RunnerSpecificMessage) -> String {
         let text = match advice {
-            Advice::Setting(name) => {
+            RunnerSpecificMessage::Setting(name) => {
                 return format!("`{}`", name.trim_start_matches("workload-").replace('-', "_"));
             }
-            Advice::FailsUncrashed(_) => {
+            RunnerSpecificMessage::FailsUncrashed(_) => {
                 "It must succeed on the files that the workload leaves, with all of its \
                  acknowledgements."
             }
-            Advice::CheckCannotFail => {
+            RunnerSpecificMessage::CheckCannotFail => {
                 "Make it compare the recovered data with `fs.acknowledged()`, and return an error \
                  when the data is wrong"
             }
-            Advice::MissingAcks => {
+            RunnerSpecificMessage::MissingAcks => {
                 "the check reads the acknowledgements, but the workload never calls \
                  `fs.acknowledge(..)` after a change, so no loss could be detected. Fix that, or \
                  call `integrity_only`"
             }
-            Advice::FlakyStep => "Make it depend only on the filesystem that it is given",
-            Advice::UnrepeatableWorkload => "Have it make the same changes on every run",
+            RunnerSpecificMessage::FlakyStep => {
+                "Make it depend only on the filesystem that it is given"
+            }
+            RunnerSpecificMessage::UnrepeatableWorkload => {
+                "Have it make the same changes on every run"
+            }
         };
         text.to_owned()
     }

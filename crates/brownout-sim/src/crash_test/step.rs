@@ -7,7 +7,7 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use brownout_explore::{FailureKind, Rejection, Step};
+use brownout_explore::{CrashTestStep, FailureKind, Rejection};
 use brownout_model::TreePath;
 
 use super::{IllegalNamespace, Refusal, StepResult};
@@ -43,7 +43,7 @@ pub(super) fn silence_step_panics() {
 
 /// Runs `body`, which is the user's `step` on `fs`, and catches its errors and panics.
 pub(super) fn run_step<R>(
-    step: Step,
+    step: CrashTestStep,
     fs: &SimFs,
     body: impl FnOnce() -> StepResult<R>,
 ) -> Result<R, Box<StepError>> {
@@ -72,7 +72,7 @@ fn panic_message(panic: &(dyn Any + Send)) -> String {
     }
 }
 
-fn step_error(step: Step, error: &(dyn Error + 'static)) -> Box<StepError> {
+fn step_error(step: CrashTestStep, error: &(dyn Error + 'static)) -> Box<StepError> {
     // `io::Error::source` skips the error that it wraps, so use `get_ref` instead.
     let chain =
         std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use brownout_model::{
-    Attrs, ByteSpan, Change, Dentry, FileName, FileTree, Inode, InodeBody, InodeData, InodeKind,
+    Attrs, ByteSpan, Change, Dentry, FileName, FileTree, Inode, InodeBody, InodeKind, InodeState,
     SyncScope,
 };
 use bytes::Bytes;
@@ -189,7 +189,7 @@ impl Fs for SimFs {
         let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
         disk.inject_error(Call::ReadLink, "readlink", CallTarget::Path(path), 0)?;
         match disk.tree.node(lookup(&disk.tree, path, FollowSymlink::IfSlash)?) {
-            Some(InodeData { body: InodeBody::Symlink(target), .. }) => {
+            Some(InodeState { body: InodeBody::Symlink(target), .. }) => {
                 Ok(os_string(target).into())
             }
             _ => Err(EINVAL.into()),

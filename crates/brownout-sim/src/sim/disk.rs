@@ -3,15 +3,17 @@
 use std::io;
 use std::panic::Location;
 
-use brownout_explore::Step;
-use brownout_model::{Change, CrashPoint, Durability, FileContent, FileTree, ReadCounts, TreePath};
+use brownout_explore::CrashTestStep;
+use brownout_model::{
+    Change, CrashPoint, DataDirReadCounts, DurabilityPoints, FileContent, FileTree, TreePath,
+};
 
 use super::fault::InjectedEffect;
 use super::handles::{HandleId, HandleTable};
 use super::history::{AckLog, LoggedOp, OpHistory};
 use super::injector::{FaultInjector, SimCall};
-use super::limits::StepLimits;
-use super::projection::{IndexedTree, ReducedTrace};
+use super::limits::EndlessLoopDetector;
+use super::projection::{DentryIndexedTree, TouchedInodesTrace};
 use super::{SimConfig, walk};
 use crate::Call;
 
@@ -35,13 +37,13 @@ pub(super) struct SimDisk {
     pub(super) settings: SimConfig,
     pub(super) handles: HandleTable,
     pub(super) injector: FaultInjector,
-    pub(super) read_counts: ReadCounts,
+    pub(super) read_counts: DataDirReadCounts,
     /// The source location of the current call.
     pub(super) caller: &'static Location<'static>,
     /// The step of a crash test that this filesystem is for. A step needs its whole history, so the
     /// history is not compacted.
-    pub(super) step: Option<Step>,
-    pub(super) limits: Option<StepLimits>,
+    pub(super) step: Option<CrashTestStep>,
+    pub(super) limits: Option<EndlessLoopDetector>,
     compact_at: CrashPoint,
 }
 
@@ -55,7 +57,7 @@ impl SimDisk {
             settings,
             handles: HandleTable::default(),
             injector: FaultInjector::default(),
-            read_counts: ReadCounts::default(),
+            read_counts: DataDirReadCounts::default(),
             caller: Location::caller(),
             step: None,
             limits: None,
@@ -68,7 +70,7 @@ impl SimDisk {
     }
 
     /// The disk that follows a crash that left the files `durable`.
-    pub(super) fn after_crash(&self, durable: IndexedTree) -> Self {
+    pub(super) fn after_crash(&self, durable: DentryIndexedTree) -> Self {
         self.successor(durable.tree.clone(), OpHistory::new(durable))
     }
 
@@ -102,12 +104,12 @@ impl SimDisk {
 
     /// Builds the reduced trace from which crashes are simulated. Outside a crash test, this also
     /// compacts the history by folding the durable operations into its starting tree.
-    pub(super) fn project(&mut self) -> ReducedTrace {
+    pub(super) fn project(&mut self) -> TouchedInodesTrace {
         self.history.start.build_index();
-        let projection = ReducedTrace::new(&self.history);
+        let projection = TouchedInodesTrace::new(&self.history);
         if self.step.is_none() {
             let (timeline, now) = (&projection.timeline, self.history.now());
-            let at_risk = Durability::new(timeline, self.settings.rules()).pending(now);
+            let at_risk = DurabilityPoints::new(timeline, self.settings.rules()).pending(now);
             self.compact(at_risk.first().map_or(now, |loss| loss.op.before()));
         }
         projection

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Change, CrashPoint, OpOrigin, OriginId, StackFrame, Trace};
+use brownout_model::{Change, CrashPoint, OpOrigin, OpOriginId, StackFrame, Trace};
 use bytes::Bytes;
 use rpds::ListSync;
 
-use super::projection::IndexedTree;
+use super::projection::DentryIndexedTree;
 
 /// How many trailing components of a dependency's absolute source path a report shows.
 const PARTS_SHOWN: usize = 3;
@@ -25,7 +25,7 @@ pub(super) struct LoggedOp {
 /// A durable starting tree, and the operations that have been made on it since.
 #[derive(Clone)]
 pub(super) struct OpHistory {
-    pub(super) start: IndexedTree,
+    pub(super) start: DentryIndexedTree,
     /// The operations, newest first.
     entries: ListSync<LoggedOp>,
 }
@@ -48,7 +48,7 @@ fn frame(caller: &Location<'_>) -> StackFrame {
 }
 
 impl OpHistory {
-    pub(super) fn new(start: IndexedTree) -> Self {
+    pub(super) fn new(start: DentryIndexedTree) -> Self {
         Self { start, entries: ListSync::new_sync() }
     }
 
@@ -69,13 +69,13 @@ impl OpHistory {
         let bytes =
             oldest_first(&acks.recent).into_iter().flat_map(|line| line.bytes().chain([b'\n']));
         let mut trace = Trace { acks: bytes.collect(), ..Trace::new(self.start.tree.clone()) };
-        let mut origins: HashMap<(&str, &Location<'_>), OriginId> = HashMap::new();
+        let mut origins: HashMap<(&str, &Location<'_>), OpOriginId> = HashMap::new();
         for LoggedOp { change, call, caller } in self.entries() {
             let origin = *origins.entry((call, caller)).or_insert_with(|| {
                 let (call, process, stack) =
                     ((*call).to_owned(), process.to_owned(), vec![frame(caller)]);
                 trace.origins.push(OpOrigin { call, process, stack, ..OpOrigin::default() });
-                OriginId(trace.origins.len() as u32 - 1)
+                OpOriginId(trace.origins.len() as u32 - 1)
             });
             trace.push(change.clone(), origin);
         }

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering;
 use brownout_base::{Rng, Seed};
 use brownout_model::FaultKind::{self as Kind, *};
 use brownout_model::{
-    Change, CrashPoint, FaultKindSet, FaultSite, FaultTrigger, RecordMode, TreePath, path_shape,
+    Change, CrashPoint, FaultKindSet, FaultSite, FaultTrigger, RecorderFaultMode, TreePath,
+    path_shape,
 };
 
 use super::fault::{Fault, InjectedEffect, Injection, InjectionState};
@@ -84,7 +85,7 @@ impl ArmedFault {
 
 /// A crash test's request for one run: either to list its fault sites, or to inject one fault.
 pub(super) struct FaultRequest {
-    pub(super) mode: RecordMode,
+    pub(super) mode: RecorderFaultMode,
     process: Arc<str>,
     pub(super) fault_sites: Vec<FaultSite>,
     pub(super) trigger: FaultTrigger,
@@ -92,15 +93,17 @@ pub(super) struct FaultRequest {
 
 impl FaultRequest {
     /// Returns `None` unless `mode` lists fault sites or injects a fault.
-    pub(super) fn new(mode: RecordMode, process: &str) -> Option<Box<Self>> {
-        matches!(mode, RecordMode::ListFaultSites | RecordMode::Inject(_)).then(|| {
-            Box::new(Self {
-                mode,
-                process: process.into(),
-                fault_sites: Vec::new(),
-                trigger: FaultTrigger::default(),
-            })
-        })
+    pub(super) fn new(mode: RecorderFaultMode, process: &str) -> Option<Box<Self>> {
+        matches!(mode, RecorderFaultMode::ListFaultSites | RecorderFaultMode::Inject(_)).then(
+            || {
+                Box::new(Self {
+                    mode,
+                    process: process.into(),
+                    fault_sites: Vec::new(),
+                    trigger: FaultTrigger::default(),
+                })
+            },
+        )
     }
 
     fn inject(
@@ -117,8 +120,8 @@ impl FaultRequest {
             point: pending.point,
         };
         let fault = match &self.mode {
-            RecordMode::Inject(fault) if kinds.contains(fault.kind) => fault,
-            RecordMode::ListFaultSites if !kinds.is_empty() => {
+            RecorderFaultMode::Inject(fault) if kinds.contains(fault.kind) => fault,
+            RecorderFaultMode::ListFaultSites if !kinds.is_empty() => {
                 self.fault_sites.push(site());
                 return None;
             }

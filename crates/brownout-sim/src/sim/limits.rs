@@ -12,7 +12,7 @@ const CALLS_PER_CLOCK_CHECK: u64 = 16;
 
 /// Counts the calls, changes, bytes and faults of one step, to detect that it is in an endless
 /// loop.
-pub(super) struct StepLimits {
+pub(super) struct EndlessLoopDetector {
     started: Instant,
     timeout: Duration,
     calls: u64,
@@ -23,7 +23,7 @@ pub(super) struct StepLimits {
     pub(super) exceeded: Option<String>,
 }
 
-impl StepLimits {
+impl EndlessLoopDetector {
     pub(super) fn new(started: Instant, timeout: Duration) -> Self {
         Self { started, timeout, calls: 0, changes: 0, written_bytes: 0, faults: 0, exceeded: None }
     }

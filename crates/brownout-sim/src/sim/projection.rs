@@ -7,14 +7,16 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use brownout_model::{Attrs, Change, Dentry, FileTree, Inode, OpOrigin, OriginId, Timeline, Trace};
+use brownout_model::{
+    Attrs, Change, Dentry, FileTree, Inode, OpOrigin, OpOriginId, Timeline, Trace,
+};
 use rpds::RedBlackTreeMapSync;
 
 use super::history::OpHistory;
 
 /// A file tree with an index from each inode to its directory entries.
 #[derive(Clone)]
-pub(super) struct IndexedTree {
+pub(super) struct DentryIndexedTree {
     pub(super) tree: FileTree,
     /// The index, which is built on first use and then kept up to date.
     dentries: Option<RedBlackTreeMapSync<Inode, Vec<Dentry>>>,
@@ -39,7 +41,7 @@ fn operands(change: &mut Change) -> (Option<&mut Inode>, Vec<&mut Dentry>) {
     }
 }
 
-impl IndexedTree {
+impl DentryIndexedTree {
     pub(super) fn new(tree: FileTree) -> Self {
         Self { tree, dentries: None }
     }
@@ -90,7 +92,7 @@ impl IndexedTree {
 }
 
 /// A simulated filesystem's history, reduced to the inodes that it touches, for the model to crash.
-pub(super) struct ReducedTrace {
+pub(super) struct TouchedInodesTrace {
     /// The history's operations, renumbered for the reduced tree.
     pub(super) timeline: Timeline,
     /// For each inode of the reduced tree, its number in the whole tree.
@@ -98,10 +100,10 @@ pub(super) struct ReducedTrace {
     /// The directory entries that the history touches, numbered for the reduced tree.
     dentries: BTreeSet<Dentry>,
     /// The whole tree as the program sees it.
-    live: IndexedTree,
+    live: DentryIndexedTree,
 }
 
-impl ReducedTrace {
+impl TouchedInodesTrace {
     /// Reduces `history`, whose starting tree must already have its index built.
     #[allow(
         clippy::expect_used,
@@ -145,7 +147,7 @@ impl ReducedTrace {
             }
             trace.push(
                 if matches!(change, Change::Ack { .. }) { Change::Ack { upto: 0 } } else { change },
-                OriginId(0),
+                OpOriginId(0),
             );
         }
         Self {
@@ -157,7 +159,7 @@ impl ReducedTrace {
     }
 
     /// The whole tree after a crash, given the `crashed` state of the reduced tree.
-    pub(super) fn restore(&self, crashed: &FileTree) -> IndexedTree {
+    pub(super) fn restore(&self, crashed: &FileTree) -> DentryIndexedTree {
         let mut whole = self.live.clone();
         let large = |inode: Inode| self.inodes[inode.0 as usize];
         for small in &self.dentries {
@@ -177,7 +179,7 @@ impl ReducedTrace {
 
 /// The reduced starting tree: those of `inodes` that exist in `start`, renumbered by `small`.
 fn reduced_tree(
-    start: &IndexedTree,
+    start: &DentryIndexedTree,
     inodes: &[Inode],
     small: &HashMap<Inode, Inode>,
 ) -> Option<FileTree> {

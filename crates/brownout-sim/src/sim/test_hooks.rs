@@ -3,21 +3,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_explore::{RecordedRun, Step};
-use brownout_model::{FileTree, ReadCounts, RecordMode};
+use brownout_explore::{CrashTestStep, RecordedRun};
+use brownout_model::{DataDirReadCounts, FileTree, RecorderFaultMode};
 use bytes::Bytes;
 
 use super::disk::SimDisk;
 use super::history::OpHistory;
 use super::injector::FaultRequest;
-use super::limits::StepLimits;
-use super::projection::IndexedTree;
+use super::limits::EndlessLoopDetector;
+use super::projection::DentryIndexedTree;
 use super::{SimConfig, SimFs};
 
 impl SimFs {
     /// A filesystem in which `tree` is durable and `acks` have been acknowledged.
     pub(crate) fn with_contents(tree: &FileTree, acks: &Bytes, settings: SimConfig) -> Self {
-        let history = OpHistory::new(IndexedTree::new(tree.clone()));
+        let history = OpHistory::new(DentryIndexedTree::new(tree.clone()));
         let mut disk = SimDisk::new(tree.clone(), history, settings);
         disk.acks.inherited = acks.clone();
         Self::from_disk(disk)
@@ -27,15 +27,15 @@ impl SimFs {
     /// `started`. The check uses the filesystem of the recovery.
     pub(crate) fn begin_step(
         &self,
-        step: Step,
-        mode: RecordMode,
+        step: CrashTestStep,
+        mode: RecorderFaultMode,
         started: Instant,
         timeout: Duration,
     ) {
         let mut disk = self.disk();
         disk.injector.request = FaultRequest::new(mode, step.name());
         disk.step = Some(step);
-        disk.limits = Some(StepLimits::new(started, timeout));
+        disk.limits = Some(EndlessLoopDetector::new(started, timeout));
     }
 
     /// The filesystem that a restarted process would find: the same files, no more durable than
@@ -44,7 +44,7 @@ impl SimFs {
         let disk = self.disk();
         let mut next = disk.successor(disk.tree.clone(), disk.history.clone());
         next.step = disk.step;
-        next.limits = Some(StepLimits::new(Instant::now(), timeout));
+        next.limits = Some(EndlessLoopDetector::new(Instant::now(), timeout));
         Self::from_disk(next)
     }
 
@@ -61,7 +61,7 @@ impl SimFs {
         self.disk().tree.clone()
     }
 
-    pub(crate) fn read_counts(&self) -> ReadCounts {
+    pub(crate) fn read_counts(&self) -> DataDirReadCounts {
         self.disk().read_counts
     }
 
@@ -78,7 +78,7 @@ impl SimFs {
             Some(request) => (request.fault_sites, request.trigger.hit),
             None => (Vec::new(), None),
         };
-        let trace = disk.history.trace(disk.step.map_or("", Step::name), &disk.acks);
+        let trace = disk.history.trace(disk.step.map_or("", CrashTestStep::name), &disk.acks);
         RecordedRun { trace, fault_sites, fault_hit }
     }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ffi::OsString;
 use std::path::{Path, is_separator};
 
-use brownout_model::{Dentry, FileName, FileTree, Inode, InodeBody, InodeData, TreePath};
+use brownout_model::{Dentry, FileName, FileTree, Inode, InodeBody, InodeState, TreePath};
 
 use super::errors::{EINVAL, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, SimErrno, fail_if};
 
@@ -99,7 +99,7 @@ pub(super) fn resolve<'a>(
             FollowSymlink::UnlessSlash => !resolved.has_slash,
             FollowSymlink::Never => false,
         };
-        if let Some(InodeData { body: InodeBody::Symlink(target), .. }) =
+        if let Some(InodeState { body: InodeBody::Symlink(target), .. }) =
             resolved.inode.and_then(|inode| tree.node(inode))
             && (follows || !rest[at..].iter().all(is_slash))
         {

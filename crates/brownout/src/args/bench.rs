@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_bench::{
-    BenchOptions, BenchSubject, BuiltInFamily, CaseSelection, ExportOptions, QuickFormOptions,
-    redact_arguments,
+    AdHocComparisonOptions, BenchOptions, BenchSubject, BuiltInFamily, CaseSelection,
+    ExportOptions, redact_arguments,
 };
 use brownout_report::{RunOptions, parse_nonzero_time, parse_size};
 use brownout_vm::GuestCommand;
@@ -163,12 +163,14 @@ impl BenchArgs {
                 );
             }
             (None, Some(path), _) => BenchSubject::File(path),
-            (None, None, Some((baseline, candidate))) => BenchSubject::Quick(QuickFormOptions {
-                baseline,
-                candidate,
-                prepare: self.prepare,
-                timeout,
-            }),
+            (None, None, Some((baseline, candidate))) => {
+                BenchSubject::Quick(AdHocComparisonOptions {
+                    baseline,
+                    candidate,
+                    prepare: self.prepare,
+                    timeout,
+                })
+            }
             (None, None, None) => {
                 return Ok((
                     run,

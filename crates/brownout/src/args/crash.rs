@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_crash::{
-    ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, InjectItem, MAX_DEPTH,
-    PersistenceModel, Profile, ProjectOptions, RealFsOptions, ReplayOptions, Role, RoleOptions,
+    ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
+    MAX_DEPTH, PersistenceModel, ProjectOptions, ProjectProfile, RealFsOptions, ReplayOptions,
     TraceSource, parse_role,
 };
 use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size};
@@ -55,7 +55,7 @@ pub(crate) struct CrashArgs {
     /// Give files a role, which adds built-in checks on them: source-of-truth, mutable-authority,
     /// secret-authority, derived-cache or diagnostic
     #[arg(long, value_name = "ROLE=GLOB", value_parser = parse_role)]
-    role: Vec<(Role, String)>,
+    role: Vec<(FileRole, String)>,
     /// Require these files to be all old or all new after recovery
     #[arg(long, value_name = "GLOB,..", value_parser = parse_globs)]
     generation: Vec<GlobsArg>,
@@ -193,7 +193,7 @@ impl CrashArgs {
             setup: self.setup,
             workload_timeout: self.workload_timeout,
             checking: self.checking.into(),
-            roles: RoleOptions { roles: self.role, generations: self.generation },
+            roles: FileRoleOptions { roles: self.role, generations: self.generation },
             model: self.model,
             on: self.on.map(|filesystem| RealFsOptions {
                 filesystem,
@@ -217,8 +217,8 @@ pub(crate) struct ProjectArgs {
     #[arg(long, value_name = "FILE", default_value = "brownout.toml")]
     config: PathBuf,
     /// How much effort to spend on each scenario
-    #[arg(long, default_value = "quick", ignore_case = true, value_parser = super::one_of(&Profile::ALL, Profile::name))]
-    profile: Profile,
+    #[arg(long, default_value = "quick", ignore_case = true, value_parser = super::one_of(&ProjectProfile::ALL, ProjectProfile::name))]
+    profile: ProjectProfile,
     #[command(flatten)]
     scratch: ScratchArg,
     #[command(flatten)]

@@ -7,8 +7,9 @@ use std::time::Duration;
 use brownout_block::{DEFAULT_LATENCY, DiskFaults, FsSpec};
 use brownout_crash::PersistenceModel;
 use brownout_fs::{
-    BudgetOptions, CrashTask, Error, FixturesTask, FsOptions, FsPlan, FsTask, FsWorkload, FuzzTask,
-    LogTask, MatrixCell, MatrixTask, RoundtripPeer, TreeTask, WorkAssignment,
+    BudgetOptions, Error, FixturesTask, FsCrashOptions, FsFuzzOptions, FsMatrixOptions, FsOptions,
+    FsPlan, FsTask, FsWorkload, RoundtripPeer, TreeFileSource, WorkAssignment, WriteLogReplayTask,
+    WriterInterruptionKind,
 };
 use brownout_report::{RunOptions, parse_nonzero_time, parse_size, parse_time};
 use clap::{Args, Subcommand, value_parser};
@@ -139,8 +140,8 @@ pub(crate) enum FsCommand {
     /// --kernel
     Matrix {
         /// Run only these kinds of interruption
-        #[arg(long, value_name = "CELL,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&MatrixCell::ALL, MatrixCell::name))]
-        cells: Vec<MatrixCell>,
+        #[arg(long, value_name = "CELL,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&WriterInterruptionKind::ALL, WriterInterruptionKind::name))]
+        cells: Vec<WriterInterruptionKind>,
         /// A second implementation that must also recover each image, or `none` [default: the
         /// description's peer]
         #[arg(long, value_name = "FILESYSTEM")]
@@ -266,7 +267,7 @@ impl FsWorkloadArgs {
         BudgetOptions { max_time: self.max_time, min_coverage: self.min_coverage }
     }
 
-    fn into_task(self, depth: u32) -> Result<CrashTask, Error> {
+    fn into_task(self, depth: u32) -> Result<FsCrashOptions, Error> {
         let limits = self.limits();
         let workload = self
             .workload
@@ -276,7 +277,7 @@ impl FsWorkloadArgs {
             self.model.map(|model| model.name().to_owned()),
             self.latency.unwrap_or(DEFAULT_LATENCY),
         );
-        Ok(CrashTask {
+        Ok(FsCrashOptions {
             max_states: self.max_states,
             length: self.length,
             workload,
@@ -335,7 +336,7 @@ impl FsCommand {
                 ..
             } => (
                 "crash",
-                Ok(FsTask::Log(LogTask {
+                Ok(FsTask::Log(WriteLogReplayTask {
                     log,
                     image,
                     after,
@@ -373,13 +374,15 @@ impl FsCommand {
             }
             Self::Tree { files, from, common } => (
                 "tree",
-                Ok(FsTask::Tree(from.map_or(TreeTask::Generate(files), TreeTask::Copy))),
+                Ok(FsTask::Tree(
+                    from.map_or(TreeFileSource::Generate(files), TreeFileSource::Copy),
+                )),
                 common,
             ),
             Self::Run { common, words } => ("run", Ok(FsTask::Run(words)), common),
             Self::Fuzz { images, index, write, checker, from, common, .. } => (
                 "fuzz",
-                Ok(FsTask::Fuzz(FuzzTask {
+                Ok(FsTask::Fuzz(FsFuzzOptions {
                     images,
                     index,
                     writes: write,
@@ -392,7 +395,7 @@ impl FsCommand {
             Self::Matrix { cells, peer, common } => (
                 "matrix",
                 matrix_peer(peer, &common.filesystem)
-                    .map(|peer| FsTask::Matrix(MatrixTask { cells, peer })),
+                    .map(|peer| FsTask::Matrix(FsMatrixOptions { cells, peer })),
                 common,
             ),
             Self::Boot { common } => ("boot", Ok(FsTask::Boot), common),

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use brownout_block::FsSpec;
 use brownout_posix::{
-    FsLocation, IdSelection, MountCommands, PjdfstestOptions, PjdfstestProfile, PjdfstestSource,
-    PosixOptions, RandomMix,
+    FsLocation, IdSelection, KnownFailureSkipMode, MountCommands, PjdfstestOptions,
+    PjdfstestResultSource, PosixOptions, RandomMix,
 };
 use brownout_report::{RunOptions, parse_nonzero_time};
 use brownout_vm::{GuestCommand, GuestNeeds};
@@ -111,7 +111,7 @@ pub(crate) struct PosixArgs {
 }
 
 /// The options of a `posix` run, and the filesystem to create a volume of if `--on` is given.
-pub(crate) type PosixTask = (PosixOptions, Option<FsSpec>);
+pub(crate) type PosixOptionsAndFs = (PosixOptions, Option<FsSpec>);
 
 impl PosixArgs {
     /// The cases to list, if `--list` is given.
@@ -121,7 +121,8 @@ impl PosixArgs {
 
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, Option<GuestCommand>, PosixTask), Box<dyn std::error::Error>> {
+    ) -> Result<(RunOptions, Option<GuestCommand>, PosixOptionsAndFs), Box<dyn std::error::Error>>
+    {
         let (seed, jobs) =
             self.effort.or_seed(self.sharing.default_seed(&self.keeping, None)?).resolve()?;
         let on = self.on.as_deref().map(FsSpec::find).transpose()?;
@@ -189,8 +190,8 @@ pub(crate) struct PjdfstestArgs {
     #[arg(long, value_name = "FILE", conflicts_with_all = ["dir", "self_test", "mount", "rerun_failures_verbose", "shard", "resume"])]
     prove_log: Option<PathBuf>,
     /// Skip the test files that a manifest lists (smoke), or run every file (full)
-    #[arg(long, default_value = "smoke", ignore_case = true, value_parser = super::one_of(&PjdfstestProfile::ALL, PjdfstestProfile::name))]
-    profile: PjdfstestProfile,
+    #[arg(long, default_value = "smoke", ignore_case = true, value_parser = super::one_of(&KnownFailureSkipMode::ALL, KnownFailureSkipMode::name))]
+    profile: KnownFailureSkipMode,
     /// A manifest of test files that test features which the filesystem does not support
     #[arg(long, value_name = "FILE")]
     expected_fail: Option<PathBuf>,
@@ -230,12 +231,12 @@ impl PjdfstestArgs {
         let env_var = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
         self.location.keep |= env_var("SKILLFS_POSIX_KEEP").is_some_and(|value| value == "1");
         let source = match (self.dir, self.prove_log) {
-            (_, Some(log)) => PjdfstestSource::ProveLog(log),
-            (Some(dir), None) if !self.self_test => PjdfstestSource::Run(
+            (_, Some(log)) => PjdfstestResultSource::ProveLog(log),
+            (Some(dir), None) if !self.self_test => PjdfstestResultSource::Run(
                 self.location.into_location(dir),
                 self.pjdfstest.or(env_var("SKILLFS_PJDFSTEST_DIR").map(PathBuf::from)),
             ),
-            _ => PjdfstestSource::SelfTest,
+            _ => PjdfstestResultSource::SelfTest,
         };
         let options = PjdfstestOptions {
             source,

@@ -59,14 +59,14 @@ impl ShardArgs {
 
 /// The options that a merge needs if it has to rerun the checks of `crash` to explain a failure.
 #[derive(Debug, Args)]
-pub(crate) struct MergeRunArgs {
+pub(crate) struct MergeRecheckArgs {
     #[command(flatten)]
     jobs: JobsArg,
     #[command(flatten)]
     scratch: ScratchArg,
 }
 
-impl MergeRunArgs {
+impl MergeRecheckArgs {
     pub(crate) fn resolve(self) -> (NonZeroUsize, Option<PathBuf>) {
         (self.jobs.or_cores(), self.scratch.scratch)
     }
@@ -84,7 +84,7 @@ pub(crate) struct MergeArgs {
     #[arg(value_name = "EVIDENCE_DIR", required = true)]
     pub(crate) shards: Vec<PathBuf>,
     #[command(flatten)]
-    pub(crate) merging: MergeRunArgs,
+    pub(crate) merging: MergeRecheckArgs,
     #[command(flatten)]
     pub(crate) report: EvidenceArgs,
 }
@@ -123,7 +123,7 @@ pub(crate) struct ClusterArgs {
     #[arg(long, value_name = "PATH")]
     program: Option<String>,
     #[command(flatten)]
-    merging: MergeRunArgs,
+    merging: MergeRecheckArgs,
     #[command(flatten)]
     report: EvidenceArgs,
 }
@@ -163,12 +163,13 @@ fn has_flag(words: &[String], flag: &str) -> bool {
 
 /// The opened job, and the options for its merge. An error in opening the job is kept, so that the
 /// run can report it.
-pub(crate) type ClusterRun = (Result<ClusterJob, brownout_cluster::Error>, MergeRunArgs);
+pub(crate) type ClusterJobAndMergeArgs =
+    (Result<ClusterJob, brownout_cluster::Error>, MergeRecheckArgs);
 
 impl ClusterArgs {
     pub(crate) fn into_options(
         mut self,
-    ) -> Result<(RunOptions, ClusterRun), Box<dyn std::error::Error>> {
+    ) -> Result<(RunOptions, ClusterJobAndMergeArgs), Box<dyn std::error::Error>> {
         if self.words[0] == "brownout" {
             self.words.remove(0);
         }

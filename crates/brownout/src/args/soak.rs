@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{LogSink, RunOptions, parse_nonzero_time};
+use brownout_report::{RunOptions, SecondaryReportOutput, parse_nonzero_time};
 use brownout_soak::{
-    CacheMode, Dialect, LbaRange, LoadOptions, QuirkSource, SoakMode, SoakOptions, TargetAddress,
-    TargetOptions, TestOptions, parse_count, without_secret,
+    CacheMode, EdgeCaseTestOptions, IoDialect, LbaRange, LoadOptions, QuirkSource, SoakMode,
+    SoakOptions, TargetAddress, TargetOptions, parse_count, without_secret,
 };
 use brownout_vm::{GuestCommand, GuestNeeds};
 use clap::{Args, ValueEnum, value_parser};
@@ -25,7 +25,7 @@ Examples:
 
 /// The values of `-o`, which selects where the report is written.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum OutputChoice {
+enum ReportDestination {
     /// Only the console
     Con,
     /// Only the file or serial port of --sink. stdout still gets the result line
@@ -101,8 +101,8 @@ struct TargetAccessArgs {
     cache: Option<CacheMode>,
     /// Send I/O only through these interfaces or protocol variants [default: all that the target
     /// supports]
-    #[arg(long, value_name = "NAME,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&Dialect::ALL, Dialect::name))]
-    dialect: Vec<Dialect>,
+    #[arg(long, value_name = "NAME,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&IoDialect::ALL, IoDialect::name))]
+    dialect: Vec<IoDialect>,
     /// When a connection is lost, try to reconnect for this long instead of failing
     #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "60s", value_parser = parse_nonzero_time)]
     reconnect: Option<Duration>,
@@ -161,7 +161,7 @@ struct QuirkArgs {
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Crashes and power cuts")]
-struct PowerCutArgs {
+struct CrashAndPowerCutArgs {
     /// Log each risky command durably in this file before it is first sent, in case it crashes this
     /// machine
     #[arg(short = 'P', long, value_name = "FILE", conflicts_with = "kernel")]
@@ -177,7 +177,7 @@ struct PowerCutArgs {
     resume: bool,
     /// Where to write the report [default: both, if --sink is given]
     #[arg(short, long, ignore_case = true, requires_ifs = [("ser", "sink"), ("both", "sink")])]
-    output: Option<OutputChoice>,
+    output: Option<ReportDestination>,
     /// Also write the report to this serial port or file
     #[arg(long, value_name = "PATH")]
     sink: Option<PathBuf>,
@@ -226,7 +226,7 @@ pub(crate) struct SoakArgs {
     #[command(flatten)]
     known: QuirkArgs,
     #[command(flatten)]
-    power: PowerCutArgs,
+    power: CrashAndPowerCutArgs,
     #[command(flatten)]
     guest: GuestArgs,
     #[command(flatten)]
@@ -265,9 +265,11 @@ impl SoakArgs {
         (outputs.into_iter().filter_map(Option::as_deref).chain(run.outputs.paths()))
             .try_for_each(|output| address.check_output_path(output))?;
         run.arguments.iter_mut().for_each(|word| *word = without_secret(word));
-        let sink = power.sink.filter(|_| power.output != Some(OutputChoice::Con));
-        run.sink = sink
-            .map(|path| LogSink { path, replaces_stdout: power.output == Some(OutputChoice::Ser) });
+        let sink = power.sink.filter(|_| power.output != Some(ReportDestination::Con));
+        run.sink = sink.map(|path| SecondaryReportOutput {
+            path,
+            replaces_stdout: power.output == Some(ReportDestination::Ser),
+        });
         let options = SoakOptions {
             mode: match (&power.crumbs, &power.ledger) {
                 (Some(crumbs), _) if power.resume => SoakMode::NameSuspect(crumbs.clone()),
@@ -297,7 +299,7 @@ impl SoakArgs {
                 max_transfer_bytes: load.max_transfer,
                 stops_on_failure: load.stop_on_error,
             },
-            tests: TestOptions {
+            tests: EdgeCaseTestOptions {
                 boundaries: tests.big,
                 removable: tests.removable,
                 scsi: tests.scsi,

@@ -14,7 +14,7 @@ use toml::Spanned;
 
 use self::sentence::{check_wording, fill_placeholders};
 use crate::comparison::{CaseSamples, ComparisonMethod, ComparisonResult};
-use crate::evaluate::{ADMISSION, ResultClass};
+use crate::evaluate::{ADMISSION, BenchFailureClass};
 use crate::export::markdown_table;
 use crate::family::{ConfigError, Identifier, NonEmptyText, parse_toml};
 use crate::metrics::{DISK_BEFORE, LOGICAL_BEFORE, is_resource, is_work};
@@ -231,7 +231,7 @@ impl PublishedClaim {
             if subject.is_some_and(|subject| samples.case.has_id(subject)) {
                 let message = &check.message;
                 ensure!(
-                    !ResultClass::Tolerated.is_class_of(check),
+                    !BenchFailureClass::Tolerated.is_class_of(check),
                     "its case has a regression that was only tolerated: {message}"
                 );
                 ensure!(
@@ -308,7 +308,7 @@ pub fn check_claims(path: &Path, exports: &ExportOptions, run: &Run) -> Result<(
             Err(why) => {
                 let check =
                     Check::new(id, Status::Fail, format!("the claim {name} is refused: {why}"));
-                run.check(ResultClass::DocumentationFailure.mark(check));
+                run.check(BenchFailureClass::DocumentationFailure.mark(check));
             }
             Ok((sentence, pairs)) => {
                 run.check(Check::new(id, Status::Pass, &sentence));

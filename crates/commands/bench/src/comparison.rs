@@ -8,7 +8,7 @@ use self::ComparisonResult::{Better, Inconclusive, NoDifference, Regression, Tol
 use crate::family::{ArmSide, BenchCase, BenchFamily, RegressionRule, RegressionTolerance};
 use crate::metrics;
 use crate::protocol::call_count_mismatch;
-use crate::records::{BenchCampaign, SampleFault, SampleRow, SampleStep};
+use crate::records::{BenchCampaign, SampleFailure, SampleRow, SampleStep};
 use crate::stats::SortedValues;
 
 /// Two runs of the same program differ in instruction count by less than this fraction.
@@ -22,13 +22,13 @@ pub(crate) struct CaseSamples<'a> {
     /// The valid pairs. Each has one row for each arm, with the baseline's first.
     pub(crate) valid: Vec<Vec<&'a SampleRow>>,
     /// The attempt number and fault of each pair that is not counted.
-    pub(crate) invalid: Vec<(u32, SampleFault)>,
+    pub(crate) invalid: Vec<(u32, SampleFailure)>,
 }
 
 /// The fault that makes `pair` invalid, if any. A fault that ends the case takes priority.
-pub(crate) fn pair_fault(family: &BenchFamily, pair: &[&SampleRow]) -> Option<SampleFault> {
+pub(crate) fn pair_fault(family: &BenchFamily, pair: &[&SampleRow]) -> Option<SampleFailure> {
     let sample_faults = pair.iter().filter_map(|row| {
-        let SampleFault { class, reason } = row.fault.as_ref()?;
+        let SampleFailure { class, reason } = row.fault.as_ref()?;
         Some(class.fault(format!("the {}: {reason}", row.arm.map_or("sample", ArmSide::name))))
     });
     sample_faults.min_by_key(|fault| fault.class.allows_rerun()).or_else(|| {

@@ -6,17 +6,17 @@
 mod gates;
 mod results;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, WarningReason, pluralize};
 use brownout_report::Run;
 
-use self::ResultClass::{
+use self::BenchFailureClass::{
     HardFailure, InvalidEvidence, Tolerated, ValidDiagnostic, ValidFailure, ValidNoGo,
 };
 use crate::comparison::CaseSamples;
 use crate::family::PageCacheState;
 use crate::metrics::WALL_TIME;
 use crate::records::{
-    BenchCampaign, FamilyOrigin, SampleFault, SampleFaultClass, SampleRow, SampleStep,
+    BenchCampaign, FamilyOrigin, SampleFailure, SampleFailureKind, SampleRow, SampleStep,
 };
 
 pub(crate) const ADMISSION: &str = "admission";
@@ -28,7 +28,7 @@ const CLASS_NOTE: &str = "class";
 
 /// Why a benchmark check did not pass. It is stored in the evidence as the check's `class` note.
 #[derive(Clone, Copy)]
-pub(crate) enum ResultClass {
+pub(crate) enum BenchFailureClass {
     ValidDiagnostic,
     /// A missed performance gate, which is the only failure that can be waived.
     ValidNoGo,
@@ -39,7 +39,7 @@ pub(crate) enum ResultClass {
     DocumentationFailure,
 }
 
-impl ResultClass {
+impl BenchFailureClass {
     fn name(self) -> &'static str {
         match self {
             Self::ValidDiagnostic => "valid diagnostic",
@@ -70,7 +70,7 @@ pub(crate) fn evaluate(
 ) -> Option<Check> {
     // A warning describes a measurement. The admission decides whether that can support a claim.
     let report =
-        |check: &Check| run.check(check.clone().with_warning_kind(WarningKind::Information));
+        |check: &Check| run.check(check.clone().with_warning_kind(WarningReason::Information));
     let is_quick = campaign.header.form == FamilyOrigin::Quick;
     let cases = campaign.samples();
     let mut checks = Vec::new();
@@ -146,7 +146,7 @@ fn case_check(
 
 /// One check for the first fault of each class that stopped the case or invalidated a pair.
 fn fault_checks(samples: &CaseSamples<'_>, is_quick: bool) -> Vec<Check> {
-    let mut faults: Vec<(String, &SampleFault, &str)> = Vec::new();
+    let mut faults: Vec<(String, &SampleFailure, &str)> = Vec::new();
     for row in &samples.rows {
         let Some(fault) = &row.fault else { continue };
         let step = match row.scope {
@@ -171,19 +171,21 @@ fn fault_checks(samples: &CaseSamples<'_>, is_quick: bool) -> Vec<Check> {
     let mut checks = Vec::new();
     for (fault_class, id, status, class) in [
         (
-            SampleFaultClass::Inauthentic,
+            SampleFailureKind::Inauthentic,
             ["samples", "authentic"],
             Status::Fail,
             Some(InvalidEvidence),
         ),
-        (SampleFaultClass::Hard, ["samples", "ran"], hard_status, Some(HardFailure)),
-        (SampleFaultClass::Exhausted, ["resource", "memory"], Status::Fail, Some(HardFailure)),
-        (SampleFaultClass::Unready, ["samples", "ready"], Status::CouldNotRun, None),
+        (SampleFailureKind::Hard, ["samples", "ran"], hard_status, Some(HardFailure)),
+        (SampleFailureKind::Exhausted, ["resource", "memory"], Status::Fail, Some(HardFailure)),
+        (SampleFailureKind::Unready, ["samples", "ready"], Status::CouldNotRun, None),
     ] {
         if let Some((step, fault, output)) = faults.iter().find(|it| it.1.class == fault_class) {
             let check = case_check(samples, id, status, &format!("{step}: {}", fault.reason));
             checks.push(
-                check.note("it said", output).note(CLASS_NOTE, class.map_or("", ResultClass::name)),
+                check
+                    .note("it said", output)
+                    .note(CLASS_NOTE, class.map_or("", BenchFailureClass::name)),
             );
         }
     }
@@ -209,7 +211,7 @@ fn completeness_check(campaign: &BenchCampaign, samples: &CaseSamples<'_>) -> Ch
         InvalidEvidence.mark(case_check(samples, id, Status::CouldNotRun, &message))
     };
     let mut faults = samples.invalid.iter().map(|(_, fault)| fault);
-    let Some(first) = faults.find(|fault| fault.class == SampleFaultClass::Unproved) else {
+    let Some(first) = faults.find(|fault| fault.class == SampleFailureKind::Unproved) else {
         return check;
     };
     let invalid = pluralize(samples.invalid.len(), noun);
@@ -240,7 +242,7 @@ fn step_checks(samples: &CaseSamples<'_>, is_quick: bool) -> Vec<Check> {
             let check =
                 |status| case_check(samples, id, status, &message).note("it said", &row.output);
             checks.push(match fault.class {
-                SampleFaultClass::Unready => check(Status::CouldNotRun),
+                SampleFailureKind::Unready => check(Status::CouldNotRun),
                 _ if is_quick => check(Status::Warn),
                 _ => ValidFailure.mark(check(Status::Fail)),
             });

@@ -44,16 +44,16 @@ pub(crate) struct BenchFamily {
     /// The names of environment variables whose values must be redacted.
     #[serde(default)]
     pub(crate) secrets: Vec<String>,
-    pub(crate) contract: OperationContract,
-    pub(crate) timing: Spanned<TimingContract>,
+    pub(crate) contract: MeasuredOperationSpec,
+    pub(crate) timing: Spanned<TimerBoundaries>,
     pub(crate) sampling: Spanned<SamplingOptions>,
     pub(crate) limits: StepTimeouts,
     pub(crate) steps: Spanned<StepCommands>,
     pub(crate) baseline: Option<Spanned<BenchArm>>,
     pub(crate) candidate: Spanned<BenchArm>,
     #[serde(default)]
-    pub(crate) harness: HarnessSpec,
-    pub(crate) memory: Option<Spanned<MemoryOptions>>,
+    pub(crate) harness: HarnessMetricsSpec,
+    pub(crate) memory: Option<Spanned<MemorySamplingOptions>>,
     /// Paths in a sample's directory whose disk usage is measured, by name.
     #[serde(default)]
     pub(crate) disk: BTreeMap<Identifier, Spanned<String>>,
@@ -68,7 +68,7 @@ pub(crate) struct BenchFamily {
 /// The `[contract]` table: describes in words the measured operation, and when it counts as done.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct OperationContract {
+pub(crate) struct MeasuredOperationSpec {
     pub(crate) operation: NonEmptyText,
     pub(crate) acknowledgement: NonEmptyText,
     /// Any other conditions that the author wants to fix in advance, such as the API that is used.
@@ -79,7 +79,7 @@ pub(crate) struct OperationContract {
 /// The `[timing]` table: describes where the timer starts and ends, and how it divides into phases.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct TimingContract {
+pub(crate) struct TimerBoundaries {
     pub(crate) start: NonEmptyText,
     pub(crate) end: NonEmptyText,
     /// Maps the metric of a total time to the metrics of the phases that must add up to it.
@@ -190,9 +190,9 @@ pub(crate) struct BenchArm {
 /// The `[harness]` table: the metrics that the benchmark's own commands report.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub(crate) struct HarnessSpec {
+pub(crate) struct HarnessMetricsSpec {
     pub(crate) metrics: Vec<Spanned<String>>,
-    pub(crate) calls: BTreeMap<Spanned<String>, ExpectedCalls>,
+    pub(crate) calls: BTreeMap<Spanned<String>, ExpectedCallCount>,
     /// Counters that must be 0, such as the uses of a fallback path.
     pub(crate) forbidden: Vec<Spanned<String>>,
     /// Derived rates. Each maps to the metric of its amount and the metric of its time.
@@ -202,7 +202,7 @@ pub(crate) struct HarnessSpec {
 /// The value that a call counter must have: an exact number, or the same in both arms.
 #[derive(Debug, Deserialize)]
 #[serde(untagged, expecting = "a number, or \"equal\" to require the same count in both arms")]
-pub(crate) enum ExpectedCalls {
+pub(crate) enum ExpectedCallCount {
     Exactly(u64),
     Equal(EqualKeyword),
 }
@@ -217,7 +217,7 @@ pub(crate) enum EqualKeyword {
 /// The `[memory]` table: how to sample memory use while the command runs.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct MemoryOptions {
+pub(crate) struct MemorySamplingOptions {
     pub(crate) interval: PositiveDuration,
     /// A longer gap between two observations makes the sample invalid.
     pub(crate) most_gap: PositiveDuration,
@@ -358,7 +358,7 @@ impl BenchFamily {
         self.steps.get_ref()
     }
 
-    pub(crate) fn memory(&self) -> Option<&MemoryOptions> {
+    pub(crate) fn memory(&self) -> Option<&MemorySamplingOptions> {
         self.memory.as_ref().map(Spanned::get_ref)
     }
 
@@ -448,7 +448,7 @@ impl BenchCase<'_> {
     }
 }
 
-impl HarnessSpec {
+impl HarnessMetricsSpec {
     /// The names of all the metrics that the harness may report.
     pub(crate) fn metric_names(&self) -> impl Iterator<Item = &Spanned<String>> {
         self.metrics.iter().chain(self.calls.keys()).chain(&self.forbidden)

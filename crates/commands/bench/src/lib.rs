@@ -40,6 +40,6 @@ pub use error::Error;
 pub use export::{ExportOptions, export};
 pub use fixtures::prune;
 pub use needs::guest_needs;
-pub use options::{BenchOptions, BenchSubject, CaseSelection, QuickFormOptions};
+pub use options::{AdHocComparisonOptions, BenchOptions, BenchSubject, CaseSelection};
 pub use redact::redact_arguments;
 pub use storage::{BuiltInFamily, HARNESS_SUBCOMMAND, run_harness};

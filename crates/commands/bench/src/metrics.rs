@@ -25,9 +25,9 @@ pub(crate) const LOGICAL_BEFORE: &str = "logical_prepared_bytes";
 pub(crate) const DISK_AFTER: &str = "disk_final_bytes";
 pub(crate) const INSTRUCTIONS: &str = "work_instructions_count";
 
-type WorkAccessor = fn(&IoCounts) -> u64;
+type IoCountGetter = fn(&IoCounts) -> u64;
 
-const WORK_COUNTS: [(&str, WorkAccessor); 9] = [
+const WORK_COUNTS: [(&str, IoCountGetter); 9] = [
     ("work_opens_count", |work| work.opens),
     ("work_read_bytes", |work| work.read_bytes),
     ("work_written_bytes", |work| work.written_bytes),

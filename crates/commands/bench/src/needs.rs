@@ -6,7 +6,7 @@ use brownout_block::FsSpec;
 use brownout_vm::GuestNeeds;
 
 use crate::family::BenchFamily;
-use crate::{BenchOptions, BenchSubject, Error, QuickFormOptions};
+use crate::{AdHocComparisonOptions, BenchOptions, BenchSubject, Error};
 
 /// The programs, files and kernel modules that the benchmark in `options` needs in a guest.
 ///
@@ -16,7 +16,7 @@ use crate::{BenchOptions, BenchSubject, Error, QuickFormOptions};
 pub fn guest_needs(options: &BenchOptions) -> Result<GuestNeeds, Error> {
     let mut needs = GuestNeeds { helper_modules: vec!["loop"], ..GuestNeeds::default() };
     let locations: Vec<String> = match &options.subject {
-        BenchSubject::Quick(QuickFormOptions { baseline, candidate, prepare, .. }) => {
+        BenchSubject::Quick(AdHocComparisonOptions { baseline, candidate, prepare, .. }) => {
             needs.commands.extend([baseline, candidate].into_iter().chain(prepare).cloned());
             Vec::new()
         }

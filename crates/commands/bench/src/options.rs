@@ -34,7 +34,7 @@ pub struct BenchOptions {
 #[derive(Clone, Debug)]
 pub enum BenchSubject {
     /// Two commands given on the command line.
-    Quick(QuickFormOptions),
+    Quick(AdHocComparisonOptions),
     /// A family file.
     File(PathBuf),
     /// A built-in family, one or two directories or filesystems to run it on, and an optional size.
@@ -44,7 +44,7 @@ pub enum BenchSubject {
 /// The options of the quick form, which compares two commands without a family file.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "each field is the command-line option of that name")]
-pub struct QuickFormOptions {
+pub struct AdHocComparisonOptions {
     pub baseline: String,
     pub candidate: String,
     pub prepare: Option<String>,

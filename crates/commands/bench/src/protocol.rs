@@ -3,9 +3,9 @@
 
 use brownout_base::ensure;
 
-use crate::family::{BenchFamily, ExpectedCalls};
+use crate::family::{BenchFamily, ExpectedCallCount};
 use crate::metrics::WALL_TIME;
-use crate::records::{MetricMap, MetricValue, SampleFault, SampleFaultClass, SampleRow};
+use crate::records::{MetricMap, MetricValue, SampleFailure, SampleFailureKind, SampleRow};
 
 /// Adds the metrics in `report`, the text of `$BROWNOUT_METRICS`, to `row`. A declared metric that
 /// is missing becomes null.
@@ -13,10 +13,10 @@ pub(crate) fn parse_report(
     family: &BenchFamily,
     report: &str,
     row: &mut SampleRow,
-) -> Result<(), SampleFault> {
+) -> Result<(), SampleFailure> {
     let mut reported = MetricMap::new();
     let lines = report.lines().map(str::trim).filter(|line| !line.is_empty());
-    let faults: Vec<SampleFault> =
+    let faults: Vec<SampleFailure> =
         lines.filter_map(|line| parse_line(family, line, &mut reported).err()).collect();
     for name in family.harness.metric_names().map(|name| name.get_ref()) {
         let absent = || Err("the command did not report it".to_owned()).into();
@@ -27,22 +27,22 @@ pub(crate) fn parse_report(
     }
     check_counters(family, row)
         .and_then(|()| check_timers(family, row))
-        .map_err(|reason| SampleFaultClass::Inauthentic.fault(reason))
+        .map_err(|reason| SampleFailureKind::Inauthentic.fault(reason))
 }
 
 fn parse_line(
     family: &BenchFamily,
     line: &str,
     reported: &mut MetricMap,
-) -> Result<(), SampleFault> {
+) -> Result<(), SampleFailure> {
     let (name, rest) =
         line.split_once(char::is_whitespace).map_or((line, ""), |(name, rest)| (name, rest.trim()));
     let invalid_line = |what: &str| {
         let start: String = line.chars().take(100).collect();
-        SampleFaultClass::Inauthentic.fault(format!("the command reported {start:?}, {what}"))
+        SampleFailureKind::Inauthentic.fault(format!("the command reported {start:?}, {what}"))
     };
     if name == "invalid" {
-        return Err(SampleFaultClass::Unproved.fault(rest));
+        return Err(SampleFailureKind::Unproved.fault(rest));
     }
     if !family.harness.metric_names().any(|known| known.get_ref() == name) {
         return Err(invalid_line("which [harness] does not declare"));
@@ -70,7 +70,7 @@ fn check_counters(family: &BenchFamily, row: &SampleRow) -> Result<(), String> {
     }
     for (name, calls) in &family.harness.calls {
         let count = required(row, name.get_ref())?;
-        if let ExpectedCalls::Exactly(expected) = *calls {
+        if let ExpectedCallCount::Exactly(expected) = *calls {
             ensure!(count == expected, "{name} is {count}, but harness.calls requires {expected}");
         }
     }
@@ -112,11 +112,11 @@ pub(crate) fn call_count_mismatch(
     family: &BenchFamily,
     baseline: &SampleRow,
     candidate: &SampleRow,
-) -> Option<SampleFault> {
+) -> Option<SampleFailure> {
     family.harness.calls.keys().find_map(|name| {
         let (one, other) = (baseline.metric(name.get_ref()).ok()?, candidate.metric(name.get_ref()).ok()?);
         let reason = || format!("the arms made different numbers of calls: {name} is {one} in the baseline and {other} in the candidate");
-        (one != other).then(|| SampleFaultClass::Inauthentic.fault(reason()))
+        (one != other).then(|| SampleFailureKind::Inauthentic.fault(reason()))
     })
 }
 

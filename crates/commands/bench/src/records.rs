@@ -88,7 +88,7 @@ pub(crate) struct SampleRow {
     pub(crate) ending: String,
     pub(crate) output: String,
     pub(crate) metrics: MetricMap,
-    pub(crate) fault: Option<SampleFault>,
+    pub(crate) fault: Option<SampleFailure>,
     /// The fixture's digest and size. Only a row with the scope `fixture` has this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) fixture: Option<FixtureInfo>,
@@ -144,8 +144,8 @@ impl From<Result<u64, String>> for MetricValue {
 /// What went wrong in one step of a sample.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct SampleFault {
-    pub(crate) class: SampleFaultClass,
+pub(crate) struct SampleFailure {
+    pub(crate) class: SampleFailureKind,
     pub(crate) reason: String,
 }
 
@@ -153,7 +153,7 @@ pub(crate) struct SampleFault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum SampleFaultClass {
+pub(crate) enum SampleFailureKind {
     /// The reported metrics show that the command broke the family's contract.
     Inauthentic,
     /// A condition of the measurement, such as a cold cache, was not proved. A rerun may fix that.
@@ -168,9 +168,9 @@ pub(crate) enum SampleFaultClass {
     Failure,
 }
 
-impl SampleFaultClass {
-    pub(crate) fn fault(self, reason: impl Into<String>) -> SampleFault {
-        SampleFault { class: self, reason: reason.into() }
+impl SampleFailureKind {
+    pub(crate) fn fault(self, reason: impl Into<String>) -> SampleFailure {
+        SampleFailure { class: self, reason: reason.into() }
     }
 
     /// Whether a pair with this fault is run again. Any other fault in a pair ends the case.

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use brownout_explore::{Checker, EarlierResults, ExploreConfig, explore};
 use brownout_report::Run;
 
-use crate::evidence::EvidenceWriter;
+use crate::evidence::FindingWriter;
 use crate::prepare::{PreparedTest, prepare};
-use crate::real_fs::{self, MountedImages};
+use crate::real_fs::{self, RealFsCrashStates};
 use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
 use crate::sharding::{self, ResultWriter};
-use crate::stored::TraceArchive;
-use crate::{CrashOptions, Error, Role, figures};
+use crate::stored::TraceEvidenceWriter;
+use crate::{CrashOptions, Error, FileRole, figures};
 
 /// Records the workload or loads a stored recording, and reports what a power loss can do to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
@@ -39,7 +39,7 @@ pub(crate) fn crash_with(
     run.report_unmounted();
     let PreparedTest { workspace, blocks, timeline, scenario, ready_at } = test;
     let timeline = Arc::new(timeline);
-    let mut archive = TraceArchive::new(run, options.name.as_deref(), &scenario, &timeline);
+    let mut archive = TraceEvidenceWriter::new(run, options.name.as_deref(), &scenario, &timeline);
     // Only the first shard stores the recording, and does so before any result that depends on it.
     let stores_trace = run.saves_results() && run.shard().is_none_or(|shard| shard.index() == 1);
     if (stores_trace || (run.has_evidence() && run.shard().is_none()))
@@ -57,7 +57,7 @@ pub(crate) fn crash_with(
         run.figure(figure);
     }
     let allows_refusals = !scenario.commands.allowed_refusals.is_empty();
-    let evidence = EvidenceWriter {
+    let evidence = FindingWriter {
         run,
         archive: archive.into(),
         real_fs: blocks.as_ref().zip(images.as_ref()),
@@ -69,7 +69,7 @@ pub(crate) fn crash_with(
         started: ready_at,
         seed: options.seed,
         workload_timeout: options.workload_timeout,
-        real_crashes: images.as_ref().map(MountedImages::as_real_crashes),
+        real_crashes: images.as_ref().map(RealFsCrashStates::as_real_crashes),
         shard,
         earlier: earlier.as_ref(),
     };
@@ -82,7 +82,8 @@ pub(crate) fn crash_with(
     }
     let check_config = scenario.check_config(options.checking.timeout);
     explore(&timeline, Checker::new(&mut runners, check_config, reporter), config)?;
-    let has_secrets = scenario.roles.roles.iter().any(|(role, _)| *role == Role::SecretAuthority);
+    let has_secrets =
+        scenario.roles.roles.iter().any(|(role, _)| *role == FileRole::SecretAuthority);
     if has_secrets && evidence.archive.lock().is_saved() {
         let text = "the evidence contains every file in the data directory, including the \
                     secret-authority files";

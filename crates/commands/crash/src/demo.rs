@@ -26,12 +26,12 @@ use crate::{Error, ExploreOptions};
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Reports each failure as expected, since the demo's bug is planted.
-struct PlantedBug {
+struct ExpectedFailureReporter {
     reporter: Reporter,
     is_found: AtomicBool,
 }
 
-impl EventSink for PlantedBug {
+impl EventSink for ExpectedFailureReporter {
     fn accept(&self, mut event: Event) {
         if let Event::Check(check) = &mut event
             && check.status == Status::Fail
@@ -72,8 +72,10 @@ pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let text = "a program saves a ledger the usual way: write a new file, fsync it, rename it into \
                 place, print \"saved\"";
     run.note("bug", text);
-    let bug =
-        Arc::new(PlantedBug { reporter: run.with_id_prefix("demo/bug"), is_found: false.into() });
+    let bug = Arc::new(ExpectedFailureReporter {
+        reporter: run.with_id_prefix("demo/bug"),
+        is_found: false.into(),
+    });
     if !test(DemoStep::Save, &Reporter::new(bug.clone()))? {
         return Ok(());
     }

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningKind};
-use brownout_dirtree::{DirOwner, snapshot};
+use brownout_base::{Check, Status, WarningReason};
+use brownout_dirtree::{DirModifyPolicy, snapshot};
 use brownout_explore::WorkloadRun;
-use brownout_model::RecordMode;
+use brownout_model::RecorderFaultMode;
 use brownout_process::ReaperError;
 use brownout_report::Run;
 
@@ -27,7 +27,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
         let (status, message) =
             result.map_or_else(|remedy| (on_failure, remedy), |message| (Status::Pass, message));
         let check = Check::new(format!("doctor/{id}"), status, message);
-        run.check(check.with_warning_kind(WarningKind::Information));
+        run.check(check.with_warning_kind(WarningReason::Information));
         status == Status::Pass
     };
     let workspace = CrashWorkspace::new(scratch)?;
@@ -55,9 +55,10 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     ready &= report("shell", shell, Status::CouldNotRun);
 
     let record = || {
-        let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
+        let start =
+            snapshot(workspace.data_dir(), DirModifyPolicy::Brownout, &mut workspace.spool())?;
         let mut runner = CommandRunner::in_place(&workspace, &scenario)?;
-        runner.record_workload(start, Stdio::null(), RecordMode::Baseline, TIMEOUT)
+        runner.record_workload(start, Stdio::null(), RecorderFaultMode::Baseline, TIMEOUT)
     };
     let traced = match record() {
         Ok(WorkloadRun { recording, failure: None, .. }) if !recording.trace.ops.is_empty() => {

@@ -6,23 +6,23 @@ use brownout_report::Run;
 use parking_lot::Mutex;
 
 use crate::Error;
-use crate::real_fs::{MountedImages, WorkloadBlockLog};
+use crate::real_fs::{RealFsCrashStates, WorkloadBlockLog};
 use crate::sharding::ResultWriter;
-use crate::stored::TraceArchive;
+use crate::stored::TraceEvidenceWriter;
 
 /// Writes one scenario's findings and results to the run's evidence. All its runners share it.
-pub(crate) struct EvidenceWriter<'a> {
+pub(crate) struct FindingWriter<'a> {
     pub(crate) run: &'a Run,
-    pub(crate) archive: Mutex<TraceArchive<'a>>,
+    pub(crate) archive: Mutex<TraceEvidenceWriter<'a>>,
     /// With `--on`, the block log and the crash images that were made from it.
-    pub(crate) real_fs: Option<(&'a WorkloadBlockLog, &'a MountedImages)>,
+    pub(crate) real_fs: Option<(&'a WorkloadBlockLog, &'a RealFsCrashStates)>,
     /// Set if the run can be merged or resumed.
     pub(crate) results: Option<ResultWriter<'a>>,
     /// The first error in saving a finding. The finding is still reported.
     pub(crate) error: Mutex<Option<Error>>,
 }
 
-impl EvidenceWriter<'_> {
+impl FindingWriter<'_> {
     /// Saves what reproduces `finding`, and returns its check with a reference to that.
     pub(crate) fn save_finding(&self, finding: FindingReport) -> Check {
         let mut check = finding.check;

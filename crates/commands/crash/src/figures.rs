@@ -8,7 +8,7 @@ use brownout_base::{
     pluralize, printable,
 };
 use brownout_explore::{CrashState, Reproducer, describe_origin, op_row};
-use brownout_model::{Change, FileTree, InodeBody, InodeData, Loss, OpId, Timeline, TreePath};
+use brownout_model::{Change, FileTree, InodeBody, InodeState, Loss, OpId, Timeline, TreePath};
 
 const MAX_STEPS: usize = 1000;
 const MAX_PATHS: usize = 300;
@@ -61,13 +61,13 @@ fn step(timeline: &Timeline, op: OpId, lost: &[Loss]) -> TimelineStep {
     }
 }
 
-fn lookup<'a>(tree: &'a FileTree, path: &TreePath) -> Option<&'a InodeData> {
+fn lookup<'a>(tree: &'a FileTree, path: &TreePath) -> Option<&'a InodeState> {
     tree.node(tree.lookup(path.as_bytes())?)
 }
 
 /// Describes an inode without its contents, because a report is shared more widely than evidence.
-fn describe(node: Option<&InodeData>) -> String {
-    let Some(InodeData { body, attrs, .. }) = node else { return "absent".to_owned() };
+fn describe(node: Option<&InodeState>) -> String {
+    let Some(InodeState { body, attrs, .. }) = node else { return "absent".to_owned() };
     match body {
         InodeBody::File(content) => {
             format!("{}, mode {:o}", pluralize(content.size(), "byte"), attrs.mode)
@@ -157,13 +157,13 @@ fn crash_timeline(state: &CrashState) -> Figure {
     }
 }
 
-fn difference(before: Option<&InodeData>, after: Option<&InodeData>) -> String {
+fn difference(before: Option<&InodeState>, after: Option<&InodeState>) -> String {
     match (before, after) {
         (Some(_), None) => "missing".to_owned(),
         (None, Some(_)) => "reappeared".to_owned(),
         (
-            Some(InodeData { body: InodeBody::File(old), .. }),
-            Some(InodeData { body: InodeBody::File(new), .. }),
+            Some(InodeState { body: InodeBody::File(old), .. }),
+            Some(InodeState { body: InodeBody::File(new), .. }),
         ) if old.digest() != new.digest() => match &old.differences(new)[..] {
             [] => "different size".to_owned(),
             spans => format!(

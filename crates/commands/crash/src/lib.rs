@@ -8,7 +8,7 @@
 //! - A `CrashWorkspace` is the scratch space, including the data directory in which commands run.
 //! - A `CommandRunner` writes one crash state to disk and runs the commands on it. Each parallel
 //!   job has its own.
-//! - A `TraceArchive` saves traces in the evidence, for [`replay`] and `--trace`.
+//! - A `TraceEvidenceWriter` saves traces in the evidence, for [`replay`] and `--trace`.
 
 mod caveat;
 mod command;
@@ -31,7 +31,7 @@ mod stdin;
 mod stored;
 mod workspace;
 
-pub use brownout_explore::{ExploreOptions, MAX_DEPTH, Role, RoleOptions};
+pub use brownout_explore::{ExploreOptions, FileRole, FileRoleOptions, MAX_DEPTH};
 pub use brownout_model::{FaultKind, PersistenceModel};
 pub use crash::crash;
 pub use demo::{DemoStep, demo, run_demo_step};
@@ -41,6 +41,6 @@ pub use options::{
     ANY_REFUSAL, CheckOptions, CrashOptions, InjectItem, RealFsOptions, ReplayOptions, TraceSource,
     parse_role,
 };
-pub use project::{Profile, ProjectOptions, run_project};
+pub use project::{ProjectOptions, ProjectProfile, run_project};
 pub use replay::replay;
 pub use sharding::merge;

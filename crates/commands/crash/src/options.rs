@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_base::Seed;
-use brownout_explore::{ExploreOptions, Role, RoleOptions};
+use brownout_explore::{ExploreOptions, FileRole, FileRoleOptions};
 use brownout_model::{FaultKind, PersistenceModel};
 use brownout_report::parse_choice;
 
@@ -73,7 +73,7 @@ pub struct CrashOptions {
     /// How each crash state is recovered and checked.
     pub checking: CheckOptions,
     /// The files' roles and generations, from `--role` and `--generation`.
-    pub roles: RoleOptions,
+    pub roles: FileRoleOptions,
     /// The persistence model, or `None` for the default.
     pub model: Option<PersistenceModel>,
     /// A real filesystem whose crash images are checked instead of the model's states.
@@ -100,7 +100,7 @@ impl CrashOptions {
             setup: None,
             workload_timeout: None,
             checking: CheckOptions::default(),
-            roles: RoleOptions::default(),
+            roles: FileRoleOptions::default(),
             model: None,
             on: None,
             stale_garbage: false,
@@ -169,8 +169,8 @@ impl InjectItem {
 }
 
 /// Parses a `--role` value, such as `derived-cache=*.idx`.
-pub fn parse_role(text: &str) -> Result<(Role, String), String> {
+pub fn parse_role(text: &str) -> Result<(FileRole, String), String> {
     let (role, glob) =
         text.split_once('=').ok_or("expected ROLE=GLOB, such as 'derived-cache=*.idx'")?;
-    Ok((parse_choice(&Role::ALL, Role::name, role)?, glob.to_owned()))
+    Ok((parse_choice(&FileRole::ALL, FileRole::name, role)?, glob.to_owned()))
 }

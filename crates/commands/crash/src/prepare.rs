@@ -18,7 +18,7 @@ use crate::recording::{FirstRecording, copy_start_tree, record_workload, run_set
 use crate::scenario::Scenario;
 use crate::stdin::StdinRecorder;
 use crate::workspace::CrashWorkspace;
-use crate::{CheckOptions, CrashOptions, Error, RoleOptions, TraceSource, stored};
+use crate::{CheckOptions, CrashOptions, Error, FileRoleOptions, TraceSource, stored};
 
 /// A recording that is ready to explore, with the workspace and scenario that belong to it.
 pub(crate) struct PreparedTest {
@@ -55,7 +55,7 @@ pub(crate) fn prepare(
     }
     let scenario = &mut test.scenario;
     scenario.override_commands(&checking, options.base_dir.as_deref(), &test.timeline)?;
-    if options.roles != RoleOptions::default() {
+    if options.roles != FileRoleOptions::default() {
         scenario.roles = options.roles.clone();
     }
     if let Some(model) = options.model.or(test.blocks.as_ref().map(|blocks| blocks.model)) {

@@ -14,7 +14,7 @@ use crate::{CrashOptions, Error, crash};
 
 /// How much effort `brownout run` spends on each scenario.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Profile {
+pub enum ProjectProfile {
     /// A small budget, for testing every change.
     #[default]
     Quick,
@@ -22,7 +22,7 @@ pub enum Profile {
     Thorough,
 }
 
-impl Profile {
+impl ProjectProfile {
     /// Every profile.
     pub const ALL: [Self; 2] = [Self::Quick, Self::Thorough];
 
@@ -43,7 +43,7 @@ pub struct ProjectOptions {
     /// The names of the scenarios to run. If empty, every scenario is run.
     pub names: Vec<String>,
     /// The profile to run the scenarios with.
-    pub profile: Profile,
+    pub profile: ProjectProfile,
     /// `--max-states`, which overrides the project file for each scenario.
     pub max_states: Option<u64>,
     /// `--max-time`, which overrides the project file for each scenario.

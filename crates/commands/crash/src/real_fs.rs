@@ -15,17 +15,17 @@ use std::sync::Arc;
 
 use brownout_base::{Reporter, Rng, Status};
 use brownout_block::{
-    BlockCrash, BlockTrace, CrashImageLoop, DEFAULT_LATENCY, FsSpec, MountSandbox, RecordingVolume,
+    BlockCrash, BlockTrace, CrashImagePool, DEFAULT_LATENCY, FsSpec, MountSandbox, RecordingVolume,
     Volume, write_image,
 };
-use brownout_dirtree::{DirOwner, snapshot};
-use brownout_explore::{RealCrashState, RealCrashes, floor_points};
+use brownout_dirtree::{DirModifyPolicy, snapshot};
+use brownout_explore::{MountedCrashImageStates, RealFsCrashState, floor_points};
 use brownout_model::{
-    Change, CrashPoint, CrashRules, Durability, FileContent, FileTree, OpId, PersistenceModel,
-    Reachability, Timeline,
+    Change, CrashPoint, CrashReachability, CrashRules, DurabilityPoints, FileContent, FileTree,
+    OpId, PersistenceModel, Timeline,
 };
 use brownout_process::{SubprocessError, heartbeat};
-use brownout_record::OpClock;
+use brownout_record::OpPositionSampler;
 use brownout_report::Run;
 use brownout_sys::interrupt;
 use parking_lot::Mutex;
@@ -78,19 +78,19 @@ pub(crate) struct WorkloadBlockLog {
 }
 
 /// The distinct states that mounting a workload's crash images revealed.
-pub(crate) struct MountedImages {
+pub(crate) struct RealFsCrashStates {
     filesystem: String,
-    states: Vec<RealCrashState>,
+    states: Vec<RealFsCrashState>,
     /// For each state, one block-level crash that produces it.
     crashes: Vec<BlockCrash>,
     /// The number of images in the coverage floor, and how many of those were mounted.
     floor_images: (u64, u64),
 }
 
-impl MountedImages {
-    pub(crate) fn as_real_crashes(&self) -> RealCrashes<'_> {
+impl RealFsCrashStates {
+    pub(crate) fn as_real_crashes(&self) -> MountedCrashImageStates<'_> {
         let Self { filesystem, states, floor_images, .. } = self;
-        RealCrashes { filesystem, states, floor_images: *floor_images }
+        MountedCrashImageStates { filesystem, states, floor_images: *floor_images }
     }
 }
 
@@ -135,7 +135,7 @@ impl WorkloadVolume {
 
     /// Makes the current contents durable and starts logging. Returns a clock that reads the
     /// position in the block log.
-    pub(crate) fn start_recording(&mut self) -> Result<OpClock, Error> {
+    pub(crate) fn start_recording(&mut self) -> Result<OpPositionSampler, Error> {
         self.start = self.close()?;
         self.recording.mount_image(&self.start)?;
         self.bind()?;
@@ -187,20 +187,20 @@ impl WorkloadVolume {
 
 /// Matches a recovered `tree` to a modelled crash at `point` or shortly after, if there is one.
 fn match_to_model(
-    durability: &Durability<'_>,
+    durability: &DurabilityPoints<'_>,
     point: CrashPoint,
     tree: &FileTree,
     is_in_floor: bool,
-) -> RealCrashState {
+) -> RealFsCrashState {
     let timeline = durability.timeline();
     let mut later = (point.0..=timeline.end().0.min(point.0 + LOOK_AHEAD))
         .map(CrashPoint)
         .take_while(|&later| timeline.acked_at(later) == timeline.acked_at(point));
     let model_crash = later.find_map(|point| match durability.reachability(point, tree) {
-        Reachability::Allowed(crash) => Some(crash),
+        CrashReachability::Allowed(crash) => Some(crash),
         _ => None,
     });
-    RealCrashState { point, model_crash: model_crash.ok_or_else(|| tree.clone()), is_in_floor }
+    RealFsCrashState { point, model_crash: model_crash.ok_or_else(|| tree.clone()), is_in_floor }
 }
 
 impl WorkloadBlockLog {
@@ -216,7 +216,7 @@ impl WorkloadBlockLog {
             other => other.into(),
         };
         let read_tree = |volume: &mut Volume| {
-            snapshot(&volume.dir.join(DATA_DIR), DirOwner::Brownout, &mut workspace.spool())
+            snapshot(&volume.dir.join(DATA_DIR), DirModifyPolicy::Brownout, &mut workspace.spool())
         };
         let image = self.block_trace.image(crash);
         let (read, unmounted) = volume.inspect_image(&image, read_tree).map_err(classify)?;
@@ -254,10 +254,10 @@ impl WorkloadBlockLog {
         test: &PreparedTest,
         options: &CrashOptions,
         reporter: &Reporter,
-    ) -> Result<MountedImages, Error> {
+    ) -> Result<RealFsCrashStates, Error> {
         let PreparedTest { workspace, timeline, scenario, ready_at, .. } = test;
         let (crashes, floor_size) = self.choose_crashes(timeline, scenario.rules, options)?;
-        let durability = Durability::new(timeline, scenario.rules);
+        let durability = DurabilityPoints::new(timeline, scenario.rules);
         let seen = Mutex::new(HashSet::new());
         let progress = reporter.progress("mounting crash images", Some(crashes.len() as u64));
         let new_states = |volume: &mut Volume, &(index, crash): &(usize, &BlockCrash)| {
@@ -282,7 +282,7 @@ impl WorkloadBlockLog {
             progress.advance();
             Ok(Some(states))
         };
-        let image_loop = CrashImageLoop {
+        let image_loop = CrashImagePool {
             sandbox: &self.sandbox,
             filesystem: &self.filesystem,
             image_bytes: self.size,
@@ -302,9 +302,9 @@ impl WorkloadBlockLog {
             message += ". A sync did not flush the disk, so writes are not reordered";
         }
         reporter.simple_check("recording/blocks", Status::Pass, message);
-        let mut found: Vec<(usize, RealCrashState)> = per_image.into_iter().flatten().collect();
+        let mut found: Vec<(usize, RealFsCrashState)> = per_image.into_iter().flatten().collect();
         found.sort_by_key(|(index, state)| (!state.is_in_floor, state.point, *index));
-        Ok(MountedImages {
+        Ok(RealFsCrashStates {
             filesystem: self.name.clone(),
             crashes: found.iter().map(|(index, _)| crashes[*index].clone()).collect(),
             states: found.into_iter().map(|(_, state)| state).collect(),
@@ -314,7 +314,7 @@ impl WorkloadBlockLog {
 
     /// Saves the disk image of `state` in the evidence. Returns a note with its path and lost
     /// writes.
-    pub(crate) fn save_image(&self, images: &MountedImages, state: usize, run: &Run) -> String {
+    pub(crate) fn save_image(&self, images: &RealFsCrashStates, state: usize, run: &Run) -> String {
         let crash = &images.crashes[state];
         let save = || -> Result<PathBuf, Box<dyn std::error::Error>> {
             let name = format!("{}-state-{}.img", self.name.replace('/', "-"), state + 1);

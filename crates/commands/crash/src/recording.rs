@@ -9,10 +9,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use brownout_base::{Reporter, Status, abbreviated_list, printable};
-use brownout_dirtree::{DirMirror, DirOwner, snapshot};
-use brownout_explore::{Rejection, Step, WorkloadRun};
-use brownout_model::{Change, InodeBody, InodeData, InodeKind, RecordMode, Timeline};
-use brownout_record::{OpClock, OutsideChanges};
+use brownout_dirtree::{DirMirror, DirModifyPolicy, snapshot};
+use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
+use brownout_model::{Change, InodeBody, InodeKind, InodeState, RecorderFaultMode, Timeline};
+use brownout_record::{ChangesOutsideDataDir, OpPositionSampler};
 
 use crate::Error;
 use crate::caveat::{CaveatKind, RecordingCaveat, acks_are_batched, acks_come_late};
@@ -33,11 +33,11 @@ pub(crate) fn copy_start_tree(
     from: &Path,
     to: &Path,
 ) -> Result<(), Error> {
-    let mut tree = snapshot(from, DirOwner::User, &mut workspace.spool())?.tree;
+    let mut tree = snapshot(from, DirModifyPolicy::User, &mut workspace.spool())?.tree;
     let mut copy = || -> io::Result<()> {
         let original = from.canonicalize()?;
         for (_, dentry, inode) in tree.paths() {
-            let Some(InodeData { body: InodeBody::Symlink(target), attrs, .. }) =
+            let Some(InodeState { body: InodeBody::Symlink(target), attrs, .. }) =
                 tree.node(inode).cloned()
             else {
                 continue;
@@ -80,17 +80,17 @@ pub(crate) fn run_setup(
         return Ok(());
     }
     workspace.require_free_space()?;
-    Err(command_error(rejection(Step::Setup, exit, output), setup))
+    Err(command_error(rejection(CrashTestStep::Setup, exit, output), setup))
 }
 
 /// Builds the error, with a remedy, for a command that failed before any crash was simulated.
 fn command_error(failure: Rejection, command: &UserCommand) -> Error {
     let remedy = match (failure.is_hang(), failure.step) {
-        (true, Step::Server) => {
+        (true, CrashTestStep::Server) => {
             "Check that --ready succeeds once the server is up, or raise --workload-timeout."
         }
         (true, _) => "If it needs longer, raise --workload-timeout.",
-        (false, Step::Server) => {
+        (false, CrashTestStep::Server) => {
             "Fix the --serve command: the server must keep running until brownout stops it."
         }
         (false, _) => "Fix the command: it must succeed when there is no crash or fault.",
@@ -113,7 +113,7 @@ pub(crate) fn record_workload(
     scenario: &mut Scenario,
     stdin: Stdio,
     timeout: Duration,
-    clock: Option<OpClock>,
+    clock: Option<OpPositionSampler>,
     reporter: &Reporter,
 ) -> Result<FirstRecording, Error> {
     let progress = reporter.progress("recording", None);
@@ -130,17 +130,17 @@ pub(crate) fn record_workload(
         add(CaveatKind::ReadyTooSoon, text);
     }
     let old_mounts = mount_points(workspace)?;
-    let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
+    let start = snapshot(workspace.data_dir(), DirModifyPolicy::Brownout, &mut workspace.spool())?;
     let WorkloadRun { recording, failure, left_processes, elapsed } =
-        runner.record_workload(start, stdin, RecordMode::Baseline, timeout)?;
+        runner.record_workload(start, stdin, RecorderFaultMode::Baseline, timeout)?;
     drop(progress);
     if let Some(failure) = failure {
-        let server = server.filter(|_| failure.step == Step::Server);
+        let server = server.filter(|_| failure.step == CrashTestStep::Server);
         let command = server.map_or(&scenario.workload, |server| &server.serve);
         return Err(command_error(failure, command));
     }
     let timeline = Timeline::new(recording.trace)?;
-    let OutsideChanges { mut remaining, transient, filled_dirs } = recording.outside;
+    let ChangesOutsideDataDir { mut remaining, transient, filled_dirs } = recording.outside;
     // Files under a mount that the server created are a view of its data, not outside data.
     let server_mounts = match server {
         Some(_) => &mount_points(workspace)? - &old_mounts,

@@ -16,17 +16,19 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::{DirMirror, DirSnapshot, remove_all, snapshot_known_tree};
-use brownout_explore::{CheckInput, RecoveryOutcome, Rejection, Step};
-use brownout_model::{FileTree, RecordMode};
+use brownout_explore::{CheckInput, CrashTestStep, RecoveryOutcome, Rejection};
+use brownout_model::{FileTree, RecorderFaultMode};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
-use brownout_record::{OpClock, PtraceSession, RecordSession, SessionConfig, TracedProgram};
+use brownout_record::{
+    OpPositionSampler, PtraceSession, RecordSession, SessionConfig, TracedProgram,
+};
 use brownout_sys::{ProcessExit, interrupt};
 
 pub(crate) use self::outcome::rejection;
 pub(crate) use self::workload::LINGER_TIMEOUT;
 use crate::Error;
 use crate::command::UserCommand;
-use crate::evidence::EvidenceWriter;
+use crate::evidence::FindingWriter;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
 
@@ -44,13 +46,13 @@ pub(crate) struct CommandRunner<'a> {
     dir: PathBuf,
     /// Whether the $BROWNOUT_OUTCOME file is known to exist and be empty.
     outcome_is_empty: bool,
-    write_monitor: WriteMonitor,
+    write_monitor: WriteTracingState,
     /// Whether a server must use the host's network, because namespaces are unavailable.
     pub(crate) shares_network: bool,
     /// Where findings and results are saved, if they are.
-    pub(crate) evidence: Option<&'a EvidenceWriter<'a>>,
+    pub(crate) evidence: Option<&'a FindingWriter<'a>>,
     /// With `--on`, the clock that gives each recorded operation its position in the block log.
-    pub(crate) clock: Option<OpClock>,
+    pub(crate) clock: Option<OpPositionSampler>,
     /// An estimate of how long the server takes to become ready.
     server_start_time: Duration,
     /// The longest time that any command took on the most recent state.
@@ -60,7 +62,7 @@ pub(crate) struct CommandRunner<'a> {
 /// Whether commands run under a tracer that notes what they write, so that the tree need not be
 /// scanned for changes.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum WriteMonitor {
+enum WriteTracingState {
     /// The tracer must never be used.
     Forbidden,
     /// The tracer will be used once scanning proves slow.
@@ -149,7 +151,7 @@ impl CommandRunner<'_> {
         programs: Vec<TracedProgram>,
         env: &[(OsString, OsString)],
         start: DirSnapshot,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
     ) -> Result<RecordSession, Error> {
         Ok(RecordSession::start(
             self.session_config(env),
@@ -184,7 +186,7 @@ impl CommandRunner<'_> {
     /// Runs the recovery or check command, in a ptrace session if it is `traced`. Returns a rejection if the command fails.
     fn run_step(
         &mut self,
-        step: Step,
+        step: CrashTestStep,
         command: &UserCommand,
         traced: Option<SessionProgram<'_>>,
         timeout: Duration,
@@ -194,7 +196,8 @@ impl CommandRunner<'_> {
         let (exit, output) = match traced {
             // Keep the recovery's daemons alive, because the check command may talk to them.
             None => {
-                let keep_daemons = step == Step::Recovery && self.scenario.commands.check.is_some();
+                let keep_daemons =
+                    step == CrashTestStep::Recovery && self.scenario.commands.check.is_some();
                 self.run(command, self.check_env(), timeout, keep_daemons)?
             }
             Some(SessionProgram { session, index }) => {
@@ -209,7 +212,12 @@ impl CommandRunner<'_> {
     }
 
     /// Builds the rejection for a failed command, unless a full scratch disk could be the cause.
-    fn reject(&self, step: Step, exit: ProcessExit, output: String) -> Result<Rejection, Error> {
+    fn reject(
+        &self,
+        step: CrashTestStep,
+        exit: ProcessExit,
+        output: String,
+    ) -> Result<Rejection, Error> {
         self.workspace.require_free_space().map(|()| rejection(step, exit, output))
     }
 }

@@ -7,14 +7,15 @@ use std::time::Duration;
 use brownout_base::Reporter;
 use brownout_explore::{CheckConfig, CheckKind};
 use brownout_model::{
-    ByteSpan, Change, CrashRules, InodeBody, InodeData, InodeKind, ReadCounts, Timeline, Trace,
+    ByteSpan, Change, CrashRules, DataDirReadCounts, InodeBody, InodeKind, InodeState, Timeline,
+    Trace,
 };
 use bytes::Bytes;
 
 use crate::caveat::{CaveatKind, RecordingCaveat};
 use crate::command::{CheckCommands, ProgramResolver, ServerCommands, UserCommand};
 use crate::workspace::CrashWorkspace;
-use crate::{CheckOptions, Error, RoleOptions};
+use crate::{CheckOptions, Error, FileRoleOptions};
 
 /// The reporter for a scenario. Its check ids begin with `crash/`, or `crash/NAME/` in a project.
 pub(crate) fn scenario_reporter(run: &Reporter, name: Option<&str>) -> Reporter {
@@ -37,9 +38,9 @@ pub(crate) struct Scenario {
     pub(crate) caveats: Vec<RecordingCaveat>,
     /// The files that the workload left outside the data directory.
     pub(crate) outside_files: Vec<PathBuf>,
-    pub(crate) read_counts: ReadCounts,
+    pub(crate) read_counts: DataDirReadCounts,
     pub(crate) commands: CheckCommands,
-    pub(crate) roles: RoleOptions,
+    pub(crate) roles: FileRoleOptions,
     pub(crate) rules: CrashRules,
 }
 
@@ -152,7 +153,7 @@ impl Scenario {
 }
 
 /// The inodes of the tree from which `trace` starts.
-fn start_inodes(trace: &Trace) -> impl Iterator<Item = &InodeData> {
+fn start_inodes(trace: &Trace) -> impl Iterator<Item = &InodeState> {
     trace.start.paths().into_iter().filter_map(|(_, _, inode)| trace.start.node(inode))
 }
 
@@ -172,7 +173,7 @@ fn symlink_targets(trace: &Trace) -> impl Iterator<Item = &Bytes> {
 fn trace_contains(trace: &Trace, text: &[u8]) -> bool {
     let finder = memchr::memmem::Finder::new(text);
     let contains = |bytes: &[u8]| finder.find(bytes).is_some();
-    let file_contains = |node: &InodeData| {
+    let file_contains = |node: &InodeState| {
         let InodeBody::File(content) = &node.body else { return false };
         let mut chunks = content.nonzero_runs().into_iter().flat_map(|run| run.chunks(1 << 20));
         // Each read overlaps the next chunk, in case `text` crosses the boundary.

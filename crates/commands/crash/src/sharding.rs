@@ -14,7 +14,7 @@ use brownout_explore::{
     describe_outcomes,
 };
 use brownout_model::MAX_HANGS;
-use brownout_report::{Evidence, MergeFilter, Run, ShardSet, parse_choice};
+use brownout_report::{Evidence, RecomputedOnMerge, Run, ShardSet, parse_choice};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::results::ResultWriter;
@@ -146,7 +146,11 @@ pub fn merge(
     };
     let labels: Vec<&str> = shards.evidence().flat_map(Evidence::note_labels).collect();
     shards.forward_events(
-        MergeFilter { check: &|check| !is_forwarded(check), notes: &labels, count: &|_| true },
+        RecomputedOnMerge {
+            check: &|check| !is_forwarded(check),
+            notes: &labels,
+            count: &|_| true,
+        },
         run,
     )?;
     result
@@ -218,7 +222,7 @@ fn sum_shards(shards: &ShardSet, results: &StateResults, run: &Run) -> Result<()
         (name.starts_with("states_") && name != "states_random_count") || name.ends_with("_ns")
     };
     shards.forward_events(
-        MergeFilter {
+        RecomputedOnMerge {
             check: &|check| check.id == STATES_CHECK_ID && check.status == Status::Pass,
             notes: &["outcomes", "share"],
             count: &|name| !is_per_shard(name),

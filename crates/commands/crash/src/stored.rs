@@ -15,7 +15,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use brownout_explore::{Execution, Reproducer};
+use brownout_explore::{RecordedExecution, Reproducer};
 use brownout_model::Timeline;
 use brownout_report::{Evidence, Run};
 
@@ -61,7 +61,7 @@ pub(crate) fn digest(dir: &Path) -> Result<String, Error> {
 }
 
 /// Saves a scenario's recordings in the evidence directory, each when it is first needed.
-pub(crate) struct TraceArchive<'a> {
+pub(crate) struct TraceEvidenceWriter<'a> {
     run: &'a Run,
     name: Option<&'a str>,
     scenario: &'a Scenario,
@@ -70,7 +70,7 @@ pub(crate) struct TraceArchive<'a> {
     reruns: Vec<Arc<Timeline>>,
 }
 
-impl<'a> TraceArchive<'a> {
+impl<'a> TraceEvidenceWriter<'a> {
     pub(crate) fn new(
         run: &'a Run,
         name: Option<&'a str>,
@@ -113,7 +113,11 @@ impl<'a> TraceArchive<'a> {
 
     /// Stores the trace of `execution` as `rerun-N` if necessary, and returns N. Returns `None` for
     /// the first recording.
-    fn save_rerun(&mut self, dir: &Path, execution: &Execution) -> Result<Option<u32>, Error> {
+    fn save_rerun(
+        &mut self,
+        dir: &Path,
+        execution: &RecordedExecution,
+    ) -> Result<Option<u32>, Error> {
         if Arc::ptr_eq(&execution.timeline, self.first) {
             return Ok(None);
         }
@@ -135,18 +139,23 @@ mod tests {
     fn exploring_a_damaged_trace_or_finding_never_panics() {
         use brownout_base::Seed;
         use brownout_explore::Invariants;
-        use brownout_model::{CrashScope, Durability, StateBudget, VisitResult, enumerate_states};
+        use brownout_model::{
+            CrashPointAndLossScope, DurabilityPoints, StateBudget, VisitResult, enumerate_states,
+        };
         for name in ["crash/trace.jsonl", "crash/events.jsonl", "crash/rerun-1.jsonl"] {
             brownout_testkit::fuzz_file(name, |path| {
                 let Ok(evidence) = Evidence::open(&path.with_file_name("")) else { return false };
                 let Ok((timeline, scenario)) = load(&evidence, None) else { return false };
                 let (durability, budget) = (
-                    Durability::new(&timeline, scenario.rules),
+                    DurabilityPoints::new(&timeline, scenario.rules),
                     StateBudget { states: 20, seed: Seed(1) },
                 );
-                enumerate_states(&durability, &CrashScope::default(), budget, |_, _, _| {
-                    VisitResult::New
-                });
+                enumerate_states(
+                    &durability,
+                    &CrashPointAndLossScope::default(),
+                    budget,
+                    |_, _, _| VisitResult::New,
+                );
                 crate::figures::trace_figures(&timeline, "");
                 let Ok(invariants) = Invariants::new(&timeline, &scenario.roles).map(Arc::new)
                 else {

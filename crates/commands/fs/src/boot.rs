@@ -15,8 +15,8 @@ use self::init::{BOOT_STEPS, BootConfig, BootMessage};
 use crate::Error;
 use crate::checks::{and_passes_checker, failed_check};
 use crate::context::FsContext;
-use crate::disk_session::DiskSession;
-use crate::protocol::{DiskRequest, DiskResult};
+use crate::disk_session::DiskWithEngine;
+use crate::protocol::{DiskAction, DiskRequestResult};
 use crate::rerun::{self, RerunTask};
 
 const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
@@ -25,7 +25,7 @@ const AFTERWARDS: &str = "boot/afterwards";
 const GUEST_DOWN: &str = "the guest crashed or hung";
 
 /// How far one boot from the volume got.
-struct BootResult {
+struct VolumeBootResult {
     /// How many of [`BOOT_STEPS`] succeeded.
     steps_done: usize,
     /// The error of the next step. There is none if the guest went down instead.
@@ -39,9 +39,9 @@ pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
         return Err(Error::NotBootable(description.name.clone()));
     }
     let blank = context.blank_image(DEFAULT_VOLUME_BYTES);
-    let mut session = DiskSession::new(context, vec![plan.filesystem.clone()], &blank)?;
+    let mut session = DiskWithEngine::new(context, vec![plan.filesystem.clone()], &blank)?;
     let drive = session.drive().ok_or(Error::NeedsKernel("fs boot"))?.clone();
-    session.require(DiskRequest::InstallRoot)?;
+    session.require(DiskAction::InstallRoot)?;
     let installed = session.content()?;
     session.checker_control(&installed)?;
     session.shut_down()?;
@@ -50,7 +50,7 @@ pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
     run.check(wrong_label_control(context, &drive)?);
 
     drive.load(&installed);
-    let BootResult { steps_done, error } = boot_from_label(context, &drive, VOLUME_LABEL)?;
+    let VolumeBootResult { steps_done, error } = boot_from_label(context, &drive, VOLUME_LABEL)?;
     for (id, step) in &BOOT_STEPS[..steps_done] {
         run.simple_check(*id, Status::Pass, step);
     }
@@ -63,14 +63,14 @@ pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
     // Cut the power now. The root is read-only, so everything written must already be durable.
     let trace = drive.trace(description.atomic_unit);
     drive.load(&trace.image(&trace.minimal_crash(trace.log.entries.len())));
-    for request in [DiskRequest::VerifyRoot, DiskRequest::RunChecker] {
+    for request in [DiskAction::VerifyRoot, DiskAction::RunChecker] {
         match session.execute(request)? {
-            DiskResult::Done(_) => continue,
-            DiskResult::Failed(step, output) => {
+            DiskRequestResult::Done(_) => continue,
+            DiskRequestResult::Failed(step, output) => {
                 let headline = format!("after a power cut, the {step} failed");
                 fail(failed_check(AFTERWARDS, &headline, &output));
             }
-            DiskResult::Crashed(reports) => {
+            DiskRequestResult::Crashed(reports) => {
                 for report in reports {
                     fail(context.crash_check(AFTERWARDS, &report));
                 }
@@ -87,7 +87,7 @@ pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
 /// The control: a boot with a label that the volume does not have must fail cleanly at the mount.
 fn wrong_label_control(context: &FsContext<'_>, drive: &GuestDisk) -> Result<Check, Error> {
     let problem = match boot_from_label(context, drive, WRONG_LABEL)? {
-        BootResult { steps_done: 0, error: Some(error) } => {
+        VolumeBootResult { steps_done: 0, error: Some(error) } => {
             let message =
                 "a boot with a wrong volume label does not reach the init process on the volume";
             let last_line = error.lines().last().unwrap_or_default();
@@ -95,7 +95,7 @@ fn wrong_label_control(context: &FsContext<'_>, drive: &GuestDisk) -> Result<Che
                 Check::new("control/label", Status::Pass, message).note("it said", last_line)
             );
         }
-        BootResult { steps_done: 0, error: None } => GUEST_DOWN,
+        VolumeBootResult { steps_done: 0, error: None } => GUEST_DOWN,
         _ => "the volume was mounted. Make the description's `mount` use \"$BROWNOUT_LABEL\"",
     };
     Err(Error::ControlFailed(format!("when booting with a wrong volume label, {problem}")))
@@ -106,14 +106,14 @@ fn boot_from_label(
     context: &FsContext<'_>,
     drive: &GuestDisk,
     label: &str,
-) -> Result<BootResult, Error> {
+) -> Result<VolumeBootResult, Error> {
     let filesystem = &context.plan.filesystem;
     let mut vm = context.boot(Some(drive))?.ok_or(Error::NeedsKernel("fs boot"))?;
     let root = Some((filesystem.clone(), label.to_owned()));
     let config = serde_json::to_string(&BootConfig { root, key: context.plan.seed });
     let arguments = vec![BOOT_INIT_COMMAND.to_owned(), config.map_err(io::Error::from)?];
     vm.replace_init(arguments, filesystem.limit);
-    let mut result = BootResult { steps_done: 0, error: None };
+    let mut result = VolumeBootResult { steps_done: 0, error: None };
     while result.error.is_none() && result.steps_done < BOOT_STEPS.len() {
         match vm.poll_line()? {
             PollResult::Line(line) => match serde_json::from_str(&line).map_err(io::Error::from)? {

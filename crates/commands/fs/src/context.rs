@@ -9,20 +9,20 @@ use std::time::Duration;
 use brownout_base::Check;
 use brownout_block::{FsDescription, write_image};
 use brownout_model::FileContent;
-use brownout_process::{ChildStop, Received, Subprocess};
+use brownout_process::{ChildStopReason, Received, Subprocess};
 use brownout_report::Run;
 use brownout_vm::{GuestDisk, HostOrGuest, KernelReport, PreparedGuest, Vm};
 use parking_lot::Mutex;
 
 use crate::protocol::{EngineJob, FsRequest, FsResponse};
-use crate::supervisor::RepeatSummary;
+use crate::supervisor::RepeatCheckCollector;
 use crate::{ENGINE_COMMAND, Error, FsPlan};
 
 /// Extra time for the engine to report that one of its own commands timed out.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 /// The supervisor's handle to an engine process, on the host or in a guest.
-pub(crate) type EngineProcess<'g> = Subprocess<FsRequest, FsResponse, HostOrGuest<'g>>;
+pub(crate) type FsEngineProcess<'g> = Subprocess<FsRequest, FsResponse, HostOrGuest<'g>>;
 
 /// The plan, description, guest and report of a run, shared by all of the supervisor's threads.
 pub(crate) struct FsContext<'a> {
@@ -32,7 +32,7 @@ pub(crate) struct FsContext<'a> {
     /// The directory in which scratch directories are created.
     pub(crate) scratch_parent: &'a Path,
     pub(crate) run: &'a Run,
-    pub(crate) repeats: Mutex<RepeatSummary>,
+    pub(crate) repeats: Mutex<RepeatCheckCollector>,
     /// The id of each finding of the current run, and whether it was expected.
     pub(crate) findings: Mutex<HashSet<(String, bool)>>,
 }
@@ -51,7 +51,7 @@ impl<'a> FsContext<'a> {
         &self,
         disk: Option<&GuestDisk>,
         job: &EngineJob,
-    ) -> Result<EngineProcess<'a>, Error> {
+    ) -> Result<FsEngineProcess<'a>, Error> {
         let timeout = self.plan.filesystem.limit + GRACE_PERIOD;
         let transport = HostOrGuest::spawn(self.boot(disk)?, ENGINE_COMMAND, timeout)?;
         Ok(Subprocess::connect(transport, job)?)
@@ -106,10 +106,10 @@ impl<'a> FsContext<'a> {
 
 /// Waits briefly for the next message of `engine`. It is an error if the engine cannot continue, or
 /// exits on the host, where the filesystem cannot be the cause.
-pub(crate) fn receive(engine: &mut EngineProcess<'_>) -> Result<Received<FsResponse>, Error> {
+pub(crate) fn receive(engine: &mut FsEngineProcess<'_>) -> Result<Received<FsResponse>, Error> {
     match engine.receive()? {
         Received::Response(FsResponse::CouldNotRun(cause)) => Err(Error::FromChild(cause)),
-        Received::Stopped(ChildStop::Exited(exit)) if engine.transport.vm().is_none() => {
+        Received::Stopped(ChildStopReason::Exited(exit)) if engine.transport.vm().is_none() => {
             Err(io::Error::other(format!("it {exit}: {}", engine.output())).into())
         }
         received => Ok(received),

@@ -21,11 +21,11 @@ mod verifier;
 mod workload;
 mod write_log;
 
-use self::budget::SharedBudget;
+use self::budget::SharedCrashStateBudget;
 pub(crate) use self::errors::errors;
 pub(crate) use self::finding::{SCHEMA, replay_plan};
 pub use self::floor::BudgetOptions;
-pub(crate) use self::floor::{FLOOR_CHECK, FloorCounts};
+pub(crate) use self::floor::{CoverageFloorCounts, FLOOR_CHECK};
 use self::generate::THOROUGH_CRASHES;
 use self::harness::{CrashHarness, REMOVAL_FAILED};
 use self::scheduler::{QueuedWorkload, WorkloadScheduler, run_workloads};
@@ -33,17 +33,17 @@ pub(crate) use self::summary::{FsStateCounts, WorkloadSummary};
 use self::tester::{CrashTestConfig, shrink_lost_writes, test_workload};
 pub use self::workload::FsWorkload;
 pub(crate) use self::write_log::{crash_log, log_pass_check};
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 use crate::protocol::FsResponse;
 use crate::sharding::StoredUnitResult;
-use crate::{CrashTask, Error};
+use crate::{Error, FsCrashOptions};
 
 const DEFAULT_MAX_STATES: u64 = 2000;
 /// The percentage of generated states whose recovery is crashed too. As many have every file
 /// deleted.
 const EXTRA_TEST_PERCENT: u64 = 5;
 
-pub(crate) fn crash(engine: &FsEngine, task: &CrashTask) -> Result<(), Error> {
+pub(crate) fn crash(engine: &EngineTaskContext, task: &FsCrashOptions) -> Result<(), Error> {
     run_workloads(engine, task, DEFAULT_MAX_STATES, test_and_shrink).map(drop)
 }
 
@@ -76,7 +76,10 @@ fn test_and_shrink(
             depth: depth as u32,
             recovery_percent: 100,
             removal_percent,
-            budget: &SharedBudget::for_shrinking(engine, (THOROUGH_CRASHES * depth) as u64),
+            budget: &SharedCrashStateBudget::for_shrinking(
+                engine,
+                (THOROUGH_CRASHES * depth) as u64,
+            ),
         };
         test_workload(harness, fewer, config, &mut unit.random)
     })?;
@@ -86,6 +89,6 @@ fn test_and_shrink(
 }
 
 /// Has the supervisor save `result`, for `merge` and `--resume`.
-fn save_result(engine: &FsEngine, result: StoredUnitResult) {
+fn save_result(engine: &EngineTaskContext, result: StoredUnitResult) {
     engine.supervisor.send(&FsResponse::SaveResult(result));
 }

@@ -18,15 +18,16 @@ use brownout_vm::GUEST_DISK;
 pub(crate) use self::seed::is_file_data;
 pub(crate) use self::writer::run_writer;
 use crate::boot::verify_mapped_file;
-use crate::engine::Supervisor;
-use crate::error::StepContext;
+use crate::engine::SupervisorConnection;
+use crate::error::FsErrorContext;
 use crate::protocol::{
-    DiskConfig, DiskRequest, DiskResult, EngineJob, FsRequest, FsResponse, ScanResult,
+    DiskAction, DiskEngineConfig, DiskRequestResult, EngineJob, FsRequest, FsResponse,
+    VolumeScanResult,
 };
 use crate::{ENGINE_COMMAND, Error};
 
 /// Executes requests on the supervisor's disk. It has one volume per driver, all on that disk.
-struct DiskServer {
+struct DiskRequestExecutor {
     seed: u64,
     volumes: Vec<Volume>,
     writer: Option<Child>,
@@ -34,7 +35,10 @@ struct DiskServer {
 }
 
 /// Executes the supervisor's requests until it closes the connection.
-pub(crate) fn serve(supervisor: Supervisor, config: DiskConfig) -> Result<(), Error> {
+pub(crate) fn serve(
+    supervisor: SupervisorConnection,
+    config: DiskEngineConfig,
+) -> Result<(), Error> {
     let sandbox = MountSandbox::enter(&config.scratch, |_| {})?;
     supervisor.start_heartbeat()?;
     let mut volumes = Vec::new();
@@ -49,11 +53,11 @@ pub(crate) fn serve(supervisor: Supervisor, config: DiskConfig) -> Result<(), Er
         volume.quotes_kernel_log = false;
         volumes.push(volume);
     }
-    let mut server = DiskServer { seed: config.seed, volumes, writer: None, sandbox };
+    let mut server = DiskRequestExecutor { seed: config.seed, volumes, writer: None, sandbox };
     while let Some(FsRequest::Disk(request)) = supervisor.receive()? {
         match server.handle(request) {
             // The writer sends the next response.
-            Ok(DiskResult::Done(_)) if request == DiskRequest::StartWriter => {}
+            Ok(DiskRequestResult::Done(_)) if request == DiskAction::StartWriter => {}
             Ok(result) => supervisor.send(&FsResponse::DiskDone(result)),
             Err(error) => supervisor.send(&FsResponse::CouldNotRun(error.to_string())),
         }
@@ -73,12 +77,12 @@ fn with_mounted<T>(
     result
 }
 
-impl DiskServer {
+impl DiskRequestExecutor {
     /// Executes `request`, and tells a clean failure from a crash.
-    fn handle(&mut self, request: DiskRequest) -> Result<DiskResult, Error> {
+    fn handle(&mut self, request: DiskAction) -> Result<DiskRequestResult, Error> {
         let volume = &mut self.volumes[request.driver()];
         volume.last_exit = None;
-        if request != DiskRequest::KillWriter {
+        if request != DiskAction::KillWriter {
             volume.disks[0].flush_cache()?;
         }
         let mut result = match self.execute(request) {
@@ -90,18 +94,18 @@ impl DiskServer {
         if let Some(exit) = volume.last_exit.filter(|exit| exit.is_abnormal()) {
             let output = result.err().map(|(_, output)| output).unwrap_or_default();
             let headline = format!("the {role} {exit}");
-            return Ok(DiskResult::process_crash(role, &exit.name(), headline, &output));
+            return Ok(DiskRequestResult::process_crash(role, &exit.name(), headline, &output));
         }
         let disk = &volume.disks[0];
         match &mut result {
-            Ok(ScanResult { driver_exited: true, first_error, .. }) => {
+            Ok(VolumeScanResult { driver_exited: true, first_error, .. }) => {
                 let headline = "the driver exited while the volume was mounted".to_owned();
                 let error = first_error.as_deref().unwrap_or_default();
-                return Ok(DiskResult::process_crash(role, "exit", headline, error));
+                return Ok(DiskRequestResult::process_crash(role, "exit", headline, error));
             }
             Err(("unmount", output)) => {
                 let headline = "the unmount failed".to_owned();
-                return Ok(DiskResult::process_crash("unmount", "failed", headline, output));
+                return Ok(DiskRequestResult::process_crash("unmount", "failed", headline, output));
             }
             // In a guest, the supervisor gets the pages that were read from the virtual drive.
             Ok(scan) if !brownout_sys::is_guest() => {
@@ -109,39 +113,39 @@ impl DiskServer {
             }
             _ => {}
         }
-        if request != DiskRequest::StartWriter {
+        if request != DiskAction::StartWriter {
             disk.flush_cache()?;
         }
         Ok(match result {
-            Ok(scan) => DiskResult::Done(scan),
-            Err((step, output)) => DiskResult::Failed(step.to_owned(), output),
+            Ok(scan) => DiskRequestResult::Done(scan),
+            Err((step, output)) => DiskRequestResult::Failed(step.to_owned(), output),
         })
     }
 
-    fn execute(&mut self, request: DiskRequest) -> Result<ScanResult, Error> {
+    fn execute(&mut self, request: DiskAction) -> Result<VolumeScanResult, Error> {
         let volume = &mut self.volumes[request.driver()];
         let key = self.seed;
         match request {
-            DiskRequest::Format => volume.format()?,
-            DiskRequest::CreateSeed if !volume.description.is_writable() => {
+            DiskAction::Format => volume.format()?,
+            DiskAction::CreateSeed if !volume.description.is_writable() => {
                 let tree = self.sandbox.make_dir("tree")?;
                 let scan = seed::populate(&tree, &volume.description).during("write")?;
                 volume.pack_in_place(&self.sandbox, &tree)?;
                 return Ok(scan);
             }
-            DiskRequest::CreateSeed => {
+            DiskAction::CreateSeed => {
                 volume.format()?;
                 return with_mounted(volume, true, |volume| {
                     seed::populate(&volume.dir, &volume.description).during("write")
                 });
             }
-            DiskRequest::Scan { writes } => {
+            DiskAction::Scan { writes } => {
                 return with_mounted(volume, writes, |volume| {
                     Ok(scan::scan_volume(&volume.dir, writes))
                 });
             }
-            DiskRequest::RunChecker => volume.run_checker()?,
-            DiskRequest::StartWriter => {
+            DiskAction::RunChecker => volume.run_checker()?,
+            DiskAction::StartWriter => {
                 volume.mount()?;
                 // The writer inherits stdout, so its responses go straight to the supervisor.
                 let mut command = brownout_sys::helper_command(ENGINE_COMMAND);
@@ -151,7 +155,7 @@ impl DiskServer {
                     writeln!(stdin, "{}", brownout_process::encode_message(&job)?)?;
                 }
             }
-            DiskRequest::KillWriter => {
+            DiskAction::KillWriter => {
                 let mut writer = self.writer.take().ok_or(io::Error::other("no writer runs"))?;
                 writer.kill()?;
                 let exit = ProcessExit::from(writer.wait()?);
@@ -161,7 +165,7 @@ impl DiskServer {
                     return Err(Error::step("writer", message));
                 }
             }
-            DiskRequest::Recover { acknowledged, .. } => {
+            DiskAction::Recover { acknowledged, .. } => {
                 with_mounted(volume, true, |volume| {
                     writer::verify_recovery(&volume.dir, key, acknowledged)
                 })?;
@@ -170,18 +174,18 @@ impl DiskServer {
                     writer::verify_remount(&volume.dir, key, acknowledged)
                 })?;
             }
-            DiskRequest::InstallRoot => {
+            DiskAction::InstallRoot => {
                 volume.format()?;
                 with_mounted(volume, true, |volume| {
                     brownout_vm::install_self(&volume.dir).during("write")
                 })?;
             }
-            DiskRequest::VerifyRoot => {
+            DiskAction::VerifyRoot => {
                 with_mounted(volume, false, |volume| {
                     verify_mapped_file(&volume.dir, key).during("read")
                 })?;
             }
         }
-        Ok(ScanResult::default())
+        Ok(VolumeScanResult::default())
     }
 }

@@ -5,16 +5,19 @@ use std::fs::File;
 use std::mem::take;
 use std::time::Duration;
 
-use brownout_block::{FsSpec, ImageDamage, memory_file, read_image, replace_image, shared_path};
+use brownout_block::{
+    FsSpec, FsckControlDamage, memory_file, read_image, replace_image, shared_path,
+};
 use brownout_model::FileContent;
-use brownout_process::{ChildStop, Received, ScratchDir};
+use brownout_process::{ChildStopReason, Received, ScratchDir};
 use brownout_vm::{BugKind, GUEST_DISK, GUEST_SCRATCH, GuestDisk, HostOrGuest, KernelReport, Vm};
 
 use crate::Error;
 use crate::checks::{CHECKER_CONTROL, checker_control_result};
-use crate::context::{EngineProcess, FsContext, receive};
+use crate::context::{FsContext, FsEngineProcess, receive};
 use crate::protocol::{
-    DiskConfig, DiskRequest, DiskResult, EngineJob, FsRequest, FsResponse, ScanResult,
+    DiskAction, DiskEngineConfig, DiskRequestResult, EngineJob, FsRequest, FsResponse,
+    VolumeScanResult,
 };
 use crate::supervisor::blocked_stacks;
 
@@ -31,18 +34,18 @@ enum DiskBacking {
 }
 
 /// A disk and the engine process that works on it. The disk outlives any crash of the engine.
-pub(crate) struct DiskSession<'a> {
+pub(crate) struct DiskWithEngine<'a> {
     context: &'a FsContext<'a>,
     filesystems: Vec<FsSpec>,
     size: u64,
     /// The engine, and the last request that it was sent.
-    engine: Option<(EngineProcess<'a>, DiskRequest)>,
+    engine: Option<(FsEngineProcess<'a>, DiskAction)>,
     backing: DiskBacking,
     /// The non-fatal kernel reports that have not been passed on yet.
     pub(crate) kernel_reports: Vec<KernelReport>,
 }
 
-impl<'a> DiskSession<'a> {
+impl<'a> DiskWithEngine<'a> {
     /// Creates a session whose disk holds `image`. The engine starts with the first request.
     pub(crate) fn new(
         context: &'a FsContext<'a>,
@@ -83,8 +86,8 @@ impl<'a> DiskSession<'a> {
         self.engine.as_mut()?.0.transport.vm()
     }
 
-    fn spawn_engine(&mut self) -> Result<EngineProcess<'a>, Error> {
-        let mut config = DiskConfig {
+    fn spawn_engine(&mut self) -> Result<FsEngineProcess<'a>, Error> {
+        let mut config = DiskEngineConfig {
             filesystems: self.filesystems.clone(),
             disk: GUEST_DISK.into(),
             size: self.size,
@@ -104,7 +107,7 @@ impl<'a> DiskSession<'a> {
     }
 
     /// Sends `request` without waiting for the result.
-    pub(crate) fn send(&mut self, request: DiskRequest) -> Result<(), Error> {
+    pub(crate) fn send(&mut self, request: DiskAction) -> Result<(), Error> {
         let engine = match self.engine.take() {
             Some((engine, _)) => engine,
             None => self.spawn_engine()?,
@@ -124,19 +127,19 @@ impl<'a> DiskSession<'a> {
                 return Ok(None);
             }
             Received::Output(_) | Received::Idle => return Ok(None),
-            Received::Stopped(ChildStop::GuestDown) => DiskResult::Crashed(Vec::new()),
-            Received::Stopped(ChildStop::Hung { pid }) => {
+            Received::Stopped(ChildStopReason::GuestDown) => DiskRequestResult::Crashed(Vec::new()),
+            Received::Stopped(ChildStopReason::Hung { pid }) => {
                 let limit = self.context.plan.filesystem.limit;
                 let headline =
                     format!("the driver hung: a system call did not return within {limit:?}");
                 let stacks = blocked_stacks(pid).join("\n");
-                DiskResult::process_crash("driver", "hang", headline, &stacks)
+                DiskRequestResult::process_crash("driver", "hang", headline, &stacks)
             }
-            Received::Stopped(ChildStop::Exited(exit)) if exit.is_abnormal() => {
+            Received::Stopped(ChildStopReason::Exited(exit)) if exit.is_abnormal() => {
                 let headline = format!("the process that used the volume {exit}");
-                DiskResult::process_crash("killed", &exit.name(), headline, "")
+                DiskRequestResult::process_crash("killed", &exit.name(), headline, "")
             }
-            Received::Stopped(ChildStop::Exited(exit)) => {
+            Received::Stopped(ChildStopReason::Exited(exit)) => {
                 return Err(brownout_vm::Error::Unfinished(exit, engine.output()).into());
             }
         };
@@ -144,7 +147,7 @@ impl<'a> DiskSession<'a> {
         // If no kernel driver had the image, a hang of the guest is a hang of a program.
         if let [report] = &mut reports[..]
             && report.kind == BugKind::Hang
-            && (*request == DiskRequest::RunChecker
+            && (*request == DiskAction::RunChecker
                 || self.filesystems[request.driver()].description()?.userspace)
         {
             let headline = format!("the {} hung: {}", request.role(), report.headline);
@@ -152,28 +155,30 @@ impl<'a> DiskSession<'a> {
             *report = KernelReport::of_process(request.role(), "hang", headline, trace);
         }
         match (&mut result, engine.transport.vm(), &self.backing) {
-            (DiskResult::Crashed(own), ..) if own.is_empty() && reports.is_empty() => {
+            (DiskRequestResult::Crashed(own), ..) if own.is_empty() && reports.is_empty() => {
                 return Err(brownout_vm::Error::KernelDied.into());
             }
-            (DiskResult::Crashed(own), ..) => own.append(&mut reports),
-            (_, Some(vm), _) if vm.is_down() => result = DiskResult::Crashed(take(&mut reports)),
-            (DiskResult::Done(scan), _, DiskBacking::Drive(drive)) => {
+            (DiskRequestResult::Crashed(own), ..) => own.append(&mut reports),
+            (_, Some(vm), _) if vm.is_down() => {
+                result = DiskRequestResult::Crashed(take(&mut reports))
+            }
+            (DiskRequestResult::Done(scan), _, DiskBacking::Drive(drive)) => {
                 scan.pages_read = drive.pages_read();
             }
-            (DiskResult::Failed(_, output), Some(vm), _) => {
+            (DiskRequestResult::Failed(_, output), Some(vm), _) => {
                 *output = [vec![take(output)], vm.lines_between_marks()].concat().join("\n");
             }
             _ => {}
         }
         self.kernel_reports.extend(reports);
-        if matches!(result, DiskResult::Crashed(_)) {
+        if matches!(result, DiskRequestResult::Crashed(_)) {
             self.kill();
         }
         Ok(Some(FsResponse::DiskDone(result)))
     }
 
     /// Sends `request` and waits for the result.
-    pub(crate) fn execute(&mut self, request: DiskRequest) -> Result<DiskResult, Error> {
+    pub(crate) fn execute(&mut self, request: DiskAction) -> Result<DiskRequestResult, Error> {
         self.send(request)?;
         loop {
             if let Some(FsResponse::DiskDone(result)) = self.poll()? {
@@ -187,8 +192,8 @@ impl<'a> DiskSession<'a> {
     pub(crate) fn test_image(
         &mut self,
         image: &FileContent,
-        request: DiskRequest,
-    ) -> Result<DiskResult, Error> {
+        request: DiskAction,
+    ) -> Result<DiskRequestResult, Error> {
         self.load(image)?;
         let result = self.execute(request)?;
         let reports = take(&mut self.kernel_reports);
@@ -196,7 +201,7 @@ impl<'a> DiskSession<'a> {
             return Ok(result);
         }
         self.shut_down()?;
-        Ok(DiskResult::Crashed(reports))
+        Ok(DiskRequestResult::Crashed(reports))
     }
 
     /// Reports the non-fatal kernel reports from `activity`. Returns whether all were expected.
@@ -207,15 +212,15 @@ impl<'a> DiskSession<'a> {
     }
 
     /// Executes `request` as part of a control, which fails unless the request succeeds.
-    pub(crate) fn require(&mut self, request: DiskRequest) -> Result<ScanResult, Error> {
+    pub(crate) fn require(&mut self, request: DiskAction) -> Result<VolumeScanResult, Error> {
         let result = self.execute(request)?;
         self.flush_reports(CONTROLS);
         match result {
-            DiskResult::Done(scan) => Ok(scan),
-            DiskResult::Failed(step, output) => {
+            DiskRequestResult::Done(scan) => Ok(scan),
+            DiskRequestResult::Failed(step, output) => {
                 Err(Error::SetupFailed(format!("the {step} failed: {output}")))
             }
-            DiskResult::Crashed(reports) => {
+            DiskRequestResult::Crashed(reports) => {
                 self.context.report_kernel(&reports, CONTROLS);
                 let headline = reports.first().map(|report| report.headline.as_str());
                 Err(Error::control_failed(headline.unwrap_or_default()))
@@ -227,8 +232,8 @@ impl<'a> DiskSession<'a> {
     pub(crate) fn try_control(
         &mut self,
         image: &FileContent,
-        request: DiskRequest,
-    ) -> Result<Option<ScanResult>, Error> {
+        request: DiskAction,
+    ) -> Result<Option<VolumeScanResult>, Error> {
         self.load(image)?;
         match self.require(request) {
             Err(Error::SetupFailed(_)) => Ok(None),
@@ -243,7 +248,7 @@ impl<'a> DiskSession<'a> {
         let mut pages_read = Vec::new();
         if description.has_checker() {
             self.load(undamaged)?;
-            pages_read = self.require(DiskRequest::RunChecker)?.pages_read;
+            pages_read = self.require(DiskAction::RunChecker)?.pages_read;
             if self.content()?.digest() != undamaged.digest() {
                 return Err(brownout_block::Error::CheckerWrites.into());
             }
@@ -257,10 +262,14 @@ impl<'a> DiskSession<'a> {
         Ok(pages_read)
     }
 
-    fn checker_accepts(&mut self, damage: ImageDamage, image: &FileContent) -> Result<bool, Error> {
-        match self.try_control(image, DiskRequest::RunChecker) {
+    fn checker_accepts(
+        &mut self,
+        damage: FsckControlDamage,
+        image: &FileContent,
+    ) -> Result<bool, Error> {
+        match self.try_control(image, DiskAction::RunChecker) {
             // A checker that crashes has rejected the image. Any kernel bug has been reported.
-            Err(Error::ControlFailed(_)) if damage == ImageDamage::OnlyHeaders => Ok(false),
+            Err(Error::ControlFailed(_)) if damage == FsckControlDamage::OnlyHeaders => Ok(false),
             result => Ok(result?.is_some()),
         }
     }
@@ -287,7 +296,7 @@ impl<'a> DiskSession<'a> {
     }
 }
 
-impl Drop for DiskSession<'_> {
+impl Drop for DiskWithEngine<'_> {
     fn drop(&mut self) {
         self.kill();
         self.flush_reports("the volume was in use");

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use brownout_base::{Progress, Reporter, Rng, Seed, Status};
 use brownout_block::{FsCapability, FsDescription, MountSandbox};
-use brownout_process::{Parent, heartbeat};
+use brownout_process::{ParentConnection, heartbeat};
 use parking_lot::RwLock;
 use rustix::fs::Mode;
 
@@ -24,14 +24,14 @@ pub const ENGINE_COMMAND: &str = "__fs";
 const UPDATES_PER_PHASE: u64 = 1000;
 
 /// The engine's connection to the supervisor.
-pub(crate) type Supervisor = Parent<FsRequest, FsResponse>;
+pub(crate) type SupervisorConnection = ParentConnection<FsRequest, FsResponse>;
 
 /// The main function of the engine process.
 ///
 /// # Errors
 /// If stdin holds no job.
 pub fn serve_engine() -> io::Result<()> {
-    let (supervisor, job) = Supervisor::connect()?;
+    let (supervisor, job) = SupervisorConnection::connect()?;
     let result = match job {
         EngineJob::Task { plan, scratch } => run_task(supervisor, *plan, &scratch),
         EngineJob::Disk(config) => disk::serve(supervisor, config),
@@ -43,14 +43,14 @@ pub fn serve_engine() -> io::Result<()> {
     Ok(())
 }
 
-fn run_task(supervisor: Supervisor, plan: FsPlan, scratch: &Path) -> Result<(), Error> {
+fn run_task(supervisor: SupervisorConnection, plan: FsPlan, scratch: &Path) -> Result<(), Error> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     // Enter the mount namespace before any thread starts, so that every thread inherits it.
     let sandbox = MountSandbox::enter(scratch, move |id| {
         supervisor.send(&FsResponse::LoopAttached(id.clone()));
     })?;
     supervisor.start_heartbeat()?;
-    let engine = FsEngine {
+    let engine = EngineTaskContext {
         description: plan.filesystem.description()?,
         plan,
         sandbox,
@@ -86,11 +86,11 @@ fn run_task(supervisor: Supervisor, plan: FsPlan, scratch: &Path) -> Result<(), 
 
 /// The state of a task in the engine process, shared by all of its threads. It dereferences to the
 /// [`Reporter`] that sends events to the supervisor.
-pub(crate) struct FsEngine {
+pub(crate) struct EngineTaskContext {
     pub(crate) plan: FsPlan,
     pub(crate) sandbox: MountSandbox,
     pub(crate) description: FsDescription,
-    pub(crate) supervisor: Supervisor,
+    pub(crate) supervisor: SupervisorConnection,
     reporter: Reporter,
     controls_passed_at: OnceLock<Instant>,
     stop_requested: Arc<AtomicBool>,
@@ -104,7 +104,7 @@ struct PhaseProgress {
     units: AtomicU64,
 }
 
-impl Deref for FsEngine {
+impl Deref for EngineTaskContext {
     type Target = Reporter;
 
     fn deref(&self) -> &Reporter {
@@ -112,7 +112,7 @@ impl Deref for FsEngine {
     }
 }
 
-impl FsEngine {
+impl EngineTaskContext {
     pub(crate) fn pass(&self, id: impl Into<String>, message: impl Display) {
         self.simple_check(id, Status::Pass, message);
     }

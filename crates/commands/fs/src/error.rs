@@ -140,12 +140,12 @@ impl Error {
 }
 
 /// Attributes an I/O error to the filesystem under test.
-pub(crate) trait StepContext<T> {
+pub(crate) trait FsErrorContext<T> {
     /// Converts an I/O error into a failure of the filesystem in `step`.
     fn during(self, step: &'static str) -> Result<T, Error>;
 }
 
-impl<T, E: Into<io::Error>> StepContext<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> FsErrorContext<T> for Result<T, E> {
     fn during(self, step: &'static str) -> Result<T, Error> {
         self.map_err(|cause| Error::step(step, cause.into()))
     }

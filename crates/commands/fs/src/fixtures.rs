@@ -8,10 +8,10 @@ use brownout_base::Status;
 use brownout_block::{FsCapability, ImageDisk, MountRequest, Volume, copy_image};
 use brownout_sys::ProcessExit;
 
-use crate::engine::FsEngine;
-use crate::error::StepContext;
-use crate::manifest::{FixtureManifest, HASH_CONTROL, ManifestClaim};
-use crate::sample::{SAMPLE_BYTES, SampleWriter};
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
+use crate::manifest::{FixtureManifest, HASH_CONTROL, ManifestPathAssertion};
+use crate::sample::{SAMPLE_BYTES, TestFileWriter};
 use crate::tree::{copy_tree, volume_size_for};
 use crate::volumes::unmount_and_check;
 use crate::{Error, FixturesTask};
@@ -19,7 +19,7 @@ use crate::{Error, FixturesTask};
 const READ_ONLY: MountRequest<'_> =
     MountRequest { is_read_only: true, subvolume: "", origin: "", label: None };
 
-pub(crate) fn fixtures(engine: &FsEngine, task: &FixturesTask) -> Result<(), Error> {
+pub(crate) fn fixtures(engine: &EngineTaskContext, task: &FixturesTask) -> Result<(), Error> {
     if task.manifests.is_empty() {
         return create_fixture(engine, task);
     }
@@ -59,7 +59,7 @@ pub(crate) fn fixtures(engine: &FsEngine, task: &FixturesTask) -> Result<(), Err
 
 /// The control: a new image must mount. A driver that mounts nothing would pass every fixture that
 /// must be refused, and fail all the others.
-fn driver_control(engine: &FsEngine) -> Result<(), Error> {
+fn driver_control(engine: &EngineTaskContext) -> Result<(), Error> {
     engine.begin_controls();
     if engine.description.is_writable() {
         let mut volume = engine.new_volume(0)?;
@@ -74,14 +74,14 @@ fn driver_control(engine: &FsEngine) -> Result<(), Error> {
 }
 
 /// A volume on a read-only loop device, so that the driver cannot change `image`.
-fn read_only_volume(engine: &FsEngine, image: File) -> Result<Volume, Error> {
+fn read_only_volume(engine: &EngineTaskContext, image: File) -> Result<Volume, Error> {
     let disk = ImageDisk::from_file(&engine.sandbox, image, true)?;
     Ok(Volume::new(&engine.sandbox, &engine.plan.filesystem, vec![disk])?)
 }
 
 /// Verifies `image` against `manifest`, and reports a pass as the check `id`.
 fn verify_image(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     image: File,
     manifest: &FixtureManifest,
     id: &str,
@@ -115,9 +115,12 @@ fn verify_image(
 
 /// Creates an unmounted volume that holds the tree `from`, or the sample tree. Also returns the
 /// manifest of what it should contain.
-fn populate(engine: &FsEngine, from: Option<&Path>) -> Result<(Volume, FixtureManifest), Error> {
+fn populate(
+    engine: &EngineTaskContext,
+    from: Option<&Path>,
+) -> Result<(Volume, FixtureManifest), Error> {
     let sample = |dir: &Path| {
-        let mut writer = SampleWriter::new(dir, engine.plan.seed);
+        let mut writer = TestFileWriter::new(dir, engine.plan.seed);
         writer.write_tree("sample", &engine.description).map(|()| writer)
     };
     let mut source = None;
@@ -125,7 +128,7 @@ fn populate(engine: &FsEngine, from: Option<&Path>) -> Result<(Volume, FixtureMa
         let mut manifest = FixtureManifest::from_dir(dir, false).map_err(Error::file(dir))?;
         manifest.entries = None;
         if !(engine.has(FsCapability::Modes) && engine.has(FsCapability::HardLinks)) {
-            manifest.rows.retain(|(_, claim)| !matches!(claim, ManifestClaim::Stat(_)));
+            manifest.rows.retain(|(_, claim)| !matches!(claim, ManifestPathAssertion::Stat(_)));
         }
         source = Some((dir.to_owned(), manifest));
     }
@@ -156,7 +159,7 @@ fn populate(engine: &FsEngine, from: Option<&Path>) -> Result<(Volume, FixtureMa
     Ok((volume, manifest))
 }
 
-fn create_fixture(engine: &FsEngine, task: &FixturesTask) -> Result<(), Error> {
+fn create_fixture(engine: &EngineTaskContext, task: &FixturesTask) -> Result<(), Error> {
     let outputs = task.output_paths();
     for path in outputs.iter().flatten() {
         if brownout_sys::if_present(path.symlink_metadata()).map_err(Error::file(path))?.is_some() {

@@ -17,8 +17,8 @@ use self::fill::{FillError, FillResult, FillUser};
 pub use self::freeze::{THAW_GUARD_COMMAND, serve_thaw_guard};
 use crate::Error;
 use crate::checks::{and_passes_checker, failed_check};
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
 
 const MIN_VOLUME_BYTES: u64 = 128 << 20;
@@ -27,7 +27,7 @@ const RECLAIM_TIMEOUT: Duration = Duration::from_secs(60);
 /// The percentage of the filled space that must be free again after the files are deleted.
 const MIN_RECLAIMED_PERCENT: u64 = 90;
 
-pub(crate) fn full(engine: &FsEngine) -> Result<(), Error> {
+pub(crate) fn full(engine: &EngineTaskContext) -> Result<(), Error> {
     let size = engine.volume_size(MIN_VOLUME_BYTES);
     engine.require_scratch_space(size)?;
     engine.begin_controls();
@@ -51,7 +51,7 @@ pub(crate) fn free_bytes(dir: &Path) -> Result<u64, Error> {
 
 /// The control: after a partial fill every file must read back intact, and one deliberately changed
 /// byte must be detected.
-fn partial_fill_control(engine: &FsEngine, mut volume: Volume) -> Result<(), Error> {
+fn partial_fill_control(engine: &EngineTaskContext, mut volume: Volume) -> Result<(), Error> {
     volume.mount()?;
     let work = volume.dir.join(WORK_DIR);
     fill::make_dir(engine, &work)?;
@@ -77,7 +77,7 @@ fn partial_fill_control(engine: &FsEngine, mut volume: Volume) -> Result<(), Err
 }
 
 /// Fills a new volume as `who`, tests it while it is full, then empties it.
-fn test_full_volume(engine: &FsEngine, who: FillUser, size: u64) -> Result<(), Error> {
+fn test_full_volume(engine: &EngineTaskContext, who: FillUser, size: u64) -> Result<(), Error> {
     engine.begin_phase(format!("filling as {who}"), None);
     let mut volume = engine.new_volume(size)?;
     let id = |name: &str| format!("full/{who}/{name}");
@@ -177,7 +177,7 @@ fn removal_control(reclaim_id: &str, freed: u64, taken: u64) -> Check {
 /// Deletes the files, and verifies that their space can be used again. `empty` is the number of
 /// free bytes before the fill, and `taken` is the number that the fill used.
 fn test_reclaim(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     volume: &mut Volume,
     empty: u64,
     taken: u64,

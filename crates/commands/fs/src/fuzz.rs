@@ -22,12 +22,12 @@ pub use self::mutation::ByteMutation;
 use self::mutation::{Mutator, format_mutations};
 pub(crate) use self::summary::{FuzzResult, FuzzSummary};
 use crate::context::FsContext;
-use crate::disk_session::DiskSession;
-use crate::protocol::{DiskRequest, DiskResult, ScanResult};
+use crate::disk_session::DiskWithEngine;
+use crate::protocol::{DiskAction, DiskRequestResult, VolumeScanResult};
 use crate::run_program::run_command;
 use crate::sharding::StoredUnitResult;
 use crate::volumes::load_image;
-use crate::{Error, FuzzTask};
+use crate::{Error, FsFuzzOptions};
 
 /// The number of images that justifies starting another engine, and booting its guest.
 const IMAGES_PER_ENGINE: u64 = 100;
@@ -35,8 +35,8 @@ const IMAGES_PER_ENGINE: u64 = 100;
 /// Generates corrupted images and tests them. It is shared by one thread per engine.
 struct Fuzzer<'a> {
     context: &'a FsContext<'a>,
-    task: &'a FuzzTask,
-    request: DiskRequest,
+    task: &'a FsFuzzOptions,
+    request: DiskAction,
     mutator: Mutator,
     progress: Progress,
     next: AtomicU64,
@@ -50,15 +50,15 @@ struct Fuzzer<'a> {
 fn new_session<'a>(
     context: &'a FsContext<'a>,
     image: &FileContent,
-) -> Result<DiskSession<'a>, Error> {
+) -> Result<DiskWithEngine<'a>, Error> {
     let mut filesystem = context.plan.filesystem.clone();
     if context.description.is_ext() {
         filesystem.options.insert_str(0, "errors=continue,");
     }
-    DiskSession::new(context, vec![filesystem], image)
+    DiskWithEngine::new(context, vec![filesystem], image)
 }
 
-fn validate(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error> {
+fn validate(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), Error> {
     let description = &context.description;
     if context.guest.is_none() && !task.checker && !description.userspace {
         Err(Error::NeedsKernel("fuzzing a kernel driver"))
@@ -75,7 +75,7 @@ fn validate(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error> {
     }
 }
 
-pub(crate) fn fuzz(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error> {
+pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), Error> {
     let FsContext { plan, description, run, .. } = context;
     run.count("images_count", 0);
     validate(context, task)?;
@@ -87,16 +87,16 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error
     image.set_size(image.size().max(1).next_multiple_of(4096));
     let mut session = new_session(context, &image)?;
     let expected = match from {
-        Some(_) => ScanResult::default(),
-        None => session.require(DiskRequest::CreateSeed)?,
+        Some(_) => VolumeScanResult::default(),
+        None => session.require(DiskAction::CreateSeed)?,
     };
     let seed = session.content()?;
     let (request, pages_read) = if task.checker {
-        (DiskRequest::RunChecker, session.checker_control(&seed)?)
+        (DiskAction::RunChecker, session.checker_control(&seed)?)
     } else {
         let pages_read = seed_control(context, &mut session, task.writes, &seed, &expected)?;
         refusal_controls(context, &mut session, &seed)?;
-        (DiskRequest::Scan { writes: task.writes }, pages_read)
+        (DiskAction::Scan { writes: task.writes }, pages_read)
     };
     let mutator = Mutator::new(seed, &pages_read, plan.seed);
     let pages = pluralize(mutator.nonzero_pages.len(), "page");
@@ -145,13 +145,13 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error
 /// the pages that it read.
 fn seed_control(
     context: &FsContext<'_>,
-    session: &mut DiskSession<'_>,
+    session: &mut DiskWithEngine<'_>,
     writes: bool,
     seed: &FileContent,
-    expected: &ScanResult,
+    expected: &VolumeScanResult,
 ) -> Result<Vec<u64>, Error> {
     session.load(seed)?;
-    let scan = session.require(DiskRequest::Scan { writes })?;
+    let scan = session.require(DiskAction::Scan { writes })?;
     let is_short = scan.names < expected.names.max(1) || scan.bytes < expected.bytes;
     let found = format!("{} and {} bytes", pluralize(scan.names, "name"), scan.bytes);
     if let Some(error) = scan.first_error.or(is_short.then(|| format!("it has only {found}"))) {
@@ -168,12 +168,12 @@ fn seed_control(
 /// in each header's checksum. Even a check of the magic number passes the first.
 fn refusal_controls(
     context: &FsContext<'_>,
-    session: &mut DiskSession<'_>,
+    session: &mut DiskWithEngine<'_>,
     seed: &FileContent,
 ) -> Result<(), Error> {
     let FsContext { description, run, .. } = context;
     // Some drivers check some headers only on a read-write mount.
-    let scan = DiskRequest::Scan { writes: description.is_writable() };
+    let scan = DiskAction::Scan { writes: description.is_writable() };
     if session.try_control(&description.with_corrupt_headers(seed), scan)?.is_some() {
         return Err(Error::control_failed(
             "an image whose headers are destroyed was mounted. Correct `headers` or `mount` in the description",
@@ -236,7 +236,7 @@ impl Fuzzer<'_> {
     }
 
     /// Tests images until none is left. After an error, the other threads stop too.
-    fn run_worker(&self, mut session: DiskSession<'_>) -> Result<(), Error> {
+    fn run_worker(&self, mut session: DiskWithEngine<'_>) -> Result<(), Error> {
         let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&index| index < self.end)
             .filter(|&index| self.context.plan.assignment.is_pending(index));
@@ -247,17 +247,27 @@ impl Fuzzer<'_> {
     }
 
     /// Whether the driver or checker accepts the undamaged `image` without any error.
-    fn accepts(&self, session: &mut DiskSession<'_>, image: &FileContent) -> Result<bool, Error> {
+    fn accepts(
+        &self,
+        session: &mut DiskWithEngine<'_>,
+        image: &FileContent,
+    ) -> Result<bool, Error> {
         Ok(session.try_control(image, self.request)?.is_some_and(|scan| scan.first_error.is_none()))
     }
 
-    fn test_image(&self, session: &mut DiskSession<'_>, index: u64) -> Result<FuzzResult, Error> {
+    fn test_image(
+        &self,
+        session: &mut DiskWithEngine<'_>,
+        index: u64,
+    ) -> Result<FuzzResult, Error> {
         let image = self.build_image(&self.mutations(index))?;
         let (result, reports) = match session.test_image(&image, self.request)? {
-            DiskResult::Done(scan) if scan.first_error.is_some() => (FuzzResult::Errors, vec![]),
-            DiskResult::Done(_) => (FuzzResult::Accepted, vec![]),
-            DiskResult::Failed(..) => (FuzzResult::Refused, vec![]),
-            DiskResult::Crashed(reports) => (FuzzResult::Finding, reports),
+            DiskRequestResult::Done(scan) if scan.first_error.is_some() => {
+                (FuzzResult::Errors, vec![])
+            }
+            DiskRequestResult::Done(_) => (FuzzResult::Accepted, vec![]),
+            DiskRequestResult::Failed(..) => (FuzzResult::Refused, vec![]),
+            DiskRequestResult::Crashed(reports) => (FuzzResult::Finding, reports),
         };
         tracing::debug!(index, ?result, "tested an image");
         let signatures: Vec<String> = reports.iter().map(KernelReport::signature).collect();

@@ -48,10 +48,10 @@ pub use engine::{ENGINE_COMMAND, serve_engine};
 pub use error::Error;
 pub use full::{THAW_GUARD_COMMAND, serve_thaw_guard};
 pub use fuzz::ByteMutation;
-pub use matrix::MatrixCell;
+pub use matrix::WriterInterruptionKind;
 pub use plan::{
-    CrashTask, FixturesTask, FsOptions, FsPlan, FsTask, FuzzTask, LogTask, MatrixTask,
-    RoundtripPeer, TreeTask,
+    FixturesTask, FsCrashOptions, FsFuzzOptions, FsMatrixOptions, FsOptions, FsPlan, FsTask,
+    RoundtripPeer, TreeFileSource, WriteLogReplayTask,
 };
 pub use replay::replay;
 pub use sharding::{WorkAssignment, merge};

@@ -13,7 +13,7 @@ use std::path::{Component, Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 
-use self::ManifestClaim::{Blocks, Corrupt, Link, Md5, Stat};
+use self::ManifestPathAssertion::{Blocks, Corrupt, Link, Md5, Stat};
 pub(crate) use self::verify::{HASH_CONTROL, Md5Digest, md5_of};
 use crate::Error;
 
@@ -24,7 +24,7 @@ const WORD_ESCAPES: &AsciiSet = &PATH_ESCAPES.add(b' ');
 
 /// One fact that a manifest states about a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum ManifestClaim {
+pub(crate) enum ManifestPathAssertion {
     Md5(Md5Digest),
     /// The number of 512-byte blocks that the file occupies.
     Blocks(u64),
@@ -48,7 +48,7 @@ pub(crate) struct FixtureManifest {
     pub(crate) statfs: Option<[u64; 4]>,
     /// The number of directory entries in the whole tree.
     pub(crate) entries: Option<u64>,
-    pub(crate) rows: Vec<(PathBuf, ManifestClaim)>,
+    pub(crate) rows: Vec<(PathBuf, ManifestPathAssertion)>,
 }
 
 /// Splits `line` into its first word and the text after the following space.
@@ -95,7 +95,7 @@ impl ManifestParser {
         OsStr::from_bytes(&bytes).into()
     }
 
-    fn add(&mut self, path: &[u8], claim: ManifestClaim) -> Result<(), String> {
+    fn add(&mut self, path: &[u8], claim: ManifestPathAssertion) -> Result<(), String> {
         let trimmed = path.trim_ascii_end();
         if trimmed.len() < path.len() {
             self.trimmed.push((self.manifest.rows.len(), self.parse_path(trimmed)?));
@@ -245,7 +245,7 @@ impl FixtureManifest {
 
     /// The number of claims of each kind, as text for a report.
     pub(crate) fn summary(&self) -> String {
-        let count_of = |is: fn(&ManifestClaim) -> bool| {
+        let count_of = |is: fn(&ManifestPathAssertion) -> bool| {
             self.rows.iter().filter(|(_, claim)| is(claim)).count()
         };
         let kinds = [

@@ -5,16 +5,16 @@ mod table;
 use brownout_base::{Check, Rng, Seed, Status, pluralize};
 use brownout_block::WriteLogEntry;
 use brownout_model::{ByteSpan, FileContent};
-use brownout_vm::{GuestDisk, KernelReport, StopTrigger, Vm};
+use brownout_vm::{GuestDisk, KernelReport, PowerCutTrigger, Vm};
 
-use self::MatrixCell::{Kill, Panic, Power, Torn};
+use self::WriterInterruptionKind::{Kill, Panic, Power, Torn};
 use self::table::{MatrixTable, RepeatResult};
 use crate::checks::step_failed;
 use crate::context::FsContext;
-use crate::disk_session::DiskSession;
-use crate::protocol::{DiskRequest, DiskResult, FsResponse};
+use crate::disk_session::DiskWithEngine;
+use crate::protocol::{DiskAction, DiskRequestResult, FsResponse};
 use crate::rerun::{self, RerunTask};
-use crate::{Error, MatrixTask};
+use crate::{Error, FsMatrixOptions};
 
 const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
 /// The writer is interrupted after at least this many acknowledgements, and fewer than twice as
@@ -29,14 +29,14 @@ const MAX_EXTRA_ACKS: u64 = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "the enum's comment lists them")]
-pub enum MatrixCell {
+pub enum WriterInterruptionKind {
     Kill,
     Panic,
     Power,
     Torn,
 }
 
-impl MatrixCell {
+impl WriterInterruptionKind {
     /// Every cell, in the order in which they run.
     pub const ALL: [Self; 4] = [Kill, Panic, Power, Torn];
 
@@ -71,7 +71,7 @@ struct InterruptedImage {
 /// Runs the cells of `fs matrix` on one guest disk.
 struct MatrixRunner<'a> {
     context: &'a FsContext<'a>,
-    session: DiskSession<'a>,
+    session: DiskWithEngine<'a>,
     drive: GuestDisk,
     empty_image: FileContent,
     /// The description's `redundant-headers`.
@@ -83,7 +83,11 @@ struct MatrixRunner<'a> {
 /// A value, or the failed check that prevented it. The outer error stops the run.
 type OrFailedCheck<T> = Result<Result<T, Check>, Error>;
 
-pub(crate) fn matrix(context: &FsContext<'_>, task: &MatrixTask, repeat: u32) -> Result<(), Error> {
+pub(crate) fn matrix(
+    context: &FsContext<'_>,
+    task: &FsMatrixOptions,
+    repeat: u32,
+) -> Result<(), Error> {
     let FsContext { plan, description, run, .. } = context;
     let mut filesystems = vec![plan.filesystem.clone()];
     let mut implementations = vec![description.name.clone()];
@@ -93,7 +97,7 @@ pub(crate) fn matrix(context: &FsContext<'_>, task: &MatrixTask, repeat: u32) ->
     }
     let headers: Vec<_> =
         description.redundant_headers.iter().map(|header| header.span()).collect();
-    let cells = if task.cells.is_empty() { &MatrixCell::ALL[..] } else { &task.cells };
+    let cells = if task.cells.is_empty() { &WriterInterruptionKind::ALL[..] } else { &task.cells };
     if headers.is_empty() && cells.iter().all(|cell| *cell == Torn) {
         return Err(Error::nothing_to_test("the description has no `redundant-headers` to tear"));
     }
@@ -104,15 +108,15 @@ pub(crate) fn matrix(context: &FsContext<'_>, task: &MatrixTask, repeat: u32) ->
     if blank.size() < second {
         return Err(Error::NoRoomForHeader(second));
     }
-    let mut session = DiskSession::new(context, filesystems, &blank)?;
+    let mut session = DiskWithEngine::new(context, filesystems, &blank)?;
     let drive = session.drive().ok_or(Error::NeedsKernel("fs matrix"))?.clone();
-    session.require(DiskRequest::Format)?;
+    session.require(DiskAction::Format)?;
     let empty_image = session.content()?;
     let mut runner =
         MatrixRunner { context, session, drive, empty_image, headers, implementations };
     runner.run_controls()?;
     let mut table = MatrixTable::new(repeat);
-    for cell in MatrixCell::ALL {
+    for cell in WriterInterruptionKind::ALL {
         let id = format!("matrix/{}", cell.name());
         if !cells.contains(&cell) {
             run.mark_prefix_not_run(&id);
@@ -144,7 +148,7 @@ impl MatrixRunner<'_> {
     fn run_controls(&mut self) -> Result<(), Error> {
         self.session.checker_control(&self.empty_image)?;
         for driver in 0..self.implementations.len() {
-            let recover = |acknowledged| DiskRequest::Recover { driver, acknowledged };
+            let recover = |acknowledged| DiskAction::Recover { driver, acknowledged };
             self.session.load(&self.empty_image)?;
             self.session.require(recover(0))?;
             if self.session.try_control(&self.empty_image, recover(1))?.is_some() {
@@ -165,9 +169,9 @@ impl MatrixRunner<'_> {
     /// Returns the result of each repeat.
     fn run_cell(
         &mut self,
-        cell: MatrixCell,
+        cell: WriterInterruptionKind,
         id: String,
-        task: &MatrixTask,
+        task: &FsMatrixOptions,
         repeat: u32,
     ) -> Result<Vec<RepeatResult>, Error> {
         let run = self.context.run;
@@ -209,7 +213,7 @@ impl MatrixRunner<'_> {
     /// Runs one repeat of `cell`, and adds its failure, if any, to `failures`.
     fn run_repeat(
         &mut self,
-        cell: MatrixCell,
+        cell: WriterInterruptionKind,
         id: &str,
         round: u32,
         failures: &mut Vec<Check>,
@@ -252,14 +256,14 @@ impl MatrixRunner<'_> {
 
     /// The failed check for the `result` of a `driver`, if it is a failure. The caller prefixes its
     /// id with the cell's.
-    fn to_failure(&self, driver: usize, result: DiskResult) -> Option<Check> {
+    fn to_failure(&self, driver: usize, result: DiskRequestResult) -> Option<Check> {
         let name = &self.implementations[driver];
         match result {
-            DiskResult::Done(_) => None,
-            DiskResult::Failed(step, message) => {
+            DiskRequestResult::Done(_) => None,
+            DiskRequestResult::Failed(step, message) => {
                 Some(step_failed(name, &format!("with {name}, "), &step, &message))
             }
-            DiskResult::Crashed(reports) => {
+            DiskRequestResult::Crashed(reports) => {
                 let (first, others) = reports.split_first()?;
                 self.context.report_kernel(others, "the matrix ran");
                 Some(self.context.crash_check(name, first))
@@ -270,7 +274,7 @@ impl MatrixRunner<'_> {
     /// Runs the writer on an empty volume, and interrupts it as `cell` requires.
     fn interrupt_writer(
         &mut self,
-        cell: MatrixCell,
+        cell: WriterInterruptionKind,
         round: u32,
         random: &mut Rng,
     ) -> OrFailedCheck<InterruptedImage> {
@@ -278,7 +282,7 @@ impl MatrixRunner<'_> {
         let mut acknowledged = 0;
         let is_our_panic = |report: &KernelReport| report.headline.contains(Vm::SYSRQ_PANIC);
         self.session.load(&self.empty_image)?;
-        self.session.send(DiskRequest::StartWriter)?;
+        self.session.send(DiskAction::StartWriter)?;
         // The writer always reports why it stops, so each acknowledgement shows it is still
         // running.
         while !self.drive.is_stopped() {
@@ -287,7 +291,7 @@ impl MatrixRunner<'_> {
                     acknowledged = count;
                     self.interrupt_if_due(cell, acknowledged, due)?;
                 }
-                Some(FsResponse::DiskDone(DiskResult::Crashed(mut reports)))
+                Some(FsResponse::DiskDone(DiskRequestResult::Crashed(mut reports)))
                     if cell == Panic && acknowledged >= due && reports.iter().any(is_our_panic) =>
                 {
                     reports.retain(|report| !is_our_panic(report));
@@ -326,7 +330,7 @@ impl MatrixRunner<'_> {
     /// Interrupts the writer once `due` files are `acknowledged`. Fails if that has had no effect.
     fn interrupt_if_due(
         &mut self,
-        cell: MatrixCell,
+        cell: WriterInterruptionKind,
         acknowledged: u64,
         due: u64,
     ) -> Result<(), Error> {
@@ -340,12 +344,12 @@ impl MatrixRunner<'_> {
             return Err(Error::WriterNotInterrupted(acknowledged, cause));
         }
         match (cell, acknowledged.checked_sub(due), self.session.vm()) {
-            (Kill, Some(0), _) => self.session.send(DiskRequest::KillWriter)?,
+            (Kill, Some(0), _) => self.session.send(DiskAction::KillWriter)?,
             (Panic, Some(0), Some(vm)) => vm.panic(),
-            (Power, Some(0), _) => self.drive.stop_at(StopTrigger::Flush),
+            (Power, Some(0), _) => self.drive.stop_at(PowerCutTrigger::Flush),
             // If the filesystem never flushes, cut the power at its next write instead.
-            (Power, Some(2), _) => self.drive.stop_at(StopTrigger::Write(vec![ByteSpan::ALL])),
-            (Torn, Some(0), _) => self.drive.stop_at(StopTrigger::Write(self.headers.clone())),
+            (Power, Some(2), _) => self.drive.stop_at(PowerCutTrigger::Write(vec![ByteSpan::ALL])),
+            (Torn, Some(0), _) => self.drive.stop_at(PowerCutTrigger::Write(self.headers.clone())),
             _ => {}
         }
         Ok(())
@@ -356,7 +360,7 @@ impl MatrixRunner<'_> {
     /// subset. Returns `None` if tearing the header would change nothing.
     fn crash_image(
         &self,
-        cell: MatrixCell,
+        cell: WriterInterruptionKind,
         round: u32,
         random: &mut Rng,
     ) -> Option<(FileContent, String)> {
@@ -391,7 +395,7 @@ impl MatrixRunner<'_> {
     /// first failure.
     fn verify_recovery(
         &mut self,
-        cell: MatrixCell,
+        cell: WriterInterruptionKind,
         interrupted: &InterruptedImage,
     ) -> Result<Option<Check>, Error> {
         let InterruptedImage { image, acknowledged, .. } = interrupted;
@@ -405,8 +409,8 @@ impl MatrixRunner<'_> {
         };
         if is_consistent && self.context.description.has_checker() {
             self.session.load(image)?;
-            let mut result = self.session.execute(DiskRequest::RunChecker)?;
-            if let DiskResult::Failed(step, _) = &mut result {
+            let mut result = self.session.execute(DiskAction::RunChecker)?;
+            if let DiskRequestResult::Failed(step, _) = &mut result {
                 *step = "check before recovery".to_owned();
             }
             if let Some(check) = self.to_failure(0, result) {
@@ -415,11 +419,11 @@ impl MatrixRunner<'_> {
         }
         for driver in 0..self.implementations.len() {
             self.session.load(image)?;
-            let request = DiskRequest::Recover { driver, acknowledged: *acknowledged };
+            let request = DiskAction::Recover { driver, acknowledged: *acknowledged };
             let result = self.session.execute(request)?;
             // A crash of a userspace peer is a bug in the peer, and says nothing about the image.
             let is_peer_crash = driver > 0
-                && matches!(&result, DiskResult::Crashed(reports) if reports.iter().all(|report| !report.is_from_kernel));
+                && matches!(&result, DiskRequestResult::Crashed(reports) if reports.iter().all(|report| !report.is_from_kernel));
             if let Some(mut check) = self.to_failure(driver, result) {
                 if is_peer_crash {
                     check.status = Status::CouldNotRun;
@@ -430,7 +434,7 @@ impl MatrixRunner<'_> {
                 }
                 return Ok(Some(check));
             }
-            let result = self.session.execute(DiskRequest::RunChecker)?;
+            let result = self.session.execute(DiskAction::RunChecker)?;
             if let Some(check) = self.to_failure(driver, result) {
                 return Ok(Some(check));
             }

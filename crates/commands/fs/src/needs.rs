@@ -5,7 +5,7 @@ use brownout_vm::GuestNeeds;
 
 use crate::manifest::FixtureManifest;
 use crate::tree::REFERENCE_FILESYSTEMS;
-use crate::{Error, FsPlan, FsTask, MatrixTask, RoundtripPeer, TreeTask};
+use crate::{Error, FsMatrixOptions, FsPlan, FsTask, RoundtripPeer, TreeFileSource};
 
 pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
     let (description, mut needs) = (plan.filesystem.description()?, GuestNeeds::default());
@@ -40,7 +40,7 @@ pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
                 needs.add_filesystem(&FsSpec::find(name)?)?;
             }
         }
-        FsTask::Tree(TreeTask::Copy(dir)) => {
+        FsTask::Tree(TreeFileSource::Copy(dir)) => {
             needs.files.push(dir.clone());
             for name in REFERENCE_FILESYSTEMS {
                 needs.add_filesystem(&FsSpec::find(name)?)?;
@@ -50,7 +50,7 @@ pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
             // An argument may be a script, as after `sh -c`.
             [arg.clone(), brownout_report::command_line([arg.as_str()])]
         })),
-        FsTask::Matrix(MatrixTask { peer: Some(peer), .. }) => {
+        FsTask::Matrix(FsMatrixOptions { peer: Some(peer), .. }) => {
             needs.add_description(&peer.description()?)
         }
         FsTask::Boot => needs.commands.push("mount".to_owned()),

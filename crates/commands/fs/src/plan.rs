@@ -8,7 +8,7 @@ use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::FixtureManifest;
-use crate::{BudgetOptions, ByteMutation, FsWorkload, MatrixCell, WorkAssignment};
+use crate::{BudgetOptions, ByteMutation, FsWorkload, WorkAssignment, WriterInterruptionKind};
 
 /// The options of `brownout fs`.
 #[derive(Clone, Debug)]
@@ -54,16 +54,16 @@ impl FsPlan {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "documented in the subcommands' help")]
 pub enum FsTask {
-    Crash(CrashTask),
-    Log(LogTask),
-    Errors(CrashTask),
+    Crash(FsCrashOptions),
+    Log(WriteLogReplayTask),
+    Errors(FsCrashOptions),
     Full,
     Fixtures(FixturesTask),
     Roundtrip(Option<RoundtripPeer>),
-    Tree(TreeTask),
+    Tree(TreeFileSource),
     Run(Vec<String>),
-    Fuzz(FuzzTask),
-    Matrix(MatrixTask),
+    Fuzz(FsFuzzOptions),
+    Matrix(FsMatrixOptions),
     Boot,
 }
 
@@ -108,7 +108,7 @@ impl FsTask {
 
 /// The options of `fs crash` and `fs errors`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CrashTask {
+pub struct FsCrashOptions {
     /// The maximum number of states to check, if the user set it.
     pub max_states: Option<u64>,
     /// Run every sequence of up to this many operations, instead of the default workloads.
@@ -129,7 +129,7 @@ pub struct CrashTask {
 /// The options of `fs crash --log`, which tests a write log recorded by another tool.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "documented in the options' help")]
-pub struct LogTask {
+pub struct WriteLogReplayTask {
     pub log: PathBuf,
     pub image: Option<PathBuf>,
     pub after: Option<String>,
@@ -167,7 +167,7 @@ impl FixturesTask {
 /// The options of `fs fuzz`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "documented in the options' help")]
-pub struct FuzzTask {
+pub struct FsFuzzOptions {
     pub images: u64,
     pub index: Option<u64>,
     pub writes: bool,
@@ -180,9 +180,9 @@ pub struct FuzzTask {
 /// The options of `fs matrix`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "documented in the options' help")]
-pub struct MatrixTask {
+pub struct FsMatrixOptions {
     /// The cells that the user asked for. With none, every cell that applies runs.
-    pub cells: Vec<MatrixCell>,
+    pub cells: Vec<WriterInterruptionKind>,
     pub peer: Option<FsSpec>,
 }
 
@@ -202,7 +202,7 @@ pub enum RoundtripPeer {
 
 /// The source of the files in `fs tree`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum TreeTask {
+pub enum TreeFileSource {
     /// Generate this many files.
     Generate(u64),
     /// Copy this directory.

@@ -17,15 +17,15 @@ use crate::sharding::StoredUnitResult;
 pub(crate) enum EngineJob {
     /// Run the plan's whole task, on volumes in the `scratch` directory.
     Task { plan: Box<FsPlan>, scratch: PathBuf },
-    /// Execute one [`DiskRequest`] at a time.
-    Disk(DiskConfig),
+    /// Execute one [`DiskAction`] at a time.
+    Disk(DiskEngineConfig),
     /// Be the writer that `fs matrix` interrupts: write files under `root` until killed.
     Writer { root: PathBuf, key: u64 },
 }
 
 /// The settings of an engine that works on a disk which the supervisor owns.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct DiskConfig {
+pub(crate) struct DiskEngineConfig {
     /// The filesystem under test, followed by its second implementation if there is one.
     pub(crate) filesystems: Vec<FsSpec>,
     /// The disk device in a guest, or an image file on the host.
@@ -40,12 +40,12 @@ pub(crate) struct DiskConfig {
 pub(crate) enum FsRequest {
     /// Finish the task early, because the limit of findings is reached.
     StopTask,
-    Disk(DiskRequest),
+    Disk(DiskAction),
 }
 
 /// One action on the supervisor's disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum DiskRequest {
+pub(crate) enum DiskAction {
     Format,
     /// Create the fuzzer's seed filesystem, which has a few files of each kind.
     CreateSeed,
@@ -58,7 +58,7 @@ pub(crate) enum DiskRequest {
     StartWriter,
     /// Kill the writer and unmount the volume.
     KillWriter,
-    /// Mount with the driver at this index of `DiskConfig::filesystems`, read everything, verify
+    /// Mount with the driver at this index of `DiskEngineConfig::filesystems`, read everything, verify
     /// the acknowledged files, write one more file, and verify them all again after a remount.
     Recover {
         driver: usize,
@@ -70,8 +70,8 @@ pub(crate) enum DiskRequest {
     VerifyRoot,
 }
 
-impl DiskRequest {
-    /// The index, in `DiskConfig::filesystems`, of the driver that executes this request.
+impl DiskAction {
+    /// The index, in `DiskEngineConfig::filesystems`, of the driver that executes this request.
     pub(crate) fn driver(self) -> usize {
         if let Self::Recover { driver, .. } = self { driver } else { 0 }
     }
@@ -103,22 +103,22 @@ pub(crate) enum FsResponse {
     TaskDone,
     /// The writer has synced this many batches, each of which makes one file durable.
     Acknowledged(u64),
-    DiskDone(DiskResult),
+    DiskDone(DiskRequestResult),
     /// The engine cannot continue, for a reason that is not the filesystem's fault.
     CouldNotRun(String),
 }
 
-/// The result of one [`DiskRequest`].
+/// The result of one [`DiskAction`].
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum DiskResult {
-    Done(ScanResult),
+pub(crate) enum DiskRequestResult {
+    Done(VolumeScanResult),
     /// A step, such as the mount, failed cleanly. Holds the step's name and its error message.
     Failed(String, String),
     /// The driver, the checker or the kernel crashed or hung. There is at least one report.
     Crashed(Vec<KernelReport>),
 }
 
-impl DiskResult {
+impl DiskRequestResult {
     /// The result for a userspace process that crashed or hung. `trace` is its output or stacks.
     pub(crate) fn process_crash(kind: &str, how: &str, headline: String, trace: &str) -> Self {
         let trace = trace.lines().map(str::to_owned).collect();
@@ -128,7 +128,7 @@ impl DiskResult {
 
 /// What the engine found when it read a whole volume.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct ScanResult {
+pub(crate) struct VolumeScanResult {
     pub(crate) names: u64,
     pub(crate) bytes: u64,
     /// The path and error of the first system call that failed.

@@ -6,7 +6,7 @@ use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::context::FsContext;
-use crate::{FsPlan, FsTask, MatrixCell, MatrixTask};
+use crate::{FsMatrixOptions, FsPlan, FsTask, WriterInterruptionKind};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-rerun/1";
 
@@ -15,7 +15,7 @@ pub(crate) const SCHEMA: &str = "brownout.fs-rerun/1";
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum RerunTask {
     Boot,
-    Matrix { cell: MatrixCell, peer: Option<Box<FsSpec>>, repeat: u32 },
+    Matrix { cell: WriterInterruptionKind, peer: Option<Box<FsSpec>>, repeat: u32 },
 }
 
 /// The replay data of a finding of `fs matrix` or `fs boot`.
@@ -52,9 +52,10 @@ pub(crate) fn replay_plan(json: serde_json::Value) -> serde_json::Result<(FsPlan
     let StoredRerun { filesystem, guest, seed, task, .. } = serde_json::from_value(json)?;
     let (task, repeat) = match task {
         RerunTask::Boot => (FsTask::Boot, 1),
-        RerunTask::Matrix { cell, peer, repeat } => {
-            (FsTask::Matrix(MatrixTask { cells: vec![cell], peer: peer.map(|peer| *peer) }), repeat)
-        }
+        RerunTask::Matrix { cell, peer, repeat } => (
+            FsTask::Matrix(FsMatrixOptions { cells: vec![cell], peer: peer.map(|peer| *peer) }),
+            repeat,
+        ),
     };
     Ok((FsPlan::for_replay(filesystem, task, seed, guest), repeat))
 }

@@ -9,14 +9,17 @@ use std::path::Path;
 use brownout_base::{Status, pluralize};
 use brownout_block::{FsSpec, ImageDisk, Volume};
 
-use crate::engine::FsEngine;
-use crate::error::StepContext;
-use crate::manifest::{FixtureManifest, HASH_CONTROL, ManifestClaim, Md5Digest};
-use crate::sample::{SAMPLE_BYTES, SampleWriter};
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
+use crate::manifest::{FixtureManifest, HASH_CONTROL, ManifestPathAssertion, Md5Digest};
+use crate::sample::{SAMPLE_BYTES, TestFileWriter};
 use crate::volumes::unmount_and_check;
 use crate::{Error, RoundtripPeer};
 
-pub(crate) fn roundtrip(engine: &FsEngine, peer: Option<&RoundtripPeer>) -> Result<(), Error> {
+pub(crate) fn roundtrip(
+    engine: &EngineTaskContext,
+    peer: Option<&RoundtripPeer>,
+) -> Result<(), Error> {
     let description = &engine.description;
     let peer = match (peer, &description.peer) {
         (None, Some(name)) => Some(RoundtripPeer::Described(engine.find_filesystem(name)?)),
@@ -57,10 +60,10 @@ pub(crate) fn roundtrip(engine: &FsEngine, peer: Option<&RoundtripPeer>) -> Resu
 fn write_files(
     volume: &mut Volume,
     key: u64,
-    write: impl FnOnce(&mut SampleWriter) -> std::io::Result<()>,
+    write: impl FnOnce(&mut TestFileWriter) -> std::io::Result<()>,
 ) -> Result<FixtureManifest, Error> {
     volume.mount()?;
-    let mut files = SampleWriter::new(&volume.dir, key);
+    let mut files = TestFileWriter::new(&volume.dir, key);
     write(&mut files).during("write")?;
     let manifest = files.manifest()?;
     unmount_and_check(volume)?;
@@ -69,7 +72,7 @@ fn write_files(
 
 /// Mounts `volume` with nothing cached, verifies it against `manifest`, and runs the checker.
 fn verify_volume(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     volume: &mut Volume,
     manifest: &FixtureManifest,
 ) -> Result<(), Error> {
@@ -81,7 +84,11 @@ fn verify_volume(
 }
 
 /// Runs the round trip with a peer that brownout mounts from its description.
-fn with_described_peer(engine: &FsEngine, mut ours: Volume, other: &FsSpec) -> Result<(), Error> {
+fn with_described_peer(
+    engine: &EngineTaskContext,
+    mut ours: Volume,
+    other: &FsSpec,
+) -> Result<(), Error> {
     let mut theirs = Volume::new(&engine.sandbox, other, std::mem::take(&mut ours.disks))?;
     if theirs.description.is_writable() {
         // Try the peer on its own volume first, so that a broken peer is not reported as a finding.
@@ -127,7 +134,7 @@ fn with_described_peer(engine: &FsEngine, mut ours: Volume, other: &FsSpec) -> R
 
 /// Runs a peer command on the image at `path`, and parses the hashes that it prints.
 fn run_peer_command(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     volume: &mut Volume,
     path: &Path,
     option: &'static str,
@@ -175,7 +182,7 @@ fn listing_mismatches(
 
 /// Runs the round trip with the user's `--peer-read` and `--peer-write` commands.
 fn with_peer_commands(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     mut volume: Volume,
     path: &Path,
     read: &str,
@@ -216,7 +223,7 @@ fn with_peer_commands(
     }
     let untouched = ours.hashes().filter(|(path, _)| !listed.contains_key(path));
     let untouched: Vec<_> =
-        untouched.map(|(path, md5)| (path.to_owned(), ManifestClaim::Md5(md5))).collect();
+        untouched.map(|(path, md5)| (path.to_owned(), ManifestPathAssertion::Md5(md5))).collect();
     theirs.rows.extend(untouched);
     volume.run_checker()?;
     verify_volume(engine, &mut volume, &theirs)?;

@@ -11,7 +11,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use crate::Error;
 use crate::checks::{and_passes_checker, failed_check};
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 use crate::volumes::unmount_and_check;
 
 const DEFAULT_VOLUME_BYTES: u64 = 1 << 30;
@@ -32,7 +32,7 @@ pub(crate) fn run_command(spec: &CommandSpec) -> Result<CommandResult, brownout_
     Ok(Reaper::spawn(&IsolationConfig::default())?.run(spec)?)
 }
 
-pub(crate) fn run_program(engine: &FsEngine, argv: &[String]) -> Result<(), Error> {
+pub(crate) fn run_program(engine: &EngineTaskContext, argv: &[String]) -> Result<(), Error> {
     let name = argv.first().cloned().unwrap_or_default();
     let program = brownout_sys::find_program(name.as_ref(), &std::env::current_dir()?);
     let program = program.ok_or(Error::NoProgram(name.clone()))?;

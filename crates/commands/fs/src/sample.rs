@@ -11,8 +11,8 @@ use brownout_block::{FsCapability, FsDescription};
 use brownout_process::heartbeat;
 
 use crate::Error;
-use crate::error::StepContext;
-use crate::manifest::{FixtureManifest, ManifestClaim, Md5Digest, md5_of};
+use crate::error::FsErrorContext;
+use crate::manifest::{FixtureManifest, ManifestPathAssertion, Md5Digest, md5_of};
 use crate::pattern::pattern_bytes;
 
 /// File sizes to straddle: the inline data limits of ext4 (two), HAMMER2, Btrfs and F2FS, then
@@ -25,7 +25,7 @@ const UNUSUAL_NAMES: [&str; 5] = ["with space", "100%41", "größe-サイズ", "
 pub(crate) const SAMPLE_BYTES: u64 = 24 << 20;
 
 /// Writes test files under one directory, and remembers the hash that each should have.
-pub(crate) struct SampleWriter {
+pub(crate) struct TestFileWriter {
     root: PathBuf,
     expected: HashMap<PathBuf, Md5Digest>,
     key: u64,
@@ -37,7 +37,7 @@ fn compressible_text(key: u64, len: usize) -> Vec<u8> {
     (0..).flat_map(|number| line(number).into_bytes()).take(len).collect()
 }
 
-impl SampleWriter {
+impl TestFileWriter {
     /// `key` selects the data that is written.
     pub(crate) fn new(root: &Path, key: u64) -> Self {
         Self { root: root.to_owned(), expected: HashMap::new(), key }
@@ -149,10 +149,12 @@ impl SampleWriter {
     pub(crate) fn manifest(&self) -> Result<FixtureManifest, Error> {
         let mut manifest = FixtureManifest::from_dir(&self.root, false).during("read")?;
         manifest.rows.retain(|(path, claim)| {
-            !matches!(claim, ManifestClaim::Md5(_)) || !self.expected.contains_key(path)
+            !matches!(claim, ManifestPathAssertion::Md5(_)) || !self.expected.contains_key(path)
         });
         manifest.rows.extend(
-            self.expected.iter().map(|(path, digest)| (path.clone(), ManifestClaim::Md5(*digest))),
+            self.expected
+                .iter()
+                .map(|(path, digest)| (path.clone(), ManifestPathAssertion::Md5(*digest))),
         );
         manifest.rows.sort_by(|first, second| first.0.cmp(&second.0));
         Ok(manifest)

@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use brownout_base::Status;
 use brownout_block::FsSpec;
-use brownout_report::{JobResults, MergeFilter, Run, Shard, ShardSet};
+use brownout_report::{JobResults, RecomputedOnMerge, Run, Shard, ShardSet};
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::crash::{FLOOR_CHECK, FloorCounts, FsStateCounts, WorkloadSummary, log_pass_check};
+use crate::crash::{
+    CoverageFloorCounts, FLOOR_CHECK, FsStateCounts, WorkloadSummary, log_pass_check,
+};
 use crate::fuzz::{FuzzResult, FuzzSummary};
 use crate::{Error, FsOptions, FsTask};
 
@@ -38,7 +40,7 @@ pub(crate) enum StoredUnitResult {
     /// finding limit stopped it early.
     Cuts(u32, u64, bool),
     /// How much of its part of the coverage floor the shard with this index has tried.
-    Floor(u32, FloorCounts),
+    Floor(u32, CoverageFloorCounts),
     /// A fuzzed image: its index, its result, and the signatures of its findings.
     Image(u64, FuzzResult, Vec<String>),
 }
@@ -52,7 +54,7 @@ struct UnitResults {
     /// By shard index.
     totals: BTreeMap<u32, WorkloadSummary>,
     log_shards: BTreeMap<u32, (u64, bool)>,
-    floors: BTreeMap<u32, FloorCounts>,
+    floors: BTreeMap<u32, CoverageFloorCounts>,
 }
 
 impl JobResults for UnitResults {
@@ -140,7 +142,7 @@ impl WorkAssignment {
 pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     let (config, UnitResults { totals, log_shards, images, floors, .. }) = shards.load(run)?;
     let count = shards.shard_count();
-    let derived = MergeFilter {
+    let derived = RecomputedOnMerge {
         check: &|check| {
             ["crash/states", "crash/undecided", FLOOR_CHECK, "fuzz/images"]
                 .contains(&check.id.as_str())
@@ -183,7 +185,7 @@ pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     if let Some(limits) = config.task.limits()
         && is_complete
         && !has_stopped
-        && let Some(coverage) = floors.into_values().reduce(FloorCounts::plus)
+        && let Some(coverage) = floors.into_values().reduce(CoverageFloorCounts::plus)
     {
         let mut check = coverage.check(limits, None);
         if check.status == Status::CouldNotRun && matches!(config.task, FsTask::Crash(_)) {

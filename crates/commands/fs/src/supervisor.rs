@@ -6,13 +6,13 @@ mod task;
 
 use std::time::Duration;
 
-use brownout_base::{Check, WarningKind};
+use brownout_base::{Check, WarningReason};
 use brownout_block::KernelLogWatch;
 use brownout_report::Run;
 use brownout_vm::PreparedGuest;
 
 pub(crate) use self::evidence::blocked_stacks;
-pub(crate) use self::repeats::RepeatSummary;
+pub(crate) use self::repeats::RepeatCheckCollector;
 use self::task::TaskSupervisor;
 use crate::context::FsContext;
 use crate::needs::guest_needs;
@@ -40,7 +40,11 @@ pub fn run_fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
         let message = format!(
             "`{entry}` in the description's `lacks` no longer excuses anything. Remove it, and list known failures with --expect"
         );
-        run.check(Check::warning(format!("description/{entry}"), WarningKind::StaleEntry, message));
+        run.check(Check::warning(
+            format!("description/{entry}"),
+            WarningReason::StaleEntry,
+            message,
+        ));
     }
     if let FsTask::Crash(task) | FsTask::Errors(task) = &plan.task
         && task.workload.is_none()
@@ -75,7 +79,7 @@ pub fn run_fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
         guest: guest.as_ref(),
         scratch_parent: &scratch.clone().unwrap_or_else(std::env::temp_dir),
         run,
-        repeats: RepeatSummary::new(is_repeated).into(),
+        repeats: RepeatCheckCollector::new(is_repeated).into(),
         findings: Default::default(),
     };
     let result = match &plan.task {

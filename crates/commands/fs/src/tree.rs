@@ -10,8 +10,8 @@ use procfs::process::Process;
 use procfs::{Current, Meminfo};
 
 pub(crate) use self::copy::{REFERENCE_FILESYSTEMS, copy_tree, volume_size_for};
-use crate::engine::FsEngine;
-use crate::{Error, TreeTask};
+use crate::engine::EngineTaskContext;
+use crate::{Error, TreeFileSource};
 
 /// The most wrong files that one failure lists.
 const MAX_LISTED: usize = 100;
@@ -44,10 +44,10 @@ impl ProblemList {
     }
 }
 
-pub(crate) fn tree(engine: &FsEngine, task: &TreeTask) -> Result<(), Error> {
+pub(crate) fn tree(engine: &EngineTaskContext, task: &TreeFileSource) -> Result<(), Error> {
     let done = match task {
-        TreeTask::Generate(files) => generate::test_generated(engine, *files),
-        TreeTask::Copy(source) => copy::test_copy(engine, source),
+        TreeFileSource::Generate(files) => generate::test_generated(engine, *files),
+        TreeFileSource::Copy(source) => copy::test_copy(engine, source),
     };
     // A kernel that does not provide a memory figure only loses that part of the report.
     if let Ok(status) = Process::myself().and_then(|process| process.status())
@@ -61,7 +61,7 @@ pub(crate) fn tree(engine: &FsEngine, task: &TreeTask) -> Result<(), Error> {
 
 /// Times `work`, which handles `files` files, and reports it as the phase `name`.
 fn timed_phase<T>(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     name: &str,
     files: u64,
     work: impl FnOnce() -> Result<T, Error>,

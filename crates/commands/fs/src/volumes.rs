@@ -10,8 +10,8 @@ use brownout_process::heartbeat;
 
 use crate::Error;
 use crate::checks::{CHECKER_CONTROL, checker_control_result};
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 
 /// The directory on a volume that tests work in. The root may have entries such as `lost+found`.
 pub(crate) const WORK_DIR: &str = "work";
@@ -32,7 +32,7 @@ pub(crate) fn unmount_and_check(volume: &mut Volume) -> Result<(), Error> {
     Ok(volume.run_checker()?)
 }
 
-impl FsEngine {
+impl EngineTaskContext {
     /// The volume size for a test that needs `min_bytes`, unless the user gave `--size`.
     pub(crate) fn volume_size(&self, min_bytes: u64) -> u64 {
         self.plan.filesystem.size_for(&self.description, min_bytes)

@@ -15,10 +15,10 @@ use std::path::Path;
 
 use brownout_base::{abbreviated_lines, pluralize};
 
-pub(crate) use self::absence::AbsenceGate;
+pub(crate) use self::absence::UnimplementedClaimGate;
 pub(crate) use self::citations::CitationsGate;
-pub(crate) use self::history::HistoryGate;
-pub(crate) use self::inventory::InventoryGate;
+pub(crate) use self::history::ChangelogGate;
+pub(crate) use self::inventory::FileListSyncGate;
 pub(crate) use self::provenance::ProvenanceGate;
 use crate::Error;
 use crate::evaluate::GateResult;
@@ -33,7 +33,7 @@ const PLANTED: &str = "planted_by_the_control";
 
 /// What a built-in gate found when it scanned a tree.
 #[derive(Default)]
-pub(crate) struct DocumentScan {
+pub(crate) struct BuiltinGateFindings {
     /// Phrases for the report that say how much was checked and how much was skipped.
     facts: Vec<String>,
     problems: BTreeSet<String>,
@@ -43,7 +43,7 @@ pub(crate) struct DocumentScan {
     unverified: Option<Error>,
 }
 
-impl DocumentScan {
+impl BuiltinGateFindings {
     /// Records that `count` items called `noun` were checked. Checking none is an error.
     fn count_checked(&mut self, count: usize, noun: &str) -> Result<(), Error> {
         self.facts.push(pluralize(count, noun));
@@ -80,7 +80,7 @@ pub(crate) trait BuiltinGate {
         Ok(())
     }
     /// Scans `tree` for problems.
-    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<DocumentScan, Error>;
+    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<BuiltinGateFindings, Error>;
     /// The deliberate faults that `scan` must find, each planted in a view of the problem-free
     /// `tree`.
     fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error>;
@@ -92,7 +92,7 @@ pub(crate) fn run(
     tree: &RepoTree,
     shell: &mut ShellRunner,
 ) -> Result<GateResult, Error> {
-    let DocumentScan { mut facts, problems, first_population, unverified } =
+    let BuiltinGateFindings { mut facts, problems, first_population, unverified } =
         builtin.scan(tree, shell)?;
     if !problems.is_empty() {
         let count = pluralize(problems.len(), "problem");
@@ -149,7 +149,8 @@ mod tests {
 
     fn fuzz<T: BuiltinGate + serde::de::DeserializeOwned>(keys: &str, doc: &str) {
         let (builtin, dir) = (toml::from_str::<T>(keys).unwrap(), tempfile::tempdir().unwrap());
-        let budget = crate::shell::RunBudget { started: std::time::Instant::now(), total: None };
+        let budget =
+            crate::shell::WholeRunTimeLimit { started: std::time::Instant::now(), total: None };
         let mut shell = ShellRunner::new(budget, dir.path()).unwrap();
         let tree = RepoTree::list(dir.path(), &mut shell).unwrap();
         let tree = tree.with_file("src/io.c".as_ref(), "int open_file(void) {\n}\n".to_owned());
@@ -163,7 +164,7 @@ mod tests {
 
     #[test]
     fn scanning_a_damaged_document_never_panics() {
-        fuzz::<InventoryGate>(
+        fuzz::<FileListSyncGate>(
             "files = 'src/*.c'\nlists = 'doc.md'",
             "| `src/io.c` | é $x/io.c |\n",
         );
@@ -171,7 +172,7 @@ mod tests {
             "docs = 'doc.md'",
             "`open_file()` é is at io.c:1-2,1 and src/io.c#L1.\n",
         );
-        fuzz::<AbsenceGate>(
+        fuzz::<UnimplementedClaimGate>(
             "docs = 'doc.md'\nsources = 'src/*.c'",
             "É. `Io::shut` is not implemented.\n",
         );
@@ -179,7 +180,7 @@ mod tests {
             "files = 'src/*.c'\ntable = 'doc.md'",
             "file,kind,origin\nsrc/io.c,derived,\"é, up\"\n",
         );
-        fuzz::<HistoryGate>(
+        fuzz::<ChangelogGate>(
             "changelog = 'doc.md'\nversions = [{ files = 'README', pattern = 'at ([0-9.]+)', sample = 'at 1' }]",
             "## v1.2 é\n| 1.2-rc.1 | First |\n",
         );

@@ -14,12 +14,13 @@ use toml::Spanned;
 use crate::Error;
 use crate::baseline::BaselineSpec;
 use crate::builtin::{
-    AbsenceGate, BuiltinGate, CitationsGate, HistoryGate, InventoryGate, ProvenanceGate,
+    BuiltinGate, ChangelogGate, CitationsGate, FileListSyncGate, ProvenanceGate,
+    UnimplementedClaimGate,
 };
-use crate::control::{ControlList, ControlSpec};
+use crate::control::{ControlSpec, NegativeControlList};
 use crate::evaluate::ExpectedCount;
-use crate::matchers::{OutputPattern, PathGlobs, Shorthand};
-use crate::script::FailurePolicy;
+use crate::matchers::{OutputPattern, PathGlobs, StringOrFullForm};
+use crate::script::ScriptFailureScope;
 use crate::tools::ToolSpec;
 
 /// The configuration file that is read when `--config` is not given.
@@ -51,9 +52,9 @@ pub(crate) struct GateConfig {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct LintScope {
-    pub(crate) include: Option<Shorthand<PathGlobs>>,
+    pub(crate) include: Option<StringOrFullForm<PathGlobs>>,
     #[serde(default)]
-    pub(crate) exclude: Shorthand<PathGlobs>,
+    pub(crate) exclude: StringOrFullForm<PathGlobs>,
 }
 
 /// The group that a gate belongs to, by how long it takes to run.
@@ -96,7 +97,7 @@ pub(crate) struct GateSpec {
     /// The gate's shell script. It is empty for a built-in gate.
     #[serde(default)]
     pub(crate) run: String,
-    control: Option<Shorthand<ControlList>>,
+    control: Option<StringOrFullForm<NegativeControlList>>,
     #[serde(default)]
     pub(crate) lane: GateLane,
     /// Whether the gate must run while no other gate does.
@@ -106,8 +107,8 @@ pub(crate) struct GateSpec {
     #[serde(default)]
     pub(crate) env: BTreeMap<String, String>,
     #[serde(default)]
-    pub(crate) needs: Vec<Shorthand<ToolSpec>>,
-    pub(crate) files: Option<Shorthand<PathGlobs>>,
+    pub(crate) needs: Vec<StringOrFullForm<ToolSpec>>,
+    pub(crate) files: Option<StringOrFullForm<PathGlobs>>,
     /// The minimum number of `files`, or of the items that a built-in gate checks.
     pub(crate) at_least: Option<NonZeroUsize>,
     pub(crate) count: Option<ExpectedCount>,
@@ -116,11 +117,11 @@ pub(crate) struct GateSpec {
     #[serde(default)]
     pub(crate) must_not_say: Vec<OutputPattern>,
     pub(crate) baseline: Option<BaselineSpec>,
-    inventory: Option<InventoryGate>,
+    inventory: Option<FileListSyncGate>,
     citations: Option<CitationsGate>,
-    history: Option<HistoryGate>,
+    history: Option<ChangelogGate>,
     provenance: Option<ProvenanceGate>,
-    absence: Option<AbsenceGate>,
+    absence: Option<UnimplementedClaimGate>,
 }
 
 impl GateSpec {
@@ -140,12 +141,12 @@ impl GateSpec {
 
     /// Which failures in the gate's script count. A baseline's checker may exit with an error
     /// merely because it has findings.
-    pub(crate) fn failure_policy(&self) -> FailurePolicy<'_> {
+    pub(crate) fn failure_policy(&self) -> ScriptFailureScope<'_> {
         match &self.baseline {
             Some(baseline) => {
-                FailurePolicy::LastStatement { checker: baseline.checker.rsplit('/').next() }
+                ScriptFailureScope::LastStatement { checker: baseline.checker.rsplit('/').next() }
             }
-            None => FailurePolicy::AnyStatement,
+            None => ScriptFailureScope::AnyStatement,
         }
     }
 

@@ -9,7 +9,7 @@ use serde::de::MapAccess;
 
 use crate::Error;
 use crate::error::if_present;
-use crate::matchers::{FromShorthand, Shorthand};
+use crate::matchers::{FromShorthand, StringOrFullForm};
 use crate::shell::{ShellContext, ShellRunner};
 use crate::tree::file_digests;
 
@@ -38,15 +38,15 @@ impl FromShorthand for ControlSpec {
 }
 
 /// A gate's `control` key, which holds one control or a list of them. Each is tried separately.
-pub(crate) type ControlList = Vec<Shorthand<ControlSpec>>;
+pub(crate) type NegativeControlList = Vec<StringOrFullForm<ControlSpec>>;
 
-impl FromShorthand for ControlList {
+impl FromShorthand for NegativeControlList {
     fn from_shorthand(text: &str) -> Result<Self, String> {
-        Ok(vec![Shorthand(ControlSpec::from_shorthand(text)?)])
+        Ok(vec![StringOrFullForm(ControlSpec::from_shorthand(text)?)])
     }
 
     fn from_table<'de, A: MapAccess<'de>>(table: A) -> Result<Self, A::Error> {
-        Ok(vec![Shorthand(ControlSpec::from_table(table)?)])
+        Ok(vec![StringOrFullForm(ControlSpec::from_table(table)?)])
     }
 }
 

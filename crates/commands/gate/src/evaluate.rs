@@ -12,7 +12,7 @@ use crate::shell::ShellOutput;
 /// A gate's `count` table: how many checks its command must report, and the pattern that counts
 /// them.
 #[derive(Deserialize)]
-#[serde(try_from = "RawCount")]
+#[serde(try_from = "RawExpectedCount")]
 pub(crate) struct ExpectedCount {
     pattern: OutputPattern,
     minimum: u64,
@@ -21,16 +21,16 @@ pub(crate) struct ExpectedCount {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-struct RawCount {
+struct RawExpectedCount {
     pattern: String,
     sample: String,
     at_least: Option<u64>,
     exactly: Option<u64>,
 }
 
-impl TryFrom<RawCount> for ExpectedCount {
+impl TryFrom<RawExpectedCount> for ExpectedCount {
     type Error = String;
-    fn try_from(raw: RawCount) -> Result<Self, String> {
+    fn try_from(raw: RawExpectedCount) -> Result<Self, String> {
         ensure!(
             raw.at_least.is_none() || raw.exactly.is_none(),
             "a count may have at-least or exactly, but not both"

@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer};
 
 /// A configuration value that may be written either as a plain string or in its full form.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Shorthand<T>(pub(crate) T);
+pub(crate) struct StringOrFullForm<T>(pub(crate) T);
 
 /// A configuration type that can be built from its shorthand string.
 pub(crate) trait FromShorthand: DeserializeOwned {
@@ -25,7 +25,7 @@ pub(crate) trait FromShorthand: DeserializeOwned {
     }
 }
 
-impl<'de, T: FromShorthand> Deserialize<'de> for Shorthand<T> {
+impl<'de, T: FromShorthand> Deserialize<'de> for StringOrFullForm<T> {
     // An untagged enum would hide which key was mistyped.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Either<T>(PhantomData<T>);
@@ -44,11 +44,11 @@ impl<'de, T: FromShorthand> Deserialize<'de> for Shorthand<T> {
                 T::deserialize(SeqAccessDeserializer::new(list))
             }
         }
-        deserializer.deserialize_any(Either(PhantomData)).map(Shorthand)
+        deserializer.deserialize_any(Either(PhantomData)).map(StringOrFullForm)
     }
 }
 
-impl<T> std::ops::Deref for Shorthand<T> {
+impl<T> std::ops::Deref for StringOrFullForm<T> {
     type Target = T;
     fn deref(&self) -> &T {
         &self.0

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, ThreadPool, WarningKind, pluralize};
+use brownout_base::{Check, Status, ThreadPool, WarningReason, pluralize};
 use brownout_report::{Run, name_glob, sha256_of};
 use humantime::format_duration;
 use parking_lot::Mutex;
@@ -16,7 +16,7 @@ use crate::attempt::{GateAttempt, GateContext, GateReport, check_id};
 use crate::config::{GateConfig, GateLane, GateSpec};
 use crate::control::ControlSpec;
 use crate::error::if_present;
-use crate::shell::{RunBudget, ShellRunner};
+use crate::shell::{ShellRunner, WholeRunTimeLimit};
 use crate::{Error, hook};
 
 /// What `brownout gate` does with the selected gates.
@@ -102,7 +102,8 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     if chosen.is_empty() {
         return Err(Error::EmptySelection);
     }
-    let budget = RunBudget { started, total: options.budget.or(config.budget.map(|time| time.0)) };
+    let budget =
+        WholeRunTimeLimit { started, total: options.budget.or(config.budget.map(|time| time.0)) };
     let repeats = match options.task {
         GateTask::InstallHook => {
             let mut shell = ShellRunner::new(budget, &config.root)?;
@@ -128,7 +129,7 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     }
     for gate in skipped {
         let message = format!("{}: skipped by --exclude", gate.name);
-        run.check(Check::warning(check_id(gate), WarningKind::AcceptedByUser, message));
+        run.check(Check::warning(check_id(gate), WarningReason::AcceptedByUser, message));
         summary.overrides.insert(format!("--exclude skipped {}", gate.name));
     }
     let shared =
@@ -161,7 +162,7 @@ fn list(gates: &[&GateSpec], run: &Run) {
         };
         let message = format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name());
         let check = Check::new(format!("list/{}", gate.name), status, message);
-        run.check(check.with_warning_kind(WarningKind::Information));
+        run.check(check.with_warning_kind(WarningReason::Information));
     }
 }
 

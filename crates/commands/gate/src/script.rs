@@ -29,7 +29,7 @@ const READER_LEFT_ADVICE: &str = "The next command of its pipeline had stopped r
 
 /// Which failures inside a shell script count against it.
 #[derive(Clone, Copy)]
-pub(crate) enum FailurePolicy<'a> {
+pub(crate) enum ScriptFailureScope<'a> {
     /// A failure of any statement fails the script.
     AnyStatement,
     /// Only the script's own status. The statements before the last are set-up, which must not
@@ -61,7 +61,7 @@ impl<'a> ProbedScript<'a> {
     /// Inserts the probes into `script`. They write their records to a file in `scratch`.
     pub(crate) fn new(
         script: &'a str,
-        policy: FailurePolicy<'_>,
+        policy: ScriptFailureScope<'_>,
         scratch: &Path,
     ) -> Result<Self, Error> {
         let statements =

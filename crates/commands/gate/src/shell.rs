@@ -9,7 +9,7 @@ use brownout_process::{CommandSpec, Reaper, ReaperError, ScratchDir};
 use brownout_sys::{ProcessExit, interrupt};
 
 use crate::Error;
-use crate::script::{FailurePolicy, IgnoredFailure, ProbedScript};
+use crate::script::{IgnoredFailure, ProbedScript, ScriptFailureScope};
 use crate::tree::git_root;
 
 const MAX_OUTPUT_MIB: u64 = 64;
@@ -28,12 +28,12 @@ const UNSET_GIT_VARS: &str =
 
 /// The time limit for a whole run of `brownout gate`.
 #[derive(Clone, Copy)]
-pub(crate) struct RunBudget {
+pub(crate) struct WholeRunTimeLimit {
     pub(crate) started: Instant,
     pub(crate) total: Option<Duration>,
 }
 
-impl RunBudget {
+impl WholeRunTimeLimit {
     /// The time that remains. If none does, the error says `when` the budget ran out.
     pub(crate) fn remaining(self, when: &'static str) -> Result<Duration, Error> {
         if interrupt::is_requested() {
@@ -87,13 +87,13 @@ pub(crate) struct ShellRunner {
     reaper: Option<Reaper>,
     /// Declared after the reaper, so that the directory is removed only once no process uses it.
     scratch: ScratchDir,
-    pub(crate) budget: RunBudget,
+    pub(crate) budget: WholeRunTimeLimit,
     pub(crate) timeout: Option<Duration>,
 }
 
 impl ShellRunner {
     /// Creates a runner for the gates of the tree at `root`.
-    pub(crate) fn new(budget: RunBudget, root: &Path) -> Result<Self, Error> {
+    pub(crate) fn new(budget: WholeRunTimeLimit, root: &Path) -> Result<Self, Error> {
         let scratch = scratch_outside(git_root(root)?.unwrap_or(root))?;
         Ok(Self { reaper: None, scratch, budget, timeout: None })
     }
@@ -108,13 +108,13 @@ impl ShellRunner {
     pub(crate) fn run(
         &mut self,
         command: &str,
-        policy: FailurePolicy<'_>,
+        policy: ScriptFailureScope<'_>,
         context: &ShellContext,
         needs_output: bool,
     ) -> Result<ShellOutput, Error> {
         let probed = ProbedScript::new(command, policy, self.scratch.path())?;
         let mut output = self.run_unchecked(&probed.text, context, needs_output)?;
-        let has_set_up = matches!(policy, FailurePolicy::LastStatement { .. });
+        let has_set_up = matches!(policy, ScriptFailureScope::LastStatement { .. });
         if output.exit.is_success() || has_set_up {
             let log = self.scratch.path().join(OUTPUT_FILE);
             match probed.ignored_failure(&log)? {
@@ -157,7 +157,7 @@ impl ShellRunner {
         command: &str,
         context: &ShellContext,
     ) -> Result<(), Error> {
-        let output = self.run(command, FailurePolicy::AnyStatement, context, true)?;
+        let output = self.run(command, ScriptFailureScope::AnyStatement, context, true)?;
         if output.exit.is_success() {
             Ok(())
         } else {

@@ -4,7 +4,7 @@ mod literals;
 
 use self::literals::{bits, open_flags, string};
 use crate::call::{
-    FD_SLOTS, FdSlot, FileRef, FsCall, ListMode, LockKind, LockMode, NewTime, RaceKind,
+    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, ListMode, LockMode, NewTime, RaceKind,
     TEST_DEVICE, TestData, XattrValue,
 };
 use crate::identity::{Credentials, MEMBER, STRANGER};
@@ -59,14 +59,14 @@ fn times(times: [NewTime; 2]) -> String {
     format!("times({first}, {second})")
 }
 
-fn lock(fd: FdSlot, kind: LockKind, mode: LockMode, at: u64, len: u64) -> String {
+fn lock(fd: FdSlot, kind: FileLockApi, mode: LockMode, at: u64, len: u64) -> String {
     let (operation, record) =
         [("LOCK_SH", "F_RDLCK"), ("LOCK_EX", "F_WRLCK"), ("LOCK_UN", "F_UNLCK")][mode as usize];
     match kind {
-        LockKind::Flock => format!("flock({fd}, {operation} | LOCK_NB)"),
-        LockKind::Ofd => format!("lock({fd}, F_OFD_SETLK, {record}, {at}, {len})"),
-        LockKind::Process => format!("lock({fd}, F_SETLK, {record}, {at}, {len})"),
-        LockKind::Child => format!("lock_in_child({fd}, {record}, {at}, {len})"),
+        FileLockApi::Flock => format!("flock({fd}, {operation} | LOCK_NB)"),
+        FileLockApi::Ofd => format!("lock({fd}, F_OFD_SETLK, {record}, {at}, {len})"),
+        FileLockApi::Process => format!("lock({fd}, F_SETLK, {record}, {at}, {len})"),
+        FileLockApi::Child => format!("lock_in_child({fd}, {record}, {at}, {len})"),
     }
 }
 
@@ -357,8 +357,8 @@ mod tests {
                 value: XattrValue::Acl([6; 6]),
                 flags: 1,
             },
-            FsCall::Lock { fd, kind: LockKind::Child, mode: LockMode::Shared, at: 0, len: 0 },
-            FsCall::Lock { fd, kind: LockKind::Flock, mode: LockMode::Shared, at: 0, len: 0 },
+            FsCall::Lock { fd, kind: FileLockApi::Child, mode: LockMode::Shared, at: 0, len: 0 },
+            FsCall::Lock { fd, kind: FileLockApi::Flock, mode: LockMode::Shared, at: 0, len: 0 },
             FsCall::ListDir(name()),
             FsCall::Fiemap(fd),
             FsCall::Ioctl(fd),

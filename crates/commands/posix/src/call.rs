@@ -145,7 +145,7 @@ pub(crate) enum NewTime {
 
 /// The kind of file lock that a call takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum LockKind {
+pub(crate) enum FileLockApi {
     Flock,
     /// An open file description lock (`F_OFD_SETLK`).
     Ofd,
@@ -279,7 +279,7 @@ pub(crate) enum FsCall {
     /// `removexattr`.
     RemoveXattr { target: FileRef, name: String },
     /// Takes or releases a lock without blocking. A length of 0 locks to the end of the file.
-    Lock { fd: FdSlot, kind: LockKind, mode: LockMode, at: u64, len: u64 },
+    Lock { fd: FdSlot, kind: FileLockApi, mode: LockMode, at: u64, len: u64 },
     /// Asks which lock would conflict with an exclusive lock on this descriptor (`F_OFD_GETLK`).
     TestLock { fd: FdSlot, at: u64, len: u64 },
     /// `getdents64` on `fd`, whose path is `dir`.
@@ -344,8 +344,8 @@ impl FsCall {
                 Some("trusted") => Feature::TrustedXattrs,
                 _ => Feature::Xattrs,
             },
-            Self::Lock { kind: LockKind::Flock, .. } => Feature::Flock,
-            Self::Lock { kind: LockKind::Ofd, .. } | Self::TestLock { .. } => Feature::OfdLocks,
+            Self::Lock { kind: FileLockApi::Flock, .. } => Feature::Flock,
+            Self::Lock { kind: FileLockApi::Ofd, .. } | Self::TestLock { .. } => Feature::OfdLocks,
             Self::Lock { .. } => Feature::PosixLocks,
             Self::NameRoundTrip(_) => Feature::ByteNames,
             Self::Fiemap(_) => Feature::Fiemap,

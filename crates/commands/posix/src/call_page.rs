@@ -19,9 +19,9 @@ const TIME_BYTES: usize = 8;
 pub(crate) struct MonotonicTime(u64);
 
 /// A worker's writable mapping of the page that names its current call.
-pub(crate) struct CallPage(RefCell<FileMapping>);
+pub(crate) struct CurrentCallSharedPage(RefCell<FileMapping>);
 
-impl CallPage {
+impl CurrentCallSharedPage {
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
         fs::write(path, [0; PAGE_BYTES])?;
         let file = File::options().read(true).write(true).open(path)?;

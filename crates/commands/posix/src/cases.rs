@@ -26,7 +26,7 @@ use crate::session::{CaseResult, CaseSession};
 
 /// The stage of a run that a case belongs to. The phases run in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum CasePhase {
+pub(crate) enum SuitePhase {
     /// The case detects whether the filesystem supports this feature.
     Probe(Feature),
     /// An ordinary case, which runs in parallel with others.
@@ -46,7 +46,7 @@ pub(crate) struct PosixCase {
     pub(crate) id: String,
     /// The requirement that the case tests, in words for the report.
     pub(crate) rule: &'static str,
-    pub(crate) phase: CasePhase,
+    pub(crate) phase: SuitePhase,
     /// Whether the case runs a second time, with the filesystem's state verified only at the end.
     pub(crate) runs_twice: bool,
     pub(crate) body: CaseBody,
@@ -56,7 +56,7 @@ pub(crate) struct PosixCase {
 struct CaseList {
     cases: Vec<PosixCase>,
     rule: &'static str,
-    phase: CasePhase,
+    phase: SuitePhase,
     /// Whether the cases are too slow to run twice.
     is_costly: bool,
 }
@@ -71,7 +71,7 @@ impl CaseList {
             id: id.into(),
             rule: self.rule,
             phase: self.phase,
-            runs_twice: self.phase == CasePhase::Parallel && !self.is_costly,
+            runs_twice: self.phase == SuitePhase::Parallel && !self.is_costly,
             body: Box::new(body),
         });
     }
@@ -80,7 +80,7 @@ impl CaseList {
 /// Every case, in the order to run them.
 pub(crate) fn all() -> Vec<PosixCase> {
     let mut list =
-        CaseList { cases: Vec::new(), rule: "", phase: CasePhase::Parallel, is_costly: false };
+        CaseList { cases: Vec::new(), rule: "", phase: SuitePhase::Parallel, is_costly: false };
     let families = [
         probes::add,
         create::add,
@@ -102,7 +102,7 @@ pub(crate) fn all() -> Vec<PosixCase> {
         special::add_forged_handle,
     ];
     for add in families {
-        list.phase = CasePhase::Parallel;
+        list.phase = SuitePhase::Parallel;
         add(&mut list);
     }
     list.cases.sort_by_key(|case| case.phase);

@@ -20,7 +20,7 @@ use rustix::process::{Gid, Uid};
 use rustix::time::Timespec;
 
 use crate::call::{
-    FD_SLOTS, FdSlot, FileRef, FsCall, ListMode, LockKind, LockMode, NewTime, TEST_DEVICE,
+    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, ListMode, LockMode, NewTime, TEST_DEVICE,
     bulk_names,
 };
 use crate::call_result::{CallOutput, CallResult, FileStat, StatfsInfo};
@@ -286,7 +286,7 @@ impl<'a> CallExecutor<'a> {
 
 fn lock(
     fd: BorrowedFd<'_>,
-    kind: LockKind,
+    kind: FileLockApi,
     mode: LockMode,
     at: u64,
     len: u64,
@@ -298,10 +298,10 @@ fn lock(
     };
     let record = RecordLock::new(record_type, at, len);
     Ok(match kind {
-        LockKind::Flock => fs::flock(fd, operation).map_err(Into::into),
-        LockKind::Ofd => record.set_ofd(fd),
-        LockKind::Process => record.set_for_process(fd),
-        LockKind::Child => record.set_in_child(fd),
+        FileLockApi::Flock => fs::flock(fd, operation).map_err(Into::into),
+        FileLockApi::Ofd => record.set_ofd(fd),
+        FileLockApi::Process => record.set_for_process(fd),
+        FileLockApi::Child => record.set_in_child(fd),
     }?)
 }
 

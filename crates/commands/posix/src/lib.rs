@@ -47,7 +47,8 @@ mod workspace;
 
 pub use error::Error;
 pub use options::{
-    FsLocation, MountCommands, PjdfstestOptions, PjdfstestProfile, PjdfstestSource, PosixOptions,
+    FsLocation, KnownFailureSkipMode, MountCommands, PjdfstestOptions, PjdfstestResultSource,
+    PosixOptions,
 };
 pub use pjdfstest::{merge_pjdfstest, pjdfstest};
 pub use random::RandomMix;

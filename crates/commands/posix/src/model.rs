@@ -39,7 +39,7 @@ const ROOT: NodeId = NodeId(0);
 
 /// The parameters that vary between filesystems, as measured at the start of a run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct FsParamsInfo {
+pub(crate) struct MeasuredFsParams {
     /// The block size, but at least one page.
     pub(crate) block_bytes: u64,
     pub(crate) name_max: usize,
@@ -56,14 +56,14 @@ pub(crate) struct FsParamsInfo {
 
 /// The model of an open file description.
 #[derive(Clone)]
-struct ModelFile {
+struct ModelOpenFile {
     node: NodeId,
     flags: i32,
     offset: u64,
     listing: listing::ListingState,
 }
 
-impl ModelFile {
+impl ModelOpenFile {
     fn is_readable(&self) -> bool {
         self.flags & libc::O_ACCMODE != libc::O_WRONLY
     }
@@ -76,7 +76,7 @@ impl ModelFile {
 /// The expected state of one case's directory, descriptors, mapping and locks.
 #[derive(Clone)]
 pub(crate) struct PosixModel {
-    pub(crate) params: FsParamsInfo,
+    pub(crate) params: MeasuredFsParams,
     /// Whether timestamps are verified. That requires waiting for the clock, so few cases enable
     /// it.
     pub(crate) checks_times: bool,
@@ -85,7 +85,7 @@ pub(crate) struct PosixModel {
     credentials: Credentials,
     umask: u32,
     nodes: Vec<ModelInode>,
-    files: [Option<ModelFile>; FD_SLOTS],
+    files: [Option<ModelOpenFile>; FD_SLOTS],
     mapping: Option<mapping::ModelMapping>,
     locks: Vec<locks::RangeLock>,
     /// The number of times that the case has waited for the clock to advance.
@@ -94,7 +94,7 @@ pub(crate) struct PosixModel {
 
 impl PosixModel {
     /// A model of an empty directory that has the mode and owner in `root`.
-    pub(crate) fn new(params: FsParamsInfo, invoker: &Credentials, root: &FileStat) -> Self {
+    pub(crate) fn new(params: MeasuredFsParams, invoker: &Credentials, root: &FileStat) -> Self {
         let root = ModelInode::new(FileKind::Dir, root.mode & 0o7777, root.uid, root.gid);
         Self {
             params,
@@ -111,7 +111,7 @@ impl PosixModel {
         }
     }
 
-    fn file(&self, fd: FdSlot) -> Option<&ModelFile> {
+    fn file(&self, fd: FdSlot) -> Option<&ModelOpenFile> {
         self.files[fd.0].as_ref()
     }
 

@@ -4,7 +4,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use brownout_block::{CommandMount, MountFailure, MountWait};
+use brownout_block::{CommandMount, MountFailure, MountReadyCondition};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_sys::{FAST_POLL, IsolationConfig, ProcessExit, find_program, wait_until};
 use rustix::fs::{Access, access};
@@ -36,7 +36,7 @@ fn mount_error(message: &str, output: &str) -> Error {
 
 /// A filesystem that the user's command mounts. Dropping it kills the daemon, and destroys the
 /// namespace with all its mounts.
-pub(crate) struct UserMount {
+pub(crate) struct UserCommandMount {
     commands: MountCommands,
     dir: PathBuf,
     /// Runs the unmount command, so that the daemon keeps running meanwhile.
@@ -44,7 +44,7 @@ pub(crate) struct UserMount {
     pub(crate) point: CommandMount,
 }
 
-impl UserMount {
+impl UserCommandMount {
     pub(crate) fn new(commands: &MountCommands, dir: &Path, scratch: &Path) -> Result<Self, Error> {
         let mut mounter =
             match Reaper::spawn(&IsolationConfig { mounts: true, ..Default::default() }) {
@@ -73,7 +73,7 @@ impl UserMount {
     pub(crate) fn mount(&mut self) -> Result<(), Error> {
         let command = self.shell_command(&self.commands.mount)?;
         let (dir, timeout) = (&self.dir, self.commands.timeout);
-        let message = match self.point.mount(command, MountWait::UntilMounted)? {
+        let message = match self.point.mount(command, MountReadyCondition::UntilMounted)? {
             Ok(()) => return Ok(()),
             Err(MountFailure::CommandFailed(exit)) => {
                 format!("the mount command {exit}. {}", remedy(exit))

@@ -60,14 +60,14 @@ pub struct PosixOptions {
 
 /// Whether a pjdfstest run skips the test files that are listed as known failures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum PjdfstestProfile {
+pub enum KnownFailureSkipMode {
     /// Skips the test files that a manifest lists.
     Smoke,
     /// Runs every test file.
     Full,
 }
 
-impl PjdfstestProfile {
+impl KnownFailureSkipMode {
     /// Every value of `--profile`.
     pub const ALL: [Self; 2] = [Self::Smoke, Self::Full];
 
@@ -79,7 +79,7 @@ impl PjdfstestProfile {
 
 /// Where pjdfstest's results come from.
 #[derive(Clone, Debug)]
-pub enum PjdfstestSource {
+pub enum PjdfstestResultSource {
     /// Run pjdfstest on a filesystem. The path is the pjdfstest checkout, if the user named one.
     Run(FsLocation, Option<PathBuf>),
     /// Read a saved log of `prove`.
@@ -92,11 +92,11 @@ pub enum PjdfstestSource {
 #[derive(Clone, Debug)]
 pub struct PjdfstestOptions {
     /// Where pjdfstest's results come from.
-    pub source: PjdfstestSource,
+    pub source: PjdfstestResultSource,
     /// Which test files to run.
     pub selection: IdSelection,
     /// Whether to skip the test files that a manifest lists.
-    pub profile: PjdfstestProfile,
+    pub profile: KnownFailureSkipMode,
     /// The manifests of expected, blocked and caller-identity failures.
     pub manifests: [Option<PathBuf>; 3],
     /// Whether to rerun the unexpected failures one at a time, and log their output.

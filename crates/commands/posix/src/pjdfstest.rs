@@ -24,7 +24,9 @@ pub use self::sharding::merge_pjdfstest;
 use self::summary::PjdfstestSummary;
 use crate::selection::SkipReason;
 use crate::workspace::FsUnderTest;
-use crate::{Error, FsLocation, IdSelection, PjdfstestOptions, PjdfstestProfile, PjdfstestSource};
+use crate::{
+    Error, FsLocation, IdSelection, KnownFailureSkipMode, PjdfstestOptions, PjdfstestResultSource,
+};
 
 const MAX_LOG_MIB: u64 = 256;
 /// The time limit for brownout's own calls on the filesystem.
@@ -38,12 +40,12 @@ pub fn pjdfstest(options: &PjdfstestOptions, run: &Run) -> Result<(), Error> {
     // ours.
     write_summary(options, "verdict: the run did not finish")?;
     match &options.source {
-        PjdfstestSource::SelfTest => {
+        PjdfstestResultSource::SelfTest => {
             self_test::run(run);
             return Ok(());
         }
-        PjdfstestSource::ProveLog(path) => read_log(path, options, &mut summary, run)?,
-        PjdfstestSource::Run(location, checkout) => {
+        PjdfstestResultSource::ProveLog(path) => read_log(path, options, &mut summary, run)?,
+        PjdfstestResultSource::Run(location, checkout) => {
             let Some(checkout) = PjdfstestCheckout::inspect(checkout.as_deref(), run)? else {
                 return Ok(());
             };
@@ -63,7 +65,7 @@ fn write_summary(options: &PjdfstestOptions, text: &str) -> Result<(), Error> {
 fn select<T>(
     files: &mut Vec<T>,
     id_of: fn(&T) -> &str,
-    profile: PjdfstestProfile,
+    profile: KnownFailureSkipMode,
     selection: &IdSelection,
     summary: &mut PjdfstestSummary<'_>,
 ) -> Result<(), Error> {
@@ -75,7 +77,7 @@ fn select<T>(
         match filter.skip_reason(id) {
             Some(SkipReason::NotIncluded) => include += 1,
             Some(SkipReason::Excluded) => exclude += 1,
-            None if profile == PjdfstestProfile::Smoke && summary.is_in_a_manifest(id) => {
+            None if profile == KnownFailureSkipMode::Smoke && summary.is_in_a_manifest(id) => {
                 listed += 1
             }
             None => return true,
@@ -106,7 +108,7 @@ fn read_log(
     summary.add_heading("prove log", path.display());
     summary.is_whole_suite = false;
     // The files have already run, so the smoke profile would save no time.
-    select(&mut log.files, |(id, _)| id, PjdfstestProfile::Full, &options.selection, summary)?;
+    select(&mut log.files, |(id, _)| id, KnownFailureSkipMode::Full, &options.selection, summary)?;
     summary.add_heading("prove summary", log.totals.join("; "));
     if !log.is_verbose {
         let caution = "without `prove -v`, a test file that tested nothing can appear to pass";

@@ -10,37 +10,37 @@ use crate::call_page::MonotonicTime;
 use crate::defect::CaseDefect;
 use crate::feature::Feature;
 use crate::identity::Credentials;
-use crate::model::FsParamsInfo;
-use crate::random::RandomSequence;
+use crate::model::MeasuredFsParams;
+use crate::random::RandomSequenceParams;
 use crate::reproducer::LastCallResult;
 use crate::session::{CaseStep, CaseStop, KnownFeatures};
 use crate::worker_handle::WorkerFailure;
 
 /// The configuration that a worker receives when it starts.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct WorkerConfig {
+pub(crate) struct WorkerStartupConfig {
     pub(crate) call_page: OsString,
     pub(crate) namespaces: Option<ProcessNamespaces>,
 }
 
 /// What a worker needs to know to run cases on a filesystem.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct PosixEnv {
+pub(crate) struct TestSandboxConfig {
     /// The directory in the sandbox under which each case gets its own directory.
     pub(crate) work_dir: OsString,
     /// The filesystem's type, such as `ext4`.
     pub(crate) fs_type: String,
-    pub(crate) params: FsParamsInfo,
+    pub(crate) params: MeasuredFsParams,
     pub(crate) invoker: Credentials,
     pub(crate) features: KnownFeatures,
 }
 
 /// A unit of work that a worker runs in a new directory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum TestItem {
+pub(crate) enum WorkerTestUnit {
     /// A case, by its index in `CASES`.
     Case(usize),
-    Sequence(RandomSequence),
+    Sequence(RandomSequenceParams),
     /// The negative control, by its index in `control::DAMAGE`.
     Control(usize),
     /// A replay of the recorded steps of a defect.
@@ -49,7 +49,7 @@ pub(crate) enum TestItem {
 
 /// When a worker keeps an item's files instead of removing them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct KeepFiles {
+pub(crate) struct FileRetentionPolicy {
     pub(crate) failed: bool,
     /// Keeps the files of an item that ran to its end, until they are verified after a remount.
     pub(crate) passed: bool,
@@ -69,29 +69,29 @@ pub(crate) enum PosixRequest {
     /// Creates a directory with mode 0755.
     MakeDir(OsString),
     /// Tests that the filesystem still works.
-    CheckHealth(PosixEnv),
+    CheckHealth(TestSandboxConfig),
     /// Runs an item in a new directory.
-    Run(PosixEnv, TestItem, KeepFiles),
+    Run(TestSandboxConfig, WorkerTestUnit, FileRetentionPolicy),
     /// Verifies the files that an item left in this directory, and removes them.
-    Recheck(PosixEnv, OsString, KeepFiles),
+    Recheck(TestSandboxConfig, OsString, FileRetentionPolicy),
     /// Reduces a defect to its fewest steps. The result has no defect if it did not recur.
-    Shrink(PosixEnv, Box<CaseDefect>),
+    Shrink(TestSandboxConfig, Box<CaseDefect>),
 }
 
 /// What a worker returns for a request that succeeds.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum PosixOutput {
+pub(crate) enum WorkerSuccessReply {
     Done,
-    Sandbox(Box<PosixEnv>),
-    Item(Box<ItemResult>),
+    Sandbox(Box<TestSandboxConfig>),
+    Item(Box<WorkItemResult>),
 }
 
 /// A worker's response to a request. An error says how the filesystem failed.
-pub(crate) type PosixResponse = Result<PosixOutput, String>;
+pub(crate) type PosixResponse = Result<WorkerSuccessReply, String>;
 
 /// What a worker found when it ran one case, random sequence or replay.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct ItemResult {
+pub(crate) struct WorkItemResult {
     pub(crate) defects: Vec<CaseDefect>,
     pub(crate) stop: Option<CaseStop>,
     pub(crate) features_used: BTreeSet<Feature>,
@@ -107,7 +107,7 @@ pub(crate) struct ItemResult {
     pub(crate) worker_failure: Option<WorkerFailure>,
 }
 
-impl ItemResult {
+impl WorkItemResult {
     pub(crate) fn stopped(stop: CaseStop) -> Self {
         Self { stop: Some(stop), ..Self::default() }
     }

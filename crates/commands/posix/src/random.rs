@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::call::{FdSlot, FileKind, FileRef, FsCall, ListMode, XattrValue};
 use crate::cases::helpers::{allocate, copy, seek, truncate};
-use crate::session::{CaseResult, CaseSession, CaseStop, ObserveMode};
+use crate::session::{CaseResult, CaseSession, CaseStop, FileInspectionSchedule};
 
 /// The maximum file size and transfer size in a `data` or `fsx` sequence.
 const DATA_LIMITS: [u64; 2] = [256 << 10, 64 << 10];
@@ -43,7 +43,7 @@ impl RandomMix {
 
 /// The parameters that determine one sequence of random operations.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct RandomSequence {
+pub(crate) struct RandomSequenceParams {
     pub(crate) seed: u64,
     pub(crate) number: u64,
     pub(crate) mix: RandomMix,
@@ -55,7 +55,7 @@ pub(crate) fn sequences(
     seed: Seed,
     mix: RandomMix,
     operations: u64,
-) -> impl Iterator<Item = RandomSequence> {
+) -> impl Iterator<Item = RandomSequenceParams> {
     (1..).scan(operations, move |left, number| {
         let mix = match mix {
             RandomMix::All if number % 2 == 0 => RandomMix::Data,
@@ -64,11 +64,11 @@ pub(crate) fn sequences(
         };
         let operations = (*left).min(if mix == RandomMix::Names { 200 } else { 2000 });
         *left -= operations;
-        (operations > 0).then_some(RandomSequence { seed: seed.0, number, mix, operations })
+        (operations > 0).then_some(RandomSequenceParams { seed: seed.0, number, mix, operations })
     })
 }
 
-impl RandomSequence {
+impl RandomSequenceParams {
     pub(crate) fn id(self) -> String {
         format!("random/{}-{}", self.mix.name(), self.number)
     }
@@ -79,7 +79,7 @@ impl RandomSequence {
         let files =
             if self.mix == RandomMix::Data { 2 } else { u64::from(self.mix == RandomMix::Fsx) };
         if files > 0 {
-            runner.session.observe_mode = ObserveMode::Never;
+            runner.session.observe_mode = FileInspectionSchedule::Never;
         }
         for slot in 0..files as usize {
             let (fd, path) = (FdSlot(slot), format!("f{slot}"));

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::c_source::expression;
 use crate::call::{FileRef, FsCall, TestData};
-use crate::call_page::{CallPage, MonotonicTime};
+use crate::call_page::{CurrentCallSharedPage, MonotonicTime};
 use crate::call_result::{CallOutput, CallResult, errno_name};
 use crate::defect::CaseDefect;
 use crate::execute::CallExecutor;
@@ -19,7 +19,7 @@ use crate::feature::Feature;
 use crate::identity::TestUser;
 use crate::mismatch::{Mismatch, ResultField};
 use crate::model::PosixModel;
-use crate::protocol::PosixEnv;
+use crate::protocol::TestSandboxConfig;
 use crate::reproducer::LastCallResult;
 
 /// The errors with which a filesystem reports an unsupported operation.
@@ -60,7 +60,7 @@ pub(crate) type CaseResult<T = ()> = Result<T, CaseStop>;
 
 /// When a session inspects every file that the case has created.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ObserveMode {
+pub(crate) enum FileInspectionSchedule {
     Always,
     /// Only at the end, because inspecting a file can refresh a stale cache and so hide a defect.
     AtEnd,
@@ -77,18 +77,18 @@ pub(crate) struct CaseStep {
 }
 
 /// The model and steps of a finished session, whose files can be verified again after a remount.
-pub(crate) struct SavedSession {
+pub(crate) struct RemountCheckState {
     model: PosixModel,
     steps: Vec<CaseStep>,
 }
 
 /// One run of one case, with its executor, its model and the steps made so far.
 pub(crate) struct CaseSession<'a> {
-    pub(crate) env: &'a PosixEnv,
-    page: &'a CallPage,
+    pub(crate) env: &'a TestSandboxConfig,
+    page: &'a CurrentCallSharedPage,
     pub(crate) model: PosixModel,
     executor: CallExecutor<'a>,
-    pub(crate) observe_mode: ObserveMode,
+    pub(crate) observe_mode: FileInspectionSchedule,
     /// The feature that this case probes, if it is a probe.
     pub(crate) probed_feature: Option<Feature>,
     is_setup_done: bool,
@@ -105,26 +105,30 @@ pub(crate) struct CaseSession<'a> {
 impl<'a> CaseSession<'a> {
     /// Starts a session in the working directory, which must be empty.
     pub(crate) fn new(
-        env: &'a PosixEnv,
-        page: &'a CallPage,
-        mode: ObserveMode,
+        env: &'a TestSandboxConfig,
+        page: &'a CurrentCallSharedPage,
+        mode: FileInspectionSchedule,
     ) -> Result<Self, i32> {
         let root = CallExecutor::new(&env.invoker)
             .execute(&FsCall::Stat(FileRef::NoFollow(".".to_owned())))?;
         let CallOutput::Stat(root) = root else { return Err(EINVAL) };
         let model = PosixModel::new(env.params, &env.invoker, &root);
-        let session = Self::resume(env, page, SavedSession { model, steps: Vec::new() });
+        let session = Self::resume(env, page, RemountCheckState { model, steps: Vec::new() });
         Ok(Self { observe_mode: mode, is_setup_done: false, ..session })
     }
 
     /// Continues a session whose files are in the working directory.
-    pub(crate) fn resume(env: &'a PosixEnv, page: &'a CallPage, saved: SavedSession) -> Self {
+    pub(crate) fn resume(
+        env: &'a TestSandboxConfig,
+        page: &'a CurrentCallSharedPage,
+        saved: RemountCheckState,
+    ) -> Self {
         Self {
             env,
             page,
             model: saved.model,
             executor: CallExecutor::new(&env.invoker),
-            observe_mode: ObserveMode::Never,
+            observe_mode: FileInspectionSchedule::Never,
             probed_feature: None,
             is_setup_done: true,
             steps: saved.steps,
@@ -138,8 +142,8 @@ impl<'a> CaseSession<'a> {
     }
 
     /// Closes every open file, and returns what is needed to resume the session.
-    pub(crate) fn end(self) -> SavedSession {
-        SavedSession { model: self.model, steps: self.steps }
+    pub(crate) fn end(self) -> RemountCheckState {
+        RemountCheckState { model: self.model, steps: self.steps }
     }
 
     /// Marks the end of the case's setup. Later calls are the calls under test.
@@ -179,7 +183,9 @@ impl<'a> CaseSession<'a> {
         }
         let result = self.execute(call, false)?;
         let last = &self.steps[self.steps.len() - 1].call;
-        if self.observe_mode == ObserveMode::Always && (result.is_err() || !last.is_read_only()) {
+        if self.observe_mode == FileInspectionSchedule::Always
+            && (result.is_err() || !last.is_read_only())
+        {
             self.observe_with(self.model.observations(&last.changed_paths()))?;
         }
         Ok(result)

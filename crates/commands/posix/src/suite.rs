@@ -29,9 +29,9 @@ use self::sharding::LoadedResults;
 pub use self::sharding::merge_posix;
 use self::stored::StoredCaseLine;
 use self::workers::CaseAttempt;
-use crate::cases::{CasePhase, control};
+use crate::cases::{SuitePhase, control};
 use crate::feature::Feature;
-use crate::protocol::{ItemResult, KeepFiles, PosixRequest, TestItem};
+use crate::protocol::{FileRetentionPolicy, PosixRequest, WorkItemResult, WorkerTestUnit};
 use crate::session::CaseStop;
 use crate::workspace::FsUnderTest;
 use crate::{Error, PosixOptions, capabilities};
@@ -150,7 +150,7 @@ impl SuiteRunner<'_> {
             }
             let Some(first) = rest.peek() else { return Ok(()) };
             let phase = first.phase;
-            let is_random = matches!(first.item, TestItem::Sequence(_));
+            let is_random = matches!(first.item, WorkerTestUnit::Sequence(_));
             let size = if is_random { SEQUENCES_PER_BATCH } else { CASES_PER_BATCH };
             let same_phase = std::iter::from_fn(|| rest.next_if(|next| next.phase == phase));
             batch = self.skip_resumed(same_phase.take(size))?;
@@ -183,16 +183,19 @@ impl SuiteRunner<'_> {
     fn run_control(&mut self) -> Result<(), Error> {
         let mut undetected = Vec::new();
         for (index, damage) in control::DAMAGE.into_iter().enumerate() {
-            let item = TestItem::Control(index);
-            let request =
-                PosixRequest::Run(self.fs.env.clone(), item.clone(), KeepFiles::default());
+            let item = WorkerTestUnit::Control(index);
+            let request = PosixRequest::Run(
+                self.fs.env.clone(),
+                item.clone(),
+                FileRetentionPolicy::default(),
+            );
             let result = self.fs.workspace.main_worker.run(request)?;
             if result.health_error.is_some() || result.worker_failure.is_some() {
                 let case = PlannedCase {
                     id: CONTROL_ID.to_owned(),
                     index: CONTROL_INDEX,
                     rule: control::RULE,
-                    phase: CasePhase::Exclusive,
+                    phase: SuitePhase::Exclusive,
                     item,
                     is_selected: true,
                 };
@@ -224,23 +227,23 @@ impl SuiteRunner<'_> {
     fn run_batch(&mut self, batch: &mut Vec<PlannedCase>) -> Result<(), Error> {
         let phase = batch[0].phase;
         tracing::debug!(?phase, cases = batch.len(), "running a batch");
-        if let CasePhase::Probe(feature) = phase
+        if let SuitePhase::Probe(feature) = phase
             && self.fs.env.features.declared_absent.contains(&feature)
         {
-            let result = ItemResult::stopped(CaseStop::MissingFeature(feature));
+            let result = WorkItemResult::stopped(CaseStop::MissingFeature(feature));
             self.reporter.progress.advance();
             return self.finish_batch(vec![CaseAttempt::new(&batch.remove(0), result)]);
         }
         let width = match phase {
             _ if self.is_serial => 1,
-            CasePhase::Parallel => self.options.jobs.get(),
-            CasePhase::Timed if self.fs.env.params.time_step_ns > 10_000_000 => TIMED_JOBS,
-            CasePhase::Timed => self.options.jobs.get(),
-            CasePhase::Probe(_) | CasePhase::Exclusive => 1,
+            SuitePhase::Parallel => self.options.jobs.get(),
+            SuitePhase::Timed if self.fs.env.params.time_step_ns > 10_000_000 => TIMED_JOBS,
+            SuitePhase::Timed => self.options.jobs.get(),
+            SuitePhase::Probe(_) | SuitePhase::Exclusive => 1,
         };
         let remounts = !batch[0].is_probe()
             && !self.fs.env.features.absent.contains_key(&Feature::Persistence);
-        let keep = KeepFiles { failed: self.options.location.keep, passed: remounts };
+        let keep = FileRetentionPolicy { failed: self.options.location.keep, passed: remounts };
         let mut done = self.run_on_workers(batch, width, keep)?;
         batch.drain(..done.len());
         if remounts && !done.iter().any(|attempt| attempt.result.has_breakdown()) {

@@ -11,14 +11,14 @@ use std::ffi::OsString;
 use std::sync::LazyLock;
 use std::{env, fs, io};
 
-use brownout_process::Parent;
+use brownout_process::ParentConnection;
 
 use crate::call::TestData;
-use crate::call_page::CallPage;
+use crate::call_page::CurrentCallSharedPage;
 use crate::cases::{self, PosixCase};
 use crate::identity::Credentials;
-use crate::protocol::{PosixOutput, PosixRequest, PosixResponse, WorkerConfig};
-use crate::session::SavedSession;
+use crate::protocol::{PosixRequest, PosixResponse, WorkerStartupConfig, WorkerSuccessReply};
+use crate::session::RemountCheckState;
 
 /// The hidden subcommand that runs [`serve`].
 pub const WORKER: &str = "__posix";
@@ -28,18 +28,19 @@ pub(crate) static CASES: LazyLock<Vec<PosixCase>> = LazyLock::new(cases::all);
 /// The state of a worker process.
 struct PosixWorker {
     invoker: Credentials,
-    page: CallPage,
+    page: CurrentCallSharedPage,
     /// A counter that makes the names of this worker's directories unique.
     name_counter: u64,
     /// The sessions whose files await verification after a remount, by directory.
-    saved_sessions: HashMap<OsString, SavedSession>,
+    saved_sessions: HashMap<OsString, RemountCheckState>,
 }
 
 /// Runs a worker: answers the main process's requests until it disconnects.
 pub fn serve() -> io::Result<()> {
     env::set_current_dir("/")?;
-    let (parent, config) = Parent::<PosixRequest, PosixResponse>::connect::<WorkerConfig>()?;
-    let page = CallPage::create(config.call_page.as_ref())?;
+    let (parent, config) =
+        ParentConnection::<PosixRequest, PosixResponse>::connect::<WorkerStartupConfig>()?;
+    let page = CurrentCallSharedPage::create(config.call_page.as_ref())?;
     if let Some(namespaces) = config.namespaces {
         namespaces.join()?;
     }
@@ -61,11 +62,11 @@ pub fn serve() -> io::Result<()> {
 impl PosixWorker {
     fn handle(&mut self, request: PosixRequest) -> PosixResponse {
         let done = |result: io::Result<()>| {
-            result.map(|()| PosixOutput::Done).map_err(|error| error.to_string())
+            result.map(|()| WorkerSuccessReply::Done).map_err(|error| error.to_string())
         };
-        let item = |result| Ok(PosixOutput::Item(Box::new(result)));
+        let item = |result| Ok(WorkerSuccessReply::Item(Box::new(result)));
         match request {
-            PosixRequest::CreateSandbox { dir, sandbox } => Ok(PosixOutput::Sandbox(
+            PosixRequest::CreateSandbox { dir, sandbox } => Ok(WorkerSuccessReply::Sandbox(
                 self.create_sandbox(dir.as_ref(), sandbox.as_ref())?.into(),
             )),
             PosixRequest::Remove(dir) => done(self.remove(dir.as_ref())),
@@ -77,7 +78,7 @@ impl PosixWorker {
             PosixRequest::MakeDir(dir) => done(self.make_dir(dir.as_ref(), 0o755)),
             PosixRequest::CheckHealth(env) => match self.check_health(&env) {
                 Some(error) => Err(error.message),
-                None => Ok(PosixOutput::Done),
+                None => Ok(WorkerSuccessReply::Done),
             },
             PosixRequest::Run(env, test, keep) => item(self.run_item(&env, &test, keep)),
             PosixRequest::Recheck(env, dir, keep) => item(self.recheck(&env, dir, keep)),

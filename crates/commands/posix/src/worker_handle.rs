@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use brownout_process::{ChildStop, Subprocess};
+use brownout_process::{ChildStopReason, Subprocess};
 use brownout_sys::{ProcessExit, ProcessNamespaces};
 use libc::{SIGBUS, SIGKILL, SIGSEGV, SIGXFSZ};
 
 use crate::call_page::{self, MonotonicTime};
-use crate::protocol::{ItemResult, PosixOutput, PosixRequest, PosixResponse, WorkerConfig};
+use crate::protocol::{
+    PosixRequest, PosixResponse, WorkItemResult, WorkerStartupConfig, WorkerSuccessReply,
+};
 use crate::{Error, WORKER};
 
 /// A worker process hung or was killed during a call on the filesystem.
@@ -71,7 +73,7 @@ impl WorkerHandle {
                 let call_page = self.call_page.clone().into();
                 Subprocess::spawn(
                     WORKER,
-                    &WorkerConfig { call_page, namespaces: self.namespaces },
+                    &WorkerStartupConfig { call_page, namespaces: self.namespaces },
                     None,
                 )?
             }
@@ -101,12 +103,16 @@ impl WorkerHandle {
         let (started, call) = call_page::read(&self.call_page);
         self.process = None;
         let exit = match stop? {
-            ChildStop::Hung { .. } | ChildStop::GuestDown => ProcessExit::TimedOut(timeout),
+            ChildStopReason::Hung { .. } | ChildStopReason::GuestDown => {
+                ProcessExit::TimedOut(timeout)
+            }
             // A filesystem can cause these signals. Any other exit is brownout's own fault.
-            ChildStop::Exited(
+            ChildStopReason::Exited(
                 exit @ ProcessExit::Signalled(SIGBUS | SIGSEGV | SIGXFSZ | SIGKILL),
             ) => exit,
-            ChildStop::Exited(exit) => return Err(Error::Worker(format!("it {exit}: {output}"))),
+            ChildStopReason::Exited(exit) => {
+                return Err(Error::Worker(format!("it {exit}: {output}")));
+            }
         };
         tracing::debug!(%call, %exit, "a posix worker has failed");
         Ok(Err(WorkerFailure { call, exit, started }))
@@ -118,11 +124,13 @@ impl WorkerHandle {
     }
 
     /// Sends a request that runs, rechecks or shrinks an item.
-    pub(crate) fn run(&mut self, request: PosixRequest) -> Result<ItemResult, Error> {
+    pub(crate) fn run(&mut self, request: PosixRequest) -> Result<WorkItemResult, Error> {
         match self.request(&request)? {
-            Ok(Ok(PosixOutput::Item(result))) => Ok(*result),
+            Ok(Ok(WorkerSuccessReply::Item(result))) => Ok(*result),
             Ok(_) => Err(Error::Worker("it sent no result for a case".to_owned())),
-            Err(failure) => Ok(ItemResult { worker_failure: Some(failure), ..Default::default() }),
+            Err(failure) => {
+                Ok(WorkItemResult { worker_failure: Some(failure), ..Default::default() })
+            }
         }
     }
 }

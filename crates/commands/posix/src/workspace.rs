@@ -9,8 +9,8 @@ use brownout_process::{ReaperError, ScratchDir};
 use brownout_report::Run;
 use brownout_sys::{ProcessNamespaces, interrupt};
 
-use crate::mount::UserMount;
-use crate::protocol::{PosixEnv, PosixOutput, PosixRequest};
+use crate::mount::UserCommandMount;
+use crate::protocol::{PosixRequest, TestSandboxConfig, WorkerSuccessReply};
 use crate::worker_handle::WorkerHandle;
 use crate::{Error, FsLocation, sandbox};
 
@@ -19,7 +19,7 @@ const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A mounted filesystem with a sandbox in which cases can run.
 pub(crate) struct FsUnderTest {
-    pub(crate) env: PosixEnv,
+    pub(crate) env: TestSandboxConfig,
     pub(crate) workspace: PosixWorkspace,
 }
 
@@ -36,13 +36,13 @@ pub(crate) struct PosixWorkspace {
     pub(crate) main_worker: WorkerHandle,
     /// The workers for parallel batches.
     pub(crate) workers: Vec<WorkerHandle>,
-    pub(crate) mount: Option<UserMount>,
+    pub(crate) mount: Option<UserCommandMount>,
     pub(crate) scratch: ScratchDir,
 }
 
 /// The filesystem's condition after an attempt to recover from a hang or failure.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum FsCondition {
+pub(crate) enum FsHealth {
     /// The filesystem still works, so no remount was needed.
     Healthy,
     Remounted,
@@ -82,15 +82,15 @@ impl FsUnderTest {
 
     /// Tests whether the filesystem still works. If it does not, tries to remount it and create a
     /// new sandbox.
-    pub(crate) fn recover(&mut self) -> Result<FsCondition, Error> {
+    pub(crate) fn recover(&mut self) -> Result<FsHealth, Error> {
         let Self { env, workspace } = self;
         workspace.main_worker.timeout = workspace.timeout.min(SHORT_TIMEOUT);
         let health = workspace.main_worker.perform(PosixRequest::CheckHealth(env.clone()))?;
         workspace.main_worker.timeout = workspace.timeout;
-        let Err(cause) = health else { return Ok(FsCondition::Healthy) };
+        let Err(cause) = health else { return Ok(FsHealth::Healthy) };
         tracing::debug!(cause, "the filesystem has stopped working");
         workspace.is_broken = true;
-        let Some(mount) = &mut workspace.mount else { return Ok(FsCondition::Broken) };
+        let Some(mount) = &mut workspace.mount else { return Ok(FsHealth::Broken) };
         // The workers' saved sessions belong to the old sandbox.
         workspace.workers.clear();
         match mount.abort().and_then(|()| workspace.prepare(0)) {
@@ -99,11 +99,11 @@ impl FsUnderTest {
                 Error::Mount(_)
                 | Error::UnusableDir { .. }
                 | Error::Reaper(ReaperError::Unkillable),
-            ) => return Ok(FsCondition::Broken),
+            ) => return Ok(FsHealth::Broken),
             Err(error) => return Err(error),
         }
         workspace.is_broken = false;
-        Ok(FsCondition::Remounted)
+        Ok(FsHealth::Remounted)
     }
 
     /// The end of the daemon's output.
@@ -133,7 +133,7 @@ impl PosixWorkspace {
         })?;
         let scratch = ScratchDir::new(&scratch_parent(&dir)).map_err(Error::Scratch)?;
         let mount = match &location.mount {
-            Some(commands) => Some(UserMount::new(commands, &dir, scratch.path())?),
+            Some(commands) => Some(UserCommandMount::new(commands, &dir, scratch.path())?),
             None => None,
         };
         let namespaces = mount.as_ref().map(|mount| mount.point.reaper.namespaces());
@@ -167,7 +167,7 @@ impl PosixWorkspace {
     }
 
     /// Starts `workers` processes, mounts the filesystem if necessary, and creates a sandbox.
-    fn prepare(&mut self, workers: usize) -> Result<PosixEnv, Error> {
+    fn prepare(&mut self, workers: usize) -> Result<TestSandboxConfig, Error> {
         for worker in self.pool(workers) {
             worker.start()?;
         }
@@ -178,7 +178,7 @@ impl PosixWorkspace {
     }
 
     /// Creates a sandbox, and measures the filesystem's parameters in it.
-    pub(crate) fn create_sandbox(&mut self) -> Result<PosixEnv, Error> {
+    pub(crate) fn create_sandbox(&mut self) -> Result<TestSandboxConfig, Error> {
         let FsLocation { dir, sandbox: subdir, keep, .. } = self.location.clone();
         let name = sandbox::new_name(keep).map_err(Error::Worker)?;
         let sandbox = dir.join(subdir.unwrap_or_default()).join(name);
@@ -188,7 +188,7 @@ impl PosixWorkspace {
         let response = self.main_worker.perform(request)?;
         self.is_broken |= !self.main_worker.is_running();
         match response {
-            Ok(PosixOutput::Sandbox(env)) => Ok(*env),
+            Ok(WorkerSuccessReply::Sandbox(env)) => Ok(*env),
             Ok(_) => Err(Error::Worker("it did not describe the sandbox".to_owned())),
             Err(cause) => Err(Error::UnusableDir { dir, cause }),
         }

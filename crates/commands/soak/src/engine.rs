@@ -2,7 +2,7 @@
 //!
 //! `phases` drives a run. Each I/O thread owns an `IoQueue`, which sends requests and verifies the
 //! replies against the `SectorTable` of expected contents. Every request passes through a
-//! `GuardedLink`, which logs it and refuses a write outside the range. The threads share an
+//! `RangeCheckedLink`, which logs it and refuses a write outside the range. The threads share an
 //! `EngineContext` for reporting, and a `SharedState` for the target.
 //!
 //! The main thread sends no requests, so it stays free to run the watchdog that reports a hang.
@@ -36,7 +36,7 @@ mod verify_ledger;
 use std::sync::mpsc;
 use std::{io, process, thread};
 
-use brownout_process::Parent;
+use brownout_process::ParentConnection;
 
 use self::context::EngineContext;
 use self::supervisor_pipe::SupervisorPipe;
@@ -66,7 +66,7 @@ impl From<Error> for EarlyExit {
 /// # Errors
 /// Returns an error if stdin does not start with a plan, or if a thread cannot be spawned.
 pub fn serve() -> io::Result<()> {
-    let (parent, plan) = Parent::connect()?;
+    let (parent, plan) = ParentConnection::connect()?;
     let (reply_sender, replies) = mpsc::channel();
     let ctx = &*Box::leak(Box::new(EngineContext::new(plan, SupervisorPipe::new(parent, replies))));
     let hook = std::panic::take_hook();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, WarningReason, pluralize};
 use brownout_report::Run;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,7 @@ pub(crate) const SECTOR_SIZE_PIN: &str = "sector-size";
 ///
 /// Each named answer is a *pin*, such as the error for a read past the end.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Fingerprint {
+pub(crate) struct DeviceFingerprint {
     pub(crate) identity: TargetIdentity,
     pub(crate) dialects: Vec<String>,
     pub(crate) pins: BTreeMap<String, String>,
@@ -28,7 +28,7 @@ pub(crate) struct Fingerprint {
     pub(crate) settings_hash: Option<String>,
 }
 
-impl Fingerprint {
+impl DeviceFingerprint {
     pub(crate) fn to_text(&self) -> String {
         let TargetIdentity { name, version, revision, id } = &self.identity;
         let sector_bytes = self.pins.get(SECTOR_SIZE_PIN).map_or("", String::as_str);
@@ -170,7 +170,7 @@ impl Fingerprint {
             (false, _) => Check { status: Status::not_run(true), ..check }
                 .note("next", "use the same kind of target and the same options as the run that saved the fingerprint"),
             (true, false) => check
-                .into_warning(WarningKind::StaleEntry)
+                .into_warning(WarningReason::StaleEntry)
                 .note("next", "save a new fingerprint with these options"),
         });
     }
@@ -182,6 +182,8 @@ mod tests {
 
     #[test]
     fn no_damaged_fingerprint_panics() {
-        brownout_testkit::fuzz_file("soak/fingerprint.txt", |path| Fingerprint::load(path).is_ok());
+        brownout_testkit::fuzz_file("soak/fingerprint.txt", |path| {
+            DeviceFingerprint::load(path).is_ok()
+        });
     }
 }

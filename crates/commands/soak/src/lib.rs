@@ -28,10 +28,12 @@ mod target;
 
 pub use engine::serve;
 pub use error::Error;
-pub use options::{LoadOptions, QuirkSource, SoakMode, SoakOptions, TargetOptions, TestOptions};
+pub use options::{
+    EdgeCaseTestOptions, LoadOptions, QuirkSource, SoakMode, SoakOptions, TargetOptions,
+};
 pub use sectors::{LbaRange, parse_count};
 pub use supervisor::soak;
-pub use target::{CacheMode, Dialect, TargetAddress, without_secret};
+pub use target::{CacheMode, IoDialect, TargetAddress, without_secret};
 
 /// The name of the hidden subcommand that runs the engine, by calling [`serve`].
 pub const ENGINE_COMMAND: &str = "__soak";

@@ -3,13 +3,13 @@
 use brownout_base::Check;
 use serde::{Deserialize, Serialize};
 
-use crate::fingerprint::Fingerprint;
+use crate::fingerprint::DeviceFingerprint;
 use crate::ledger::{CompletedWrite, LedgerHeader};
 use crate::target::TargetIdentity;
 
 /// A step of the removable-medium test (`-R`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum MediumChange {
+pub(crate) enum RemovableMediumAction {
     Eject,
     Insert,
 }
@@ -27,7 +27,7 @@ pub(crate) enum LinkAfterCut {
 
 /// The observations that can show whether `--power-cycle` really cut the power.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct PowerCutInfo {
+pub(crate) struct PowerCutObservations {
     pub(crate) link: LinkAfterCut,
     /// The last writes, which completed and were never flushed. Only a real cut loses one.
     pub(crate) unflushed: Vec<CompletedWrite>,
@@ -40,7 +40,7 @@ pub(crate) enum EngineExit {
     /// A failure stopped the run before it had done all that was asked.
     StoppedEarly,
     /// `--power-cycle` has run, so a second engine must now verify the ledger.
-    PowerCut(PowerCutInfo),
+    PowerCut(PowerCutObservations),
     /// The run could not continue, for this reason.
     Error(String),
 }
@@ -55,7 +55,7 @@ pub(crate) enum EngineMessage {
     Survived(String),
     /// A flush or FUA has made these writes durable, so they go in the ledger.
     Promised(Vec<CompletedWrite>),
-    Fingerprint(Fingerprint),
+    Fingerprint(DeviceFingerprint),
     Request(EngineRequest),
     /// The engine's last message.
     Finished(EngineExit),
@@ -75,7 +75,7 @@ pub(crate) enum EngineRequest {
     /// Do nothing. The reply shows that every earlier message has been handled.
     Barrier,
     /// Run the `-H` command, or ask the user to change the medium.
-    ChangeMedium(MediumChange),
+    ChangeMedium(RemovableMediumAction),
     /// Run the `--power-cycle` command.
     CutPower,
 }

@@ -8,9 +8,9 @@ use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
 
 use crate::ledger::LedgerContents;
-use crate::message::PowerCutInfo;
+use crate::message::PowerCutObservations;
 use crate::quirks::Quirk;
-use crate::{CacheMode, Dialect, LbaRange, TargetAddress};
+use crate::{CacheMode, IoDialect, LbaRange, TargetAddress};
 
 /// How long a target may take to come back after `--power-cycle`, unless `--reconnect` is given.
 pub(crate) const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -36,7 +36,7 @@ pub struct TargetOptions {
     /// Whether local I/O uses the page cache. `None` means `O_DIRECT` if it is supported.
     pub cache: Option<CacheMode>,
     /// The dialects that `--dialect` allows. An empty list allows all.
-    pub dialects: Vec<Dialect>,
+    pub dialects: Vec<IoDialect>,
     /// Whether to use a target that is mounted or locked by another program.
     pub allows_busy: bool,
     /// How long to try to reconnect after a connection is lost. With `None`, the loss is a failure.
@@ -74,7 +74,7 @@ pub struct LoadOptions {
 ///
 /// The field names are hashed into saved fingerprints, so renaming a field makes those out of date.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TestOptions {
+pub struct EdgeCaseTestOptions {
     /// Test transfers across the 4 GiB and 2 TiB boundaries (`-B`).
     pub boundaries: bool,
     /// Test ejecting and inserting the medium (`-R`).
@@ -112,7 +112,7 @@ pub struct SoakOptions {
     /// The amount and duration of the random I/O.
     pub load: LoadOptions,
     /// The edge-case tests to run.
-    pub tests: TestOptions,
+    pub tests: EdgeCaseTestOptions,
     /// Where to find the file that lists known misbehaviour of particular targets.
     pub quirks: QuirkSource,
     /// The ids of quirks to apply even if they are not confirmed (`-k`).
@@ -143,7 +143,7 @@ pub(crate) struct SoakPlan {
     pub(crate) target: TargetOptions,
     pub(crate) range: LbaRange,
     pub(crate) load: LoadOptions,
-    pub(crate) tests: TestOptions,
+    pub(crate) tests: EdgeCaseTestOptions,
     pub(crate) quirks: Vec<Quirk>,
     pub(crate) forced_quirks: Vec<String>,
     pub(crate) is_verbose: bool,
@@ -153,11 +153,11 @@ pub(crate) struct SoakPlan {
     /// If set, the engine only verifies this ledger against the target, and writes nothing.
     pub(crate) ledger_to_verify: Option<LedgerContents>,
     /// What was observed during `--power-cycle`, if the ledger is being verified after it.
-    pub(crate) power_cut: Option<PowerCutInfo>,
+    pub(crate) power_cut: Option<PowerCutObservations>,
 }
 
 impl SoakPlan {
-    pub(crate) fn allows(&self, dialect: Dialect) -> bool {
+    pub(crate) fn allows(&self, dialect: IoDialect) -> bool {
         self.target.dialects.is_empty() || self.target.dialects.contains(&dialect)
     }
 

@@ -64,22 +64,22 @@ fn word(bytes: &[u8], index: usize) -> u64 {
 }
 
 /// 64 bytes of a sector as eight words, which is the unit of generating and comparing data.
-type WordBlock = [u64; 8];
+type SectorDataChunk = [u64; 8];
 
 #[inline(always)]
-fn load(bytes: &[u8; 64]) -> WordBlock {
+fn load(bytes: &[u8; 64]) -> SectorDataChunk {
     std::array::from_fn(|index| word(bytes, index))
 }
 
 #[inline(always)]
-fn store(block: WordBlock, bytes: &mut [u8; 64]) {
+fn store(block: SectorDataChunk, bytes: &mut [u8; 64]) {
     for (slot, word) in bytes.as_chunks_mut().0.iter_mut().zip(block) {
         *slot = word.to_le_bytes();
     }
 }
 
 #[inline(always)]
-fn add_key(noise: &WordBlock, key: [u64; 2]) -> WordBlock {
+fn add_key(noise: &SectorDataChunk, key: [u64; 2]) -> SectorDataChunk {
     std::array::from_fn(|index| noise[index].wrapping_add(key[index % 2]))
 }
 
@@ -98,7 +98,7 @@ impl SectorHeader {
     }
 
     #[inline(always)]
-    fn to_words(&self) -> WordBlock {
+    fn words(&self) -> SectorDataChunk {
         let WriteOrigin { serial, queue, sectors } = self.origin;
         let packed = (u64::from(queue) << FIELD_BITS | (self.sector - sectors.first)) << FIELD_BITS
             | sectors.count;
@@ -115,7 +115,7 @@ pub(crate) struct SectorPattern {
     pub(crate) run_id: u64,
     seed: u64,
     /// Random words. A payload is these words plus a key, which compiles to vector additions.
-    noise: Vec<WordBlock>,
+    noise: Vec<SectorDataChunk>,
 }
 
 impl SectorPattern {
@@ -138,7 +138,7 @@ impl SectorPattern {
             SectorHeader { run_id: self.run_id, seed: self.seed, sector, generation, origin };
         let key = self.key(sector, generation);
         let Some((head, payload)) = bytes.as_chunks_mut().0.split_first_mut() else { return };
-        store(header.to_words(), head);
+        store(header.words(), head);
         for (slot, noise) in payload.iter_mut().zip(&self.noise) {
             store(add_key(noise, key), slot);
         }
@@ -180,7 +180,7 @@ impl SectorPattern {
         };
         let (mut expected, found) = (add_key(last_noise, key), load(last));
         expected[7] = self.run_id ^ header.origin.serial;
-        let mut diff: WordBlock = std::array::from_fn(|index| expected[index] ^ found[index]);
+        let mut diff: SectorDataChunk = std::array::from_fn(|index| expected[index] ^ found[index]);
         for (block, noise) in blocks.iter().zip(noise) {
             let (expected, found) = (add_key(noise, key), load(block));
             diff = std::array::from_fn(|index| diff[index] | (expected[index] ^ found[index]));

@@ -31,7 +31,7 @@ const AMIGA_COMMANDS: [(&str, &str); 9] = [
 
 /// How certain a quirk is. Only a confirmed quirk applies without `-k`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Default, Serialize, Deserialize)]
-enum QuirkStatus {
+enum QuirkCertainty {
     Confirmed,
     Reported,
     #[default]
@@ -74,7 +74,7 @@ pub(crate) struct Quirk {
     because: String,
     actions: Vec<QuirkAction>,
     #[serde(rename = "standing")]
-    status: QuirkStatus,
+    status: QuirkCertainty,
 }
 
 /// Loads the quirks from `source`, and returns them with the path of their file. It is an error if
@@ -169,9 +169,9 @@ impl ActiveQuirks {
                 if is_forced {
                     notify(format!("{id} is not applied: it does not match this target"));
                 }
-            } else if !is_forced && *status != QuirkStatus::Confirmed {
+            } else if !is_forced && *status != QuirkCertainty::Confirmed {
                 let status =
-                    if *status == QuirkStatus::Reported { "reported" } else { "suspected" };
+                    if *status == QuirkCertainty::Reported { "reported" } else { "suspected" };
                 notify(format!(
                     "{id} matches this target, but its status is only {status}. Apply it with -k {id}"
                 ));

@@ -15,9 +15,11 @@ use brownout_sys::interrupt;
 use self::files::replace_file;
 use self::user::UserCommands;
 use crate::breadcrumbs::{self, BreadcrumbLog};
-use crate::fingerprint::Fingerprint;
+use crate::fingerprint::DeviceFingerprint;
 use crate::ledger::{Ledger, LedgerWriter};
-use crate::message::{EngineExit, EngineMessage, EngineRequest, MediumChange, SupervisorMessage};
+use crate::message::{
+    EngineExit, EngineMessage, EngineRequest, RemovableMediumAction, SupervisorMessage,
+};
 use crate::options::{DEFAULT_BOOT_TIMEOUT, SoakPlan};
 use crate::{ENGINE_COMMAND, Error, LbaRange, SoakMode, SoakOptions, quirks};
 
@@ -25,7 +27,7 @@ use crate::{ENGINE_COMMAND, Error, LbaRange, SoakMode, SoakOptions, quirks};
 const SHOWN_OPERATIONS: usize = 8;
 
 /// The supervisor's handle to the engine.
-type EngineProcess = Subprocess<SupervisorMessage, EngineMessage>;
+type SoakEngineProcess = Subprocess<SupervisorMessage, EngineMessage>;
 
 /// The main process's side of a soak run: the report, and the files that the run writes.
 struct SoakSupervisor<'a> {
@@ -34,7 +36,7 @@ struct SoakSupervisor<'a> {
     range: LbaRange,
     breadcrumbs: BreadcrumbLog,
     ledger: Option<LedgerWriter>,
-    saved_fingerprint: Option<Fingerprint>,
+    saved_fingerprint: Option<DeviceFingerprint>,
     commands: UserCommands,
 }
 
@@ -59,7 +61,7 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
         LedgerWriter::check_path(path)?;
     }
     if let Some(path) = &options.save_fingerprint {
-        Fingerprint::check_path(path)?;
+        DeviceFingerprint::check_path(path)?;
     }
     let (quirks, path) = quirks::load(&options.quirks, &options.forced_quirks)?;
     if let Some(path) = path {
@@ -76,7 +78,11 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
         range,
         breadcrumbs: BreadcrumbLog::open(options.breadcrumbs.as_deref())?,
         ledger: None,
-        saved_fingerprint: options.fingerprint.as_deref().map(Fingerprint::load).transpose()?,
+        saved_fingerprint: options
+            .fingerprint
+            .as_deref()
+            .map(DeviceFingerprint::load)
+            .transpose()?,
         commands: UserCommands::default(),
     };
     let mut plan = SoakPlan {
@@ -117,7 +123,7 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
 impl SoakSupervisor<'_> {
     fn run_engine(&mut self, plan: &SoakPlan) -> Result<EngineExit, Error> {
         // The engine has its own watchdog, which can name the request that hangs.
-        let mut engine = EngineProcess::spawn(ENGINE_COMMAND, plan, None)?;
+        let mut engine = SoakEngineProcess::spawn(ENGINE_COMMAND, plan, None)?;
         engine.transport.ignores_interrupts = true;
         let exit = self.handle_messages(&mut engine);
         if engine.transport.kill().is_none() {
@@ -131,7 +137,7 @@ impl SoakSupervisor<'_> {
         exit
     }
 
-    fn handle_messages(&mut self, engine: &mut EngineProcess) -> Result<EngineExit, Error> {
+    fn handle_messages(&mut self, engine: &mut SoakEngineProcess) -> Result<EngineExit, Error> {
         let mut is_soaking = false;
         let mut is_stopping = false;
         loop {
@@ -196,7 +202,7 @@ impl SoakSupervisor<'_> {
             }
             EngineRequest::Barrier => {}
             EngineRequest::ChangeMedium(change) => {
-                let verb = if change == MediumChange::Eject { "eject" } else { "insert" };
+                let verb = if change == RemovableMediumAction::Eject { "eject" } else { "insert" };
                 match &options.medium_hook {
                     Some(hook) => self.commands.run("-H", hook, Some(verb))?,
                     None => run.print_status(&format!("{verb} the medium now")),
@@ -237,7 +243,7 @@ impl SoakSupervisor<'_> {
         replace_file(&path, text).map(|_| path)
     }
 
-    fn handle_fingerprint(&self, fingerprint: &Fingerprint) -> Result<(), Error> {
+    fn handle_fingerprint(&self, fingerprint: &DeviceFingerprint) -> Result<(), Error> {
         self.run.note("pinned", fingerprint.summary());
         if let Some(saved) = &self.saved_fingerprint {
             saved.compare(fingerprint, self.run);

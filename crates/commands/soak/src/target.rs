@@ -24,7 +24,7 @@ pub use self::address::{TargetAddress, without_secret};
 pub(crate) use self::buffer::GuardedBuffer;
 pub(crate) use self::info::{FeatureSupport, IoFeature, TargetIdentity, TargetInfo};
 pub use self::local::CacheMode;
-pub use self::request::Dialect;
+pub use self::request::IoDialect;
 pub(crate) use self::request::{IoFlag, IoOp, IoReply, IoRequest, TargetError};
 use crate::options::SoakPlan;
 
@@ -32,7 +32,7 @@ use crate::options::SoakPlan;
 pub(crate) const MAX_TRANSFER_BYTES: u32 = 32 << 20;
 
 /// A target's reply to a request for an export or LUN that does not exist.
-pub(crate) enum AbsentUnitReply {
+pub(crate) enum MissingExportOrLunReply {
     /// The target's protocol or handshake has no such request.
     CannotAsk,
     Served,
@@ -42,14 +42,14 @@ pub(crate) enum AbsentUnitReply {
 
 /// A request with its data buffer. The link owns it from `submit` until `reap` returns it.
 #[derive(Debug)]
-pub(crate) struct IoJob {
+pub(crate) struct IoRequestWithBuffer {
     /// Identifies the job among those in flight on its link. It is less than the queue depth.
     pub(crate) tag: usize,
     pub(crate) request: IoRequest,
     pub(crate) buffer: GuardedBuffer,
 }
 
-impl IoJob {
+impl IoRequestWithBuffer {
     /// A job with a new buffer of zeros, aligned to a page.
     pub(crate) fn new(tag: usize, request: IoRequest) -> Self {
         let mut buffer = GuardedBuffer::default();
@@ -109,12 +109,12 @@ pub(crate) trait BlockTarget: Send + Sync {
     fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError>;
 
     /// Asks for an export or LUN that does not exist.
-    fn open_absent(&self) -> Result<AbsentUnitReply, OpenError> {
-        Ok(AbsentUnitReply::CannotAsk)
+    fn open_absent(&self) -> Result<MissingExportOrLunReply, OpenError> {
+        Ok(MissingExportOrLunReply::CannotAsk)
     }
 
     /// Stops new links from negotiating any of `dialects`. Returns whether that changes anything.
-    fn disable_dialects(&self, _dialects: &[Dialect]) -> bool {
+    fn disable_dialects(&self, _dialects: &[IoDialect]) -> bool {
         false
     }
 
@@ -128,11 +128,11 @@ pub(crate) trait TargetLink: Send {
     fn info(&self) -> &TargetInfo;
 
     /// Queues `job`. The link may delay sending it until the next `reap`.
-    fn submit(&mut self, job: IoJob);
+    fn submit(&mut self, job: IoRequestWithBuffer);
 
     /// Waits for a job to complete, or returns `None` if none is in flight. Once the link has
     /// failed, each remaining job completes with [`IoReply::LinkDown`].
-    fn reap(&mut self) -> Option<(IoJob, IoReply)>;
+    fn reap(&mut self) -> Option<(IoRequestWithBuffer, IoReply)>;
 
     /// Asks the target to abort the job with `tag`. Returns whether the abort could be requested.
     fn abort(&mut self, tag: usize) -> bool;
@@ -143,7 +143,7 @@ pub(crate) trait TargetLink: Send {
     /// Sends `request`, which must not modify data, on an idle link and waits for its reply.
     fn call(&mut self, request: IoRequest) -> (GuardedBuffer, IoReply) {
         debug_assert!(!request.op.modifies_data(), "a write must go through a GuardedLink");
-        self.submit(IoJob::new(0, request));
+        self.submit(IoRequestWithBuffer::new(0, request));
         match self.reap() {
             Some((job, reply)) => (job.buffer, reply),
             None => (GuardedBuffer::default(), IoReply::LinkDown),

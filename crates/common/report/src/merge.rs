@@ -25,7 +25,7 @@ pub struct ShardSet {
 /// Selects the checks, notes and counts that a command recomputes when it merges shards. The
 /// shards' own versions of these are dropped.
 #[derive(Clone, Copy)]
-pub struct MergeFilter<'a> {
+pub struct RecomputedOnMerge<'a> {
     /// Returns true for a check that the command recomputes.
     pub check: &'a dyn Fn(&Check) -> bool,
     /// The labels of the notes that the command recomputes.
@@ -216,7 +216,11 @@ impl ShardSet {
 
     /// Forwards the shards' events to `run`, except those that the command recomputes. Keeps the
     /// first note with each label, and the most severe check with each id.
-    pub fn forward_events(&self, recomputed: MergeFilter<'_>, run: &Run) -> Result<(), Error> {
+    pub fn forward_events(
+        &self,
+        recomputed: RecomputedOnMerge<'_>,
+        run: &Run,
+    ) -> Result<(), Error> {
         let mut reported_by = HashMap::<&str, BTreeSet<usize>>::new();
         for (shard_index, shard) in self.evidence().enumerate() {
             for check in shard.checks() {

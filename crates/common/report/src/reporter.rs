@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use brownout_base::Check;
 
 pub(crate) use self::progress::ProgressDisplay;
-pub use self::sink::LogSink;
+pub use self::sink::SecondaryReportOutput;
 pub use self::terminal::print_usage_error;
 use crate::Error;
 use crate::event::{RunHeader, StoredEvent};

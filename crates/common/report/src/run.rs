@@ -20,7 +20,7 @@ use crate::event::{RunHeader, SCHEMA, StoredEvent};
 use crate::event_log::{EventLog, RunReport, unfinished_check};
 use crate::evidence::{EvidenceWriter, load_interrupted_run};
 use crate::expectations::Expectations;
-use crate::reporter::{LogSink, ProgressDisplay, ReportPaths, terminal};
+use crate::reporter::{ProgressDisplay, ReportPaths, SecondaryReportOutput, terminal};
 use crate::{Error, Shard};
 
 /// The id of the could-not-run check that reports an error returned by a command.
@@ -50,7 +50,7 @@ pub struct RunOptions {
     /// A file of known failures.
     pub expect: Option<PathBuf>,
     /// A second destination for everything that is printed.
-    pub sink: Option<LogSink>,
+    pub sink: Option<SecondaryReportOutput>,
 }
 
 /// One run of a command, with its expectations, evidence and reports. Any thread may use it.

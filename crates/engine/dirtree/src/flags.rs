@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use brownout_model::SyncFlags;
+use brownout_model::InodeSyncFlags;
 use rustix::fs::{IFlags, Mode, OFlags, ioctl_getflags, ioctl_setflags};
 use rustix::io::Errno;
 
@@ -25,15 +25,15 @@ fn open_with_flags(path: &Path) -> io::Result<Option<(OwnedFd, IFlags)>> {
 
 /// The sync flags of the regular file or directory at `path`, following symlinks. Unreadable flags
 /// count as clear, which is safe: a crash can then only lose more.
-pub fn read_sync_flags(path: &Path) -> io::Result<SyncFlags> {
-    Ok(open_with_flags(path)?.map_or_else(SyncFlags::default, |(_, flags)| SyncFlags {
+pub fn read_sync_flags(path: &Path) -> io::Result<InodeSyncFlags> {
+    Ok(open_with_flags(path)?.map_or_else(InodeSyncFlags::default, |(_, flags)| InodeSyncFlags {
         sync: flags.contains(IFlags::SYNC),
         dirsync: flags.contains(IFlags::DIRSYNC),
     }))
 }
 
 /// Sets the sync flags of the regular file or directory at `path`, if its filesystem supports them.
-pub fn set_sync_flags(path: &Path, wanted: SyncFlags) -> io::Result<()> {
+pub fn set_sync_flags(path: &Path, wanted: InodeSyncFlags) -> io::Result<()> {
     let Some((file, old)) = open_with_flags(path)? else { return Ok(()) };
     let mut new = old;
     new.set(IFlags::SYNC, wanted.sync);

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use brownout_model::{FileTree, InodeData, TreePath};
+use brownout_model::{FileTree, InodeState, TreePath};
 use rangemap::RangeSet;
 
 pub use self::files::remove_all;
@@ -105,7 +105,7 @@ impl DirMirror {
         }
     }
 
-    fn mtime_of(&self, node: &InodeData) -> i64 {
+    fn mtime_of(&self, node: &InodeState) -> i64 {
         node.attrs.mtime.filter(|_| !node.mtime_is_stale).unwrap_or(self.default_mtime)
     }
 

@@ -54,7 +54,7 @@ pub fn describe_outcomes(
 
 /// One of the user's steps, or one of brownout's own tests of a crash state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum CrashTestStep {
     /// The user's set-up, which prepares the data.
     Setup,
     /// The user's workload.
@@ -75,7 +75,7 @@ pub enum Step {
     Outcome,
 }
 
-impl Step {
+impl CrashTestStep {
     /// The step's name in reports and in stored results.
     pub fn name(self) -> &'static str {
         match self {
@@ -92,7 +92,7 @@ impl Step {
     }
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for CrashTestStep {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.name())
     }
@@ -124,7 +124,7 @@ pub struct StepFailure {
 #[derive(Clone, Debug)]
 pub struct Rejection {
     /// What rejected the state.
-    pub step: Step,
+    pub step: CrashTestStep,
     /// How the step failed. `None` if brownout itself rejected the state.
     pub failure: Option<StepFailure>,
     /// The step's output, or brownout's own explanation.
@@ -135,13 +135,13 @@ pub struct Rejection {
 
 impl Rejection {
     /// A rejection by brownout itself, rather than by one of the user's steps.
-    pub fn new(step: Step, reason: String) -> Self {
+    pub fn new(step: CrashTestStep, reason: String) -> Self {
         Self { step, failure: None, reason, path: None }
     }
 
     /// A rejection caused by the failure of one of the user's steps.
     pub fn from_failure(
-        step: Step,
+        step: CrashTestStep,
         kind: FailureKind,
         description: impl fmt::Display,
         reason: String,
@@ -172,12 +172,14 @@ impl Rejection {
         let Self { step, reason, .. } = self;
         // A check that exits non-zero is normal, so say how it ended only if it printed nothing.
         if let Some(StepFailure { kind, description }) = &self.failure
-            && (*step != Step::Check || reason.is_empty() || *kind != FailureKind::Rejected)
+            && (*step != CrashTestStep::Check
+                || reason.is_empty()
+                || *kind != FailureKind::Rejected)
         {
             check = check.note(step.name(), description);
         }
         match step {
-            Step::Outcome => check.note(step.name(), reason),
+            CrashTestStep::Outcome => check.note(step.name(), reason),
             _ => check.note(&format!("{step} said"), reason),
         }
     }
@@ -235,7 +237,7 @@ impl CheckResult {
     /// The program's refusal to open the data, as a rejection.
     pub(crate) fn refusal(&self) -> Option<Rejection> {
         let outcome = self.outcome.as_ref().filter(|outcome| outcome.is_refusal())?;
-        Some(Rejection::new(Step::Outcome, outcome.to_string()))
+        Some(Rejection::new(CrashTestStep::Outcome, outcome.to_string()))
     }
 
     /// The rejection of this state, counting an outcome that differs from `expected` as a failure
@@ -249,7 +251,7 @@ impl CheckResult {
             (None, Some(now), Some(before)) if now != before && !now.is_refusal() => {
                 let reason =
                     format!("{now}, but the same recovery with no fault or crash ends as {before}");
-                Some(Rejection::new(Step::Outcome, reason))
+                Some(Rejection::new(CrashTestStep::Outcome, reason))
             }
             _ => self.rejection.clone(),
         }

@@ -9,10 +9,10 @@ use brownout_base::{Progress, Reporter, Shard, ThreadPool};
 use brownout_model::DiagnosePhase;
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::oracle::ExecutionOracle;
+pub(crate) use self::oracle::DiagnosisCheckerAdapter;
 use crate::{
-    Advice, CheckConfig, CheckInput, CheckInputKey, CheckMode, CheckResult, EarlierResults, Error,
-    RecoveryOutcome, Rejection, Runner,
+    CheckConfig, CheckInput, CheckInputKey, CheckResult, CheckStepsMode, EarlierResults, Error,
+    RecoveryOutcome, Rejection, Runner, RunnerSpecificMessage,
 };
 
 /// The default time limit for a step on the uncrashed state, before its usual time is known.
@@ -140,20 +140,20 @@ impl<'a> Checker<'a> {
         if self.is_run_expired() { Err(Error::OutOfTime) } else { Ok(&mut *self.runners[0]) }
     }
 
-    pub(crate) fn advise(&self, advice: Advice) -> String {
+    pub(crate) fn advise(&self, advice: RunnerSpecificMessage) -> String {
         self.runners[0].advise(advice)
     }
 
     /// How the user writes the setting `name`, such as `--max-states` for `max-states`.
     pub(crate) fn setting_name(&self, name: &'static str) -> String {
-        self.advise(Advice::Setting(name))
+        self.advise(RunnerSpecificMessage::Setting(name))
     }
 
     /// Checks `input` once, with nothing else running and without using the cache.
     pub(crate) fn check_once(
         &mut self,
         input: &CheckInput,
-        mode: CheckMode,
+        mode: CheckStepsMode,
     ) -> Result<CheckResult, Error> {
         let timeout = self.step_timeout;
         self.runner()?.check(input, mode, timeout)
@@ -170,7 +170,7 @@ impl<'a> Checker<'a> {
         let is_suspect = !self.counts.flakes.is_empty() && !rejection.is_hang();
         let rechecks = if is_suspect { FLAKY_RECHECKS } else { 1 };
         for _ in 0..rechecks {
-            if self.check_once(input, CheckMode::Full)?.rejection_against(outcome).is_none() {
+            if self.check_once(input, CheckStepsMode::Full)?.rejection_against(outcome).is_none() {
                 self.counts.flakes.push(rejection.clone());
                 return Ok(false);
             }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brownout_model::{CrashRules, FaultKind, ReadCounts};
+use brownout_model::{CrashRules, DataDirReadCounts, FaultKind};
 
 /// The maximum number of consecutive crashes (`--depth`).
 pub const MAX_DEPTH: u32 = 8;
@@ -30,9 +30,9 @@ pub struct CheckConfig<'a> {
     /// The persistence rules, which decide the states that a crash may leave.
     pub rules: CrashRules,
     /// The roles and generations that the user gave to files.
-    pub roles: &'a RoleOptions,
+    pub roles: &'a FileRoleOptions,
     /// The opens and reads that the first run of the workload made.
-    pub read_counts: ReadCounts,
+    pub read_counts: DataDirReadCounts,
     /// What checks each state.
     pub kind: CheckKind,
     /// Whether a recovery or a server runs before the check.
@@ -61,7 +61,7 @@ impl CheckConfig<'_> {
 
 /// The purpose of a file in the user's program, which decides what a crash may do to the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
+pub enum FileRole {
     /// The primary data. The file must not be missing or emptied after recovery.
     SourceOfTruth,
     /// State that cannot be rebuilt. The file must not be missing or reset to a default.
@@ -74,7 +74,7 @@ pub enum Role {
     Diagnostic,
 }
 
-impl Role {
+impl FileRole {
     /// Every role.
     pub const ALL: [Self; 5] = [
         Self::SourceOfTruth,
@@ -98,14 +98,14 @@ impl Role {
 
 /// The user's `--role` and `--generation` options, as globs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct RoleOptions {
+pub struct FileRoleOptions {
     /// Each role, with a glob for the files that have it.
-    pub roles: Vec<(Role, String)>,
+    pub roles: Vec<(FileRole, String)>,
     /// The globs of each generation: a group of files that must change together.
     pub generations: Vec<Vec<String>>,
 }
 
-impl RoleOptions {
+impl FileRoleOptions {
     pub(crate) fn globs(&self) -> impl Iterator<Item = &String> {
         self.roles.iter().map(|(_, glob)| glob).chain(self.generations.iter().flatten())
     }

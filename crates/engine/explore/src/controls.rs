@@ -14,13 +14,13 @@ use self::damage::{emptied, garbled, slightly_damaged, zeroed};
 use crate::checker::hang_timeout;
 use crate::invariants::RuleResult;
 use crate::{
-    Advice, CheckInput, CheckKind, CheckMode, Checker, Error, FileDigests, Invariants, Rejection,
-    Role, Step, file_digests,
+    CheckInput, CheckKind, CheckStepsMode, Checker, CrashTestStep, Error, FileDigests, FileRole,
+    Invariants, Rejection, RunnerSpecificMessage, file_digests,
 };
 
 /// The first kind of damage that was detected. It decides which further controls are needed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum DetectedDamage {
+enum DetectedControlDamage {
     /// The check rejects garbage, so it reads the contents of files.
     Garbage,
     /// The check rejects missing files, or some slight damage.
@@ -32,7 +32,7 @@ enum DetectedDamage {
 }
 
 /// The state of the controls for one recording.
-pub(crate) struct Controls<'a, 'b> {
+pub(crate) struct DamageControlRunner<'a, 'b> {
     checker: &'a mut Checker<'b>,
     timeline: &'a Timeline,
     /// The files that the workload leaves when it is not crashed.
@@ -44,12 +44,12 @@ impl Checker<'_> {
     /// Runs and reports the controls. Returns the invariants for the crash states, or `None` if a
     /// control failed and the run cannot go on.
     pub fn run_controls(&mut self, timeline: &Timeline) -> Result<Option<Arc<Invariants>>, Error> {
-        let mut controls = Controls::new(self, timeline)?;
+        let mut controls = DamageControlRunner::new(self, timeline)?;
         Ok(controls.run()?.then_some(controls.invariants))
     }
 }
 
-impl<'a, 'b> Controls<'a, 'b> {
+impl<'a, 'b> DamageControlRunner<'a, 'b> {
     pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Timeline) -> Result<Self, Error> {
         let mut invariants = Invariants::new(timeline, checker.config.roles)?;
         if !checker.config.has_check() {
@@ -99,7 +99,7 @@ impl<'a, 'b> Controls<'a, 'b> {
     /// Whether any step rejects or refuses `tree`.
     fn is_noticed(&mut self, tree: FileTree) -> Result<bool, Error> {
         let input = self.input(tree);
-        Ok(self.checker.check_once(&input, CheckMode::Full)?.is_rejected_or_refused())
+        Ok(self.checker.check_once(&input, CheckStepsMode::Full)?.is_rejected_or_refused())
     }
 
     /// Whether the check itself rejects `input`. The recovery may refuse damaged data or start
@@ -109,8 +109,8 @@ impl<'a, 'b> Controls<'a, 'b> {
         let mut rejects = |mode| -> Result<bool, Error> {
             Ok(self.checker.check_once(&input, mode)?.is_rejected_or_refused())
         };
-        Ok(rejects(CheckMode::IgnoreRecoveryFailure)?
-            || (can_run_alone && rejects(CheckMode::SkipRecovery)?))
+        Ok(rejects(CheckStepsMode::IgnoreRecoveryFailure)?
+            || (can_run_alone && rejects(CheckStepsMode::SkipRecovery)?))
     }
 
     /// Reports a trace that the built-in rule cannot pass. Returns false if the rule has no data to
@@ -133,7 +133,7 @@ impl<'a, 'b> Controls<'a, 'b> {
         const ID: &str = "control/uncrashed";
         let reporter = self.checker.reporter;
         let input = self.input(self.last.clone());
-        let result = self.checker.check_once(&input, CheckMode::Full)?;
+        let result = self.checker.check_once(&input, CheckStepsMode::Full)?;
         if let Some(rejection) = result.refusal().or(result.rejection) {
             let check = Check::new(ID, Status::CouldNotRun, self.fails_uncrashed(&rejection));
             reporter.check(rejection.annotate(check));
@@ -149,12 +149,12 @@ impl<'a, 'b> Controls<'a, 'b> {
 
     fn fails_uncrashed(&self, rejection: &Rejection) -> String {
         let remedy = match rejection.step {
-            Step::Outcome => {
+            CrashTestStep::Outcome => {
                 return "the uncrashed result is refused, so a refusal after a crash would mean \
                         nothing. Fix the program or the check"
                     .to_owned();
             }
-            Step::Roles => {
+            CrashTestStep::Roles => {
                 return "the uncrashed result violates the file roles. Give no role or generation \
                         to a file that the recovery rewrites"
                     .to_owned();
@@ -162,7 +162,7 @@ impl<'a, 'b> Controls<'a, 'b> {
             _ if rejection.is_hang() => {
                 format!("If it needs longer, raise {}.", self.checker.setting_name("timeout"))
             }
-            step => self.checker.advise(Advice::FailsUncrashed(step)),
+            step => self.checker.advise(RunnerSpecificMessage::FailsUncrashed(step)),
         };
         format!(
             "the {} fails on the uncrashed result, so a failure after a crash would mean nothing. \
@@ -172,8 +172,8 @@ impl<'a, 'b> Controls<'a, 'b> {
     }
 
     /// Tries damaged trees until one is rejected. Returns its kind, and the message that says so.
-    fn find_detected_damage(&mut self) -> Result<Option<(DetectedDamage, String)>, Error> {
-        use DetectedDamage::{Garbage, OnlyByRoles, Other, StartingTree};
+    fn find_detected_damage(&mut self) -> Result<Option<(DetectedControlDamage, String)>, Error> {
+        use DetectedControlDamage::{Garbage, OnlyByRoles, Other, StartingTree};
         let (trace, last) = (self.timeline.trace(), self.last.clone());
         let rejects =
             |subject: &str, damage: &str| format!("the {subject} a damaged result ({damage})");
@@ -182,7 +182,7 @@ impl<'a, 'b> Controls<'a, 'b> {
         let rule = self.invariants.rule.clone();
         let required_from = rule.as_ref().and_then(|rule| rule.first_required_point());
         let epoch = required_from.unwrap_or(self.timeline.epoch_at(self.timeline.end()));
-        let damages: [(DetectedDamage, &str, &dyn Fn() -> FileTree); 4] = [
+        let damages: [(DetectedControlDamage, &str, &dyn Fn() -> FileTree); 4] = [
             (Garbage, "every file overwritten with garbage", &|| garbled(&last)),
             (Other, "an empty directory", &|| emptied(&last)),
             (StartingTree, "the starting tree", &|| trace.start.clone()),
@@ -215,7 +215,7 @@ impl<'a, 'b> Controls<'a, 'b> {
     }
 
     fn cannot_fail(&self) -> String {
-        let remedy = self.checker.advise(Advice::CheckCannotFail);
+        let remedy = self.checker.advise(RunnerSpecificMessage::CheckCannotFail);
         let (accepts, remedy) = match self.checker.config.kind {
             CheckKind::BuiltInRule => {
                 ("accepts", "The recovery rebuilds every file: give a --check")
@@ -231,7 +231,7 @@ impl<'a, 'b> Controls<'a, 'b> {
     }
 
     /// Reports a check that does not look at the contents of the files that the workload wrote.
-    fn verify_reads_contents(&mut self, detected: DetectedDamage) -> Result<(), Error> {
+    fn verify_reads_contents(&mut self, detected: DetectedControlDamage) -> Result<(), Error> {
         let mut written = HashSet::new();
         for op in self.timeline.ops() {
             if let Change::Write { inode, .. } = self.timeline.change(op) {
@@ -244,7 +244,7 @@ impl<'a, 'b> Controls<'a, 'b> {
         files.retain(|(path, _, inode)| {
             written.contains(inode) && !roles.is_expendable(path) && !roles.is_guarded(path)
         });
-        if detected == DetectedDamage::Garbage || files.is_empty() {
+        if detected == DetectedControlDamage::Garbage || files.is_empty() {
             return Ok(());
         }
         let is_noticed = if self.checker.config.kind == CheckKind::OfRecoveredValue {
@@ -252,7 +252,7 @@ impl<'a, 'b> Controls<'a, 'b> {
         } else {
             self.check_rejects(self.input(zeroed(&self.last)))?
         };
-        if detected == DetectedDamage::OnlyByRoles || !is_noticed {
+        if detected == DetectedControlDamage::OnlyByRoles || !is_noticed {
             let message = format!(
                 "the check accepts garbage and zeros in every file, so it cannot see a lost or \
                  torn write to {}. Make it compare contents, or give those files the role \
@@ -265,9 +265,9 @@ impl<'a, 'b> Controls<'a, 'b> {
     }
 
     /// Notes a check that would accept the loss of everything that the workload did.
-    fn note_integrity_only(&mut self, detected: DetectedDamage) -> Result<(), Error> {
+    fn note_integrity_only(&mut self, detected: DetectedControlDamage) -> Result<(), Error> {
         let start = &self.timeline.trace().start;
-        if detected != DetectedDamage::StartingTree
+        if detected != DetectedControlDamage::StartingTree
             && start.digest() != self.last.digest()
             && !self.is_noticed(start.clone())?
         {
@@ -281,7 +281,7 @@ impl<'a, 'b> Controls<'a, 'b> {
     /// Learns the default contents of authority files: what the recovery creates in an empty
     /// directory, and what it creates for a missing file, unless that restores the real contents.
     fn learn_defaults(&mut self) -> Result<(), Error> {
-        const AUTHORITIES: [Role; 2] = [Role::MutableAuthority, Role::SecretAuthority];
+        const AUTHORITIES: [FileRole; 2] = [FileRole::MutableAuthority, FileRole::SecretAuthority];
         let roles = &self.invariants.roles;
         if !AUTHORITIES.into_iter().any(|role| roles.uses_role(role)) {
             return Ok(());

@@ -4,18 +4,19 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use brownout_model::{
-    Crash, CrashPoint, Durability, Fault, FaultKind, FileTree, State, StateKey, Timeline, TreePath,
+    Crash, CrashPoint, DurabilityPoints, Fault, FaultKind, FileTree, State, StateKey, Timeline,
+    TreePath,
 };
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use crate::{Checker, Invariants, RecoveryOutcome, Role};
+use crate::{Checker, FileRole, Invariants, RecoveryOutcome};
 
-/// The [`Frontier`] stops growing once the executions that it keeps alive use this many bytes.
+/// The [`NextStageStateQueue`] stops growing once the executions that it keeps alive use this many bytes.
 const MAX_FRONTIER_BYTES: u64 = 96 << 20;
 
 /// One recorded run of the workload or of a recovery.
-pub struct Execution {
+pub struct RecordedExecution {
     /// The operations that the run made.
     pub timeline: Arc<Timeline>,
     /// The fault that was injected into the run, if any.
@@ -26,10 +27,10 @@ pub struct Execution {
     pub invariants: Arc<Invariants>,
 }
 
-/// The state that one crash of an [`Execution`] leaves.
+/// The state that one crash of an [`RecordedExecution`] leaves.
 pub struct CrashState {
     /// The run that was crashed.
-    pub execution: Arc<Execution>,
+    pub execution: Arc<RecordedExecution>,
     /// When the crash happened, and which operations it lost.
     pub crash: Crash,
     /// The files and acknowledgements that the crash left.
@@ -104,7 +105,7 @@ fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint) -> CheckInputKey {
     (tree, xxh3_128_with_seed(acks, epoch.0.into()))
 }
 
-impl Execution {
+impl RecordedExecution {
     /// A run of the workload.
     pub fn workload(
         timeline: Arc<Timeline>,
@@ -187,7 +188,11 @@ impl Execution {
 
 impl CrashState {
     /// The state that `crash` leaves. `durability` must be that of `execution`.
-    pub fn new(execution: &Arc<Execution>, durability: &Durability<'_>, crash: Crash) -> Self {
+    pub fn new(
+        execution: &Arc<RecordedExecution>,
+        durability: &DurabilityPoints<'_>,
+        crash: Crash,
+    ) -> Self {
         let input = execution.check_input(&durability.state(&crash));
         Self { execution: Arc::clone(execution), crash, input, outcome: None }
     }
@@ -195,7 +200,7 @@ impl CrashState {
     /// This state with its derived caches removed, and the paths of those caches.
     pub fn without_caches(&self) -> (CheckInput, Vec<TreePath>) {
         let roles = &self.input.invariants.roles;
-        let (tree, removed) = roles.remove_files(&self.input.tree, &[Role::DerivedCache]);
+        let (tree, removed) = roles.remove_files(&self.input.tree, &[FileRole::DerivedCache]);
         (CheckInput { tree, ..self.input.clone() }, removed)
     }
 
@@ -212,18 +217,18 @@ impl CrashState {
 /// Accepted crash states that are waiting for the next stage, which crashes their recoveries or
 /// injects faults into them.
 #[derive(Default)]
-pub(crate) struct Frontier {
+pub(crate) struct NextStageStateQueue {
     /// One list for each execution, in exploration order.
     by_execution: Vec<Vec<Arc<CrashState>>>,
     seen: HashSet<CheckInputKey>,
     memory_bytes: u64,
 }
 
-impl Frontier {
+impl NextStageStateQueue {
     /// Adds up to `max_states` new states from the `accepted` crashes of `execution`.
     pub(crate) fn add(
         &mut self,
-        execution: &Arc<Execution>,
+        execution: &Arc<RecordedExecution>,
         accepted: &[Crash],
         max_states: usize,
         checker: &Checker<'_>,
@@ -231,7 +236,7 @@ impl Frontier {
         if max_states == 0 || self.memory_bytes > MAX_FRONTIER_BYTES {
             return;
         }
-        let durability = Durability::new(&execution.timeline, checker.config.rules);
+        let durability = DurabilityPoints::new(&execution.timeline, checker.config.rules);
         let before = execution.recovers_from.as_ref().map(|state| state.input.key());
         let mut states = Vec::new();
         for crash in accepted.iter().take(max_states.saturating_mul(8)) {

@@ -12,7 +12,7 @@ pub(crate) use self::faults::{describe_target, fault_id};
 use self::history::describe_rejection;
 pub(crate) use self::history::{INTACT_BEFORE_RECOVERY, describe_history, describe_last_intact};
 use crate::explain::{callers, explain, fault_excerpt};
-use crate::{CrashState, Rejection, Reproducer, Step};
+use crate::{CrashState, CrashTestStep, Rejection, Reproducer};
 
 /// A finding that is ready to be reported, with what is needed to reproduce it.
 pub struct FindingReport {
@@ -60,7 +60,7 @@ pub(crate) fn crash_check(
 }
 
 /// The sequence of events in a failure that needs a fault or more than one crash.
-struct FailureHistory<'a> {
+struct FailureEventSequence<'a> {
     /// What happened to each run, oldest first.
     events: Vec<String>,
     /// What then failed.
@@ -70,7 +70,7 @@ struct FailureHistory<'a> {
     intact: &'a str,
 }
 
-impl FailureHistory<'_> {
+impl FailureEventSequence<'_> {
     fn into_check(mut self, id: String, message: String, excerpt: Vec<String>) -> Check {
         let mut check = Check::new(id, Status::Fail, message)
             .note("first fault", self.events.remove(0))
@@ -93,7 +93,7 @@ pub(crate) fn compound_check(
     let timeline = &*execution.timeline;
     let consequence = describe_rejection(rejection);
     let history =
-        FailureHistory { events: describe_history(state), consequence, rejection, intact };
+        FailureEventSequence { events: describe_history(state), consequence, rejection, intact };
     let Some(fault) = &execution.fault else {
         let text = explain(timeline, finding, all);
         return (history.into_check(id, format!("in recovery, {}", text.headline), text.excerpt))
@@ -120,7 +120,7 @@ pub(crate) fn hang_check(id: String, fault: &Fault, hang: &Rejection, setting: &
     let message = format!("when {}, the {} hangs", fault_clause(fault, None), hang.step);
     let events = vec![describe_fault(fault, None)];
     let consequence = "it never finishes".to_owned();
-    let history = FailureHistory { events, consequence, rejection: hang, intact: "" };
+    let history = FailureEventSequence { events, consequence, rejection: hang, intact: "" };
     let fix = format!(
         "give up after a bounded number of retries, and report the error. If the program is only \
          slow, raise {setting}"
@@ -141,7 +141,7 @@ pub(crate) struct FailedRecovery<'a> {
 impl FailedRecovery<'_> {
     pub(crate) fn into_check(self, id: String, rejection: &Rejection, intact: &str) -> Check {
         let Self { state, fault, timeline, reported_error } = self;
-        let hung = rejection.is_hang() && rejection.step != Step::Check && !reported_error;
+        let hung = rejection.is_hang() && rejection.step != CrashTestStep::Check && !reported_error;
         let result = describe_rejection(rejection);
         let (summary, consequence) = if hung || timeline.is_none() {
             ("hangs", "it never finishes".to_owned())
@@ -154,7 +154,7 @@ impl FailedRecovery<'_> {
         let message = format!("when {}, the recovery {summary}", fault_clause(fault, timeline));
         let mut events = describe_history(state);
         events.push(describe_fault(fault, timeline));
-        let history = FailureHistory { events, consequence, rejection, intact };
+        let history = FailureEventSequence { events, consequence, rejection, intact };
         let excerpt = timeline.map(fault_excerpt).unwrap_or_default();
         add_fault_advice(history.into_check(id, message, excerpt), fault, timeline)
     }

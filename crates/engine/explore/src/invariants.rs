@@ -10,16 +10,16 @@ mod versions;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use brownout_model::{CrashPoint, Durability, FileContent, FileTree, Timeline, TreePath};
+use brownout_model::{CrashPoint, DurabilityPoints, FileContent, FileTree, Timeline, TreePath};
 
 pub(crate) use self::at_exit::not_durable_at_exit;
-use self::history::RoleHistory;
+use self::history::CheckpointContentHistory;
 pub(crate) use self::history::changed_shapes;
 pub(crate) use self::roles::RoleMap;
 use self::rule::BuiltInRule;
 pub(crate) use self::rule::RuleResult;
 use self::versions::CompleteVersions;
-use crate::{CheckConfig, CheckResult, Error, Rejection, RoleOptions, Step};
+use crate::{CheckConfig, CheckResult, CrashTestStep, Error, FileRoleOptions, Rejection};
 
 /// The content digests of regular files, by path.
 pub type FileDigests = BTreeMap<TreePath, u128>;
@@ -61,7 +61,7 @@ pub struct Invariants {
     versions: Option<Arc<CompleteVersions>>,
     /// The built-in rule. `None` if the user gave a check.
     pub(crate) rule: Option<Arc<BuiltInRule>>,
-    history: RoleHistory,
+    history: CheckpointContentHistory,
     /// The path shapes of the files whose contents differ between runs of the workload.
     pub varying_shapes: BTreeSet<String>,
 }
@@ -69,12 +69,12 @@ pub struct Invariants {
 impl Invariants {
     /// The invariants that `roles` imply for the crash states of `timeline`. Fails if a glob
     /// matches no file, or if a file has two roles.
-    pub fn new(timeline: &Timeline, roles: &RoleOptions) -> Result<Self, Error> {
+    pub fn new(timeline: &Timeline, roles: &FileRoleOptions) -> Result<Self, Error> {
         let role_map = RoleMap::new(roles, timeline)?;
         Ok(Self {
             versions: (!role_map.is_empty()).then(|| Arc::new(CompleteVersions::new(timeline))),
             rule: None,
-            history: RoleHistory::new(timeline, &role_map),
+            history: CheckpointContentHistory::new(timeline, &role_map),
             roles: Arc::new(role_map),
             varying_shapes: BTreeSet::new(),
         })
@@ -82,7 +82,7 @@ impl Invariants {
 
     /// Adds the built-in rule. `timeline` must have [epochs](Timeline::with_epochs).
     pub(crate) fn add_rule(&mut self, timeline: &Timeline, config: &CheckConfig<'_>) {
-        let durability = Durability::new(timeline, config.rules);
+        let durability = DurabilityPoints::new(timeline, config.rules);
         let rule = BuiltInRule::new(&durability, config, |path| self.roles.is_expendable(path));
         self.rule = Some(Arc::new(rule));
     }
@@ -132,7 +132,7 @@ impl Invariants {
         let versions = self.versions.as_ref()?;
         let (path, reason) =
             self.history.find_violation(&self.roles, versions, crashed, recovered, acks)?;
-        Some(Rejection { path: Some(path), ..Rejection::new(Step::Roles, reason) })
+        Some(Rejection { path: Some(path), ..Rejection::new(CrashTestStep::Roles, reason) })
     }
 
     /// Applies the built-in rule to `recovered`, after a crash in `epoch`. Accepts every state if
@@ -143,7 +143,7 @@ impl Invariants {
             Some(RuleResult::Undecidable(reason)) => {
                 CheckResult { undecidable: Some(reason), ..CheckResult::default() }
             }
-            Some(RuleResult::Loss(reason)) => Rejection::new(Step::Rule, reason).into(),
+            Some(RuleResult::Loss(reason)) => Rejection::new(CrashTestStep::Rule, reason).into(),
         }
     }
 }

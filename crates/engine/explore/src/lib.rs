@@ -7,7 +7,7 @@
 //! - A [`Runner`] runs the user's workload, recovery and check, which are called *steps*, and saves
 //!   what reproduces a finding. `brownout crash` implements it with processes, and `brownout-sim`
 //!   with closures. This crate does no I/O of its own.
-//! - An [`Execution`] is one recorded run of the workload or of a recovery, and a [`CrashState`] is
+//! - An [`RecordedExecution`] is one recorded run of the workload or of a recovery, and a [`CrashState`] is
 //!   what one crash of that run leaves. A recovery starts from a crash state, so a failure that
 //!   needs several crashes is a chain of executions and crash states.
 //! - The [`Checker`] gives each [`CheckInput`] (files and acknowledgements) to a runner, and caches
@@ -32,14 +32,16 @@ mod saved_results;
 mod stages;
 
 pub use check_result::{
-    CheckResult, FailureKind, RecoveryOutcome, Rejection, Step, StepFailure, describe_outcomes,
+    CheckResult, CrashTestStep, FailureKind, RecoveryOutcome, Rejection, StepFailure,
+    describe_outcomes,
 };
 pub use checker::Checker;
 pub use config::{
-    CheckConfig, CheckKind, DEFAULT_WORKLOAD_TIMEOUT, ExploreOptions, MAX_DEPTH, Role, RoleOptions,
+    CheckConfig, CheckKind, DEFAULT_WORKLOAD_TIMEOUT, ExploreOptions, FileRole, FileRoleOptions,
+    MAX_DEPTH,
 };
 pub use error::Error;
-pub use execution::{CheckInput, CheckInputKey, CrashState, Execution, Reproducer};
+pub use execution::{CheckInput, CheckInputKey, CrashState, RecordedExecution, Reproducer};
 pub use explain::{describe_origin, op_row, trace_listing};
 pub use findings::{FindingReport, fault_clause};
 pub use globs::GlobList;
@@ -47,10 +49,11 @@ use invariants::file_digests;
 pub use invariants::{FileDigests, Invariants};
 pub use replay::ReplayResult;
 pub use runner::{
-    Advice, CheckMode, FaultedRecovery, ObservedReads, RecordedRun, Runner, WorkloadRun,
+    CheckStepsMode, FaultedRecovery, ObservedReads, RecordedRun, Runner, RunnerSpecificMessage,
+    WorkloadRun,
 };
 pub use saved_results::{ConfirmedResult, EarlierResults, SavedResult, ShardSummary};
 pub use stages::{
-    ExploreConfig, REFUSED_AFTER_ACK_COUNT, RealCrashState, RealCrashes, all_pass_message, explore,
-    floor_points,
+    ExploreConfig, MountedCrashImageStates, REFUSED_AFTER_ACK_COUNT, RealFsCrashState,
+    all_pass_message, explore, floor_points,
 };

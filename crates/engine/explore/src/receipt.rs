@@ -1,14 +1,14 @@
 //! Reports the workload's I/O counts (opens, reads, writes, syncs) and its redundant syncs.
 
 use brownout_base::{Reporter, pluralize};
-use brownout_model::{IoReceipt, ReadCounts, Timeline};
+use brownout_model::{DataDirReadCounts, Timeline, TraceIoCounts};
 
 use crate::explain::{describe_op, describe_origin};
 
 const MAX_REDUNDANT_SHOWN: usize = 5;
 
-pub(crate) fn report(timeline: &Timeline, reads: ReadCounts, reporter: &Reporter) {
-    let receipt = IoReceipt::new(timeline);
+pub(crate) fn report(timeline: &Timeline, reads: DataDirReadCounts, reporter: &Reporter) {
+    let receipt = TraceIoCounts::new(timeline);
     let redundant: u64 = receipt.redundant_syncs.iter().map(|(_, count)| count).sum();
     for (name, value) in [
         ("operations_count", u64::from(timeline.end().0)),

@@ -1,12 +1,12 @@
 //! Runs the steps of a stored finding again, to see whether it still fails.
 
-use brownout_model::{FileTree, RecordMode};
+use brownout_model::{FileTree, RecorderFaultMode};
 
 use crate::checker::hang_timeout;
 use crate::stages::{MAX_FAULT_RETRIES, run_recovery_with_fault, run_workload_with_fault};
 use crate::{
-    CheckMode, Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Error, RecoveryOutcome, Rejection,
-    Reproducer,
+    CheckStepsMode, Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Error, RecoveryOutcome,
+    Rejection, Reproducer,
 };
 
 /// What happened when a finding was replayed.
@@ -34,11 +34,12 @@ impl Checker<'_> {
                     Some(earlier) => self.plain_outcome(earlier)?,
                     None => None,
                 };
-                self.check_once(&state.input, CheckMode::Full)?.rejection_against(expected.as_ref())
+                self.check_once(&state.input, CheckStepsMode::Full)?
+                    .rejection_against(expected.as_ref())
             }
             Reproducer::CachesRemoved(state) => {
                 let expected = self.plain_outcome(state)?;
-                let result = self.check_once(&state.without_caches().0, CheckMode::Full)?;
+                let result = self.check_once(&state.without_caches().0, CheckStepsMode::Full)?;
                 result.strict_rejection_against(expected.as_ref())
             }
             Reproducer::RecoveryFault(state, fault) => {
@@ -60,8 +61,11 @@ impl Checker<'_> {
             }
             Reproducer::WorkloadHang(fault) => {
                 let runner = self.runner()?;
-                let plain =
-                    runner.rerun_workload(start, RecordMode::Plain, DEFAULT_WORKLOAD_TIMEOUT)?;
+                let plain = runner.rerun_workload(
+                    start,
+                    RecorderFaultMode::Plain,
+                    DEFAULT_WORKLOAD_TIMEOUT,
+                )?;
                 let timeout = hang_timeout(plain.elapsed).max(self.step_timeout);
                 match run_workload_with_fault(self.runner()?, start, fault, timeout, None)? {
                     Ok(run) => {
@@ -81,6 +85,6 @@ impl Checker<'_> {
 
     /// The outcome of recovering from `state` with no fault or crash.
     fn plain_outcome(&mut self, state: &CrashState) -> Result<Option<RecoveryOutcome>, Error> {
-        Ok(self.check_once(&state.input, CheckMode::Full)?.outcome)
+        Ok(self.check_once(&state.input, CheckStepsMode::Full)?.outcome)
     }
 }

@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use brownout_base::Check;
-use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecordMode, Trace};
+use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Trace};
 
 use crate::{
-    CheckInput, CheckResult, Error, FileDigests, FindingReport, Rejection, SavedResult, Step,
+    CheckInput, CheckResult, CrashTestStep, Error, FileDigests, FindingReport, Rejection,
+    SavedResult,
 };
 
 /// Which steps run on a crash state, and which of them can reject it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CheckMode {
+pub enum CheckStepsMode {
     /// The recovery, the check and the file roles must all accept the state.
     Full,
     /// Like `Full`, but the runner may trace the steps if that saves time. Some programs fail under
@@ -24,7 +25,7 @@ pub enum CheckMode {
     SkipRecovery,
 }
 
-impl CheckMode {
+impl CheckStepsMode {
     /// Whether the recovery and the file roles can reject the state, as well as the check.
     pub fn is_full(self) -> bool {
         matches!(self, Self::Full | Self::Monitored)
@@ -76,11 +77,11 @@ pub struct ObservedReads {
 
 /// A part of a message whose wording depends on how the user supplies their steps.
 #[derive(Clone, Copy)]
-pub enum Advice {
+pub enum RunnerSpecificMessage {
     /// How the user writes this setting: `max-states` is `--max-states` on the command line.
     Setting(&'static str),
     /// The remedy for a step that fails even without a crash.
-    FailsUncrashed(Step),
+    FailsUncrashed(CrashTestStep),
     /// The remedy for a check that accepts every damaged state.
     CheckCannotFail,
     /// The whole message for a check that reads acknowledgements when the workload makes none.
@@ -100,11 +101,11 @@ pub trait Runner: Send {
     fn check(
         &mut self,
         input: &CheckInput,
-        mode: CheckMode,
+        mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error>;
 
-    /// Stops tracing in [`CheckMode::Monitored`] from now on. Returns whether a tracer was in use.
+    /// Stops tracing in [`CheckStepsMode::Monitored`] from now on. Returns whether a tracer was in use.
     fn stop_monitoring(&mut self) -> bool {
         false
     }
@@ -130,7 +131,7 @@ pub trait Runner: Send {
     fn rerun_workload(
         &mut self,
         start: &FileTree,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun, Error>;
 
@@ -138,7 +139,7 @@ pub trait Runner: Send {
     fn record_recovery(
         &mut self,
         input: &CheckInput,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<RecordedRun, Error>;
 
@@ -159,5 +160,5 @@ pub trait Runner: Send {
     fn save_result(&self, _result: SavedResult<'_>) {}
 
     /// The text of `advice` for this runner's users.
-    fn advise(&self, advice: Advice) -> String;
+    fn advise(&self, advice: RunnerSpecificMessage) -> String;
 }

@@ -31,31 +31,32 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Reporter, Seed, Shard, Status, WarningKind};
+use brownout_base::{Check, Reporter, Seed, Shard, Status, WarningReason};
 use brownout_model::{
-    CoverageFloor, CoveredKinds, Crash, CrashScope, DiagnoseOptions, Durability, Finding,
-    FloorStates, RootCause, StateBudget, Timeline, diagnose,
+    CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashPointAndLossScope,
+    DiagnoseOptions, DurabilityPoints, Finding, RootCause, StateBudget, Timeline, diagnose,
 };
 
 use self::budget::StageBudget;
-use self::coverage::{FloorProgress, FloorUnit};
+use self::coverage::{CoverageFloorProgress, CoverageFloorUnit};
 use self::fault_schedule::FaultProgress;
 use self::filter::CrashFilter;
 pub use self::first_crash::all_pass_message;
-use self::later_crashes::LaterCrashStage;
-pub use self::real_crashes::{RealCrashState, RealCrashes, floor_points};
+use self::later_crashes::RecoveryCrashStage;
+pub use self::real_crashes::{MountedCrashImageStates, RealFsCrashState, floor_points};
 pub(crate) use self::recovery_faults::{MAX_FAULT_RETRIES, run_recovery_with_fault};
 pub use self::summary::REFUSED_AFTER_ACK_COUNT;
 pub(crate) use self::workload_faults::run_workload_with_fault;
-use crate::checker::{ExecutionOracle, StageCounts};
-use crate::controls::Controls;
-use crate::execution::Frontier;
+use crate::checker::{DiagnosisCheckerAdapter, StageCounts};
+use crate::controls::DamageControlRunner;
+use crate::execution::NextStageStateQueue;
 use crate::{
-    CheckInputKey, Checker, CrashState, EarlierResults, Error, Execution, ExploreOptions,
-    FindingReport, Invariants, Rejection, Reproducer, Role, SavedResult, findings, receipt,
+    CheckInputKey, Checker, CrashState, EarlierResults, Error, ExploreOptions, FileRole,
+    FindingReport, Invariants, RecordedExecution, Rejection, Reproducer, SavedResult, findings,
+    receipt,
 };
 
-type Diagnosis = brownout_model::Diagnosis<Rejection, Error>;
+type StageDiagnosis = brownout_model::DiagnosisResult<Rejection, Error>;
 
 /// The maximum number of crash states that one execution passes on to the recovery stages.
 const MAX_FRONTIER_STATES: usize = 4000;
@@ -72,7 +73,7 @@ pub struct ExploreConfig<'a> {
     /// The time limit for a rerun of the workload. If `None`, it is derived from the usual time.
     pub workload_timeout: Option<Duration>,
     /// With `--on`, the states that a real filesystem left. They replace the model's first crashes.
-    pub real_crashes: Option<RealCrashes<'a>>,
+    pub real_crashes: Option<MountedCrashImageStates<'a>>,
     /// The part of the first stage to run, if this run is a shard. A shard runs no later stage.
     pub shard: Option<Shard>,
     /// The results of other shards, or of an interrupted run.
@@ -101,17 +102,17 @@ struct Explorer<'a> {
     config: ExploreConfig<'a>,
     reporter: &'a Reporter,
     /// The recorded run of the workload, with no fault.
-    base: Arc<Execution>,
+    base: Arc<RecordedExecution>,
     filter: CrashFilter,
     budget: StageBudget,
-    floor: FloorProgress,
+    floor: CoverageFloorProgress,
     /// The crash states in the coverage floor so far. A later stage's floor starts from these.
     floor_keys: HashSet<CheckInputKey>,
     /// The kinds of crash point in recoveries that are already in the coverage floor.
-    covered_in_recovery: CoveredKinds,
+    covered_in_recovery: CoveredCrashKinds,
     faults: FaultProgress,
     /// The progress of crashing recoveries, by the number of earlier crashes.
-    later_crashes: HashMap<u32, LaterCrashStage>,
+    later_crashes: HashMap<u32, RecoveryCrashStage>,
     /// Whether a finding has been reported that the user has not excused.
     has_failure: bool,
     /// An error that occurred while confirming a finding. It is returned after the finding is
@@ -120,7 +121,7 @@ struct Explorer<'a> {
     /// The ids of the findings reported so far.
     reported_ids: HashSet<String>,
     /// The accepted crash states that the next round of recoveries starts from.
-    frontier: Frontier,
+    frontier: NextStageStateQueue,
     /// The maximum number of states that one execution may add to the frontier.
     frontier_limit: usize,
     /// Whether an exploration stopped early or skipped states.
@@ -161,23 +162,23 @@ pub fn explore<'a>(
     if invariants.has_roles() {
         reporter.note("roles", invariants.roles.describe(&timeline.final_tree()));
     }
-    let has_caches = invariants.roles.uses_role(Role::DerivedCache);
+    let has_caches = invariants.roles.uses_role(FileRole::DerivedCache);
     let mut explorer = Explorer {
         checker,
         config,
         reporter,
-        base: Arc::new(Execution::workload(Arc::clone(timeline), None, invariants)),
+        base: Arc::new(RecordedExecution::workload(Arc::clone(timeline), None, invariants)),
         filter,
         budget,
-        floor: FloorProgress::new(options.min_coverage),
+        floor: CoverageFloorProgress::new(options.min_coverage),
         floor_keys: HashSet::new(),
-        covered_in_recovery: CoveredKinds::default(),
+        covered_in_recovery: CoveredCrashKinds::default(),
         faults: FaultProgress::default(),
         later_crashes: HashMap::new(),
         has_failure: false,
         deferred_error: None,
         reported_ids: HashSet::new(),
-        frontier: Frontier::default(),
+        frontier: NextStageStateQueue::default(),
         frontier_limit: 0,
         cut_short: false,
         enumeration_time: Duration::ZERO,
@@ -217,7 +218,7 @@ fn run_all_controls(
     timeline: &Timeline,
     checker: &mut Checker<'_>,
 ) -> Result<Option<Arc<Invariants>>, Error> {
-    let mut controls = Controls::new(checker, timeline)?;
+    let mut controls = DamageControlRunner::new(checker, timeline)?;
     match controls.run().and_then(|passed| Ok(passed && controls.verify_inputs()?)) {
         Err(Error::OutOfTime) => {
             let message = format!(
@@ -254,7 +255,7 @@ impl Explorer<'_> {
                 self.run_workload_faults()?;
             }
             let mut frontier = self.take_frontier();
-            if pass == 1 && self.base.invariants.roles.uses_role(Role::DerivedCache) {
+            if pass == 1 && self.base.invariants.roles.uses_role(FileRole::DerivedCache) {
                 self.check_without_caches(&frontier)?;
             }
             for level in 1..=depth {
@@ -303,7 +304,7 @@ impl Explorer<'_> {
 
     /// Whether the stage should exceed its share of the budget to complete the `units` of the
     /// coverage floor. It never exceeds a user's limit, and a failed run needs no floor.
-    fn must_exceed_share(&self, units: &[FloorUnit]) -> bool {
+    fn must_exceed_share(&self, units: &[CoverageFloorUnit]) -> bool {
         !self.has_failure
             && self.budget.limit() > 0
             && !self.checker.is_run_expired()
@@ -321,14 +322,14 @@ impl Explorer<'_> {
         format!(". Raise {} for more", self.checker.setting_name(name))
     }
 
-    fn durability<'e>(&self, execution: &'e Execution) -> Durability<'e> {
-        Durability::new(&execution.timeline, self.checker.config.rules)
+    fn durability<'e>(&self, execution: &'e RecordedExecution) -> DurabilityPoints<'e> {
+        DurabilityPoints::new(&execution.timeline, self.checker.config.rules)
     }
 
     /// Adds up to `max_states` states from the `accepted` crashes of `execution` to the frontier.
     fn add_to_frontier(
         &mut self,
-        execution: &Arc<Execution>,
+        execution: &Arc<RecordedExecution>,
         accepted: &[Crash],
         max_states: usize,
     ) {
@@ -353,11 +354,11 @@ impl Explorer<'_> {
     /// Builds the states in the coverage `floor` of `execution`, until `--max-time` expires.
     fn build_floor_states(
         &mut self,
-        execution: &Execution,
-        durability: &Durability<'_>,
-        scope: &CrashScope,
+        execution: &RecordedExecution,
+        durability: &DurabilityPoints<'_>,
+        scope: &CrashPointAndLossScope,
         floor: &CoverageFloor,
-    ) -> FloorStates {
+    ) -> CoverageFloorStates {
         let started = Instant::now();
         let states = floor.states(durability, scope, || self.checker.is_run_expired());
         self.enumeration_time += started.elapsed();
@@ -366,7 +367,7 @@ impl Explorer<'_> {
     }
 
     /// How many of the floor `states` of `execution` have been checked.
-    fn count_checked(&self, execution: &Execution, states: &FloorStates) -> u64 {
+    fn count_checked(&self, execution: &RecordedExecution, states: &CoverageFloorStates) -> u64 {
         let keys = states.keys.iter().map(|&key| execution.key_of(key));
         keys.filter(|&key| self.checker.is_checked(key)).count() as u64
     }
@@ -375,7 +376,7 @@ impl Explorer<'_> {
     /// `floor`, without verifying fixes.
     fn diagnose_options(
         &self,
-        scope: &CrashScope,
+        scope: &CrashPointAndLossScope,
         floor: &CoverageFloor,
         states: u64,
     ) -> DiagnoseOptions {
@@ -389,10 +390,14 @@ impl Explorer<'_> {
     }
 
     /// Checks crash states of `execution`, and finds the causes of the failures.
-    fn diagnose(&mut self, execution: &Execution, options: DiagnoseOptions) -> Diagnosis {
+    fn diagnose(
+        &mut self,
+        execution: &RecordedExecution,
+        options: DiagnoseOptions,
+    ) -> StageDiagnosis {
         let (started, busy) = (Instant::now(), self.checker.counts.busy);
         self.checker.pause_at = None;
-        let oracle = &mut ExecutionOracle { checker: &mut self.checker, execution };
+        let oracle = &mut DiagnosisCheckerAdapter { checker: &mut self.checker, execution };
         let diagnosis = diagnose(&execution.timeline, &options, oracle);
         if self.config.shard.is_some() {
             self.checker.counts.in_other_shards += diagnosis.unselected;
@@ -426,10 +431,10 @@ impl Explorer<'_> {
     /// again with nothing else running. `real_state` is the nearest state of a real filesystem.
     fn report_crash(
         &mut self,
-        execution: &Arc<Execution>,
+        execution: &Arc<RecordedExecution>,
         id: String,
         finding: &Finding<Rejection>,
-        diagnosis: &Diagnosis,
+        diagnosis: &StageDiagnosis,
         real_state: Option<usize>,
     ) {
         if self.reported_ids.contains(&id) {
@@ -474,7 +479,7 @@ impl Explorer<'_> {
         let lying_sync = finding.reproducer.as_ref().and_then(Reproducer::lying_sync);
         if lying_sync.is_some_and(|kind| self.config.options.tolerated_lying_syncs.contains(&kind))
         {
-            finding.check = finding.check.into_warning(WarningKind::AllowedBehaviour);
+            finding.check = finding.check.into_warning(WarningReason::AllowedBehaviour);
         }
         let is_failure = finding.check.status == Status::Fail;
         self.checker.counts.stage.findings += 1;

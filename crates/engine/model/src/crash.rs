@@ -29,7 +29,7 @@ use bytes::Bytes;
 use rangemap::RangeSet;
 
 use crate::content::FileContent;
-use crate::durability::{Durability, PersistenceModel};
+use crate::durability::{DurabilityPoints, PersistenceModel};
 use crate::shift::ExtentShift;
 use crate::timeline::{DataEffect, MetadataAtom, OpEffect};
 use crate::tree::FileTree;
@@ -115,7 +115,7 @@ impl State {
     }
 }
 
-impl Durability<'_> {
+impl DurabilityPoints<'_> {
     /// Builds a valid crash at `point` from the `wanted` losses. Changes that are already durable
     /// are not lost, and changes that depend on a lost change are lost with it.
     pub fn crash(&self, point: CrashPoint, wanted: &[Loss]) -> Crash {

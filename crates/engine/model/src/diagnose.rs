@@ -20,9 +20,9 @@ use self::evaluator::StateEvaluator;
 use self::fixes::Fixes;
 pub use self::safe_point::last_safe_point;
 use crate::crash::{Crash, Loss, State, StateKey};
-use crate::durability::{CrashRules, Durability, PersistenceModel};
+use crate::durability::{CrashRules, DurabilityPoints, PersistenceModel};
 use crate::enumerate::{Coverage, CoverageFloor, StateBudget};
-use crate::scope::CrashScope;
+use crate::scope::CrashPointAndLossScope;
 use crate::similarity::SimilarityHash;
 use crate::timeline::{DataEffect, Timeline};
 use crate::units::{Inode, OpId};
@@ -87,7 +87,7 @@ pub trait Oracle {
         false
     }
 
-    /// Whether the time limit has passed. A timeout does not set [`Diagnosis::cut_short`].
+    /// Whether the time limit has passed. A timeout does not set [`DiagnosisResult::cut_short`].
     fn is_out_of_time(&self) -> bool {
         false
     }
@@ -99,7 +99,7 @@ pub struct DiagnoseOptions {
     /// The persistence model, which decides what a crash can lose.
     pub rules: CrashRules,
     /// The part of the trace in which crashes are tried.
-    pub scope: CrashScope,
+    pub scope: CrashPointAndLossScope,
     /// The maximum number of states to explore, and the seed for sampling them.
     pub budget: StateBudget,
     /// The crashes to try first. The default is the coverage floor of the whole scope.
@@ -115,7 +115,7 @@ impl DiagnoseOptions {
     pub fn new(rules: CrashRules, budget: StateBudget) -> Self {
         Self {
             rules,
-            scope: CrashScope::default(),
+            scope: CrashPointAndLossScope::default(),
             budget,
             floor: None,
             verify_fixes: true,
@@ -208,7 +208,7 @@ impl<R> Finding<R> {
 
 /// The result of [`diagnose`].
 #[derive(Clone, Debug)]
-pub struct Diagnosis<R, E> {
+pub struct DiagnosisResult<R, E> {
     /// What the first exploration covered.
     pub coverage: Coverage,
     /// How many states the first exploration rejected.
@@ -227,7 +227,7 @@ pub struct Diagnosis<R, E> {
     pub error: Option<E>,
 }
 
-impl<R, E> Default for Diagnosis<R, E> {
+impl<R, E> Default for DiagnosisResult<R, E> {
     fn default() -> Self {
         Self {
             coverage: Coverage::default(),
@@ -258,8 +258,8 @@ pub fn diagnose<O: Oracle>(
     timeline: &Timeline,
     options: &DiagnoseOptions,
     oracle: &mut O,
-) -> Diagnosis<O::Rejection, O::Error> {
-    let base = Durability::new(timeline, options.rules);
+) -> DiagnosisResult<O::Rejection, O::Error> {
+    let base = DurabilityPoints::new(timeline, options.rules);
     let mut evaluator = StateEvaluator::new(&base, oracle);
     let mut diagnosis = match &options.crashes {
         Some(crashes) => evaluator.evaluate_crashes(crashes),
@@ -320,7 +320,7 @@ fn possible_on<O: Oracle>(
     let base = evaluator.durability();
     let mut models = Vec::new();
     for model in PersistenceModel::ALL {
-        let other = Durability::new(base.timeline(), CrashRules { model, ..base.rules() });
+        let other = DurabilityPoints::new(base.timeline(), CrashRules { model, ..base.rules() });
         if evaluator.rejection(&other.crash(crash.point, &crash.lost))?.is_some() {
             models.push(model);
         }

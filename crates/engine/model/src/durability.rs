@@ -25,7 +25,7 @@ use crate::units::{ByteSpan, CrashPoint, Inode, OpId};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum PersistenceModel {
     /// What a portable program may rely on. It allows every state that the other models do, unless
-    /// the program relies on a directory's [`SyncFlags`](crate::SyncFlags).
+    /// the program relies on a directory's [`InodeSyncFlags`](crate::SyncFlags).
     #[default]
     Posix,
     /// ext4 with `data=ordered`.
@@ -84,12 +84,12 @@ pub(crate) struct AddedSync {
     pub(crate) inode: Inode,
 }
 
-/// [`Durability::pending`] skips this many operations at once when all of them are durable.
+/// [`DurabilityPoints::pending`] skips this many operations at once when all of them are durable.
 const CHUNK_OPS: usize = 64;
 
 /// For each change of a timeline, the first point at which no crash can lose it.
 #[derive(Clone, Debug)]
-pub struct Durability<'a> {
+pub struct DurabilityPoints<'a> {
     timeline: &'a Timeline,
     rules: CrashRules,
     /// When each [`MetadataAtom`] becomes durable, indexed by atom.
@@ -107,7 +107,7 @@ pub struct Durability<'a> {
     pub(crate) redundant_syncs: Vec<OpId>,
 }
 
-impl<'a> Durability<'a> {
+impl<'a> DurabilityPoints<'a> {
     /// Applies `rules` to `timeline`.
     pub fn new(timeline: &'a Timeline, rules: CrashRules) -> Self {
         Self::with_syncs(timeline, rules, Vec::new())

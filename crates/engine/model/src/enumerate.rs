@@ -21,12 +21,12 @@ use brownout_base::{Rng, Seed};
 use rustc_hash::FxHashSet;
 
 use self::duplicates::DuplicateFilter;
-pub use self::floor::{CoverageFloor, CoveredKinds, FloorStates};
+pub use self::floor::{CoverageFloor, CoverageFloorStates, CoveredCrashKinds};
 pub(crate) use self::kinds::point_kinds;
 pub use self::kinds::spread_order;
 use crate::crash::{Crash, Loss, State, StateKey};
-use crate::durability::Durability;
-use crate::scope::CrashScope;
+use crate::durability::DurabilityPoints;
+use crate::scope::CrashPointAndLossScope;
 use crate::tree::FileTree;
 use crate::units::CrashPoint;
 
@@ -93,8 +93,8 @@ type Flow = ControlFlow<()>;
 
 /// The state of one exploration: the remaining budget, and the states already listed.
 struct StateEnumerator<'a, 'b> {
-    durability: &'b Durability<'a>,
-    scope: &'b CrashScope,
+    durability: &'b DurabilityPoints<'a>,
+    scope: &'b CrashPointAndLossScope,
     visit: &'b mut dyn FnMut(Crash, State, StateKey, bool) -> VisitResult,
     is_in_floor: bool,
     max_states: u64,
@@ -111,12 +111,12 @@ struct StateEnumerator<'a, 'b> {
 /// Calls `visit` with each distinct state and a crash that leaves it, until `visit` stops or
 /// `budget` runs out. The order depends only on the trace, the rules, the scope and the budget.
 pub fn enumerate_states(
-    durability: &Durability<'_>,
-    scope: &CrashScope,
+    durability: &DurabilityPoints<'_>,
+    scope: &CrashPointAndLossScope,
     budget: StateBudget,
     mut visit: impl FnMut(Crash, State, StateKey) -> VisitResult,
 ) -> Coverage {
-    let floor = CoverageFloor::new(durability, scope, &mut CoveredKinds::default());
+    let floor = CoverageFloor::new(durability, scope, &mut CoveredCrashKinds::default());
     enumerate_from(&floor, durability, scope, budget, |crash, state, key, has_room| {
         if has_room { visit(crash, state, key) } else { VisitResult::Stop }
     })
@@ -128,8 +128,8 @@ pub fn enumerate_states(
 /// state of the floor is still offered, but is counted only if it is [`VisitResult::Cached`].
 pub(crate) fn enumerate_from(
     floor: &CoverageFloor,
-    durability: &Durability<'_>,
-    scope: &CrashScope,
+    durability: &DurabilityPoints<'_>,
+    scope: &CrashPointAndLossScope,
     budget: StateBudget,
     mut visit: impl FnMut(Crash, State, StateKey, bool) -> VisitResult,
 ) -> Coverage {
@@ -159,7 +159,11 @@ pub(crate) fn enumerate_from(
 }
 
 /// A random crash at `point`. It usually loses some pending changes, and sometimes none or all.
-pub fn random_crash(durability: &Durability<'_>, point: CrashPoint, random: &mut Rng) -> Crash {
+pub fn random_crash(
+    durability: &DurabilityPoints<'_>,
+    point: CrashPoint,
+    random: &mut Rng,
+) -> Crash {
     let pending = durability.pending(point);
     let lost = match random.below(8) {
         0 => Vec::new(),
@@ -203,7 +207,7 @@ impl StateEnumerator<'_, '_> {
             large_peaks.iter().fold(0, |sum: u64, peak| sum.saturating_add(peak.combinations));
         let max_duplicates = (combinations / COMBINATIONS_PER_STATE / 2).min(MAX_DUPLICATE_DRAWS);
         let mut duplicate_draws = 0;
-        while let Some(&exhaustive::PeakPoint { point, .. }) =
+        while let Some(&exhaustive::SubsumingCrashPoint { point, .. }) =
             self.random.pick(&large_peaks).filter(|_| duplicate_draws < max_duplicates)
         {
             let pending = self.pending(point)?;

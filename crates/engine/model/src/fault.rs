@@ -240,7 +240,7 @@ impl FaultTrigger {
 
 /// What the recorder does in addition to recording a trace.
 #[derive(Clone, Debug)]
-pub enum RecordMode {
+pub enum RecorderFaultMode {
     /// Only records.
     Plain,
     /// The first recording from a starting tree. It counts opens and reads, and compares every byte

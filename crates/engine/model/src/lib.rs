@@ -4,7 +4,7 @@
 //! - A [`Trace`] is a starting [`FileTree`] and the operations that a program applied to it. An
 //!   *acknowledgement* is one of those operations: the program printed that some data is safe.
 //! - A [`Timeline`] validates a trace and indexes what each operation changed.
-//! - [`Durability`] applies a [`PersistenceModel`] to a timeline. It knows when each change becomes
+//! - [`DurabilityPoints`] applies a [`PersistenceModel`] to a timeline. It knows when each change becomes
 //!   durable. Until then the change is *pending*, and a crash can lose it.
 //! - A [`Crash`] is a [`CrashPoint`] and the [`Loss`]es there. It leaves a [`State`].
 //! - [`enumerate_states`] lists distinct states, starting with the most likely to expose a bug.
@@ -35,27 +35,27 @@ mod units;
 pub use content::{ContentHasher, FileContent};
 pub use crash::{Crash, Loss, LostPart, State, StateKey};
 pub use diagnose::{
-    DiagnoseOptions, DiagnosePhase, Diagnosis, Finding, FixResult, MAX_HANGS, Oracle, RootCause,
-    diagnose, last_safe_point,
+    DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
+    RootCause, diagnose, last_safe_point,
 };
-pub use durability::{CrashRules, Durability, PersistenceModel};
+pub use durability::{CrashRules, DurabilityPoints, PersistenceModel};
 pub use enumerate::{
-    Coverage, CoverageFloor, CoveredKinds, FloorStates, StateBudget, VisitResult, enumerate_states,
-    random_crash, spread_order,
+    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, StateBudget, VisitResult,
+    enumerate_states, random_crash, spread_order,
 };
 pub use fault::{
     CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, FaultTrigger, PathMatch,
-    RecordMode,
+    RecorderFaultMode,
 };
 pub use name::{FileName, TreePath};
-pub use reachability::Reachability;
-pub use receipt::{IoReceipt, ReadCounts};
-pub use scope::CrashScope;
+pub use reachability::CrashReachability;
+pub use receipt::{DataDirReadCounts, TraceIoCounts};
+pub use scope::CrashPointAndLossScope;
 pub use shift::ExtentShift;
 pub use similarity::path_shape;
 pub use timeline::{DataEffect, Timeline, TraceError};
 pub use trace::{
-    Atomicity, AttrChange, Change, Dentry, Op, OpOrigin, OriginId, StackFrame, SyncScope, Trace,
+    Atomicity, AttrChange, Change, Dentry, Op, OpOrigin, OpOriginId, StackFrame, SyncScope, Trace,
 };
-pub use tree::{Attrs, FileTree, InodeBody, InodeData, InodeKind, InvalidChange, SyncFlags};
+pub use tree::{Attrs, FileTree, InodeBody, InodeKind, InodeState, InodeSyncFlags, InvalidChange};
 pub use units::{ByteSpan, CrashPoint, Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, SECTOR_BYTES};

@@ -8,10 +8,10 @@ mod bytes;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::crash::{Crash, Loss, LostPart};
-use crate::durability::Durability;
+use crate::durability::DurabilityPoints;
 use crate::name::TreePath;
 use crate::trace::Change;
-use crate::tree::{FileTree, InodeData};
+use crate::tree::{FileTree, InodeState};
 use crate::units::{CrashPoint, Inode};
 
 /// With at most this many interdependent metadata changes, the search tries every subset.
@@ -19,7 +19,7 @@ const MAX_INTERDEPENDENT: usize = 12;
 
 /// Whether a model allows a crash to leave a given tree. Timestamps are not compared.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Reachability {
+pub enum CrashReachability {
     /// This crash leaves the tree.
     Allowed(Crash),
     /// No crash leaves the tree. The text says how it differs from the closest allowed tree.
@@ -42,7 +42,7 @@ impl<'a> PathIndex<'a> {
 
     /// How the names, types, hard links and attributes of `observed` differ from this tree's.
     fn differences(&self, observed: &Self) -> Vec<(TreePath, &'static str)> {
-        let access = |node: &InodeData| (node.attrs.mode, node.attrs.uid, node.attrs.gid);
+        let access = |node: &InodeState| (node.attrs.mode, node.attrs.uid, node.attrs.gid);
         let (mut forward, mut backward) = (HashMap::new(), HashMap::new());
         let mut differences = Vec::new();
         for (path, &inode) in &self.inodes {
@@ -77,9 +77,9 @@ fn subsets(losses: Vec<Loss>) -> impl Iterator<Item = Vec<Loss>> {
     })
 }
 
-impl Durability<'_> {
+impl DurabilityPoints<'_> {
     /// Searches for a crash at `point` that leaves the tree `real`.
-    pub fn reachability(&self, point: CrashPoint, real: &FileTree) -> Reachability {
+    pub fn reachability(&self, point: CrashPoint, real: &FileTree) -> CrashReachability {
         let timeline = self.timeline();
         let observed = PathIndex::new(real);
         let live = timeline.tree_at(point);
@@ -122,9 +122,13 @@ impl Durability<'_> {
                     }
                 }
             }
-            return Reachability::Allowed(self.crash(point, &lost));
+            return CrashReachability::Allowed(self.crash(point, &lost));
         }
-        if is_complete { Reachability::Forbidden(closest.1) } else { Reachability::Undecided }
+        if is_complete {
+            CrashReachability::Forbidden(closest.1)
+        } else {
+            CrashReachability::Undecided
+        }
     }
 
     /// Lists subsets of the pending metadata changes `names` that may have been lost, smallest

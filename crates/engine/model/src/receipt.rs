@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::durability::{Durability, PersistenceModel};
+use crate::durability::{DurabilityPoints, PersistenceModel};
 use crate::similarity::SimilarityHash;
 use crate::timeline::Timeline;
 use crate::trace::{Change, SyncScope};
@@ -11,7 +11,7 @@ use crate::units::{Inode, OpId};
 /// How much a program opened and read in the data directory, through system calls.
 #[derive(Clone, Copy, Debug, Default)]
 #[allow(missing_docs, reason = "the field names are self-explanatory")]
-pub struct ReadCounts {
+pub struct DataDirReadCounts {
     pub opens: u64,
     pub reads: u64,
     pub read_bytes: u64,
@@ -20,7 +20,7 @@ pub struct ReadCounts {
 /// The number of writes, syncs, renames and removals in a trace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the field names are self-explanatory")]
-pub struct IoReceipt {
+pub struct TraceIoCounts {
     pub writes: u64,
     pub written_bytes: u64,
     pub file_syncs: u64,
@@ -33,10 +33,10 @@ pub struct IoReceipt {
     pub redundant_syncs: Vec<(OpId, u64)>,
 }
 
-impl IoReceipt {
+impl TraceIoCounts {
     /// Counts the operations of `timeline`.
     pub fn new(timeline: &Timeline) -> Self {
-        let durability = Durability::new(timeline, PersistenceModel::Posix.into());
+        let durability = DurabilityPoints::new(timeline, PersistenceModel::Posix.into());
         let mut receipt = Self::default();
         // The first sync of a new inode persists the inode itself, so it is never redundant.
         let mut new_inodes: HashSet<Inode> = HashSet::new();

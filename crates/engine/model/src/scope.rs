@@ -1,7 +1,7 @@
 //! Restricts an exploration to part of a trace.
 
 use crate::crash::Loss;
-use crate::durability::Durability;
+use crate::durability::DurabilityPoints;
 use crate::name::TreePath;
 use crate::timeline::Timeline;
 use crate::trace::Change;
@@ -9,14 +9,14 @@ use crate::units::{CrashPoint, OpId};
 
 /// The crash points to try, and the operations that a crash may lose. The default is all of both.
 #[derive(Clone, Debug, Default)]
-pub struct CrashScope {
+pub struct CrashPointAndLossScope {
     /// Whether each point is excluded. Points past the end of the vector are included.
     excluded_points: Vec<bool>,
     /// Whether each operation is exempt from loss. Operations past the end are not.
     exempt_ops: Vec<bool>,
 }
 
-impl CrashScope {
+impl CrashPointAndLossScope {
     /// Whether the power may fail at `point`.
     pub fn has_point(&self, point: CrashPoint) -> bool {
         self.excluded_points.get(point.index()) != Some(&true)
@@ -27,7 +27,11 @@ impl CrashScope {
     }
 
     /// The changes in the scope that a crash at `point` may lose. Empty if `point` is excluded.
-    pub(crate) fn pending(&self, durability: &Durability<'_>, point: CrashPoint) -> Vec<Loss> {
+    pub(crate) fn pending(
+        &self,
+        durability: &DurabilityPoints<'_>,
+        point: CrashPoint,
+    ) -> Vec<Loss> {
         let mut pending = durability.pending(point);
         pending.retain(|loss| self.has_point(point) && self.may_lose(loss.op));
         pending
@@ -88,7 +92,11 @@ impl CrashScope {
     /// Narrows the scope to the `wanted` paths. Only changes to those paths are lost. The power
     /// fails while such a change is pending, right after any operation on those paths, and at the
     /// next acknowledgement.
-    pub fn keep_paths(&mut self, durability: &Durability<'_>, wanted: impl Fn(&TreePath) -> bool) {
+    pub fn keep_paths(
+        &mut self,
+        durability: &DurabilityPoints<'_>,
+        wanted: impl Fn(&TreePath) -> bool,
+    ) {
         let timeline = durability.timeline();
         let is_wanted = |op: OpId| match (timeline.change(op), timeline.info(op).subject) {
             (Change::Fault { path, .. }, _) => path.as_ref().is_some_and(&wanted),

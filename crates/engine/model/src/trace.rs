@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::name::{FileName, TreePath};
 use crate::shift::ExtentShift;
-use crate::tree::{Attrs, FileTree, InodeKind, SyncFlags};
+use crate::tree::{Attrs, FileTree, InodeKind, InodeSyncFlags};
 use crate::units::{ByteSpan, CrashPoint, Inode};
 
 /// A durable starting tree, and the operations that followed in the order that they took effect.
@@ -14,7 +14,7 @@ pub struct Trace {
     pub start: FileTree,
     /// The operations.
     pub ops: Vec<Op>,
-    /// The distinct processes and stacks that made the operations, indexed by [`OriginId`].
+    /// The distinct processes and stacks that made the operations, indexed by [`OpOriginId`].
     pub origins: Vec<OpOrigin>,
     /// All the text that the program acknowledged. Each [`Change::Ack`] gives a prefix's length.
     pub acks: Bytes,
@@ -34,7 +34,7 @@ impl Trace {
     }
 
     /// Appends an operation that did not overlap any other in time.
-    pub fn push(&mut self, change: Change, origin: OriginId) {
+    pub fn push(&mut self, change: Change, origin: OpOriginId) {
         let began = self.end();
         let (ended, atomicity) = (CrashPoint(began.0 + 1), Atomicity::Default);
         self.ops.push(Op { change, origin, began, ended, atomicity });
@@ -47,7 +47,7 @@ pub struct Op {
     /// What the operation did.
     pub change: Change,
     /// The process and stack that made the operation.
-    pub origin: OriginId,
+    pub origin: OpOriginId,
     /// When the program requested the operation.
     pub began: CrashPoint,
     /// When the program could know that the operation was complete.
@@ -141,7 +141,7 @@ pub enum SyncScope {
     /// Not a system call: the inode was moved in with its contents already durable. Unlike a real
     /// sync, this does not commit the filesystem's log.
     AlreadyDurable,
-    /// Not a system call: the inode's [`SyncFlags`] make the kernel commit a directory's entries,
+    /// Not a system call: the inode's [`InodeSyncFlags`] make the kernel commit a directory's entries,
     /// or a file's size, as soon as they change. XFS and Btrfs ignore this.
     InodeFlag,
 }
@@ -157,12 +157,12 @@ pub enum AttrChange {
     /// An extended attribute is set, or removed if there is no `value`.
     Xattr { name: Bytes, value: Option<Bytes> },
     /// New inode flags, as `chattr` sets them.
-    SyncFlags(SyncFlags),
+    SyncFlags(InodeSyncFlags),
 }
 
 /// An index into [`Trace::origins`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct OriginId(pub u32);
+pub struct OpOriginId(pub u32);
 
 /// The system call, process, thread and stack that made an operation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

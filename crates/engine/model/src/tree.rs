@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rpds::{RedBlackTreeMapSync, VectorSync};
 
-use self::base::DirtyEntries;
+use self::base::DentriesChangedFromBase;
 use crate::content::FileContent;
 use crate::name::{FileName, TreePath};
 use crate::shift::ExtentShift;
@@ -30,19 +30,19 @@ pub struct Attrs {
     /// Extended attributes.
     pub xattrs: BTreeMap<Bytes, Bytes>,
     /// The inode flags that affect durability.
-    pub sync_flags: SyncFlags,
+    pub sync_flags: InodeSyncFlags,
 }
 
 /// The inode flags that make changes synchronous, as ioctl_iflags(2) describes them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct SyncFlags {
+pub struct InodeSyncFlags {
     /// `FS_SYNC_FL`, which `chattr +S` sets.
     pub sync: bool,
     /// `FS_DIRSYNC_FL`, which `chattr +D` sets.
     pub dirsync: bool,
 }
 
-impl SyncFlags {
+impl InodeSyncFlags {
     /// Whether either flag is set.
     pub fn any(self) -> bool {
         self.sync || self.dirsync
@@ -81,7 +81,7 @@ pub enum InodeBody {
 
 /// The contents and attributes of one inode.
 #[derive(Clone, Debug)]
-pub struct InodeData {
+pub struct InodeState {
     /// The inode's contents.
     pub body: InodeBody,
     /// The inode's attributes.
@@ -90,7 +90,7 @@ pub struct InodeData {
     pub mtime_is_stale: bool,
 }
 
-impl InodeData {
+impl InodeState {
     /// The inode's file type.
     pub fn kind(&self) -> InodeKind {
         match &self.body {
@@ -112,14 +112,15 @@ pub struct InvalidChange(pub(crate) &'static str);
 /// reaches do not affect its digest.
 #[derive(Clone, Debug)]
 pub struct FileTree {
-    nodes: VectorSync<InodeData>,
-    dirty: DirtyEntries,
+    nodes: VectorSync<InodeState>,
+    dirty: DentriesChangedFromBase,
 }
 
 impl FileTree {
     /// An empty data directory.
     pub fn new(attrs: Attrs) -> Self {
-        let mut tree = Self { nodes: VectorSync::new_sync(), dirty: DirtyEntries::default() };
+        let mut tree =
+            Self { nodes: VectorSync::new_sync(), dirty: DentriesChangedFromBase::default() };
         tree.add(&InodeKind::Dir, attrs);
         tree
     }
@@ -130,7 +131,7 @@ impl FileTree {
     }
 
     /// The contents and attributes of `inode`, if it exists.
-    pub fn node(&self, inode: Inode) -> Option<&InodeData> {
+    pub fn node(&self, inode: Inode) -> Option<&InodeState> {
         self.nodes.get(inode.index())
     }
 
@@ -144,7 +145,7 @@ impl FileTree {
 
     /// Whether `inode` is a directory.
     pub fn is_dir(&self, inode: Inode) -> bool {
-        matches!(self.node(inode), Some(InodeData { body: InodeBody::Dir(_), .. }))
+        matches!(self.node(inode), Some(InodeState { body: InodeBody::Dir(_), .. }))
     }
 
     /// The inode that `dentry` refers to.
@@ -181,7 +182,7 @@ impl FileTree {
         let mut entered = vec![false; self.nodes.len()];
         let mut queue = vec![(TreePath::default(), Inode::ROOT)];
         while let Some((path, dir)) = queue.pop() {
-            let Some(InodeData { body: InodeBody::Dir(entries), .. }) = self.node(dir) else {
+            let Some(InodeState { body: InodeBody::Dir(entries), .. }) = self.node(dir) else {
                 continue;
             };
             if std::mem::replace(&mut entered[dir.index()], true) {
@@ -283,7 +284,7 @@ impl FileTree {
 
     /// Replaces the bytes of `inode`, if it is a regular file, without affecting its mtime.
     pub fn set_content(&mut self, inode: Inode, content: FileContent) {
-        if let Some(InodeData { body: InodeBody::File(old), .. }) = self.node_mut(inode) {
+        if let Some(InodeState { body: InodeBody::File(old), .. }) = self.node_mut(inode) {
             *old = content;
         }
     }
@@ -297,7 +298,7 @@ impl FileTree {
     /// Points `dentry` at `inode`, or removes it, without validation.
     pub fn set_entry(&mut self, dentry: &Dentry, inode: Option<Inode>) {
         self.dirty.mark_entry(dentry, inode);
-        if let Some(InodeData { body: InodeBody::Dir(entries), .. }) = self.node_mut(dentry.dir) {
+        if let Some(InodeState { body: InodeBody::Dir(entries), .. }) = self.node_mut(dentry.dir) {
             match inode {
                 Some(inode) => entries.insert_mut(dentry.name.clone(), inode),
                 None => drop(entries.remove_mut(&dentry.name)),
@@ -305,13 +306,13 @@ impl FileTree {
         }
     }
 
-    fn node_mut(&mut self, inode: Inode) -> Option<&mut InodeData> {
+    fn node_mut(&mut self, inode: Inode) -> Option<&mut InodeState> {
         self.dirty.mark_inode(inode);
         self.nodes.get_mut(inode.index())
     }
 
     fn content_mut(&mut self, inode: Inode) -> Option<&mut FileContent> {
-        let InodeData { body: InodeBody::File(content), mtime_is_stale, .. } =
+        let InodeState { body: InodeBody::File(content), mtime_is_stale, .. } =
             self.node_mut(inode)?
         else {
             return None;
@@ -328,7 +329,11 @@ impl FileTree {
             InodeKind::Fifo => InodeBody::Fifo,
             InodeKind::Socket => InodeBody::Socket,
         };
-        self.nodes.push_back_mut(InodeData { body, attrs: Arc::new(attrs), mtime_is_stale: false });
+        self.nodes.push_back_mut(InodeState {
+            body,
+            attrs: Arc::new(attrs),
+            mtime_is_stale: false,
+        });
     }
 
     fn require_free(&self, dentry: &Dentry) -> Result<(), InvalidChange> {

@@ -9,14 +9,14 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use brownout_model::RecordMode;
+use brownout_model::RecorderFaultMode;
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use crate::error::Result;
 use crate::session::SyscallHandler;
 use crate::syscalls::{self, CopySource, DecodedCall, PathArg};
 use crate::tracee::{Tracee, if_exists, own_fd_path};
-use crate::{PtraceSession, SessionConfig, TracedProgram, TrackingSession};
+use crate::{PtraceSession, SessionConfig, SyscallObserverSession, TracedProgram};
 
 /// Spawns `programs`, held until they are launched. The session returns the `watched` files that
 /// the programs depend on. Those paths must be canonical.
@@ -24,8 +24,8 @@ pub fn track_inputs(
     config: SessionConfig<'_>,
     programs: Vec<TracedProgram>,
     watched: impl IntoIterator<Item = PathBuf>,
-) -> Result<TrackingSession<BTreeSet<PathBuf>>> {
-    let mut tracker = InputTracker::default();
+) -> Result<SyscallObserverSession<BTreeSet<PathBuf>>> {
+    let mut tracker = WatchedPathTracker::default();
     for path in watched {
         if metadata(&path)?.is_none() {
             tracker.absent.insert(path.clone());
@@ -33,14 +33,14 @@ pub fn track_inputs(
         tracker.names.extend(path.file_name().map(Into::into));
         tracker.watched.insert(path);
     }
-    let modes = [RecordMode::ListFaultSites, RecordMode::Baseline];
+    let modes = [RecorderFaultMode::ListFaultSites, RecorderFaultMode::Baseline];
     let rules = modes.iter().flat_map(syscalls::seccomp_rules).collect();
     PtraceSession::start(config, programs, rules, |_| tracker)
 }
 
 /// Records how the tracees use each watched path.
 #[derive(Default)]
-struct InputTracker {
+struct WatchedPathTracker {
     watched: HashSet<PathBuf>,
     /// The last component of each watched path, for a quick first test.
     names: HashSet<OsString>,
@@ -54,7 +54,7 @@ struct InputTracker {
     written: HashSet<PathBuf>,
 }
 
-impl InputTracker {
+impl WatchedPathTracker {
     fn watched_fd(&self, tracee: Tracee, fd: i32) -> io::Result<Option<PathBuf>> {
         Ok(if_exists(fs::read_link(tracee.fd_path(fd)))?.filter(|path| self.watched.contains(path)))
     }
@@ -121,7 +121,7 @@ fn canonical_dir(tracee: Tracee, dir: &Path) -> io::Result<Option<PathBuf>> {
     opened.map(|dir| fs::read_link(own_fd_path(&dir))).transpose()
 }
 
-impl SyscallHandler for InputTracker {
+impl SyscallHandler for WatchedPathTracker {
     type CallState = ();
     type Output = BTreeSet<PathBuf>;
 
@@ -167,8 +167,10 @@ mod tests {
 
     #[test]
     fn a_32_bit_program_may_have_read_any_watched_file() {
-        let mut tracker =
-            InputTracker { watched: ["/data".into()].into(), ..InputTracker::default() };
+        let mut tracker = WatchedPathTracker {
+            watched: ["/data".into()].into(),
+            ..WatchedPathTracker::default()
+        };
         tracker
             .on_entry(Tid(0), Syscall { number: None, arguments: [0; 6], instruction: 0 })
             .unwrap();

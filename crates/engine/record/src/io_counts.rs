@@ -5,7 +5,7 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_model::RecordMode;
+use brownout_model::RecorderFaultMode;
 use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::{Registers, SeccompRule, Syscall, Tid};
 
@@ -135,7 +135,7 @@ pub fn count_io(
     ignored: &Path,
     timeout: Duration,
 ) -> Result<(ProcessExit, String, IoCounts)> {
-    let mut rules = syscalls::seccomp_rules(&RecordMode::Baseline);
+    let mut rules = syscalls::seccomp_rules(&RecorderFaultMode::Baseline);
     rules.push(SeccompRule::Always(libc::SYS_open_by_handle_at));
     let own = own.iter().filter(|dir| dir.parent().is_some()).map(|&dir| dir.to_owned()).collect();
     let files = CountedFiles { own, ignored: ignored.to_owned() };

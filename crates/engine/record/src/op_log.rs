@@ -6,13 +6,14 @@ use std::os::unix::fs::MetadataExt;
 
 use brownout_dirtree::{DirSnapshot, FileIdentity, SnapshotError};
 use brownout_model::{
-    Change, CrashPoint, FileTree, Inode, InodeBody, Op, OpId, OriginId, SyncFlags, SyncScope, Trace,
+    Change, CrashPoint, FileTree, Inode, InodeBody, InodeSyncFlags, Op, OpId, OpOriginId,
+    SyncScope, Trace,
 };
 use brownout_sys::ByteSpool;
 use bytes::Bytes;
 
 use crate::error::Result;
-use crate::{OpClock, RecordError};
+use crate::{OpPositionSampler, RecordError};
 
 const MAX_OPS: usize = 1_000_000;
 const MAX_WRITTEN_BYTES: u64 = 16 << 30;
@@ -21,7 +22,7 @@ const MAX_WRITTEN_BYTES: u64 = 16 << 30;
 #[derive(Clone, Copy)]
 pub(crate) struct CallOrigin {
     pub(crate) call: &'static str,
-    pub(crate) id: OriginId,
+    pub(crate) id: OpOriginId,
 }
 
 /// The operations recorded so far, the tree that they give, and the inode of each real file.
@@ -36,13 +37,17 @@ pub(crate) struct OpLog {
     /// The inodes that have changed since their last sync, in case one is moved out and back in.
     unsynced: HashSet<Inode>,
     written_bytes: u64,
-    clock: Option<OpClock>,
+    clock: Option<OpPositionSampler>,
     pub(crate) clock_values: Vec<u64>,
     pub(crate) spool: ByteSpool,
 }
 
 impl OpLog {
-    pub(crate) fn new(start: DirSnapshot, spool: ByteSpool, clock: Option<OpClock>) -> Self {
+    pub(crate) fn new(
+        start: DirSnapshot,
+        spool: ByteSpool,
+        clock: Option<OpPositionSampler>,
+    ) -> Self {
         let DirSnapshot { tree: start, inodes } = start;
         let mut link_counts = vec![0; start.next_inode().index()];
         link_counts[0] = 1;
@@ -79,7 +84,7 @@ impl OpLog {
         &self.trace.ops[point.index()..]
     }
 
-    pub(crate) fn sync_flags(&self, inode: Inode) -> SyncFlags {
+    pub(crate) fn sync_flags(&self, inode: Inode) -> InodeSyncFlags {
         self.tree.node(inode).map(|node| node.attrs.sync_flags).unwrap_or_default()
     }
 

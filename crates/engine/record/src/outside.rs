@@ -27,7 +27,7 @@ const JVM_COUNTERS: &[u8] = b"hsperfdata_";
 /// The paths that the workload changed outside the data directory, up to 100,000 of them. The
 /// caches of language runtimes are omitted.
 #[derive(Debug, Default)]
-pub struct OutsideChanges {
+pub struct ChangesOutsideDataDir {
     /// Files and symlinks that were written or created and still exist, so a check could read them.
     pub remaining: Vec<PathBuf>,
     /// Temporary files that no longer exist, and changed paths of any other type.
@@ -74,13 +74,13 @@ fn is_compiled_code(path: &Path) -> bool {
 
 /// Collects the changes outside the data directory during a recording.
 #[derive(Default)]
-pub(crate) struct OutsideTracker {
+pub(crate) struct OutsideChangeTracker {
     paths: BTreeSet<PathBuf>,
     /// Files and directories with unsynced changes, in case one is moved into the data directory.
     dirty: HashSet<FileIdentity>,
 }
 
-impl OutsideTracker {
+impl OutsideChangeTracker {
     /// Records a write to the file behind the `/proc` link `descriptor`. `synced` means `O_SYNC`.
     pub(crate) fn record_write(&mut self, metadata: &Metadata, descriptor: &Path, synced: bool) {
         if metadata.is_file()
@@ -122,7 +122,7 @@ impl OutsideTracker {
         self.dirty.contains(&metadata.into())
     }
 
-    pub(crate) fn finish(self) -> OutsideChanges {
+    pub(crate) fn finish(self) -> ChangesOutsideDataDir {
         let (mut remaining, mut transient) = (Vec::new(), Vec::new());
         for path in self.paths {
             // brownout: allow(error-as-fact) a path that cannot be inspected is still watched
@@ -134,6 +134,6 @@ impl OutsideTracker {
                 _ => transient.push(path),
             }
         }
-        OutsideChanges { filled_dirs: filled_dirs(&remaining), remaining, transient }
+        ChangesOutsideDataDir { filled_dirs: filled_dirs(&remaining), remaining, transient }
     }
 }

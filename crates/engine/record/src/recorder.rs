@@ -23,16 +23,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_dirtree::FileIdentity;
-use brownout_model::{Change, CrashPoint, FileTree, Inode, Op, ReadCounts, RecordMode};
+use brownout_model::{
+    Change, CrashPoint, DataDirReadCounts, FileTree, Inode, Op, RecorderFaultMode,
+};
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::data::PendingData;
-use self::inject::{ExitAction, InjectedCall, InjectorState};
+use self::inject::{ExitAction, FaultInjectionMethod, InjectorState};
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
-use crate::outside::OutsideTracker;
+use crate::outside::OutsideChangeTracker;
 use crate::session::SyscallHandler;
-use crate::stacks::{OriginTable, RawStack};
+use crate::stacks::{CallStackInterner, RawStack};
 use crate::syscalls::{self, DecodedCall, UserBuffer};
 use crate::tracee::{FdInfo, Tracee, if_exists};
 use crate::{RecordError, Recording};
@@ -45,7 +47,7 @@ const MAX_PREFETCH_BYTES: u64 = 1 << 20;
 
 /// The change that a running system call will have made if it succeeds.
 pub(crate) enum PendingChange {
-    Name(names::PendingName),
+    Name(names::InFlightDentryCall),
     Data(PendingData),
     Attr(attrs::PendingAttr),
     Sync(syncs::PendingSync),
@@ -65,7 +67,7 @@ pub(crate) struct RunningCall {
 
 /// Flags through which the session's thread controls the recorder on the tracer thread.
 #[derive(Default)]
-pub(crate) struct RecorderFlags {
+pub(crate) struct RecorderStopSignals {
     /// Set to stop injecting faults.
     pub(crate) disarmed: AtomicBool,
     /// Set to stop recording calls.
@@ -110,15 +112,15 @@ pub(crate) struct RecorderOutput {
 /// The [`SyscallHandler`] that records a trace. Each submodule handles one family of calls.
 pub(crate) struct SyscallRecorder {
     log: OpLog,
-    origins: OriginTable,
-    outside: OutsideTracker,
+    origins: CallStackInterner,
+    outside: OutsideChangeTracker,
     mapped: mappings::MappedFiles,
     /// The AIO contexts that have requests in flight.
     rings: HashMap<aio::RingId, aio::AioRing>,
-    mode: RecordMode,
-    flags: Arc<RecorderFlags>,
+    mode: RecorderFaultMode,
+    flags: Arc<RecorderStopSignals>,
     injector: InjectorState,
-    read_counts: ReadCounts,
+    read_counts: DataDirReadCounts,
     /// When each file of the data directory was first read.
     first_reads: BTreeMap<Inode, CrashPoint>,
     /// The data directory's path, as the tracees see it.
@@ -144,19 +146,19 @@ impl SyscallRecorder {
         dir: PathBuf,
         device: u64,
         stdout: Option<FileIdentity>,
-        mode: RecordMode,
-        flags: Arc<RecorderFlags>,
+        mode: RecorderFaultMode,
+        flags: Arc<RecorderStopSignals>,
     ) -> Self {
         Self {
             log,
-            origins: OriginTable::default(),
-            outside: OutsideTracker::default(),
+            origins: CallStackInterner::default(),
+            outside: OutsideChangeTracker::default(),
             mapped: mappings::MappedFiles::default(),
             rings: HashMap::new(),
             mode,
             flags,
             injector: InjectorState::default(),
-            read_counts: ReadCounts::default(),
+            read_counts: DataDirReadCounts::default(),
             first_reads: BTreeMap::new(),
             dir,
             device,
@@ -320,13 +322,13 @@ impl SyscallHandler for SyscallRecorder {
         let mut change = self.pending_change(tracee, call)?;
         let mut injection = None;
         match self.mode {
-            RecordMode::Plain => {}
-            RecordMode::Baseline => self.count_read(tracee, call, change.as_ref())?,
+            RecorderFaultMode::Plain => {}
+            RecorderFaultMode::Baseline => self.count_read(tracee, call, change.as_ref())?,
             _ => injection = self.inject(tracee, name, call, syscall.arguments)?,
         }
         let exit_action = match injection {
-            Some(InjectedCall::Altered(exit_action)) => Some(exit_action),
-            Some(InjectedCall::Skipped(exit)) => {
+            Some(FaultInjectionMethod::Altered(exit_action)) => Some(exit_action),
+            Some(FaultInjectionMethod::Skipped(exit)) => {
                 // A failed sync drops dirty pages, which must be logged. A lying sync does nothing.
                 if let Some(change) = change.filter(|_| exit.has_failed()) {
                     self.log_change(exit, change)?;
@@ -368,7 +370,7 @@ impl SyscallHandler for SyscallRecorder {
         let clock_values = std::mem::take(&mut self.log.clock_values);
         let (mut trace, tree) = self.log.into_parts();
         trace.origins = self.origins.symbolize();
-        if matches!(self.mode, RecordMode::Baseline) {
+        if matches!(self.mode, RecorderFaultMode::Baseline) {
             trace.first_reads = Some(self.first_reads.into_iter().collect());
         }
         let recording = Recording {

@@ -8,38 +8,38 @@ use std::sync::mpsc::Receiver;
 use std::{fs, io};
 
 use brownout_dirtree::{DirSnapshot, TreeDifference, first_difference};
-use brownout_model::{FaultHit, FaultSite, ReadCounts, RecordMode, Trace};
+use brownout_model::{DataDirReadCounts, FaultHit, FaultSite, RecorderFaultMode, Trace};
 use brownout_sys::ByteSpool;
 
 use crate::error::Result;
 use crate::op_log::OpLog;
-use crate::recorder::{RecorderFlags, RecorderOutput, SyscallRecorder};
+use crate::recorder::{RecorderOutput, RecorderStopSignals, SyscallRecorder};
 use crate::{
-    OutsideChanges, PtraceSession, RecordError, SessionConfig, TracedProgram, TrackingSession,
-    syscalls,
+    ChangesOutsideDataDir, PtraceSession, RecordError, SessionConfig, SyscallObserverSession,
+    TracedProgram, syscalls,
 };
 
 /// A monotonic counter that is sampled at each operation, such as a position in a block trace.
-pub type OpClock = Arc<dyn Fn() -> u64 + Send + Sync>;
+pub type OpPositionSampler = Arc<dyn Fn() -> u64 + Send + Sync>;
 
 /// Everything that was recorded about one run of some programs.
 #[derive(Debug)]
 pub struct Recording {
     /// The programs' operations on the data directory, and their acknowledgements.
     pub trace: Trace,
-    /// The [`OpClock`]'s value at each operation. Empty if no clock was given.
+    /// The [`OpPositionSampler`]'s value at each operation. Empty if no clock was given.
     pub clock_values: Vec<u64>,
     /// What the programs changed outside the data directory.
-    pub outside: OutsideChanges,
+    pub outside: ChangesOutsideDataDir,
     /// Whether a program tried to set up io_uring, which the recorder refuses with `ENOSYS`.
     pub refused_io_uring: bool,
     /// Whether an acknowledgement passed through a pipe and another process, which can delay it.
     pub acks_relayed: bool,
-    /// The opens and reads in the data directory. Counted only in [`RecordMode::Baseline`].
-    pub read_counts: ReadCounts,
-    /// The calls that could have a fault, in order. Listed only in [`RecordMode::ListFaultSites`].
+    /// The opens and reads in the data directory. Counted only in [`RecorderFaultMode::Baseline`].
+    pub read_counts: DataDirReadCounts,
+    /// The calls that could have a fault, in order. Listed only in [`RecorderFaultMode::ListFaultSites`].
     pub fault_sites: Vec<FaultSite>,
-    /// Set in [`RecordMode::Inject`] if the selected call was reached.
+    /// Set in [`RecorderFaultMode::Inject`] if the selected call was reached.
     pub fault_hit: Option<FaultHit>,
 }
 
@@ -48,7 +48,7 @@ pub struct RecordSession {
     /// The session, through which the caller launches and waits for the programs.
     pub session: PtraceSession,
     output: Receiver<RecorderOutput>,
-    flags: Arc<RecorderFlags>,
+    flags: Arc<RecorderStopSignals>,
     data_dir: PathBuf,
     /// Verification does not read the files whose ctime is older than this time.
     started_at: i64,
@@ -64,19 +64,22 @@ impl RecordSession {
         real: &Path,
         start: DirSnapshot,
         spool: ByteSpool,
-        mode: RecordMode,
-        clock: Option<OpClock>,
+        mode: RecorderFaultMode,
+        clock: Option<OpPositionSampler>,
     ) -> Result<Self> {
-        let started_at =
-            if matches!(mode, RecordMode::Baseline) { 0 } else { brownout_dirtree::now_nanos() };
+        let started_at = if matches!(mode, RecorderFaultMode::Baseline) {
+            0
+        } else {
+            brownout_dirtree::now_nanos()
+        };
         let device = fs::metadata(real)?.dev();
         let dir = config.dir.to_owned();
         let rules = syscalls::seccomp_rules(&mode);
         let log = OpLog::new(start, spool, clock);
-        let flags = Arc::new(RecorderFlags::default());
+        let flags = Arc::new(RecorderStopSignals::default());
         let shared = Arc::clone(&flags);
         let recorder = move |stdout| SyscallRecorder::new(log, dir, device, stdout, mode, shared);
-        let TrackingSession { session, output } =
+        let SyscallObserverSession { session, output } =
             PtraceSession::start(config, programs, rules, recorder)?;
         Ok(Self { session, output, flags, data_dir: real.to_owned(), started_at })
     }

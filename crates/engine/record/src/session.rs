@@ -23,7 +23,7 @@ use brownout_sys::ptrace::{self, LaunchSpec, SeccompRule, Tid};
 use brownout_sys::{ProcessExit, ProcessNamespaces, interrupt};
 
 use self::streams::OutputStreams;
-use self::tasks::{SharedTasks, TaskTable};
+use self::tasks::{SharedTraceeTable, TaskTable};
 pub(crate) use self::tracer::SyscallHandler;
 use crate::RecordError;
 use crate::error::Result;
@@ -65,20 +65,20 @@ pub struct SessionConfig<'a> {
 
 /// A set of traced programs, identified by index. Dropping it kills them and their descendants.
 pub struct PtraceSession {
-    tasks: Arc<SharedTasks>,
+    tasks: Arc<SharedTraceeTable>,
     streams: Arc<OutputStreams>,
     programs: Vec<(Tid, OsString)>,
     threads: Vec<JoinHandle<()>>,
 }
 
 /// A [`PtraceSession`] that learns a `T` from the system calls of its programs.
-pub struct TrackingSession<T> {
+pub struct SyscallObserverSession<T> {
     /// The session, through which the caller launches and waits for the programs.
     pub session: PtraceSession,
     pub(crate) output: Receiver<T>,
 }
 
-impl<T> TrackingSession<T> {
+impl<T> SyscallObserverSession<T> {
     /// Kills any remaining tracees, and returns what the session learned.
     pub fn finish(self) -> Result<T> {
         self.session.finish()?;
@@ -94,7 +94,7 @@ impl PtraceSession {
         programs: Vec<TracedProgram>,
         rules: Vec<SeccompRule>,
         make_handler: impl FnOnce(Option<FileIdentity>) -> H + Send + 'static,
-    ) -> Result<TrackingSession<H::Output>> {
+    ) -> Result<SyscallObserverSession<H::Output>> {
         let (mut acks, mut terminal, mut stdout) = (None, None, None);
         if programs.iter().any(|program| program.acknowledges) {
             let (reader, writer) = brownout_sys::raw_terminal().map_err(RecordError::Terminal)?;
@@ -154,7 +154,7 @@ impl PtraceSession {
         })?);
         session.programs = pids.recv().unwrap_or_default().into_iter().zip(names).collect();
         session.tasks.table().take_failure()?;
-        Ok(TrackingSession { session, output })
+        Ok(SyscallObserverSession { session, output })
     }
 
     /// Lets the held `program` execute.
@@ -253,7 +253,7 @@ impl Drop for PtraceSession {
 
 /// Tells the other threads that the tracer thread has finished, even if it failed or panicked.
 struct TracerExitGuard<'a> {
-    tasks: &'a SharedTasks,
+    tasks: &'a SharedTraceeTable,
     /// The output thread stops when this pipe closes.
     _alive: io::PipeWriter,
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use brownout_base::printable;
-use brownout_model::{ByteSpan, OpOrigin, OriginId, StackFrame};
+use brownout_model::{ByteSpan, OpOrigin, OpOriginId, StackFrame};
 use brownout_sys::ptrace::{Registers, Tid};
 use framehop::{FrameAddress, Unwinder};
 
@@ -46,7 +46,7 @@ impl RawStack {
 
 /// An origin before symbolisation.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct RawOrigin {
+struct UnsymbolizedCallSite {
     call: &'static str,
     process: Arc<str>,
     process_number: u32,
@@ -74,16 +74,16 @@ struct TracedProcess {
 
 /// Unwinds the stacks of tracees, and gives each distinct origin an id.
 #[derive(Default)]
-pub(crate) struct OriginTable {
+pub(crate) struct CallStackInterner {
     leaders: HashMap<Tid, Tid>,
     processes: HashMap<Tid, TracedProcess>,
     process_count: u32,
     binaries: BinaryCache,
     cache: UnwindCache,
-    ids: HashMap<RawOrigin, OriginId>,
+    ids: HashMap<UnsymbolizedCallSite, OpOriginId>,
 }
 
-impl OriginTable {
+impl CallStackInterner {
     pub(crate) fn forget(&mut self, tid: Tid) {
         self.leaders.remove(&tid);
         self.processes.remove(&tid);
@@ -146,14 +146,14 @@ impl OriginTable {
     ) -> io::Result<CallOrigin> {
         let (process, ..) = self.process(tracee)?;
         let next_thread = process.threads.len() as u32;
-        let origin = RawOrigin {
+        let origin = UnsymbolizedCallSite {
             call,
             process: Arc::clone(&process.name),
             process_number: process.number,
             thread_number: *process.threads.entry(tracee.0).or_insert(next_thread),
             stack: stack.0,
         };
-        let next = OriginId(self.ids.len() as u32);
+        let next = OpOriginId(self.ids.len() as u32);
         Ok(CallOrigin { call, id: *self.ids.entry(origin).or_insert(next) })
     }
 
@@ -173,7 +173,7 @@ impl OriginTable {
                 }
             }
             stack.truncate(MAX_SHOWN_FRAMES);
-            let RawOrigin { process_number, thread_number, .. } = raw;
+            let UnsymbolizedCallSite { process_number, thread_number, .. } = raw;
             let (call, process) = (raw.call.to_owned(), raw.process.to_string());
             origins[id.0 as usize] =
                 OpOrigin { call, process, process_number, thread_number, stack };

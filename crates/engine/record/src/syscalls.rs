@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use brownout_model::{ByteSpan, RecordMode, SyncScope};
+use brownout_model::{ByteSpan, RecorderFaultMode, SyncScope};
 use brownout_sys::ptrace::{SeccompRule, Syscall};
 
 use self::DecodedCall::*;
@@ -212,17 +212,17 @@ fn optional_offset(offset: u64) -> Option<u64> {
 }
 
 /// The seccomp rules that stop a tracee at the calls that `mode` needs to see.
-pub(crate) fn seccomp_rules(mode: &RecordMode) -> Vec<SeccompRule> {
+pub(crate) fn seccomp_rules(mode: &RecorderFaultMode) -> Vec<SeccompRule> {
     let rules_of = |specs: &'static [SyscallSpec]| specs.iter().map(|spec| spec.rule);
     let mmap = |bits: i32| SeccompRule::AnyBit { number: SYS_mmap, argument: 3, bits: bits as u32 };
     let mut rules: Vec<SeccompRule> = rules_of(MODIFYING_CALLS).collect();
-    if !matches!(mode, RecordMode::Plain) {
+    if !matches!(mode, RecorderFaultMode::Plain) {
         rules.extend(rules_of(READ_CALLS).chain([SYS_open, SYS_openat].map(SeccompRule::Always)));
     }
     match mode {
-        RecordMode::Plain => {}
-        RecordMode::Baseline => rules.push(mmap(MAP_PRIVATE)),
-        RecordMode::ListFaultSites | RecordMode::Inject(_) => {
+        RecorderFaultMode::Plain => {}
+        RecorderFaultMode::Baseline => rules.push(mmap(MAP_PRIVATE)),
+        RecorderFaultMode::ListFaultSites | RecorderFaultMode::Inject(_) => {
             rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_ANONYMOUS)]))
         }
     }

@@ -6,14 +6,14 @@ use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use brownout_dirtree::WrittenRanges;
-use brownout_model::{ByteSpan, RecordMode};
+use brownout_model::{ByteSpan, RecorderFaultMode};
 use brownout_sys::ptrace::{Registers, SeccompRule, Syscall, Tid};
 
 use crate::error::Result;
 use crate::session::SyscallHandler;
 use crate::syscalls::{self, DecodedCall, FileArg};
 use crate::tracee::{Tracee, if_exists};
-use crate::{PtraceSession, SessionConfig, TracedProgram, TrackingSession};
+use crate::{PtraceSession, SessionConfig, SyscallObserverSession, TracedProgram};
 
 /// Spawns `programs`, held until they are launched. Their syncs succeed without doing anything. If
 /// `is_enabled`, the session returns the ranges that they wrote, unless it could not locate some.
@@ -21,12 +21,12 @@ pub fn track_writes(
     config: SessionConfig<'_>,
     programs: Vec<TracedProgram>,
     is_enabled: bool,
-) -> Result<TrackingSession<Option<WrittenRanges>>> {
+) -> Result<SyscallObserverSession<Option<WrittenRanges>>> {
     // No crash follows, so syncs are pointless, and they can dominate a server's start-up time.
     let syncs = [libc::SYS_fsync, libc::SYS_fdatasync, libc::SYS_sync_file_range, libc::SYS_syncfs];
     let mut rules = Vec::from(syncs.map(SeccompRule::FakeSuccess));
     if is_enabled {
-        rules.extend(syscalls::seccomp_rules(&RecordMode::Plain));
+        rules.extend(syscalls::seccomp_rules(&RecorderFaultMode::Plain));
     }
     let tracker = WriteTracker(is_enabled.then(WrittenRanges::new));
     PtraceSession::start(config, programs, rules, |_| tracker)

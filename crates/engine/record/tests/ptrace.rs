@@ -8,8 +8,10 @@ use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
-use brownout_dirtree::{DirOwner, FileIdentity, snapshot};
-use brownout_model::{CallSelector, Change, Fault, FaultKind, PathMatch, RecordMode, TreePath};
+use brownout_dirtree::{DirModifyPolicy, FileIdentity, snapshot};
+use brownout_model::{
+    CallSelector, Change, Fault, FaultKind, PathMatch, RecorderFaultMode, TreePath,
+};
 use brownout_process::ScratchDir;
 use brownout_record::*;
 use brownout_sys::{ByteSpool, LAUNCH_HELPER, ptrace};
@@ -51,9 +53,9 @@ fn run(session: &PtraceSession) {
     assert!(session.wait(0, TIMEOUT).unwrap().is_some());
 }
 
-fn record(dir: &Path, script: &str, mode: RecordMode) -> RecordSession {
+fn record(dir: &Path, script: &str, mode: RecorderFaultMode) -> RecordSession {
     let mut spool = ByteSpool::new(dir.parent().unwrap());
-    let start = snapshot(dir, DirOwner::Brownout, &mut spool).unwrap();
+    let start = snapshot(dir, DirModifyPolicy::Brownout, &mut spool).unwrap();
     let programs = vec![TracedProgram { acknowledges: true, ..shell(script) }];
     let recorder =
         RecordSession::start(config(dir), programs, dir, start, spool, mode, None).unwrap();
@@ -64,7 +66,7 @@ fn record(dir: &Path, script: &str, mode: RecordMode) -> RecordSession {
 fn a_trace_has_the_operations_in_order(dir: &Path) {
     let script = "read line < old; echo $line > draft; sync draft; mv draft old; echo saved";
     let Recording { trace, read_counts, .. } =
-        record(dir, script, RecordMode::Baseline).finish().unwrap();
+        record(dir, script, RecorderFaultMode::Baseline).finish().unwrap();
     let calls: Vec<&str> =
         trace.ops.iter().map(|op| trace.origins[op.origin.0 as usize].call.as_str()).collect();
     assert_eq!(calls, ["create", "write", "fsync", "rename", "stdout"]);
@@ -73,14 +75,14 @@ fn a_trace_has_the_operations_in_order(dir: &Path) {
 }
 
 fn a_change_by_an_untraced_process_fails_verification(dir: &Path) {
-    let recorder = record(dir, SAVE, RecordMode::Baseline);
+    let recorder = record(dir, SAVE, RecorderFaultMode::Baseline);
     fs::write(dir.join("old"), "oLd\n").unwrap();
     let error = recorder.finish().unwrap_err();
     assert!(matches!(error, RecordError::Incomplete { .. }), "{error}");
 }
 
 fn a_listed_fault_site_can_be_given_its_fault(dir: &Path) {
-    let sites = record(dir, SAVE, RecordMode::ListFaultSites).finish().unwrap().fault_sites;
+    let sites = record(dir, SAVE, RecorderFaultMode::ListFaultSites).finish().unwrap().fault_sites;
     let site = sites.iter().find(|site| site.call == "fsync").unwrap();
     assert!(
         site.kinds.contains(FaultKind::LyingFileSync) && !site.kinds.contains(FaultKind::Eacces)
@@ -93,7 +95,7 @@ fn a_listed_fault_site_can_be_given_its_fault(dir: &Path) {
         occurrence: 1,
     };
     let fault = Fault { kind: FaultKind::Eio, selector, persistent: false };
-    let recording = record(dir, SAVE, RecordMode::Inject(fault)).finish().unwrap();
+    let recording = record(dir, SAVE, RecorderFaultMode::Inject(fault)).finish().unwrap();
     assert!(recording.fault_hit.is_some());
     assert!(recording.trace.ops.iter().any(|op| matches!(op.change, Change::FailedSync { .. })));
 }

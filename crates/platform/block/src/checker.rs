@@ -4,7 +4,7 @@
 //! users' descriptions as well as to the built-in descriptions.
 
 /// How one family of filesystem checkers reports damage in its output.
-struct CheckerRule {
+struct FsckOutputPatterns {
     programs: &'static [&'static str],
     /// Phrases that mark a paragraph of output as a report of damage.
     damage: &'static [&'static str],
@@ -12,22 +12,22 @@ struct CheckerRule {
     harmless: &'static [&'static str],
 }
 
-const RULES: [CheckerRule; 4] = [
+const RULES: [FsckOutputPatterns; 4] = [
     // Problems found before pass 1, such as a wrong group descriptor checksum, do not affect the
     // exit status. The superblock's free counts are normally stale after a crash.
-    CheckerRule {
+    FsckOutputPatterns {
         programs: &["e2fsck", "fsck.ext2", "fsck.ext3", "fsck.ext4"],
         damage: &["? no", "IGNORED."],
         harmless: &["count wrong (", "Optimize? no", "in the future"],
     },
     // `btrfs check` exits with 0 if another copy of the damaged metadata block is intact.
-    CheckerRule {
+    FsckOutputPatterns {
         programs: &["btrfs", "btrfsck"],
         damage: &["checksum verify failed", "parent transid verify failed"],
         harmless: &[],
     },
     // With --dry-run, fsck.f2fs repairs these in memory, and then finds the volume consistent.
-    CheckerRule {
+    FsckOutputPatterns {
         programs: &["fsck.f2fs"],
         damage: &[
             "Set data summary",
@@ -38,7 +38,7 @@ const RULES: [CheckerRule; 4] = [
         harmless: &[],
     },
     // fsck.erofs 1.5 prints errors and exits with 0.
-    CheckerRule { programs: &["fsck.erofs"], damage: &["<E>"], harmless: &[] },
+    FsckOutputPatterns { programs: &["fsck.erofs"], damage: &["<E>"], harmless: &[] },
 ];
 
 /// Returns the first line of `output` that reports damage, if `command` runs a known checker.

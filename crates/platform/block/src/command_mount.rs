@@ -19,7 +19,7 @@ const SETTLE_TIME: Duration = Duration::from_millis(250);
 
 /// When a mount command counts as finished.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MountWait {
+pub enum MountReadyCondition {
     /// The command must exit. It may leave a daemon in the background.
     UntilExit,
     /// The command may also keep running as a daemon in the foreground.
@@ -77,12 +77,12 @@ impl CommandMount {
     pub fn mount(
         &mut self,
         mut command: CommandSpec,
-        wait: MountWait,
+        wait: MountReadyCondition,
     ) -> Result<Result<(), MountFailure>, ReaperError> {
         tracing::debug!(dir = ?self.dir, argv = ?command.argv, "mounting");
         let launcher = match wait {
-            MountWait::UntilExit => r#"exec >"$1" 2>&1; shift 2; exec "$@""#,
-            MountWait::UntilMounted => {
+            MountReadyCondition::UntilExit => r#"exec >"$1" 2>&1; shift 2; exec "$@""#,
+            MountReadyCondition::UntilMounted => {
                 r#"exec >"$1" 2>&1 3>"$2"; shift 2; { "$@" 3>&-; echo $? >&3; } &"#
             }
         };
@@ -100,8 +100,8 @@ impl CommandMount {
             // Read the status before the mount table, so that a command that mounts and then exits
             // is never seen to have exited with nothing mounted.
             let status: Option<i32> = match wait {
-                MountWait::UntilExit => Some(0),
-                MountWait::UntilMounted => {
+                MountReadyCondition::UntilExit => Some(0),
+                MountReadyCondition::UntilMounted => {
                     fs::read_to_string(&self.status_file)?.trim().parse().ok()
                 }
             };

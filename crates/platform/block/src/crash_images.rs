@@ -31,7 +31,7 @@ impl Volume {
 }
 
 /// Tests many crash images in parallel, with one in-memory volume for each thread.
-pub struct CrashImageLoop<'a> {
+pub struct CrashImagePool<'a> {
     /// The sandbox in which the volumes are mounted.
     pub sandbox: &'a MountSandbox,
     /// The filesystem that the images hold.
@@ -42,7 +42,7 @@ pub struct CrashImageLoop<'a> {
     pub max_threads: usize,
 }
 
-impl CrashImageLoop<'_> {
+impl CrashImagePool<'_> {
     /// Calls `test` with a free volume for each of `crashes`, starting them in order, and returns
     /// the results. No further crash is started once `test` has returned an error or `None`.
     pub fn run<T: Sync, R: Send, E: Send + From<Error>>(

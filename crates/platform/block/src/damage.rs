@@ -7,7 +7,7 @@ use crate::{Error, FsDescription};
 
 /// The damage that a checker must notice, in the order in which it is tried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ImageDamage {
+pub enum FsckControlDamage {
     /// Every bit of the filesystem's headers is inverted.
     CorruptHeaders,
     /// Everything but the headers is zeroed.
@@ -22,15 +22,16 @@ impl FsDescription {
     pub fn verify_checker_rejects<E: From<Error>>(
         &self,
         undamaged: &[FileContent],
-        mut accepts: impl FnMut(ImageDamage, Vec<FileContent>) -> Result<bool, E>,
+        mut accepts: impl FnMut(FsckControlDamage, Vec<FileContent>) -> Result<bool, E>,
     ) -> Result<Option<Check>, E> {
         let corrupt = undamaged.iter().map(|image| self.with_corrupt_headers(image)).collect();
-        if accepts(ImageDamage::CorruptHeaders, corrupt)? {
+        if accepts(FsckControlDamage::CorruptHeaders, corrupt)? {
             return Err(Error::CheckerAcceptsDamage.into());
         }
         let only_headers = undamaged.iter().map(|image| self.with_only_headers(image)).collect();
         let Some(only_headers) = only_headers else { return Ok(None) };
-        Ok(accepts(ImageDamage::OnlyHeaders, only_headers)?.then(|| self.shallow_checker_result()))
+        Ok(accepts(FsckControlDamage::OnlyHeaders, only_headers)?
+            .then(|| self.shallow_checker_result()))
     }
 
     fn header_spans(&self, image: &FileContent) -> impl Iterator<Item = ByteSpan> {

@@ -60,14 +60,14 @@ pub enum AfterWriteError {
 /// The location on disk of a structure that identifies a filesystem, such as a superblock.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct FsHeader {
+pub struct SuperblockLocation {
     #[serde(deserialize_with = "size")]
     pub(crate) offset: u64,
     #[serde(deserialize_with = "size")]
     pub(crate) length: u64,
 }
 
-impl FsHeader {
+impl SuperblockLocation {
     /// The byte range that the header occupies.
     pub fn span(&self) -> ByteSpan {
         ByteSpan::at(self.offset, self.length)
@@ -126,8 +126,8 @@ pub struct FsDescription {
     pub minimum_size: u64,
     #[serde(deserialize_with = "size")]
     pub atomic_unit: u64,
-    pub headers: Vec<FsHeader>,
-    pub redundant_headers: Vec<FsHeader>,
+    pub headers: Vec<SuperblockLocation>,
+    pub redundant_headers: Vec<SuperblockLocation>,
     #[serde(deserialize_with = "sizes")]
     pub(crate) checksums: Vec<u64>,
     #[serde(skip)]
@@ -224,7 +224,7 @@ impl FsDescription {
             }
             Err(error) => return Err(error.to_string()),
         };
-        let has_valid_length = |header: &FsHeader| (1..=1 << 20).contains(&header.length);
+        let has_valid_length = |header: &SuperblockLocation| (1..=1 << 20).contains(&header.length);
         let rules = [
             (this.name.is_empty(), "it needs a `name`"),
             (

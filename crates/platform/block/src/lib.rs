@@ -9,7 +9,7 @@
 //! - A [`BlockRecorder`] logs a disk's writes and flushes as a [`WriteLog`]. A [`RecordingVolume`]
 //!   is a volume on a recorded disk.
 //! - A [`BlockTrace`] is a write log with its starting image. Each [`BlockCrash`] of a trace yields
-//!   one image that a power loss could leave. A [`CrashImageLoop`] mounts such images in parallel.
+//!   one image that a power loss could leave. A [`CrashImagePool`] mounts such images in parallel.
 //! - [`kernel`] watches the kernel's log for bug reports.
 //!
 //! This crate is internal to brownout, and has no stable API.
@@ -31,12 +31,13 @@ mod sandbox;
 mod spec;
 mod volume;
 
-pub use command_mount::{CommandMount, DaemonLog, MountFailure, MountWait};
-pub use crash_images::CrashImageLoop;
+pub use command_mount::{CommandMount, DaemonLog, MountFailure, MountReadyCondition};
+pub use crash_images::CrashImagePool;
 pub use crashes::{BlockCrash, BlockTrace};
-pub use damage::ImageDamage;
+pub use damage::FsckControlDamage;
 pub use description::{
-    AfterWriteError, FsCapability, FsDescription, FsHeader, SubvolumeCommands, VOLUME_LABEL,
+    AfterWriteError, FsCapability, FsDescription, SubvolumeCommands, SuperblockLocation,
+    VOLUME_LABEL,
 };
 pub use disk::{ImageDisk, copy_image, memory_file, read_image, replace_image, write_image};
 pub use doctor::doctor;

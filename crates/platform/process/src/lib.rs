@@ -4,7 +4,7 @@
 //!   a [`CommandResult`] and kills any processes that the command leaves behind.
 //! - A [`Subprocess`] runs part of brownout in a child process and exchanges messages with it, so
 //!   that a hung driver cannot hang the main process. Its [`Transport`] is a [`LocalProcess`] or a
-//!   guest. The child answers through a [`Parent`], and calls [`heartbeat`] while it works.
+//!   guest. The child answers through a [`ParentConnection`], and calls [`heartbeat`] while it works.
 //! - [`CapturedOutput`] keeps a bounded amount of a child's output.
 //! - A [`ScratchDir`] is a temporary directory. If its run is killed, a later run removes it.
 //!
@@ -26,11 +26,11 @@ pub use helper::run_if_helper;
 pub use local::LocalProcess;
 pub use logging::{InvalidLogLevel, LOG_VARIABLE, init_logging};
 pub use output::CapturedOutput;
-pub use parent::{Parent, heartbeat};
+pub use parent::{ParentConnection, heartbeat};
 pub use reaper::{
     CommandResult, CommandSpec, Reaper, ReaperError, parent_of, process_ids, read_stat,
 };
 pub use scratch::{ScratchDir, open_dir_writable, remove_tree, remove_tree_while};
 pub use subprocess::{
-    ChildStop, PollResult, Received, Subprocess, SubprocessError, Transport, encode_message,
+    ChildStopReason, PollResult, Received, Subprocess, SubprocessError, Transport, encode_message,
 };

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::parent::HEARTBEAT_INTERVAL;
-use crate::{ChildStop, PollResult, SubprocessError, Transport};
+use crate::{ChildStopReason, PollResult, SubprocessError, Transport};
 
 /// The longest that one poll waits.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -156,7 +156,7 @@ impl Transport for LocalProcess {
             let overdue = self.silence.saturating_sub(HEARTBEAT_INTERVAL);
             if self.timeout.is_some_and(|timeout| overdue > timeout) {
                 tracing::debug!(pid = self.id(), silence = ?self.silence, "a child has hung");
-                return Ok(PollResult::Stopped(ChildStop::Hung { pid: self.id() }));
+                return Ok(PollResult::Stopped(ChildStopReason::Hung { pid: self.id() }));
             }
             return Ok(PollResult::Idle);
         }
@@ -166,8 +166,8 @@ impl Transport for LocalProcess {
         self.output.consume(len);
         if len == 0 && self.partial_line.is_empty() {
             let stop = match self.shut_down() {
-                Some(exit) => ChildStop::Exited(exit),
-                None => ChildStop::Hung { pid: self.id() },
+                Some(exit) => ChildStopReason::Exited(exit),
+                None => ChildStopReason::Hung { pid: self.id() },
             };
             tracing::debug!(pid = self.id(), ?stop, "a child has closed its output");
             return Ok(PollResult::Stopped(stop));

@@ -28,17 +28,17 @@ pub fn heartbeat() {
 
 /// A child process's handle to its parent, which sends `Request`s and takes `Response`s.
 #[derive(Debug)]
-pub struct Parent<Request, Response>(PhantomData<fn(Response) -> Request>);
+pub struct ParentConnection<Request, Response>(PhantomData<fn(Response) -> Request>);
 
-impl<Request, Response> Clone for Parent<Request, Response> {
+impl<Request, Response> Clone for ParentConnection<Request, Response> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<Request, Response> Copy for Parent<Request, Response> {}
+impl<Request, Response> Copy for ParentConnection<Request, Response> {}
 
-impl<Request: DeserializeOwned, Response: Serialize> Parent<Request, Response> {
+impl<Request: DeserializeOwned, Response: Serialize> ParentConnection<Request, Response> {
     /// Reads the configuration that the parent sent. This starts no thread, so the caller can still
     /// enter namespaces.
     pub fn connect<Config: DeserializeOwned>() -> io::Result<(Self, Config)> {

@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 pub use self::descendants::{parent_of, process_ids, read_stat};
 pub(crate) use self::server::serve;
 use crate::helper::REAPER_HELPER;
-use crate::{ChildStop, LocalProcess, Subprocess, SubprocessError};
+use crate::{ChildStopReason, LocalProcess, Subprocess, SubprocessError};
 
 /// How long a reaper may take to kill a command that has timed out, or to shut down.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -224,11 +224,11 @@ impl Reaper {
     fn wait_for_response(&mut self) -> Result<Option<CommandResult>, ReaperError> {
         match self.process.wait_for_response()? {
             Ok(response) => response.map_err(ReaperError::RequestFailed),
-            Err(ChildStop::Exited(exit)) => {
+            Err(ChildStopReason::Exited(exit)) => {
                 let cause = format!("it {exit} {}", self.process.output());
                 Err(io::Error::other(cause.trim_end()).into())
             }
-            Err(ChildStop::Hung { .. } | ChildStop::GuestDown) => {
+            Err(ChildStopReason::Hung { .. } | ChildStopReason::GuestDown) => {
                 self.is_stuck = true;
                 Err(ReaperError::Unkillable)
             }

@@ -3,7 +3,7 @@
 //! brownout does any work that can hang in a driver in a child process, so that the parent can
 //! always report a verdict. The child is the brownout binary again, started with a hidden command.
 //! It reads one line of JSON for its configuration and one for each request. It writes responses,
-//! events and heartbeats, each as a marked line of JSON. [`Parent`](crate::Parent) is the child's
+//! events and heartbeats, each as a marked line of JSON. [`ParentConnection`](crate::Parent) is the child's
 //! side.
 
 use std::io;
@@ -60,12 +60,12 @@ pub enum PollResult {
     /// Nothing has happened yet.
     Idle,
     /// The child will write no more.
-    Stopped(ChildStop),
+    Stopped(ChildStopReason),
 }
 
 /// The reason that a child process stopped sending messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ChildStop {
+pub enum ChildStopReason {
     /// The child exited or was killed.
     Exited(ProcessExit),
     /// The child, on this machine, sent no message or heartbeat within its timeout.
@@ -89,7 +89,7 @@ pub enum Received<Response> {
     /// There is nothing to act on yet.
     Idle,
     /// The child will send no more.
-    Stopped(ChildStop),
+    Stopped(ChildStopReason),
 }
 
 /// The parent's handle to a child process that takes `Request`s and sends `Response`s.
@@ -113,7 +113,7 @@ impl<Request: Serialize, Response: DeserializeOwned> Subprocess<Request, Respons
     }
 }
 
-/// Encodes a configuration or a request as the line that a child's [`Parent`](crate::Parent) reads.
+/// Encodes a configuration or a request as the line that a child's [`ParentConnection`](crate::Parent) reads.
 pub fn encode_message(message: &impl Serialize) -> io::Result<String> {
     Ok(serde_json::to_string(message)?)
 }
@@ -156,7 +156,7 @@ impl<Request: Serialize, Response: DeserializeOwned, T: Transport>
     }
 
     /// Waits for the next response of a child that reports no events.
-    pub fn wait_for_response(&mut self) -> Result<Result<Response, ChildStop>, T::Error> {
+    pub fn wait_for_response(&mut self) -> Result<Result<Response, ChildStopReason>, T::Error> {
         loop {
             match self.receive()? {
                 Received::Response(response) => return Ok(Ok(response)),
@@ -202,7 +202,7 @@ mod tests {
     fn an_exit_is_reported_with_the_last_output() {
         let mut child = child("printf 'no newline'; exit 3", None);
         let stop = child.wait_for_response().unwrap();
-        assert_eq!(stop, Err(ChildStop::Exited(ProcessExit::Exited(3))));
+        assert_eq!(stop, Err(ChildStopReason::Exited(ProcessExit::Exited(3))));
         assert_eq!(child.output(), "no newline");
     }
 
@@ -210,7 +210,7 @@ mod tests {
     fn a_silent_child_is_reported_as_hung() {
         let mut child = child("exec sleep 600", Some(Duration::from_millis(10)));
         let pid = child.transport.id();
-        assert_eq!(child.wait_for_response().unwrap(), Err(ChildStop::Hung { pid }));
+        assert_eq!(child.wait_for_response().unwrap(), Err(ChildStopReason::Hung { pid }));
         assert!(child.transport.kill().is_some());
     }
 

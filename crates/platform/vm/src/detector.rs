@@ -54,7 +54,7 @@ impl BugDetector {
 
 /// The state of the bug detectors that can be probed in a booted kernel.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct DetectorInfo {
+pub(crate) struct BugDetectorStates {
     pub(crate) running: Vec<BugDetector>,
     /// The detectors that are built in, but turned off during boot.
     pub(crate) stopped: Vec<BugDetector>,

@@ -37,7 +37,7 @@ const MAX_REQUEST_BYTES: u32 = 32 << 20;
 
 /// The request at which a [`GuestDisk`] stops answering, to simulate a power cut.
 #[derive(Clone, Debug)]
-pub enum StopTrigger {
+pub enum PowerCutTrigger {
     /// Stop at the next flush that has unflushed writes, without performing that flush.
     Flush,
     /// Stop at the next write that overlaps one of these ranges. That write is the last to be
@@ -46,13 +46,13 @@ pub enum StopTrigger {
 }
 
 #[derive(Debug, Default)]
-struct DiskState {
+struct GuestDiskContents {
     /// The disk's contents at the last flush.
     flushed: FileContent,
     unflushed: Vec<WriteLogEntry>,
     current: FileContent,
     pages_read: BTreeSet<u64>,
-    trigger: Option<StopTrigger>,
+    trigger: Option<PowerCutTrigger>,
     is_stopped: bool,
 }
 
@@ -60,17 +60,17 @@ struct DiskState {
 /// clones share the same contents.
 #[derive(Clone, Debug, Default)]
 pub struct GuestDisk {
-    state: Arc<Mutex<DiskState>>,
+    state: Arc<Mutex<GuestDiskContents>>,
     requests: Arc<AtomicU64>,
 }
 
-impl DiskState {
+impl GuestDiskContents {
     /// Applies a write or a flush. Returns whether to reply, which is false once the disk has
     /// stopped.
     fn apply(&mut self, entry: WriteLogEntry) -> bool {
         self.is_stopped |= match (&self.trigger, entry.span()) {
-            (Some(StopTrigger::Flush), None) => !self.unflushed.is_empty(),
-            (Some(StopTrigger::Write(spans)), Some(written)) => {
+            (Some(PowerCutTrigger::Flush), None) => !self.unflushed.is_empty(),
+            (Some(PowerCutTrigger::Write(spans)), Some(written)) => {
                 spans.iter().any(|span| span.overlap(written).is_some())
             }
             _ => false,
@@ -101,8 +101,11 @@ impl GuestDisk {
     /// Resets the disk, and loads `image` into it. A running VM still sees the size that it booted
     /// with.
     pub fn load(&self, image: &FileContent) {
-        *self.state.lock() =
-            DiskState { flushed: image.clone(), current: image.clone(), ..DiskState::default() };
+        *self.state.lock() = GuestDiskContents {
+            flushed: image.clone(),
+            current: image.clone(),
+            ..GuestDiskContents::default()
+        };
     }
 
     /// The disk's current contents, including unflushed writes.
@@ -116,7 +119,7 @@ impl GuestDisk {
     }
 
     /// Makes the disk stop answering requests when `trigger` matches.
-    pub fn stop_at(&self, trigger: StopTrigger) {
+    pub fn stop_at(&self, trigger: PowerCutTrigger) {
         self.state.lock().trigger = Some(trigger);
     }
 
@@ -213,7 +216,7 @@ mod tests {
         let write =
             |offset| WriteLogEntry::Write { offset, data: vec![1; 512].into(), is_fua: false };
         assert!(disk.state.lock().apply(write(0)) && disk.state.lock().apply(WriteLogEntry::Flush));
-        disk.stop_at(StopTrigger::Flush);
+        disk.stop_at(PowerCutTrigger::Flush);
         assert!(
             disk.state.lock().apply(WriteLogEntry::Flush) && disk.state.lock().apply(write(4096))
         );

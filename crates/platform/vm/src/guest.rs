@@ -12,7 +12,7 @@ use brownout_report::{Run, sha256_of};
 use parking_lot::Mutex;
 
 use crate::console::GuestConsole;
-use crate::detector::{BugDetector, DetectorInfo};
+use crate::detector::{BugDetector, BugDetectorStates};
 use crate::initramfs::{Initramfs, own_libraries};
 use crate::kernel::{self, KernelImage};
 use crate::modules::{KernelModule, ModuleResolver};
@@ -157,7 +157,7 @@ impl PreparedGuest {
     }
 
     /// Records the detectors of a boot. Fails if one that the user requires is not running.
-    pub(crate) fn note_detectors(&self, detectors: &DetectorInfo) -> Result<(), Error> {
+    pub(crate) fn note_detectors(&self, detectors: &BugDetectorStates) -> Result<(), Error> {
         let is_turned_off_by_user = |detector: &BugDetector| {
             let argument = format!("{}=off", detector.name());
             self.options.kernel_args.split_whitespace().any(|word| word == argument)

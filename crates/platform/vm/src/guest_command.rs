@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use brownout_base::{Event, Status, Verdict};
 use brownout_block::kernel::{FATAL_CASES_VARIABLE, KERNEL_LOG_CHECK_ID};
-use brownout_process::{ChildStop, Received};
+use brownout_process::{ChildStopReason, Received};
 use brownout_report::{ChildRun, PARENT_VARIABLE, RESULTS_FILE, Run, RunMessage, RunOptions};
 
 use crate::{Error, GuestNeeds, GuestOptions, PreparedGuest, Vm};
@@ -71,7 +71,7 @@ pub fn execute<E: Display>(
 
 /// Identifies a check or a note, so that a later boot does not report it again.
 #[derive(PartialEq, Eq, Hash)]
-enum EventKey {
+enum EventDedupKey {
     Check(String, Status),
     Note(String),
 }
@@ -86,8 +86,8 @@ struct EventRelay<'a> {
     evidence: Option<PathBuf>,
     /// The ids of the cases during which the guest's kernel died.
     fatal_cases: Vec<String>,
-    reported_now: HashSet<EventKey>,
-    reported_earlier: HashSet<EventKey>,
+    reported_now: HashSet<EventDedupKey>,
+    reported_earlier: HashSet<EventDedupKey>,
 }
 
 impl<'a> EventRelay<'a> {
@@ -153,7 +153,7 @@ impl<'a> EventRelay<'a> {
         if has_finished {
             return Ok(ControlFlow::Break(()));
         }
-        if stop == ChildStop::GuestDown
+        if stop == ChildStopReason::GuestDown
             && let Some(id) = last_case.filter(|id| self.can_skip(id))
         {
             run.print_status(&format!(
@@ -164,7 +164,7 @@ impl<'a> EventRelay<'a> {
             return Ok(ControlFlow::Continue(()));
         }
         run.mark_prefix_not_run("");
-        if let ChildStop::Exited(exit) = stop {
+        if let ChildStopReason::Exited(exit) = stop {
             return Err(Error::Unfinished(exit, printed));
         }
         if !run.has_failed() {
@@ -196,7 +196,7 @@ impl<'a> EventRelay<'a> {
     }
 
     /// Records that this boot has reported `key`. Returns false if an earlier boot did so too.
-    fn is_new(&mut self, key: EventKey) -> bool {
+    fn is_new(&mut self, key: EventDedupKey) -> bool {
         let is_new = !self.reported_earlier.contains(&key);
         self.reported_now.insert(key);
         is_new
@@ -208,7 +208,7 @@ impl<'a> EventRelay<'a> {
             Event::Check(check) if check.id == KERNEL_LOG_CHECK_ID => return Ok(()),
             Event::Count { name, .. } if name.starts_with("kernel_") => return Ok(()),
             Event::Check(check) => {
-                if !self.is_new(EventKey::Check(check.id.clone(), check.status)) {
+                if !self.is_new(EventDedupKey::Check(check.id.clone(), check.status)) {
                     return Ok(());
                 }
                 for (label, text) in &mut check.detail.notes {
@@ -223,7 +223,7 @@ impl<'a> EventRelay<'a> {
                 }
             }
             Event::Note { label, text } => {
-                if !self.is_new(EventKey::Note(label.clone())) {
+                if !self.is_new(EventDedupKey::Note(label.clone())) {
                     return Ok(());
                 }
                 self.use_host_paths(text);

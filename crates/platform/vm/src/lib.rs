@@ -31,7 +31,7 @@ mod transfer;
 
 pub use brownout_block::kernel::{BugKind, KernelReport};
 pub use detector::BugDetector;
-pub use disk::{GUEST_DISK, GuestDisk, StopTrigger};
+pub use disk::{GUEST_DISK, GuestDisk, PowerCutTrigger};
 pub use doctor::doctor;
 pub use error::Error;
 pub use guest::PreparedGuest;

@@ -10,7 +10,7 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use brownout_block::kernel::{BugKind, PlantedReport};
-use brownout_process::{ChildStop, LOG_VARIABLE, PollResult, Transport};
+use brownout_process::{ChildStopReason, LOG_VARIABLE, PollResult, Transport};
 use brownout_sys::interrupt;
 
 use self::hang_detector::{HangDetector, HangKind, HangLimits};
@@ -265,7 +265,7 @@ impl<'g> Vm<'g> {
             }
             Some(VmEvent::Response(GuestResponse::Exited(exit))) => {
                 self.state = VmState::Ready;
-                self.backlog.push_back(PollResult::Stopped(ChildStop::Exited(exit)));
+                self.backlog.push_back(PollResult::Stopped(ChildStopReason::Exited(exit)));
             }
             event => return Ok(event),
         }
@@ -422,7 +422,7 @@ impl Transport for Vm<'_> {
         }
         Ok(match self.backlog.pop_front() {
             Some(polled) => polled,
-            None if self.is_down() => PollResult::Stopped(ChildStop::GuestDown),
+            None if self.is_down() => PollResult::Stopped(ChildStopReason::GuestDown),
             None => PollResult::Idle,
         })
     }

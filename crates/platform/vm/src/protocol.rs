@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use brownout_sys::ProcessExit;
 use serde::{Deserialize, Serialize};
 
-use crate::detector::DetectorInfo;
+use crate::detector::BugDetectorStates;
 use crate::transfer::FileChunk;
 
 /// The file in the initramfs that holds the [`InitConfig`].
@@ -64,7 +64,7 @@ pub(crate) enum GuestRequest {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum GuestResponse {
     /// The guest has booted, and its kernel has these bug detectors.
-    Ready(DetectorInfo),
+    Ready(BugDetectorStates),
     /// Init is alive. This is sent every second.
     Heartbeat,
     Done,

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use crate::family::PageCacheState;
-use crate::records::{SampleFault, SampleFaultClass, SampleRow};
+use crate::records::{SampleFailure, SampleFailureKind, SampleRow};
 use crate::tree::{evict, walk};
 
 /// Loads the files in `dir` into the page cache, or evicts them, as `state` requires. `image` is the
@@ -16,7 +16,7 @@ pub(super) fn set_page_cache(
     image: Option<&Path>,
     state: PageCacheState,
     row: &mut SampleRow,
-) -> io::Result<Option<SampleFault>> {
+) -> io::Result<Option<SampleFailure>> {
     let started = Instant::now();
     let (mut pages, mut cached) = (0, 0);
     for entry in walk(dir) {
@@ -56,5 +56,5 @@ pub(super) fn set_page_cache(
             "{cached} of {pages} pages stay in memory after eviction, as on tmpfs, so reads would be at cache speed. Use a directory on a disk"
         ),
     };
-    Ok(Some(SampleFaultClass::Unproved.fault(format!("the page cache is not cold: {reason}"))))
+    Ok(Some(SampleFailureKind::Unproved.fault(format!("the page cache is not cold: {reason}"))))
 }

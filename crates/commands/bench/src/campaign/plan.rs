@@ -14,7 +14,7 @@ use super::workspace::BenchWorkspace;
 use crate::custody::{self, GitRepo};
 use crate::family::{self, BenchCase, BenchFamily, RegressionRule};
 use crate::records::{
-    self, CampaignHeader, FamilyOrigin, HostInfo, SampleFaultClass, SampleRow, SampleStep,
+    self, CampaignHeader, FamilyOrigin, HostInfo, SampleFailureKind, SampleRow, SampleStep,
 };
 use crate::redact::SecretRedactor;
 use crate::{BenchOptions, BenchSubject, CaseSelection, Error};
@@ -243,7 +243,7 @@ impl<'a> CampaignPlan<'a> {
             }
         }
         let reason = format!("during the run, {}", changes.join("; "));
-        let fault = (!changes.is_empty()).then(|| SampleFaultClass::Failure.fault(reason));
+        let fault = (!changes.is_empty()).then(|| SampleFailureKind::Failure.fault(reason));
         Ok(SampleRow { fault, ..SampleRow::new("", SampleStep::Custody) })
     }
 }

@@ -15,12 +15,12 @@ use brownout_sys::{IsolationConfig, ProcessExit};
 use super::page_cache::set_page_cache;
 use super::plan::CampaignPlan;
 use super::workspace::BenchWorkspace;
-use crate::family::{ArmSide, BenchCase, MemoryOptions, NonEmptyText};
+use crate::family::{ArmSide, BenchCase, MemorySamplingOptions, NonEmptyText};
 use crate::fixtures::{CachedFixture, FixtureCache, cache_key, remove_if_present};
 use crate::metrics::{self, InstructionCounter, MemoryCgroup, MemoryWatcher};
-use crate::records::SampleFaultClass::{Exhausted, Failure, Hard, Inauthentic, Unready};
+use crate::records::SampleFailureKind::{Exhausted, Failure, Hard, Inauthentic, Unready};
 use crate::records::{
-    FamilyOrigin, MetricValue, SampleFault, SampleFaultClass, SampleLog, SampleRow, SampleStep,
+    FamilyOrigin, MetricValue, SampleFailure, SampleFailureKind, SampleLog, SampleRow, SampleStep,
 };
 use crate::tree::{self, TreeDigest};
 use crate::{Error, protocol};
@@ -40,7 +40,7 @@ pub(super) struct SampleRunner<'a> {
 
 /// Converts a command's exit into a fault of `class`, or `None` on success. The shell's statuses
 /// 126 and 127 mean that the command never started, so they always give `Unready`.
-fn exit_fault(exit: ProcessExit, what: &str, class: SampleFaultClass) -> Option<SampleFault> {
+fn exit_fault(exit: ProcessExit, what: &str, class: SampleFailureKind) -> Option<SampleFailure> {
     match exit {
         ProcessExit::Exited(0) => None,
         ProcessExit::Exited(126 | 127) => Some(
@@ -197,7 +197,7 @@ impl<'a> SampleRunner<'a> {
     /// could not be proved cold. Returns `None` if the preparation failed.
     fn with_prepared_sample<T>(
         &mut self,
-        work: impl FnOnce(&mut Self, Option<SampleFault>) -> Result<T, Error>,
+        work: impl FnOnce(&mut Self, Option<SampleFailure>) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         let family = &self.plan.family;
         let dir = self.dir();
@@ -295,7 +295,7 @@ impl<'a> SampleRunner<'a> {
     /// memory fault in `row`.
     fn run_watching_memory(
         &self,
-        memory: &MemoryOptions,
+        memory: &MemorySamplingOptions,
         row: &mut SampleRow,
     ) -> Result<CommandResult, Error> {
         let markers = &self.workspace.markers;
@@ -336,7 +336,7 @@ impl<'a> SampleRunner<'a> {
     }
 
     /// Parses the file `$BROWNOUT_METRICS` into `row`, redacting secrets in its text.
-    fn read_harness_metrics(&self, row: &mut SampleRow) -> Result<(), SampleFault> {
+    fn read_harness_metrics(&self, row: &mut SampleRow) -> Result<(), SampleFailure> {
         let report = brownout_report::read_text(&self.workspace.metrics_file)
             .map_err(|error| Inauthentic.fault(error.to_string()))?;
         let parsed = protocol::parse_report(&self.plan.family, &report, row);

@@ -2,7 +2,7 @@
 
 use brownout_base::{Check, MetricUnit, Status, format_number, format_ratio};
 
-use super::ResultClass::{InvalidEvidence, Tolerated, ValidFailure, ValidNoGo};
+use super::BenchFailureClass::{InvalidEvidence, Tolerated, ValidFailure, ValidNoGo};
 use crate::comparison::{CaseSamples, ComparisonMethod, ComparisonResult, MetricStats};
 use crate::family::{GateBound, MetricGate, RegressionTolerance};
 use crate::records::BenchCampaign;

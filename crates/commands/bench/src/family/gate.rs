@@ -9,7 +9,7 @@ use crate::metrics::is_work;
 
 /// A bound that one benchmark metric must meet.
 #[derive(Debug, Deserialize)]
-#[serde(try_from = "RawGate")]
+#[serde(try_from = "RawBenchThreshold")]
 pub(crate) struct MetricGate {
     pub(crate) metric: String,
     pub(crate) unit: MetricUnit,
@@ -44,7 +44,7 @@ pub(crate) struct RegressionTolerance {
 /// A bound as written in TOML: a bare number, or a string with a unit such as `"3ms"`.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a number, or a string with a number and its unit")]
-enum RawAmount {
+enum UnparsedMetricBound {
     Raw(f64),
     Text(String),
 }
@@ -52,26 +52,29 @@ enum RawAmount {
 /// A `[[gate]]` table as written, before checking that it has exactly one bound.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-struct RawGate {
+struct RawBenchThreshold {
     metric: String,
     #[serde(default)]
     scenarios: Vec<Identifier>,
     regression_percent: Option<f64>,
-    allowance: Option<RawAmount>,
-    at_most: Option<RawAmount>,
-    at_least: Option<RawAmount>,
+    allowance: Option<UnparsedMetricBound>,
+    at_most: Option<UnparsedMetricBound>,
+    at_least: Option<UnparsedMetricBound>,
     ratio_at_most: Option<f64>,
     ratio_at_least: Option<f64>,
     slope_at_most: Option<f64>,
-    spread_at_most: Option<RawAmount>,
+    spread_at_most: Option<UnparsedMetricBound>,
 }
 
 /// Parses a bound such as "3ms", "64MiB" or "200MB/s" into the base unit of its metric.
-fn parse_amount(amount: Option<RawAmount>, unit: MetricUnit) -> Result<Option<f64>, String> {
+fn parse_amount(
+    amount: Option<UnparsedMetricBound>,
+    unit: MetricUnit,
+) -> Result<Option<f64>, String> {
     let text = match amount {
         None => return Ok(None),
-        Some(RawAmount::Raw(value)) => return Ok(Some(value)),
-        Some(RawAmount::Text(text)) => text,
+        Some(UnparsedMetricBound::Raw(value)) => return Ok(Some(value)),
+        Some(UnparsedMetricBound::Text(text)) => text,
     };
     Ok(Some(match unit {
         MetricUnit::Nanoseconds => {
@@ -92,11 +95,11 @@ fn parse_amount(amount: Option<RawAmount>, unit: MetricUnit) -> Result<Option<f6
     }))
 }
 
-impl TryFrom<RawGate> for MetricGate {
+impl TryFrom<RawBenchThreshold> for MetricGate {
     type Error = String;
 
-    fn try_from(raw: RawGate) -> Result<Self, String> {
-        let RawGate { metric, scenarios, .. } = raw;
+    fn try_from(raw: RawBenchThreshold) -> Result<Self, String> {
+        let RawBenchThreshold { metric, scenarios, .. } = raw;
         let unit = MetricUnit::of_metric(&metric).ok_or_else(|| {
             format!("{metric:?} does not end in _ns, _bytes, _count or _per_second")
         })?;

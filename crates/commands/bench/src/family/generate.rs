@@ -2,13 +2,13 @@
 
 use toml::Value;
 
-use crate::{BuiltInFamily, QuickFormOptions};
+use crate::{AdHocComparisonOptions, BuiltInFamily};
 
 fn quoted(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-pub(crate) fn quick_family(options: &QuickFormOptions) -> String {
+pub(crate) fn quick_family(options: &AdHocComparisonOptions) -> String {
     let prepare =
         options.prepare.as_ref().map(|command| format!("steps.prepare = {}\n", quoted(command)));
     format!(

@@ -20,9 +20,9 @@ use super::cgroup::{
 };
 use super::rss::{DescendantTracker, RssTotals};
 use crate::Error;
-use crate::family::MemoryOptions;
-use crate::records::SampleFaultClass::{Exhausted, Unproved};
-use crate::records::{SampleFault, SampleRow};
+use crate::family::MemorySamplingOptions;
+use crate::records::SampleFailureKind::{Exhausted, Unproved};
+use crate::records::{SampleFailure, SampleRow};
 
 pub(super) const METRICS: [&str; 10] = [
     "rss_baseline_bytes",
@@ -71,7 +71,7 @@ struct CgroupPhaseUsage {
 
 /// Samples the memory of a command's processes at a fixed interval.
 pub(crate) struct MemoryWatcher<'a> {
-    options: &'a MemoryOptions,
+    options: &'a MemorySamplingOptions,
     started: Instant,
     processes: DescendantTracker,
     cgroup: Option<&'a MemoryCgroup>,
@@ -120,7 +120,7 @@ fn read_counter(cgroup: Option<&MemoryCgroup>, counter: CounterLocation) -> Coun
 impl<'a> MemoryWatcher<'a> {
     /// Prepares to watch all descendants of the process `reaper_pid`.
     pub(crate) fn new(
-        options: &'a MemoryOptions,
+        options: &'a MemorySamplingOptions,
         reaper_pid: u32,
         cgroup: Option<&'a MemoryCgroup>,
     ) -> Self {
@@ -232,7 +232,7 @@ impl<'a> MemoryWatcher<'a> {
 
     /// Adds the memory metrics to `row`, which must already hold the command's usage. Returns a
     /// fault for an OOM kill, swapping or a gap in the observations.
-    pub(crate) fn record(self, row: &mut SampleRow) -> Option<SampleFault> {
+    pub(crate) fn record(self, row: &mut SampleRow) -> Option<SampleFailure> {
         if let Ok(peak) = row.metric(LIFETIME_RSS) {
             row.set_metric(LIFETIME_RSS, peak.max(self.earlier_peak));
         }

@@ -12,11 +12,11 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml::Spanned;
 
-use super::{Profile, ProjectOptions};
+use super::{ProjectOptions, ProjectProfile};
 use crate::options::is_scenario_name;
 use crate::{
-    ANY_REFUSAL, CheckOptions, CrashOptions, Error, ExploreOptions, InjectItem, MAX_DEPTH, Role,
-    RoleOptions, TraceSource,
+    ANY_REFUSAL, CheckOptions, CrashOptions, Error, ExploreOptions, FileRole, FileRoleOptions,
+    InjectItem, MAX_DEPTH, TraceSource,
 };
 
 /// The parts of `brownout.toml` that `brownout run` uses.
@@ -55,7 +55,7 @@ struct ScenarioTable {
     #[serde(default)]
     env: BTreeMap<Spanned<String>, String>,
     allow_refusals: Option<AllowRefusals>,
-    roles: Option<RoleTable>,
+    roles: Option<FileRoleGlobs>,
     generations: Option<Vec<Vec<String>>>,
     model: Option<ModelName>,
     stale_garbage: Option<bool>,
@@ -84,15 +84,15 @@ enum AllowRefusals {
 /// The `roles` table, as pairs of a role and a glob.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "BTreeMap<String, OneOrMany>")]
-struct RoleTable(Vec<(Role, String)>);
+struct FileRoleGlobs(Vec<(FileRole, String)>);
 
-impl TryFrom<BTreeMap<String, OneOrMany>> for RoleTable {
+impl TryFrom<BTreeMap<String, OneOrMany>> for FileRoleGlobs {
     type Error = String;
 
     fn try_from(table: BTreeMap<String, OneOrMany>) -> Result<Self, String> {
         let mut roles = Vec::new();
         for (name, globs) in table {
-            let role = parse_choice(&Role::ALL, Role::name, &name)?;
+            let role = parse_choice(&FileRole::ALL, FileRole::name, &name)?;
             roles.extend(globs.into_vec().into_iter().map(|glob| (role, glob)));
         }
         Ok(Self(roles))
@@ -158,8 +158,8 @@ pub(super) fn read_scenarios(options: &ProjectOptions) -> Result<Vec<CrashOption
         tables.sort_by_key(|(name, _)| name.span().start);
         for (name, own) in tables {
             let profiles = [
-                (Profile::Quick, &file.profile.quick, &own.quick),
-                (Profile::Thorough, &file.profile.thorough, &own.thorough),
+                (ProjectProfile::Quick, &file.profile.quick, &own.quick),
+                (ProjectProfile::Thorough, &file.profile.thorough, &own.thorough),
             ];
             for (profile, shared, specific) in profiles {
                 let layers = ScenarioLayers {
@@ -253,7 +253,7 @@ impl ScenarioLayers<'_> {
             from: self.get(|table| &table.from).map(|dir| base_dir.join(dir)),
             setup: self.get(|table| &table.setup).map(OsString::from),
             workload_timeout: self.get(|table| &table.workload_timeout).map(|time| time.0),
-            roles: RoleOptions {
+            roles: FileRoleOptions {
                 roles: self.get(|table| &table.roles).map_or(Vec::new(), |roles| roles.0),
                 generations: self.get(|table| &table.generations).unwrap_or_default(),
             },
@@ -267,7 +267,7 @@ impl ScenarioLayers<'_> {
 
     /// Combines the tables with the profile's defaults and the command line's overrides.
     fn explore_options(&self, given: &ProjectOptions, checking: &CheckOptions) -> ExploreOptions {
-        let is_thorough = given.profile == Profile::Thorough;
+        let is_thorough = given.profile == ProjectProfile::Thorough;
         let min_coverage = self.get(|table| &table.min_coverage).map(|percent| percent.0 as u8);
         let mut explore = ExploreOptions {
             max_states: given.max_states,
@@ -302,7 +302,7 @@ impl ScenarioLayers<'_> {
 mod tests {
     use super::*;
 
-    fn read(path: &Path, profile: Profile) -> Result<Vec<CrashOptions>, Error> {
+    fn read(path: &Path, profile: ProjectProfile) -> Result<Vec<CrashOptions>, Error> {
         read_scenarios(&ProjectOptions {
             file: path.to_owned(),
             names: Vec::new(),
@@ -325,15 +325,17 @@ mod tests {
                     [scenario.z]\nworkload = 'true'\ndepth = 4\nenv.B = '2'\n\
                     [scenario.a]\nworkload = ['true']\n";
         std::fs::write(&file, text).unwrap();
-        let [z, a] = &read(file.path(), Profile::Thorough).unwrap()[..] else { panic!() };
+        let [z, a] = &read(file.path(), ProjectProfile::Thorough).unwrap()[..] else { panic!() };
         assert_eq!((z.explore.depth, a.explore.depth), (Some(5), Some(3)));
         assert_eq!((z.explore.inject.len(), a.explore.inject.len(), z.env.len()), (2, 8, 3));
         assert_eq!(a.explore.max_time, Some(std::time::Duration::from_secs(90)));
-        assert_eq!(read(file.path(), Profile::Quick).unwrap()[0].explore.depth, Some(4));
+        assert_eq!(read(file.path(), ProjectProfile::Quick).unwrap()[0].explore.depth, Some(4));
     }
 
     #[test]
     fn a_damaged_project_file_never_panics() {
-        brownout_testkit::fuzz_file("brownout.toml", |path| read(path, Profile::Quick).is_ok());
+        brownout_testkit::fuzz_file("brownout.toml", |path| {
+            read(path, ProjectProfile::Quick).is_ok()
+        });
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use brownout_block::KernelLogWatch;
 use brownout_explore::DEFAULT_WORKLOAD_TIMEOUT;
-use brownout_process::{ChildStop, LocalProcess, Received, SubprocessError};
+use brownout_process::{ChildStopReason, LocalProcess, Received, SubprocessError};
 use brownout_report::{ChildRun, PARENT_VARIABLE, Run, RunMessage};
 use brownout_sys::interrupt;
 
@@ -69,7 +69,7 @@ fn forward_events(
             Received::Stopped(_) if is_interrupted => {
                 return Err(SubprocessError::Interrupted.into());
             }
-            Received::Stopped(ChildStop::Exited(exit)) => {
+            Received::Stopped(ChildStopReason::Exited(exit)) => {
                 return Err(Error::ChildFailed(exit, child.output()));
             }
             Received::Stopped(_) => return Err(Error::FsHung(timeout)),

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use brownout_base::printable;
-use brownout_dirtree::{DirOwner, file_digests, snapshot};
+use brownout_dirtree::{DirModifyPolicy, file_digests, snapshot};
 use brownout_explore::{
-    CheckInput, CheckMode, CheckResult, FailureKind, FileDigests, GlobList, ObservedReads,
-    RecoveryOutcome, Rejection, Step,
+    CheckInput, CheckResult, CheckStepsMode, CrashTestStep, FailureKind, FileDigests, GlobList,
+    ObservedReads, RecoveryOutcome, Rejection,
 };
 use brownout_record::{PtraceSession, TracedProgram, track_inputs, track_writes};
 
-use super::{CommandRunner, SessionProgram, WriteMonitor};
+use super::{CommandRunner, SessionProgram, WriteTracingState};
 use crate::Error;
 use crate::command::{CheckCommands, UserCommand};
 
@@ -24,13 +24,13 @@ const SERVER_EXIT_TIMEOUT: Duration = Duration::from_millis(20);
 /// The index of each command among a ptrace session's programs. `None` means that the command is
 /// not run in the session.
 #[derive(Clone, Copy, Default)]
-pub(super) struct ProgramIds {
+pub(super) struct TracedCommandIndices {
     recover: Option<usize>,
     server: Option<usize>,
     check: Option<usize>,
 }
 
-impl ProgramIds {
+impl TracedCommandIndices {
     /// Adds the recovery and the server to `programs`, and the check command too if `with_check`.
     pub(super) fn add(
         commands: &CheckCommands,
@@ -48,19 +48,19 @@ impl ProgramIds {
         }
     }
 
-    pub(super) fn in_session(self, session: &PtraceSession) -> Launcher<'_> {
-        Launcher { session: Some(session), ids: self }
+    pub(super) fn in_session(self, session: &PtraceSession) -> TracedCommandRouting<'_> {
+        TracedCommandRouting { session: Some(session), ids: self }
     }
 }
 
 /// Says which commands run in a ptrace session. The reaper runs the others, and by default all.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Launcher<'a> {
+pub(super) struct TracedCommandRouting<'a> {
     session: Option<&'a PtraceSession>,
-    ids: ProgramIds,
+    ids: TracedCommandIndices,
 }
 
-impl<'a> Launcher<'a> {
+impl<'a> TracedCommandRouting<'a> {
     fn program(self, index: Option<usize>) -> Option<SessionProgram<'a>> {
         Some(SessionProgram { session: self.session?, index: index? })
     }
@@ -70,11 +70,11 @@ impl CommandRunner<'_> {
     pub(super) fn check_state(
         &mut self,
         input: &CheckInput,
-        mode: CheckMode,
+        mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         let commands = &self.scenario.commands;
-        let recovers = commands.has_recovery() && mode != CheckMode::SkipRecovery;
+        let recovers = commands.has_recovery() && mode != CheckStepsMode::SkipRecovery;
         if commands.check.is_none() && !recovers {
             // No command runs, so the state need not be written to disk.
             let files = input.invariants.guarded_files(&input.tree);
@@ -85,14 +85,14 @@ impl CommandRunner<'_> {
         }
         let last_step = self.slowest_step;
         self.prepare_state(input)?;
-        let is_monitored = mode == CheckMode::Monitored && self.should_monitor(last_step);
+        let is_monitored = mode == CheckStepsMode::Monitored && self.should_monitor(last_step);
         // A server needs a session, which can stop it and all its processes.
         let has_server = recovers && commands.server.is_some();
         if !is_monitored && !has_server {
-            return self.recover_and_check(input, Launcher::default(), mode, timeout);
+            return self.recover_and_check(input, TracedCommandRouting::default(), mode, timeout);
         }
         let (mut programs, env) = (Vec::new(), self.check_env());
-        let ids = ProgramIds::add(commands, is_monitored, &mut programs);
+        let ids = TracedCommandIndices::add(commands, is_monitored, &mut programs);
         let traced = track_writes(self.session_config(&env), programs, is_monitored)?;
         let result =
             self.recover_and_check(input, ids.in_session(&traced.session), mode, timeout)?;
@@ -105,10 +105,10 @@ impl CommandRunner<'_> {
     /// Whether to run the commands under the write monitor, given how long the `last_step` took.
     fn should_monitor(&mut self, last_step: Duration) -> bool {
         let is_scan_slow = self.mirror.search_time > SLOW_SCAN.max(last_step);
-        if self.write_monitor == WriteMonitor::Available && is_scan_slow {
-            self.write_monitor = WriteMonitor::InUse;
+        if self.write_monitor == WriteTracingState::Available && is_scan_slow {
+            self.write_monitor = WriteTracingState::InUse;
         }
-        self.write_monitor == WriteMonitor::InUse
+        self.write_monitor == WriteTracingState::InUse
     }
 
     /// Runs the recovery and check commands on `input` under a tracer, to see which files they
@@ -120,14 +120,18 @@ impl CommandRunner<'_> {
     ) -> Result<ObservedReads, Error> {
         self.prepare_state(input)?;
         let (mut programs, env) = (Vec::new(), self.check_env());
-        let ids = ProgramIds::add(&self.scenario.commands, true, &mut programs);
+        let ids = TracedCommandIndices::add(&self.scenario.commands, true, &mut programs);
         let acks = self.dir.join("acks").canonicalize();
         let acks = acks.map_err(|cause| self.workspace.scratch_error(cause))?;
         let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
         let traced = track_inputs(self.session_config(&env), programs, watched)?;
         let launcher = ids.in_session(&traced.session);
-        let result =
-            self.recover_and_check(input, launcher, CheckMode::IgnoreRecoveryFailure, timeout)?;
+        let result = self.recover_and_check(
+            input,
+            launcher,
+            CheckStepsMode::IgnoreRecoveryFailure,
+            timeout,
+        )?;
         let mut read = traced.finish()?;
         let reads_acks = read.remove(&acks);
         let outside_files =
@@ -143,11 +147,11 @@ impl CommandRunner<'_> {
     fn recover_and_check(
         &mut self,
         input: &CheckInput,
-        launcher: Launcher<'_>,
-        mode: CheckMode,
+        launcher: TracedCommandRouting<'_>,
+        mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
-        if mode != CheckMode::SkipRecovery
+        if mode != CheckStepsMode::SkipRecovery
             && let Some(result) = self.recover(launcher, timeout)?
             && mode.is_full()
         {
@@ -165,14 +169,14 @@ impl CommandRunner<'_> {
     /// fails or refuses the state, and `None` if the check should go ahead.
     pub(super) fn recover(
         &mut self,
-        launcher: Launcher<'_>,
+        launcher: TracedCommandRouting<'_>,
         timeout: Duration,
     ) -> Result<Option<CheckResult>, Error> {
         let commands = &self.scenario.commands;
         let (mut failure, mut is_refused) = (None, false);
         if let Some(recover) = &commands.recover {
             let traced = launcher.program(launcher.ids.recover);
-            failure = self.run_step(Step::Recovery, recover, traced, timeout)?;
+            failure = self.run_step(CrashTestStep::Recovery, recover, traced, timeout)?;
             is_refused = self.read_outcome()?.is_some_and(|outcome| outcome.is_refusal());
         }
         if let (Some(server), Some(program)) =
@@ -214,8 +218,8 @@ impl CommandRunner<'_> {
     pub(super) fn check_recovered(
         &mut self,
         input: &CheckInput,
-        launcher: Launcher<'_>,
-        mode: CheckMode,
+        launcher: TracedCommandRouting<'_>,
+        mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         let (commands, invariants) = (&self.scenario.commands, &input.invariants);
@@ -244,8 +248,11 @@ impl CommandRunner<'_> {
             };
         }
         if commands.check.is_none() && !result.is_rejected_or_refused() {
-            let recovered =
-                snapshot(self.mirror.root(), DirOwner::Brownout, &mut self.workspace.spool())?;
+            let recovered = snapshot(
+                self.mirror.root(),
+                DirModifyPolicy::Brownout,
+                &mut self.workspace.spool(),
+            )?;
             let by_rule = invariants.apply_rule(&recovered.tree, input.epoch);
             result = CheckResult { outcome: result.outcome, ..by_rule };
         }
@@ -256,24 +263,28 @@ impl CommandRunner<'_> {
     /// rejection blames the server.
     fn run_check_command(
         &mut self,
-        launcher: Launcher<'_>,
-        mode: CheckMode,
+        launcher: TracedCommandRouting<'_>,
+        mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<Option<Rejection>, Error> {
         let Some(check) = &self.scenario.commands.check else { return Ok(None) };
-        let failure =
-            self.run_step(Step::Check, check, launcher.program(launcher.ids.check), timeout)?;
+        let failure = self.run_step(
+            CrashTestStep::Check,
+            check,
+            launcher.program(launcher.ids.check),
+            timeout,
+        )?;
         if let (Some(failure), Some(server)) = (&failure, launcher.program(launcher.ids.server))
             && mode.is_full()
         {
             if let Some(exit) = server.failure_within(SERVER_EXIT_TIMEOUT)? {
-                return self.reject(Step::Server, exit, server.output()).map(Some);
+                return self.reject(CrashTestStep::Server, exit, server.output()).map(Some);
             }
             // A daemonized server has no exit status, so look for a session with no processes left.
             if server.session.wait_idle(Duration::ZERO)? {
                 let reason =
                     format!("[the server had stopped, and the check failed] {}", failure.reason);
-                return Ok(Some(Rejection::new(Step::Server, reason)));
+                return Ok(Some(Rejection::new(CrashTestStep::Server, reason)));
             }
         }
         Ok(failure)

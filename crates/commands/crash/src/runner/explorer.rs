@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use brownout_base::Check;
 use brownout_explore::{
-    Advice, CheckInput, CheckMode, CheckResult, Error, FaultedRecovery, FileDigests, FindingReport,
-    ObservedReads, RecordedRun, Runner, SavedResult, Step, WorkloadRun,
+    CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Error, FaultedRecovery, FileDigests,
+    FindingReport, ObservedReads, RecordedRun, Runner, RunnerSpecificMessage, SavedResult,
+    WorkloadRun,
 };
-use brownout_model::{Fault, FileTree, RecordMode};
+use brownout_model::{Fault, FileTree, RecorderFaultMode};
 use brownout_record::Recording;
 
-use super::{CommandRunner, WriteMonitor};
+use super::{CommandRunner, WriteTracingState};
 use crate::{figures, stdin};
 
 /// Keeps the parts of `recording` that the explorer needs.
@@ -24,16 +25,16 @@ impl Runner for CommandRunner<'_> {
     fn check(
         &mut self,
         input: &CheckInput,
-        mode: CheckMode,
+        mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         Ok(self.check_state(input, mode, timeout)?)
     }
 
     fn stop_monitoring(&mut self) -> bool {
-        let was_in_use = self.write_monitor == WriteMonitor::InUse;
+        let was_in_use = self.write_monitor == WriteTracingState::InUse;
         if was_in_use {
-            self.write_monitor = WriteMonitor::Forbidden;
+            self.write_monitor = WriteTracingState::Forbidden;
         }
         was_in_use
     }
@@ -55,14 +56,14 @@ impl Runner for CommandRunner<'_> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<FileDigests, Error> {
-        self.check_state(input, CheckMode::IgnoreRecoveryFailure, timeout)?;
+        self.check_state(input, CheckStepsMode::IgnoreRecoveryFailure, timeout)?;
         Ok(self.guarded_files(input)?)
     }
 
     fn rerun_workload(
         &mut self,
         start: &FileTree,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun, Error> {
         self.materialize(start)?;
@@ -75,7 +76,7 @@ impl Runner for CommandRunner<'_> {
     fn record_recovery(
         &mut self,
         input: &CheckInput,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<RecordedRun, Error> {
         let recording = match self.try_recording(input, mode.clone(), timeout)? {
@@ -113,42 +114,45 @@ impl Runner for CommandRunner<'_> {
         }
     }
 
-    fn advise(&self, advice: Advice) -> String {
+    fn advise(&self, advice: RunnerSpecificMessage) -> String {
         let commands = &self.scenario.commands;
         let text = match advice {
-            Advice::Setting(name) => return format!("--{name}"),
-            Advice::FailsUncrashed(Step::Server) => {
+            RunnerSpecificMessage::Setting(name) => return format!("--{name}"),
+            RunnerSpecificMessage::FailsUncrashed(CrashTestStep::Server) => {
                 "The server must be able to restart on the data that it left, and keep running \
                  until brownout stops it."
             }
-            Advice::FailsUncrashed(step) => match (step, &commands.recover, &commands.check) {
-                (Step::Recovery, Some(command), _) | (Step::Check, _, Some(command)) => {
-                    return format!(
-                        "The command runs in the data directory, with the workload's output in the \
+            RunnerSpecificMessage::FailsUncrashed(step) => {
+                match (step, &commands.recover, &commands.check) {
+                    (CrashTestStep::Recovery, Some(command), _)
+                    | (CrashTestStep::Check, _, Some(command)) => {
+                        return format!(
+                            "The command runs in the data directory, with the workload's output in the \
                          file $BROWNOUT_ACKS, and must exit 0 on correct data.{}",
-                        command.path_hint()
-                    );
-                }
-                _ => {
-                    "The built-in rule cannot evaluate the changes that your recovery makes. Add a \
+                            command.path_hint()
+                        );
+                    }
+                    _ => {
+                        "The built-in rule cannot evaluate the changes that your recovery makes. Add a \
                      --check command."
+                    }
                 }
-            },
-            Advice::CheckCannotFail => {
+            }
+            RunnerSpecificMessage::CheckCannotFail => {
                 "Make the check read the data, compare it with $BROWNOUT_ACKS, and exit non-zero \
                  when the data is wrong"
             }
-            Advice::MissingAcks => {
+            RunnerSpecificMessage::MissingAcks => {
                 "the check reads $BROWNOUT_ACKS, and the workload printed nothing after its first \
                  change, so no data loss could be detected. Make the workload print a line to \
                  stdout, not to stderr, after each commit. If it promises nothing, remove \
                  $BROWNOUT_ACKS from the check"
             }
-            Advice::FlakyStep => {
+            RunnerSpecificMessage::FlakyStep => {
                 "Make the command depend only on the data directory and $BROWNOUT_ACKS. If \
                  parallel copies interfere with each other, use --jobs 1"
             }
-            Advice::UnrepeatableWorkload => {
+            RunnerSpecificMessage::UnrepeatableWorkload => {
                 "If the workload reads stdin, record it with --inject so that its input is saved"
             }
         };

@@ -1,12 +1,12 @@
 //! Interprets a command's exit status, and what it wrote to `$BROWNOUT_OUTCOME`.
 
-use brownout_explore::{FailureKind, RecoveryOutcome, Rejection, Step};
+use brownout_explore::{CrashTestStep, FailureKind, RecoveryOutcome, Rejection};
 use brownout_sys::ProcessExit;
 
 use crate::Error;
 
 /// Builds the rejection for a failed `step`, classifying its exit by the shell's conventions.
-pub(crate) fn rejection(step: Step, exit: ProcessExit, output: String) -> Rejection {
+pub(crate) fn rejection(step: CrashTestStep, exit: ProcessExit, output: String) -> Rejection {
     let failure_kind = match exit {
         ProcessExit::Exited(1..126) => FailureKind::Rejected,
         ProcessExit::Exited(..128) => FailureKind::OtherExit,

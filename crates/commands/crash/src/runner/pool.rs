@@ -9,7 +9,7 @@ use brownout_model::Timeline;
 use brownout_process::{Reaper, ReaperError};
 use brownout_sys::{BindMount, IsolationConfig};
 
-use super::{CommandRunner, WriteMonitor};
+use super::{CommandRunner, WriteTracingState};
 use crate::Error;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
@@ -50,7 +50,7 @@ impl<'a> CommandRunner<'a> {
         };
         if !has_absolute_links {
             for runner in &mut runners {
-                runner.write_monitor = WriteMonitor::Available;
+                runner.write_monitor = WriteTracingState::Available;
             }
         }
         Ok(runners)
@@ -102,7 +102,7 @@ impl<'a> CommandRunner<'a> {
             mirror: DirMirror::new(tree),
             dir,
             outcome_is_empty: false,
-            write_monitor: WriteMonitor::Forbidden,
+            write_monitor: WriteTracingState::Forbidden,
             shares_network: !network,
             evidence: None,
             clock: None,

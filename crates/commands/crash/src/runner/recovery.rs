@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use brownout_explore::{CheckInput, CheckMode, CheckResult, FaultedRecovery, Rejection, Step};
-use brownout_model::{Fault, RecordMode};
+use brownout_explore::{
+    CheckInput, CheckResult, CheckStepsMode, CrashTestStep, FaultedRecovery, Rejection,
+};
+use brownout_model::{Fault, RecorderFaultMode};
 use brownout_record::{PtraceSession, Recording};
 
 use super::CommandRunner;
-use super::checking::{Launcher, ProgramIds};
+use super::checking::{TracedCommandIndices, TracedCommandRouting};
 use super::explorer::to_recorded_run;
 use crate::Error;
 
@@ -17,12 +19,12 @@ impl CommandRunner<'_> {
     pub(super) fn try_recording(
         &mut self,
         input: &CheckInput,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<Result<Recording, Rejection>, Error> {
         self.prepare_state(input)?;
         let mut programs = Vec::new();
-        let ids = ProgramIds::add(&self.scenario.commands, false, &mut programs);
+        let ids = TracedCommandIndices::add(&self.scenario.commands, false, &mut programs);
         let start = self.snapshot_of(&input.tree)?;
         let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;
         let result = self.recover(ids.in_session(&recorder.session), timeout)?;
@@ -48,8 +50,9 @@ impl CommandRunner<'_> {
         self.prepare_state(input)?;
         let commands = &self.scenario.commands;
         let mut programs = Vec::new();
-        let ids = [(); 2].map(|()| ProgramIds::add(commands, false, &mut programs));
-        let (start, mode) = (self.snapshot_of(&input.tree)?, RecordMode::Inject(fault.clone()));
+        let ids = [(); 2].map(|()| TracedCommandIndices::add(commands, false, &mut programs));
+        let (start, mode) =
+            (self.snapshot_of(&input.tree)?, RecorderFaultMode::Inject(fault.clone()));
         let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;
         let session = &recorder.session;
         let [first, second] = ids.map(|ids| ids.in_session(session));
@@ -70,7 +73,8 @@ impl CommandRunner<'_> {
             && (commands.server.is_none() || early_result.is_some())
         {
             let recording = to_recorded_run(recorder.finish()?);
-            let result = self.check_unless(early_result, input, Launcher::default(), timeout)?;
+            let result =
+                self.check_unless(early_result, input, TracedCommandRouting::default(), timeout)?;
             return Ok(FaultedRecovery { recording, reported_error, result });
         }
         // The check command must talk to the processes that are still running, but is not recorded.
@@ -78,7 +82,10 @@ impl CommandRunner<'_> {
         let mut result = self.check_unless(early_result, input, first, timeout)?;
         // A server can report that it is ready, and only afterwards abort because of the fault.
         if !reported_error
-            && result.rejection.as_ref().is_some_and(|failure| failure.step == Step::Server)
+            && result
+                .rejection
+                .as_ref()
+                .is_some_and(|failure| failure.step == CrashTestStep::Server)
         {
             reported_error = true;
             let early_result = self.recover_again(session, second, timeout)?;
@@ -96,7 +103,7 @@ impl CommandRunner<'_> {
     fn recover_again(
         &mut self,
         session: &PtraceSession,
-        launcher: Launcher<'_>,
+        launcher: TracedCommandRouting<'_>,
         timeout: Duration,
     ) -> Result<Option<CheckResult>, Error> {
         session.kill_tracees()?;
@@ -109,12 +116,12 @@ impl CommandRunner<'_> {
         &mut self,
         early_result: Option<CheckResult>,
         input: &CheckInput,
-        launcher: Launcher<'_>,
+        launcher: TracedCommandRouting<'_>,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         match early_result {
             Some(result) => Ok(result),
-            None => self.check_recovered(input, launcher, CheckMode::Full, timeout),
+            None => self.check_recovered(input, launcher, CheckStepsMode::Full, timeout),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use brownout_explore::{Rejection, Step};
+use brownout_explore::{CrashTestStep, Rejection};
 use brownout_record::PtraceSession;
 use brownout_sys::ProcessExit;
 
@@ -73,7 +73,7 @@ impl CommandRunner<'_> {
                 // The shell could not execute the ready command, so waiting longer is pointless.
                 _ if matches!(ready_exit, ProcessExit::Exited(126 | 127)) => {
                     let remedy = format!("Fix the --ready command.{}", ready.path_hint());
-                    let failure = rejection(Step::ReadyCommand, ready_exit, output);
+                    let failure = rejection(CrashTestStep::ReadyCommand, ready_exit, output);
                     return Err(failure.into_error(remedy).into());
                 }
                 _ if started.elapsed() >= timeout => {
@@ -84,7 +84,7 @@ impl CommandRunner<'_> {
             }
         };
         let output = server.output() + &ready_output;
-        self.reject(Step::Server, exit, output.trim().to_owned()).map(Some)
+        self.reject(CrashTestStep::Server, exit, output.trim().to_owned()).map(Some)
     }
 
     /// Stops the server and kills all remaining processes, after a state has been checked.

@@ -4,8 +4,8 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::DirSnapshot;
-use brownout_explore::{Rejection, Step, WorkloadRun};
-use brownout_model::RecordMode;
+use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
+use brownout_model::RecorderFaultMode;
 use brownout_record::{PtraceSession, Recording, TracedProgram};
 use brownout_sys::ProcessExit;
 
@@ -26,7 +26,7 @@ impl CommandRunner<'_> {
         &mut self,
         start: DirSnapshot,
         stdin: Stdio,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun<Recording>, Error> {
         let (scenario, env) = (self.scenario, self.scenario.environment());
@@ -79,13 +79,17 @@ impl CommandRunner<'_> {
             {
                 let died_at = server_died_at.get_or_insert_with(Instant::now);
                 if exit.is_some() || died_at.elapsed() > LINGER_TIMEOUT {
-                    return self.reject(Step::Server, server_exit, server.output()).map(Some);
+                    return self
+                        .reject(CrashTestStep::Server, server_exit, server.output())
+                        .map(Some);
                 }
             }
             match exit {
                 Some(exit) if exit.is_success() => return Ok(None),
                 Some(exit) => {
-                    return self.reject(Step::Workload, exit, session.output(WORKLOAD)).map(Some);
+                    return self
+                        .reject(CrashTestStep::Workload, exit, session.output(WORKLOAD))
+                        .map(Some);
                 }
                 None => {}
             }

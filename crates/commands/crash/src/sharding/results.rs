@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use brownout_base::Check;
 use brownout_explore::{
-    CheckInputKey, CheckResult, ConfirmedResult, EarlierResults, FailureKind, RecoveryOutcome,
-    Rejection, SavedResult, ShardSummary, Step, StepFailure,
+    CheckInputKey, CheckResult, ConfirmedResult, CrashTestStep, EarlierResults, FailureKind,
+    RecoveryOutcome, Rejection, SavedResult, ShardSummary, StepFailure,
 };
 use brownout_model::{Coverage, Crash, CrashPoint, TreePath};
 use brownout_report::{JobResults, Run, Shard};
@@ -18,14 +18,14 @@ use crate::stored::StoredLosses;
 /// The most lost operations that all shards together store with their failing crashes. Beyond this,
 /// `merge` enumerates the states again.
 const MAX_STORED_LOSSES: usize = 500_000;
-const STEPS: [Step; 7] = [
-    Step::Check,
-    Step::Recovery,
-    Step::Server,
-    Step::Workload,
-    Step::Rule,
-    Step::Roles,
-    Step::Outcome,
+const STEPS: [CrashTestStep; 7] = [
+    CrashTestStep::Check,
+    CrashTestStep::Recovery,
+    CrashTestStep::Server,
+    CrashTestStep::Workload,
+    CrashTestStep::Rule,
+    CrashTestStep::Roles,
+    CrashTestStep::Outcome,
 ];
 const FAILURE_KINDS: [FailureKind; 4] =
     [FailureKind::Rejected, FailureKind::OtherExit, FailureKind::Aborted, FailureKind::Hung];
@@ -70,23 +70,23 @@ pub(crate) struct StoredCheckResult {
     /// The index of the shard that this result was read from.
     #[serde(skip)]
     shard: usize,
-    class: Option<StoredClass>,
-    rejection: Option<Box<StoredRejection>>,
-    retracted: Option<Box<StoredRejection>>,
+    class: Option<StoredRecoveryOutcome>,
+    rejection: Option<Box<StoredStateRejection>>,
+    retracted: Option<Box<StoredStateRejection>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     doubt: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum StoredClass {
+enum StoredRecoveryOutcome {
     Committed,
     RolledBack,
     Refused(String),
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct StoredRejection {
+struct StoredStateRejection {
     step: String,
     /// The index of the failure's kind in [`FAILURE_KINDS`], and its description.
     ending: Option<(usize, String)>,
@@ -99,7 +99,7 @@ impl StoredCheckResult {
         let index =
             |kind: FailureKind| FAILURE_KINDS.iter().position(|known| *known == kind).unwrap_or(0);
         let stored = |Rejection { step, failure: ending, reason: said, path }: &Rejection| {
-            Box::new(StoredRejection {
+            Box::new(StoredStateRejection {
                 step: step.name().to_owned(),
                 ending: ending
                     .as_ref()
@@ -111,9 +111,9 @@ impl StoredCheckResult {
         Self {
             shard: 0,
             class: result.outcome.clone().map(|class| match class {
-                RecoveryOutcome::Committed => StoredClass::Committed,
-                RecoveryOutcome::RolledBack => StoredClass::RolledBack,
-                RecoveryOutcome::Refused(kind) => StoredClass::Refused(kind),
+                RecoveryOutcome::Committed => StoredRecoveryOutcome::Committed,
+                RecoveryOutcome::RolledBack => StoredRecoveryOutcome::RolledBack,
+                RecoveryOutcome::Refused(kind) => StoredRecoveryOutcome::Refused(kind),
             }),
             rejection: result.rejection.as_ref().map(stored),
             retracted: retracted.as_ref().map(stored),
@@ -122,7 +122,7 @@ impl StoredCheckResult {
     }
 
     fn into_result(self) -> ConfirmedResult {
-        let restored = |stored: Box<StoredRejection>| Rejection {
+        let restored = |stored: Box<StoredStateRejection>| Rejection {
             step: STEPS.into_iter().find(|step| step.name() == stored.step).unwrap_or(STEPS[0]),
             failure: (stored.ending).map(|(index, words)| StepFailure {
                 kind: FAILURE_KINDS[index % FAILURE_KINDS.len()],
@@ -132,9 +132,9 @@ impl StoredCheckResult {
             path: stored.path.map(|path| TreePath::new(&path)),
         };
         let class = self.class.map(|class| match class {
-            StoredClass::Committed => RecoveryOutcome::Committed,
-            StoredClass::RolledBack => RecoveryOutcome::RolledBack,
-            StoredClass::Refused(kind) => RecoveryOutcome::Refused(kind),
+            StoredRecoveryOutcome::Committed => RecoveryOutcome::Committed,
+            StoredRecoveryOutcome::RolledBack => RecoveryOutcome::RolledBack,
+            StoredRecoveryOutcome::Refused(kind) => RecoveryOutcome::Refused(kind),
         });
         ConfirmedResult {
             result: CheckResult {

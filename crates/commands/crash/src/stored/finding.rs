@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use brownout_base::Check;
-use brownout_explore::{CrashState, Execution, Invariants, Reproducer};
+use brownout_explore::{CrashState, Invariants, RecordedExecution, Reproducer};
 use brownout_model::{
-    ByteSpan, CallSelector, CrashPoint, CrashRules, Durability, Fault, FaultKind, Loss, LostPart,
-    OpId, PathMatch, Timeline, TreePath,
+    ByteSpan, CallSelector, CrashPoint, CrashRules, DurabilityPoints, Fault, FaultKind, Loss,
+    LostPart, OpId, PathMatch, Timeline, TreePath,
 };
 use brownout_report::{Evidence, parse_choice};
 use serde::{Deserialize, Serialize};
@@ -163,8 +163,8 @@ impl StoredCrash {
         }
     }
 
-    fn rebuild(&self, execution: &Arc<Execution>, rules: CrashRules) -> CrashState {
-        let durability = Durability::new(&execution.timeline, rules);
+    fn rebuild(&self, execution: &Arc<RecordedExecution>, rules: CrashRules) -> CrashState {
+        let durability = DurabilityPoints::new(&execution.timeline, rules);
         CrashState::new(
             execution,
             &durability,
@@ -182,7 +182,7 @@ impl StoredReproducer {
     pub(super) fn new(
         scenario: Option<&str>,
         reproducer: &Reproducer,
-        mut save_rerun: impl FnMut(&Execution) -> Result<Option<u32>, Error>,
+        mut save_rerun: impl FnMut(&RecordedExecution) -> Result<Option<u32>, Error>,
     ) -> Result<Self, Error> {
         let (chain, then) = match reproducer {
             Reproducer::Crash(state) => (state.crash_chain(), StoredFinalStep::Check),
@@ -242,7 +242,9 @@ impl StoredReproducer {
                 .transpose()?;
             let fault = crash.fault.as_ref().map(read).transpose()?;
             let execution = match (&last, timeline) {
-                (Some(state), Some(timeline)) => Execution::recovery(timeline, fault, state),
+                (Some(state), Some(timeline)) => {
+                    RecordedExecution::recovery(timeline, fault, state)
+                }
                 (Some(_), None) => {
                     return Err(damaged(evidence, "a crashed recovery has no trace".to_owned()));
                 }
@@ -253,7 +255,7 @@ impl StoredReproducer {
                     } else {
                         Arc::clone(invariants)
                     };
-                    Arc::new(Execution::workload(timeline, fault, invariants))
+                    Arc::new(RecordedExecution::workload(timeline, fault, invariants))
                 }
             };
             last = Some(Arc::new(crash.rebuild(&execution, rules)));

@@ -104,7 +104,7 @@ pub(super) enum StoredTraceLine {
         process: String,
         process_number: u32,
         thread_number: u32,
-        stack: Vec<StoredFrame>,
+        stack: Vec<StoredStackFrame>,
     },
     /// An operation. If other operations ran during it, `overlap` gives the points at which it
     /// began and ended.
@@ -160,7 +160,7 @@ pub(super) struct StoredAttrs {
 
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(super) struct StoredFrame {
+pub(super) struct StoredStackFrame {
     pub(super) function: Option<String>,
     pub(super) source: Option<String>,
     pub(super) address: String,

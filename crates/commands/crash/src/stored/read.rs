@@ -6,15 +6,15 @@ use std::io::{self, BufRead, BufReader};
 
 use brownout_model::{
     Atomicity, AttrChange, Attrs, ByteSpan, Change, CrashPoint, Dentry, ExtentShift, FileContent,
-    FileName, FileTree, Inode, InodeKind, MAX_FILE_BYTES, Op, OpOrigin, OriginId, StackFrame,
-    SyncFlags, SyncScope, Timeline, Trace, TreePath,
+    FileName, FileTree, Inode, InodeKind, InodeSyncFlags, MAX_FILE_BYTES, Op, OpOrigin, OpOriginId,
+    StackFrame, SyncScope, Timeline, Trace, TreePath,
 };
 use brownout_report::Evidence;
 use bytes::Bytes;
 
 use super::format::{
-    SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredFrame,
-    StoredInodeKind, StoredRange, StoredTraceHeader, StoredTraceLine,
+    SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredInodeKind,
+    StoredRange, StoredStackFrame, StoredTraceHeader, StoredTraceLine,
 };
 use super::{TRACE_STEM, rerun_name};
 use crate::Error;
@@ -139,7 +139,7 @@ impl TraceReader {
                     let (began, ended) = overlap.unwrap_or((trace.end().0, trace.end().0 + 1));
                     trace.ops.push(Op {
                         change: self.change(change)?,
-                        origin: OriginId(origin),
+                        origin: OpOriginId(origin),
                         began: CrashPoint(began),
                         ended: CrashPoint(ended),
                         atomicity: match atomicity {
@@ -233,7 +233,7 @@ impl TraceReader {
                 attr(inode, AttrChange::Xattr { name: bytes(name), value: value.map(bytes) })
             }
             StoredChange::SetSyncFlags { inode, sync, dirsync } => {
-                attr(inode, AttrChange::SyncFlags(SyncFlags { sync, dirsync }))
+                attr(inode, AttrChange::SyncFlags(InodeSyncFlags { sync, dirsync }))
             }
             StoredChange::Sync { inode } => sync(inode, SyncScope::Full),
             StoredChange::SyncData { inode } => sync(inode, SyncScope::Data),
@@ -278,7 +278,7 @@ fn dentry((dir, name): StoredDentry) -> Result<Dentry, FormatError> {
     })
 }
 
-fn stack_frame(StoredFrame { function, source, address }: StoredFrame) -> StackFrame {
+fn stack_frame(StoredStackFrame { function, source, address }: StoredStackFrame) -> StackFrame {
     StackFrame { function, source, address }
 }
 
@@ -301,6 +301,6 @@ fn model_attrs(attrs: StoredAttrs) -> Attrs {
         gid: attrs.gid,
         mtime: attrs.modified_ns,
         xattrs,
-        sync_flags: SyncFlags { sync: attrs.sync, dirsync: attrs.dirsync },
+        sync_flags: InodeSyncFlags { sync: attrs.sync, dirsync: attrs.dirsync },
     }
 }

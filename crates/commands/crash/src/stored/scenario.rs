@@ -3,14 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 
-use brownout_model::{CrashRules, PersistenceModel, ReadCounts};
+use brownout_model::{CrashRules, DataDirReadCounts, PersistenceModel};
 use brownout_report::parse_choice;
 use bytes::Bytes;
 
 use super::format::{StoredArgv, StoredBytes, StoredRange, StoredRoles, StoredScenario};
 use crate::command::{CheckCommands, ServerCommands, UserCommand};
 use crate::scenario::Scenario;
-use crate::{ANY_REFUSAL, Role, RoleOptions};
+use crate::{ANY_REFUSAL, FileRole, FileRoleOptions};
 
 /// Converts `scenario` for storage. `stdin` is the range of `trace.bin` that holds its stdin.
 pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenario {
@@ -57,7 +57,7 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
         port: stored.port,
         caveats: stored.caveats,
         outside_files: stored.outside_files.into_iter().map(|path| word(path).into()).collect(),
-        read_counts: ReadCounts {
+        read_counts: DataDirReadCounts {
             opens: stored.opens_count,
             reads: stored.reads_count,
             read_bytes: stored.read_bytes,
@@ -74,9 +74,11 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
                 false => stored.refusal_types,
             },
         },
-        roles: RoleOptions {
+        roles: FileRoleOptions {
             roles: (stored.roles.roles.into_iter())
-                .map(|(role, glob)| Ok((parse_choice(&Role::ALL, Role::name, &role)?, glob)))
+                .map(|(role, glob)| {
+                    Ok((parse_choice(&FileRole::ALL, FileRole::name, &role)?, glob))
+                })
                 .collect::<Result<_, String>>()?,
             generations: stored.roles.generations,
         },

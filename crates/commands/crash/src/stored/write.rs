@@ -7,13 +7,13 @@ use std::path::Path;
 use brownout_explore::trace_listing;
 use brownout_model::{
     Atomicity, AttrChange, Attrs, ByteSpan, Change, Dentry, ExtentShift, FileTree, Inode,
-    InodeKind, OpOrigin, StackFrame, SyncFlags, SyncScope, Timeline,
+    InodeKind, InodeSyncFlags, OpOrigin, StackFrame, SyncScope, Timeline,
 };
 use serde::Serialize;
 
 use super::format::{
-    SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredFrame,
-    StoredInodeKind, StoredRange, StoredTraceHeader, StoredTraceLine,
+    SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredInodeKind,
+    StoredRange, StoredStackFrame, StoredTraceHeader, StoredTraceLine,
 };
 use crate::Error;
 use crate::scenario::Scenario;
@@ -159,7 +159,7 @@ impl TraceWriter {
                     StoredChange::SetAccess { inode, mode, uid, gid }
                 }
                 &AttrChange::Mtime(modified_ns) => StoredChange::SetModified { inode, modified_ns },
-                &AttrChange::SyncFlags(SyncFlags { sync, dirsync }) => {
+                &AttrChange::SyncFlags(InodeSyncFlags { sync, dirsync }) => {
                     StoredChange::SetSyncFlags { inode, sync, dirsync }
                 }
                 AttrChange::Xattr { name, value } => StoredChange::SetExtended {
@@ -193,8 +193,8 @@ fn stored_dentry(place: &Dentry) -> StoredDentry {
     (place.dir.0, StoredBytes::new(place.name.as_bytes()))
 }
 
-fn stored_frame(StackFrame { function, source, address }: StackFrame) -> StoredFrame {
-    StoredFrame { function, source, address }
+fn stored_frame(StackFrame { function, source, address }: StackFrame) -> StoredStackFrame {
+    StoredStackFrame { function, source, address }
 }
 
 fn stored_kind(kind: &InodeKind) -> StoredInodeKind {

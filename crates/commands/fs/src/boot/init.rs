@@ -17,7 +17,7 @@ use rustix::mount::{MountFlags, mount_move, mount_remount};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::error::StepContext;
+use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
 
 /// The hidden subcommand that the guest's init process executes for `fs boot`.

@@ -9,16 +9,16 @@ use brownout_model::{ByteSpan, FileContent};
 use parking_lot::Mutex;
 use rustix::fs::StatVfsMountFlags;
 
-use super::budget::SharedBudget;
+use super::budget::SharedCrashStateBudget;
 use super::finding::{self, FailedState};
 use super::harness::{CrashHarness, RecordResult, WorkloadRecording, write_and_sync};
 use super::op::FsOpKind;
 use super::scheduler::{QueuedWorkload, WorkloadScheduler, run_workloads};
 use super::verifier::{FsViolation, TreeVerifier, ViolationKind};
 use super::workload::{FsWorkload, WorkloadTrace};
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 use crate::volumes::sync_volume;
-use crate::{CrashTask, Error};
+use crate::{Error, FsCrashOptions};
 
 const DEFAULT_MAX_STATES: u64 = 200;
 /// The maximum number of faults that are sampled from one generated workload.
@@ -54,7 +54,7 @@ struct WriteFaultTester<'a> {
     is_floor: bool,
     /// The number of random faults to try after the coverage floor's.
     sampled: usize,
-    budget: &'a SharedBudget<'a>,
+    budget: &'a SharedCrashStateBudget<'a>,
     counts: &'a Mutex<WriteFaultCounts>,
 }
 
@@ -217,7 +217,7 @@ fn test_and_shrink(
     let tester = WriteFaultTester {
         is_floor: false,
         sampled: 2 * MAX_FAULTS,
-        budget: &SharedBudget::for_shrinking(engine, u64::MAX),
+        budget: &SharedCrashStateBudget::for_shrinking(engine, u64::MAX),
         counts: &Mutex::default(),
     };
     let retest = |fewer: &FsWorkload| tester.test_workload(harness, fewer, &mut unit.random);
@@ -227,7 +227,7 @@ fn test_and_shrink(
     Ok(false)
 }
 
-pub(crate) fn errors(engine: &FsEngine, task: &CrashTask) -> Result<(), Error> {
+pub(crate) fn errors(engine: &EngineTaskContext, task: &FsCrashOptions) -> Result<(), Error> {
     let counts = Mutex::default();
     let findings = run_workloads(engine, task, DEFAULT_MAX_STATES, |scheduler, harness, unit| {
         test_and_shrink(scheduler, harness, unit, &counts)

@@ -14,9 +14,9 @@ use super::trigger::triggers;
 use super::verifier::FsViolation;
 use super::workload::{FsWorkload, InitialTree};
 use crate::checks::failed_check;
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 use crate::protocol::FsResponse;
-use crate::{BudgetOptions, CrashTask, Error, FsPlan, FsTask};
+use crate::{BudgetOptions, Error, FsCrashOptions, FsPlan, FsTask};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-finding/1";
 const MAX_SHRINK_TRIES: u32 = 60;
@@ -44,7 +44,7 @@ struct StoredCrashFinding {
     schema: String,
     fails_writes: bool,
     filesystem: FsSpec,
-    task: CrashTask,
+    task: FsCrashOptions,
     seed: u64,
     guest: Option<GuestOptions>,
 }
@@ -59,7 +59,7 @@ pub(crate) fn replay_plan(json: serde_json::Value) -> serde_json::Result<FsPlan>
 
 /// Removes operations from the workload as long as `retest` finds the same kind of violation.
 pub(super) fn shrink(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     mut failure: FailedState,
     mut retest: impl FnMut(&FsWorkload) -> Result<Option<FailedState>, Error>,
 ) -> Result<FailedState, Error> {
@@ -103,7 +103,7 @@ impl FailedState {
     }
 
     /// Builds the failed check for this state, including its replay data.
-    pub(super) fn to_check(&self, engine: &FsEngine, task: &CrashTask) -> Check {
+    pub(super) fn to_check(&self, engine: &EngineTaskContext, task: &FsCrashOptions) -> Check {
         let (plan, violation) = (&engine.plan, &self.violation);
         let fails_writes = matches!(plan.task, FsTask::Errors(_));
         let (when, event) = match (self.crashes.len(), fails_writes) {
@@ -127,7 +127,7 @@ impl FailedState {
             schema: SCHEMA.to_owned(),
             fails_writes,
             filesystem: plan.filesystem.clone(),
-            task: CrashTask {
+            task: FsCrashOptions {
                 workload: Some(self.workload.clone()),
                 length: None,
                 max_states: Some(REPLAYED_STATES),
@@ -149,7 +149,7 @@ pub(super) fn save_image(dir: &Path, name: &str, image: &FileContent) -> io::Res
 
 /// Sends `check` to the supervisor, with the files that `save` writes to a new directory.
 pub(super) fn send(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     check: Check,
     save: impl FnOnce(&Path) -> io::Result<()>,
 ) -> Result<(), Error> {
@@ -161,7 +161,7 @@ pub(super) fn send(
 
 /// Sends `check` to the supervisor, with the images, write log and workload of `failure`.
 pub(super) fn report(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     failure: &FailedState,
     mut check: Check,
 ) -> Result<(), Error> {

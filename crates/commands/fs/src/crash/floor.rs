@@ -7,14 +7,14 @@
 
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, WarningReason, pluralize};
 use brownout_block::{FsCapability, FsDescription};
 use serde::{Deserialize, Serialize};
 
 use super::op::FsOpKind;
 use super::save_result;
 use super::workload::FsWorkload;
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 use crate::sharding::StoredUnitResult;
 
 pub(crate) const FLOOR_CHECK: &str = "coverage/floor";
@@ -73,7 +73,7 @@ impl Default for BudgetOptions {
 
 /// How much of the coverage floor has been tested. The counts of several shards add up.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct FloorCounts {
+pub(crate) struct CoverageFloorCounts {
     /// The floor's states that were checked.
     pub(super) tried: u64,
     /// The floor's states that were in a recorded workload, but were not reached within the budget.
@@ -84,7 +84,7 @@ pub(crate) struct FloorCounts {
     pub(super) unrecorded: u64,
 }
 
-impl FloorCounts {
+impl CoverageFloorCounts {
     pub(crate) fn plus(self, other: Self) -> Self {
         Self {
             tried: self.tried.saturating_add(other.tried),
@@ -114,7 +114,7 @@ impl FloorCounts {
     }
 
     /// Saves these counts, and reports them unless this run is a shard, for which `merge` does so.
-    pub(super) fn report(self, engine: &FsEngine, limits: BudgetOptions, spent: Duration) {
+    pub(super) fn report(self, engine: &EngineTaskContext, limits: BudgetOptions, spent: Duration) {
         let assignment = &engine.plan.assignment;
         save_result(engine, StoredUnitResult::Floor(assignment.shard().index(), self));
         if assignment.shard.is_none() && !engine.has_found_enough() {
@@ -138,7 +138,7 @@ impl FloorCounts {
         let required = total.saturating_mul(limits.min_coverage.into()).div_ceil(100);
         if tried >= required {
             let message = format!("{reached}. --min-coverage {} accepts this", limits.min_coverage);
-            return Check::warning(FLOOR_CHECK, WarningKind::AcceptedByUser, message);
+            return Check::warning(FLOOR_CHECK, WarningReason::AcceptedByUser, message);
         }
         let remedy = match spent {
             Some(spent) if tried > 0 => {
@@ -177,13 +177,13 @@ mod tests {
 
     #[test]
     fn only_the_whole_floor_passes_unless_the_user_accepts_less() {
-        let status = |coverage: FloorCounts, min_coverage| {
+        let status = |coverage: CoverageFloorCounts, min_coverage| {
             coverage.check(BudgetOptions { max_time: None, min_coverage }, None).status
         };
-        let whole = FloorCounts { tried: 999, missed: 0, recorded: 9, unrecorded: 0 };
+        let whole = CoverageFloorCounts { tried: 999, missed: 0, recorded: 9, unrecorded: 0 };
         assert_eq!(status(whole, 100), Status::Pass);
-        assert_eq!(status(FloorCounts { missed: 1, ..whole }, 100), Status::CouldNotRun);
-        let half = FloorCounts { unrecorded: 9, ..whole };
+        assert_eq!(status(CoverageFloorCounts { missed: 1, ..whole }, 100), Status::CouldNotRun);
+        let half = CoverageFloorCounts { unrecorded: 9, ..whole };
         assert_eq!(
             [50, 51].map(|percent| status(half, percent)),
             [Status::Warn, Status::CouldNotRun]

@@ -3,7 +3,7 @@
 
 use brownout_base::Rng;
 use brownout_block::{FsCapability, FsDescription};
-use brownout_model::{Change, Durability, FileTree, Loss, PersistenceModel, TreePath};
+use brownout_model::{Change, DurabilityPoints, FileTree, Loss, PersistenceModel, TreePath};
 
 use super::op::FsOpKind::*;
 use super::op::{DefaultAttrs, FsOp, FsOpKind};
@@ -64,7 +64,7 @@ fn gcd(first: u128, second: u128) -> u128 {
 /// every state.
 fn first_undecidable(ops: &[FsOp], model: PersistenceModel) -> Option<usize> {
     let op_trace = InitialTree::generic().trace(ops, true)?;
-    let durability = Durability::new(&op_trace.timeline, model.into());
+    let durability = DurabilityPoints::new(&op_trace.timeline, model.into());
     let is_metadata = |loss: &&Loss| {
         !matches!(
             op_trace.timeline.change(loss.op),
@@ -232,7 +232,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use brownout_base::Seed;
-    use brownout_model::Reachability;
+    use brownout_model::CrashReachability;
 
     use super::*;
 
@@ -246,10 +246,11 @@ mod tests {
             let ops =
                 generator.long_workload(PersistenceModel::Posix, &mut Rng::new(Seed(seed), ""));
             let op_trace = initial.trace(&ops.0, true).unwrap();
-            let durability = Durability::new(&op_trace.timeline, PersistenceModel::Posix.into());
+            let durability =
+                DurabilityPoints::new(&op_trace.timeline, PersistenceModel::Posix.into());
             let fullest = op_trace.ends.iter().max_by_key(|&&end| durability.pending(end).len());
             let reachability = durability.reachability(*fullest.unwrap(), &wrong);
-            assert!(matches!(reachability, Reachability::Forbidden(_)), "{ops}");
+            assert!(matches!(reachability, CrashReachability::Forbidden(_)), "{ops}");
         }
     }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use brownout_block::{BlockCrash, BlockTrace, RecordingVolume, Volume};
-use brownout_dirtree::{DirOwner, SnapshotError, snapshot};
+use brownout_dirtree::{DirModifyPolicy, SnapshotError, snapshot};
 use brownout_model::{Attrs, FileContent, FileTree, PersistenceModel};
 use brownout_process::heartbeat;
 use brownout_sys::ByteSpool;
@@ -18,8 +18,8 @@ use super::summary::FsStateCounts;
 use super::verifier::{FsViolation, TreeResult, TreeVerifier, ViolationKind};
 use super::workload::{FsWorkload, InitialTree, WorkloadTrace, initial_ops};
 use crate::Error;
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
 use crate::volumes::WORK_DIR;
 
@@ -29,7 +29,7 @@ pub(super) const REMOVAL_FAILED: ViolationKind = ViolationKind::StepFailed(REMOV
 
 /// A worker's pair of volumes, for recording workloads and for testing their crash images.
 pub(super) struct CrashHarness<'a> {
-    pub(super) engine: &'a FsEngine,
+    pub(super) engine: &'a EngineTaskContext,
     pub(super) model: PersistenceModel,
     pub(super) recording: RecordingVolume,
     pub(super) test_volume: Volume,
@@ -75,8 +75,8 @@ pub(super) fn completed_ops(crash: &BlockCrash, op_ends: &[usize]) -> RangeInclu
     points.start().index()..=points.end().index()
 }
 
-pub(super) fn read_tree(engine: &FsEngine, dir: &Path) -> Result<FileTree, Error> {
-    match snapshot(dir, DirOwner::Brownout, &mut ByteSpool::new(engine.sandbox.dir())) {
+pub(super) fn read_tree(engine: &EngineTaskContext, dir: &Path) -> Result<FileTree, Error> {
+    match snapshot(dir, DirModifyPolicy::Brownout, &mut ByteSpool::new(engine.sandbox.dir())) {
         Ok(snapshot) => Ok(snapshot.tree),
         Err(SnapshotError::Spool { cause, .. }) => Err(engine.scratch_error(cause)),
         Err(SnapshotError::Read { path, cause }) => {
@@ -123,11 +123,11 @@ pub(super) fn test_mounted(
 
 impl<'a> CrashHarness<'a> {
     pub(super) fn new(
-        engine: &'a FsEngine,
+        engine: &'a EngineTaskContext,
         model: PersistenceModel,
         latency: Duration,
     ) -> Result<Self, Error> {
-        let FsEngine { sandbox, plan, .. } = engine;
+        let EngineTaskContext { sandbox, plan, .. } = engine;
         let size = engine.volume_size(0);
         let mut recording = RecordingVolume::create(sandbox, &plan.filesystem, size, latency)?;
         let work = recording.volume.dir.join(WORK_DIR);

@@ -10,18 +10,18 @@ use brownout_base::{Check, Rng, ThreadPool};
 use brownout_model::PersistenceModel;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::budget::SharedBudget;
+use super::budget::SharedCrashStateBudget;
 use super::finding::{self, FailedState};
-use super::floor::{self, FloorCounts};
+use super::floor::{self, CoverageFloorCounts};
 use super::generate::{WorkloadGenerator, WorkloadStream};
 use super::harness::CrashHarness;
 use super::summary::{FsStateCounts, WorkloadStopReason, WorkloadSummary};
 use super::workload::FsWorkload;
 use super::{controls, save_result};
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 use crate::protocol::FsResponse;
 use crate::sharding::StoredUnitResult;
-use crate::{CrashTask, Error};
+use crate::{Error, FsCrashOptions};
 
 /// A workload that has been assigned to a worker.
 pub(super) struct QueuedWorkload {
@@ -36,9 +36,9 @@ pub(super) struct QueuedWorkload {
 
 /// The queue of workloads, and the budget and findings that all workers share.
 pub(super) struct WorkloadScheduler<'a> {
-    pub(super) engine: &'a FsEngine,
-    pub(super) task: &'a CrashTask,
-    pub(super) budget: SharedBudget<'a>,
+    pub(super) engine: &'a EngineTaskContext,
+    pub(super) task: &'a FsCrashOptions,
+    pub(super) budget: SharedCrashStateBudget<'a>,
     workloads: Mutex<Zip<RangeFrom<u64>, WorkloadStream<'a>>>,
     /// The number of workloads, at the front of the queue, that make up the coverage floor.
     floor_workloads: u64,
@@ -56,12 +56,12 @@ pub(super) struct WorkloadScheduler<'a> {
 /// Runs the controls, then calls `test` for each workload until the budget is spent. `test` returns
 /// whether the workload passed. Returns the number of findings.
 pub(super) fn run_workloads(
-    engine: &FsEngine,
-    task: &CrashTask,
+    engine: &EngineTaskContext,
+    task: &FsCrashOptions,
     default_states: u64,
     test: impl Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<bool, Error> + Sync,
 ) -> Result<u64, Error> {
-    let FsEngine { description, plan, .. } = engine;
+    let EngineTaskContext { description, plan, .. } = engine;
     let mut kinds = task.workload.iter().flat_map(FsWorkload::kinds);
     if let Some(kind) = kinds.find(|kind| !kind.is_supported(description)) {
         let (name, op) = (&description.name, kind.name());
@@ -96,7 +96,7 @@ pub(super) fn run_workloads(
     let scheduler = WorkloadScheduler {
         engine,
         task,
-        budget: SharedBudget::for_run(engine, remaining, task.max_states.is_none()),
+        budget: SharedCrashStateBudget::for_run(engine, remaining, task.max_states.is_none()),
         workloads: (0..).zip(workloads).into(),
         floor_workloads,
         floor_running: RwLock::default(),
@@ -214,7 +214,7 @@ impl WorkloadScheduler<'_> {
         let floor = summary.cost.floor;
         let unrecorded =
             assignment.owned_below(self.floor_workloads).saturating_sub(floor.recorded);
-        FloorCounts { unrecorded, ..floor }.report(engine, self.task.limits, spent);
+        CoverageFloorCounts { unrecorded, ..floor }.report(engine, self.task.limits, spent);
         save_result(engine, StoredUnitResult::Totals(assignment.shard().index(), summary.clone()));
         match assignment.shard {
             Some(_) if summary.is_empty() => engine.supervisor.send(&FsResponse::IdleShard),

@@ -3,8 +3,8 @@
 use brownout_base::{Reporter, Status, pluralize};
 use serde::{Deserialize, Serialize};
 
-use super::floor::FloorCounts;
-use crate::{CrashTask, Error};
+use super::floor::CoverageFloorCounts;
+use crate::{Error, FsCrashOptions};
 
 pub(super) const NOTHING_WRITTEN: &str =
     "the workload wrote nothing to the disk. End it with a sync";
@@ -18,7 +18,7 @@ pub(crate) struct FsStateCounts {
     /// The states for which the model could not decide whether they are allowed.
     pub(super) undecided: u64,
     #[serde(default)]
-    pub(super) floor: FloorCounts,
+    pub(super) floor: CoverageFloorCounts,
 }
 
 impl FsStateCounts {
@@ -81,7 +81,7 @@ impl WorkloadSummary {
     }
 
     /// The text of the `explored` note, which says how much of `task` was covered.
-    fn explored(&self, task: &CrashTask) -> String {
+    fn explored(&self, task: &FsCrashOptions) -> String {
         let reason = match (self.end, task.length) {
             (WorkloadStopReason::EnoughFound, _) => ", until the limit of findings was reached",
             (WorkloadStopReason::Exhausted, Some(length)) => {
@@ -101,7 +101,7 @@ impl WorkloadSummary {
     }
 
     /// Reports what was explored, and the checks of all states together under the id prefix `name`.
-    pub(crate) fn report(&self, reporter: &Reporter, name: &str, task: &CrashTask) {
+    pub(crate) fn report(&self, reporter: &Reporter, name: &str, task: &FsCrashOptions) {
         reporter.note("explored", self.explored(task));
         let FsStateCounts { states, undecided, .. } = self.cost;
         if undecided > 0 {

@@ -7,7 +7,7 @@ use brownout_base::{RemovalOrder, RetestResult, Rng, ddmin};
 use brownout_block::{BlockCrash, BlockTrace};
 use brownout_model::FileContent;
 
-use super::budget::SharedBudget;
+use super::budget::SharedCrashStateBudget;
 use super::finding::FailedState;
 use super::harness::{
     CrashHarness, REMOVAL_FAILED, RecordResult, WorkloadRecording, completed_ops,
@@ -16,7 +16,7 @@ use super::summary::NOTHING_WRITTEN;
 use super::verifier::{FsViolation, TreeVerifier};
 use super::workload::FsWorkload;
 use crate::Error;
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 
 /// The number of crashes sampled from one recovery.
 const RECOVERY_CRASHES: usize = 4;
@@ -35,7 +35,7 @@ pub(super) struct CrashTestConfig<'a> {
     pub(super) recovery_percent: u64,
     /// The percentage of states in which every file is then deleted.
     pub(super) removal_percent: u64,
-    pub(super) budget: &'a SharedBudget<'a>,
+    pub(super) budget: &'a SharedCrashStateBudget<'a>,
 }
 
 /// Tests the crash images of one recorded workload.
@@ -260,7 +260,7 @@ pub(super) fn shrink_lost_writes(
 
 /// Restores lost writes to `crash`, as long as `retest` finds the same kind of `violation`.
 pub(super) fn restore_writes(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     trace: &BlockTrace,
     crash: &mut BlockCrash,
     violation: &mut FsViolation,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use brownout_block::AfterWriteError::{self, ReadOnly, RefusesChanges, StopsWriting};
-use brownout_model::{CrashPoint, Durability, FileTree, PersistenceModel, Reachability};
+use brownout_model::{CrashPoint, CrashReachability, DurabilityPoints, FileTree, PersistenceModel};
 
 use super::transient::with_unique_transient_names;
 use super::workload::WorkloadTrace;
@@ -83,7 +83,7 @@ impl fmt::Display for FsViolation {
 pub(super) struct TreeVerifier<'a> {
     op_trace: &'a WorkloadTrace,
     model: PersistenceModel,
-    durability: Durability<'a>,
+    durability: DurabilityPoints<'a>,
 }
 
 /// Whether the persistence model allows a recovered file tree.
@@ -97,24 +97,28 @@ pub(super) enum TreeResult {
 /// Whether a crash at any of `points` can leave `tree`. Allowed beats undecided, which beats
 /// forbidden.
 fn best_reachability(
-    durability: &Durability<'_>,
+    durability: &DurabilityPoints<'_>,
     points: RangeInclusive<u32>,
     tree: &FileTree,
-) -> Reachability {
+) -> CrashReachability {
     let mut best = None;
     for point in points {
         match durability.reachability(CrashPoint(point), tree) {
-            allowed @ Reachability::Allowed(_) => return allowed,
-            _ if best == Some(Reachability::Undecided) => {}
+            allowed @ CrashReachability::Allowed(_) => return allowed,
+            _ if best == Some(CrashReachability::Undecided) => {}
             other => best = Some(other),
         }
     }
-    best.unwrap_or(Reachability::Undecided)
+    best.unwrap_or(CrashReachability::Undecided)
 }
 
 impl<'a> TreeVerifier<'a> {
     pub(super) fn new(op_trace: &'a WorkloadTrace, model: PersistenceModel) -> Self {
-        Self { op_trace, model, durability: Durability::new(&op_trace.timeline, model.into()) }
+        Self {
+            op_trace,
+            model,
+            durability: DurabilityPoints::new(&op_trace.timeline, model.into()),
+        }
     }
 
     /// Verifies `tree`, which a power cut could leave at any time while the number of completed
@@ -132,9 +136,9 @@ impl<'a> TreeVerifier<'a> {
             let points = self.op_trace.point_after(completed).0
                 ..=self.op_trace.point_after(completed + usize::from(completed == first)).0;
             match self.reachability(&points, tree) {
-                Reachability::Allowed(_) => {}
-                Reachability::Undecided => result = TreeResult::Undecided,
-                Reachability::Forbidden(detail) => {
+                CrashReachability::Allowed(_) => {}
+                CrashReachability::Undecided => result = TreeResult::Undecided,
+                CrashReachability::Forbidden(detail) => {
                     let kind = self.classify(&points, tree);
                     return TreeResult::Forbidden(FsViolation {
                         kind,
@@ -149,9 +153,9 @@ impl<'a> TreeVerifier<'a> {
 
     /// Whether a crash at any of `points` can leave `tree`. A tree that is not allowed gets a
     /// second chance with each short-lived name made unique, so that the name imposes no ordering.
-    fn reachability(&self, points: &RangeInclusive<u32>, tree: &FileTree) -> Reachability {
+    fn reachability(&self, points: &RangeInclusive<u32>, tree: &FileTree) -> CrashReachability {
         let strict = best_reachability(&self.durability, points.clone(), tree);
-        if matches!(strict, Reachability::Allowed(_)) {
+        if matches!(strict, CrashReachability::Allowed(_)) {
             return strict;
         }
         let WorkloadTrace { initial, ops, has_syncs, .. } = self.op_trace;
@@ -159,9 +163,9 @@ impl<'a> TreeVerifier<'a> {
         let Some(relaxed) = relaxed.and_then(|ops| initial.trace(&ops, *has_syncs)) else {
             return strict;
         };
-        let durability = Durability::new(&relaxed.timeline, self.model.into());
+        let durability = DurabilityPoints::new(&relaxed.timeline, self.model.into());
         match best_reachability(&durability, points.clone(), tree) {
-            Reachability::Forbidden(_) => strict,
+            CrashReachability::Forbidden(_) => strict,
             better => better,
         }
     }
@@ -171,12 +175,12 @@ impl<'a> TreeVerifier<'a> {
         let under_posix = |op_trace: &WorkloadTrace| {
             TreeVerifier::new(op_trace, PersistenceModel::Posix).reachability(points, tree)
         };
-        if matches!(under_posix(self.op_trace), Reachability::Allowed(_)) {
+        if matches!(under_posix(self.op_trace), CrashReachability::Allowed(_)) {
             return ViolationKind::Model;
         }
         let without_syncs = self.op_trace.initial.trace(&self.op_trace.ops, false);
         match without_syncs.as_ref().map(under_posix) {
-            Some(Reachability::Forbidden(_)) => ViolationKind::Garbled,
+            Some(CrashReachability::Forbidden(_)) => ViolationKind::Garbled,
             _ => ViolationKind::Lost,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use brownout_model::{Change, CrashPoint, FileTree, OpOrigin, OriginId, Timeline, Trace};
+use brownout_model::{Change, CrashPoint, FileTree, OpOrigin, OpOriginId, Timeline, Trace};
 use serde::{Deserialize, Serialize};
 
 use super::op::{DefaultAttrs, FsOp, FsOpKind};
@@ -139,7 +139,8 @@ impl InitialTree {
         for (op, key) in ops.iter().zip(0..) {
             for change in apply(op, &mut tree, &self.defaults, key)? {
                 let is_ignored = !has_syncs && is_sync(&change);
-                trace.push(if is_ignored { Change::Ack { upto: 0 } } else { change }, OriginId(0));
+                trace
+                    .push(if is_ignored { Change::Ack { upto: 0 } } else { change }, OpOriginId(0));
             }
             ends.push(trace.end());
         }

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use brownout_base::{Check, Status, WarningKind, pluralize, printable};
-use brownout_block::{BlockCrash, BlockTrace, CrashImageLoop, Volume, WriteLog, WriteLogEntry};
+use brownout_base::{Check, Status, WarningReason, pluralize, printable};
+use brownout_block::{BlockCrash, BlockTrace, CrashImagePool, Volume, WriteLog, WriteLogEntry};
 use brownout_model::FileContent;
 use parking_lot::Mutex;
 
@@ -14,18 +14,18 @@ use super::harness::{read_tree, test_mounted};
 use super::summary::FsStateCounts;
 use super::tester::restore_writes;
 use super::verifier::{FsViolation, ViolationKind};
-use super::{DEFAULT_MAX_STATES, FloorCounts, finding, save_result};
+use super::{CoverageFloorCounts, DEFAULT_MAX_STATES, finding, save_result};
 use crate::checks::{CHECKER_CONTROL, failed_check};
-use crate::engine::FsEngine;
+use crate::engine::EngineTaskContext;
 use crate::protocol::FsResponse;
 use crate::sharding::StoredUnitResult;
 use crate::volumes::load_image;
-use crate::{Error, LogTask};
+use crate::{Error, WriteLogReplayTask};
 
 /// Builds and tests the crash images of the user's write log.
-struct LogTester<'a> {
-    engine: &'a FsEngine,
-    task: &'a LogTask,
+struct WriteLogCrashTester<'a> {
+    engine: &'a EngineTaskContext,
+    task: &'a WriteLogReplayTask,
     trace: BlockTrace,
     image_bytes: u64,
     /// The first log entry at which the power may fail.
@@ -34,8 +34,8 @@ struct LogTester<'a> {
     found: Mutex<Vec<ViolationKind>>,
 }
 
-impl<'a> LogTester<'a> {
-    fn load(engine: &'a FsEngine, task: &'a LogTask) -> Result<Self, Error> {
+impl<'a> WriteLogCrashTester<'a> {
+    fn load(engine: &'a EngineTaskContext, task: &'a WriteLogReplayTask) -> Result<Self, Error> {
         let mut start = FileContent::default();
         match (&task.image, engine.plan.filesystem.size) {
             (Some(path), _) => start = load_image(path)?,
@@ -140,7 +140,7 @@ impl<'a> LogTester<'a> {
     }
 
     fn run_controls(&self) -> Result<(), Error> {
-        let FsEngine { sandbox, plan, .. } = self.engine;
+        let EngineTaskContext { sandbox, plan, .. } = self.engine;
         let mut volume = Volume::in_memory(sandbox, &plan.filesystem, self.image_bytes)?;
         // The earliest point in the log at which the filesystem exists: just after any mark.
         let end = self.first_entry + usize::from(self.task.after.is_some());
@@ -169,15 +169,15 @@ impl<'a> LogTester<'a> {
 }
 
 /// The check for a log with no flush, whose writes cannot safely be reordered on the host.
-fn reordering_untried(task: &LogTask) -> Check {
+fn reordering_untried(task: &WriteLogReplayTask) -> Check {
     let message = "the log has no flush, so a power cut could keep any subset of its writes. Only prefixes of the log are tried, because other images could crash this machine's kernel. Use --kernel, or accept this with a lower --min-coverage";
     let check = Check::new("coverage/reordering", Status::CouldNotRun, message);
     let is_accepted = task.limits.min_coverage < 100;
-    if is_accepted { check.into_warning(WarningKind::AcceptedByUser) } else { check }
+    if is_accepted { check.into_warning(WarningReason::AcceptedByUser) } else { check }
 }
 
 /// The passing check for a log in which none of the `states` failed.
-pub(crate) fn log_pass_check(task: &LogTask, states: u64) -> Check {
+pub(crate) fn log_pass_check(task: &WriteLogReplayTask, states: u64) -> Check {
     let checked = if task.check.is_some() { ", pass the check command" } else { "" };
     let states = pluralize(states, "state");
     let message =
@@ -185,9 +185,12 @@ pub(crate) fn log_pass_check(task: &LogTask, states: u64) -> Check {
     Check::new("crash/states", Status::Pass, message)
 }
 
-pub(crate) fn crash_log(engine: &FsEngine, task: &LogTask) -> Result<(), Error> {
-    let tester = LogTester::load(engine, task)?;
-    let LogTester { trace, first_entry, image_bytes, .. } = &tester;
+pub(crate) fn crash_log(
+    engine: &EngineTaskContext,
+    task: &WriteLogReplayTask,
+) -> Result<(), Error> {
+    let tester = WriteLogCrashTester::load(engine, task)?;
+    let WriteLogCrashTester { trace, first_entry, image_bytes, .. } = &tester;
     engine.begin_controls();
     tester.run_controls()?;
     engine.finish_controls();
@@ -206,7 +209,7 @@ pub(crate) fn crash_log(engine: &FsEngine, task: &LogTask) -> Result<(), Error> 
     let crashes: Vec<_> = crashes.filter(|(number, _)| assignment.is_pending(*number)).collect();
     engine.begin_phase("checking states", Some(crashes.len() as u64));
     let checked = AtomicU64::new(assignment.passed.len() as u64);
-    let images = CrashImageLoop {
+    let images = CrashImagePool {
         sandbox: &engine.sandbox,
         filesystem: &engine.plan.filesystem,
         image_bytes: *image_bytes,
@@ -231,7 +234,7 @@ pub(crate) fn crash_log(engine: &FsEngine, task: &LogTask) -> Result<(), Error> 
     let done = assignment.passed.keys().chain(&tested);
     let tried = done.filter(|&&number| number < floor_size).count() as u64;
     let missed = assignment.owned_below(floor_size).saturating_sub(tried);
-    let coverage = FloorCounts { tried, missed, ..FloorCounts::default() };
+    let coverage = CoverageFloorCounts { tried, missed, ..CoverageFloorCounts::default() };
     coverage.report(engine, task.limits, started.elapsed());
     match (findings, checked) {
         (0, 0) if assignment.shard.is_some() => engine.supervisor.send(&FsResponse::IdleShard),

@@ -13,7 +13,7 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use crate::pattern::pattern_bytes;
-use crate::protocol::ScanResult;
+use crate::protocol::VolumeScanResult;
 
 const MAX_NAMES: u64 = 20_000;
 const MAX_DEPTH: usize = 32;
@@ -24,17 +24,17 @@ const SAFE_OPEN_FLAGS: i32 = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).bits().cas
 
 struct VolumeScanner<'a> {
     root: &'a Path,
-    result: ScanResult,
+    result: VolumeScanResult,
     buffer: Vec<u8>,
     /// The regular files in the root directory, which the write test may modify.
     files: Vec<PathBuf>,
 }
 
 /// Scans the volume at `root`. The scan continues after errors, and records the first.
-pub(super) fn scan_volume(root: &Path, writes: bool) -> ScanResult {
+pub(super) fn scan_volume(root: &Path, writes: bool) -> VolumeScanResult {
     let buffer = vec![0; 128 << 10];
     let mut scanner =
-        VolumeScanner { root, result: ScanResult::default(), buffer, files: Vec::new() };
+        VolumeScanner { root, result: VolumeScanResult::default(), buffer, files: Vec::new() };
     scanner.record(root, rustix::fs::statvfs(root).map_err(Into::into));
     scanner.scan_dir(root, 0);
     if writes {

@@ -9,7 +9,7 @@ use std::path::Path;
 use brownout_block::{FsCapability, FsDescription};
 use rustix::fs::{XattrFlags, setxattr};
 
-use crate::protocol::ScanResult;
+use crate::protocol::VolumeScanResult;
 
 /// Every seed file repeats these bytes, so that data pages can be told from metadata pages.
 const FILE_PATTERN: &[u8; 16] = b"brownout's seed\n";
@@ -36,9 +36,9 @@ fn suggest_lacks(capability: &str) -> impl Fn(io::Error) -> io::Error {
 }
 
 /// Writes the seed tree under `root`. Returns the counts that a scan of the tree must reach.
-pub(super) fn populate(root: &Path, description: &FsDescription) -> io::Result<ScanResult> {
+pub(super) fn populate(root: &Path, description: &FsDescription) -> io::Result<VolumeScanResult> {
     let pattern = |len: usize| FILE_PATTERN.iter().copied().cycle().take(len).collect::<Vec<u8>>();
-    let mut expected = ScanResult::default();
+    let mut expected = VolumeScanResult::default();
     let mut add = |bytes: usize| {
         expected.names += 1;
         expected.bytes += bytes as u64;

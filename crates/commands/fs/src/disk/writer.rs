@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use super::scan::scan_volume;
 use crate::Error;
-use crate::engine::Supervisor;
-use crate::error::StepContext;
+use crate::engine::SupervisorConnection;
+use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
-use crate::protocol::{DiskResult, FsResponse};
+use crate::protocol::{DiskRequestResult, FsResponse};
 use crate::volumes::sync_volume;
 
 /// Files per batch. The last file of a batch and its directory are synced, then acknowledged.
@@ -46,7 +46,11 @@ fn write_batch(root: &Path, key: u64, batch: u64) -> io::Result<()> {
 }
 
 /// Writes small files under `root` until this process is killed or a write fails.
-pub(crate) fn run_writer(supervisor: Supervisor, root: &Path, key: u64) -> Result<(), Error> {
+pub(crate) fn run_writer(
+    supervisor: SupervisorConnection,
+    root: &Path,
+    key: u64,
+) -> Result<(), Error> {
     for batch in 0.. {
         match write_batch(root, key, batch) {
             Ok(()) => supervisor.send(&FsResponse::Acknowledged(batch + 1)),
@@ -54,7 +58,7 @@ pub(crate) fn run_writer(supervisor: Supervisor, root: &Path, key: u64) -> Resul
                 return Err(Error::VolumeTooSmall(cause.to_string()));
             }
             Err(cause) => {
-                let result = DiskResult::Failed("writer".to_owned(), cause.to_string());
+                let result = DiskRequestResult::Failed("writer".to_owned(), cause.to_string());
                 supervisor.send(&FsResponse::DiskDone(result));
                 break;
             }

@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_base::{Check, Status, ThreadPool, WarningKind, abbreviated_lines};
+use brownout_base::{Check, Status, ThreadPool, WarningReason, abbreviated_lines};
 use brownout_block::FsCapability;
 use brownout_process::heartbeat;
 use rustix::fs::{Mode, OFlags};
@@ -17,8 +17,8 @@ use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::Error;
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 use crate::pattern::{first_difference, pattern_bytes};
 use crate::volumes::sync_volume;
 
@@ -84,7 +84,7 @@ pub(super) fn open(dir: &File, name: &str) -> io::Result<File> {
 }
 
 /// Creates a directory that every user can write to.
-pub(super) fn make_dir(engine: &FsEngine, dir: &Path) -> Result<(), Error> {
+pub(super) fn make_dir(engine: &EngineTaskContext, dir: &Path) -> Result<(), Error> {
     fs::create_dir(dir).during("write")?;
     if engine.has(FsCapability::Modes) {
         fs::set_permissions(dir, Permissions::from_mode(0o777)).during("write")?;
@@ -149,7 +149,7 @@ impl FillResult {
     /// One writer thread's part of a round. The writers take file numbers from `next`, and stop
     /// once `total` reaches `cap` bytes.
     fn run_writer(
-        engine: &FsEngine,
+        engine: &EngineTaskContext,
         dir: &File,
         next: &AtomicU64,
         total: &AtomicU64,
@@ -205,7 +205,7 @@ impl FillResult {
 
     /// Fills `dir` until the volume accepts no more, or until `cap` bytes are written.
     pub(super) fn run(
-        engine: &FsEngine,
+        engine: &EngineTaskContext,
         dir: &Path,
         who: FillUser,
         cap: u64,
@@ -273,7 +273,7 @@ impl FillResult {
         let message =
             format!("the volume accepted {mib} MiB in {files} files from {who}, {ending}");
         Check::new(id, status, message)
-            .with_warning_kind(WarningKind::AllowedBehaviour)
+            .with_warning_kind(WarningReason::AllowedBehaviour)
             .note("writers", refusals.join("\n"))
             .note("syncs", syncs)
             .note("free", format!("{} KiB", free >> 10))

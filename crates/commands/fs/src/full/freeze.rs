@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Error;
-use crate::engine::FsEngine;
-use crate::error::StepContext;
-use crate::sample::SampleWriter;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
+use crate::sample::TestFileWriter;
 use crate::volumes::unmount_and_check;
 
 /// The hidden subcommand that starts the thaw guard process.
@@ -58,10 +58,10 @@ fn spawn_with_output(mut command: Command) -> io::Result<(Child, impl Iterator<I
     Ok((child, BufReader::new(reader).lines().map_while(Result::ok)))
 }
 
-pub(super) fn test_freeze(engine: &FsEngine, size: u64) -> Result<(), Error> {
+pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), Error> {
     let mut volume = engine.new_volume(size)?;
     volume.mount()?;
-    let mut files = SampleWriter::new(&volume.dir, engine.plan.seed);
+    let mut files = TestFileWriter::new(&volume.dir, engine.plan.seed);
     for number in 0..20 {
         files.write_random(&format!("unsynced/{number}"), 1 + number * 7000).during("write")?;
     }

@@ -10,8 +10,8 @@ use brownout_sys::FileMapping;
 
 use super::fill::{FillResult, FillUser, FilledFile, open, write_pattern};
 use crate::Error;
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
 
 /// The size of a probe file, far more than the space that a fill leaves free.
@@ -60,7 +60,7 @@ fn store_to_mapping(dir: &File, key: u64) -> io::Result<(u64, io::Result<()>)> {
 
 /// Verifies that a store to a mapping fails on a volume where `write` fails.
 pub(super) fn test_mapping(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     work: &Path,
     who: FillUser,
     fill: &mut FillResult,
@@ -97,7 +97,7 @@ pub(super) fn test_mapping(
 
 /// Verifies that root can still write after an unprivileged user has filled the volume.
 pub(super) fn test_reserve(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     work: &Path,
     fill: &mut FillResult,
     id: &str,

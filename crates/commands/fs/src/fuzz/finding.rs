@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::mutation::format_mutations;
 use super::{ByteMutation, FuzzResult, Fuzzer};
-use crate::disk_session::DiskSession;
-use crate::protocol::DiskResult;
-use crate::{Error, FsPlan, FsTask, FuzzTask};
+use crate::disk_session::DiskWithEngine;
+use crate::protocol::DiskRequestResult;
+use crate::{Error, FsFuzzOptions, FsPlan, FsTask};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-fuzz/1";
 pub(super) const SEED_IMAGE: &str = "seed.img";
@@ -39,8 +39,14 @@ pub(crate) fn replay_plan(json: serde_json::Value, dir: &Path) -> serde_json::Re
     let StoredFuzzFinding { filesystem, guest, writes, checker, changes, seed, index, .. } =
         serde_json::from_value(json)?;
     let from = Some(dir.join(SEED_IMAGE));
-    let task =
-        FuzzTask { images: 1, index: Some(index), writes, checker, from, changes: Some(changes) };
+    let task = FsFuzzOptions {
+        images: 1,
+        index: Some(index),
+        writes,
+        checker,
+        from,
+        changes: Some(changes),
+    };
     Ok(FsPlan::for_replay(filesystem, FsTask::Fuzz(task), seed, guest))
 }
 
@@ -48,12 +54,12 @@ impl Fuzzer<'_> {
     /// Whether the image with `mutations` causes a report with the signature of `known`.
     fn reproduces(
         &self,
-        session: &mut DiskSession<'_>,
+        session: &mut DiskWithEngine<'_>,
         mutations: &[ByteMutation],
         known: &KernelReport,
     ) -> Result<bool, Error> {
         let result = session.test_image(&self.build_image(mutations)?, self.request)?;
-        let DiskResult::Crashed(reports) = result else { return Ok(false) };
+        let DiskRequestResult::Crashed(reports) = result else { return Ok(false) };
         Ok(reports.iter().any(|report| report.signature() == known.signature()))
     }
 
@@ -61,7 +67,7 @@ impl Fuzzer<'_> {
     /// does not recur.
     fn shrink(
         &self,
-        session: &mut DiskSession<'_>,
+        session: &mut DiskWithEngine<'_>,
         mutations: &[ByteMutation],
         report: &KernelReport,
     ) -> Result<Option<Vec<ByteMutation>>, Error> {
@@ -89,7 +95,7 @@ impl Fuzzer<'_> {
     /// Shrinks and reports `report`, which image `index` was the first to cause.
     pub(super) fn report_finding(
         &self,
-        session: &mut DiskSession<'_>,
+        session: &mut DiskWithEngine<'_>,
         index: u64,
         report: &KernelReport,
     ) -> Result<(), Error> {

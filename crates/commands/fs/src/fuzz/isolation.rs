@@ -9,7 +9,7 @@ use brownout_base::{Check, Status};
 
 use super::{FuzzResult, Fuzzer};
 use crate::Error;
-use crate::disk_session::DiskSession;
+use crate::disk_session::DiskWithEngine;
 
 /// The seed image is retested after this many refusals and errors in a row.
 const MAX_REFUSALS: usize = 8;
@@ -18,7 +18,7 @@ impl Fuzzer<'_> {
     /// Tests the images with these `indices` in `session`.
     pub(super) fn test_images(
         &self,
-        session: &mut DiskSession<'_>,
+        session: &mut DiskWithEngine<'_>,
         indices: impl Iterator<Item = u64>,
     ) -> Result<(), Error> {
         let mut refused = Vec::new();
@@ -45,7 +45,7 @@ impl Fuzzer<'_> {
     /// series one image at a time.
     fn confirm_refusals(
         &self,
-        session: &mut DiskSession<'_>,
+        session: &mut DiskWithEngine<'_>,
         refused: &[u64],
     ) -> Result<(), Error> {
         if refused.is_empty() || self.accepts(session, &self.mutator.seed)? {
@@ -61,7 +61,7 @@ impl Fuzzer<'_> {
     /// Tests each image in `indices`, followed by the seed image.
     fn retest_one_by_one(
         &self,
-        session: &mut DiskSession<'_>,
+        session: &mut DiskWithEngine<'_>,
         indices: &[u64],
     ) -> Result<(), Error> {
         for &index in indices {
@@ -76,7 +76,7 @@ impl Fuzzer<'_> {
 
     /// Restarts the engine and its guest, and verifies that the driver accepts the seed image
     /// again.
-    fn restart(&self, session: &mut DiskSession<'_>) -> Result<(), Error> {
+    fn restart(&self, session: &mut DiskWithEngine<'_>) -> Result<(), Error> {
         session.shut_down()?;
         if self.accepts(session, &self.mutator.seed)? {
             return Ok(());

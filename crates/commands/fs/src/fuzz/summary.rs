@@ -7,7 +7,7 @@ use brownout_base::{Check, Status, pluralize};
 use brownout_report::Run;
 use serde::{Deserialize, Serialize};
 
-use crate::FuzzTask;
+use crate::FsFuzzOptions;
 
 /// How the driver or checker reacted to one corrupted image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,7 +47,13 @@ impl FuzzSummary {
         }
     }
 
-    pub(crate) fn report(&self, task: &FuzzTask, elapsed: Duration, is_complete: bool, run: &Run) {
+    pub(crate) fn report(
+        &self,
+        task: &FsFuzzOptions,
+        elapsed: Duration,
+        is_complete: bool,
+        run: &Run,
+    ) {
         let count =
             |result| self.by_index.values().filter(|found| **found == result).count() as u64;
         let images = self.by_index.len() as u64;

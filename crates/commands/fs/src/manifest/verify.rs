@@ -15,7 +15,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::listing::compare_listings;
-use super::{FixtureManifest, ManifestClaim, format_stat};
+use super::{FixtureManifest, ManifestPathAssertion, format_stat};
 use crate::Error;
 use crate::walk::walk;
 
@@ -99,10 +99,10 @@ fn walk_volume(
 fn mismatch(
     root: &File,
     path: &Path,
-    claim: &ManifestClaim,
+    claim: &ManifestPathAssertion,
     corruption_errors: &[Errno],
 ) -> io::Result<Option<String>> {
-    let reads = matches!(claim, ManifestClaim::Md5(_) | ManifestClaim::Corrupt);
+    let reads = matches!(claim, ManifestPathAssertion::Md5(_) | ManifestPathAssertion::Corrupt);
     let flags =
         OFlags::PATH | OFlags::CLOEXEC | if reads { OFlags::empty() } else { OFlags::NOFOLLOW };
     let handle =
@@ -113,7 +113,7 @@ fn mismatch(
     }
     let read = || File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).and_then(file_md5);
     let (what, found, claimed) = match claim {
-        ManifestClaim::Corrupt => {
+        ManifestPathAssertion::Corrupt => {
             let reports_corruption =
                 |errno: Errno| errno == Errno::IO || corruption_errors.contains(&errno);
             return Ok(match read() {
@@ -124,19 +124,19 @@ fn mismatch(
                 }
             });
         }
-        ManifestClaim::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
-        ManifestClaim::Blocks(blocks) => {
+        ManifestPathAssertion::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
+        ManifestPathAssertion::Blocks(blocks) => {
             ("block count", metadata.blocks().to_string(), blocks.to_string())
         }
-        ManifestClaim::Link(_) if !metadata.is_symlink() => {
+        ManifestPathAssertion::Link(_) if !metadata.is_symlink() => {
             return Ok(Some("it is not a symbolic link".to_owned()));
         }
-        ManifestClaim::Link(target) => {
+        ManifestPathAssertion::Link(target) => {
             let found = rustix::fs::readlinkat(&handle, "", Vec::new())?;
             let quoted = |bytes: &[u8]| format!("\"{}\"", bytes.escape_ascii());
             ("target", quoted(found.as_bytes()), quoted(target.as_os_str().as_bytes()))
         }
-        ManifestClaim::Stat(fields) => {
+        ManifestPathAssertion::Stat(fields) => {
             let found =
                 std::array::from_fn(|index| fields[index].map(|_| stat_of(&metadata)[index]));
             ("stat (mode, links, owner, group, inode)", format_stat(found), format_stat(*fields))
@@ -170,14 +170,14 @@ impl FixtureManifest {
             fields[1] = fields[1].filter(|_| is_exact || !metadata.is_dir());
             fields[4] = fields[4].filter(|_| is_exact);
             let mut add = |claim| rows.push((path.to_owned(), claim));
-            add(ManifestClaim::Stat(fields));
+            add(ManifestPathAssertion::Stat(fields));
             if metadata.is_file() {
                 if is_exact {
-                    add(ManifestClaim::Blocks(metadata.blocks()));
+                    add(ManifestPathAssertion::Blocks(metadata.blocks()));
                 }
-                add(ManifestClaim::Md5(file_md5(File::open(dir.join(path))?)?));
+                add(ManifestPathAssertion::Md5(file_md5(File::open(dir.join(path))?)?));
             } else if metadata.is_symlink() {
-                add(ManifestClaim::Link(fs::read_link(dir.join(path))?));
+                add(ManifestPathAssertion::Link(fs::read_link(dir.join(path))?));
             }
             entries += 1;
             Ok(())
@@ -265,7 +265,7 @@ impl FixtureManifest {
             return Err(Error::nothing_to_test("the manifest has no hash. List a file"));
         };
         digest[0] = !digest[0];
-        let rows = vec![(path.to_owned(), ManifestClaim::Md5(digest))];
+        let rows = vec![(path.to_owned(), ManifestPathAssertion::Md5(digest))];
         let altered = Self { rows, ..Self::default() };
         if altered.row_mismatches(dir, &[]).is_empty() {
             return Err(Error::ControlFailed(format!(
@@ -285,8 +285,8 @@ mod tests {
         // procfs can look up a thread by its id, but lists only processes.
         let mismatches = std::thread::spawn(|| {
             let thread = fs::read_link("/proc/thread-self").unwrap().file_name().unwrap().into();
-            let rows =
-                [thread, "version".into()].map(|path| (path, ManifestClaim::Stat([None; 5])));
+            let rows = [thread, "version".into()]
+                .map(|path| (path, ManifestPathAssertion::Stat([None; 5])));
             FixtureManifest { rows: rows.into(), ..FixtureManifest::default() }
                 .row_mismatches("/proc".as_ref(), &[])
         });

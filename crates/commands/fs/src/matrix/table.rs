@@ -2,7 +2,7 @@
 
 use brownout_base::{Figure, FigureData, Status, TableCell};
 
-use super::MatrixCell;
+use super::WriterInterruptionKind;
 
 const MAX_COLUMNS: u32 = 6;
 
@@ -26,7 +26,7 @@ impl MatrixTable {
     }
 
     /// Adds the row of `cell`. Empty `results` mean that the cell was skipped.
-    pub(super) fn add(&mut self, cell: MatrixCell, results: Vec<RepeatResult>) {
+    pub(super) fn add(&mut self, cell: WriterInterruptionKind, results: Vec<RepeatResult>) {
         let passed = results.iter().filter(|(status, _)| *status == Status::Pass).count();
         let total = match results.iter().map(|(status, _)| *status).max_by_key(|it| it.severity()) {
             Some(worst) => TableCell::colored(format!("{passed} of {}", results.len()), worst),

@@ -7,10 +7,10 @@ use brownout_block::{MountRequest, SubvolumeCommands, Volume};
 
 use super::{verify_volume, write_files};
 use crate::Error;
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 use crate::manifest::FixtureManifest;
-use crate::sample::{SAMPLE_BYTES, SampleWriter};
+use crate::sample::{SAMPLE_BYTES, TestFileWriter};
 use crate::volumes::WORK_DIR;
 
 const SUBVOLUME_NAMES: [&str; 3] = ["ALPHA", "BETA", "GAMMA"];
@@ -31,10 +31,10 @@ fn write_subvolume(
     volume: &mut Volume,
     access: MountRequest<'_>,
     key: u64,
-    write: impl FnOnce(&mut SampleWriter) -> std::io::Result<()>,
+    write: impl FnOnce(&mut TestFileWriter) -> std::io::Result<()>,
 ) -> Result<FixtureManifest, Error> {
     volume.mount_with(access)?;
-    let mut writer = SampleWriter::new(&volume.dir.join(WORK_DIR), key);
+    let mut writer = TestFileWriter::new(&volume.dir.join(WORK_DIR), key);
     write(&mut writer).during("write")?;
     let manifest = writer.manifest()?;
     volume.unmount()?;
@@ -54,7 +54,7 @@ fn verify_subvolume(
 }
 
 pub(super) fn test_subvolumes(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     commands: &SubvolumeCommands,
 ) -> Result<(), Error> {
     engine.begin_phase("testing subvolumes", None);
@@ -68,7 +68,7 @@ pub(super) fn test_subvolumes(
     // Each subvolume gets different data under the same file names, which exposes aliases.
     let mut manifests = Vec::new();
     for (name, nth) in SUBVOLUME_NAMES.into_iter().zip(0_u64..) {
-        let write = |files: &mut SampleWriter| files.write_tree("tree", &engine.description);
+        let write = |files: &mut TestFileWriter| files.write_tree("tree", &engine.description);
         manifests.push(write_subvolume(
             &mut volume,
             named(name),
@@ -89,7 +89,7 @@ pub(super) fn test_subvolumes(
 
 /// Takes a snapshot with `command`, of the subvolume whose files are in `manifest`.
 fn test_snapshot(
-    engine: &FsEngine,
+    engine: &EngineTaskContext,
     volume: &mut Volume,
     command: &str,
     manifest: &FixtureManifest,
@@ -116,7 +116,7 @@ fn test_snapshot(
     Ok(())
 }
 
-pub(super) fn test_devices(engine: &FsEngine, count: usize) -> Result<(), Error> {
+pub(super) fn test_devices(engine: &EngineTaskContext, count: usize) -> Result<(), Error> {
     engine.begin_phase("filling several devices", None);
     let size = engine.volume_size(4 * SAMPLE_BYTES);
     engine.require_scratch_space(size * count as u64)?;

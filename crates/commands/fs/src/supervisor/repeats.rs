@@ -11,7 +11,7 @@ use crate::Error;
 use crate::crash::FLOOR_CHECK;
 
 /// Collects the checks of repeated runs. Without `--repeat`, it passes each check straight on.
-pub(crate) struct RepeatSummary {
+pub(crate) struct RepeatCheckCollector {
     is_repeated: bool,
     /// When the controls of the first run passed, which starts `--max-time`.
     started: Option<Instant>,
@@ -28,7 +28,7 @@ pub(crate) struct RepeatSummary {
     first_failing_seed: Option<u64>,
 }
 
-impl RepeatSummary {
+impl RepeatCheckCollector {
     pub(super) fn new(is_repeated: bool) -> Self {
         Self {
             is_repeated,

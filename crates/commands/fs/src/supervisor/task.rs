@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use brownout_base::{Check, Event, Progress, ProgressUpdate, Status};
 use brownout_block::KernelLogWatch;
-use brownout_process::{ChildStop, LocalProcess, Received, ScratchDir};
+use brownout_process::{ChildStopReason, LocalProcess, Received, ScratchDir};
 use brownout_sys::{FAST_POLL, LoopDeviceId, wait_until};
 use brownout_vm::{GUEST_SCRATCH, HostOrGuest, Vm};
 
 use super::evidence::{blocked_stacks, save_files};
-use crate::context::{EngineProcess, FsContext, receive};
+use crate::context::{FsContext, FsEngineProcess, receive};
 use crate::protocol::{EngineJob, FsRequest, FsResponse};
 use crate::{Error, FsPlan, FsTask};
 
@@ -72,7 +72,7 @@ impl<'a> TaskSupervisor<'a> {
 
     fn receive_all(
         &mut self,
-        engine: &mut EngineProcess<'_>,
+        engine: &mut FsEngineProcess<'_>,
         mut kernel_log: Option<&mut KernelLogWatch>,
     ) -> Result<(), Error> {
         loop {
@@ -118,7 +118,7 @@ impl<'a> TaskSupervisor<'a> {
     fn on_response(
         &mut self,
         response: FsResponse,
-        engine: &mut EngineProcess<'_>,
+        engine: &mut FsEngineProcess<'_>,
     ) -> Result<(), Error> {
         match response {
             FsResponse::ControlsPassed => {
@@ -143,7 +143,7 @@ impl<'a> TaskSupervisor<'a> {
         &mut self,
         check: Check,
         mut files: PathBuf,
-        engine: &mut EngineProcess<'_>,
+        engine: &mut FsEngineProcess<'_>,
     ) -> Result<(), Error> {
         let (context, run) = (self.context, self.context.run);
         if let Some(vm) = engine.transport.vm() {
@@ -169,19 +169,23 @@ impl<'a> TaskSupervisor<'a> {
     }
 
     /// Reports that the engine stopped before its task was done.
-    fn on_stop(&self, stop: ChildStop, engine: &mut EngineProcess<'_>) -> Result<(), Error> {
+    fn on_stop(
+        &self,
+        stop: ChildStopReason,
+        engine: &mut FsEngineProcess<'_>,
+    ) -> Result<(), Error> {
         let FsContext { plan, run, .. } = self.context;
         let limit = plan.filesystem.limit;
         run.mark_prefix_not_run("");
         match stop {
-            ChildStop::Exited(exit) => {
+            ChildStopReason::Exited(exit) => {
                 self.context.report_kernel(&engine.transport.wait_for_reports()?, &self.activity);
                 Err(brownout_vm::Error::Unfinished(exit, engine.output()).into())
             }
-            ChildStop::GuestDown if run.has_failed() => Ok(()),
-            ChildStop::GuestDown => Err(brownout_vm::Error::KernelDied.into()),
-            ChildStop::Hung { .. } if !self.controls_passed => Err(Error::SetupHung(limit)),
-            ChildStop::Hung { pid } => {
+            ChildStopReason::GuestDown if run.has_failed() => Ok(()),
+            ChildStopReason::GuestDown => Err(brownout_vm::Error::KernelDied.into()),
+            ChildStopReason::Hung { .. } if !self.controls_passed => Err(Error::SetupHung(limit)),
+            ChildStopReason::Hung { pid } => {
                 let message = format!("no progress for {limit:?} while {}", self.activity);
                 let mut check =
                     Check::new(format!("{}/hang", plan.task.name()), Status::Fail, message)

@@ -14,8 +14,8 @@ use rustix::fs::{Advice, CWD, FileType, Mode, fadvise, mknodat};
 
 use super::{ProblemList, timed_phase};
 use crate::Error;
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 use crate::pattern::first_difference;
 use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
 use crate::walk::{sorted_names, walk};
@@ -37,7 +37,7 @@ fn walk_source(
 
 /// The size of the user's tree.
 #[derive(Default)]
-struct SourceInfo {
+struct SourceTreeSize {
     entries: u64,
     /// The bytes that a copy needs.
     bytes: u64,
@@ -45,7 +45,7 @@ struct SourceInfo {
     first_file: Option<PathBuf>,
 }
 
-impl SourceInfo {
+impl SourceTreeSize {
     fn measure(source: &Path) -> Result<Self, Error> {
         let mut info = Self::default();
         walk_source(source, |path, metadata| {
@@ -67,11 +67,15 @@ impl SourceInfo {
 
 /// The size of a volume that has room for a copy of `source`.
 pub(crate) fn volume_size_for(source: &Path) -> Result<u64, Error> {
-    Ok(SourceInfo::measure(source)?.volume_bytes())
+    Ok(SourceTreeSize::measure(source)?.volume_bytes())
 }
 
 /// Copies everything under `source` into `target`, preserving holes, links, modes and owners.
-pub(crate) fn copy_tree(engine: &FsEngine, source: &Path, target: &Path) -> Result<(), Error> {
+pub(crate) fn copy_tree(
+    engine: &EngineTaskContext,
+    source: &Path,
+    target: &Path,
+) -> Result<(), Error> {
     let mut first_names: HashMap<DevIno, PathBuf> = HashMap::new();
     walk_source(source, |path, metadata| {
         let (from, to) = (source.join(path), target.join(path));
@@ -204,10 +208,10 @@ impl<'a> CopyVerifier<'a> {
     /// one file must not match.
     fn run(
         mut self,
-        engine: &FsEngine,
+        engine: &EngineTaskContext,
         source: &Path,
         copy: &Path,
-        info: &SourceInfo,
+        info: &SourceTreeSize,
         id: &str,
     ) -> Result<(), Error> {
         let (name, files) = (&self.description.name, info.entries);
@@ -262,13 +266,13 @@ impl<'a> CopyVerifier<'a> {
     }
 }
 
-pub(super) fn test_copy(engine: &FsEngine, source: &Path) -> Result<(), Error> {
+pub(super) fn test_copy(engine: &EngineTaskContext, source: &Path) -> Result<(), Error> {
     engine.begin_phase("scanning the source tree", None);
     if engine.sandbox.dir().starts_with(source.canonicalize().map_err(Error::file(source))?) {
         let cause = "it contains brownout's scratch directory, so point --scratch elsewhere";
         return Err(Error::file(source)(io::Error::other(cause)));
     }
-    let info = SourceInfo::measure(source)?;
+    let info = SourceTreeSize::measure(source)?;
     if info.first_file.is_none() {
         return Err(Error::NothingToTest(format!("{source:?} holds no file with any data")));
     }

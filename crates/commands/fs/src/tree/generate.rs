@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 
 use super::{ProblemList, timed_phase};
 use crate::Error;
-use crate::engine::FsEngine;
-use crate::error::StepContext;
+use crate::engine::EngineTaskContext;
+use crate::error::FsErrorContext;
 use crate::full::{free_bytes, wait_for_space};
 use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
 use crate::walk::sorted_names;
@@ -31,7 +31,7 @@ const SNAPSHOT_NAME: &str = "CHURN";
 
 /// Creates, rewrites and verifies a tree of numbered files.
 struct TreeGenerator<'a> {
-    engine: &'a FsEngine,
+    engine: &'a EngineTaskContext,
     files: u64,
     /// The top directory of the tree.
     work: PathBuf,
@@ -208,7 +208,7 @@ impl TreeGenerator<'_> {
 }
 
 /// The control: in a tree of three files, a changed file and a missing file must be detected.
-fn run_control(engine: &FsEngine, volume: &mut Volume) -> Result<(), Error> {
+fn run_control(engine: &EngineTaskContext, volume: &mut Volume) -> Result<(), Error> {
     let tree = TreeGenerator { engine, files: 3, work: volume.dir.join(WORK_DIR) };
     tree.create()?;
     tree.churn(volume, None)?;
@@ -227,7 +227,7 @@ fn run_control(engine: &FsEngine, volume: &mut Volume) -> Result<(), Error> {
     Ok(())
 }
 
-pub(super) fn test_generated(engine: &FsEngine, files: u64) -> Result<(), Error> {
+pub(super) fn test_generated(engine: &EngineTaskContext, files: u64) -> Result<(), Error> {
     engine.require_scratch_space(files * SCRATCH_BYTES_PER_FILE)?;
     engine.begin_controls();
     let min_bytes = engine.description.minimum_size + files * VOLUME_BYTES_PER_FILE;

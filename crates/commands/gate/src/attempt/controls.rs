@@ -3,14 +3,14 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 
-use brownout_base::WarningKind;
+use brownout_base::WarningReason;
 use brownout_process::ScratchDir;
 
 use super::GateAttempt;
 use crate::Error;
 use crate::control::ControlSpec;
 use crate::evaluate::{GateResult, evaluate, explicit_failure};
-use crate::script::FailurePolicy;
+use crate::script::ScriptFailureScope;
 use crate::shell::{ShellContext, ShellOutput};
 
 /// One run of a control's command.
@@ -43,7 +43,7 @@ impl GateAttempt<'_> {
             failures.push(format!("its control{number} {}", how.lines().next().unwrap_or("")));
             untriggered.retain(|pattern| !pattern.regex.is_match(&text));
         }
-        let mut warn = |text: String| self.warnings.push((WarningKind::AcceptedByUser, text));
+        let mut warn = |text: String| self.warnings.push((WarningReason::AcceptedByUser, text));
         if controls.is_empty() {
             warn("unqualified: the gate has no control, so nothing shows that it can fail".into());
         } else {
@@ -162,8 +162,8 @@ impl GateAttempt<'_> {
         let command = control.run.as_ref().unwrap_or(&gate.run);
         // Without `says`, a failure of the control's own set-up could pass for the planted fault.
         let policy = match gate.failure_policy() {
-            FailurePolicy::AnyStatement if control.run.is_some() && control.says.is_none() => {
-                FailurePolicy::LastStatement { checker: None }
+            ScriptFailureScope::AnyStatement if control.run.is_some() && control.says.is_none() => {
+                ScriptFailureScope::LastStatement { checker: None }
             }
             policy => policy,
         };

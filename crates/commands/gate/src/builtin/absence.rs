@@ -8,9 +8,9 @@ use regex::Regex;
 use serde::Deserialize;
 
 use super::prose::{count_newlines, sentences, split_code_blocks, without_comments};
-use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, first_match};
+use super::{BuiltinGate, BuiltinGateFindings, PLANTED, PlantedFault, first_match};
 use crate::Error;
-use crate::matchers::{PathGlobs, Shorthand, compile_regex};
+use crate::matchers::{PathGlobs, StringOrFullForm, compile_regex};
 use crate::shell::ShellRunner;
 use crate::tree::RepoTree;
 
@@ -50,13 +50,13 @@ static DEFINITION: LazyLock<Regex> = LazyLock::new(|| {
 /// it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct AbsenceGate {
-    docs: Shorthand<PathGlobs>,
-    sources: Shorthand<PathGlobs>,
+pub(crate) struct UnimplementedClaimGate {
+    docs: StringOrFullForm<PathGlobs>,
+    sources: StringOrFullForm<PathGlobs>,
 }
 
 /// A document's statement that some symbol is not implemented.
-struct AbsenceClaim {
+struct NotImplementedClaim {
     location: String,
     /// The type or module that qualifies the symbol, as `Store` does in `Store::compact`.
     owner: Option<String>,
@@ -64,13 +64,13 @@ struct AbsenceClaim {
     is_member: bool,
 }
 
-impl AbsenceGate {
+impl UnimplementedClaimGate {
     fn claims(
         &self,
         tree: &RepoTree,
-        scan: &mut DocumentScan,
-    ) -> Result<HashMap<String, Vec<AbsenceClaim>>, Error> {
-        let mut claims: HashMap<String, Vec<AbsenceClaim>> = HashMap::new();
+        scan: &mut BuiltinGateFindings,
+    ) -> Result<HashMap<String, Vec<NotImplementedClaim>>, Error> {
+        let mut claims: HashMap<String, Vec<NotImplementedClaim>> = HashMap::new();
         let mut unnamed = 0;
         for doc in tree.select(&self.docs)? {
             let (prose, _) = split_code_blocks(&tree.text(doc)?);
@@ -89,8 +89,11 @@ impl AbsenceGate {
                         let location =
                             format!("{}:{}", doc.display(), sentence.line(names.start()));
                         let owner = symbol.get(2).map(|owner| owner.as_str().to_owned());
-                        let claim =
-                            AbsenceClaim { location, owner, is_member: symbol.get(1).is_some() };
+                        let claim = NotImplementedClaim {
+                            location,
+                            owner,
+                            is_member: symbol.get(1).is_some(),
+                        };
                         claims.entry(symbol[3].to_owned()).or_default().push(claim);
                     }
                 }
@@ -102,9 +105,9 @@ impl AbsenceGate {
     }
 }
 
-impl BuiltinGate for AbsenceGate {
-    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<DocumentScan, Error> {
-        let mut scan = DocumentScan::default();
+impl BuiltinGate for UnimplementedClaimGate {
+    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<BuiltinGateFindings, Error> {
+        let mut scan = BuiltinGateFindings::default();
         let (claims, sources) = (self.claims(tree, &mut scan)?, tree.select(&self.sources)?);
         scan.count_checked(sources.len(), "source file")?;
         for source in sources {
@@ -128,7 +131,7 @@ impl BuiltinGate for AbsenceGate {
                 let is_owned = |owner: &String| {
                     code.contains(owner) || source.to_string_lossy().contains(owner)
                 };
-                let applies = |claim: &&AbsenceClaim| {
+                let applies = |claim: &&NotImplementedClaim| {
                     claim.is_member == found.name("member").is_some()
                         && claim.owner.iter().all(is_owned)
                 };

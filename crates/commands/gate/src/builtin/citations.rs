@@ -12,9 +12,9 @@ use regex::Regex;
 use serde::Deserialize;
 
 use super::prose::{sentences, split_code_blocks};
-use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, first_match};
+use super::{BuiltinGate, BuiltinGateFindings, PLANTED, PlantedFault, first_match};
 use crate::Error;
-use crate::matchers::{PathGlobs, Shorthand, compile_regex};
+use crate::matchers::{PathGlobs, StringOrFullForm, compile_regex};
 use crate::shell::ShellRunner;
 use crate::tree::RepoTree;
 
@@ -49,10 +49,10 @@ const MAX_ANCHOR_LINES: usize = 10;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct CitationsGate {
-    docs: Shorthand<PathGlobs>,
+    docs: StringOrFullForm<PathGlobs>,
     /// Cited paths that belong to another repository, and are not checked.
     #[serde(default)]
-    foreign: Shorthand<PathGlobs>,
+    foreign: StringOrFullForm<PathGlobs>,
 }
 
 /// Finds the repository's files by the paths that citations use, and caches their lines.
@@ -182,8 +182,8 @@ fn ranges(list: &str) -> impl Iterator<Item = [usize; 2]> {
 }
 
 impl BuiltinGate for CitationsGate {
-    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<DocumentScan, Error> {
-        let (mut scan, mut index) = (DocumentScan::default(), FileIndex::new(tree));
+    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<BuiltinGateFindings, Error> {
+        let (mut scan, mut index) = (BuiltinGateFindings::default(), FileIndex::new(tree));
         let (mut checked, mut unnamed, mut ignored, mut weak) = (0, 0, 0, Vec::new());
         for doc in tree.select(&self.docs)? {
             let (prose, code) = split_code_blocks(&tree.text(doc)?);

@@ -10,9 +10,9 @@ use regex::Regex;
 use serde::Deserialize;
 
 use super::prose::count_newlines;
-use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault};
+use super::{BuiltinGate, BuiltinGateFindings, PLANTED, PlantedFault};
 use crate::Error;
-use crate::matchers::{OutputPattern, PathGlobs, Shorthand, compile_regex};
+use crate::matchers::{OutputPattern, PathGlobs, StringOrFullForm, compile_regex};
 use crate::shell::ShellRunner;
 use crate::tree::{RepoTree, git_root};
 
@@ -29,19 +29,19 @@ static COMMIT: LazyLock<Regex> = LazyLock::new(|| {
 /// The built-in gate that checks a changelog against git history and stated versions.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct HistoryGate {
+pub(crate) struct ChangelogGate {
     changelog: PathBuf,
     /// Whether a line that cites a commit must also contain that commit's subject.
     #[serde(default)]
     subjects: bool,
     #[serde(default)]
-    versions: Vec<VersionSource>,
+    versions: Vec<ProjectVersionLocator>,
 }
 
 /// Files that state the project's current version, and a pattern whose first group captures it.
 #[derive(Deserialize)]
 #[serde(try_from = "RawVersionSource")]
-struct VersionSource {
+struct ProjectVersionLocator {
     files: PathGlobs,
     pattern: OutputPattern,
 }
@@ -49,12 +49,12 @@ struct VersionSource {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct RawVersionSource {
-    files: Shorthand<PathGlobs>,
+    files: StringOrFullForm<PathGlobs>,
     pattern: String,
     sample: String,
 }
 
-impl TryFrom<RawVersionSource> for VersionSource {
+impl TryFrom<RawVersionSource> for ProjectVersionLocator {
     type Error = String;
     fn try_from(raw: RawVersionSource) -> Result<Self, String> {
         let source =
@@ -67,7 +67,7 @@ impl TryFrom<RawVersionSource> for VersionSource {
     }
 }
 
-impl VersionSource {
+impl ProjectVersionLocator {
     /// The pattern's sample with each digit of its version replaced by 9, to plant as a wrong
     /// version.
     fn wrong_version(&self) -> Option<String> {
@@ -136,19 +136,19 @@ fn rows_without_commit(text: &str) -> Vec<usize> {
     numbers
 }
 
-impl HistoryGate {
+impl ChangelogGate {
     /// Requires each stated version to equal the highest version among the changelog's `entries`.
     fn check_versions(
         &self,
         tree: &RepoTree,
         entries: BTreeMap<&str, usize>,
-        scan: &mut DocumentScan,
+        scan: &mut BuiltinGateFindings,
     ) -> Result<(), Error> {
         scan.count_checked(entries.len(), "release")?;
         let newest =
             entries.into_keys().max_by_key(|&version| version_key(version)).unwrap_or_default();
         let mut statements = 0;
-        for VersionSource { files, pattern } in &self.versions {
+        for ProjectVersionLocator { files, pattern } in &self.versions {
             let before = statements;
             for file in tree.select(files)?.into_iter().filter(|&file| file != self.changelog) {
                 let text = tree.text(file)?;
@@ -175,9 +175,9 @@ impl HistoryGate {
     }
 }
 
-impl BuiltinGate for HistoryGate {
-    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<DocumentScan, Error> {
-        let mut scan = DocumentScan::default();
+impl BuiltinGate for ChangelogGate {
+    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<BuiltinGateFindings, Error> {
+        let mut scan = BuiltinGateFindings::default();
         let text = tree.text(&self.changelog)?;
         let name = self.changelog.display();
         let cited: Vec<(usize, &str, String)> = (1..)

@@ -8,23 +8,23 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use super::prose::without_comments;
-use super::{BuiltinGate, DocumentScan, PlantedFault, with_new_file};
+use super::{BuiltinGate, BuiltinGateFindings, PlantedFault, with_new_file};
 use crate::Error;
 use crate::error::if_present;
-use crate::matchers::{PathGlobs, Shorthand};
+use crate::matchers::{PathGlobs, StringOrFullForm};
 use crate::shell::ShellRunner;
 use crate::tree::RepoTree;
 
 /// The built-in gate that checks file lists and test runners for missing and stale entries.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct InventoryGate {
-    files: Option<Shorthand<PathGlobs>>,
+pub(crate) struct FileListSyncGate {
+    files: Option<StringOrFullForm<PathGlobs>>,
     /// Documents or build files, each of which must name every one of `files`.
-    lists: Option<Shorthand<PathGlobs>>,
-    tests: Option<Shorthand<PathGlobs>>,
+    lists: Option<StringOrFullForm<PathGlobs>>,
+    tests: Option<StringOrFullForm<PathGlobs>>,
     /// Scripts that run tests. At least one of them must name each of `tests` outside a comment.
-    runners: Option<Shorthand<PathGlobs>>,
+    runners: Option<StringOrFullForm<PathGlobs>>,
     /// Whether a name with another extension counts, as `io.o` does for `io.c` in a Makefile.
     #[serde(default)]
     by_stem: bool,
@@ -199,7 +199,7 @@ fn stale_entries(
     Ok(stale)
 }
 
-impl BuiltinGate for InventoryGate {
+impl BuiltinGate for FileListSyncGate {
     fn validate(&self) -> Result<(), String> {
         let [files, lists, tests, runners] =
             [&self.files, &self.lists, &self.tests, &self.runners].map(Option::is_some);
@@ -210,8 +210,8 @@ impl BuiltinGate for InventoryGate {
             .to_owned())
     }
 
-    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<DocumentScan, Error> {
-        let mut scan = DocumentScan::default();
+    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<BuiltinGateFindings, Error> {
+        let mut scan = BuiltinGateFindings::default();
         if let Some((globs, lists)) = self.files.as_ref().zip(self.lists.as_ref()) {
             let (files, lists) = (tree.select(globs)?, tree.select(lists)?);
             scan.count_checked(files.len(), "file")?;

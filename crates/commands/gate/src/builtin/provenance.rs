@@ -9,10 +9,10 @@ use brownout_report::sha256_of;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, with_new_file};
+use super::{BuiltinGate, BuiltinGateFindings, PLANTED, PlantedFault, with_new_file};
 use crate::Error;
 use crate::error::if_present;
-use crate::matchers::{PathGlobs, Shorthand};
+use crate::matchers::{PathGlobs, StringOrFullForm};
 use crate::shell::ShellRunner;
 use crate::tree::RepoTree;
 
@@ -20,7 +20,7 @@ use crate::tree::RepoTree;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ProvenanceGate {
-    files: Shorthand<PathGlobs>,
+    files: StringOrFullForm<PathGlobs>,
     /// The CSV file that gives each file's origin.
     table: PathBuf,
     /// The directory that holds the originals. A carried file's `origin` is relative to it.
@@ -137,8 +137,8 @@ fn original_sha256(
 }
 
 impl BuiltinGate for ProvenanceGate {
-    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<DocumentScan, Error> {
-        let mut scan = DocumentScan::default();
+    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<BuiltinGateFindings, Error> {
+        let mut scan = BuiltinGateFindings::default();
         let files = tree.select(&self.files)?;
         let rows = self.rows(tree)?;
         let mut listed: BTreeSet<&Path> = BTreeSet::new();

@@ -12,16 +12,16 @@ const LOG_MACROS: [&str; 10] =
 const EMPTY_CONSTRUCTORS: [&str; 3] = ["new", "default", "empty"];
 
 /// Which errors a Rust pattern matches.
-pub(super) enum ErrorCoverage<'a> {
+pub(super) enum ErrorPatternCoverage<'a> {
     /// The pattern matches no errors, or only some.
     Partial,
     /// The pattern matches every error, and may bind it to a name.
     All(Option<&'a Ident>),
 }
 
-pub(super) fn error_coverage(pattern: &Pat) -> ErrorCoverage<'_> {
+pub(super) fn error_coverage(pattern: &Pat) -> ErrorPatternCoverage<'_> {
     match pattern {
-        Pat::Wild(_) | Pat::Rest(_) => ErrorCoverage::All(None),
+        Pat::Wild(_) | Pat::Rest(_) => ErrorPatternCoverage::All(None),
         Pat::Ident(name)
             if name.subpat.is_none()
                 && name
@@ -29,20 +29,20 @@ pub(super) fn error_coverage(pattern: &Pat) -> ErrorCoverage<'_> {
                     .to_string()
                     .starts_with(|character: char| !character.is_uppercase()) =>
         {
-            ErrorCoverage::All(Some(&name.ident))
+            ErrorPatternCoverage::All(Some(&name.ident))
         }
         Pat::Paren(inner) => error_coverage(&inner.pat),
         Pat::Reference(inner) => error_coverage(&inner.pat),
         Pat::Or(all) => {
             let mut cases = all.cases.iter().map(error_coverage);
             cases
-                .find(|case| matches!(case, ErrorCoverage::All(_)))
-                .unwrap_or(ErrorCoverage::Partial)
+                .find(|case| matches!(case, ErrorPatternCoverage::All(_)))
+                .unwrap_or(ErrorPatternCoverage::Partial)
         }
         Pat::TupleStruct(variant) if variant.path.is_ident("Err") => {
-            variant.elems.first().map_or(ErrorCoverage::Partial, error_coverage)
+            variant.elems.first().map_or(ErrorPatternCoverage::Partial, error_coverage)
         }
-        _ => ErrorCoverage::Partial,
+        _ => ErrorPatternCoverage::Partial,
     }
 }
 

@@ -9,7 +9,7 @@ const MAX_DEPTH: usize = 20_000;
 const MAX_BRACKET_DEPTH: usize = 256;
 
 /// The state of the scan inside one bracketed group of tokens.
-struct GroupScan {
+struct TokenNestingState {
     tokens: proc_macro2::token_stream::IntoIter,
     /// The depth at which the group starts.
     base: usize,
@@ -27,7 +27,7 @@ pub(super) fn first_too_deep_line(text: &str, tokens: &TokenStream) -> Option<us
     if text.len() < MAX_DEPTH && text.matches('!').count() < MAX_BRACKET_DEPTH {
         return None;
     }
-    let level = |tokens: TokenStream, base: usize| GroupScan {
+    let level = |tokens: TokenStream, base: usize| TokenNestingState {
         tokens: tokens.into_iter(),
         base,
         run: 0,

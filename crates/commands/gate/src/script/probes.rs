@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 
-use super::FailurePolicy;
+use super::ScriptFailureScope;
 use super::syntax::{self, ShellCommand, ShellPipeline, ShellStatement};
 
 /// Through how many levels of calls a function inherits the context of its callers.
@@ -29,19 +29,19 @@ pub(super) struct StatusProbe {
     /// An exit status that does not count as a failure of this command.
     pub(super) harmless_status: u8,
     /// The pipe to which the command writes.
-    pub(super) pipe: Option<PipeEnds>,
+    pub(super) pipe: Option<PipelineProbePair>,
 }
 
 /// The indices of the probes of two adjacent members of a pipeline.
 #[derive(Clone, Copy)]
-pub(super) struct PipeEnds {
+pub(super) struct PipelineProbePair {
     pub(super) writer: usize,
     pub(super) reader: usize,
 }
 
 /// What a dropped failure means in some part of the script, from the weakest to the strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum FailureContext {
+enum ExitStatusSignificance {
     /// A failure does not matter, as before `|| true`.
     Ignored,
     /// Inside a condition, only a pipeline's last status counts. Any other dropped failure is
@@ -69,13 +69,13 @@ pub(super) fn probe_functions(records: &Path) -> String {
 pub(super) fn insert<'a>(
     script: &'a str,
     statements: &[ShellStatement<'a>],
-    policy: FailurePolicy<'_>,
+    policy: ScriptFailureScope<'_>,
 ) -> (String, Vec<StatusProbe>) {
     // A function is defined before it is called, so its context is known only from an earlier pass.
     let mut pass = ProbeInserter { script, ..ProbeInserter::default() };
     for _ in 0..MAX_CALL_DEPTH {
         pass = ProbeInserter { script, known_calls: pass.calls, ..ProbeInserter::default() };
-        pass.walk_list(statements, FailureContext::Check, false, policy);
+        pass.walk_list(statements, ExitStatusSignificance::Check, false, policy);
         if pass.calls == pass.known_calls {
             break;
         }
@@ -97,15 +97,15 @@ struct ProbeInserter<'a> {
     insertions: Vec<(usize, String)>,
     probes: Vec<StatusProbe>,
     /// The context in which each command name is called. It is ambiguous if the calls differ.
-    calls: HashMap<&'a str, FailureContext>,
+    calls: HashMap<&'a str, ExitStatusSignificance>,
     /// The `calls` of the previous pass.
-    known_calls: HashMap<&'a str, FailureContext>,
+    known_calls: HashMap<&'a str, ExitStatusSignificance>,
     /// The script's functions that exit the script, as `die() { exit 1; }` does.
     exiting_functions: HashSet<&'a str>,
     /// The script's functions whose status may be that of the left side of an `&&`.
     functions_ending_with_and: HashSet<&'a str>,
     /// The pipe to which the commands being walked write.
-    pipe: Option<PipeEnds>,
+    pipe: Option<PipelineProbePair>,
 }
 
 impl<'a> ProbeInserter<'a> {
@@ -113,16 +113,16 @@ impl<'a> ProbeInserter<'a> {
     fn walk_list(
         &mut self,
         statements: &[ShellStatement<'a>],
-        outer: FailureContext,
+        outer: ExitStatusSignificance,
         is_dropped: bool,
-        policy: FailurePolicy<'_>,
+        policy: ScriptFailureScope<'_>,
     ) {
         let mut current = outer;
         for (index, statement) in statements.iter().enumerate() {
             let next = statements.get(index + 1);
             match first_words(statement) {
                 ["set", flags, ..] if flags.starts_with('+') && flags.contains('e') => {
-                    current = FailureContext::Ignored;
+                    current = ExitStatusSignificance::Ignored;
                 }
                 ["set", flags, ..] if flags.starts_with('-') && flags.contains('e') => {
                     current = outer;
@@ -130,20 +130,25 @@ impl<'a> ProbeInserter<'a> {
                 _ => {}
             }
             let is_exempt = match policy {
-                FailurePolicy::AnyStatement => false,
-                FailurePolicy::LastStatement { checker } => {
+                ScriptFailureScope::AnyStatement => false,
+                ScriptFailureScope::LastStatement { checker } => {
                     let text = &self.script[statement.span.clone()];
                     next.is_none() || checker.is_some_and(|name| text.contains(name))
                 }
             };
-            let context = if is_exempt { FailureContext::Ignored } else { current };
+            let context = if is_exempt { ExitStatusSignificance::Ignored } else { current };
             let next_start = next.map_or("", |next| self.start_of(next));
             if statement.is_background {
                 self.walk_job(statement, &statements[index + 1..], context);
             } else if next_start.contains("PIPESTATUS") {
-                self.walk_statement(statement, None, FailureContext::Ignored, false);
+                self.walk_statement(statement, None, ExitStatusSignificance::Ignored, false);
             } else if next.is_some_and(|next| self.reads_status(next)) {
-                self.walk_statement(statement, next, context.min(FailureContext::Ambiguous), false);
+                self.walk_statement(
+                    statement,
+                    next,
+                    context.min(ExitStatusSignificance::Ambiguous),
+                    false,
+                );
             } else {
                 self.walk_statement(statement, next, context, is_dropped || next.is_some());
             }
@@ -169,7 +174,7 @@ impl<'a> ProbeInserter<'a> {
         &mut self,
         job: &ShellStatement<'a>,
         rest: &[ShellStatement<'a>],
-        context: FailureContext,
+        context: ExitStatusSignificance,
     ) {
         // A script that takes the job's process id manages the job, and must get the real id.
         let next_job = rest.iter().find(|statement| statement.is_background);
@@ -178,8 +183,8 @@ impl<'a> ProbeInserter<'a> {
         let is_managed = after.contains("$!")
             || after.contains("${!}")
             || ["jobs -p", "kill %", "wait %"].iter().any(|text| self.script.contains(text));
-        if is_managed || context == FailureContext::Ignored {
-            return self.walk_statement(job, None, FailureContext::Ignored, false);
+        if is_managed || context == ExitStatusSignificance::Ignored {
+            return self.walk_statement(job, None, ExitStatusSignificance::Ignored, false);
         }
         let is_unclear = ends_with_and(job);
         let index = self.add_probe(&job.span, context, is_unclear.then_some(AND_ADVICE));
@@ -191,25 +196,30 @@ impl<'a> ProbeInserter<'a> {
         &mut self,
         statement: &ShellStatement<'a>,
         next: Option<&ShellStatement<'a>>,
-        context: FailureContext,
+        context: ExitStatusSignificance,
         is_dropped: bool,
     ) {
         let Some((last, earlier)) = statement.pipelines.split_last() else { return };
-        let is_dropped = is_dropped && context != FailureContext::Ignored;
+        let is_dropped = is_dropped && context != ExitStatusSignificance::Ignored;
         let is_and_dropped = is_dropped && !earlier.is_empty() && !last.follows_or;
         // The context of each pipeline depends on those to its right.
         let mut contexts = vec![context; earlier.len()];
-        let mut limit =
-            if is_and_dropped { FailureContext::Ambiguous } else { FailureContext::Check };
+        let mut limit = if is_and_dropped {
+            ExitStatusSignificance::Ambiguous
+        } else {
+            ExitStatusSignificance::Check
+        };
         for (index, right) in statement.pipelines[1..].iter().enumerate().rev() {
             limit = match right.follows_or {
                 false if self.runs(right, &|it| self.exits(it) || changes_shell_state(it)) => {
-                    limit.min(FailureContext::Condition)
+                    limit.min(ExitStatusSignificance::Condition)
                 }
                 false => limit,
-                true if self.runs(right, &|it| self.exits(it)) => FailureContext::Check,
-                true if matches!(first_words_of(right), ["true" | ":"]) => FailureContext::Ignored,
-                true => FailureContext::Ambiguous,
+                true if self.runs(right, &|it| self.exits(it)) => ExitStatusSignificance::Check,
+                true if matches!(first_words_of(right), ["true" | ":"]) => {
+                    ExitStatusSignificance::Ignored
+                }
+                true => ExitStatusSignificance::Ambiguous,
             };
             contexts[index] = context.min(limit);
         }
@@ -241,7 +251,7 @@ impl<'a> ProbeInserter<'a> {
         &mut self,
         pipeline: &ShellPipeline<'a>,
         next: Option<&ShellStatement<'a>>,
-        context: FailureContext,
+        context: ExitStatusSignificance,
     ) -> Option<usize> {
         let command = pipeline.commands.last().filter(|command| command.function.is_none())?;
         let is_subshell =
@@ -269,14 +279,17 @@ impl<'a> ProbeInserter<'a> {
     fn walk_pipeline(
         &mut self,
         pipeline: &ShellPipeline<'a>,
-        context: FailureContext,
+        context: ExitStatusSignificance,
         is_dropped: bool,
     ) {
-        let context =
-            if pipeline.is_negated { context.min(FailureContext::Condition) } else { context };
+        let context = if pipeline.is_negated {
+            context.min(ExitStatusSignificance::Condition)
+        } else {
+            context
+        };
         let Some((last, earlier)) = pipeline.commands.split_last() else { return };
         let is_dropped = is_dropped && !pipeline.is_negated;
-        if earlier.is_empty() || context <= FailureContext::Condition {
+        if earlier.is_empty() || context <= ExitStatusSignificance::Condition {
             for command in earlier {
                 self.walk_command(command, context, false);
             }
@@ -287,7 +300,7 @@ impl<'a> ProbeInserter<'a> {
             self.add_probe(&command.span, context, may_end_with_and(command).then_some(AND_ADVICE));
         }
         for (writer, command) in (first..).zip(earlier) {
-            self.pipe = Some(PipeEnds { writer, reader: writer + 1 });
+            self.pipe = Some(PipelineProbePair { writer, reader: writer + 1 });
             self.probes[writer].pipe = self.pipe;
             self.in_subshell(&command.span, writer, |pass| {
                 pass.walk_command(command, context, true)
@@ -302,7 +315,7 @@ impl<'a> ProbeInserter<'a> {
     fn walk_command(
         &mut self,
         command: &ShellCommand<'a>,
-        mut context: FailureContext,
+        mut context: ExitStatusSignificance,
         mut is_dropped: bool,
     ) {
         if let Some(name) = command.function {
@@ -320,9 +333,9 @@ impl<'a> ProbeInserter<'a> {
         for condition in &command.conditions {
             self.walk_list(
                 condition,
-                context.min(FailureContext::Condition),
+                context.min(ExitStatusSignificance::Condition),
                 false,
-                FailurePolicy::AnyStatement,
+                ScriptFailureScope::AnyStatement,
             );
         }
         for body in &command.bodies {
@@ -330,13 +343,13 @@ impl<'a> ProbeInserter<'a> {
                 body,
                 context,
                 is_dropped || command.is_loop,
-                FailurePolicy::AnyStatement,
+                ScriptFailureScope::AnyStatement,
             );
         }
     }
 
     /// Notes the context of each function that `command` may call.
-    fn note_calls(&mut self, command: &ShellCommand<'a>, context: FailureContext) {
+    fn note_calls(&mut self, command: &ShellCommand<'a>, context: ExitStatusSignificance) {
         let Some(&name) =
             command.words.iter().find(|word| !word.contains('=')).or(command.words.first())
         else {
@@ -348,11 +361,11 @@ impl<'a> ProbeInserter<'a> {
             word.split(|character: char| !character.is_alphanumeric() && character != '_')
         });
         for (name, context) in
-            mentioned.map(|it| (it, FailureContext::Ignored)).chain([(name, context)])
+            mentioned.map(|it| (it, ExitStatusSignificance::Ignored)).chain([(name, context)])
         {
             let known = self.calls.entry(name).or_insert(context);
             if *known != context {
-                *known = context.max(*known).min(FailureContext::Ambiguous);
+                *known = context.max(*known).min(ExitStatusSignificance::Ambiguous);
             }
         }
     }
@@ -386,13 +399,13 @@ impl<'a> ProbeInserter<'a> {
     fn add_probe(
         &mut self,
         span: &Range<usize>,
-        context: FailureContext,
+        context: ExitStatusSignificance,
         advice: Option<&'static str>,
     ) -> usize {
         self.probes.push(StatusProbe {
             span: span.clone(),
             is_evaluated: true,
-            advice: advice.or((context != FailureContext::Check).then_some(GENERAL_ADVICE)),
+            advice: advice.or((context != ExitStatusSignificance::Check).then_some(GENERAL_ADVICE)),
             harmless_status: 0,
             pipe: self.pipe,
         });

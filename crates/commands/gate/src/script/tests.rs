@@ -6,7 +6,7 @@ use brownout_base::{Rng, Seed};
 
 use super::*;
 
-const ANY: FailurePolicy<'static> = FailurePolicy::AnyStatement;
+const ANY: ScriptFailureScope<'static> = ScriptFailureScope::AnyStatement;
 
 struct ScriptRun {
     /// The shell's exit status and stdout.
@@ -16,7 +16,7 @@ struct ScriptRun {
 
 /// Runs `script` in a directory with the files `a` and `bad`. Without a `policy`, no probes are
 /// inserted.
-fn run(shell: &str, script: &str, policy: Option<FailurePolicy<'_>>) -> ScriptRun {
+fn run(shell: &str, script: &str, policy: Option<ScriptFailureScope<'_>>) -> ScriptRun {
     let dir = tempfile::Builder::new().prefix("it's a dir").tempdir().unwrap();
     fs::write(dir.path().join("a"), "ok\n").unwrap();
     fs::write(dir.path().join("bad"), "bad\n").unwrap();
@@ -217,7 +217,7 @@ fn probes_change_no_status_that_a_random_script_can_see() {
 
 #[test]
 fn only_the_set_up_is_observed_in_a_script_that_is_expected_to_fail() {
-    let policy = Some(FailurePolicy::LastStatement { checker: Some("expr") });
+    let policy = Some(ScriptFailureScope::LastStatement { checker: Some("expr") });
     for (script, has_dropped) in [
         ("false; false", true),
         ("false | cat\nfalse", true),

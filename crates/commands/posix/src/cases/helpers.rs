@@ -9,20 +9,20 @@ pub(super) use libc::{
     SEEK_HOLE, SEEK_SET, XATTR_CREATE, XATTR_REPLACE,
 };
 
-pub(super) use super::{CaseList, CasePhase};
+pub(super) use super::{CaseList, SuitePhase};
 pub(super) use crate::call::FileKind::{Block, Char, Dir, Fifo, File, Socket, Symlink};
 pub(super) use crate::call::FileRef::Fd;
 pub(super) use crate::call::FsCall::{Close, Evict, Load, Msync, Munmap, SetUser, Umask};
 use crate::call::{Acl, FD_SLOTS};
 pub(super) use crate::call::{
-    FdSlot, FileKind, FileRef, FsCall, LockKind, LockMode, NewTime, TestData, XattrValue,
+    FdSlot, FileKind, FileLockApi, FileRef, FsCall, LockMode, NewTime, TestData, XattrValue,
 };
 use crate::call_result::FileStat;
 pub(super) use crate::call_result::{CallOutput, describe};
 pub(super) use crate::feature::Feature;
 pub(super) use crate::identity::TestUser::{Invoker, Member, Regular, Stranger};
 pub(super) use crate::identity::{MEMBER, REGULAR, SHARED_GID, STRANGER, TestUser};
-pub(super) use crate::session::{CaseResult, CaseSession, CaseStop, ObserveMode};
+pub(super) use crate::session::{CaseResult, CaseSession, CaseStop, FileInspectionSchedule};
 
 pub(super) const F0: FdSlot = FdSlot(0);
 pub(super) const F1: FdSlot = FdSlot(1);
@@ -82,7 +82,7 @@ pub(super) fn set_acl(file: &str, name: &str, acl: Acl) -> FsCall {
     FsCall::SetXattr { target: path(file), name: name.to_owned(), value, flags: 0 }
 }
 
-pub(super) fn lock_file(fd: FdSlot, kind: LockKind, mode: LockMode) -> FsCall {
+pub(super) fn lock_file(fd: FdSlot, kind: FileLockApi, mode: LockMode) -> FsCall {
     FsCall::Lock { fd, kind, mode, at: 0, len: 0 }
 }
 

@@ -11,7 +11,7 @@ const PATH_MAX: usize = 4096;
 fn deep_path(s: &mut CaseSession<'_>, len: usize) -> CaseResult<String> {
     let name = "d".repeat(s.env.params.name_max.min(255) / 2);
     let mut path = String::new();
-    let observe = std::mem::replace(&mut s.observe_mode, ObserveMode::Never);
+    let observe = std::mem::replace(&mut s.observe_mode, FileInspectionSchedule::Never);
     // Creating the directories is part of the test, and not setup.
     s.end_setup();
     while path.len() + name.len() + 2 <= len {
@@ -32,7 +32,7 @@ fn test_on_name(s: &mut CaseSession<'_>, op: PathCall, name: &str) -> CaseResult
 }
 
 pub(super) fn add(cases: &mut CaseList) {
-    cases.phase = CasePhase::Exclusive;
+    cases.phase = SuitePhase::Exclusive;
     // A socket address has a much lower length limit than a path.
     let ops = || path_calls().filter(|op| op.name != "bind");
     cases.rule = "a name of the maximum length that statfs reports and a path of 4,095 bytes \

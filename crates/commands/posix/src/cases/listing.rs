@@ -77,7 +77,7 @@ pub(super) fn add(cases: &mut CaseList) {
         s.create_dir("d", 0o755)?;
         s.setup([open(F0, "d", O_DIRECTORY)])?;
         // The previous case covers `fstat` of a removed directory, so do not report that again.
-        s.observe_mode = ObserveMode::Never;
+        s.observe_mode = FileInspectionSchedule::Never;
         s.test_all([rmdir("d"), list(4096, ListMode::ToEnd)])
     });
 }

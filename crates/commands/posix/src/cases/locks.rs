@@ -7,11 +7,11 @@ const LOCK_MODES: [(&str, LockMode); 2] = [("shared", Shared), ("exclusive", Exc
 
 pub(super) fn add(cases: &mut CaseList) {
     let lock_pairs = [
-        ("flock", LockKind::Flock, LockKind::Flock),
-        ("ofd", LockKind::Ofd, LockKind::Ofd),
-        ("posix", LockKind::Process, LockKind::Child),
-        ("posix-then-ofd", LockKind::Process, LockKind::Ofd),
-        ("ofd-then-posix", LockKind::Ofd, LockKind::Child),
+        ("flock", FileLockApi::Flock, FileLockApi::Flock),
+        ("ofd", FileLockApi::Ofd, FileLockApi::Ofd),
+        ("posix", FileLockApi::Process, FileLockApi::Child),
+        ("posix-then-ofd", FileLockApi::Process, FileLockApi::Ofd),
+        ("ofd-then-posix", FileLockApi::Ofd, FileLockApi::Child),
     ];
     for (name, first, second) in lock_pairs {
         cases.rule = "a lock applies to a file under all of its names, and only shared locks are \
@@ -72,7 +72,7 @@ pub(super) fn add(cases: &mut CaseList) {
             ("after", 200, 0),
             ("past-4-gib", (1 << 32) + 100, 10),
         ];
-        for (id, at, len) in ranges.into_iter().filter(|_| first != LockKind::Flock) {
+        for (id, at, len) in ranges.into_iter().filter(|_| first != FileLockApi::Flock) {
             cases.add(format!("lock/{name}-range-{id}"), move |s| {
                 let part = |mode: LockMode, at: u64, len: u64| FsCall::Lock {
                     fd: F0,
@@ -92,7 +92,7 @@ pub(super) fn add(cases: &mut CaseList) {
     }
     cases.rule = "a shared record lock needs a readable descriptor, and an exclusive lock needs \
         a writable descriptor: fcntl(2)";
-    for (name, kind) in [("ofd", LockKind::Ofd), ("posix", LockKind::Process)] {
+    for (name, kind) in [("ofd", FileLockApi::Ofd), ("posix", FileLockApi::Process)] {
         for (id, flags) in [("read-only", O_RDONLY), ("write-only", O_WRONLY)] {
             cases.add(format!("lock/{name}-on-{id}-descriptor"), move |s| {
                 s.create_file("f", 10)?;

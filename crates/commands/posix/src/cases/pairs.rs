@@ -1,11 +1,11 @@
 //! Cases that apply every ordered pair of operations to one file. The worst defects appear only
 //! when two features interact.
 
-use self::NameUse::{Changes, Ignores, Opens, Removes};
+use self::FileNameEffect::{Changes, Ignores, Opens, Removes};
 use super::helpers::*;
 
 /// The descriptor and name through which an operation reaches the test file.
-struct PairFile {
+struct TestFileFdAndName {
     fd: FdSlot,
     name: String,
     /// 0 for the first operation of a pair and 1 for the second, so that the two use different
@@ -15,7 +15,7 @@ struct PairFile {
 
 /// How an operation depends on, or affects, the test file's name.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum NameUse {
+enum FileNameEffect {
     Ignores,
     Opens,
     Changes,
@@ -24,7 +24,8 @@ enum NameUse {
 
 /// One operation of a `pair/*` case: its name in case ids, its use of the file's name, and its
 /// code.
-type PairOp = (&'static str, NameUse, fn(&mut CaseSession<'_>, &mut PairFile) -> CaseResult);
+type PairOp =
+    (&'static str, FileNameEffect, fn(&mut CaseSession<'_>, &mut TestFileFdAndName) -> CaseResult);
 
 const PAIR_OPS: [PairOp; 27] = [
     ("overwrite", Ignores, |s, file| write(s, file, s.block() - 50)),
@@ -66,7 +67,7 @@ const PAIR_OPS: [PairOp; 27] = [
         let uid = Some(REGULAR + file.position as u32);
         s.test(FsCall::Chown { target: Fd(file.fd), uid, gid: None })
     }),
-    ("lock", Ignores, |s, file| s.test(lock_file(file.fd, LockKind::Ofd, LockMode::Exclusive))),
+    ("lock", Ignores, |s, file| s.test(lock_file(file.fd, FileLockApi::Ofd, LockMode::Exclusive))),
     ("rename", Changes, |s, file| {
         let old = std::mem::replace(&mut file.name, format!("renamed{}", file.position));
         s.test(rename(&old, &file.name))
@@ -82,13 +83,13 @@ const PAIR_OPS: [PairOp; 27] = [
     }),
 ];
 
-fn write(s: &mut CaseSession<'_>, file: &PairFile, at: u64) -> CaseResult {
+fn write(s: &mut CaseSession<'_>, file: &TestFileFdAndName, at: u64) -> CaseResult {
     s.test(s.pwrite(file.fd, at, 100))
 }
 
 fn write_reopened(
     s: &mut CaseSession<'_>,
-    file: &PairFile,
+    file: &TestFileFdAndName,
     flags: i32,
     at: u64,
     len: u64,
@@ -98,7 +99,7 @@ fn write_reopened(
 
 /// Writes through a mapping and leaves the file mapped, so that the next operation runs on a mapped
 /// file.
-fn write_mapped(s: &mut CaseSession<'_>, file: &mut PairFile) -> CaseResult {
+fn write_mapped(s: &mut CaseSession<'_>, file: &mut TestFileFdAndName) -> CaseResult {
     let size = s.model.size_of(file.fd);
     if s.model.can_verify(&Munmap) {
         s.test(Munmap)?;
@@ -109,7 +110,7 @@ fn write_mapped(s: &mut CaseSession<'_>, file: &mut PairFile) -> CaseResult {
 /// Creates a source file, and copies or clones it into the test file with `call`.
 fn copy_in(
     s: &mut CaseSession<'_>,
-    file: &PairFile,
+    file: &TestFileFdAndName,
     call: fn(FdSlot, FdSlot) -> FsCall,
 ) -> CaseResult {
     s.open_file(F2, &format!("donor{}", file.position), 2 * s.block())?;
@@ -130,8 +131,11 @@ fn finish(s: &mut CaseSession<'_>) -> CaseResult {
 
 pub(super) fn add(cases: &mut CaseList) {
     cases.rule = "two operations on one file each have the same effect as they would alone";
-    let pair_file =
-        |fd: FdSlot, name: &str, position: usize| PairFile { fd, name: name.to_owned(), position };
+    let pair_file = |fd: FdSlot, name: &str, position: usize| TestFileFdAndName {
+        fd,
+        name: name.to_owned(),
+        position,
+    };
     for (first, first_name_use, before) in PAIR_OPS {
         for (second, name_use, after) in PAIR_OPS {
             if first_name_use != Removes || name_use == Ignores {
@@ -139,7 +143,7 @@ pub(super) fn add(cases: &mut CaseList) {
                     let mut file = pair_file(F0, "f", 0);
                     s.open_file(F0, "f", 4 * s.block() + 100)?;
                     before(s, &mut file)?;
-                    after(s, &mut PairFile { position: 1, ..file })?;
+                    after(s, &mut TestFileFdAndName { position: 1, ..file })?;
                     finish(s)
                 });
             }

@@ -11,7 +11,7 @@ pub(super) fn add(cases: &mut CaseList) {
     for (feature, name) in
         Feature::ALL.into_iter().filter(|(feature, _)| *feature != Feature::Persistence)
     {
-        cases.phase = CasePhase::Probe(feature);
+        cases.phase = SuitePhase::Probe(feature);
         cases.add(format!("feature/{name}"), move |s| probe(s, feature));
     }
 }
@@ -40,7 +40,7 @@ fn probe(s: &mut CaseSession<'_>, feature: Feature) -> CaseResult {
         s.open_file(F1, "g", 0)?;
     }
     s.probed_feature = Some(feature);
-    let lock = |kind: LockKind| lock_file(F0, kind, LockMode::Exclusive);
+    let lock = |kind: FileLockApi| lock_file(F0, kind, LockMode::Exclusive);
 
     let calls = match feature {
         Feature::Root => {
@@ -107,9 +107,9 @@ fn probe(s: &mut CaseSession<'_>, feature: Feature) -> CaseResult {
         Feature::Xattrs => vec![s.set_xattr(path("f"), "user.a", 10, 0)],
         Feature::TrustedXattrs => vec![s.set_xattr(path("f"), "trusted.a", 10, 0)],
         Feature::Acls => vec![set_acl("f", ACCESS_ACL, [6, 4, 4, 0, 4, 4])],
-        Feature::Flock => vec![lock(LockKind::Flock)],
-        Feature::OfdLocks => vec![lock(LockKind::Ofd)],
-        Feature::PosixLocks => vec![lock(LockKind::Process)],
+        Feature::Flock => vec![lock(FileLockApi::Flock)],
+        Feature::OfdLocks => vec![lock(FileLockApi::Ofd)],
+        Feature::PosixLocks => vec![lock(FileLockApi::Process)],
         Feature::Handles => {
             s.test(FsCall::GetHandle("f".to_owned()))?;
             let opened = s.call(FsCall::OpenHandle { forged: 0 })?;

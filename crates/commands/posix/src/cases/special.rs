@@ -92,14 +92,18 @@ fn broken_extent_rule(extents: &[FileExtent], unit: u64) -> Option<&'static str>
 
 /// What happens between taking a file's handle and opening it.
 #[derive(Clone, Copy)]
-enum HandleScenario {
+enum OpenByHandleScenario {
     Plain,
     Renamed,
     Removed,
     Forged,
 }
 
-fn test_handle(s: &mut CaseSession<'_>, kind: FileKind, scenario: HandleScenario) -> CaseResult {
+fn test_handle(
+    s: &mut CaseSession<'_>,
+    kind: FileKind,
+    scenario: OpenByHandleScenario,
+) -> CaseResult {
     s.need(Feature::Handles)?;
     s.create("other", kind)?;
     s.create("x", kind)?;
@@ -111,13 +115,13 @@ fn test_handle(s: &mut CaseSession<'_>, kind: FileKind, scenario: HandleScenario
     s.require(own != other, "handle", "different handles for two files", "the same handle")?;
     let mut forged = 0;
     match scenario {
-        HandleScenario::Plain => {}
-        HandleScenario::Renamed => s.setup([rename("x", "y")])?,
-        HandleScenario::Removed => {
+        OpenByHandleScenario::Plain => {}
+        OpenByHandleScenario::Renamed => s.setup([rename("x", "y")])?,
+        OpenByHandleScenario::Removed => {
             s.setup([unlink("x")])?;
             s.create_file("x", 10)?;
         }
-        HandleScenario::Forged => {
+        OpenByHandleScenario::Forged => {
             // The words that differ between two files' handles identify the file, so corrupt them.
             for (word, (own, other)) in own.chunks(4).zip(other.chunks(4)).enumerate() {
                 forged |= u32::from(own != other) << word;
@@ -128,8 +132,8 @@ fn test_handle(s: &mut CaseSession<'_>, kind: FileKind, scenario: HandleScenario
     let stat = if let Ok(CallOutput::Stat(stat)) = &opened { Some(stat) } else { None };
     let (holds, expected) = match (scenario, stat) {
         // The kernel may still cache the removed file, which must then have a link count of 0.
-        (HandleScenario::Removed, Some(stat)) => (stat.links == 0, "ESTALE"),
-        (HandleScenario::Removed | HandleScenario::Forged, _) => {
+        (OpenByHandleScenario::Removed, Some(stat)) => (stat.links == 0, "ESTALE"),
+        (OpenByHandleScenario::Removed | OpenByHandleScenario::Forged, _) => {
             (opened.is_err(), "the handle to be rejected")
         }
         _ => (stat.is_some_and(|stat| stat.ino == number), "the file that the handle refers to"),
@@ -138,7 +142,7 @@ fn test_handle(s: &mut CaseSession<'_>, kind: FileKind, scenario: HandleScenario
 }
 
 pub(super) fn test_exec(s: &mut CaseSession<'_>) -> CaseResult {
-    s.observe_mode = ObserveMode::Never;
+    s.observe_mode = FileInspectionSchedule::Never;
     s.need(Feature::Exec)?;
     s.setup([FsCall::InstallProgram("./program".to_owned())])?;
     s.end_setup();
@@ -166,11 +170,11 @@ pub(super) fn add(cases: &mut CaseList) {
     cases.rule =
         "a file handle opens the file that it was obtained for, and no other: open_by_handle_at(2)";
     for (id, kind, scenario) in [
-        ("plain-file", File, HandleScenario::Plain),
-        ("plain-dir", Dir, HandleScenario::Plain),
-        ("renamed-file", File, HandleScenario::Renamed),
-        ("renamed-dir", Dir, HandleScenario::Renamed),
-        ("removed-file", File, HandleScenario::Removed),
+        ("plain-file", File, OpenByHandleScenario::Plain),
+        ("plain-dir", Dir, OpenByHandleScenario::Plain),
+        ("renamed-file", File, OpenByHandleScenario::Renamed),
+        ("renamed-dir", Dir, OpenByHandleScenario::Renamed),
+        ("removed-file", File, OpenByHandleScenario::Removed),
     ] {
         cases.add(format!("handle/{id}"), move |s| test_handle(s, kind, scenario));
     }
@@ -196,7 +200,7 @@ pub(super) fn add(cases: &mut CaseList) {
         let result = s.call(FsCall::Exec("./f".to_owned()))?;
         s.require(matches!(result, Err(EACCES)), Errno, "EACCES", describe(&result))
     });
-    cases.phase = CasePhase::Exclusive;
+    cases.phase = SuitePhase::Exclusive;
     cases.rule = "appending, creating, linking, removing and renaming are atomic, even with \
         concurrent callers";
     let races = [
@@ -212,7 +216,7 @@ pub(super) fn add(cases: &mut CaseList) {
     ];
     for (id, race) in races {
         cases.add(format!("race/{id}"), move |s| {
-            s.observe_mode = ObserveMode::Never;
+            s.observe_mode = FileInspectionSchedule::Never;
             s.end_setup();
             let broken = s.call_for_number(FsCall::Race(race))?.unwrap_or_default();
             let expected = "no lost record, second winner or missing file";
@@ -223,9 +227,9 @@ pub(super) fn add(cases: &mut CaseList) {
 
 /// Adds the case that opens a forged file handle. It has crashed FUSE daemons, so it runs last.
 pub(super) fn add_forged_handle(cases: &mut CaseList) {
-    cases.phase = CasePhase::Exclusive;
+    cases.phase = SuitePhase::Exclusive;
     cases.rule = "a forged file handle is rejected: open_by_handle_at(2)";
-    cases.add("handle/forged", |s| test_handle(s, File, HandleScenario::Forged));
+    cases.add("handle/forged", |s| test_handle(s, File, OpenByHandleScenario::Forged));
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ fn test_after_tick(s: &mut CaseSession<'_>, calls: impl IntoIterator<Item = FsCa
 }
 
 pub(super) fn add(cases: &mut CaseList) {
-    cases.phase = CasePhase::Timed;
+    cases.phase = SuitePhase::Timed;
     cases.rule = "adding or removing a name updates the directory's mtime and ctime, and \
         changing a link count updates the file's ctime: inode(7)";
     for (name, create) in create_calls() {

@@ -80,7 +80,7 @@ pub(super) fn add(cases: &mut CaseList) {
         let [allocated, _] = bytes_used_after(s, write)?;
         s.require(allocated > 0, "blocks", "a nonzero st_blocks for 200,000 bytes", "none")
     });
-    cases.phase = CasePhase::Exclusive;
+    cases.phase = SuitePhase::Exclusive;
     cases.rule =
         "fallocate(2) reserves space, so that a later write to the range cannot fail with ENOSPC";
     for (id, mode) in [("allocate", 0), ("keep-size", FALLOC_FL_KEEP_SIZE)] {

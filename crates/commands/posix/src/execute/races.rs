@@ -37,13 +37,13 @@ fn race_for_names(
 ) -> io::Result<usize> {
     let wins: Vec<AtomicUsize> = (0..ROUNDS).map(|_| AtomicUsize::new(0)).collect();
     run_concurrently(|caller| {
-        for round in 0..ROUNDS {
+        for (round, round_wins) in wins.iter().enumerate() {
             heartbeat();
             match attempt(&format!("race/{round}"), &format!("race/{round}-{caller}")) {
                 Err(error) if error.kind() == loser_error => {}
                 Err(error) => return Err(error),
                 Ok(()) => {
-                    wins[round].fetch_add(1, Ordering::Relaxed);
+                    round_wins.fetch_add(1, Ordering::Relaxed);
                 }
             }
         }

@@ -6,7 +6,7 @@ use super::PosixModel;
 use super::node::NodeId;
 use super::resolve::FollowLink;
 use super::verifier::Verifier;
-use crate::call::{FdSlot, LockKind, LockMode};
+use crate::call::{FdSlot, FileLockApi, LockMode};
 use crate::call_result::CallOutput;
 
 /// What holds a lock. Locks with the same owner never conflict.
@@ -48,17 +48,17 @@ impl PosixModel {
     fn requested_lock(
         &self,
         fd: FdSlot,
-        kind: LockKind,
+        kind: FileLockApi,
         mode: LockMode,
         range: (u64, u64),
     ) -> Option<RangeLock> {
         let owner = match kind {
-            LockKind::Flock => LockOwner::Flock(fd),
-            LockKind::Ofd => LockOwner::Ofd(fd),
-            LockKind::Process => LockOwner::Process,
-            LockKind::Child => LockOwner::Child,
+            FileLockApi::Flock => LockOwner::Flock(fd),
+            FileLockApi::Ofd => LockOwner::Ofd(fd),
+            FileLockApi::Process => LockOwner::Process,
+            FileLockApi::Child => LockOwner::Child,
         };
-        let (start, len) = if kind == LockKind::Flock { (0, 0) } else { range };
+        let (start, len) = if kind == FileLockApi::Flock { (0, 0) } else { range };
         let end = if len == 0 { u64::MAX } else { start + len };
         let is_exclusive = mode == LockMode::Exclusive;
         Some(RangeLock { node: self.file(fd)?.node, owner, is_exclusive, start, end })
@@ -68,7 +68,7 @@ impl PosixModel {
         &mut self,
         verify: &mut Verifier<'_>,
         fd: FdSlot,
-        kind: LockKind,
+        kind: FileLockApi,
         mode: LockMode,
         range: (u64, u64),
     ) -> Option<()> {
@@ -76,7 +76,7 @@ impl PosixModel {
         let file = self.file(fd)?;
         let lacks_access = (mode == LockMode::Shared && !file.is_readable())
             || (mode == LockMode::Exclusive && !file.is_writable());
-        verify.must_fail(kind != LockKind::Flock && lacks_access, &[EBADF]);
+        verify.must_fail(kind != FileLockApi::Flock && lacks_access, &[EBADF]);
         let conflicts = |held: &RangeLock| mode != LockMode::Unlock && held.conflicts_with(&wanted);
         let mut same_kind = self.locks.iter().filter(|held| held.is_flock() == wanted.is_flock());
         verify.must_fail(same_kind.any(conflicts), &[EAGAIN, EACCES]);
@@ -86,7 +86,7 @@ impl PosixModel {
         verify.may_fail(lacks_access, &[EBADF]);
         let is_granted = verify.succeeded().is_some();
         // `flock` releases the old lock before it tries to take the new lock.
-        if is_granted || kind == LockKind::Flock {
+        if is_granted || kind == FileLockApi::Flock {
             for held in std::mem::take(&mut self.locks) {
                 if held.owner == wanted.owner && held.overlaps(&wanted) {
                     self.locks.push(RangeLock { end: wanted.start, ..held });
@@ -97,7 +97,7 @@ impl PosixModel {
             }
             self.locks.retain(|held| held.start < held.end);
         }
-        if is_granted && mode != LockMode::Unlock && kind != LockKind::Child {
+        if is_granted && mode != LockMode::Unlock && kind != FileLockApi::Child {
             self.locks.push(wanted);
         }
         Some(())
@@ -109,7 +109,7 @@ impl PosixModel {
         fd: FdSlot,
         range: (u64, u64),
     ) -> Option<()> {
-        let wanted = self.requested_lock(fd, LockKind::Ofd, LockMode::Exclusive, range)?;
+        let wanted = self.requested_lock(fd, FileLockApi::Ofd, LockMode::Exclusive, range)?;
         let conflict =
             self.locks.iter().find(|held| !held.is_flock() && held.conflicts_with(&wanted));
         match (conflict, verify.succeeded()?) {

@@ -5,7 +5,7 @@ use libc::*;
 use super::node::{ExpectedTime, NodeId, READ, WRITE};
 use super::resolve::{FollowLink, PATH_MAX, ResolvedPath};
 use super::verifier::Verifier;
-use super::{ModelFile, PosixModel};
+use super::{ModelOpenFile, PosixModel};
 use crate::call::{FdSlot, FileKind, FileRef};
 use crate::call_result::CallOutput;
 
@@ -160,7 +160,7 @@ impl PosixModel {
             id
         };
         self.files[fd.0] =
-            Some(ModelFile { node, flags, offset: 0, listing: self.start_listing(node) });
+            Some(ModelOpenFile { node, flags, offset: 0, listing: self.start_listing(node) });
         Some(())
     }
 

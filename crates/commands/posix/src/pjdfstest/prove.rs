@@ -20,7 +20,7 @@ pub(super) struct ProveLog {
 
 /// Everything that the log says about one test file.
 #[derive(Default)]
-struct FileRecord {
+struct TestFileLogSummary {
     path: String,
     tap: TapParser,
     /// The line with which prove accepted the file: `ok` or `skipped: ...`.
@@ -49,7 +49,7 @@ fn number(text: &str, label: &str) -> Option<u64> {
     text.split_once(label)?.1.split(|ch: char| !ch.is_ascii_digit()).next()?.parse().ok()
 }
 
-impl FileRecord {
+impl TestFileLogSummary {
     fn add_line(&mut self, line: &str) {
         // With --timer, a time follows the `ok`.
         let is_ok = line
@@ -88,7 +88,7 @@ impl FileRecord {
 }
 
 pub(super) fn read(text: &str) -> Result<ProveLog, String> {
-    let (mut records, mut indices) = (Vec::<FileRecord>::new(), HashMap::new());
+    let (mut records, mut indices) = (Vec::<TestFileLogSummary>::new(), HashMap::new());
     let (mut current, mut is_in_summary, mut totals) = (None, false, Vec::new());
     for line in text.split(['\n', '\r']).map(str::trim_end) {
         let summarised = line
@@ -97,7 +97,10 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
             .map(|(path, rest)| (path.trim_end(), rest));
         if let Some((path, _)) = summarised.or(heading(line)) {
             current = Some(*indices.entry(path).or_insert_with(|| {
-                records.push(FileRecord { path: path.to_owned(), ..FileRecord::default() });
+                records.push(TestFileLogSummary {
+                    path: path.to_owned(),
+                    ..TestFileLogSummary::default()
+                });
                 records.len() - 1
             }));
         }
@@ -137,7 +140,7 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
         return Err(format!("its summary of failures contradicts {result:?}"));
     }
     let is_verbose = records.iter().any(|record| record.tap.has_begun());
-    let file = |record: FileRecord| {
+    let file = |record: TestFileLogSummary| {
         let path = format!("/{}", record.path);
         let under_tests = path.rsplit_once("/tests/").map(|(_, id)| id);
         let id = under_tests.unwrap_or(record.path.trim_start_matches("./")).to_owned();

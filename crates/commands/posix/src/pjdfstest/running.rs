@@ -15,7 +15,7 @@ use super::checkout::TestFile;
 use super::file_run::TestFileRun;
 use super::summary::PjdfstestSummary;
 use super::tap::TestFileResult;
-use crate::workspace::{FsCondition, FsUnderTest};
+use crate::workspace::{FsHealth, FsUnderTest};
 use crate::{Error, PjdfstestOptions};
 
 /// The run stops when the filesystem has stopped working this many times.
@@ -83,7 +83,7 @@ impl<'f> FileScheduler<'_, 'f> {
             };
             let daemon_log = self.fs.daemon_log();
             let condition = self.fs.recover()?;
-            if condition == FsCondition::Healthy && width > 1 {
+            if condition == FsHealth::Healthy && width > 1 {
                 // The filesystem works again, so treat these like any other parallel failure.
                 for suspect in suspects {
                     let result =
@@ -113,7 +113,7 @@ impl<'f> FileScheduler<'_, 'f> {
             self.done.push(first);
             alone.splice(..0, suspects.iter().rev().map(|suspect| suspect.file));
             breakdowns += 1;
-            if condition == FsCondition::Broken || breakdowns >= MAX_BREAKDOWNS {
+            if condition == FsHealth::Broken || breakdowns >= MAX_BREAKDOWNS {
                 let advice = "Mount it again, and skip that file with --exclude";
                 let reason = format!("the filesystem stopped working{during}. {advice}");
                 self.early_stop = Some((reason, [alone, together].concat()));

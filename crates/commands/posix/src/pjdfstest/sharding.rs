@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use brownout_base::Check;
-use brownout_report::{JobResults, MergeFilter, Run, Shard, ShardSet};
+use brownout_report::{JobResults, RecomputedOnMerge, Run, Shard, ShardSet};
 use serde::{Deserialize, Serialize};
 
 use super::checkout::{PjdfstestCheckout, TestFile};
@@ -11,8 +11,8 @@ use super::manifest::{FailureManifests, StoredManifest};
 use super::select;
 use super::summary::PjdfstestSummary;
 use super::tap::TestFileResult;
-use crate::protocol::PosixEnv;
-use crate::{Error, IdSelection, PjdfstestOptions, PjdfstestProfile};
+use crate::protocol::TestSandboxConfig;
+use crate::{Error, IdSelection, KnownFailureSkipMode, PjdfstestOptions};
 
 /// The settings that all shards of a pjdfstest run must have in common.
 #[derive(Serialize, Deserialize)]
@@ -21,7 +21,7 @@ struct StoredPjdfstestConfig {
     /// The id and SHA-256 hash of each test file.
     test_files: Vec<(String, String)>,
     selection: IdSelection,
-    profile: PjdfstestProfile,
+    profile: KnownFailureSkipMode,
     manifests: Vec<StoredManifest>,
 }
 
@@ -61,7 +61,7 @@ impl JobResults for FileResults {
 pub(super) fn begin<'a>(
     mut files: Vec<&'a TestFile>,
     checkout: &PjdfstestCheckout,
-    env: &PosixEnv,
+    env: &TestSandboxConfig,
     options: &PjdfstestOptions,
     summary: &mut PjdfstestSummary<'_>,
     run: &Run,
@@ -104,7 +104,7 @@ pub fn merge_pjdfstest(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     };
     let count =
         &|name: &str| ["files_", "stale_", "tests_"].iter().any(|start| name.starts_with(start));
-    shards.forward_events(MergeFilter { check, notes: &["summary"], count }, run)?;
+    shards.forward_events(RecomputedOnMerge { check, notes: &["summary"], count }, run)?;
     let manifests = FailureManifests::parse(config.manifests)?;
     let mut summary = PjdfstestSummary::new(&manifests, run);
     let mut selected = ids.clone();

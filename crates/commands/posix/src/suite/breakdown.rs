@@ -5,8 +5,8 @@ use super::SuiteRunner;
 use super::plan::PlannedCase;
 use super::workers::CaseAttempt;
 use crate::Error;
-use crate::protocol::{KeepFiles, PosixRequest};
-use crate::workspace::FsCondition;
+use crate::protocol::{FileRetentionPolicy, PosixRequest};
+use crate::workspace::FsHealth;
 
 /// The run stops when breakdowns have used up this budget. A breakdown costs 1, but a hang costs
 /// more because it takes the whole timeout.
@@ -15,10 +15,10 @@ const HANG_COST: u32 = 8;
 
 impl SuiteRunner<'_> {
     /// Gets the filesystem working again after `attempt` broke it. If that fails, stops the run.
-    fn recover(&mut self, attempt: &mut CaseAttempt) -> Result<FsCondition, Error> {
+    fn recover(&mut self, attempt: &mut CaseAttempt) -> Result<FsHealth, Error> {
         attempt.notes.push(("daemon said", self.fs.daemon_log()));
         let condition = self.fs.recover()?;
-        if condition != FsCondition::Broken || self.stop_reason.is_some() {
+        if condition != FsHealth::Broken || self.stop_reason.is_some() {
             return Ok(condition);
         }
         let advice = if self.fs.workspace.mount.is_some() {
@@ -52,7 +52,7 @@ impl SuiteRunner<'_> {
 
     pub(super) fn rerun_alone(&mut self, case: &PlannedCase) -> Result<CaseAttempt, Error> {
         tracing::debug!(case = case.id, "rerunning a case alone");
-        let keep = KeepFiles { failed: self.options.location.keep, passed: false };
+        let keep = FileRetentionPolicy { failed: self.options.location.keep, passed: false };
         self.run_alone(case, PosixRequest::Run(self.fs.env.clone(), case.item.clone(), keep))
     }
 
@@ -66,7 +66,7 @@ impl SuiteRunner<'_> {
         let Some(first) = suspects.first_mut() else { return Ok(()) };
         let case = first.case.clone();
         let has_hung = first.result.worker_failure.is_some();
-        let was_transient = self.recover(first)? == FsCondition::Healthy && !has_hung;
+        let was_transient = self.recover(first)? == FsHealth::Healthy && !has_hung;
         let needs_reruns = (was_transient && first.ran_in_parallel) || suspects.len() > 1;
         let mut reruns = Vec::new();
         for suspect in &suspects {

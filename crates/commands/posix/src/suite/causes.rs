@@ -13,11 +13,11 @@ use super::SuiteRunner;
 use super::plan::PlannedCase;
 use crate::Error;
 use crate::call::FsCall;
-use crate::cases::CasePhase;
+use crate::cases::SuitePhase;
 use crate::defect::{CaseDefect, call_group};
 use crate::feature::Feature;
 use crate::mismatch::{Mismatch, ResultField};
-use crate::protocol::{PosixRequest, TestItem};
+use crate::protocol::{PosixRequest, WorkerTestUnit};
 
 /// The total time that a run may spend on shrinking. Later defects are reported unshrunk.
 const SHRINK_BUDGET: Duration = Duration::from_secs(90);
@@ -77,7 +77,7 @@ fn theme(case: &PlannedCase, symptom: &str, defect: &CaseDefect) -> String {
     let Mismatch { field, expected, got, .. } = &defect.mismatch;
     let is_linked = symptom.contains(Feature::HardLinks.name());
     // Sequences, pairs and probes each share one very general rule, so do not group them by rule.
-    let has_general_rule = matches!(case.item, TestItem::Sequence(_))
+    let has_general_rule = matches!(case.item, WorkerTestUnit::Sequence(_))
         || case.id.starts_with("pair/")
         || case.is_probe();
     let is_after_remount = defect.is_after_remount();
@@ -151,13 +151,14 @@ impl SuiteRunner<'_> {
         let key = key(&found);
         let known = causes.symptoms.get(&key).cloned();
         // The last call of a long random sequence says little about what went wrong.
-        let is_key_reliable = matches!(case.item, TestItem::Case(_)) || !found.mismatch.is_fatal;
+        let is_key_reliable =
+            matches!(case.item, WorkerTestUnit::Case(_)) || !found.mismatch.is_fatal;
         let is_reported = is_key_reliable
             && known.as_ref().is_some_and(|symptom| causes.first_case(symptom).is_some());
         // Do not replay a case that may break the filesystem, that waits for the clock (too slow),
         // or that needs a remount (a worker cannot remount).
         let can_repeat = found.is_from_model
-            && !matches!(case.phase, CasePhase::Exclusive | CasePhase::Timed)
+            && !matches!(case.phase, SuitePhase::Exclusive | SuitePhase::Timed)
             && !found.is_after_remount();
         let mut shrunk = None;
         let has_budget = causes.shrink_time < SHRINK_BUDGET && self.stop_reason.is_none();

@@ -10,7 +10,7 @@ use super::stored::{StoredCaseDetail, StoredCaseLine, StoredCaseResult};
 use super::workers::CaseAttempt;
 use super::{CONTROL_INDEX, SuiteRunner, messages};
 use crate::Error;
-use crate::cases::CasePhase;
+use crate::cases::SuitePhase;
 use crate::defect::CaseDefect;
 use crate::feature::Feature;
 use crate::mismatch::ResultField;
@@ -34,7 +34,7 @@ impl SuiteRunner<'_> {
         let case = &attempt.case.clone();
         let (calls, is_rechecked) = (attempt.result.calls, attempt.is_rechecked);
         let mut is_wanted = case.is_selected;
-        if let CasePhase::Probe(feature) = case.phase {
+        if let SuitePhase::Probe(feature) = case.phase {
             self.record_probe(feature, &attempt);
             // The random sequences would silently leave out a feature whose probe failed.
             is_wanted |= self.options.random.is_some() && has_failed_probe(&attempt);
@@ -206,7 +206,7 @@ impl SuiteRunner<'_> {
             CaseStop::MissingFeature(feature) => {
                 let reason = features.absent.get(&feature).map_or("", String::as_str);
                 let need = format!("the case needs the feature {feature} ({reason})");
-                let own = if let CasePhase::Probe(own) = case.phase { Some(own) } else { None };
+                let own = if let SuitePhase::Probe(own) = case.phase { Some(own) } else { None };
                 if let Some(probe) = self.unreported_probes.get(&feature) {
                     let message = format!(
                         "blocked: {need}. Add {probe} to the selection to see that failure, or \

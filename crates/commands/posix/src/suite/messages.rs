@@ -14,7 +14,7 @@ use crate::call_result::errno_name;
 use crate::defect::CaseDefect;
 use crate::identity::Credentials;
 use crate::mismatch::{Mismatch, ResultField};
-use crate::protocol::TestItem;
+use crate::protocol::WorkerTestUnit;
 use crate::session::CaseStep;
 
 const MAX_LINES: usize = 16;
@@ -116,7 +116,7 @@ pub(super) fn rerun_command(options: &PosixOptions, case: &PlannedCase) -> Strin
             words.extend([flag.to_owned(), value.display().to_string()]);
         }
     }
-    if let (TestItem::Sequence(_), Some((operations, mix))) = (&case.item, options.random) {
+    if let (WorkerTestUnit::Sequence(_), Some((operations, mix))) = (&case.item, options.random) {
         let random =
             format!("--random {operations} --mix {} --seed {}", mix.name(), options.seed.0);
         words.extend(random.split(' ').map(str::to_owned));

@@ -3,8 +3,8 @@
 use brownout_base::Seed;
 use brownout_report::Run;
 
-use crate::cases::{CasePhase, PosixCase};
-use crate::protocol::TestItem;
+use crate::cases::{PosixCase, SuitePhase};
+use crate::protocol::WorkerTestUnit;
 use crate::random::sequences;
 use crate::worker::CASES;
 use crate::{Error, IdSelection, RandomMix};
@@ -19,8 +19,8 @@ pub(super) struct PlannedCase {
     /// The position in the plan of the whole run, which is the same in every shard.
     pub(super) index: u64,
     pub(super) rule: &'static str,
-    pub(super) phase: CasePhase,
-    pub(super) item: TestItem,
+    pub(super) phase: SuitePhase,
+    pub(super) item: WorkerTestUnit,
     /// False for a probe that the user did not select. It still runs, because other cases need its
     /// result, but is reported only if it breaks the filesystem or a random run depends on it.
     pub(super) is_selected: bool,
@@ -28,7 +28,7 @@ pub(super) struct PlannedCase {
 
 impl PlannedCase {
     pub(super) fn is_probe(&self) -> bool {
-        matches!(self.phase, CasePhase::Probe(_))
+        matches!(self.phase, SuitePhase::Probe(_))
     }
 }
 
@@ -53,13 +53,13 @@ impl CasePlan {
             if !is_selected {
                 run.mark_id_not_run(id);
             }
-            if is_selected || matches!(phase, CasePhase::Probe(_)) {
+            if is_selected || matches!(phase, SuitePhase::Probe(_)) {
                 cases.push(PlannedCase {
                     id: id.clone(),
                     index: cases.len() as u64,
                     rule,
                     phase: *phase,
-                    item: TestItem::Case(index),
+                    item: WorkerTestUnit::Case(index),
                     is_selected,
                 });
             }
@@ -89,8 +89,8 @@ impl CasePlan {
                 id: sequence.id(),
                 index,
                 rule: RANDOM_RULE,
-                phase: CasePhase::Parallel,
-                item: TestItem::Sequence(sequence),
+                phase: SuitePhase::Parallel,
+                item: WorkerTestUnit::Sequence(sequence),
                 is_selected: true,
             });
         let len = (cases.len() + count) as u64;

@@ -9,7 +9,7 @@ use brownout_base::Check;
 use super::plan::PlannedCase;
 use crate::defect::CaseDefect;
 use crate::mismatch::ResultField::*;
-use crate::protocol::{KeepFiles, PosixEnv, PosixRequest, TestItem};
+use crate::protocol::{FileRetentionPolicy, PosixRequest, TestSandboxConfig, WorkerTestUnit};
 use crate::reproducer::LastCallResult;
 use crate::session::CaseStop;
 use crate::workspace::PosixWorkspace;
@@ -29,7 +29,7 @@ pub(super) struct ReferenceSet {
 
 /// A known-good filesystem with a sandbox on it.
 struct ReferenceFs {
-    env: PosixEnv,
+    env: TestSandboxConfig,
     workspace: PosixWorkspace,
 }
 
@@ -56,9 +56,9 @@ impl ReferenceFs {
     /// feature or space, or fails differently.
     fn replay(
         &mut self,
-        item: TestItem,
+        item: WorkerTestUnit,
         defect: &CaseDefect,
-        tested: &PosixEnv,
+        tested: &TestSandboxConfig,
     ) -> Result<Option<ReferenceResult>, Error> {
         let mut env = self.env.clone();
         // Treat the same features as absent, so that the case makes the same calls.
@@ -67,8 +67,11 @@ impl ReferenceFs {
         for feature in defect.steps.iter().filter_map(|step| step.call.required_feature()) {
             env.features.absent.remove(&feature);
         }
-        let result =
-            self.workspace.main_worker.run(PosixRequest::Run(env, item, KeepFiles::default()))?;
+        let result = self.workspace.main_worker.run(PosixRequest::Run(
+            env,
+            item,
+            FileRetentionPolicy::default(),
+        ))?;
         let shares_defect = result.defects.iter().any(|found| found.is_similar(defect));
         let is_usable = result.health_error.is_none()
             && result.worker_failure.is_none()
@@ -123,11 +126,11 @@ impl ReferenceSet {
         &mut self,
         case: &PlannedCase,
         defect: &CaseDefect,
-        tested: &PosixEnv,
+        tested: &TestSandboxConfig,
     ) -> Result<Option<ReferenceResult>, Error> {
         // Rerun the whole case if its own code found the defect, because the steps alone would not.
         let item = if defect.is_from_model {
-            TestItem::Replay(defect.steps.clone())
+            WorkerTestUnit::Replay(defect.steps.clone())
         } else {
             case.item.clone()
         };

@@ -7,8 +7,8 @@ use super::SuiteRunner;
 use super::workers::CaseAttempt;
 use crate::Error;
 use crate::feature::Feature;
-use crate::protocol::{KeepFiles, PosixRequest};
-use crate::workspace::FsCondition;
+use crate::protocol::{FileRetentionPolicy, PosixRequest};
+use crate::workspace::FsHealth;
 
 const PERSISTENCE_ID: &str = "feature/persistence";
 
@@ -36,7 +36,7 @@ impl SuiteRunner<'_> {
     fn disable_remounts(&mut self, reason: &str) -> Result<(), Error> {
         self.fs.env.features.absent.insert(Feature::Persistence, reason.to_owned());
         self.fs.workspace.workers.clear();
-        if self.fs.recover()? == FsCondition::Broken {
+        if self.fs.recover()? == FsHealth::Broken {
             let reason = "the filesystem could not be mounted again. Repair it, or declare \
                 `persistence` absent in --capabilities";
             self.stop_reason = Some(reason.to_owned());
@@ -81,7 +81,7 @@ impl SuiteRunner<'_> {
         if !done.iter().any(is_kept) || !self.remount()? {
             return Ok(());
         }
-        let keep = KeepFiles { failed: self.options.location.keep, passed: false };
+        let keep = FileRetentionPolicy { failed: self.options.location.keep, passed: false };
         for attempt in done.iter_mut().filter(|attempt| is_kept(attempt)) {
             let result = &mut attempt.result;
             let mut workers = self.fs.workspace.workers.iter_mut();

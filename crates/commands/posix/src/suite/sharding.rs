@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use brownout_base::{Check, Seed, Status};
 use brownout_block::FsSpec;
-use brownout_report::{JobResults, MergeFilter, Run, ShardSet};
+use brownout_report::{JobResults, RecomputedOnMerge, Run, ShardSet};
 use serde::{Deserialize, Serialize};
 
 use super::plan::CasePlan;
@@ -14,7 +14,7 @@ use super::reporting::{CUT_SHORT, CaseReporter};
 use super::stored::{StoredCaseLine, StoredCaseResult};
 use super::summary::{ELAPSED, LABELS};
 use crate::feature::Feature;
-use crate::protocol::PosixEnv;
+use crate::protocol::TestSandboxConfig;
 use crate::{Error, IdSelection, PosixOptions, RandomMix};
 
 /// The settings that all shards of a `posix` run must have in common. The directory is not among
@@ -46,7 +46,11 @@ pub(super) struct LoadedResults {
 
 impl LoadedResults {
     /// Opens the results file. When resuming, returns the stored results that can be reused.
-    pub(super) fn begin(options: &PosixOptions, env: &PosixEnv, run: &Run) -> Result<Self, Error> {
+    pub(super) fn begin(
+        options: &PosixOptions,
+        env: &TestSandboxConfig,
+        run: &Run,
+    ) -> Result<Self, Error> {
         let description = options.on.as_deref().map(FsSpec::find).transpose()?;
         let config = StoredPosixConfig {
             filesystem: env.fs_type.clone(),
@@ -118,7 +122,8 @@ pub fn merge_posix(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     let check = &|check: &Check| {
         check.id == CUT_SHORT || check.id.starts_with("selection/") || is_of_a_case(check)
     };
-    shards.forward_events(MergeFilter { check, notes: &LABELS, count: &is_recounted }, run)?;
+    shards
+        .forward_events(RecomputedOnMerge { check, notes: &LABELS, count: &is_recounted }, run)?;
     let plan =
         CasePlan::new(&config.selection, config.random, shards.seed().unwrap_or(Seed(0)), run)?;
     let (mut reporter, mut unreached) = (CaseReporter::new(run, None), Vec::new());

@@ -9,7 +9,7 @@ use super::plan::PlannedCase;
 use super::reporting::CaseReporter;
 use crate::NOTHING_TESTED;
 use crate::feature::Feature;
-use crate::protocol::{PosixEnv, TestItem};
+use crate::protocol::{TestSandboxConfig, WorkerTestUnit};
 
 /// The labels of the summary's notes.
 pub(super) const LABELS: [&str; 6] =
@@ -54,7 +54,7 @@ impl CaseCounts {
             Status::CouldNotRun => &mut self.unjudged,
             _ => &mut self.skipped,
         } += 1;
-        if let (TestItem::Sequence(sequence), Status::Pass) = (&entry.item, check.status) {
+        if let (WorkerTestUnit::Sequence(sequence), Status::Pass) = (&entry.item, check.status) {
             self.operations += sequence.operations;
         }
         let Some((_, cause)) =
@@ -71,7 +71,9 @@ impl CaseCounts {
     }
 }
 
-pub(super) fn describe_filesystem(PosixEnv { fs_type, params, invoker, .. }: &PosixEnv) -> String {
+pub(super) fn describe_filesystem(
+    TestSandboxConfig { fs_type, params, invoker, .. }: &TestSandboxConfig,
+) -> String {
     let step = Duration::from_nanos(params.time_step_ns.cast_unsigned());
     let user = if invoker.is_privileged { "root" } else { "an ordinary user" };
     format!(

@@ -6,14 +6,14 @@ use brownout_block::kernel::begin_case;
 use super::SuiteRunner;
 use super::plan::PlannedCase;
 use crate::Error;
-use crate::protocol::{ItemResult, KeepFiles, PosixRequest};
+use crate::protocol::{FileRetentionPolicy, PosixRequest, WorkItemResult};
 use crate::session::CaseStop;
 use crate::worker_handle::WorkerHandle;
 
 /// A worker's result for one case, with what the main process has learned about it since.
 pub(super) struct CaseAttempt {
     pub(super) case: PlannedCase,
-    pub(super) result: ItemResult,
+    pub(super) result: WorkItemResult,
     /// The id of the pool's worker that ran the case, and that holds the model of its files.
     pub(super) worker: Option<u64>,
     /// Whether the case's files were verified again after a remount.
@@ -28,7 +28,7 @@ pub(super) struct CaseAttempt {
 }
 
 impl CaseAttempt {
-    pub(super) fn new(case: &PlannedCase, result: ItemResult) -> Self {
+    pub(super) fn new(case: &PlannedCase, result: WorkItemResult) -> Self {
         Self {
             case: case.clone(),
             result,
@@ -49,7 +49,7 @@ impl SuiteRunner<'_> {
         &mut self,
         batch: &[PlannedCase],
         width: usize,
-        keep: KeepFiles,
+        keep: FileRetentionPolicy,
     ) -> Result<Vec<CaseAttempt>, Error> {
         let width = width.min(batch.len());
         let (env, progress) = (&self.fs.env, &self.reporter.progress);
@@ -57,7 +57,7 @@ impl SuiteRunner<'_> {
             let result = if begin_case(&case.id) {
                 worker.run(PosixRequest::Run(env.clone(), case.item.clone(), keep))?
             } else {
-                ItemResult::stopped(CaseStop::KernelCrashed)
+                WorkItemResult::stopped(CaseStop::KernelCrashed)
             };
             progress.advance();
             let attempt = CaseAttempt::new(case, result);

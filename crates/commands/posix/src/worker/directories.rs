@@ -12,9 +12,9 @@ use rustix::fs::CWD;
 
 use super::PosixWorker;
 use crate::call::{ACCESS_ACL, DEFAULT_ACL, TestData};
-use crate::call_page::CallPage;
+use crate::call_page::CurrentCallSharedPage;
 use crate::call_result::errno_name;
-use crate::protocol::{HealthError, PosixEnv};
+use crate::protocol::{HealthError, TestSandboxConfig};
 use crate::session::KnownFeatures;
 use crate::workspace::random_name;
 
@@ -37,8 +37,8 @@ pub(super) fn is_out_of_space(errno: Option<i32>, dir: &Path) -> bool {
 }
 
 pub(super) fn health_error(
-    page: &CallPage,
-    env: &PosixEnv,
+    page: &CurrentCallSharedPage,
+    env: &TestSandboxConfig,
     doing: &str,
     error: &io::Error,
 ) -> HealthError {
@@ -60,7 +60,11 @@ impl PosixWorker {
         fs::DirBuilder::new().mode(mode).create(dir)
     }
 
-    pub(super) fn create_sandbox(&self, dir: &Path, sandbox: &Path) -> Result<PosixEnv, String> {
+    pub(super) fn create_sandbox(
+        &self,
+        dir: &Path,
+        sandbox: &Path,
+    ) -> Result<TestSandboxConfig, String> {
         // Names the call in progress, and returns the function that describes its failure.
         let step = |doing: &'static str| {
             self.page.begin_call(doing);
@@ -93,10 +97,10 @@ impl PosixWorker {
         self.page.begin_call("unlink");
         let _ = fs::remove_file(path);
         let (invoker, features) = (self.invoker.clone(), KnownFeatures::default());
-        Ok(PosixEnv { work_dir: work_dir.into(), fs_type, params, invoker, features })
+        Ok(TestSandboxConfig { work_dir: work_dir.into(), fs_type, params, invoker, features })
     }
 
-    pub(super) fn new_name(&mut self, env: &PosixEnv) -> PathBuf {
+    pub(super) fn new_name(&mut self, env: &TestSandboxConfig) -> PathBuf {
         self.name_counter += 1;
         Path::new(&env.work_dir).join(format!("{}-{}", std::process::id(), self.name_counter))
     }
@@ -115,7 +119,7 @@ impl PosixWorker {
     }
 
     /// Creates and writes a file, and returns the error if that no longer works.
-    pub(super) fn check_health(&mut self, env: &PosixEnv) -> Option<HealthError> {
+    pub(super) fn check_health(&mut self, env: &TestSandboxConfig) -> Option<HealthError> {
         let path = self.new_name(env);
         self.page.begin_call("creating a file to test that the filesystem still works");
         let made = File::create_new(&path).and_then(|mut file| file.write_all(b"well"));

@@ -14,7 +14,7 @@ use super::PosixWorker;
 use crate::call::MIN_PAGE;
 use crate::clock::{MAX_CLOCK_SKEW_NS, clock_ns, nanoseconds};
 use crate::identity::SHARED_GID;
-use crate::model::FsParamsInfo;
+use crate::model::MeasuredFsParams;
 
 /// The largest block size that cases use to compute offsets and lengths.
 const MAX_BLOCK_BYTES: u64 = 128 << 10;
@@ -70,7 +70,7 @@ pub(super) fn fs_type(dir: &Path) -> io::Result<String> {
 
 impl PosixWorker {
     /// Measures the filesystem. A few MiB have just been written to `file`, in `work_dir`.
-    pub(super) fn measure(&self, work_dir: &Path, file: &File, fs_type: &str) -> FsParamsInfo {
+    pub(super) fn measure(&self, work_dir: &Path, file: &File, fs_type: &str) -> MeasuredFsParams {
         self.page.begin_call("futimens");
         // Update the timestamps, because the write may have been slow and stamped when it started.
         // If either call fails, the cases will report that.
@@ -83,7 +83,7 @@ impl PosixWorker {
         let block = block.clamp(MIN_PAGE, MAX_BLOCK_BYTES).next_power_of_two();
         let cluster = if fs_type == "ext4" { cluster_bytes(file, block) } else { None };
         self.page.begin_call("chown of a directory");
-        FsParamsInfo {
+        MeasuredFsParams {
             block_bytes: cluster.unwrap_or(block),
             name_max: if name_max < 14 { 255 } else { name_max.min(1024) },
             time_step_ns,

@@ -11,9 +11,9 @@ use crate::call_result::errno_name;
 use crate::cases::control;
 use crate::identity::TestUser;
 use crate::mismatch::ResultField;
-use crate::protocol::{ItemResult, KeepFiles, PosixEnv, TestItem};
+use crate::protocol::{FileRetentionPolicy, TestSandboxConfig, WorkItemResult, WorkerTestUnit};
 use crate::random::RandomMix;
-use crate::session::{CaseResult, CaseSession, CaseStep, CaseStop, ObserveMode};
+use crate::session::{CaseResult, CaseSession, CaseStep, CaseStop, FileInspectionSchedule};
 
 /// The maximum number of non-fatal defects to report for one item.
 const MAX_NONFATAL_DEFECTS: usize = 6;
@@ -33,29 +33,29 @@ fn replay(session: &mut CaseSession<'_>, steps: &[CaseStep]) -> CaseResult {
     Ok(())
 }
 
-fn run_in_session(session: &mut CaseSession<'_>, item: &TestItem) -> CaseResult {
+fn run_in_session(session: &mut CaseSession<'_>, item: &WorkerTestUnit) -> CaseResult {
     match item {
-        TestItem::Case(index) => (CASES[*index].body)(session),
-        TestItem::Sequence(sequence) => sequence.run(session),
-        TestItem::Control(index) => control::run(session, *index),
-        TestItem::Replay(steps) => replay(session, steps),
+        WorkerTestUnit::Case(index) => (CASES[*index].body)(session),
+        WorkerTestUnit::Sequence(sequence) => sequence.run(session),
+        WorkerTestUnit::Control(index) => control::run(session, *index),
+        WorkerTestUnit::Replay(steps) => replay(session, steps),
     }?;
-    if session.observe_mode == ObserveMode::AtEnd { session.observe() } else { Ok(()) }
+    if session.observe_mode == FileInspectionSchedule::AtEnd { session.observe() } else { Ok(()) }
 }
 
 /// The observation mode for each run of `item`. Observing after every call finds a defect at once,
 /// whereas observing only at the end finds defects that an observation would hide.
-fn observe_modes(item: &TestItem) -> &'static [ObserveMode] {
-    use ObserveMode::{Always, AtEnd, Never};
+fn observe_modes(item: &WorkerTestUnit) -> &'static [FileInspectionSchedule] {
+    use FileInspectionSchedule::{Always, AtEnd, Never};
     match item {
-        TestItem::Case(index) if CASES[*index].runs_twice => &[Always, AtEnd],
-        TestItem::Sequence(sequence) if sequence.mix == RandomMix::Names => &[Always, AtEnd],
-        TestItem::Case(_) | TestItem::Sequence(_) => &[Always],
-        TestItem::Control(_) | TestItem::Replay(_) => &[Never],
+        WorkerTestUnit::Case(index) if CASES[*index].runs_twice => &[Always, AtEnd],
+        WorkerTestUnit::Sequence(sequence) if sequence.mix == RandomMix::Names => &[Always, AtEnd],
+        WorkerTestUnit::Case(_) | WorkerTestUnit::Sequence(_) => &[Always],
+        WorkerTestUnit::Control(_) | WorkerTestUnit::Replay(_) => &[Never],
     }
 }
 
-impl ItemResult {
+impl WorkItemResult {
     /// Adds the defects that `session` found. `ended` says how the session ended.
     fn add_session(&mut self, session: &mut CaseSession<'_>, ended: CaseResult) {
         self.stop = ended.err();
@@ -85,13 +85,14 @@ impl ItemResult {
 impl PosixWorker {
     pub(super) fn run_item(
         &mut self,
-        env: &PosixEnv,
-        item: &TestItem,
-        keep: KeepFiles,
-    ) -> ItemResult {
-        let (mut result, modes) = (ItemResult::default(), observe_modes(item));
+        env: &TestSandboxConfig,
+        item: &WorkerTestUnit,
+        keep: FileRetentionPolicy,
+    ) -> WorkItemResult {
+        let (mut result, modes) = (WorkItemResult::default(), observe_modes(item));
         for (index, mode) in modes.iter().enumerate() {
-            let keep = KeepFiles { passed: keep.passed && index + 1 == modes.len(), ..keep };
+            let keep =
+                FileRetentionPolicy { passed: keep.passed && index + 1 == modes.len(), ..keep };
             self.run_once(env, item, *mode, keep, &mut result);
             if result.health_error.is_some() || result.stop.is_some() {
                 break;
@@ -104,11 +105,11 @@ impl PosixWorker {
     /// Runs `item` once in a new directory, and adds what it finds to `result`.
     pub(super) fn run_once(
         &mut self,
-        env: &PosixEnv,
-        item: &TestItem,
-        mode: ObserveMode,
-        keep: KeepFiles,
-        result: &mut ItemResult,
+        env: &TestSandboxConfig,
+        item: &WorkerTestUnit,
+        mode: FileInspectionSchedule,
+        keep: FileRetentionPolicy,
+        result: &mut WorkItemResult,
     ) {
         let dir = self.new_name(env);
         let started = match self.enter_new_dir(&dir) {
@@ -142,7 +143,7 @@ impl PosixWorker {
         self.keep_or_remove(&dir, is_saved || (keep.failed && has_failed), result);
     }
 
-    fn keep_or_remove(&self, dir: &Path, is_kept: bool, result: &mut ItemResult) {
+    fn keep_or_remove(&self, dir: &Path, is_kept: bool, result: &mut WorkItemResult) {
         if is_kept {
             result.kept_dir = Some(dir.into());
         } else {
@@ -151,8 +152,13 @@ impl PosixWorker {
         }
     }
 
-    pub(super) fn recheck(&mut self, env: &PosixEnv, dir: OsString, keep: KeepFiles) -> ItemResult {
-        let mut result = ItemResult::default();
+    pub(super) fn recheck(
+        &mut self,
+        env: &TestSandboxConfig,
+        dir: OsString,
+        keep: FileRetentionPolicy,
+    ) -> WorkItemResult {
+        let mut result = WorkItemResult::default();
         let Some(saved) = self.saved_sessions.remove(&dir) else { return result };
         self.page.begin_call("chdir after the remount");
         let entered = rustix::process::chdir(&dir);

@@ -9,8 +9,8 @@ use super::PosixWorker;
 use crate::call::{FD_SLOTS, FdSlot, FsCall};
 use crate::defect::CaseDefect;
 use crate::mismatch::ResultField;
-use crate::protocol::{ItemResult, KeepFiles, PosixEnv, TestItem};
-use crate::session::{CaseStep, ObserveMode};
+use crate::protocol::{FileRetentionPolicy, TestSandboxConfig, WorkItemResult, WorkerTestUnit};
+use crate::session::{CaseStep, FileInspectionSchedule};
 
 /// The time limit for shrinking one defect. The shortest result so far is then used.
 const SHRINK_TIMEOUT: Duration = Duration::from_secs(10);
@@ -20,26 +20,39 @@ impl PosixWorker {
     /// Replays `steps`, and returns the defects that they produce.
     fn replay(
         &mut self,
-        env: &PosixEnv,
+        env: &TestSandboxConfig,
         steps: Vec<CaseStep>,
-        mode: ObserveMode,
+        mode: FileInspectionSchedule,
     ) -> Vec<CaseDefect> {
-        let mut result = ItemResult::default();
-        self.run_once(env, &TestItem::Replay(steps), mode, KeepFiles::default(), &mut result);
+        let mut result = WorkItemResult::default();
+        self.run_once(
+            env,
+            &WorkerTestUnit::Replay(steps),
+            mode,
+            FileRetentionPolicy::default(),
+            &mut result,
+        );
         result.defects
     }
 
     fn reproduce(
         &mut self,
-        env: &PosixEnv,
+        env: &TestSandboxConfig,
         defect: &CaseDefect,
         steps: Vec<CaseStep>,
     ) -> Option<CaseDefect> {
-        self.replay(env, steps, ObserveMode::Never).into_iter().find(|new| new.is_similar(defect))
+        self.replay(env, steps, FileInspectionSchedule::Never)
+            .into_iter()
+            .find(|new| new.is_similar(defect))
     }
 
     /// Removes every step that is not needed to reproduce the defect. The wrong call stays last.
-    fn minimise(&mut self, env: &PosixEnv, mut best: CaseDefect, deadline: Instant) -> CaseDefect {
+    fn minimise(
+        &mut self,
+        env: &TestSandboxConfig,
+        mut best: CaseDefect,
+        deadline: Instant,
+    ) -> CaseDefect {
         let leading = |defect: &CaseDefect| defect.steps[..defect.steps.len() - 1].to_vec();
         // Work backwards, because a step can be removed only after the steps that depend on it.
         let Ok(_) =
@@ -61,7 +74,7 @@ impl PosixWorker {
     /// step. The cache can hide wrong data until a later call happens to drop it.
     fn find_earlier_corruption(
         &mut self,
-        env: &PosixEnv,
+        env: &TestSandboxConfig,
         defect: &CaseDefect,
     ) -> Option<CaseDefect> {
         let is_wrong_data = |defect: &CaseDefect| defect.mismatch.field == ResultField::Data;
@@ -76,11 +89,13 @@ impl PosixWorker {
         };
         (1..=culprit).find_map(|len| {
             let steps = defect.steps[..len].iter().cloned().chain((0..FD_SLOTS).map(evict));
-            self.replay(env, steps.collect(), ObserveMode::AtEnd).into_iter().find(is_wrong_data)
+            self.replay(env, steps.collect(), FileInspectionSchedule::AtEnd)
+                .into_iter()
+                .find(is_wrong_data)
         })
     }
 
-    pub(super) fn shrink(&mut self, env: &PosixEnv, defect: CaseDefect) -> ItemResult {
+    pub(super) fn shrink(&mut self, env: &TestSandboxConfig, defect: CaseDefect) -> WorkItemResult {
         let deadline = Instant::now() + SHRINK_TIMEOUT;
         let reproduced = self
             .reproduce(env, &defect, defect.unobserved_steps())
@@ -93,6 +108,10 @@ impl PosixWorker {
             }
             defects.push(minimal);
         }
-        ItemResult { defects, health_error: self.check_health(env), ..ItemResult::default() }
+        WorkItemResult {
+            defects,
+            health_error: self.check_health(env),
+            ..WorkItemResult::default()
+        }
     }
 }

@@ -7,14 +7,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Reporter, Status, WarningKind};
+use brownout_base::{Check, Reporter, Status, WarningReason};
 use parking_lot::Mutex;
 
 use super::charts::ChartData;
 use super::classify::DATA_PREFIX;
 use super::request_log::{RequestLogs, format_requests};
 use super::supervisor_pipe::SupervisorPipe;
-use crate::message::{EngineExit, EngineMessage, EngineRequest, PowerCutInfo, SupervisorMessage};
+use crate::message::{
+    EngineExit, EngineMessage, EngineRequest, PowerCutObservations, SupervisorMessage,
+};
 use crate::options::SoakPlan;
 use crate::quirks::ActiveQuirks;
 use crate::target::{self, BlockTarget, LinkPurpose, OpenError, TargetLink};
@@ -39,7 +41,7 @@ pub(super) struct EngineContext {
     pub(super) quirks: OnceLock<ActiveQuirks>,
     is_interrupted: AtomicBool,
     /// Set while a link is being tested after `--power-cycle`.
-    pub(super) power_cut: Mutex<Option<PowerCutInfo>>,
+    pub(super) power_cut: Mutex<Option<PowerCutObservations>>,
     /// The number of findings so far, including warnings and repeats.
     error_count: AtomicU64,
     has_failed: AtomicBool,
@@ -178,7 +180,7 @@ impl EngineContext {
                 check = check.note("quirk", text);
             }
         } else if let Some(quirk) = quirks.warns(name) {
-            check = check.into_warning(WarningKind::AcceptedByUser).note("quirk", quirk);
+            check = check.into_warning(WarningReason::AcceptedByUser).note("quirk", quirk);
         }
         let reply = self.supervisor.call(EngineRequest::Report(check.into(), operations()));
         let is_failure = reply == SupervisorMessage::ReportedFailure;

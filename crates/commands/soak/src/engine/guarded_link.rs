@@ -12,7 +12,8 @@ use super::request_log::{LoggedRequest, RequestLog};
 use super::{EarlyExit, EngineResult};
 use crate::Error;
 use crate::target::{
-    GuardedBuffer, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose, TargetInfo, TargetLink,
+    GuardedBuffer, IoOp, IoReply, IoRequest, IoRequestWithBuffer, LinkError, LinkPurpose,
+    TargetInfo, TargetLink,
 };
 
 /// The bytes that fill a buffer before a first read and before a second. A byte that reads as the
@@ -26,7 +27,7 @@ pub(super) fn prefill(request: IoRequest, bytes: &mut [u8]) {
 
 /// A link to the target that refuses writes outside the test range, logs each request, and checks
 /// each buffer's guard bytes. Every write goes through one.
-pub(super) struct GuardedLink {
+pub(super) struct RangeCheckedLink {
     ctx: &'static EngineContext,
     pub(super) queue_id: u16,
     inner: Box<dyn TargetLink>,
@@ -39,7 +40,7 @@ pub(super) struct GuardedLink {
     pub(super) last_used: Duration,
 }
 
-impl GuardedLink {
+impl RangeCheckedLink {
     pub(super) fn new(
         ctx: &'static EngineContext,
         queue_id: usize,
@@ -94,7 +95,7 @@ impl GuardedLink {
         self.writable.contains(&request.offset) && end <= self.writable.end
     }
 
-    pub(super) fn submit(&mut self, job: IoJob, serial: u64) -> EngineResult {
+    pub(super) fn submit(&mut self, job: IoRequestWithBuffer, serial: u64) -> EngineResult {
         let request = job.request;
         if request.op.modifies_data() && !self.may_modify(request) {
             return Err(Error::WriteOutsideRange(request.to_string()).into());
@@ -118,7 +119,7 @@ impl GuardedLink {
         }
     }
 
-    pub(super) fn reap(&mut self) -> Option<(IoJob, IoReply)> {
+    pub(super) fn reap(&mut self) -> Option<(IoRequestWithBuffer, IoReply)> {
         let (job, reply) = self.inner.reap()?;
         self.last_used = self.ctx.logs.now();
         self.log.lock().end(job.tag, reply, self.last_used);
@@ -144,7 +145,7 @@ impl GuardedLink {
         request: IoRequest,
         prepare: impl FnOnce(&mut [u8]),
     ) -> EngineResult<(GuardedBuffer, IoReply)> {
-        let mut job = IoJob::new(0, request);
+        let mut job = IoRequestWithBuffer::new(0, request);
         prepare(job.buffer.bytes_mut());
         self.submit(job, self.ctx.logs.next_serial())?;
         self.reap().map(|(job, reply)| (job.buffer, reply)).ok_or(EarlyExit::Failed)

@@ -7,7 +7,7 @@ use brownout_base::Check;
 use super::classify::DATA_PREFIX;
 use super::context::failure;
 use super::diagnosis::{BadRead, investigate};
-use super::guarded_link::{GuardedLink, prefill};
+use super::guarded_link::{RangeCheckedLink, prefill};
 use super::limits::allowed_dialects;
 use super::shared::SharedState;
 use super::stripes::StripeLockMode;
@@ -16,8 +16,8 @@ use super::{EarlyExit, EngineResult};
 use crate::ledger::CompletedWrite;
 use crate::pattern::WriteOrigin;
 use crate::target::{
-    Dialect, GuardedBuffer, IoFeature, IoFlag, IoJob, IoOp, IoReply, IoRequest, LinkError,
-    LinkPurpose,
+    GuardedBuffer, IoDialect, IoFeature, IoFlag, IoOp, IoReply, IoRequest, IoRequestWithBuffer,
+    LinkError, LinkPurpose,
 };
 use crate::{Error, LbaRange, TargetAddress};
 
@@ -37,7 +37,7 @@ const SCSI_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(super) struct SectorIo {
     pub(super) op: IoOp,
     pub(super) sectors: LbaRange,
-    pub(super) dialect: Dialect,
+    pub(super) dialect: IoDialect,
     pub(super) flag: IoFlag,
     /// How many bytes into a page the request's buffer starts.
     pub(super) page_offset: usize,
@@ -50,7 +50,7 @@ pub(super) struct SectorIo {
 }
 
 impl SectorIo {
-    pub(super) fn new(op: IoOp, sectors: LbaRange, dialect: Dialect) -> Self {
+    pub(super) fn new(op: IoOp, sectors: LbaRange, dialect: IoDialect) -> Self {
         Self {
             op,
             sectors,
@@ -77,9 +77,9 @@ struct InFlightIo {
 /// with its writes, and verifies every read against that table.
 pub(super) struct IoQueue {
     pub(super) shared: &'static SharedState,
-    pub(super) link: GuardedLink,
+    pub(super) link: RangeCheckedLink,
     /// The dialects that this queue may use.
-    pub(super) dialects: Vec<Dialect>,
+    pub(super) dialects: Vec<IoDialect>,
     /// How many failures the queue tolerates before it stops.
     pub(super) max_failures: u32,
     /// The current phase or matrix test, which a finding shows as "seen in".
@@ -98,7 +98,11 @@ pub(super) struct IoQueue {
 }
 
 impl IoQueue {
-    pub(super) fn new(shared: &'static SharedState, mut link: GuardedLink, depth: usize) -> Self {
+    pub(super) fn new(
+        shared: &'static SharedState,
+        mut link: RangeCheckedLink,
+        depth: usize,
+    ) -> Self {
         link.writable = shared.byte_range(shared.range);
         link.may_write_past_end = shared.may_write_past_end();
         Self {
@@ -126,7 +130,7 @@ impl IoQueue {
     }
 
     /// Picks the dialect with index `choice`, or the next one that can address `sectors`.
-    pub(super) fn pick_dialect(&self, choice: u64, sectors: LbaRange) -> Dialect {
+    pub(super) fn pick_dialect(&self, choice: u64, sectors: LbaRange) -> IoDialect {
         let count = self.dialects.len();
         let rotated =
             (0..count).map(|step| self.dialects[(choice as usize % count + step) % count]);
@@ -159,7 +163,7 @@ impl IoQueue {
         }
         let flush_position = if io.op == IoOp::Flush { shared.flushes.position() } else { 0 };
         self.in_flight[tag] = Some(InFlightIo { io, serial, flush_position });
-        self.link.submit(IoJob { tag, request, buffer }, serial)?;
+        self.link.submit(IoRequestWithBuffer { tag, request, buffer }, serial)?;
         if io.wants_abort {
             self.link.abort(tag);
         }
@@ -190,7 +194,7 @@ impl IoQueue {
         result.map(|()| true)
     }
 
-    fn handle_success(&mut self, entry: InFlightIo, job: &mut IoJob, reply: IoReply) {
+    fn handle_success(&mut self, entry: InFlightIo, job: &mut IoRequestWithBuffer, reply: IoReply) {
         let InFlightIo { io, serial, flush_position } = entry;
         let (shared, sectors) = (self.shared, io.sectors);
         match io.op {

@@ -6,7 +6,7 @@ use super::context::EngineContext;
 use super::table::SectorTable;
 use crate::Error;
 use crate::options::SoakPlan;
-use crate::target::{Dialect, MAX_TRANSFER_BYTES, TargetInfo};
+use crate::target::{IoDialect, MAX_TRANSFER_BYTES, TargetInfo};
 
 const DEFAULT_CHUNK_BYTES: u32 = 128 << 10;
 /// The largest transfer that is tested on a target that states no maximum.
@@ -31,8 +31,8 @@ pub(super) struct IoLimits {
 }
 
 /// The dialects of a link that neither `--dialect` nor a quirk rules out.
-pub(super) fn allowed_dialects(ctx: &EngineContext, info: &TargetInfo) -> Vec<Dialect> {
-    let is_usable = |dialect: &Dialect| {
+pub(super) fn allowed_dialects(ctx: &EngineContext, info: &TargetInfo) -> Vec<IoDialect> {
+    let is_usable = |dialect: &IoDialect| {
         ctx.plan.allows(*dialect) && ctx.quirks().skips(dialect.name()).is_none()
     };
     info.dialects.iter().copied().filter(is_usable).collect()
@@ -40,7 +40,7 @@ pub(super) fn allowed_dialects(ctx: &EngineContext, info: &TargetInfo) -> Vec<Di
 
 /// Divides the requests in flight among I/O queues. A request in a blocking dialect needs a thread
 /// to itself, so one worker may get several queues.
-fn queue_depths(ctx: &EngineContext, info: &TargetInfo, dialects: &[Dialect]) -> Vec<usize> {
+fn queue_depths(ctx: &EngineContext, info: &TargetInfo, dialects: &[IoDialect]) -> Vec<usize> {
     let load = &ctx.plan.load;
     let max = ctx.quirks().limits().in_flight;
     let workers = load.workers.min(max);
@@ -74,7 +74,7 @@ impl IoLimits {
         }
         let usable = allowed_dialects(ctx, info);
         if !usable.iter().any(|dialect| dialect.can_address(range.end() - 1, 1)) {
-            return Err(Error::NoDialect(Dialect::join(&info.dialects, ", ")));
+            return Err(Error::NoDialect(IoDialect::join(&info.dialects, ", ")));
         }
         let unit = info.alignment.map_or(4096, |unit| unit.max(quirks.alignment));
         let page_offsets = [0, 0, 0, 1, 2, 4, 512, 4096 - 512, 4096 - unit.min(4096)];

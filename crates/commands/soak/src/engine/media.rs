@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use brownout_base::{Status, WarningKind};
+use brownout_base::{Status, WarningReason};
 
 use super::context::failure;
-use super::guarded_link::GuardedLink;
+use super::guarded_link::RangeCheckedLink;
 use super::io_queue::IoQueue;
 use super::shared::SharedState;
 use super::table::SectorContent;
 use super::{EarlyExit, EngineResult, opening, phases};
-use crate::message::{EngineRequest, MediumChange};
+use crate::message::{EngineRequest, RemovableMediumAction};
 use crate::pattern::SectorHeader;
 use crate::target::scsi::Cdb;
 use crate::target::{IoOp, IoReply, LinkPurpose, TargetError};
@@ -23,8 +23,8 @@ const MANUAL_CHANGE_TIMEOUT: Duration = Duration::from_secs(600);
 const WATCHING_SESSIONS: usize = 3;
 
 /// An iSCSI session that stays open during a medium change, and whether it got its UNIT ATTENTION.
-struct WatchingSession {
-    link: GuardedLink,
+struct UnitAttentionWatcher {
+    link: RangeCheckedLink,
     is_notified: bool,
 }
 
@@ -32,17 +32,17 @@ struct WatchingSession {
 /// sessions, and is reopened for each poll, because an open descriptor can prevent ejection.
 fn has_changed(
     shared: &SharedState,
-    sessions: &mut [WatchingSession],
-    change: MediumChange,
+    sessions: &mut [UnitAttentionWatcher],
+    change: RemovableMediumAction,
 ) -> EngineResult<bool> {
-    let expects_medium = change == MediumChange::Insert;
+    let expects_medium = change == RemovableMediumAction::Insert;
     if sessions.is_empty() {
         let link = shared.ctx.open_link(LinkPurpose::Reopen, 1, Duration::ZERO);
         return Ok(link.is_ok_and(|link| link.info().size_bytes > 0) == expects_medium);
     }
     let request = shared.info.command(IoOp::Scsi(Cdb::TEST_UNIT_READY), 0);
     let mut all_agree = true;
-    for WatchingSession { link, is_notified } in sessions {
+    for UnitAttentionWatcher { link, is_notified } in sessions {
         all_agree &= match link.call(request)?.1 {
             IoReply::LinkDown => return Err(link.report_link_error(Some(request))),
             IoReply::Done(_) => expects_medium,
@@ -59,13 +59,13 @@ fn has_changed(
 /// Has the supervisor make `change`, and waits until the target reports it.
 fn make_change(
     shared: &SharedState,
-    sessions: &mut [WatchingSession],
-    change: MediumChange,
+    sessions: &mut [UnitAttentionWatcher],
+    change: RemovableMediumAction,
 ) -> EngineResult {
     let ctx = shared.ctx;
     ctx.supervisor.call(EngineRequest::ChangeMedium(change));
     let started = Instant::now();
-    let verb = if change == MediumChange::Eject { "ejected" } else { "inserted" };
+    let verb = if change == RemovableMediumAction::Eject { "ejected" } else { "inserted" };
     let timeout = ctx.plan.target.request_timeout;
     while !has_changed(shared, sessions, change)? {
         if ctx.plan.has_medium_hook && started.elapsed() > timeout {
@@ -84,7 +84,11 @@ fn make_change(
 }
 
 /// Reports whether the target announced the new medium to `sessions`, or on the new `link`.
-fn report_announcement(shared: &SharedState, sessions: &[WatchingSession], link: &GuardedLink) {
+fn report_announcement(
+    shared: &SharedState,
+    sessions: &[UnitAttentionWatcher],
+    link: &RangeCheckedLink,
+) {
     let ctx = shared.ctx;
     let unnotified = sessions.iter().filter(|session| !session.is_notified).count();
     let old_sequence = shared.info.disk_sequence;
@@ -104,7 +108,7 @@ fn report_announcement(shared: &SharedState, sessions: &[WatchingSession], link:
     } else if !has_new_sequence {
         // Linux keeps the number when a correct device is only resized, or set offline and online.
         let check = unannounced("the disk's sequence number did not change");
-        ctx.report_finding(check.into_warning(WarningKind::AllowedBehaviour), None);
+        ctx.report_finding(check.into_warning(WarningReason::AllowedBehaviour), None);
     } else {
         let message = "the medium was ejected and inserted, and the target reported both";
         ctx.simple_check(ID, Status::Pass, message);
@@ -127,10 +131,10 @@ pub(super) fn change_medium(mut queues: Vec<IoQueue>) -> EngineResult<Vec<IoQueu
     queues[0].write(ends[0])?;
     queues[0].flush()?;
     queues.truncate(if shared.info.is_scsi() { WATCHING_SESSIONS } else { 0 });
-    let watch = |queue: IoQueue| WatchingSession { link: queue.link, is_notified: false };
-    let mut sessions: Vec<WatchingSession> = queues.into_iter().map(watch).collect();
+    let watch = |queue: IoQueue| UnitAttentionWatcher { link: queue.link, is_notified: false };
+    let mut sessions: Vec<UnitAttentionWatcher> = queues.into_iter().map(watch).collect();
     ctx.target.release();
-    make_change(shared, &mut sessions, MediumChange::Eject)?;
+    make_change(shared, &mut sessions, RemovableMediumAction::Eject)?;
     if let Some(session) = sessions.first_mut() {
         // Read both ends of the range, because a cache may hold the sector that was read last.
         for read in ends.map(|end| shared.info.read(end)) {
@@ -141,9 +145,9 @@ pub(super) fn change_medium(mut queues: Vec<IoQueue>) -> EngineResult<Vec<IoQueu
             }
         }
     }
-    make_change(shared, &mut sessions, MediumChange::Insert)?;
+    make_change(shared, &mut sessions, RemovableMediumAction::Insert)?;
     let depth = shared.limits.queue_depths[0];
-    let mut link = GuardedLink::open_first(ctx, depth, ctx.plan.target.request_timeout)?;
+    let mut link = RangeCheckedLink::open_first(ctx, depth, ctx.plan.target.request_timeout)?;
     if !link.info().has_same_geometry(&shared.info) {
         return Err(Error::MediumSizeChanged.into());
     }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningReason};
 use brownout_report::format_size;
 
 use super::classify::DamageKind;
 use super::context::EngineContext;
-use super::guarded_link::GuardedLink;
+use super::guarded_link::RangeCheckedLink;
 use super::io_queue::IoQueue;
 use super::limits::{IoLimits, allowed_dialects};
 use super::shared::SharedState;
@@ -15,13 +15,13 @@ use super::{EngineResult, matrix};
 use crate::message::{EngineMessage, EngineRequest};
 use crate::quirks::ActiveQuirks;
 use crate::signature::{SCAN_BYTES, recognise};
-use crate::target::{Dialect, IoFeature, LinkError, LinkPurpose, OpenError, TargetIdentity};
+use crate::target::{IoDialect, IoFeature, LinkError, LinkPurpose, OpenError, TargetIdentity};
 use crate::{Error, LbaRange};
 
 const MAX_IN_FLIGHT: usize = 4096;
 
 /// Opens the first link, reports what the target is, and selects the quirks that apply to it.
-pub(super) fn open_first_link(ctx: &'static EngineContext) -> Result<GuardedLink, Error> {
+pub(super) fn open_first_link(ctx: &'static EngineContext) -> Result<RangeCheckedLink, Error> {
     let plan = &ctx.plan;
     // This link takes every request, in case the target allows no other link.
     let depth = plan.load.workers * plan.load.depth;
@@ -29,14 +29,14 @@ pub(super) fn open_first_link(ctx: &'static EngineContext) -> Result<GuardedLink
         return Err(Error::TooManyInFlight(depth));
     }
     let timeout = plan.target.reconnect.unwrap_or_default();
-    let link = GuardedLink::open_first(ctx, depth, timeout)?;
+    let link = RangeCheckedLink::open_first(ctx, depth, timeout)?;
     let info = link.info();
     let geometry = format!("{} ({})", info.geometry(), format_size(info.size_bytes));
     ctx.note("target", format!("{}: {}, {geometry}", plan.target.name, info.description));
     let TargetIdentity { name, version, revision, id } = &info.identity;
     ctx.note("identity", format!("name={name} version={version} revision={revision} id={id:?}"));
     let known: Vec<&str> = (IoFeature::ALL.map(IoFeature::name).into_iter())
-        .chain(Dialect::ALL.map(Dialect::name))
+        .chain(IoDialect::ALL.map(IoDialect::name))
         .chain(["read", "write", "unknown", "abort", "eject", "payload", "announcement"])
         .chain(matrix::test_names())
         .chain(DamageKind::ALL.map(DamageKind::name))
@@ -45,17 +45,17 @@ pub(super) fn open_first_link(ctx: &'static EngineContext) -> Result<GuardedLink
     let quirks =
         ActiveQuirks::select(&plan.quirks, &plan.forced_quirks, &info.identity, &known, notify);
     let quirks = ctx.quirks.get_or_init(|| quirks);
-    let mut skipped = Dialect::ALL.to_vec();
+    let mut skipped = IoDialect::ALL.to_vec();
     skipped.retain(|dialect| quirks.skips(dialect.name()).is_some());
     if ctx.target.disable_dialects(&skipped) && allowed_dialects(ctx, info).is_empty() {
         drop(link);
-        return GuardedLink::open_first(ctx, depth, timeout);
+        return RangeCheckedLink::open_first(ctx, depth, timeout);
     }
     Ok(link)
 }
 
 /// Creates the I/O queues, the first on the link `first`, until a link cannot be opened.
-pub(super) fn open_queues(shared: &'static SharedState, first: GuardedLink) -> Vec<IoQueue> {
+pub(super) fn open_queues(shared: &'static SharedState, first: RangeCheckedLink) -> Vec<IoQueue> {
     let ctx = shared.ctx;
     let depths = &shared.limits.queue_depths;
     let mut queues = vec![IoQueue::new(shared, first, depths[0])];
@@ -63,7 +63,11 @@ pub(super) fn open_queues(shared: &'static SharedState, first: GuardedLink) -> V
         let connection = format!("connection {}", id + 1);
         match ctx.open_link(LinkPurpose::Queue(id), depth, Duration::ZERO) {
             Ok(link) if link.info().has_same_geometry(&shared.info) => {
-                queues.push(IoQueue::new(shared, GuardedLink::new(ctx, id, link, depth), depth));
+                queues.push(IoQueue::new(
+                    shared,
+                    RangeCheckedLink::new(ctx, id, link, depth),
+                    depth,
+                ));
                 continue;
             }
             Ok(link) => {
@@ -88,7 +92,7 @@ pub(super) fn open_queues(shared: &'static SharedState, first: GuardedLink) -> V
                 ctx.check(if ctx.plan.load.is_worker_count_given {
                     Check::new("soak/links", Status::not_run(true), message)
                 } else {
-                    Check::warning("soak/links", WarningKind::AllowedBehaviour, message)
+                    Check::warning("soak/links", WarningReason::AllowedBehaviour, message)
                 });
             }
         }
@@ -98,7 +102,7 @@ pub(super) fn open_queues(shared: &'static SharedState, first: GuardedLink) -> V
 }
 
 /// Describes the filesystem or partition signatures of a volume that would start at sector `first`.
-fn signatures(link: &mut GuardedLink, limits: &IoLimits, first: u64) -> EngineResult<String> {
+fn signatures(link: &mut RangeCheckedLink, limits: &IoLimits, first: u64) -> EngineResult<String> {
     let scanned = LbaRange::new(first, SCAN_BYTES / u64::from(link.info().sector_bytes));
     let mut start = Vec::new();
     for part in scanned.clip(0..link.info().sectors()).chunks(limits.chunk_sectors) {
@@ -116,7 +120,7 @@ fn signatures(link: &mut GuardedLink, limits: &IoLimits, first: u64) -> EngineRe
 /// Checks that the range can be written, and has the user confirm that it may be overwritten.
 pub(super) fn confirm(
     ctx: &EngineContext,
-    link: &mut GuardedLink,
+    link: &mut RangeCheckedLink,
     limits: &IoLimits,
 ) -> EngineResult {
     let range = ctx.plan.range;

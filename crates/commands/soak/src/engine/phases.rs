@@ -17,11 +17,11 @@ use super::traffic::{PeriodicTasks, TrafficGenerator};
 use super::{
     EarlyExit, EngineResult, aliases, control, free_space, media, monitor, opening, power_cut,
 };
-use crate::fingerprint::{Fingerprint, SECTOR_SIZE_PIN};
+use crate::fingerprint::{DeviceFingerprint, SECTOR_SIZE_PIN};
 use crate::ledger::LedgerHeader;
 use crate::message::{EngineExit, EngineMessage, EngineRequest};
 use crate::target::{FeatureSupport, IoFeature, IoOp};
-use crate::{Dialect, Error, LbaRange};
+use crate::{Error, IoDialect, LbaRange};
 
 /// The fill flushes this often, so that no single flush is slow enough to look like a hang.
 const FLUSH_INTERVAL_BYTES: u64 = 32 << 20;
@@ -192,9 +192,9 @@ fn soak(queues: &mut [IoQueue], tasks: &mut PeriodicTasks) -> EngineResult {
     result
 }
 
-fn dialects_in_use(queues: &[IoQueue]) -> Vec<Dialect> {
-    let is_used = |dialect: &Dialect| queues.iter().any(|queue| queue.dialects.contains(dialect));
-    Dialect::ALL.into_iter().filter(is_used).collect()
+fn dialects_in_use(queues: &[IoQueue]) -> Vec<IoDialect> {
+    let is_used = |dialect: &IoDialect| queues.iter().any(|queue| queue.dialects.contains(dialect));
+    IoDialect::ALL.into_iter().filter(is_used).collect()
 }
 
 /// Reports the load, and each dialect that no queue uses although it was named or is offered.
@@ -207,13 +207,14 @@ fn report_load(shared: &SharedState, queues: &[IoQueue]) {
         false => "one connection, since the server does not offer multi-conn".to_owned(),
     };
     let size = format_size(shared.offset(shared.limits.chunk_sectors));
-    let names = Dialect::join(&used, ", ");
+    let names = IoDialect::join(&used, ", ");
     ctx.note("load", format!("{in_flight} in flight on {how}; up to {size} each; {names}"));
-    for dialect in Dialect::ALL.into_iter().filter(|it| ctx.plan.allows(*it) && !used.contains(it))
+    for dialect in
+        IoDialect::ALL.into_iter().filter(|it| ctx.plan.allows(*it) && !used.contains(it))
     {
         let id = format!("command/{dialect}");
         let is_requested = ctx.plan.target.dialects.contains(&dialect);
-        let needs_link = dialect == Dialect::Simple && used.contains(&Dialect::Structured);
+        let needs_link = dialect == IoDialect::Simple && used.contains(&IoDialect::Structured);
         let reason = if needs_link {
             "it needs a second connection, or a run with only --dialect simple"
         } else {
@@ -284,9 +285,9 @@ pub(super) fn run(ctx: &'static EngineContext) -> EngineResult {
     ctx.report_skips();
     ctx.count("errors_count", ctx.error_count());
     let mut queues = result?;
-    ctx.supervisor.send(&EngineMessage::Fingerprint(Fingerprint {
+    ctx.supervisor.send(&EngineMessage::Fingerprint(DeviceFingerprint {
         identity: shared.info.identity.clone(),
-        dialects: dialects_in_use(&queues).iter().map(Dialect::to_string).collect(),
+        dialects: dialects_in_use(&queues).iter().map(IoDialect::to_string).collect(),
         pins: ctx.pins(),
         settings_hash: Some(ctx.plan.settings_hash()),
     }));

@@ -14,7 +14,9 @@ use super::EngineResult;
 use super::context::EngineContext;
 use super::io_queue::{IoQueue, SectorIo};
 use crate::LbaRange;
-use crate::message::{EngineExit, EngineMessage, EngineRequest, LinkAfterCut, PowerCutInfo};
+use crate::message::{
+    EngineExit, EngineMessage, EngineRequest, LinkAfterCut, PowerCutObservations,
+};
 use crate::options::DEFAULT_BOOT_TIMEOUT;
 use crate::target::{self, BlockTarget, IoFeature, IoFlag, IoOp, IoReply, LinkPurpose};
 
@@ -48,7 +50,8 @@ pub(super) fn run(queue: &mut IoQueue) -> EngineResult {
     let mut is_working = thread::scope(|scope| -> EngineResult<bool> {
         let command = scope.spawn(|| {
             ctx.supervisor.call(EngineRequest::CutPower);
-            *ctx.power_cut.lock() = Some(PowerCutInfo { link: LinkAfterCut::Silent, unflushed });
+            *ctx.power_cut.lock() =
+                Some(PowerCutObservations { link: LinkAfterCut::Silent, unflushed });
         });
         // A proxy or a server may close an idle link, and that would look like a cut.
         while !command.is_finished() {
@@ -70,7 +73,7 @@ pub(super) fn run(queue: &mut IoQueue) -> EngineResult {
 /// Tells the supervisor what happened to the old link. Only the first call has any effect.
 fn report_link(ctx: &EngineContext, link: LinkAfterCut) {
     if let Some(cut) = ctx.power_cut.lock().take() {
-        let exit = EngineExit::PowerCut(PowerCutInfo { link, ..cut });
+        let exit = EngineExit::PowerCut(PowerCutObservations { link, ..cut });
         ctx.supervisor.send(&EngineMessage::Finished(exit));
     }
 }
@@ -112,7 +115,7 @@ fn answers_on_new_link(target: &dyn BlockTarget) -> bool {
 
 /// Decides whether the power was really cut. `lost_data` is whether any write, even an unflushed
 /// one, was lost.
-pub(super) fn evaluate(cut: &PowerCutInfo, lost_data: bool) -> Check {
+pub(super) fn evaluate(cut: &PowerCutObservations, lost_data: bool) -> Check {
     let reached = |sign: &str| {
         Check::new(ID, Status::Pass, format!("--power-cycle reached the target: {sign}"))
     };

@@ -14,7 +14,7 @@ use crate::LbaRange;
 use crate::ledger::CompletedWrite;
 use crate::message::{EngineMessage, EngineRequest};
 use crate::pattern::{SectorHeader, SectorPattern, WriteOrigin, is_all};
-use crate::target::{Dialect, IoFeature, IoFlag, IoOp, IoRequest, TargetInfo};
+use crate::target::{IoDialect, IoFeature, IoFlag, IoOp, IoRequest, TargetInfo};
 
 /// The open target as every I/O queue sees it: its properties and limits, the expected contents of
 /// the test range, and the locks on that range.
@@ -68,7 +68,7 @@ impl SharedState {
         self.offset(sectors.first)..self.offset(sectors.end())
     }
 
-    pub(super) fn request(&self, op: IoOp, sectors: LbaRange, dialect: Dialect) -> IoRequest {
+    pub(super) fn request(&self, op: IoOp, sectors: LbaRange, dialect: IoDialect) -> IoRequest {
         IoRequest::new(op, self.offset(sectors.first), self.offset(sectors.count) as u32, dialect)
     }
 

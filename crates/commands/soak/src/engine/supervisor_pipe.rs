@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::Receiver;
 
 use brownout_base::{Event, EventSink};
-use brownout_process::Parent;
+use brownout_process::ParentConnection;
 use parking_lot::Mutex;
 
 use crate::message::{EngineMessage, EngineRequest, SupervisorMessage};
@@ -12,7 +12,7 @@ use crate::message::{EngineMessage, EngineRequest, SupervisorMessage};
 /// Sends events, messages and requests from any engine thread to the supervisor process, and tracks
 /// whether a thread is blocked on it.
 pub(super) struct SupervisorPipe {
-    parent: Parent<SupervisorMessage, EngineMessage>,
+    parent: ParentConnection<SupervisorMessage, EngineMessage>,
     /// Holding this lock ensures that only one request is open at a time.
     replies: Mutex<Receiver<SupervisorMessage>>,
     blocked_threads: AtomicU32,
@@ -20,7 +20,7 @@ pub(super) struct SupervisorPipe {
 
 impl SupervisorPipe {
     pub(super) fn new(
-        parent: Parent<SupervisorMessage, EngineMessage>,
+        parent: ParentConnection<SupervisorMessage, EngineMessage>,
         replies: Receiver<SupervisorMessage>,
     ) -> Self {
         Self { parent, replies: Mutex::new(replies), blocked_threads: AtomicU32::new(0) }

@@ -9,7 +9,7 @@ use super::io_queue::{IoQueue, SectorIo};
 use super::matrix::TestMatrix;
 use super::stripes::{LOCK_RETRY_INTERVAL, StripeLockMode};
 use crate::LbaRange;
-use crate::target::{Dialect, IoFeature, IoFlag, IoOp};
+use crate::target::{IoDialect, IoFeature, IoFlag, IoOp};
 
 const ABORT_ONE_IN: u64 = 1000;
 const FUA_ONE_IN: u64 = 50;
@@ -35,7 +35,7 @@ const OTHER_OPS: [(IoFeature, IoOp, IoFlag, usize); 8] = [
 /// Generates one I/O queue's random requests from the run's seed.
 pub(super) struct TrafficGenerator {
     random: Rng,
-    dialects: Vec<Dialect>,
+    dialects: Vec<IoDialect>,
     /// The commands other than read and write to pick from, each repeated according to its weight.
     other_ops: Vec<(IoOp, IoFlag)>,
     has_fua: bool,

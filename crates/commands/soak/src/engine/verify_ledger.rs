@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, WarningReason, pluralize};
 use brownout_report::format_size;
 
 use super::context::{EngineContext, failure};
 use super::diagnosis::describe_header;
-use super::guarded_link::GuardedLink;
+use super::guarded_link::RangeCheckedLink;
 use super::limits::IoLimits;
 use super::{EngineResult, opening, power_cut};
 use crate::ledger::{CompletedWrite, LedgerContents, LedgerHeader};
@@ -77,14 +77,14 @@ fn verify_sector(
 }
 
 /// The sectors that broke their promise in one way: how many, and the first of them.
-struct BrokenSectors {
+struct DurabilityViolations {
     count: u64,
     first: u64,
     promised_serial: u64,
     found: String,
 }
 
-fn finding(loss: BrokenPromise, sectors: &BrokenSectors) -> Check {
+fn finding(loss: BrokenPromise, sectors: &DurabilityViolations) -> Check {
     let (what, cause) = match loss {
         BrokenPromise::LostWrite => (
             "lost a write that a flush or FUA had made durable",
@@ -113,7 +113,7 @@ fn finding(loss: BrokenPromise, sectors: &BrokenSectors) -> Check {
         .note("it claims", &sectors.found)
         .note("likely cause", cause);
     match loss {
-        BrokenPromise::Torn => check.into_warning(WarningKind::AllowedBehaviour),
+        BrokenPromise::Torn => check.into_warning(WarningReason::AllowedBehaviour),
         _ => check,
     }
 }
@@ -143,7 +143,7 @@ fn control_passes(pattern: &SectorPattern, bytes: &[u8], sector: u64, serial: u6
 
 /// Reads sectors from the target, and compares them with the writes that they should hold.
 struct LedgerVerifier {
-    link: GuardedLink,
+    link: RangeCheckedLink,
     pattern: SectorPattern,
     chunk_sectors: u64,
 }
@@ -202,7 +202,12 @@ impl LedgerVerifier {
                             true => describe_header(bytes, pattern.run_id),
                             false => format!("nothing: the {request} returned {reply}"),
                         };
-                        BrokenSectors { count: 0, first: sector, promised_serial: serial, found }
+                        DurabilityViolations {
+                            count: 0,
+                            first: sector,
+                            promised_serial: serial,
+                            found,
+                        }
                     });
                     broken.count += 1;
                 }

@@ -1,6 +1,6 @@
 //! Parses the text of a quirks file.
 
-use super::{Quirk, QuirkAction, QuirkCondition, QuirkStatus};
+use super::{Quirk, QuirkAction, QuirkCertainty, QuirkCondition};
 use crate::parse_count;
 
 const KEYWORDS: [&str; 5] = ["quirk", "match", "because", "action", "status"];
@@ -86,9 +86,9 @@ fn parse_line(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), 
             quirk.because += &(if quirk.because.is_empty() { "" } else { " " }.to_owned() + rest)
         }
         ("action", _) => quirk.actions.extend(parse_actions(rest)?),
-        ("status", "confirmed") => quirk.status = QuirkStatus::Confirmed,
-        ("status", "reported") => quirk.status = QuirkStatus::Reported,
-        ("status", "suspected") => quirk.status = QuirkStatus::Suspected,
+        ("status", "confirmed") => quirk.status = QuirkCertainty::Confirmed,
+        ("status", "reported") => quirk.status = QuirkCertainty::Reported,
+        ("status", "suspected") => quirk.status = QuirkCertainty::Suspected,
         ("status", _) => {
             return Err("the status must be confirmed, reported or suspected".to_owned());
         }
@@ -144,7 +144,7 @@ mod tests {
             let quirks = parse(&text).unwrap();
             assert_eq!(
                 (&*quirks[0].because, quirks[0].status),
-                ("no match key", QuirkStatus::Confirmed)
+                ("no match key", QuirkCertainty::Confirmed)
             );
         }
     }

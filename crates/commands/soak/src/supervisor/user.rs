@@ -11,7 +11,7 @@ use brownout_report::{Run, command_line};
 use brownout_sys::{IsolationConfig, interrupt};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::{Dialect, Error, LbaRange, QuirkSource, SoakOptions};
+use crate::{Error, IoDialect, LbaRange, QuirkSource, SoakOptions};
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -103,7 +103,7 @@ pub(super) fn sequential_command(options: &SoakOptions, range: LbaRange) -> Stri
         ("--reconnect", target.reconnect.map(seconds)),
         ("-M", load.max_transfer_bytes.map(|bytes| bytes.to_string())),
         ("--cache", target.cache.map(|cache| cache.name().to_owned())),
-        ("--dialect", Some(Dialect::join(&target.dialects, ","))),
+        ("--dialect", Some(IoDialect::join(&target.dialects, ","))),
         ("-Q", quirks_file),
         ("-k", Some(options.forced_quirks.join(","))),
         ("--include", Some(tests.include.join(","))),

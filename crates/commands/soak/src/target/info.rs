@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Dialect, IoFlag, IoOp, IoRequest};
+use super::{IoDialect, IoFlag, IoOp, IoRequest};
 use crate::LbaRange;
 
 /// A target's name and version, which quirks match against and fingerprints record.
@@ -141,7 +141,7 @@ pub(crate) struct TargetInfo {
     /// The required alignment of a buffer's address. `None` for a network target.
     pub(crate) alignment: Option<usize>,
     /// The dialects that this link supports. The first can address every sector.
-    pub(crate) dialects: Vec<Dialect>,
+    pub(crate) dialects: Vec<IoDialect>,
     /// The support for each feature, in the order of [`IoFeature::ALL`].
     pub(crate) support: [FeatureSupport; IoFeature::ALL.len()],
     /// Whether each link sees what any other wrote, and a flush on one covers them all. If not,

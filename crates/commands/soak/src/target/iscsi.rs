@@ -16,7 +16,7 @@ use super::address::{IscsiAddress, MAX_LUN};
 use super::network_link::NetworkLink;
 use super::scsi::Cdb;
 use super::socket::SocketStream;
-use super::{AbsentUnitReply, BlockTarget, LinkPurpose, OpenError, TargetLink};
+use super::{BlockTarget, LinkPurpose, MissingExportOrLunReply, OpenError, TargetLink};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// The environment variable that holds the CHAP secret, if the URL has none.
@@ -65,12 +65,12 @@ impl BlockTarget for IscsiTarget {
         Ok(link.without_deadline())
     }
 
-    fn open_absent(&self) -> Result<AbsentUnitReply, OpenError> {
+    fn open_absent(&self) -> Result<MissingExportOrLunReply, OpenError> {
         let mut link =
             self.log_in(LinkPurpose::Reopen, MAX_LUN - u16::from(self.address.lun == MAX_LUN), 1)?;
         Ok(match query::run_command(&mut link, Cdb::TEST_UNIT_READY, 0)? {
-            Ok(_) => AbsentUnitReply::Served,
-            Err(error) => AbsentUnitReply::Refused(error.to_string()),
+            Ok(_) => MissingExportOrLunReply::Served,
+            Err(error) => MissingExportOrLunReply::Refused(error.to_string()),
         })
     }
 }

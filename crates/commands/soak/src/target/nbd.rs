@@ -15,8 +15,8 @@ use super::info::is_sector_size;
 use super::network_link::NetworkLink;
 use super::socket::SocketStream;
 use super::{
-    AbsentUnitReply, BlockTarget, Dialect, FeatureSupport, IoFeature, LinkPurpose, OpenError,
-    TargetIdentity, TargetInfo, TargetLink, tls,
+    BlockTarget, FeatureSupport, IoDialect, IoFeature, LinkPurpose, MissingExportOrLunReply,
+    OpenError, TargetIdentity, TargetInfo, TargetLink, tls,
 };
 use crate::options::SoakPlan;
 
@@ -40,14 +40,14 @@ const SEND_FAST_ZERO: u16 = 1 << 11;
 pub(super) struct NbdTarget {
     address: NbdAddress,
     /// The allowed dialects, which are assigned to the I/O queues in rotation.
-    dialects: Mutex<Vec<Dialect>>,
+    dialects: Mutex<Vec<IoDialect>>,
     /// Whether the server has accepted a connection in addition to those of the I/O queues.
     accepts_extra_client: AtomicBool,
 }
 
 impl NbdTarget {
     pub(super) fn new(address: NbdAddress, plan: &SoakPlan) -> Self {
-        let dialects = [Dialect::Structured, Dialect::Simple].into_iter();
+        let dialects = [IoDialect::Structured, IoDialect::Simple].into_iter();
         let dialects = dialects.filter(|&dialect| plan.allows(dialect)).collect();
         Self {
             address,
@@ -100,7 +100,7 @@ impl NbdTarget {
         let id = format!("{} {}", self.address.export, export.description);
         let max = export.block_sizes.map(|sizes| sizes.max).filter(|&max| max != u32::MAX);
         let transport = if self.address.tls.is_some() { ", over TLS" } else { "" };
-        let dialect = if export.is_structured { Dialect::Structured } else { Dialect::Simple };
+        let dialect = if export.is_structured { IoDialect::Structured } else { IoDialect::Simple };
         Ok(TargetInfo {
             identity: TargetIdentity::new("nbd", &export.style.to_string(), &id),
             description: format!("an NBD export{transport}"),
@@ -122,7 +122,7 @@ impl BlockTarget for NbdTarget {
     fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
         let queue = if let LinkPurpose::Queue(queue) = purpose { queue } else { 0 };
         let is_structured =
-            self.dialects.lock().iter().cycle().nth(queue) == Some(&Dialect::Structured);
+            self.dialects.lock().iter().cycle().nth(queue) == Some(&IoDialect::Structured);
         let mut negotiation = self.connect(purpose)?;
         let export = negotiation.open_export(&self.address.export, is_structured)?;
         let info = self.target_info(&export)?;
@@ -130,11 +130,11 @@ impl BlockTarget for NbdTarget {
         Ok(NetworkLink::new(negotiation.stream, protocol, info).without_deadline())
     }
 
-    fn disable_dialects(&self, dialects: &[Dialect]) -> bool {
+    fn disable_dialects(&self, dialects: &[IoDialect]) -> bool {
         self.dialects.lock().extract_if(.., |dialect| dialects.contains(dialect)).count() > 0
     }
 
-    fn open_absent(&self) -> Result<AbsentUnitReply, OpenError> {
+    fn open_absent(&self) -> Result<MissingExportOrLunReply, OpenError> {
         self.connect(LinkPurpose::Reopen)?.probe_export(ABSENT_EXPORT)
     }
 }

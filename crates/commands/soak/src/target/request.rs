@@ -11,7 +11,7 @@ use super::scsi::{Cdb, SenseData};
 /// An interface or protocol variant for sending reads and writes, such as io_uring or READ (16).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the manual describes each under its name")]
-pub enum Dialect {
+pub enum IoDialect {
     Pread,
     Vectored,
     Uring,
@@ -21,7 +21,7 @@ pub enum Dialect {
     Scsi10,
 }
 
-impl Dialect {
+impl IoDialect {
     /// Every dialect: the local ones, then NBD's, then iSCSI's.
     pub const ALL: [Self; 7] = [
         Self::Pread,
@@ -61,7 +61,7 @@ impl Dialect {
     }
 }
 
-impl fmt::Display for Dialect {
+impl fmt::Display for IoDialect {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.name())
     }
@@ -136,12 +136,12 @@ pub(crate) struct IoRequest {
     /// The offset in bytes. `len` is in bytes too.
     pub(crate) offset: u64,
     pub(crate) len: u32,
-    pub(crate) dialect: Dialect,
+    pub(crate) dialect: IoDialect,
     pub(crate) flag: IoFlag,
 }
 
 impl IoRequest {
-    pub(crate) fn new(op: IoOp, offset: u64, len: u32, dialect: Dialect) -> Self {
+    pub(crate) fn new(op: IoOp, offset: u64, len: u32, dialect: IoDialect) -> Self {
         Self { op, offset, len, dialect, flag: IoFlag::None }
     }
 

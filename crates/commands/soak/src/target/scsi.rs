@@ -165,7 +165,7 @@ impl Cdb {
         first: u64,
         count: u32,
     ) -> Self {
-        let is_ten = wants_ten && super::Dialect::Scsi10.can_address(first, count.into());
+        let is_ten = wants_ten && super::IoDialect::Scsi10.can_address(first, count.into());
         let group = if is_ten { 0x20 } else { 0x80 };
         Self::block_command(kind | group, u8::from(is_fua) << 3, first, count)
     }

@@ -11,25 +11,25 @@ use rustix::termios::{OutputModes, tcdrain, tcgetattr};
 
 use crate::Error;
 
-static OPEN_SINK: OnceLock<OpenSink> = OnceLock::new();
+static OPEN_SINK: OnceLock<OpenOutputFile> = OnceLock::new();
 
 /// A second destination for the report and progress lines: a serial port or a file.
 #[derive(Clone, Debug)]
-pub struct LogSink {
+pub struct SecondaryReportOutput {
     /// A terminal device, whose speed is not changed, or a file to append to.
     pub path: PathBuf,
     /// Whether the sink replaces stdout, which then gets only the final result line.
     pub replaces_stdout: bool,
 }
 
-struct OpenSink {
+struct OpenOutputFile {
     file: File,
     replaces_stdout: bool,
     /// A raw terminal needs a carriage return before each newline.
     line_end: &'static str,
 }
 
-impl LogSink {
+impl SecondaryReportOutput {
     /// Opens the sink. Everything printed from now on is copied to it.
     pub(crate) fn open(&self) -> Result<(), Error> {
         let open = || {
@@ -46,7 +46,7 @@ impl LogSink {
                 && !tcgetattr(&file)?
                     .output_modes
                     .contains(OutputModes::OPOST | OutputModes::ONLCR);
-            Ok::<OpenSink, io::Error>(OpenSink {
+            Ok::<OpenOutputFile, io::Error>(OpenOutputFile {
                 file,
                 replaces_stdout: self.replaces_stdout,
                 line_end: if is_raw { "\r\n" } else { "\n" },
@@ -69,7 +69,7 @@ pub(super) fn copy(text: &str) -> bool {
 
 /// Waits until the sink's output has been transmitted or synced to disk. Errors are ignored.
 pub(super) fn flush() {
-    if let Some(OpenSink { file, .. }) = OPEN_SINK.get() {
+    if let Some(OpenOutputFile { file, .. }) = OPEN_SINK.get() {
         let _ = if file.is_terminal() {
             tcdrain(file).map_err(io::Error::from)
         } else {

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::{fs, io};
 
 use brownout_base::{Check, Event, Seed, Verdict};
-use brownout_process::{Parent, Subprocess, Transport};
+use brownout_process::{ParentConnection, Subprocess, Transport};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -41,7 +41,7 @@ struct InheritedConfig {
 type EvidenceDirReply = Result<OsString, String>;
 
 /// A child run's handle to its parent.
-pub(super) type ParentRun = Parent<EvidenceDirReply, RunMessage>;
+pub(super) type ParentRun = ParentConnection<EvidenceDirReply, RunMessage>;
 
 /// The parent's handle to a child run, whose connection is a `T`.
 pub type ChildRun<T> = Subprocess<EvidenceDirReply, RunMessage, T>;
@@ -67,7 +67,7 @@ pub fn connect_to_parent() -> io::Result<bool> {
     if std::env::var_os(PARENT_VARIABLE).is_none_or(|id| id != *parent_id) {
         return Ok(false);
     }
-    let connection = Parent::connect()?;
+    let connection = ParentConnection::connect()?;
     PARENT.get_or_init(|| connection).0.start_heartbeat()?;
     Ok(true)
 }

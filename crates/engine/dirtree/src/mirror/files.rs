@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use brownout_model::{ByteSpan, FileContent, InodeBody, InodeData};
+use brownout_model::{ByteSpan, FileContent, InodeBody, InodeState};
 use rangemap::RangeSet;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, UTIME_OMIT, XattrFlags};
 
@@ -99,7 +99,7 @@ pub(super) fn write_content(
     Ok(changed)
 }
 
-pub(super) fn set_attrs(path: &Path, metadata: &Metadata, node: &InodeData) -> io::Result<()> {
+pub(super) fn set_attrs(path: &Path, metadata: &Metadata, node: &InodeState) -> io::Result<()> {
     let wanted = &*node.attrs;
     let mut mode = metadata.mode() & 0o7777;
     if metadata.is_file() || metadata.is_dir() {

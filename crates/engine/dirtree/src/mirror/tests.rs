@@ -6,10 +6,12 @@ use brownout_process::ScratchDir;
 use brownout_sys::ByteSpool;
 
 use super::*;
-use crate::{DirOwner, snapshot};
+use crate::{DirModifyPolicy, snapshot};
 
 fn read_tree(dir: &Path) -> FileTree {
-    snapshot(dir, DirOwner::Brownout, &mut ByteSpool::new(&std::env::temp_dir())).unwrap().tree
+    snapshot(dir, DirModifyPolicy::Brownout, &mut ByteSpool::new(&std::env::temp_dir()))
+        .unwrap()
+        .tree
 }
 
 fn sample_tree(dir: &Path) -> FileTree {

@@ -6,12 +6,12 @@ use std::time::Instant;
 use std::{fs, io};
 
 use brownout_model::{
-    ByteSpan, FileContent, FileName, FileTree, Inode, InodeBody, InodeData, TreePath,
+    ByteSpan, FileContent, FileName, FileTree, Inode, InodeBody, InodeState, TreePath,
 };
 use rustix::fs::CWD;
 
 use super::files::{c_path, remove_all, reuse_or_create, set_attrs, set_mtime, write_content};
-use super::watch::{PathEvent, TouchedPaths};
+use super::watch::{PathChangeLevel, TouchedPaths};
 use super::{DirMirror, ancestors, is_touched};
 use crate::{FileIdentity, mtime_nanos};
 
@@ -68,7 +68,7 @@ pub(super) fn run(
             }
             continue;
         }
-        let old = old_inode.filter(|_| touch != Some(PathEvent::Replaced));
+        let old = old_inode.filter(|_| touch != Some(PathChangeLevel::Replaced));
         let old = old.and_then(|old| update.current.node(old));
         match wanted_links.get(&inode) {
             None if update.current_links.contains_key(&path) => {
@@ -102,7 +102,7 @@ impl MirrorUpdate<'_> {
         &mut self,
         path: &TreePath,
         inode: Inode,
-        node: &InodeData,
+        node: &InodeState,
         old_inode: Option<Inode>,
     ) -> io::Result<u32> {
         let real = self.mirror.real_path(path);
@@ -134,7 +134,7 @@ impl MirrorUpdate<'_> {
         Ok(mode)
     }
 
-    fn is_same(&self, old: &InodeData, new: &InodeData) -> bool {
+    fn is_same(&self, old: &InodeState, new: &InodeState) -> bool {
         let body = match (&old.body, &new.body) {
             (InodeBody::File(old_content), InodeBody::File(new_content)) => {
                 old_content.digest() == new_content.digest()
@@ -150,8 +150,8 @@ impl MirrorUpdate<'_> {
         &self,
         names: &[TreePath],
         path: &TreePath,
-        old: &InodeData,
-        new: &InodeData,
+        old: &InodeState,
+        new: &InodeState,
     ) -> bool {
         self.current_links.get(path) == Some(&names)
             && self.is_same(old, new)
@@ -163,9 +163,9 @@ impl MirrorUpdate<'_> {
     fn update_file(
         &mut self,
         path: &TreePath,
-        node: &InodeData,
-        old: Option<&InodeData>,
-        touch: Option<PathEvent>,
+        node: &InodeState,
+        old: Option<&InodeState>,
+        touch: Option<PathChangeLevel>,
     ) -> io::Result<()> {
         let same = old.is_some_and(|old| self.is_same(old, node));
         if same && touch.is_none() {
@@ -177,7 +177,7 @@ impl MirrorUpdate<'_> {
         let old = old.filter(|_| reused);
         let untouched = old.is_some_and(|old| {
             touch.is_none_or(|touch| {
-                touch == PathEvent::Opened
+                touch == PathChangeLevel::Opened
                     && self.mirror.stores_update_mtime
                     && mtime_nanos(&metadata) == self.mirror.mtime_of(old)
             })

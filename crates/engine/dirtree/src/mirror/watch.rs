@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 /// The most that may have happened to a path. Each variant includes the earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum PathEvent {
+pub(super) enum PathChangeLevel {
     /// The file was open for writing. A store through a mapping causes no other event.
     Opened,
     /// The file's bytes or attributes changed.
@@ -21,7 +21,7 @@ pub(super) enum PathEvent {
     Replaced,
 }
 
-pub(super) type TouchedPaths = BTreeMap<TreePath, PathEvent>;
+pub(super) type TouchedPaths = BTreeMap<TreePath, PathChangeLevel>;
 
 /// An inotify instance, and the directory that each watch descriptor belongs to.
 pub(super) struct DirWatcher {
@@ -61,9 +61,9 @@ impl DirWatcher {
             let name = event.file_name().and_then(|name| FileName::new(name.to_bytes()));
             let path = name.map_or(dir.clone(), |name| dir.join(&name));
             let touch = match event.events() - ReadFlags::ISDIR {
-                ReadFlags::CLOSE_WRITE => PathEvent::Opened,
-                ReadFlags::MODIFY | ReadFlags::ATTRIB => PathEvent::Changed,
-                _ => PathEvent::Replaced,
+                ReadFlags::CLOSE_WRITE => PathChangeLevel::Opened,
+                ReadFlags::MODIFY | ReadFlags::ATTRIB => PathChangeLevel::Changed,
+                _ => PathChangeLevel::Replaced,
             };
             touches.entry(path).and_modify(|known| *known = touch.max(*known)).or_insert(touch);
             if event.events().contains(ReadFlags::IGNORED) {

@@ -21,7 +21,10 @@ fn a_refusal_is_rejected_unless_allowed_and_always_counts_as_noticing_damage() {
     assert_eq!(evaluate(Some(refused()), None), (true, false));
     assert_eq!(evaluate(Some(Committed), Some("--allow")), (false, false));
     assert_eq!(evaluate(None, Some("--allow")), (false, false));
-    assert!(CheckResult::from(Rejection::new(Step::Check, String::new())).is_rejected_or_refused());
+    assert!(
+        CheckResult::from(Rejection::new(CrashTestStep::Check, String::new()))
+            .is_rejected_or_refused()
+    );
 }
 
 #[test]
@@ -43,7 +46,7 @@ fn an_interrupted_recovery_must_keep_its_outcome_or_refuse() {
         reason_of(result_for(Some(refused())).strict_rejection_against(None)).unwrap(),
         "refused Corrupt"
     );
-    let failed = CheckResult::from(Rejection::new(Step::Check, "torn".to_owned()));
+    let failed = CheckResult::from(Rejection::new(CrashTestStep::Check, "torn".to_owned()));
     assert_eq!(reason_of(failed.strict_rejection_against(None)).unwrap(), "torn");
 }
 
@@ -70,11 +73,11 @@ fn the_exit_is_noted_unless_a_check_rejected_with_a_reason() {
         let check = rejection.annotate(Check::new("id", Status::Fail, "m"));
         check.detail.notes.into_iter().map(|(label, _)| label).collect::<Vec<_>>()
     };
-    assert_eq!(labels(Step::Check, FailureKind::Rejected, "torn"), ["check said"]);
-    assert_eq!(labels(Step::Check, FailureKind::Rejected, ""), ["check"]);
-    assert_eq!(labels(Step::Check, FailureKind::Hung, "torn"), ["check", "check said"]);
+    assert_eq!(labels(CrashTestStep::Check, FailureKind::Rejected, "torn"), ["check said"]);
+    assert_eq!(labels(CrashTestStep::Check, FailureKind::Rejected, ""), ["check"]);
+    assert_eq!(labels(CrashTestStep::Check, FailureKind::Hung, "torn"), ["check", "check said"]);
     assert_eq!(
-        labels(Step::Recovery, FailureKind::Rejected, "torn"),
+        labels(CrashTestStep::Recovery, FailureKind::Rejected, "torn"),
         ["recovery", "recovery said"]
     );
 }
@@ -84,7 +87,7 @@ fn long_output_keeps_its_first_lines_last_lines_and_errors() {
     let truncated = |count: usize| {
         let line = |number| if number == 8 { "FATAL".to_owned() } else { format!("{number}") };
         let text = (1..=count).map(line).collect::<Vec<_>>().join("\n");
-        Rejection::new(Step::Server, text).truncated().reason.replace('\n', " ")
+        Rejection::new(CrashTestStep::Server, text).truncated().reason.replace('\n', " ")
     };
     assert_eq!(truncated(13), "1 2 3 4 5 6 7 FATAL 9 10 11 12 13");
     assert_eq!(truncated(17), "1 2 3 4 5 6 FATAL [4 lines omitted] 12 13 14 15 16 17");

@@ -10,17 +10,17 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::{Checker, has_passed};
 use crate::{
-    CheckInput, CheckInputKey, CheckMode, ConfirmedResult, Error, Execution, Rejection, Runner,
-    SavedResult,
+    CheckInput, CheckInputKey, CheckStepsMode, ConfirmedResult, Error, RecordedExecution,
+    Rejection, Runner, SavedResult,
 };
 
 /// Evaluates the crash states of one execution for the model's diagnosis, using the [`Checker`].
-pub(crate) struct ExecutionOracle<'a, 'b> {
+pub(crate) struct DiagnosisCheckerAdapter<'a, 'b> {
     pub(crate) checker: &'a mut Checker<'b>,
-    pub(crate) execution: &'a Execution,
+    pub(crate) execution: &'a RecordedExecution,
 }
 
-impl Oracle for ExecutionOracle<'_, '_> {
+impl Oracle for DiagnosisCheckerAdapter<'_, '_> {
     type Rejection = Rejection;
     type Error = Error;
 
@@ -77,7 +77,7 @@ impl Checker<'_> {
     /// hung.
     fn check_batch(
         &mut self,
-        execution: &Execution,
+        execution: &RecordedExecution,
         states: &[(CheckInputKey, &State)],
         phase: DiagnosePhase,
     ) -> Result<(), Error> {
@@ -190,7 +190,7 @@ fn check_and_confirm(
     input: &CheckInput,
     limits: &RecheckLimits,
 ) -> Result<ConfirmedResult, Error> {
-    let first = runner.check(input, CheckMode::Monitored, limits.timeout)?;
+    let first = runner.check(input, CheckStepsMode::Monitored, limits.timeout)?;
     let is_hang = first.rejection.as_ref().is_some_and(Rejection::is_hang);
     if first.rejection.is_none() || (is_hang && !limits.retries_hangs) {
         return Ok(ConfirmedResult { result: first, flaky_rejection: None });
@@ -203,7 +203,7 @@ fn check_and_confirm(
         }
         return Ok(ConfirmedResult { result: first, flaky_rejection: None });
     }
-    let second = runner.check(input, CheckMode::Full, limits.timeout.saturating_mul(2))?;
+    let second = runner.check(input, CheckStepsMode::Full, limits.timeout.saturating_mul(2))?;
     // The check is not flaky if the tracer made it fail, or if it only needed more time.
     let is_flaky = second.rejection.is_none() && !runner.stop_monitoring() && !is_hang;
     let flaky_rejection = if is_flaky { first.rejection } else { None };

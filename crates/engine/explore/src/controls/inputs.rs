@@ -6,11 +6,11 @@
 use brownout_base::{Status, abbreviated_list};
 use brownout_model::{Change, CrashPoint, FileTree};
 
-use super::Controls;
+use super::DamageControlRunner;
 use super::damage::{emptied, garbled};
-use crate::{Advice, Error, ObservedReads};
+use crate::{Error, ObservedReads, RunnerSpecificMessage};
 
-impl Controls<'_, '_> {
+impl DamageControlRunner<'_, '_> {
     /// Observes what the recovery and the check read. Returns whether their results can be trusted.
     pub(crate) fn verify_inputs(&mut self) -> Result<bool, Error> {
         let (config, timeline) = (self.checker.config, self.timeline);
@@ -51,7 +51,7 @@ impl Controls<'_, '_> {
             );
             ("control/outside-data", message)
         } else if reads_acks && lacks_acks {
-            ("control/acknowledgements", self.checker.advise(Advice::MissingAcks))
+            ("control/acknowledgements", self.checker.advise(RunnerSpecificMessage::MissingAcks))
         } else if reads_acks && has_late_acks {
             let message = "the check reads the acknowledgements, but the workload buffered them \
                            until its work was done, so no loss could be detected. Have the \

@@ -1,12 +1,12 @@
 //! Describes the sequence of faults and crashes that led to a failure.
 
 use brownout_base::abbreviated_list;
-use brownout_model::{Crash, Durability, OpId, Timeline, last_safe_point};
+use brownout_model::{Crash, DurabilityPoints, OpId, Timeline, last_safe_point};
 
 use super::faults::describe_fault;
-use crate::checker::ExecutionOracle;
+use crate::checker::DiagnosisCheckerAdapter;
 use crate::explain::describe_op;
-use crate::{Checker, CrashState, Execution, Rejection, Step};
+use crate::{Checker, CrashState, CrashTestStep, RecordedExecution, Rejection};
 
 pub(crate) const INTACT_BEFORE_RECOVERY: &str =
     "before this recovery began: with no fault or crash, the recovery passes";
@@ -39,10 +39,10 @@ fn describe_crash(timeline: &Timeline, crash: &Crash) -> String {
 pub(super) fn describe_rejection(rejection: &Rejection) -> String {
     match rejection.step {
         step if rejection.is_hang() => format!("the {step} hangs"),
-        Step::Check => "the check rejects the result".to_owned(),
-        Step::Rule => "the built-in rule rejects the result".to_owned(),
-        Step::Roles => "the result violates the file roles".to_owned(),
-        Step::Outcome => "the outcome is not allowed".to_owned(),
+        CrashTestStep::Check => "the check rejects the result".to_owned(),
+        CrashTestStep::Rule => "the built-in rule rejects the result".to_owned(),
+        CrashTestStep::Roles => "the result violates the file roles".to_owned(),
+        CrashTestStep::Outcome => "the outcome is not allowed".to_owned(),
         step => format!("the {step} fails"),
     }
 }
@@ -53,17 +53,20 @@ pub(super) fn describe_rejection(rejection: &Rejection) -> String {
 /// next step that runs will meet the same error.
 pub(crate) fn describe_last_intact(
     checker: &mut Checker<'_>,
-    execution: &Execution,
+    execution: &RecordedExecution,
     crash: &Crash,
 ) -> String {
     let timeline = &execution.timeline;
-    let durability = Durability::new(timeline, checker.config.rules);
-    let point =
-        match last_safe_point(&durability, crash, &mut ExecutionOracle { checker, execution }) {
-            Ok(Some(point)) => point,
-            Ok(None) => return "never in this run".to_owned(),
-            Err(_) => return String::new(),
-        };
+    let durability = DurabilityPoints::new(timeline, checker.config.rules);
+    let point = match last_safe_point(
+        &durability,
+        crash,
+        &mut DiagnosisCheckerAdapter { checker, execution },
+    ) {
+        Ok(Some(point)) => point,
+        Ok(None) => return "never in this run".to_owned(),
+        Err(_) => return String::new(),
+    };
     if point == timeline.end() {
         return "at the end: the files are still good, and a recovery with no fault or crash passes"
             .to_owned();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use brownout_model::{Change, Durability, Loss, LostPart, TreePath};
+use brownout_model::{Change, DurabilityPoints, Loss, LostPart, TreePath};
 
 use super::{RoleMap, permanent_paths};
 
@@ -10,7 +10,10 @@ use super::{RoleMap, permanent_paths};
 const MAX_LISTED_PATHS: usize = 50;
 
 /// Describes each path, other than a cache or a log, that a crash after the workload's exit could still change.
-pub(crate) fn not_durable_at_exit(durability: &Durability<'_>, roles: &RoleMap) -> Vec<String> {
+pub(crate) fn not_durable_at_exit(
+    durability: &DurabilityPoints<'_>,
+    roles: &RoleMap,
+) -> Vec<String> {
     let timeline = durability.timeline();
     let permanent = permanent_paths(timeline);
     let mut at_risk: BTreeMap<&TreePath, (BTreeSet<&str>, Vec<Loss>)> = BTreeMap::new();

@@ -11,12 +11,12 @@ use bytes::Bytes;
 
 use super::versions::CompleteVersions;
 use super::{FileDigests, RoleMap, empty_digest, file_digests};
-use crate::Role;
+use crate::FileRole;
 use crate::globs::GlobList;
 
 /// The contents that the files with roles or generations had at each checkpoint of the workload.
 #[derive(Clone, Default)]
-pub(super) struct RoleHistory {
+pub(super) struct CheckpointContentHistory {
     /// The files at each checkpoint at which they had changed, with the length of `acks` by then.
     checkpoints: Vec<(usize, FileDigests)>,
     acks: Bytes,
@@ -97,7 +97,7 @@ fn acked_bytes(first: &[u8], acks: &[u8]) -> usize {
         .sum()
 }
 
-impl RoleHistory {
+impl CheckpointContentHistory {
     pub(super) fn new(timeline: &Timeline, role_map: &RoleMap) -> Self {
         if role_map.is_empty() {
             return Self::default();
@@ -189,11 +189,13 @@ impl RoleHistory {
             let problem = match recovered.get(path).copied() {
                 None => "is missing",
                 Some(now) if now == empty_digest() && !is_in(&self.versions, now) => "is empty",
-                _ if role == Role::SourceOfTruth => continue,
+                _ if role == FileRole::SourceOfTruth => continue,
                 Some(now) if is_reset(now) => "was reset to the default that the recovery creates",
                 Some(now) if is_version(now) => continue,
                 _ if was_lost => "was lost, and now holds data that the workload never wrote",
-                _ if role == Role::SecretAuthority => "holds data that the workload never wrote",
+                _ if role == FileRole::SecretAuthority => {
+                    "holds data that the workload never wrote"
+                }
                 _ => continue,
             };
             let role = role.name().replace('-', " ");

@@ -7,17 +7,17 @@ use brownout_model::{Change, FileTree, Timeline, TreePath};
 
 use super::{file_digests, permanent_paths, touched_paths};
 use crate::globs::GlobList;
-use crate::{Error, Role, RoleOptions};
+use crate::{Error, FileRole, FileRoleOptions};
 
 /// Maps each path to its role, such as source of truth or cache, and to its generations.
 pub(crate) struct RoleMap {
-    roles: Vec<(Role, GlobList)>,
+    roles: Vec<(FileRole, GlobList)>,
     pub(super) generations: Vec<(String, GlobList)>,
 }
 
 impl RoleMap {
     /// Fails if a glob matches no path in `timeline`, or if a file has two roles.
-    pub(crate) fn new(options: &RoleOptions, timeline: &Timeline) -> Result<Self, Error> {
+    pub(crate) fn new(options: &FileRoleOptions, timeline: &Timeline) -> Result<Self, Error> {
         let roles = options.roles.iter().map(|(role, glob)| Ok((*role, GlobList::new([glob])?)));
         let generations =
             options.generations.iter().map(|globs| Ok((globs.join(","), GlobList::new(globs)?)));
@@ -32,7 +32,10 @@ impl RoleMap {
         paths.extend(touched_paths(timeline).cloned());
         // A cache or a log may be written only by the recovery, so its glob need not match.
         let optional = |glob: &String| {
-            options.roles.iter().any(|(role, other)| other == glob && *role >= Role::DerivedCache)
+            options
+                .roles
+                .iter()
+                .any(|(role, other)| other == glob && *role >= FileRole::DerivedCache)
         };
         for glob in options.globs().filter(|glob| !optional(glob)) {
             let globs = GlobList::new([glob])?;
@@ -58,21 +61,21 @@ impl RoleMap {
         self.roles.is_empty() && self.generations.is_empty()
     }
 
-    pub(crate) fn role(&self, path: &TreePath) -> Option<Role> {
+    pub(crate) fn role(&self, path: &TreePath) -> Option<FileRole> {
         self.roles_of(path).next()
     }
 
-    fn roles_of(&self, path: &TreePath) -> impl Iterator<Item = Role> {
+    fn roles_of(&self, path: &TreePath) -> impl Iterator<Item = FileRole> {
         self.roles.iter().filter(|(_, globs)| globs.matches_path(path)).map(|(role, _)| *role)
     }
 
-    pub(crate) fn uses_role(&self, role: Role) -> bool {
+    pub(crate) fn uses_role(&self, role: FileRole) -> bool {
         self.roles.iter().any(|(used, _)| *used == role)
     }
 
     /// Whether `path` is a cache or a diagnostic, which a crash may lose without harm.
     pub(crate) fn is_expendable(&self, path: &TreePath) -> bool {
-        matches!(self.role(path), Some(Role::DerivedCache | Role::Diagnostic))
+        matches!(self.role(path), Some(FileRole::DerivedCache | FileRole::Diagnostic))
     }
 
     /// Whether a role or a generation places a requirement on `path`.
@@ -86,7 +89,7 @@ impl RoleMap {
     pub(crate) fn remove_files(
         &self,
         tree: &FileTree,
-        unwanted: &[Role],
+        unwanted: &[FileRole],
     ) -> (FileTree, Vec<TreePath>) {
         let (mut left, mut removed) = (tree.clone(), Vec::new());
         for (path, dentry, inode) in tree.paths() {
@@ -105,7 +108,7 @@ impl RoleMap {
     pub(crate) fn describe(&self, tree: &FileTree) -> String {
         let mut by_role: BTreeMap<&str, Vec<TreePath>> = BTreeMap::new();
         for path in file_digests(tree, |_| true).into_keys() {
-            let role = self.role(&path).map_or("with no role", Role::name);
+            let role = self.role(&path).map_or("with no role", FileRole::name);
             by_role.entry(role).or_default().push(path);
         }
         let roles =

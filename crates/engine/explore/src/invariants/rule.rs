@@ -22,7 +22,7 @@ use std::collections::HashMap;
 
 use brownout_model::{CrashPoint, FileContent, FileTree, OpId, TreePath};
 
-use self::replacements::ReplacementDoubt;
+use self::replacements::UnprovenReplacementReason;
 
 /// The built-in rule for one trace: the file versions that every crash state must contain.
 #[derive(Clone)]
@@ -54,21 +54,26 @@ struct FileVersion {
     path: TreePath,
     /// The paths at which this version counts as present.
     paths: Vec<TreePath>,
-    disposition: VersionDisposition,
+    disposition: VersionFinalState,
 }
 
 /// Whether a file version is kept, deleted or replaced. `by` has indexes into
 /// [`BuiltInRule::versions`].
 #[derive(Clone)]
-enum VersionDisposition {
+enum VersionFinalState {
     Kept,
     Deleted(OpId),
-    Replaced { at: OpId, by: Vec<usize>, takes_name: bool, doubt: Option<ReplacementDoubt> },
+    Replaced {
+        at: OpId,
+        by: Vec<usize>,
+        takes_name: bool,
+        doubt: Option<UnprovenReplacementReason>,
+    },
 }
 
 /// Whether a crash state contains a file version or its replacement.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Presence {
+enum FileVersionSurvival {
     Lost,
     /// The state contains some, but not all, of the files that may be the replacement.
     Partial,
@@ -125,10 +130,11 @@ impl BuiltInRule {
     /// only the data that is durable at the start and is never deleted.
     pub(crate) fn for_rerun(&self) -> Self {
         let excused =
-            self.presence(|version| matches!(version.disposition, VersionDisposition::Deleted(_)));
+            self.presence(|version| matches!(version.disposition, VersionFinalState::Deleted(_)));
         let mut rule = self.clone();
-        rule.durable
-            .retain(|&(index, from)| from == CrashPoint(0) && excused[index] == Presence::Lost);
+        rule.durable.retain(|&(index, from)| {
+            from == CrashPoint(0) && excused[index] == FileVersionSurvival::Lost
+        });
         rule.never_named.clear();
         rule
     }
@@ -136,16 +142,16 @@ impl BuiltInRule {
     /// Applies the rule to `tree`, which a crash in the epoch that begins at `epoch` has left.
     pub(crate) fn evaluate(&self, tree: &FileTree, epoch: CrashPoint) -> RuleResult {
         let presence = self.presence(|version| {
-            matches!(version.disposition, VersionDisposition::Deleted(op) if op.after() <= epoch)
+            matches!(version.disposition, VersionFinalState::Deleted(op) if op.after() <= epoch)
                 || version.is_present(tree)
         });
         let mut result = RuleResult::Intact;
         for &(index, _) in self.durable.iter().filter(|(_, from)| *from <= epoch) {
             let doubt = match presence[index] {
-                Presence::Present => continue,
+                FileVersionSurvival::Present => continue,
                 _ if self.is_rolled_back(index, tree) => continue,
-                Presence::Partial => Some(self.partial_reason(index).to_owned()),
-                Presence::Lost => self.recovery_hint(index, tree),
+                FileVersionSurvival::Partial => Some(self.partial_reason(index).to_owned()),
+                FileVersionSurvival::Lost => self.recovery_hint(index, tree),
             };
             let loss = self.describe_loss(index, tree);
             match doubt {
@@ -157,7 +163,7 @@ impl BuiltInRule {
         // a damaged copy of such a file cannot pass either.
         for &(index, _) in self.never_named.iter().filter(|(_, from)| *from <= epoch) {
             let path = &self.versions[index].path;
-            if presence[index] == Presence::Lost
+            if presence[index] == FileVersionSurvival::Lost
                 && content_at(tree, path).is_some_and(|found| !self.ever_held(path, found))
             {
                 let damage = self.describe_loss(index, tree);
@@ -185,8 +191,7 @@ impl BuiltInRule {
                     self.ever_held(path, found) && !self.is_replacement_in(disposition, path, found)
                 }
                 None => {
-                    matches!(disposition, VersionDisposition::Kept)
-                        && !self.start.contains_key(path)
+                    matches!(disposition, VersionFinalState::Kept) && !self.start.contains_key(path)
                 }
             }
     }
@@ -194,11 +199,11 @@ impl BuiltInRule {
     /// Whether the contents `found` at `path` are one of the replacements in `disposition`.
     fn is_replacement_in(
         &self,
-        disposition: &VersionDisposition,
+        disposition: &VersionFinalState,
         path: &TreePath,
         found: &FileContent,
     ) -> bool {
-        let VersionDisposition::Replaced { by, .. } = disposition else { return false };
+        let VersionFinalState::Replaced { by, .. } = disposition else { return false };
         let mut replacements = by.iter().map(|&other| &self.versions[other]);
         replacements.any(|other| other.path == *path && other.matches(found))
     }
@@ -211,11 +216,11 @@ impl BuiltInRule {
     /// Why a state that holds part of a version's replacement may or may not have lost data.
     fn partial_reason(&self, index: usize) -> &'static str {
         match &self.versions[index].disposition {
-            VersionDisposition::Replaced {
-                doubt: Some(ReplacementDoubt::TooManyCandidates),
+            VersionFinalState::Replaced {
+                doubt: Some(UnprovenReplacementReason::TooManyCandidates),
                 ..
-            } => ReplacementDoubt::TooManyCandidates.describe(),
-            VersionDisposition::Replaced { by, .. } if by.len() > 1 && self.is_one_file(by) => {
+            } => UnprovenReplacementReason::TooManyCandidates.describe(),
+            VersionFinalState::Replaced { by, .. } if by.len() > 1 && self.is_one_file(by) => {
                 "the missing part was written after the old contents were destroyed, and may be \
                  new data or the end of a buffer that was not flushed"
             }
@@ -224,24 +229,30 @@ impl BuiltInRule {
     }
 
     /// For each version, whether `is_present` is true of that version or of its replacements.
-    fn presence(&self, is_present: impl Fn(&FileVersion) -> bool) -> Vec<Presence> {
+    fn presence(&self, is_present: impl Fn(&FileVersion) -> bool) -> Vec<FileVersionSurvival> {
         let own = |version: &FileVersion| {
-            if is_present(version) { Presence::Present } else { Presence::Lost }
+            if is_present(version) {
+                FileVersionSurvival::Present
+            } else {
+                FileVersionSurvival::Lost
+            }
         };
-        let mut presence: Vec<Presence> = self.versions.iter().map(own).collect();
+        let mut presence: Vec<FileVersionSurvival> = self.versions.iter().map(own).collect();
         // A replacement nearly always has the higher index, so this ends after two passes.
         let mut has_changed = true;
         while std::mem::take(&mut has_changed) {
             for (index, version) in self.versions.iter().enumerate().rev() {
-                let VersionDisposition::Replaced { by, doubt, .. } = &version.disposition else {
+                let VersionFinalState::Replaced { by, doubt, .. } = &version.disposition else {
                     continue;
                 };
-                let all_are = |wanted: Presence| by.iter().all(|&other| presence[other] == wanted);
-                let inherited =
-                    [Presence::Present, Presence::Lost].into_iter().find(|&p| all_are(p));
-                let mut inherited = inherited.unwrap_or(Presence::Partial);
-                if *doubt == Some(ReplacementDoubt::TooManyCandidates) {
-                    inherited = inherited.min(Presence::Partial);
+                let all_are =
+                    |wanted: FileVersionSurvival| by.iter().all(|&other| presence[other] == wanted);
+                let inherited = [FileVersionSurvival::Present, FileVersionSurvival::Lost]
+                    .into_iter()
+                    .find(|&p| all_are(p));
+                let mut inherited = inherited.unwrap_or(FileVersionSurvival::Partial);
+                if *doubt == Some(UnprovenReplacementReason::TooManyCandidates) {
+                    inherited = inherited.min(FileVersionSurvival::Partial);
                 }
                 if inherited > presence[index] {
                     (presence[index], has_changed) = (inherited, true);
@@ -255,7 +266,7 @@ impl BuiltInRule {
     /// the loss is certain.
     fn recovery_hint(&self, index: usize, tree: &FileTree) -> Option<String> {
         let version = &self.versions[index];
-        let VersionDisposition::Replaced { at, by, doubt, .. } = &version.disposition else {
+        let VersionFinalState::Replaced { at, by, doubt, .. } = &version.disposition else {
             return None;
         };
         if let Some(doubt) = doubt {
@@ -285,10 +296,10 @@ impl BuiltInRule {
     fn describe_loss(&self, index: usize, tree: &FileTree) -> String {
         let version = &self.versions[index];
         match &version.disposition {
-            VersionDisposition::Replaced { takes_name: true, by, .. } if self.is_one_file(by) => {
+            VersionFinalState::Replaced { takes_name: true, by, .. } if self.is_one_file(by) => {
                 version.describe_damage(tree, "matches neither its old nor its new contents")
             }
-            VersionDisposition::Replaced { by, .. } => {
+            VersionFinalState::Replaced { by, .. } => {
                 let missing = by.iter().map(|&other| &self.versions[other]);
                 let missing = missing.filter(|other| !other.is_present(tree));
                 let states: Vec<String> = missing
@@ -301,7 +312,7 @@ impl BuiltInRule {
                     None => own,
                 }
             }
-            VersionDisposition::Kept | VersionDisposition::Deleted(_) => {
+            VersionFinalState::Kept | VersionFinalState::Deleted(_) => {
                 version.describe_damage(tree, "has lost durable contents")
             }
         }

@@ -11,7 +11,7 @@
 
 use std::collections::BTreeMap;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, WarningReason, pluralize};
 
 use super::Explorer;
 
@@ -19,7 +19,7 @@ pub(super) const FLOOR_CHECK_ID: &str = "coverage/floor";
 
 /// What one part of the coverage floor counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum FloorUnit {
+pub(super) enum CoverageFloorUnit {
     CrashStates,
     CrashImages,
     ImageStates,
@@ -31,7 +31,7 @@ pub(super) enum FloorUnit {
     RecoveryFaults,
 }
 
-impl FloorUnit {
+impl CoverageFloorUnit {
     fn label(self) -> &'static str {
         match self {
             Self::CrashStates => "crash states",
@@ -59,29 +59,29 @@ impl FloorUnit {
 
 /// How many units one part of the coverage floor requires, and how many have been tried.
 #[derive(Default)]
-pub(super) struct FloorPart {
+pub(super) struct CoverageFloorTally {
     pub(super) required: u64,
     pub(super) tried: u64,
 }
 
 /// A whole run's progress towards each part of the coverage floor.
-pub(super) struct FloorProgress {
+pub(super) struct CoverageFloorProgress {
     /// The percentage of each part that a pass needs.
     percent: u64,
-    parts: BTreeMap<FloorUnit, FloorPart>,
+    parts: BTreeMap<CoverageFloorUnit, CoverageFloorTally>,
 }
 
-impl FloorProgress {
+impl CoverageFloorProgress {
     pub(super) fn new(percent: Option<u8>) -> Self {
         Self { percent: percent.map_or(100, u64::from), parts: BTreeMap::new() }
     }
 
-    pub(super) fn part(&mut self, unit: FloorUnit) -> &mut FloorPart {
+    pub(super) fn part(&mut self, unit: CoverageFloorUnit) -> &mut CoverageFloorTally {
         self.parts.entry(unit).or_default()
     }
 
     /// How many more of `unit` a pass needs.
-    pub(super) fn shortfall(&self, unit: FloorUnit) -> u64 {
+    pub(super) fn shortfall(&self, unit: CoverageFloorUnit) -> u64 {
         let Some(part) = self.parts.get(&unit) else { return 0 };
         (part.required * self.percent).div_ceil(100).saturating_sub(part.tried)
     }
@@ -91,7 +91,10 @@ impl Explorer<'_> {
     /// The report's result for whether the run has tried enough to pass.
     pub(super) fn floor_check(&self) -> Check {
         let parts = || self.floor.parts.iter().filter(|(_, part)| part.required > 0);
-        let describe = |(unit, FloorPart { required, tried }): (&FloorUnit, &FloorPart)| {
+        let describe = |(unit, CoverageFloorTally { required, tried }): (
+            &CoverageFloorUnit,
+            &CoverageFloorTally,
+        )| {
             let amount = if tried < required { format!("{tried} of") } else { "all".to_owned() };
             format!("{amount} {required} {}", unit.label())
         };
@@ -111,7 +114,7 @@ impl Explorer<'_> {
             let message = format!(
                 "{setting} accepts this run, which is below the coverage floor: it tried {tried}"
             );
-            return Check::warning(FLOOR_CHECK_ID, WarningKind::AcceptedByUser, message);
+            return Check::warning(FLOOR_CHECK_ID, WarningReason::AcceptedByUser, message);
         }
         let (cause, needed) = self.describe_shortfall();
         let message =

@@ -8,9 +8,9 @@ use brownout_base::{Check, Status, abbreviated_list, pluralize};
 use brownout_model::{Fault, FaultHit, FaultKind};
 
 use super::workload_faults::WorkloadBaseline;
-use super::{Explorer, FloorUnit};
+use super::{CoverageFloorUnit, Explorer};
 use crate::checker::StageCounts;
-use crate::{CheckInputKey, CrashState, Error, Rejection, Step, findings};
+use crate::{CheckInputKey, CrashState, CrashTestStep, Error, Rejection, findings};
 
 /// While filling a batch, at most this many times its size in faults may be postponed.
 const LOOKAHEAD: usize = 4;
@@ -97,8 +97,12 @@ pub(super) struct FaultSchedule {
 }
 
 impl FaultSchedule {
-    fn unit(&self) -> FloorUnit {
-        if self.level == 0 { FloorUnit::WorkloadFaults } else { FloorUnit::RecoveryFaults }
+    fn unit(&self) -> CoverageFloorUnit {
+        if self.level == 0 {
+            CoverageFloorUnit::WorkloadFaults
+        } else {
+            CoverageFloorUnit::RecoveryFaults
+        }
     }
 
     /// Replaces the queue. Faults that the coverage floor requires go first, including any that an
@@ -200,7 +204,7 @@ impl FaultSchedule {
 /// Converts the error for a run that exceeded the recorder's limits into a rejection. Under a
 /// fault, such a run is taken to be an endless loop.
 pub(super) fn limit_as_rejection<T>(
-    step: Step,
+    step: CrashTestStep,
     result: Result<T, Error>,
 ) -> Result<Result<T, Rejection>, Error> {
     match result {

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 
 use brownout_base::{Check, Status, abbreviated_list};
-use brownout_model::{Change, CoverageFloor, CrashScope, Finding, OpId, RootCause, Timeline};
+use brownout_model::{
+    Change, CoverageFloor, CrashPointAndLossScope, Finding, OpId, RootCause, Timeline,
+};
 
 use super::Explorer;
 use super::fault_schedule::ScheduledFault;
-use crate::{CheckInput, CheckMode, CrashState, Error, Execution, Rejection, findings};
+use crate::{
+    CheckInput, CheckStepsMode, CrashState, Error, RecordedExecution, Rejection, findings,
+};
 
 /// How many crash states each run with a fault passes on to the recovery stages.
 const FRONTIER_STATES_PER_RUN: usize = 3;
@@ -19,8 +23,8 @@ impl Explorer<'_> {
     /// the fault. Returns whether the floor was covered.
     pub(super) fn crash_faulted_run(
         &mut self,
-        execution: &Arc<Execution>,
-        mut scope: CrashScope,
+        execution: &Arc<RecordedExecution>,
+        mut scope: CrashPointAndLossScope,
         attempt: &ScheduledFault,
     ) -> Result<bool, Error> {
         let (timeline, id) = (&execution.timeline, attempt.finding_id());
@@ -56,9 +60,9 @@ impl Explorer<'_> {
     /// `floor`. Reports the first failure that the fault caused, under `id`.
     fn explore_faulted_run(
         &mut self,
-        execution: &Arc<Execution>,
+        execution: &Arc<RecordedExecution>,
         id: &str,
-        scope: &CrashScope,
+        scope: &CrashPointAndLossScope,
         floor: &CoverageFloor,
         states: u64,
     ) -> Result<(), Error> {
@@ -90,8 +94,9 @@ impl Explorer<'_> {
         }
         let lines = abbreviated_list(fault_only);
         let acks = baseline.lines.without_unusual(&state.input.acks);
-        let without =
-            self.checker.check_once(&CheckInput { acks, ..state.input.clone() }, CheckMode::Full);
+        let without = self
+            .checker
+            .check_once(&CheckInput { acks, ..state.input.clone() }, CheckStepsMode::Full);
         if !without.is_ok_and(|result| result.rejection.is_none()) {
             return check.note("stdout", format!("{lines} is printed only under a fault"));
         }

@@ -4,7 +4,9 @@
 use std::collections::{BTreeSet, HashSet};
 
 use brownout_base::{abbreviated_list, printable};
-use brownout_model::{CrashRules, CrashScope, Durability, FaultSite, Timeline, TreePath};
+use brownout_model::{
+    CrashPointAndLossScope, CrashRules, DurabilityPoints, FaultSite, Timeline, TreePath,
+};
 
 use crate::globs::GlobList;
 use crate::invariants::touched_paths;
@@ -78,8 +80,8 @@ impl CrashFilter {
         if has_point { Ok(filter) } else { Err(Error::EmptyFilter) }
     }
 
-    fn phase_scope(&self, timeline: &Timeline) -> CrashScope {
-        let mut scope = CrashScope::default();
+    fn phase_scope(&self, timeline: &Timeline) -> CrashPointAndLossScope {
+        let mut scope = CrashPointAndLossScope::default();
         if self.phase_start.is_some() || self.phase_end.is_some() {
             let marks = |marker: &Option<GlobList>, line: &[u8]| {
                 marker.as_ref().is_some_and(|globs| globs.matches_text(line))
@@ -94,9 +96,13 @@ impl CrashFilter {
         scope
     }
 
-    fn restrict_to_paths(&self, mut scope: CrashScope, timeline: &Timeline) -> CrashScope {
+    fn restrict_to_paths(
+        &self,
+        mut scope: CrashPointAndLossScope,
+        timeline: &Timeline,
+    ) -> CrashPointAndLossScope {
         if let Some(paths) = &self.paths {
-            scope.keep_paths(&Durability::new(timeline, self.rules), |path| {
+            scope.keep_paths(&DurabilityPoints::new(timeline, self.rules), |path| {
                 paths.matches_path(path)
             });
         }
@@ -104,13 +110,13 @@ impl CrashFilter {
     }
 
     /// The crash points and losses to try in a run of the workload.
-    pub(super) fn workload_scope(&self, timeline: &Timeline) -> CrashScope {
+    pub(super) fn workload_scope(&self, timeline: &Timeline) -> CrashPointAndLossScope {
         self.restrict_to_paths(self.phase_scope(timeline), timeline)
     }
 
     /// The crash points and losses to try in a recovery. Phases do not apply to a recovery.
-    pub(super) fn recovery_scope(&self, timeline: &Timeline) -> CrashScope {
-        self.restrict_to_paths(CrashScope::default(), timeline)
+    pub(super) fn recovery_scope(&self, timeline: &Timeline) -> CrashPointAndLossScope {
+        self.restrict_to_paths(CrashPointAndLossScope::default(), timeline)
     }
 
     /// A predicate for the calls in `timeline` that may be given a fault. Phases apply only to the
@@ -120,7 +126,11 @@ impl CrashFilter {
         timeline: &Timeline,
         is_workload: bool,
     ) -> impl Fn(&FaultSite) -> bool {
-        let phases = if is_workload { self.phase_scope(timeline) } else { CrashScope::default() };
+        let phases = if is_workload {
+            self.phase_scope(timeline)
+        } else {
+            CrashPointAndLossScope::default()
+        };
         // A file also depends on its directory, and on a temporary file that is renamed to it.
         let mut related: HashSet<TreePath> = HashSet::new();
         if let Some(paths) = &self.paths {

@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, WarningReason, pluralize};
 use brownout_model::{
-    Coverage, CoverageFloor, CoveredKinds, Crash, CrashScope, DiagnoseOptions, FloorStates,
+    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashPointAndLossScope,
+    DiagnoseOptions,
 };
 
 use super::budget::DEFAULT_STATES;
-use super::{Diagnosis, Explorer, FloorUnit};
+use super::{CoverageFloorUnit, Explorer, StageDiagnosis};
 use crate::checker::StageCounts;
 use crate::invariants::not_durable_at_exit;
 use crate::{Error, ShardSummary};
 
-const UNIT: FloorUnit = FloorUnit::CrashStates;
+const UNIT: CoverageFloorUnit = CoverageFloorUnit::CrashStates;
 
 /// The report's message for a run in which all `states` pass.
 pub fn all_pass_message(states: u64) -> String {
@@ -28,9 +29,9 @@ pub fn all_pass_message(states: u64) -> String {
 /// once for its coverage floor, and once for its share of the budget.
 #[derive(Default)]
 pub(super) struct FirstCrashStage {
-    scope: CrashScope,
+    scope: CrashPointAndLossScope,
     floor: CoverageFloor,
-    floor_states: FloorStates,
+    floor_states: CoverageFloorStates,
     pub(super) coverage: Coverage,
     pub(super) accepted: Vec<Crash>,
     counts: StageCounts,
@@ -44,7 +45,7 @@ impl Explorer<'_> {
         let base = Arc::clone(&self.base);
         let scope = self.filter.workload_scope(&base.timeline);
         let durability = self.durability(&base);
-        let floor = CoverageFloor::new(&durability, &scope, &mut CoveredKinds::default());
+        let floor = CoverageFloor::new(&durability, &scope, &mut CoveredCrashKinds::default());
         let floor_states = self.build_floor_states(&base, &durability, &scope, &floor);
         self.floor.part(UNIT).required = floor_states.keys.len() as u64 + floor_states.unlisted;
         let points = scope.points(&base.timeline).count() as u64;
@@ -73,7 +74,7 @@ impl Explorer<'_> {
         stage: &mut FirstCrashStage,
         states: u64,
         verify_fixes: bool,
-    ) -> (Diagnosis, u64) {
+    ) -> (StageDiagnosis, u64) {
         let base = Arc::clone(&self.base);
         let before = self.checker.counts.explored;
         let options = self.diagnose_options(&stage.scope, &stage.floor, states);
@@ -193,7 +194,7 @@ impl Explorer<'_> {
         self.report_first_findings(diagnosis)
     }
 
-    fn report_first_findings(&mut self, diagnosis: Diagnosis) -> Result<(), Error> {
+    fn report_first_findings(&mut self, diagnosis: StageDiagnosis) -> Result<(), Error> {
         self.checker.clear_progress();
         let base = Arc::clone(&self.base);
         for finding in &diagnosis.findings {
@@ -265,7 +266,7 @@ impl Explorer<'_> {
         } else {
             let message =
                 "a crash after the workload has exited can still undo some of its changes";
-            Check::warning(ID, WarningKind::AllowedBehaviour, message)
+            Check::warning(ID, WarningReason::AllowedBehaviour, message)
                 .note("not durable", lines.join("\n"))
         });
     }

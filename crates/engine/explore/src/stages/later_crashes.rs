@@ -5,12 +5,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use brownout_base::{Status, pluralize};
-use brownout_model::{CoverageFloor, Crash, DiagnoseOptions, RecordMode, Timeline};
+use brownout_model::{CoverageFloor, Crash, DiagnoseOptions, RecorderFaultMode, Timeline};
 
 use super::fault_schedule::batch_size;
-use super::{Explorer, FloorUnit};
+use super::{CoverageFloorUnit, Explorer};
 use crate::checker::StageCounts;
-use crate::{CheckInputKey, CrashState, Error, Execution, findings};
+use crate::{CheckInputKey, CrashState, Error, RecordedExecution, findings};
 
 /// A recovery that takes a new code path may use one part in this many of the remaining states.
 const NEW_PATH_DIVISOR: u64 = 6;
@@ -20,12 +20,13 @@ const MAX_STATES_PER_RUN: u64 = 2000;
 /// How many states one recovery passes on to the next level, if its code path is known or is new.
 const KNOWN_PATH_FRONTIER_STATES: usize = 4;
 const NEW_PATH_FRONTIER_STATES: usize = 64;
-const UNITS: [FloorUnit; 2] = [FloorUnit::Recoveries, FloorUnit::RecoveryCrashStates];
+const UNITS: [CoverageFloorUnit; 2] =
+    [CoverageFloorUnit::Recoveries, CoverageFloorUnit::RecoveryCrashStates];
 
 /// The progress of crashing recoveries at one level of `--depth`. Each recovery is identified by
 /// the key of the state that it starts from.
 #[derive(Default)]
-pub(super) struct LaterCrashStage {
+pub(super) struct RecoveryCrashStage {
     recorded: HashSet<CheckInputKey>,
     /// The recoveries that changed the data, and so were crashed.
     crashed: HashSet<CheckInputKey>,
@@ -35,7 +36,7 @@ pub(super) struct LaterCrashStage {
     code_paths: HashSet<u64>,
     /// The accepted crashes from the floor pass, which the second pass hands to the next level
     /// again.
-    floor_crashes: Vec<(Arc<Execution>, Vec<Crash>)>,
+    floor_crashes: Vec<(Arc<RecordedExecution>, Vec<Crash>)>,
     counts: StageCounts,
 }
 
@@ -49,8 +50,8 @@ impl Explorer<'_> {
     ) -> Result<(), Error> {
         let floor_size = self.floor_prefix(frontier);
         let mut stage = self.later_crashes.remove(&level).unwrap_or_else(|| {
-            self.floor.part(FloorUnit::Recoveries).required += floor_size as u64;
-            LaterCrashStage::default()
+            self.floor.part(CoverageFloorUnit::Recoveries).required += floor_size as u64;
+            RecoveryCrashStage::default()
         });
         self.begin_stage(stage.counts);
         self.checker.start_progress("crashing recovery");
@@ -70,11 +71,12 @@ impl Explorer<'_> {
             let size = room.min(batch_size(self.longest_recovery));
             let batch = &frontier[next..frontier.len().min(next + size)];
             let recordings = self.checker.run_until(deadline, batch, |runner, state| {
-                runner.record_recovery(&state.input, RecordMode::Plain, timeout)
+                runner.record_recovery(&state.input, RecorderFaultMode::Plain, timeout)
             })?;
             for (state, recording) in batch.iter().zip(recordings) {
                 self.longest_recovery = self.longest_recovery.max(Some(recording.trace.ops.len()));
-                let execution = Execution::recovery(Timeline::new(recording.trace)?, None, state);
+                let execution =
+                    RecordedExecution::recovery(Timeline::new(recording.trace)?, None, state);
                 let remaining = frontier.len() - next;
                 self.crash_recovery(&mut stage, &execution, next < floor_size, remaining)?;
                 next += 1;
@@ -92,8 +94,8 @@ impl Explorer<'_> {
     /// recoveries.
     fn crash_recovery(
         &mut self,
-        stage: &mut LaterCrashStage,
-        execution: &Arc<Execution>,
+        stage: &mut RecoveryCrashStage,
+        execution: &Arc<RecordedExecution>,
         is_in_floor: bool,
         remaining: usize,
     ) -> Result<(), Error> {
@@ -102,7 +104,7 @@ impl Explorer<'_> {
         };
         let exceeds_share = is_in_floor && self.must_exceed_share(&UNITS);
         let is_new_to_floor = stage.recorded.insert(key) && is_in_floor;
-        self.floor.part(FloorUnit::Recoveries).tried += u64::from(is_new_to_floor);
+        self.floor.part(CoverageFloorUnit::Recoveries).tried += u64::from(is_new_to_floor);
         let timeline = &execution.timeline;
         if !timeline.has_changes() {
             return Ok(());
@@ -138,7 +140,7 @@ impl Explorer<'_> {
         }
         self.budget.spend((self.checker.counts.checked - checked).max(u64::from(share > 0)));
         let tried = self.count_checked(execution, &floor_states);
-        let part = self.floor.part(FloorUnit::RecoveryCrashStates);
+        let part = self.floor.part(CoverageFloorUnit::RecoveryCrashStates);
         part.required += floor_size;
         part.tried += tried;
         if diagnosis.coverage.is_exhaustive() {
@@ -153,7 +155,7 @@ impl Explorer<'_> {
         self.propagate_error(diagnosis.error)
     }
 
-    fn report_later_crashes(&mut self, stage: &LaterCrashStage, available: usize, level: u32) {
+    fn report_later_crashes(&mut self, stage: &RecoveryCrashStage, available: usize, level: u32) {
         self.checker.clear_progress();
         let (reporter, id) = (self.reporter, format!("recovery/crashes/{}", level + 1));
         let (recorded, crashed) = (stage.recorded.len() as u64, stage.crashed.len() as u64);

@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use brownout_base::{Check, Status, pluralize};
 use brownout_model::{
-    CoverageFloor, Crash, CrashPoint, CrashRules, CrashScope, DiagnoseOptions, DiagnosePhase,
-    Durability, FileTree, Oracle, State, Timeline,
+    CoverageFloor, Crash, CrashPoint, CrashPointAndLossScope, CrashRules, DiagnoseOptions,
+    DiagnosePhase, DurabilityPoints, FileTree, Oracle, State, Timeline,
 };
 
 use super::filter::CrashFilter;
-use super::{Explorer, FloorUnit, all_pass_message};
-use crate::checker::{ExecutionOracle, StageCounts};
+use super::{CoverageFloorUnit, Explorer, all_pass_message};
+use crate::checker::{DiagnosisCheckerAdapter, StageCounts};
 use crate::explain::describe_op;
 use crate::{CheckInputKey, Error, ExploreOptions, FindingReport};
 
 /// The state that a real filesystem left after one simulated power cut.
-pub struct RealCrashState {
+pub struct RealFsCrashState {
     /// The point in the trace at which the power was cut.
     pub point: CrashPoint,
     /// The model's crash that leaves the same files or, if the model allows no such crash, the
@@ -28,11 +28,11 @@ pub struct RealCrashState {
 
 /// The states found by mounting the crash images of a real filesystem.
 #[derive(Clone, Copy)]
-pub struct RealCrashes<'a> {
+pub struct MountedCrashImageStates<'a> {
     /// The name of the filesystem, such as `ext4`.
     pub filesystem: &'a str,
     /// The distinct states, with those in the coverage floor first.
-    pub states: &'a [RealCrashState],
+    pub states: &'a [RealFsCrashState],
     /// The number of images in the coverage floor, and how many of them were mounted.
     pub floor_images: (u64, u64),
 }
@@ -45,20 +45,23 @@ pub fn floor_points(
     options: &ExploreOptions,
 ) -> Result<Vec<CrashPoint>, Error> {
     let scope = CrashFilter::new(options, timeline, rules)?.workload_scope(timeline);
-    Ok(CoverageFloor::crash_points(&Durability::new(timeline, rules), &scope))
+    Ok(CoverageFloor::crash_points(&DurabilityPoints::new(timeline, rules), &scope))
 }
 
-/// A real state in the chosen phase: its index in [`RealCrashes::states`], and its cache key.
-struct ChosenState<'a> {
+/// A real state in the chosen phase: its index in [`MountedCrashImageStates::states`], and its cache key.
+struct InScopeRealCrashState<'a> {
     index: usize,
-    real: &'a RealCrashState,
+    real: &'a RealFsCrashState,
     state: State,
     key: CheckInputKey,
 }
 
 impl Explorer<'_> {
     /// Checks and reports the states of `real`. Returns the crashes whose states pass.
-    pub(super) fn run_real_crashes(&mut self, real: RealCrashes<'_>) -> Result<Vec<Crash>, Error> {
+    pub(super) fn run_real_crashes(
+        &mut self,
+        real: MountedCrashImageStates<'_>,
+    ) -> Result<Vec<Crash>, Error> {
         // The images were already chosen within the budget, so all of their states are checked.
         self.begin_stage(StageCounts::default());
         self.checker.stage_deadline = self.budget.deadline();
@@ -68,10 +71,10 @@ impl Explorer<'_> {
             .iter()
             .filter_map(|chosen| chosen.real.model_crash.as_ref().ok().cloned())
             .collect();
-        let unexplained: Vec<&ChosenState<'_>> =
+        let unexplained: Vec<&InScopeRealCrashState<'_>> =
             chosen.iter().filter(|chosen| chosen.real.model_crash.is_err()).collect();
         // A fix is not verified, because that would need states that no real image has shown.
-        let (scope, floor) = (CrashScope::default(), CoverageFloor::default());
+        let (scope, floor) = (CrashPointAndLossScope::default(), CoverageFloor::default());
         let options = self.diagnose_options(&scope, &floor, crashes.len() as u64);
         let mut diagnosis =
             self.diagnose(&base, DiagnoseOptions { crashes: Some(crashes), ..options });
@@ -105,25 +108,32 @@ impl Explorer<'_> {
     }
 
     /// The states of `real` that are in the user's phase and on the user's paths.
-    fn choose_states<'r>(&self, real: RealCrashes<'r>) -> Vec<ChosenState<'r>> {
+    fn choose_states<'r>(
+        &self,
+        real: MountedCrashImageStates<'r>,
+    ) -> Vec<InScopeRealCrashState<'r>> {
         let timeline = &self.base.timeline;
         let scope = self.filter.workload_scope(timeline);
         let durability = self.durability(&self.base);
-        let choose = |(index, real): (usize, &'r RealCrashState)| {
+        let choose = |(index, real): (usize, &'r RealFsCrashState)| {
             let (acked, epoch) = (timeline.acked_at(real.point), timeline.epoch_at(real.point));
             let state = match &real.model_crash {
                 Ok(crash) => durability.state(crash),
                 Err(tree) => State { tree: tree.clone(), acked, epoch },
             };
-            ChosenState { index, real, key: self.base.key_of(state.key()), state }
+            InScopeRealCrashState { index, real, key: self.base.key_of(state.key()), state }
         };
         let states = real.states.iter().enumerate();
         states.filter(|(_, real)| scope.has_point(real.point)).map(choose).collect()
     }
 
     /// The index of the rejected real state whose crash is most like `wanted`.
-    fn nearest_rejected(&self, chosen: &[ChosenState<'_>], wanted: &Crash) -> Option<usize> {
-        let distance = |chosen: &ChosenState<'_>| {
+    fn nearest_rejected(
+        &self,
+        chosen: &[InScopeRealCrashState<'_>],
+        wanted: &Crash,
+    ) -> Option<usize> {
+        let distance = |chosen: &InScopeRealCrashState<'_>| {
             self.checker.result_of(chosen.key)?.rejection.as_ref()?;
             let crash = chosen.real.model_crash.as_ref().ok()?;
             let is_lost = |op| crash.lost.iter().any(|loss| loss.op == op);
@@ -133,7 +143,7 @@ impl Explorer<'_> {
         chosen.iter().filter_map(distance).min().map(|(.., index)| index)
     }
 
-    fn report_real_coverage(&self, real: RealCrashes<'_>, unexplained: usize) {
+    fn report_real_coverage(&self, real: MountedCrashImageStates<'_>, unexplained: usize) {
         self.reporter.count("states_outside_model_count", unexplained as u64);
         let outside = match unexplained {
             0 => "none is".to_owned(),
@@ -156,10 +166,14 @@ impl Explorer<'_> {
     }
 
     /// Adds the floor's images to the coverage floor, and counts which of their states were checked.
-    fn count_real_floor(&mut self, real: RealCrashes<'_>, chosen: &[ChosenState<'_>]) {
-        let images = self.floor.part(FloorUnit::CrashImages);
+    fn count_real_floor(
+        &mut self,
+        real: MountedCrashImageStates<'_>,
+        chosen: &[InScopeRealCrashState<'_>],
+    ) {
+        let images = self.floor.part(CoverageFloorUnit::CrashImages);
         (images.required, images.tried) = real.floor_images;
-        let states = self.floor.part(FloorUnit::ImageStates);
+        let states = self.floor.part(CoverageFloorUnit::ImageStates);
         for chosen in chosen.iter().filter(|chosen| chosen.real.is_in_floor) {
             states.required += 1;
             states.tried += u64::from(self.checker.is_checked(chosen.key));
@@ -171,13 +185,14 @@ impl Explorer<'_> {
     /// rejected.
     fn check_unexplained(
         &mut self,
-        real: RealCrashes<'_>,
-        unexplained: &[&ChosenState<'_>],
+        real: MountedCrashImageStates<'_>,
+        unexplained: &[&InScopeRealCrashState<'_>],
     ) -> Result<Option<FindingReport>, Error> {
         let states: Vec<_> =
             unexplained.iter().map(|chosen| (chosen.state.key(), chosen.state.clone())).collect();
-        let rejections = ExecutionOracle { checker: &mut self.checker, execution: &self.base }
-            .evaluate(&states.iter().collect::<Vec<_>>(), DiagnosePhase::Exploring)?;
+        let rejections =
+            DiagnosisCheckerAdapter { checker: &mut self.checker, execution: &self.base }
+                .evaluate(&states.iter().collect::<Vec<_>>(), DiagnosePhase::Exploring)?;
         let failed = rejections.iter().flatten().count() as u64;
         let Some((first, Some(rejection))) =
             unexplained.iter().zip(rejections).find(|(_, rejection)| rejection.is_some())

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use brownout_base::Status;
-use brownout_model::{Crash, Fault, FaultHit, FaultKind, RecordMode, Timeline};
+use brownout_model::{Crash, Fault, FaultHit, FaultKind, RecorderFaultMode, Timeline};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::fault_plan::{PlannedFault, StablePaths, next_count, plan_faults};
 use super::fault_schedule::{ScheduledFault, batch_size, limit_as_rejection, stage_names};
 use super::filter::CrashFilter;
-use super::{Explorer, FloorUnit};
+use super::{CoverageFloorUnit, Explorer};
 use crate::checker::{StageCounts, has_passed};
 use crate::findings::{FailedRecovery, INTACT_BEFORE_RECOVERY, describe_last_intact};
 use crate::{
-    CheckResult, CrashState, Error, Execution, FaultedRecovery, FindingReport, Rejection,
-    Reproducer, Runner, Step,
+    CheckResult, CrashState, CrashTestStep, Error, FaultedRecovery, FindingReport,
+    RecordedExecution, Rejection, Reproducer, Runner,
 };
 
 /// Recoveries are scanned for fault sites in batches of this size.
@@ -36,7 +36,10 @@ pub(crate) fn run_recovery_with_fault(
     fault: &Fault,
     timeout: Duration,
 ) -> Result<Result<FaultedRecovery, Rejection>, Error> {
-    limit_as_rejection(Step::Recovery, runner.recover_with_fault(&state.input, fault, timeout))
+    limit_as_rejection(
+        CrashTestStep::Recovery,
+        runner.recover_with_fault(&state.input, fault, timeout),
+    )
 }
 
 /// Records the recovery from `state` to find its fault sites. Returns the faults to inject, and a
@@ -49,7 +52,8 @@ fn scan_recovery(
     timeout: Duration,
 ) -> Result<(Vec<PlannedFault>, u64), Error> {
     let tree = &state.input.tree;
-    let mut record = || runner.record_recovery(&state.input, RecordMode::ListFaultSites, timeout);
+    let mut record =
+        || runner.record_recovery(&state.input, RecorderFaultMode::ListFaultSites, timeout);
     let first = record()?;
     // A second run shows which of the paths that the recovery creates are the same each time.
     let mut paths = first.fault_sites.iter().filter_map(|site| site.path.as_ref());
@@ -121,7 +125,7 @@ impl Explorer<'_> {
     /// the coverage floor for that fault was covered.
     fn crash_faulted_recovery(
         &mut self,
-        execution: &Arc<Execution>,
+        execution: &Arc<RecordedExecution>,
         attempt: &ScheduledFault,
     ) -> Result<bool, Error> {
         // Every site gets a fault before states are spent on crashing. But a lying sync has no
@@ -149,7 +153,7 @@ impl Explorer<'_> {
         // A lying sync has no effect unless the power fails after it.
         let mut kinds = self.config.options.inject.clone();
         kinds.retain(|kind| also_crash || !kind.is_lying_sync());
-        self.floor.part(FloorUnit::RecoveryScans).required += floor_size as u64;
+        self.floor.part(CoverageFloorUnit::RecoveryScans).required += floor_size as u64;
         let timeout = self.checker.step_timeout;
         let room = self.budget.share().min(MAX_SCHEDULED_FAULTS) as usize;
         let now = Instant::now();
@@ -159,12 +163,13 @@ impl Explorer<'_> {
         let (mut by_code_path, mut by_site) = (HashMap::new(), HashMap::new());
         let (mut sites, mut required, mut next) = (HashSet::new(), 0, 0);
         loop {
-            let (end, deadline) =
-                if next < floor_size && self.must_exceed_share(&[FloorUnit::RecoveryScans]) {
-                    (floor_size, None)
-                } else {
-                    (frontier.len().min(room.div_ceil(SCAN_DIVISOR as usize)), scan_deadline)
-                };
+            let (end, deadline) = if next < floor_size
+                && self.must_exceed_share(&[CoverageFloorUnit::RecoveryScans])
+            {
+                (floor_size, None)
+            } else {
+                (frontier.len().min(room.div_ceil(SCAN_DIVISOR as usize)), scan_deadline)
+            };
             if next >= end || has_passed(deadline) {
                 break;
             }
@@ -174,7 +179,7 @@ impl Explorer<'_> {
             })?;
             for (state, (planned, code_path)) in batch.iter().zip(scans) {
                 let is_in_floor = next < floor_size;
-                self.floor.part(FloorUnit::RecoveryScans).tried += u64::from(is_in_floor);
+                self.floor.part(CoverageFloorUnit::RecoveryScans).tried += u64::from(is_in_floor);
                 next += 1;
                 for PlannedFault { fault, site_id, rank, is_required } in planned {
                     let round = rank + next_count(&mut by_code_path, (site_id, code_path, rank));
@@ -196,7 +201,7 @@ impl Explorer<'_> {
             attempts.sort_by_key(|(turn, _)| *turn);
             attempts.truncate(required + 2 * room);
         }
-        self.floor.part(FloorUnit::RecoveryFaults).required += required as u64;
+        self.floor.part(CoverageFloorUnit::RecoveryFaults).required += required as u64;
         let attempts = attempts.into_iter().map(|(_, attempt)| attempt).collect();
         self.faults.schedule.refill(attempts, sites);
         Ok(())
@@ -209,7 +214,7 @@ impl Explorer<'_> {
         attempt: &ScheduledFault,
         state: &Arc<CrashState>,
         run: Result<FaultedRecovery, Rejection>,
-    ) -> Result<Option<Arc<Execution>>, Error> {
+    ) -> Result<Option<Arc<RecordedExecution>>, Error> {
         let (trace, hit, reported_error, result) = match run {
             Ok(FaultedRecovery { recording, reported_error, result }) => {
                 self.longest_recovery = self.longest_recovery.max(Some(recording.trace.ops.len()));
@@ -232,8 +237,8 @@ impl Explorer<'_> {
         self.checker.counts.checked += 1;
         self.checker.counts.add_explored(&CheckResult { rejection: rejection.clone(), ..result });
         let timeline = trace.map(Timeline::new).transpose()?;
-        let execution =
-            timeline.map(|timeline| Execution::recovery(timeline, Some(fault.clone()), state));
+        let execution = timeline
+            .map(|timeline| RecordedExecution::recovery(timeline, Some(fault.clone()), state));
         let Some(rejection) = rejection else { return Ok(execution) };
         if is_new {
             let intact = match &execution {

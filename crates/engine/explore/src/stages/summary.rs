@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_base::{Check, Status, WarningReason, pluralize};
 use brownout_model::FaultKind;
 
 use super::Explorer;
 use crate::controls::undecidable;
-use crate::{Advice, RecoveryOutcome, describe_outcomes};
+use crate::{RecoveryOutcome, RunnerSpecificMessage, describe_outcomes};
 
 /// The name of the count of states that end in an allowed refusal after an acknowledgement.
 pub const REFUSED_AFTER_ACK_COUNT: &str = "states_refused_after_acknowledgement_count";
@@ -51,7 +51,7 @@ impl Explorer<'_> {
                 "the {} is flaky: it failed and then passed on the same state, for {}. {}",
                 example.step,
                 pluralize(counts.flakes.len() as u64, "state"),
-                self.checker.advise(Advice::FlakyStep)
+                self.checker.advise(RunnerSpecificMessage::FlakyStep)
             );
             reporter.check(example.annotate(Check::new("flaky", Status::CouldNotRun, message)));
         } else if self.cut_short && !self.has_failure {
@@ -82,7 +82,7 @@ impl Explorer<'_> {
                 check(format!("List in {setting} only the types of refusal that lose no data"))
             } else {
                 check(format!("{setting} names these types of refusal as acceptable"))
-                    .into_warning(WarningKind::AcceptedByUser)
+                    .into_warning(WarningReason::AcceptedByUser)
             },
         );
     }

@@ -12,13 +12,13 @@ use crate::invariants::line_pattern;
 
 /// The patterns of the lines that the workload prints with no fault. `None` if they vary between
 /// runs.
-pub(super) struct UsualLines(Option<HashSet<Vec<u8>>>);
+pub(super) struct FaultFreeOutputPatterns(Option<HashSet<Vec<u8>>>);
 
 fn lines(acks: &[u8]) -> impl Iterator<Item = &[u8]> {
     acks.split_inclusive(|&byte| byte == b'\n')
 }
 
-impl UsualLines {
+impl FaultFreeOutputPatterns {
     /// Learns from the output of `runs` with no fault. If the runs differ, no line counts as
     /// unusual.
     pub(super) fn new<'a>(runs: impl IntoIterator<Item = &'a Bytes>) -> Self {

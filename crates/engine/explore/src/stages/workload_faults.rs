@@ -5,18 +5,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, WarningKind, abbreviated_list};
-use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecordMode, Timeline};
+use brownout_base::{Check, WarningReason, abbreviated_list};
+use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Timeline};
 
 use super::fault_plan::{PlannedFault, StablePaths, plan_faults};
 use super::fault_schedule::{ScheduledFault, batch_size, limit_as_rejection};
-use super::usual_lines::UsualLines;
-use super::{Explorer, FloorUnit};
+use super::usual_lines::FaultFreeOutputPatterns;
+use super::{CoverageFloorUnit, Explorer};
 use crate::checker::{hang_timeout, has_passed};
 use crate::invariants::changed_shapes;
 use crate::{
-    Advice, DEFAULT_WORKLOAD_TIMEOUT, Error, Execution, FindingReport, Rejection, Reproducer,
-    Runner, Step, WorkloadRun, fault_clause, file_digests, findings,
+    CrashTestStep, DEFAULT_WORKLOAD_TIMEOUT, Error, FindingReport, RecordedExecution, Rejection,
+    Reproducer, Runner, RunnerSpecificMessage, WorkloadRun, fault_clause, file_digests, findings,
 };
 
 /// The maximum number of distinct lines kept for the note on output that appears only under a
@@ -34,8 +34,8 @@ pub(crate) fn run_workload_with_fault(
     deadline: Option<Instant>,
 ) -> Result<Result<WorkloadRun, Rejection>, Error> {
     let mut once = |timeout: Duration| {
-        let mode = RecordMode::Inject(fault.clone());
-        limit_as_rejection(Step::Workload, runner.rerun_workload(start, mode, timeout))
+        let mode = RecorderFaultMode::Inject(fault.clone());
+        limit_as_rejection(CrashTestStep::Workload, runner.rerun_workload(start, mode, timeout))
     };
     match once(timeout)? {
         Ok(run) if run.failure.as_ref().is_some_and(Rejection::is_hang) => {
@@ -57,7 +57,7 @@ pub(super) struct WorkloadBaseline {
     varying_shapes: BTreeSet<String>,
     /// Whether the workload leaves processes behind that have to be killed.
     leaves_processes: bool,
-    pub(super) lines: UsualLines,
+    pub(super) lines: FaultFreeOutputPatterns,
     /// The two runs, each with the calls at which a fault could be injected.
     runs: Vec<(Timeline, Vec<FaultSite>)>,
 }
@@ -74,7 +74,7 @@ impl Explorer<'_> {
             self.inject_into_workload(&baseline)?;
         } else {
             // Time ran out before the faults were planned. Require one, so the floor is not met.
-            self.floor.part(FloorUnit::WorkloadFaults).required = 1;
+            self.floor.part(CoverageFloorUnit::WorkloadFaults).required = 1;
         }
         self.end_fault_stage();
         if !self.budget.is_floor_only && !self.faults.fault_only_lines.is_empty() {
@@ -90,10 +90,14 @@ impl Explorer<'_> {
 
     /// Runs the workload twice with no fault. Returns `None` if `--max-time` expires first.
     fn measure_baseline(&mut self) -> Result<Option<WorkloadBaseline>, Error> {
-        let Execution { timeline: first, invariants, .. } = &*self.base;
+        let RecordedExecution { timeline: first, invariants, .. } = &*self.base;
         let max_timeout = self.config.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
         let reruns = self.checker.run_until(None, &[(); 2], |runner, ()| {
-            runner.rerun_workload(&first.trace().start, RecordMode::ListFaultSites, max_timeout)
+            runner.rerun_workload(
+                &first.trace().start,
+                RecorderFaultMode::ListFaultSites,
+                max_timeout,
+            )
         })?;
         let leaves_processes = reruns.iter().any(|run| run.left_processes);
         let slowest = reruns.iter().map(|run| run.elapsed).max().unwrap_or_default();
@@ -108,7 +112,7 @@ impl Explorer<'_> {
         }
         let [(second, _), (third, _)] = &runs[..] else { return Ok(None) };
         if !second.has_changes() {
-            let remedy = self.checker.advise(Advice::UnrepeatableWorkload);
+            let remedy = self.checker.advise(RunnerSpecificMessage::UnrepeatableWorkload);
             let cause = format!("the workload changed nothing when it was run again. {remedy}");
             return Err(Error::Unrepeatable(cause));
         }
@@ -129,7 +133,8 @@ impl Explorer<'_> {
         }
         let timeout =
             self.config.workload_timeout.unwrap_or(hang_timeout(slowest).min(max_timeout));
-        let lines = UsualLines::new([&**first, second, third].map(|run| &run.trace().acks));
+        let lines =
+            FaultFreeOutputPatterns::new([&**first, second, third].map(|run| &run.trace().acks));
         Ok(Some(WorkloadBaseline { timeout, varying_shapes, leaves_processes, lines, runs }))
     }
 
@@ -148,7 +153,7 @@ impl Explorer<'_> {
         let mut attempts = Vec::new();
         for PlannedFault { fault, site_id, rank, is_required } in planned {
             let (is_first_at_site, is_required) = (rank == 0, is_required && is_first_pass);
-            self.floor.part(FloorUnit::WorkloadFaults).required += u64::from(is_required);
+            self.floor.part(CoverageFloorUnit::WorkloadFaults).required += u64::from(is_required);
             attempts.push(ScheduledFault {
                 fault,
                 site_id,
@@ -218,7 +223,7 @@ impl Explorer<'_> {
                 "when {}, the workload's server or a background process does not stop",
                 fault_clause(&attempt.fault, None)
             );
-            self.reporter.check(Check::warning(id, WarningKind::AllowedBehaviour, message));
+            self.reporter.check(Check::warning(id, WarningReason::AllowedBehaviour, message));
         }
         let timeline = Arc::new(Timeline::new(recording.trace)?);
         for line in baseline.lines.unusual(&timeline.trace().acks) {
@@ -229,7 +234,7 @@ impl Explorer<'_> {
         let invariants = self.base.invariants.for_rerun(&timeline, &baseline.varying_shapes);
         let scope = self.filter.workload_scope(&timeline);
         let execution =
-            Execution::workload(timeline, Some(attempt.fault.clone()), invariants.into());
+            RecordedExecution::workload(timeline, Some(attempt.fault.clone()), invariants.into());
         self.crash_faulted_run(&Arc::new(execution), scope, attempt)
     }
 

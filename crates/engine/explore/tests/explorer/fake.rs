@@ -6,8 +6,8 @@ use std::time::Duration;
 use brownout_base::{Check, Event, EventSink, Reporter, Seed, Shard, Status, Verdict};
 use brownout_explore::*;
 use brownout_model::{
-    CrashPoint, Fault, FaultHit, FaultKind, FaultSite, FileTree, ReadCounts, RecordMode, Timeline,
-    Trace, TreePath,
+    CrashPoint, DataDirReadCounts, Fault, FaultHit, FaultKind, FaultSite, FileTree,
+    RecorderFaultMode, Timeline, Trace, TreePath,
 };
 
 use crate::script;
@@ -20,7 +20,7 @@ pub(crate) struct Call {
     /// The files, as [`script::format_tree`] shows them.
     pub(crate) tree: String,
     pub(crate) has_acks: bool,
-    pub(crate) mode: CheckMode,
+    pub(crate) mode: CheckStepsMode,
 }
 
 pub(crate) fn accept() -> Result<CheckResult, Error> {
@@ -28,7 +28,8 @@ pub(crate) fn accept() -> Result<CheckResult, Error> {
 }
 
 pub(crate) fn fail(kind: FailureKind) -> Result<CheckResult, Error> {
-    Ok(Rejection::from_failure(Step::Check, kind, "failed", "f is wrong".to_owned()).into())
+    Ok(Rejection::from_failure(CrashTestStep::Check, kind, "failed", "f is wrong".to_owned())
+        .into())
 }
 
 /// Accepts the new contents of `f`, and the old contents until the workload has acknowledged.
@@ -159,8 +160,8 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> FakeTest<F> {
         }
         let check_config = CheckConfig {
             rules: Default::default(),
-            roles: &RoleOptions::default(),
-            read_counts: ReadCounts::default(),
+            roles: &FileRoleOptions::default(),
+            read_counts: DataDirReadCounts::default(),
             kind: self.kind,
             has_recovery: self.recovery.is_some(),
             allowed_refusals: &[],
@@ -199,10 +200,10 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> Runner for FakeRunner<'_
     fn check(
         &mut self,
         input: &CheckInput,
-        mode: CheckMode,
+        mode: CheckStepsMode,
         _: Duration,
     ) -> Result<CheckResult, Error> {
-        self.run.lock().unwrap().monitored_checks += u64::from(mode == CheckMode::Monitored);
+        self.run.lock().unwrap().monitored_checks += u64::from(mode == CheckStepsMode::Monitored);
         if self.test.kind == CheckKind::BuiltInRule {
             return Ok(input.invariants.apply_rule(&input.tree, input.epoch));
         }
@@ -229,10 +230,10 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> Runner for FakeRunner<'_
     fn rerun_workload(
         &mut self,
         _: &FileTree,
-        mode: RecordMode,
+        mode: RecorderFaultMode,
         _: Duration,
     ) -> Result<WorkloadRun, Error> {
-        let faulted = self.test.faulted.filter(|_| matches!(mode, RecordMode::Inject(_)));
+        let faulted = self.test.faulted.filter(|_| matches!(mode, RecorderFaultMode::Inject(_)));
         let sync_of_t = FaultSite {
             process: "test".into(),
             call: "fsync",
@@ -252,7 +253,7 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> Runner for FakeRunner<'_
     fn record_recovery(
         &mut self,
         input: &CheckInput,
-        _: RecordMode,
+        _: RecorderFaultMode,
         _: Duration,
     ) -> Result<RecordedRun, Error> {
         let mut trace = Trace::new(input.tree.clone());
@@ -283,9 +284,9 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> Runner for FakeRunner<'_
         }
     }
 
-    fn advise(&self, advice: Advice) -> String {
+    fn advise(&self, advice: RunnerSpecificMessage) -> String {
         match advice {
-            Advice::Setting(name) => format!("--{name}"),
+            RunnerSpecificMessage::Setting(name) => format!("--{name}"),
             _ => "[advice]".to_owned(),
         }
     }

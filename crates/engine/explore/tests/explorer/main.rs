@@ -10,7 +10,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_base::{Shard, Status, Verdict};
-use brownout_explore::{CheckKind, CheckMode, EarlierResults, Error, ExploreOptions, FailureKind};
+use brownout_explore::{
+    CheckKind, CheckStepsMode, EarlierResults, Error, ExploreOptions, FailureKind,
+};
 use brownout_model::FaultKind;
 
 use self::fake::{Call, FakeTest, accept, fail, is_saved};
@@ -64,7 +66,7 @@ fn a_first_failure_that_does_not_repeat_is_flaky_unless_it_was_slow_or_traced() 
         let has_failed = AtomicBool::new(false);
         let check = |call: &Call| {
             let is_first =
-                call.mode == CheckMode::Monitored && !has_failed.swap(true, Ordering::Relaxed);
+                call.mode == CheckStepsMode::Monitored && !has_failed.swap(true, Ordering::Relaxed);
             if is_first { fail(kind) } else { is_saved(call) }
         };
         FakeTest { is_traced, ..FakeTest::new(SAFE, check) }.run()
@@ -104,7 +106,7 @@ fn no_check_starts_after_max_time_and_a_failure_is_still_reported() {
         let (started, late_calls) = (Instant::now(), AtomicU32::new(0));
         let check = |call: &Call| {
             late_calls.fetch_add(u32::from(started.elapsed() > MAX_TIME), Ordering::Relaxed);
-            if call.mode != CheckMode::Monitored {
+            if call.mode != CheckStepsMode::Monitored {
                 return is_saved(call);
             }
             // The first rejection outlasts the limit, so it cannot be confirmed or shrunk.
@@ -131,7 +133,8 @@ fn an_error_in_the_runner_keeps_the_failures_found_before_it() {
             return Err(Error::Runner("the disk is full".into()));
         }
         let result = is_saved(call)?;
-        let counts = call.mode == CheckMode::Monitored || rejections.load(Ordering::Relaxed) == 1;
+        let counts =
+            call.mode == CheckStepsMode::Monitored || rejections.load(Ordering::Relaxed) == 1;
         rejections.fetch_add(u32::from(counts && result.rejection.is_some()), Ordering::Relaxed);
         Ok(result)
     };

@@ -4,10 +4,12 @@ use std::mem::take;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::{DiagnoseOptions, DiagnosePhase, Diagnosis, Oracle};
+use super::{DiagnoseOptions, DiagnosePhase, DiagnosisResult, Oracle};
 use crate::crash::{Crash, State, StateKey};
-use crate::durability::Durability;
-use crate::enumerate::{CoverageFloor, CoveredKinds, VisitResult, enumerate_from, point_kinds};
+use crate::durability::DurabilityPoints;
+use crate::enumerate::{
+    CoverageFloor, CoveredCrashKinds, VisitResult, enumerate_from, point_kinds,
+};
 use crate::similarity::SimilarityHash;
 use crate::units::CrashPoint;
 
@@ -25,7 +27,7 @@ pub const MAX_HANGS: usize = 2;
 
 /// Evaluates crashes through an [`Oracle`], and never sends it the same state twice.
 pub(super) struct StateEvaluator<'a, O: Oracle> {
-    durability: &'a Durability<'a>,
+    durability: &'a DurabilityPoints<'a>,
     oracle: &'a mut O,
     /// The result for each evaluated state. Rejections are boxed, because there may be millions of
     /// entries and most are `None`.
@@ -33,11 +35,11 @@ pub(super) struct StateEvaluator<'a, O: Oracle> {
 }
 
 impl<'a, O: Oracle> StateEvaluator<'a, O> {
-    pub(super) fn new(durability: &'a Durability<'a>, oracle: &'a mut O) -> Self {
+    pub(super) fn new(durability: &'a DurabilityPoints<'a>, oracle: &'a mut O) -> Self {
         Self { durability, oracle, results: FxHashMap::default() }
     }
 
-    pub(super) fn durability(&self) -> &'a Durability<'a> {
+    pub(super) fn durability(&self) -> &'a DurabilityPoints<'a> {
         self.durability
     }
 
@@ -112,12 +114,13 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
     /// findings yet.
     pub(super) fn explore(
         &mut self,
-        durability: &Durability<'_>,
+        durability: &DurabilityPoints<'_>,
         options: &DiagnoseOptions,
         phase: DiagnosePhase,
-    ) -> Diagnosis<O::Rejection, O::Error> {
+    ) -> DiagnosisResult<O::Rejection, O::Error> {
         let DiagnoseOptions { scope, budget, floor, .. } = options;
-        let whole_floor = || CoverageFloor::new(durability, scope, &mut CoveredKinds::default());
+        let whole_floor =
+            || CoverageFloor::new(durability, scope, &mut CoveredCrashKinds::default());
         let floor = floor.clone().unwrap_or_else(whole_floor);
         let is_first = phase == DiagnosePhase::Exploring;
         let mut progress = ExplorationProgress::new();
@@ -167,7 +170,7 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
     pub(super) fn evaluate_crashes(
         &mut self,
         crashes: &[Crash],
-    ) -> Diagnosis<O::Rejection, O::Error> {
+    ) -> DiagnosisResult<O::Rejection, O::Error> {
         let mut progress = ExplorationProgress::new();
         let is_complete = crashes.chunks(BATCH_STATES).all(|crashes| {
             let states = crashes.iter().map(|crash| self.keyed_state(crash)).collect();
@@ -234,7 +237,7 @@ struct StateBatch {
 
 /// The results so far of an exploration that is still running.
 struct ExplorationProgress<O: Oracle> {
-    result: Diagnosis<O::Rejection, O::Error>,
+    result: DiagnosisResult<O::Rejection, O::Error>,
     points: FxHashSet<CrashPoint>,
     failure_losses: usize,
     accepted_size: usize,
@@ -246,7 +249,7 @@ struct ExplorationProgress<O: Oracle> {
 impl<O: Oracle> ExplorationProgress<O> {
     fn new() -> Self {
         Self {
-            result: Diagnosis::default(),
+            result: DiagnosisResult::default(),
             points: FxHashSet::default(),
             failure_losses: 0,
             accepted_size: 0,
@@ -282,7 +285,7 @@ impl<O: Oracle> ExplorationProgress<O> {
         self.result.cut_short |= batch.states.len() < before;
     }
 
-    fn finish(mut self, is_complete: bool) -> Diagnosis<O::Rejection, O::Error> {
+    fn finish(mut self, is_complete: bool) -> DiagnosisResult<O::Rejection, O::Error> {
         self.result.coverage.points_visited = self.points.len() as u64;
         self.result.cut_short |= !is_complete;
         self.result

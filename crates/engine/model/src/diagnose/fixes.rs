@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::RootCause;
 use crate::crash::{Crash, Loss};
-use crate::durability::{AddedSync, Durability};
+use crate::durability::{AddedSync, DurabilityPoints};
 use crate::timeline::{OpEffect, Timeline};
 use crate::trace::Change;
 use crate::units::{Inode, OpId};
 
 /// Hypothetical fixes to the program: added syncs, and ranges of operations made atomic.
 pub(super) struct Fixes<'a> {
-    base: &'a Durability<'a>,
+    base: &'a DurabilityPoints<'a>,
     syncs: Vec<AddedSync>,
     /// `base` with `syncs` added, once there are any.
-    synced: Option<Durability<'a>>,
+    synced: Option<DurabilityPoints<'a>>,
     /// Ranges of operations that are treated as atomic, as a map from the first to the last.
     atomic: BTreeMap<OpId, OpId>,
     /// Every state after this operation is rejected, so crashes are moved to just before it.
@@ -23,7 +23,7 @@ pub(super) struct Fixes<'a> {
 }
 
 impl<'a> Fixes<'a> {
-    pub(super) fn new(base: &'a Durability<'a>) -> Self {
+    pub(super) fn new(base: &'a DurabilityPoints<'a>) -> Self {
         Self {
             base,
             syncs: Vec::new(),
@@ -35,7 +35,7 @@ impl<'a> Fixes<'a> {
     }
 
     /// The trace's durability with all the proposed syncs added, if there are any.
-    pub(super) fn with_syncs(&self) -> Option<&Durability<'a>> {
+    pub(super) fn with_syncs(&self) -> Option<&DurabilityPoints<'a>> {
         self.synced.as_ref()
     }
 
@@ -47,8 +47,11 @@ impl<'a> Fixes<'a> {
             RootCause::NotDurable { loss, trigger } => {
                 let syncs = missing_syncs(self.with_syncs().unwrap_or(self.base), loss, trigger);
                 self.syncs.extend(&syncs);
-                self.synced =
-                    Some(Durability::with_syncs(timeline, self.base.rules(), self.syncs.clone()));
+                self.synced = Some(DurabilityPoints::with_syncs(
+                    timeline,
+                    self.base.rules(),
+                    self.syncs.clone(),
+                ));
                 return syncs;
             }
             RootCause::NotAtomic { first, last: Some(last) } => self.make_atomic(first, last),
@@ -106,7 +109,7 @@ impl<'a> Fixes<'a> {
 
     /// Makes each atomic range that `crash` partly loses either persist entirely, if `keep` is set,
     /// or be lost entirely.
-    fn all_or_nothing(&self, durability: &Durability<'_>, crash: Crash, keep: bool) -> Crash {
+    fn all_or_nothing(&self, durability: &DurabilityPoints<'_>, crash: Crash, keep: bool) -> Crash {
         let timeline = durability.timeline();
         let Crash { mut point, lost } = crash;
         let (mut wanted, mut copied) = (Vec::new(), 0);
@@ -159,7 +162,7 @@ fn sync_targets(timeline: &Timeline, op: OpId) -> [Option<Inode>; 2] {
 ///
 /// The sync goes as late as possible, after the last change to the same file or directory, so that
 /// one sync covers a series of writes.
-fn missing_syncs(durability: &Durability<'_>, loss: Loss, trigger: OpId) -> Vec<AddedSync> {
+fn missing_syncs(durability: &DurabilityPoints<'_>, loss: Loss, trigger: OpId) -> Vec<AddedSync> {
     let timeline = durability.timeline();
     let side = usize::from(loss.atom().is_some_and(|atom| atom.is_old_name()));
     let Some(inode) = sync_targets(timeline, loss.op)[side] else { return Vec::new() };

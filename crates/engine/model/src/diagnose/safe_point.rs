@@ -3,7 +3,7 @@
 use super::Oracle;
 use super::evaluator::StateEvaluator;
 use crate::crash::Crash;
-use crate::durability::Durability;
+use crate::durability::DurabilityPoints;
 use crate::units::CrashPoint;
 
 /// The search steps back one point at a time this far, and then doubles its step.
@@ -14,7 +14,7 @@ const LINEAR_SEARCH_POINTS: u32 = 8;
 /// A point is safe if `oracle` accepts it with nothing lost, with everything lost, and with the
 /// losses of `crash`.
 pub fn last_safe_point<O: Oracle>(
-    durability: &Durability<'_>,
+    durability: &DurabilityPoints<'_>,
     crash: &Crash,
     oracle: &mut O,
 ) -> Result<Option<CrashPoint>, O::Error> {

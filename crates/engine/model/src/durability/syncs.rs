@@ -25,7 +25,7 @@
 use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
-use super::{Durability, PersistenceModel};
+use super::{DurabilityPoints, PersistenceModel};
 use crate::timeline::{DataEffect, MetadataAtom, OpEffect, Timeline};
 use crate::trace::{Change, SyncScope};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
@@ -59,7 +59,7 @@ struct SyncWindow {
 
 /// Walks a timeline in order, and records in `durability` when each change becomes durable.
 struct SyncPass<'a, 'b> {
-    durability: &'b mut Durability<'a>,
+    durability: &'b mut DurabilityPoints<'a>,
     timeline: &'a Timeline,
     dirty: Vec<DirtyInode>,
     /// The inodes that have changed since the last `sync` or `syncfs`.
@@ -73,7 +73,7 @@ struct SyncPass<'a, 'b> {
 }
 
 /// Fills in the point at which each change of the timeline becomes durable.
-pub(super) fn apply(durability: &mut Durability<'_>) {
+pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
     let timeline = durability.timeline;
     let model = durability.rules.model;
     let mut added = durability.added_syncs.clone().into_iter().peekable();
@@ -283,13 +283,13 @@ impl SyncPass<'_, '_> {
     }
 
     /// Makes the `atoms` that `sync` covers durable, and removes them from the list.
-    fn persist_atoms(&mut self, atoms: &mut Atoms, sync: SyncWindow) {
+    fn persist_atoms(&mut self, atoms: &mut MetadataAtoms, sync: SyncWindow) {
         self.persist_first(atoms.len(), atoms, sync);
     }
 
     /// Like [`Self::persist_atoms`], for only the first `count` of `atoms`.
-    fn persist_first(&mut self, count: usize, atoms: &mut Atoms, sync: SyncWindow) {
-        let covered: Atoms =
+    fn persist_first(&mut self, count: usize, atoms: &mut MetadataAtoms, sync: SyncWindow) {
+        let covered: MetadataAtoms =
             atoms.extract_if(..count, |atom| self.covers(sync, atom.op())).collect();
         for atom in covered {
             self.made_durable = true;
@@ -322,7 +322,7 @@ impl SyncPass<'_, '_> {
     }
 
     /// Makes `sizes` durable up to the last shift that moved the blocks of `span`.
-    fn persist_shifts_for(&mut self, span: ByteSpan, sizes: &mut Atoms, sync: SyncWindow) {
+    fn persist_shifts_for(&mut self, span: ByteSpan, sizes: &mut MetadataAtoms, sync: SyncWindow) {
         let moves_span = |atom: &MetadataAtom| {
             let shift = self.timeline.data(atom.op()).and_then(|data| data.shift);
             shift.is_some_and(|shift| shift.affected().overlap(span).is_some())
@@ -334,7 +334,7 @@ impl SyncPass<'_, '_> {
     }
 
     /// Makes `sizes` durable as far as is needed to read `span`.
-    fn persist_size_for(&mut self, span: ByteSpan, sizes: &mut Atoms, sync: SyncWindow) {
+    fn persist_size_for(&mut self, span: ByteSpan, sizes: &mut MetadataAtoms, sync: SyncWindow) {
         let timeline = self.timeline;
         let covered =
             sizes.iter().enumerate().rev().filter(|(_, atom)| self.covers(sync, atom.op()));
@@ -386,7 +386,7 @@ impl SyncPass<'_, '_> {
                     .max(self.durability.atom_durable[update.atom.index()]);
             }
         }
-        let Durability { bytes_durable, atom_durable, .. } = &mut *self.durability;
+        let DurabilityPoints { bytes_durable, atom_durable, .. } = &mut *self.durability;
         for (inode, unlinked) in (0..).map(Inode).zip(unlinked_from) {
             if timeline.ends_unlinked(inode) {
                 for &op in timeline.data_ops(inode) {
@@ -403,7 +403,7 @@ fn move_earlier(point: &mut CrashPoint, to: CrashPoint) {
     *point = (*point).min(to);
 }
 
-type Atoms = Vec<MetadataAtom>;
+type MetadataAtoms = Vec<MetadataAtom>;
 type PendingWrites = Vec<(OpId, ByteSpan)>;
 
 /// Removes from `writes`, and returns, the parts of the `chosen` operations that are inside `span`.

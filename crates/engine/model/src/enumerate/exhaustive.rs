@@ -11,7 +11,7 @@ use std::rc::Rc;
 use super::{Flow, StateEnumerator};
 use crate::content::FileContent;
 use crate::crash::{Loss, LostPart};
-use crate::durability::Durability;
+use crate::durability::DurabilityPoints;
 use crate::timeline::Timeline;
 use crate::trace::Change;
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, SECTOR_BYTES, Sector};
@@ -21,12 +21,12 @@ const MAX_PENDING_LOSSES: usize = 256;
 const MAX_PENDING_BYTES: u64 = 1 << 18;
 
 /// Mutually exclusive sets of losses. Losing nothing is always an additional, implicit option.
-type LossChoice = Vec<Vec<Loss>>;
+type LossAlternatives = Vec<Vec<Loss>>;
 
 /// Every combination of losses that is possible at one crash point.
 struct LossSpace {
     /// The choices for names, attributes, untorn writes, and the zeroing done by truncations.
-    metadata: Vec<LossChoice>,
+    metadata: Vec<LossAlternatives>,
     files: Vec<FileVersions>,
 }
 
@@ -35,7 +35,7 @@ struct LossSpace {
 struct FileLosses {
     sizes: Vec<Loss>,
     /// The choice for each sector, in order of offset.
-    sectors: Vec<(Sector, Rc<LossChoice>)>,
+    sectors: Vec<(Sector, Rc<LossAlternatives>)>,
     /// The file's pending truncations.
     truncations: Vec<OpId>,
     /// Whether a truncation can zero its last block and lose its size. `sizes` omits that loss.
@@ -46,7 +46,7 @@ struct FileLosses {
 
 /// Each size that a file can have, as the loss that causes it, with the choices for the sectors
 /// that are visible at that size.
-struct FileVersions(Vec<(Option<Loss>, Vec<Rc<LossChoice>>)>);
+struct FileVersions(Vec<(Option<Loss>, Vec<Rc<LossAlternatives>>)>);
 
 impl FileLosses {
     /// Groups the sector choices by file size. `live` is the size that the program saw.
@@ -67,7 +67,9 @@ impl FileLosses {
                     })
             };
             let visible = self.sectors.iter().take_while(|(sector, _)| sector.span().start < end);
-            let open = |(_, choice): &(Sector, Rc<LossChoice>)| match choice.iter().any(is_implied)
+            let open = |(_, choice): &(Sector, Rc<LossAlternatives>)| match choice
+                .iter()
+                .any(is_implied)
             {
                 true => {
                     Rc::new(choice.iter().filter(|losses| !is_implied(losses)).cloned().collect())
@@ -112,7 +114,7 @@ impl LossSpace {
 
 /// A crash point whose states include all the states of the points just before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct PeakPoint {
+pub(super) struct SubsumingCrashPoint {
     pub(super) combinations: u64,
     pub(super) point: CrashPoint,
     /// How many crash points the peak represents, including itself.
@@ -120,7 +122,9 @@ pub(super) struct PeakPoint {
 }
 
 /// Every peak in the scope, starting with those that have the fewest combinations.
-pub(super) fn peaks(enumerator: &mut StateEnumerator<'_, '_>) -> ControlFlow<(), Vec<PeakPoint>> {
+pub(super) fn peaks(
+    enumerator: &mut StateEnumerator<'_, '_>,
+) -> ControlFlow<(), Vec<SubsumingCrashPoint>> {
     let (durability, scope) = (enumerator.durability, enumerator.scope);
     let (mut peaks, mut point_count) = (Vec::new(), 0);
     for point in scope.points(durability.timeline()) {
@@ -129,7 +133,7 @@ pub(super) fn peaks(enumerator: &mut StateEnumerator<'_, '_>) -> ControlFlow<(),
         if durability.is_peak(point) || !scope.has_point(next.after()) || !scope.may_lose(next) {
             let combinations = loss_space(durability, point, &enumerator.pending(point)?)
                 .map_or(u64::MAX, |space| space.combinations());
-            peaks.push(PeakPoint { combinations, point, point_count });
+            peaks.push(SubsumingCrashPoint { combinations, point, point_count });
             point_count = 0;
         }
     }
@@ -141,10 +145,10 @@ pub(super) fn peaks(enumerator: &mut StateEnumerator<'_, '_>) -> ControlFlow<(),
 /// the other peaks.
 pub(super) fn offer_affordable(
     enumerator: &mut StateEnumerator<'_, '_>,
-    mut peaks: Vec<PeakPoint>,
+    mut peaks: Vec<SubsumingCrashPoint>,
     affordable: fn(&StateEnumerator<'_, '_>) -> u64,
     exhausted: &mut u64,
-) -> ControlFlow<(), Vec<PeakPoint>> {
+) -> ControlFlow<(), Vec<SubsumingCrashPoint>> {
     let durability = enumerator.durability;
     let mut done = 0;
     while let Some(peak) = peaks.get(done).filter(|peak| peak.combinations < affordable(enumerator))
@@ -160,14 +164,14 @@ pub(super) fn offer_affordable(
     ControlFlow::Continue(peaks.split_off(done))
 }
 
-fn count_combinations<'a>(choices: impl Iterator<Item = &'a LossChoice>) -> u64 {
+fn count_combinations<'a>(choices: impl Iterator<Item = &'a LossAlternatives>) -> u64 {
     choices.fold(1, |combinations, choice| combinations.saturating_mul(choice.len() as u64 + 1))
 }
 
 /// Takes one digit from `combination` for each of `choices`, appends the selected losses, and
 /// returns the remaining digits.
 fn select_losses<'a>(
-    choices: impl Iterator<Item = &'a LossChoice>,
+    choices: impl Iterator<Item = &'a LossAlternatives>,
     combination: u64,
     losses: &mut Vec<Loss>,
 ) -> u64 {
@@ -201,7 +205,7 @@ fn offer_each(
 
 /// Splits `pending` into independent choices. Returns `None` if there are clearly too many.
 fn loss_space(
-    durability: &Durability<'_>,
+    durability: &DurabilityPoints<'_>,
     point: CrashPoint,
     pending: &[Loss],
 ) -> Option<LossSpace> {
@@ -212,7 +216,8 @@ fn loss_space(
     }
     let mut sectors: BTreeMap<(Inode, Sector, usize), Vec<OpId>> = BTreeMap::new();
     let mut files: BTreeMap<Inode, FileLosses> = BTreeMap::new();
-    let (mut names, mut independent): (LossChoice, Vec<LossChoice>) = (Vec::new(), Vec::new());
+    let (mut names, mut independent): (LossAlternatives, Vec<LossAlternatives>) =
+        (Vec::new(), Vec::new());
     for &loss in pending {
         match (loss.part, timeline.data(loss.op)) {
             (LostPart::Bytes(_), Some(data)) if data.is_untorn() => {
@@ -264,7 +269,7 @@ fn loss_space(
         // A rewrite of identical bytes still matters if an earlier truncation is lost too.
         let keep_rewrites = !file.truncations.is_empty() || durability.rules().stale_garbage;
         let part = LostPart::Bytes(sector.span());
-        let choice: LossChoice = (0..writes.len())
+        let choice: LossAlternatives = (0..writes.len())
             .filter(|&first| keep_rewrites || changes_sector(timeline, writes[first], sector))
             .map(|first| writes[first..].iter().map(|&op| Loss { op, part }).collect())
             .collect();

@@ -17,10 +17,10 @@ use rustc_hash::FxHashSet;
 use super::kinds::{
     change_kind, follows_ack, group_by_kind, neighbour_kinds, point_kinds, spread_order,
 };
-use super::simple::{OtherFiles, SimpleLoss, TearPosition};
+use super::simple::{LossSelectionRule, TearPosition, TornWriteCollateralLoss};
 use crate::crash::{Loss, StateKey};
-use crate::durability::Durability;
-use crate::scope::CrashScope;
+use crate::durability::DurabilityPoints;
+use crate::scope::CrashPointAndLossScope;
 use crate::similarity::SimilarityHash;
 use crate::timeline::Timeline;
 use crate::trace::Change;
@@ -36,7 +36,7 @@ const REPRESENTATIVES: usize = 2;
 /// The order of the floor's crashes, starting with the groups that expose the most bugs. A budget
 /// that is smaller than the floor reaches only the first groups.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum FloorPriority {
+enum CoverageFloorPriority {
     AtAck,
     Newest,
     Extremes,
@@ -51,17 +51,17 @@ enum FloorPriority {
 /// The crashes that a run must try before it may pass, starting with the most likely to fail.
 #[derive(Clone, Debug, Default)]
 pub struct CoverageFloor {
-    pub(super) crashes: Vec<(CrashPoint, SimpleLoss)>,
+    pub(super) crashes: Vec<(CrashPoint, LossSelectionRule)>,
 }
 
 /// The kinds of crash that earlier floors included. Recoveries from different states mostly repeat
 /// each other, so the floor of each recovery includes only the new kinds.
 #[derive(Debug, Default)]
-pub struct CoveredKinds(FxHashSet<SimilarityHash>);
+pub struct CoveredCrashKinds(FxHashSet<SimilarityHash>);
 
 /// The distinct states that a floor's crashes leave.
 #[derive(Clone, Debug, Default)]
-pub struct FloorStates {
+pub struct CoverageFloorStates {
     /// The states, in the order of the floor.
     pub keys: Vec<StateKey>,
     /// How many crashes were skipped because the caller asked to stop.
@@ -71,12 +71,12 @@ pub struct FloorStates {
 impl CoverageFloor {
     /// Builds the floor of a trace, omitting the kinds in `covered` and adding its own to them.
     pub fn new(
-        durability: &Durability<'_>,
-        scope: &CrashScope,
-        covered: &mut CoveredKinds,
+        durability: &DurabilityPoints<'_>,
+        scope: &CrashPointAndLossScope,
+        covered: &mut CoveredCrashKinds,
     ) -> Self {
         let timeline = durability.timeline();
-        let mut builder = FloorBuilder { timeline, covered, crashes: Vec::new() };
+        let mut builder = CoverageFloorBuilder { timeline, covered, crashes: Vec::new() };
         for (kind, points) in Self::representative_points(durability, scope) {
             if !builder.covered.0.insert(kind) {
                 continue;
@@ -101,19 +101,23 @@ impl CoverageFloor {
 
     /// The floor of a run with an injected fault: nothing lost, everything lost and all data lost,
     /// both at the first acknowledgement after the fault and at the end.
-    pub fn after_fault(timeline: &Timeline, scope: &CrashScope) -> Self {
+    pub fn after_fault(timeline: &Timeline, scope: &CrashPointAndLossScope) -> Self {
         let after_fault =
             timeline.first_fault().map_or(0, |fault| fault.after().0)..timeline.end().0;
         let first_promise = after_fault
             .map(CrashPoint)
             .find(|&point| follows_ack(timeline, point) && scope.has_point(point));
         let points = [timeline.end()].into_iter().chain(first_promise);
-        let losses = [SimpleLoss::Nothing, SimpleLoss::Everything, SimpleLoss::Data];
+        let losses =
+            [LossSelectionRule::Nothing, LossSelectionRule::Everything, LossSelectionRule::Data];
         Self { crashes: points.flat_map(|point| losses.map(|loss| (point, loss))).collect() }
     }
 
     /// The first and last crash point of each kind in `scope`.
-    pub fn crash_points(durability: &Durability<'_>, scope: &CrashScope) -> Vec<CrashPoint> {
+    pub fn crash_points(
+        durability: &DurabilityPoints<'_>,
+        scope: &CrashPointAndLossScope,
+    ) -> Vec<CrashPoint> {
         Self::representative_points(durability, scope)
             .into_iter()
             .flat_map(|(_, points)| points)
@@ -121,8 +125,8 @@ impl CoverageFloor {
     }
 
     fn representative_points(
-        durability: &Durability<'_>,
-        scope: &CrashScope,
+        durability: &DurabilityPoints<'_>,
+        scope: &CrashPointAndLossScope,
     ) -> Vec<(SimilarityHash, Vec<CrashPoint>)> {
         let kinds = point_kinds(durability);
         let points = scope.points(durability.timeline());
@@ -136,11 +140,11 @@ impl CoverageFloor {
     /// Builds the floor's states and returns their keys. Stops early if `should_stop` returns true.
     pub fn states(
         &self,
-        durability: &Durability<'_>,
-        scope: &CrashScope,
+        durability: &DurabilityPoints<'_>,
+        scope: &CrashPointAndLossScope,
         should_stop: impl Fn() -> bool,
-    ) -> FloorStates {
-        let (mut states, mut seen) = (FloorStates::default(), FxHashSet::default());
+    ) -> CoverageFloorStates {
+        let (mut states, mut seen) = (CoverageFloorStates::default(), FxHashSet::default());
         for (index, &(point, loss)) in self.crashes.iter().enumerate() {
             if should_stop() {
                 states.unlisted = (self.crashes.len() - index) as u64;
@@ -156,35 +160,35 @@ impl CoverageFloor {
     }
 }
 
-struct FloorBuilder<'a> {
+struct CoverageFloorBuilder<'a> {
     timeline: &'a Timeline,
-    covered: &'a mut CoveredKinds,
-    crashes: Vec<(FloorPriority, CrashPoint, SimpleLoss)>,
+    covered: &'a mut CoveredCrashKinds,
+    crashes: Vec<(CoverageFloorPriority, CrashPoint, LossSelectionRule)>,
 }
 
-impl FloorBuilder<'_> {
+impl CoverageFloorBuilder<'_> {
     /// Adds the crashes that lose whole classes of `pending`, and those about the newest change.
     fn add_whole_point(&mut self, point: CrashPoint, pending: &[Loss]) {
         let (extremes, by_class) = match follows_ack(self.timeline, point) {
-            true => (FloorPriority::AtAck, FloorPriority::AtAck),
-            false => (FloorPriority::Extremes, FloorPriority::ByClass),
+            true => (CoverageFloorPriority::AtAck, CoverageFloorPriority::AtAck),
+            false => (CoverageFloorPriority::Extremes, CoverageFloorPriority::ByClass),
         };
-        let mut add = |priority: FloorPriority, loss: SimpleLoss| {
+        let mut add = |priority: CoverageFloorPriority, loss: LossSelectionRule| {
             self.crashes.push((priority, point, loss));
         };
-        add(extremes, SimpleLoss::Nothing);
+        add(extremes, LossSelectionRule::Nothing);
         let Some(newest) = pending.last().map(|loss| loss.op) else { return };
-        add(extremes, SimpleLoss::Everything);
-        for loss in [SimpleLoss::Data, SimpleLoss::Bytes, SimpleLoss::Names] {
+        add(extremes, LossSelectionRule::Everything);
+        for loss in [LossSelectionRule::Data, LossSelectionRule::Bytes, LossSelectionRule::Names] {
             add(by_class, loss);
         }
         if Some(newest) != point.last_op() {
             return;
         }
-        add(FloorPriority::Newest, SimpleLoss::AllBut(newest));
+        add(CoverageFloorPriority::Newest, LossSelectionRule::AllBut(newest));
         let file = self.timeline.data(newest).map(|data| data.inode);
         if file.is_some() {
-            add(FloorPriority::Newest, SimpleLoss::AllDataBut(newest));
+            add(CoverageFloorPriority::Newest, LossSelectionRule::AllDataBut(newest));
         }
         let mut others: Vec<Inode> = Vec::new();
         for data in pending.iter().rev().filter_map(|loss| self.timeline.data(loss.op)) {
@@ -201,11 +205,18 @@ impl FloorBuilder<'_> {
             if tear.loss(self.timeline, newest).is_none() {
                 continue;
             }
-            add(FloorPriority::Torn, SimpleLoss::Torn(newest, tear, OtherFiles::None));
-            add(FloorPriority::TornWithOthers, SimpleLoss::Torn(newest, tear, OtherFiles::All));
+            add(
+                CoverageFloorPriority::Torn,
+                LossSelectionRule::Torn(newest, tear, TornWriteCollateralLoss::None),
+            );
+            add(
+                CoverageFloorPriority::TornWithOthers,
+                LossSelectionRule::Torn(newest, tear, TornWriteCollateralLoss::All),
+            );
             for &other in others.iter().filter(|_| tear == TearPosition::Tail) {
-                let loss = SimpleLoss::Torn(newest, tear, OtherFiles::One(other));
-                add(FloorPriority::TornWithOthers, loss);
+                let loss =
+                    LossSelectionRule::Torn(newest, tear, TornWriteCollateralLoss::One(other));
+                add(CoverageFloorPriority::TornWithOthers, loss);
             }
         }
     }
@@ -223,10 +234,10 @@ impl FloorBuilder<'_> {
         let newest_first = pending.chunk_by(|a, b| a.op == b.op).rev().map(|parts| parts[0].op);
         let kinds = group_by_kind(newest_first.map(|op| (change_kind(timeline, op), op)));
         let one_lost = match follows_ack(timeline, point) {
-            true => FloorPriority::OneLostAtAck,
-            false => FloorPriority::OneLost,
+            true => CoverageFloorPriority::OneLostAtAck,
+            false => CoverageFloorPriority::OneLost,
         };
-        let mut add = |priority: FloorPriority, loss: SimpleLoss| {
+        let mut add = |priority: CoverageFloorPriority, loss: LossSelectionRule| {
             self.crashes.push((priority, point, loss));
         };
         let count = if is_peak { kinds.len() } else { RECENT_KINDS };
@@ -236,31 +247,43 @@ impl FloorBuilder<'_> {
             }
             // Use the newest change of the kind, and at a peak also the oldest.
             for &op in changes.iter().take(if is_peak { REPRESENTATIVES } else { 1 }) {
-                add(one_lost, SimpleLoss::Only(op));
+                add(one_lost, LossSelectionRule::Only(op));
                 if !is_peak {
                     continue;
                 }
-                add(FloorPriority::OneKept, SimpleLoss::AllBut(op));
+                add(CoverageFloorPriority::OneKept, LossSelectionRule::AllBut(op));
                 if TearPosition::Tail.loss(timeline, op).is_some() {
                     add(
-                        FloorPriority::Torn,
-                        SimpleLoss::Torn(op, TearPosition::Tail, OtherFiles::None),
+                        CoverageFloorPriority::Torn,
+                        LossSelectionRule::Torn(
+                            op,
+                            TearPosition::Tail,
+                            TornWriteCollateralLoss::None,
+                        ),
                     );
-                    let with_others = SimpleLoss::Torn(op, TearPosition::Tail, OtherFiles::All);
-                    add(FloorPriority::TornWithOthers, with_others);
+                    let with_others = LossSelectionRule::Torn(
+                        op,
+                        TearPosition::Tail,
+                        TornWriteCollateralLoss::All,
+                    );
+                    add(CoverageFloorPriority::TornWithOthers, with_others);
                 }
                 // Programs often trust a record whose header and footer are intact.
                 if TearPosition::Middle.loss(timeline, op).is_some() {
                     add(
-                        FloorPriority::Torn,
-                        SimpleLoss::Torn(op, TearPosition::Middle, OtherFiles::None),
+                        CoverageFloorPriority::Torn,
+                        LossSelectionRule::Torn(
+                            op,
+                            TearPosition::Middle,
+                            TornWriteCollateralLoss::None,
+                        ),
                     );
                 }
             }
         }
         if is_peak && !pending.is_empty() {
             for tear in [TearPosition::Tail, TearPosition::Middle, TearPosition::Head] {
-                add(FloorPriority::Torn, SimpleLoss::AllTorn(tear));
+                add(CoverageFloorPriority::Torn, LossSelectionRule::AllTorn(tear));
             }
         }
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use crate::durability::Durability;
+use crate::durability::DurabilityPoints;
 use crate::similarity::SimilarityHash;
 use crate::timeline::Timeline;
 use crate::units::{CrashPoint, OpId};
@@ -53,7 +53,7 @@ pub(super) fn neighbour_kinds(timeline: &Timeline, point: CrashPoint) -> Similar
 }
 
 /// The kind of every crash point of the trace, in order.
-pub(crate) fn point_kinds(durability: &Durability<'_>) -> Vec<SimilarityHash> {
+pub(crate) fn point_kinds(durability: &DurabilityPoints<'_>) -> Vec<SimilarityHash> {
     let timeline = durability.timeline();
     let mut expiring: FxHashMap<CrashPoint, Vec<SimilarityHash>> = FxHashMap::default();
     let mut at_risk: FxHashMap<SimilarityHash, u32> = FxHashMap::default();

@@ -7,7 +7,7 @@
 use std::ops::{ControlFlow, Range};
 
 use super::kinds::{change_kind, follows_ack, group_by_kind, point_kinds, spread_order};
-use super::simple::{OtherFiles, SimpleLoss, TearPosition, partial_losses};
+use super::simple::{LossSelectionRule, TearPosition, TornWriteCollateralLoss, partial_losses};
 use super::{Flow, StateEnumerator, sample};
 use crate::units::CrashPoint;
 
@@ -26,27 +26,27 @@ enum LossPattern {
 
 /// Whether a crash point follows an acknowledgement.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum PointClass {
+enum CrashPointAckClass {
     AfterAck,
     Other,
 }
 
 /// The order of the patterns in each round. Patterns with only one or two states for each point
 /// come first, so that a small budget still reaches every point.
-const PATTERN_ORDER: [(LossPattern, PointClass); 13] = [
-    (LossPattern::Extremes, PointClass::AfterAck),
-    (LossPattern::ByClass, PointClass::AfterAck),
-    (LossPattern::Newest, PointClass::Other),
-    (LossPattern::Extremes, PointClass::Other),
-    (LossPattern::OneLost, PointClass::AfterAck),
-    (LossPattern::ByClass, PointClass::Other),
-    (LossPattern::Torn, PointClass::AfterAck),
-    (LossPattern::OneKept, PointClass::AfterAck),
-    (LossPattern::OneLost, PointClass::Other),
-    (LossPattern::Torn, PointClass::Other),
-    (LossPattern::OneKept, PointClass::Other),
-    (LossPattern::Random, PointClass::AfterAck),
-    (LossPattern::Random, PointClass::Other),
+const PATTERN_ORDER: [(LossPattern, CrashPointAckClass); 13] = [
+    (LossPattern::Extremes, CrashPointAckClass::AfterAck),
+    (LossPattern::ByClass, CrashPointAckClass::AfterAck),
+    (LossPattern::Newest, CrashPointAckClass::Other),
+    (LossPattern::Extremes, CrashPointAckClass::Other),
+    (LossPattern::OneLost, CrashPointAckClass::AfterAck),
+    (LossPattern::ByClass, CrashPointAckClass::Other),
+    (LossPattern::Torn, CrashPointAckClass::AfterAck),
+    (LossPattern::OneKept, CrashPointAckClass::AfterAck),
+    (LossPattern::OneLost, CrashPointAckClass::Other),
+    (LossPattern::Torn, CrashPointAckClass::Other),
+    (LossPattern::OneKept, CrashPointAckClass::Other),
+    (LossPattern::Random, CrashPointAckClass::AfterAck),
+    (LossPattern::Random, CrashPointAckClass::Other),
 ];
 
 pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_, '_>) -> Flow {
@@ -62,7 +62,8 @@ pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_, '_>) -> Flow {
     loop {
         let mut has_more = classes.iter().any(|class| class.len() > max_rank);
         for (pattern, point_class) in PATTERN_ORDER {
-            let group = if point_class == PointClass::AfterAck { &after_acks } else { &ordinary };
+            let group =
+                if point_class == CrashPointAckClass::AfterAck { &after_acks } else { &ordinary };
             for (rank, &point) in
                 group.iter().flat_map(|class| class.iter().take(max_rank).enumerate())
             {
@@ -99,7 +100,7 @@ fn offer_pattern(
     let durability = enumerator.durability;
     let timeline = durability.timeline();
     let pending = enumerator.pending(point)?;
-    let simple = |loss: SimpleLoss| loss.losses(durability, point, &pending);
+    let simple = |loss: LossSelectionRule| loss.losses(durability, point, &pending);
     let mut has_more = false;
     match pattern {
         LossPattern::Extremes => {
@@ -109,11 +110,13 @@ fn offer_pattern(
         LossPattern::Newest => {
             if let Some(op) = point.last_op().filter(|&op| pending.iter().any(|loss| loss.op == op))
             {
-                enumerator.offer(point, &simple(SimpleLoss::AllBut(op)))?;
+                enumerator.offer(point, &simple(LossSelectionRule::AllBut(op)))?;
             }
         }
         LossPattern::ByClass => {
-            for loss in [SimpleLoss::Data, SimpleLoss::Bytes, SimpleLoss::Names] {
+            for loss in
+                [LossSelectionRule::Data, LossSelectionRule::Bytes, LossSelectionRule::Names]
+            {
                 enumerator.offer(point, &simple(loss))?;
             }
         }
@@ -135,16 +138,18 @@ fn offer_pattern(
                 match pattern {
                     LossPattern::OneLost => enumerator.offer(point, parts)?,
                     LossPattern::OneKept => {
-                        enumerator.offer(point, &simple(SimpleLoss::AllBut(op)))?;
+                        enumerator.offer(point, &simple(LossSelectionRule::AllBut(op)))?;
                         // A write is invisible if its file's name is lost, so also keep all names.
                         if timeline.data(op).is_some() {
-                            enumerator.offer(point, &simple(SimpleLoss::AllDataBut(op)))?;
+                            enumerator.offer(point, &simple(LossSelectionRule::AllDataBut(op)))?;
                         }
                     }
                     _ => {
                         if TearPosition::Tail.loss(timeline, op).is_some() {
-                            for others in [OtherFiles::None, OtherFiles::All] {
-                                let torn = SimpleLoss::Torn(op, TearPosition::Tail, others);
+                            for others in
+                                [TornWriteCollateralLoss::None, TornWriteCollateralLoss::All]
+                            {
+                                let torn = LossSelectionRule::Torn(op, TearPosition::Tail, others);
                                 enumerator.offer(point, &simple(torn))?;
                             }
                         }

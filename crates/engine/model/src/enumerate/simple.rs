@@ -2,7 +2,7 @@
 
 use super::exhaustive::changes_sector;
 use crate::crash::{Loss, LostPart};
-use crate::durability::Durability;
+use crate::durability::DurabilityPoints;
 use crate::timeline::{MetadataAtom, Timeline};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
 
@@ -11,7 +11,7 @@ const MAX_SECTORS_SEARCHED: usize = 2048;
 
 /// A rule for choosing the losses of a crash, which can be applied at any crash point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum SimpleLoss {
+pub(super) enum LossSelectionRule {
     Nothing,
     Everything,
     /// All pending bytes and file sizes are lost. Names persist.
@@ -29,7 +29,7 @@ pub(super) enum SimpleLoss {
     /// Every write that can be torn is torn.
     AllTorn(TearPosition),
     /// This write is torn, and the data of some other files is lost.
-    Torn(OpId, TearPosition, OtherFiles),
+    Torn(OpId, TearPosition, TornWriteCollateralLoss),
 }
 
 /// Which part of a torn write is lost.
@@ -49,17 +49,17 @@ pub(super) enum TearPosition {
 
 /// The files that lose their unsynced data while a write to another file is torn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum OtherFiles {
+pub(super) enum TornWriteCollateralLoss {
     None,
     One(Inode),
     All,
 }
 
-impl SimpleLoss {
+impl LossSelectionRule {
     /// Selects this rule's losses from `pending`, the changes that are not durable at `point`.
     pub(super) fn losses(
         self,
-        durability: &Durability<'_>,
+        durability: &DurabilityPoints<'_>,
         point: CrashPoint,
         pending: &[Loss],
     ) -> Vec<Loss> {
@@ -83,9 +83,9 @@ impl SimpleLoss {
                 .collect(),
             Self::Torn(op, tear, others) => {
                 let mut losses = select(&|loss| match others {
-                    OtherFiles::None => false,
-                    OtherFiles::One(inode) => file(loss.op) == Some(inode),
-                    OtherFiles::All => is_data(loss) && file(loss.op) != file(op),
+                    TornWriteCollateralLoss::None => false,
+                    TornWriteCollateralLoss::One(inode) => file(loss.op) == Some(inode),
+                    TornWriteCollateralLoss::All => is_data(loss) && file(loss.op) != file(op),
                 });
                 losses.extend(tear.loss(timeline, op));
                 losses

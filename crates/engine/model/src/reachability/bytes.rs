@@ -5,7 +5,7 @@ use rangemap::RangeSet;
 use super::subsets;
 use crate::content::FileContent;
 use crate::crash::{Loss, LostPart};
-use crate::durability::Durability;
+use crate::durability::DurabilityPoints;
 use crate::shift::ExtentShift;
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, SECTOR_BYTES};
 
@@ -29,7 +29,7 @@ fn mismatched_sectors(
 }
 
 /// A pending write, and the offsets of its sectors in the file that a crash leaves.
-struct LocatedWrite {
+struct PendingWriteSpans {
     loss: Loss,
     spans: Vec<ByteSpan>,
     /// The shifts that map offsets in the crashed file back to the offsets of the write.
@@ -43,10 +43,15 @@ fn relocated(span: ByteSpan, shifts: &[ExtentShift]) -> Vec<ByteSpan> {
     })
 }
 
-impl Durability<'_> {
+impl DurabilityPoints<'_> {
     /// Maps `loss`, if it is part of a write to `inode`, to its offsets in the crashed file.
     /// Size changes before `first_lost` are assumed to be on disk, and later ones lost.
-    fn locate_write(&self, inode: Inode, loss: Loss, first_lost: OpId) -> Option<LocatedWrite> {
+    fn locate_write(
+        &self,
+        inode: Inode,
+        loss: Loss,
+        first_lost: OpId,
+    ) -> Option<PendingWriteSpans> {
         let span = loss.span()?.widened(SECTOR_BYTES);
         let timeline = self.timeline();
         let between = |first: OpId, end: OpId| {
@@ -56,7 +61,7 @@ impl Durability<'_> {
         let lost_before = between(first_lost, loss.op).rev().map(ExtentShift::inverse);
         let shifts: Vec<ExtentShift> = lost_before.chain(between(loss.op, first_lost)).collect();
         let inverse_shifts = shifts.iter().rev().map(|shift| shift.inverse()).collect();
-        Some(LocatedWrite { loss, spans: relocated(span, &shifts), inverse_shifts })
+        Some(PendingWriteSpans { loss, spans: relocated(span, &shifts), inverse_shifts })
     }
 
     /// The ways to lose size changes in `pending` that leave a file of `size` bytes.
@@ -126,12 +131,12 @@ impl Durability<'_> {
             let mut mismatched =
                 mismatched_sectors(&candidate, observed, candidate.differences(observed));
             let first_lost = wanted.iter().map(|loss| loss.op).min().unwrap_or(OpId(point.0));
-            let located: Vec<LocatedWrite> = pending
+            let located: Vec<PendingWriteSpans> = pending
                 .iter()
                 .filter_map(|&loss| self.locate_write(inode, loss, first_lost))
                 .collect();
             // Each mismatched sector loses its writes, newest first, until it matches.
-            for (index, LocatedWrite { loss, spans, inverse_shifts }) in
+            for (index, PendingWriteSpans { loss, spans, inverse_shifts }) in
                 located.iter().enumerate().rev()
             {
                 for &span in spans {

@@ -33,14 +33,14 @@ pub(super) struct BaseInode {
 
 /// A tree's base, and the entries that may differ from it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct DirtyEntries {
+pub(super) struct DentriesChangedFromBase {
     base: Option<Arc<BaseTree>>,
     /// The dirty names in each directory of the base. Everything under any other name is unchanged
     /// and has no hard links.
     names: RedBlackTreeMapSync<Inode, RedBlackTreeSetSync<FileName>>,
 }
 
-impl DirtyEntries {
+impl DentriesChangedFromBase {
     /// The base, if `dir` is one of its directories.
     pub(super) fn base_of(&self, dir: Inode) -> Option<&BaseTree> {
         self.base.as_deref().filter(|base| {
@@ -94,7 +94,7 @@ impl DirtyEntries {
 impl FileTree {
     /// Makes this tree the base of the trees cloned from it. This affects only speed, not results.
     pub fn mark_as_base(&mut self) {
-        self.dirty = DirtyEntries::default();
+        self.dirty = DentriesChangedFromBase::default();
         let mut inodes = vec![BaseInode::default(); self.nodes.len()];
         for visit in self.hashed_walk() {
             let base_inode = &mut inodes[visit.inode.index()];

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashSet;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128, xxh3_128_with_seed};
 
-use super::{Attrs, FileTree, InodeBody, InodeData};
+use super::{Attrs, FileTree, InodeBody, InodeState};
 use crate::name::{FileName, TreePath};
 use crate::units::Inode;
 
@@ -141,7 +141,7 @@ fn hash_entry(name: &FileName, digest: u128) -> u128 {
     seeded(digest.wrapping_add(xxh3_128(name.as_bytes())), 0)
 }
 
-fn hash_node(node: &InodeData, entries: u128) -> u128 {
+fn hash_node(node: &InodeState, entries: u128) -> u128 {
     let Attrs { mode, uid, gid, mtime, xattrs, sync_flags } = &*node.attrs;
     let (kind, body): (u64, u128) = match &node.body {
         InodeBody::File(content) => (1, content.digest()),

@@ -130,7 +130,7 @@ fn a_file_under_both_names_is_a_torn_rename() {
 fn another_threads_change_does_not_move_a_proposed_directory_sync() {
     let mut trace = trace("create log; create table; ack");
     trace.origins.push(OpOrigin { thread_number: 1, ..trace.origins[0].clone() });
-    trace.ops[1].origin = OriginId(2);
+    trace.ops[1].origin = OpOriginId(2);
     let mut oracle = PredicateOracle {
         accepts: |tree: &str, acks| acks == 0 || tree.contains("log"),
         evaluated: HashSet::new(),

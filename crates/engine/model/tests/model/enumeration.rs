@@ -10,8 +10,8 @@ use crate::script::*;
 fn list(timeline: &Timeline, states: u64, seed: u64) -> (Vec<(Crash, StateKey)>, Coverage) {
     let mut listed = Vec::new();
     let coverage = enumerate_states(
-        &Durability::new(timeline, CrashRules::default()),
-        &CrashScope::default(),
+        &DurabilityPoints::new(timeline, CrashRules::default()),
+        &CrashPointAndLossScope::default(),
         StateBudget { states, seed: Seed(seed) },
         |crash, _, key| {
             listed.push((crash, key));
@@ -78,14 +78,14 @@ fn a_sample_keeps_each_change_alone_with_only_its_prerequisites() {
     );
     let timeline = Timeline::new(trace(&script)).unwrap();
     let is_sampled = |model: PersistenceModel, kept: &[u32]| {
-        let durability = Durability::new(&timeline, model.into());
+        let durability = DurabilityPoints::new(&timeline, model.into());
         let mut lost = durability.pending(timeline.end());
         lost.retain(|loss| !kept.contains(&loss.op.0));
         let wanted = durability.state(&durability.crash(timeline.end(), &lost)).key();
         let mut is_found = false;
         enumerate_states(
             &durability,
-            &CrashScope::default(),
+            &CrashPointAndLossScope::default(),
             StateBudget { states: 2000, seed: Seed(1) },
             |_, _, key| {
                 is_found |= key == wanted;

@@ -14,7 +14,7 @@ fn bytes(op: u32, start: u64, end: u64) -> Loss {
 
 fn lost(script: &str, point: u32, wanted: &[Loss]) -> Vec<Loss> {
     let timeline = Timeline::new(trace(script)).unwrap();
-    Durability::new(&timeline, CrashRules::default()).crash(CrashPoint(point), wanted).lost
+    DurabilityPoints::new(&timeline, CrashRules::default()).crash(CrashPoint(point), wanted).lost
 }
 
 #[test]
@@ -46,7 +46,7 @@ fn a_truncation_can_zero_only_the_rest_of_its_last_block() {
 
 fn pending(script: &str, model: PersistenceModel) -> Vec<Loss> {
     let timeline = Timeline::new(trace(script)).unwrap();
-    Durability::new(&timeline, model.into()).pending(timeline.end())
+    DurabilityPoints::new(&timeline, model.into()).pending(timeline.end())
 }
 
 #[test]

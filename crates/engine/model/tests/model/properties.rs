@@ -105,7 +105,7 @@ proptest! {
         steps.push("sync".to_owned());
         let timeline = timeline(&steps);
         for model in PersistenceModel::ALL {
-            prop_assert_eq!(Durability::new(&timeline, model.into()).pending(timeline.end()), []);
+            prop_assert_eq!(DurabilityPoints::new(&timeline, model.into()).pending(timeline.end()), []);
         }
     }
 
@@ -113,7 +113,7 @@ proptest! {
     fn losing_everything_unsynced_leaves_the_starting_tree(mut steps in prop::collection::vec(step(), 1..14)) {
         steps.retain(|step| !step.contains("sync"));
         let timeline = timeline(&steps);
-        let durability = Durability::new(&timeline, CrashRules::default());
+        let durability = DurabilityPoints::new(&timeline, CrashRules::default());
         let state = durability.state(&durability.crash(timeline.end(), &durability.pending(timeline.end())));
         prop_assert_eq!(format_tree(&state.tree), format_tree(&timeline.trace().start));
     }
@@ -125,7 +125,7 @@ proptest! {
         let mut random = Rng::new(Seed(seed), "test");
         for model in PersistenceModel::ALL {
             let Some(listed) = keys(&timeline, model) else { continue };
-            let durability = Durability::new(&timeline, model.into());
+            let durability = DurabilityPoints::new(&timeline, model.into());
             for _ in 0..40 {
                 let point = CrashPoint(random.below(u64::from(timeline.end().0) + 1) as u32);
                 let mut losses = durability.pending(point);
@@ -178,10 +178,10 @@ proptest! {
         prop_assert_eq!(outcomes(&script, PersistenceModel::Posix), expected);
         // `reachability` must recognise each of these states too.
         let timeline = Timeline::new(trace(&script)).unwrap();
-        let durability = Durability::new(&timeline, CrashRules::default());
+        let durability = DurabilityPoints::new(&timeline, CrashRules::default());
         for (_, state) in all_states(&timeline, PersistenceModel::Posix).0 {
             let result = durability.reachability(timeline.end(), &state.tree);
-            prop_assert!(matches!(result, Reachability::Allowed(_)), "{result:?}");
+            prop_assert!(matches!(result, CrashReachability::Allowed(_)), "{result:?}");
         }
     }
 

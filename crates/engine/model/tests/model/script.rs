@@ -32,7 +32,7 @@ pub(crate) fn push(trace: &mut Trace, change: Change, line: &str) {
         trace.origins.push(OpOrigin { call, process: "test".into(), ..OpOrigin::default() });
         trace.origins.len() - 1
     });
-    trace.push(change, OriginId(known as u32));
+    trace.push(change, OpOriginId(known as u32));
     trace.ops.last_mut().unwrap().atomicity = match trace.origins[known].call.as_str() {
         "untorn-write" => Atomicity::Untorn,
         "fallocate" => Atomicity::Stepwise,
@@ -134,8 +134,8 @@ pub(crate) fn all_states(
 ) -> (Vec<(Crash, State)>, Coverage) {
     let mut states = Vec::new();
     let coverage = enumerate_states(
-        &Durability::new(timeline, rules.into()),
-        &CrashScope::default(),
+        &DurabilityPoints::new(timeline, rules.into()),
+        &CrashPointAndLossScope::default(),
         StateBudget { states: 50_000, seed: Seed(1) },
         |crash, state, _| {
             states.push((crash, state));

@@ -12,8 +12,8 @@ mod ring;
 use brownout_model::{ByteSpan, Change, CrashPoint, Inode, MAX_FILE_BYTES, OpId, SyncScope};
 use brownout_sys::ptrace::Tid;
 
+use self::ring::AioCompletionKey;
 pub(super) use self::ring::AioRing;
-use self::ring::RequestTag;
 use super::data::WriteTarget;
 use super::{SyscallRecorder, SyscallReturn};
 use crate::error::Result;
@@ -40,7 +40,7 @@ enum AioRequest {
 /// One decoded `struct iocb`. Requests outside the data directory are tracked too, so that their
 /// completions are not mistaken for those of other requests.
 pub(crate) struct DecodedIocb {
-    tag: RequestTag,
+    tag: AioCompletionKey,
     eventfd: Option<i32>,
     request: Option<AioRequest>,
 }
@@ -91,7 +91,7 @@ impl SyscallRecorder {
             let Some(iocb) = if_exists(tracee.read_words::<8>(address))? else { break };
             let [data, .., flags_and_eventfd] = iocb;
             submissions.push(DecodedIocb {
-                tag: RequestTag { address, data },
+                tag: AioCompletionKey { address, data },
                 eventfd: (flags_and_eventfd & IOCB_FLAG_RESFD != 0)
                     .then_some((flags_and_eventfd >> 32) as i32),
                 request: self.decode_request(tracee, iocb)?,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use brownout_model::{
-    Change, FaultKind, FaultSite, FaultTrigger, RecordMode, TreePath, path_shape,
+    Change, FaultKind, FaultSite, FaultTrigger, RecorderFaultMode, TreePath, path_shape,
 };
 
 use super::fault_sites::FaultCandidate;
@@ -27,7 +27,7 @@ pub(super) struct InjectorState {
 }
 
 /// How a fault was injected into a call at its entry.
-pub(super) enum InjectedCall {
+pub(super) enum FaultInjectionMethod {
     /// The call is skipped, and returns this result.
     Skipped(SyscallReturn),
     /// The call runs, and needs this action when it returns.
@@ -52,12 +52,12 @@ impl SyscallRecorder {
         name: &'static str,
         call: DecodedCall,
         arguments: [u64; 6],
-    ) -> Result<Option<InjectedCall>> {
+    ) -> Result<Option<FaultInjectionMethod>> {
         let is_allocation = matches!(call, DecodedCall::Brk(_) | DecodedCall::MapMemory);
         // An anonymous `mmap` shares its entry in the table with the mapping of a file.
         let name = if is_allocation { "allocate" } else { name };
         let mut is_disk_full = false;
-        if let RecordMode::Inject(fault) = &self.mode {
+        if let RecorderFaultMode::Inject(fault) = &self.mode {
             is_disk_full = fault.affects_all_writes() && self.injector.trigger.hit.is_some();
             if fault.selector.call != name && !is_allocation && !is_disk_full {
                 return Ok(None);
@@ -74,7 +74,7 @@ impl SyscallRecorder {
             return Ok(None);
         }
         let site = self.fault_site(tracee, name, &candidate)?;
-        let RecordMode::Inject(fault) = &self.mode else {
+        let RecorderFaultMode::Inject(fault) = &self.mode else {
             if self.injector.fault_sites.len() == MAX_FAULT_SITES {
                 return Err(RecordError::Limit("2,000,000 calls that can fail"));
             }
@@ -139,16 +139,16 @@ fn alter_call(
     call: DecodedCall,
     arguments: [u64; 6],
     short_len: u64,
-) -> io::Result<InjectedCall> {
+) -> io::Result<FaultInjectionMethod> {
     let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
     let mut iovec_len = None;
     let (index, changed) = match (kind, call) {
         // Linux closes the descriptor even when `close` reports an error.
         (_, DecodedCall::Close(_)) => {
-            return Ok(InjectedCall::Altered(ExitAction::SetResult(result)));
+            return Ok(FaultInjectionMethod::Altered(ExitAction::SetResult(result)));
         }
         (FaultKind::CorruptRead, DecodedCall::Read { into, .. }) => {
-            return Ok(InjectedCall::Altered(ExitAction::Corrupt(into)));
+            return Ok(FaultInjectionMethod::Altered(ExitAction::Corrupt(into)));
         }
         // `brk` fails by returning the old break, which is also its answer for the address 0.
         (_, DecodedCall::Brk(_)) => (0, 0),
@@ -171,11 +171,15 @@ fn alter_call(
         }
         _ => {
             tracee.0.skip_call(result)?;
-            return Ok(InjectedCall::Skipped(entering.with_result(result)));
+            return Ok(FaultInjectionMethod::Skipped(entering.with_result(result)));
         }
     };
     tracee.0.set_argument(index, changed)?;
-    Ok(InjectedCall::Altered(ExitAction::Restore { index, argument: arguments[index], iovec_len }))
+    Ok(FaultInjectionMethod::Altered(ExitAction::Restore {
+        index,
+        argument: arguments[index],
+        iovec_len,
+    }))
 }
 
 /// The `iovec` of `source` that holds byte `at`: its index, its value, and the bytes before it.

@@ -17,7 +17,7 @@ use brownout_model::{ByteSpan, FileContent, Inode, SECTOR_BYTES};
 use rangemap::RangeSet;
 
 use self::outside::OutsideMappings;
-pub(super) use self::outside::SyncedCopies;
+pub(super) use self::outside::PendingOutsideContents;
 use super::{SyscallRecorder, SyscallReturn};
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};

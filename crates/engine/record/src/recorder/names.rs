@@ -5,7 +5,9 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use brownout_dirtree::{DirOwner, WalkEntry, basic_attrs, kind_of, read_all, read_sync_flags};
+use brownout_dirtree::{
+    DirModifyPolicy, WalkEntry, basic_attrs, kind_of, read_all, read_sync_flags,
+};
 use brownout_model::{Attrs, Change, Dentry, FileName, Inode, InodeKind, SyncScope};
 
 use super::{SyscallRecorder, SyscallReturn};
@@ -25,7 +27,7 @@ pub(crate) struct ResolvedName {
 }
 
 /// A running call that changes directory entries, or an `open` that may do so.
-pub(crate) enum PendingName {
+pub(crate) enum InFlightDentryCall {
     Create(ResolvedName),
     CreateUnnamed {
         inside: bool,
@@ -46,7 +48,7 @@ pub(crate) enum PendingName {
     },
 }
 
-impl PendingName {
+impl InFlightDentryCall {
     fn changes_data_dir(&self) -> bool {
         match self {
             Self::Create(to) | Self::MakeNode(to) | Self::Link { to, .. } | Self::Unlink(to) => {
@@ -83,7 +85,7 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         call: DecodedCall,
-    ) -> Result<Option<PendingName>> {
+    ) -> Result<Option<InFlightDentryCall>> {
         let pending = match call {
             DecodedCall::Open { flags, .. } if flags & MODIFYING_OPEN_FLAGS == 0 => None,
             DecodedCall::Open { at, flags } => {
@@ -101,26 +103,28 @@ impl SyscallRecorder {
                 _ => None,
             },
             DecodedCall::MakeNode(at) => {
-                self.resolve_name_at(tracee, at)?.map(PendingName::MakeNode)
+                self.resolve_name_at(tracee, at)?.map(InFlightDentryCall::MakeNode)
             }
             DecodedCall::Bind { pointer, len } => match socket_path(tracee, pointer, len)? {
-                Some(path) => Some(PendingName::MakeNode(self.resolve_name(tracee, path)?)),
+                Some(path) => Some(InFlightDentryCall::MakeNode(self.resolve_name(tracee, path)?)),
                 None => None,
             },
             DecodedCall::Link { from, to } => {
                 let inode = tracee.stat_file(from)?.and_then(|file| self.log.inode(&file));
-                self.resolve_name_at(tracee, to)?.map(|to| PendingName::Link { inode, to })
+                self.resolve_name_at(tracee, to)?.map(|to| InFlightDentryCall::Link { inode, to })
             }
-            DecodedCall::Unlink(at) => self.resolve_name_at(tracee, at)?.map(PendingName::Unlink),
+            DecodedCall::Unlink(at) => {
+                self.resolve_name_at(tracee, at)?.map(InFlightDentryCall::Unlink)
+            }
             DecodedCall::Rename { from, to, flags } => {
                 let exchange = flags & libc::RENAME_EXCHANGE != 0;
                 let names =
                     self.resolve_name_at(tracee, from)?.zip(self.resolve_name_at(tracee, to)?);
-                names.map(|(from, to)| PendingName::Rename { from, to, exchange })
+                names.map(|(from, to)| InFlightDentryCall::Rename { from, to, exchange })
             }
             _ => None,
         };
-        if pending.as_ref().is_some_and(PendingName::changes_data_dir) {
+        if pending.as_ref().is_some_and(InFlightDentryCall::changes_data_dir) {
             self.log_stores(None)?;
         }
         Ok(pending)
@@ -131,31 +135,35 @@ impl SyscallRecorder {
         tracee: Tracee,
         path: Option<PathBuf>,
         flags: i32,
-    ) -> io::Result<Option<PendingName>> {
+    ) -> io::Result<Option<InFlightDentryCall>> {
         let Some(path) = path.filter(|_| flags & libc::O_PATH == 0) else {
             return Ok(None);
         };
         Ok(match tracee.stat(&path, true)? {
             Some(dir) if flags & TMPFILE_BIT != 0 => {
-                Some(PendingName::CreateUnnamed { inside: self.log.inode(&dir).is_some() })
+                Some(InFlightDentryCall::CreateUnnamed { inside: self.log.inode(&dir).is_some() })
             }
             Some(file) if file.is_file() && flags & libc::O_TRUNC != 0 => {
                 let inode = self.log.inode(&file);
                 if inode.is_none() {
                     self.outside.record_write(&file, &path, false);
                 }
-                Some(inode.map_or(PendingName::Reopen, PendingName::Truncate))
+                Some(inode.map_or(InFlightDentryCall::Reopen, InFlightDentryCall::Truncate))
             }
             None if flags & libc::O_CREAT != 0 => {
-                Some(PendingName::Create(self.resolve_name(tracee, path)?))
+                Some(InFlightDentryCall::Create(self.resolve_name(tracee, path)?))
             }
             // Opening a FIFO can block on another process, so the call must not run exclusively.
             Some(special) if !special.is_file() && flags & libc::O_EXCL == 0 => None,
-            _ => Some(PendingName::Reopen),
+            _ => Some(InFlightDentryCall::Reopen),
         })
     }
 
-    pub(super) fn exit_name(&mut self, exit: SyscallReturn, pending: PendingName) -> Result<()> {
+    pub(super) fn exit_name(
+        &mut self,
+        exit: SyscallReturn,
+        pending: InFlightDentryCall,
+    ) -> Result<()> {
         let first = self.log.now();
         self.log_name(exit, pending)?;
         self.track_moved_out()?;
@@ -169,12 +177,12 @@ impl SyscallRecorder {
         Ok(())
     }
 
-    fn log_name(&mut self, exit: SyscallReturn, pending: PendingName) -> Result<()> {
+    fn log_name(&mut self, exit: SyscallReturn, pending: InFlightDentryCall) -> Result<()> {
         match pending {
-            PendingName::Reopen => {}
-            PendingName::Create(name) => self.log_new_entry(exit.named("create"), name)?,
-            PendingName::MakeNode(name) => self.log_new_entry(exit, name)?,
-            PendingName::CreateUnnamed { inside } => {
+            InFlightDentryCall::Reopen => {}
+            InFlightDentryCall::Create(name) => self.log_new_entry(exit.named("create"), name)?,
+            InFlightDentryCall::MakeNode(name) => self.log_new_entry(exit, name)?,
+            InFlightDentryCall::CreateUnnamed { inside } => {
                 let path = exit.tracee.fd_path(exit.value() as i32);
                 match if_exists(fs::metadata(&path))? {
                     Some(file) if inside => {
@@ -184,15 +192,15 @@ impl SyscallRecorder {
                     None => {}
                 }
             }
-            PendingName::Truncate(inode) => self.log_truncate(exit, inode, 0)?,
-            PendingName::Link { inode, to } => match inode.zip(to.dentry.clone()) {
+            InFlightDentryCall::Truncate(inode) => self.log_truncate(exit, inode, 0)?,
+            InFlightDentryCall::Link { inode, to } => match inode.zip(to.dentry.clone()) {
                 Some((inode, dentry)) => {
                     self.log_call(exit, Change::Link { inode, dentry })?;
                 }
                 None => self.log_move_in(exit, to)?,
             },
-            PendingName::Unlink(name) => self.log_removal(exit, name)?,
-            PendingName::Rename { from, to, exchange } => {
+            InFlightDentryCall::Unlink(name) => self.log_removal(exit, name)?,
+            InFlightDentryCall::Rename { from, to, exchange } => {
                 let Some((from, to)) = from.dentry.clone().zip(to.dentry.clone()) else {
                     if exchange {
                         self.log_move_in(exit, from)?
@@ -299,7 +307,7 @@ impl SyscallRecorder {
     fn import(&mut self, exit: SyscallReturn, path: &Path, origin: CallOrigin) -> Result<Inode> {
         let (mut inodes, mut clean, mut mapped) = (Vec::new(), Vec::new(), Vec::new());
         for WalkEntry { parent, metadata, kind, attrs, content } in
-            read_all(path, DirOwner::Brownout, &mut self.log.spool)?
+            read_all(path, DirModifyPolicy::Brownout, &mut self.log.spool)?
         {
             let dentry = parent.map(|(dir, name)| Dentry { dir: inodes[dir], name });
             if let Some(inode) = self.log.inode(&metadata) {

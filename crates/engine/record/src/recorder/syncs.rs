@@ -4,9 +4,9 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_model::{ByteSpan, Change, CrashPoint, Inode, RecordMode, SyncScope};
+use brownout_model::{ByteSpan, Change, CrashPoint, Inode, RecorderFaultMode, SyncScope};
 
-use super::mappings::SyncedCopies;
+use super::mappings::PendingOutsideContents;
 use super::{SyscallRecorder, SyscallReturn};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
@@ -23,7 +23,7 @@ pub(crate) struct PendingSync {
     /// For `sync_file_range`, the range whose dirty pages are dropped if the call fails.
     awaited: Option<ByteSpan>,
     /// What the call makes durable in mapped files outside the data directory.
-    copies: SyncedCopies,
+    copies: PendingOutsideContents,
 }
 
 impl SyscallRecorder {
@@ -85,7 +85,7 @@ impl SyscallRecorder {
         let DecodedCall::Sync { fd, .. } = call else { return Ok(false) };
         let is_ours =
             |file: Metadata| (file.is_file() || file.is_dir()) && self.log.inode(&file).is_some();
-        Ok(!matches!(self.mode, RecordMode::Baseline)
+        Ok(!matches!(self.mode, RecorderFaultMode::Baseline)
             && tracee.stat_fd(fd)?.is_some_and(is_ours)
             && self.fd_info(tracee, fd)?.is_some_and(|fd_info| fd_info.flags & libc::O_PATH == 0))
     }

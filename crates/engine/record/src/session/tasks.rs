@@ -13,7 +13,7 @@ use crate::tracee::Tracee;
 
 /// A session's [`TaskTable`] behind a lock, with a condition variable that signals exits.
 #[derive(Default)]
-pub(super) struct SharedTasks {
+pub(super) struct SharedTraceeTable {
     table: Mutex<TaskTable>,
     pub(super) changed: Condvar,
 }
@@ -33,7 +33,7 @@ pub(super) struct TaskTable {
     failure: Option<RecordError>,
 }
 
-impl SharedTasks {
+impl SharedTraceeTable {
     pub(super) fn table(&self) -> MutexGuard<'_, TaskTable> {
         self.table.lock()
     }

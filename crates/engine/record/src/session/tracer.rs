@@ -7,7 +7,7 @@ use std::time::Duration;
 use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::{self, PendingCall, Registers, Syscall, Tid, TraceeStop};
 
-use super::tasks::SharedTasks;
+use super::tasks::SharedTraceeTable;
 use crate::error::Result;
 use crate::tracee::if_exists;
 
@@ -61,7 +61,7 @@ pub(crate) trait SyscallHandler {
 
 struct TracerLoop<'a, H: SyscallHandler> {
     handler: H,
-    tasks: &'a SharedTasks,
+    tasks: &'a SharedTraceeTable,
     /// The first process of each program that has not exited.
     programs: HashSet<Tid>,
     /// The first processes that are still running our launcher, because `exec` has not succeeded.
@@ -80,7 +80,7 @@ struct TracerLoop<'a, H: SyscallHandler> {
 pub(super) fn run<H: SyscallHandler>(
     pids: &[Tid],
     mut handler: H,
-    tasks: &SharedTasks,
+    tasks: &SharedTraceeTable,
 ) -> Result<H::Output> {
     for &pid in pids {
         handler.on_task_started(pid);

@@ -52,7 +52,9 @@ fn only_the_listed_ioctls_and_calls_are_decoded() {
 
 #[test]
 fn every_call_that_a_mode_stops_at_can_be_decoded() {
-    for mode in [RecordMode::Plain, RecordMode::Baseline, RecordMode::ListFaultSites] {
+    for mode in
+        [RecorderFaultMode::Plain, RecorderFaultMode::Baseline, RecorderFaultMode::ListFaultSites]
+    {
         for rule in seccomp_rules(&mode) {
             assert!(
                 decoded(rule.number(), [0, FICLONE as u32 as u64, 0, 0, 0, 0]).is_some(),

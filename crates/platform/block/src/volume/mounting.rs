@@ -11,7 +11,9 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
-use crate::{CommandMount, Error, ImageDisk, MountFailure, MountWait, VOLUME_LABEL, kernel};
+use crate::{
+    CommandMount, Error, ImageDisk, MountFailure, MountReadyCondition, VOLUME_LABEL, kernel,
+};
 
 /// How long to retry an unmount that fails with `EBUSY`. A child that is being spawned briefly
 /// holds copies of our descriptors.
@@ -146,7 +148,7 @@ impl Volume {
         };
         // Discard the output of earlier mounts.
         mount.log.take();
-        let exit = match mount.mount(command, MountWait::UntilExit)? {
+        let exit = match mount.mount(command, MountReadyCondition::UntilExit)? {
             Ok(()) => return Ok(()),
             Err(MountFailure::CommandFailed(exit)) => exit,
             Err(MountFailure::NothingMounted | MountFailure::TimedOut) => ProcessExit::Exited(0),

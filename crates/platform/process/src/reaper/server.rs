@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use super::{CommandResult, CommandSpec, OutputLog, ReaperRequest, ReaperResponse, descendants};
-use crate::{CapturedOutput, Parent};
+use crate::{CapturedOutput, ParentConnection};
 
 /// How often orphans are reaped during a command. A command that waits for its daemon to disappear
 /// sees a zombie until then.
@@ -24,8 +24,8 @@ pub(crate) fn serve() -> io::Result<()> {
 }
 
 fn serve_requests() -> io::Result<()> {
-    let (parent, isolation) = Parent::<ReaperRequest, ReaperResponse>::connect()?;
-    // `Parent::send` would exit if brownout has gone, and so leave the daemons running.
+    let (parent, isolation) = ParentConnection::<ReaperRequest, ReaperResponse>::connect()?;
+    // `ParentConnection::send` would exit if brownout has gone, and so leave the daemons running.
     let reply = |result: io::Result<_>| parent.try_send(&result.map_err(|error| error.to_string()));
     reply(prepare(&isolation).map(|()| None))?;
     let mut pipes = OutputPipes(Vec::new());

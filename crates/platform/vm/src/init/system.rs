@@ -12,7 +12,7 @@ use rustix::mount::{MountFlags, mount, mount_remount};
 use rustix::system::{delete_module, finit_module};
 
 use crate::GUEST_SCRATCH;
-use crate::detector::{BugDetector, DetectorInfo};
+use crate::detector::{BugDetector, BugDetectorStates};
 use crate::protocol::{InitConfig, ModuleSpec, UnloadResult};
 
 const KMEMLEAK: &str = "/sys/kernel/debug/kmemleak";
@@ -87,8 +87,8 @@ pub(super) fn wait_for_disks() -> io::Result<()> {
 }
 
 /// Probes the bug detectors that the kernel shows under /proc and /sys.
-pub(super) fn detectors() -> io::Result<DetectorInfo> {
-    let mut detectors = DetectorInfo::default();
+pub(super) fn detectors() -> io::Result<BugDetectorStates> {
+    let mut detectors = BugDetectorStates::default();
     // A timeout of zero turns the detector off, and only the user sets that.
     if if_present(fs::read_to_string(HUNG_TASK_TIMEOUT))?
         .is_some_and(|timeout| timeout.trim() != "0")

@@ -11,7 +11,8 @@ use crate::lint::finding::LintRule::{
 };
 use crate::lint::finding::{Help, LintRule, RuleViolation};
 use crate::lint::handling::{
-    ErrorCoverage, ends_in_error, error_coverage, handles_error, is_ok_pattern, swallows_error,
+    ErrorPatternCoverage, ends_in_error, error_coverage, handles_error, is_ok_pattern,
+    swallows_error,
 };
 use crate::lint::infer::{ValueKind, is_call_of, is_one_of, last_segments, strip_wrappers};
 
@@ -190,7 +191,11 @@ impl LintVisitor<'_> {
         if is_one_of(name, &["unwrap_or_else", "map_or_else", "or_else"]) {
             let Some(Expr::Closure(fallback)) = call.args.first() else { return };
             let error = fallback.inputs.first().and_then(|input| {
-                if let ErrorCoverage::All(name) = error_coverage(input) { name } else { None }
+                if let ErrorPatternCoverage::All(name) = error_coverage(input) {
+                    name
+                } else {
+                    None
+                }
             });
             if handles_error(&fallback.body, error)
                 || name == "or_else" && !swallows_error(&fallback.body, error)
@@ -356,8 +361,8 @@ impl LintVisitor<'_> {
             self.report_branch(kind, byte_range(&arm.pat), "this arm", None);
         }
         let first = branch.arms.iter().find_map(|arm| match error_coverage(&arm.pat) {
-            ErrorCoverage::All(error) => Some((arm, error)),
-            ErrorCoverage::Partial => None,
+            ErrorPatternCoverage::All(error) => Some((arm, error)),
+            ErrorPatternCoverage::Partial => None,
         });
         let Some((arm, error)) = first else { return };
         let matches_result =
@@ -408,7 +413,7 @@ impl LintVisitor<'_> {
                 (kind.is_observation() || kind == ValueKind::EntryResult)
                     && other.is_none_or(|other| swallows_error(other, None))
             } else {
-                matches!(error_coverage(&let_expr.pat), ErrorCoverage::All(None))
+                matches!(error_coverage(&let_expr.pat), ErrorPatternCoverage::All(None))
                     && kind.is_observation()
                     && !ends_in_error(&branch.then_branch)
             };
@@ -422,7 +427,7 @@ impl LintVisitor<'_> {
     pub(super) fn check_matches_macro(&mut self, subject: &Expr, pattern: &Pat, is_guarded: bool) {
         if self.symbols.kind_of(subject).is_observation()
             && (is_ok_pattern(pattern)
-                || !is_guarded && matches!(error_coverage(pattern), ErrorCoverage::All(_)))
+                || !is_guarded && matches!(error_coverage(pattern), ErrorPatternCoverage::All(_)))
         {
             let message = "`matches!` takes a failed observation for a fact".to_owned();
             self.report(ErrorAsFact, byte_range(pattern), message, Help::new(PROPAGATE_HELP));

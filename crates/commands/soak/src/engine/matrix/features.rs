@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::probe::MatrixProbe;
+use super::probe::MatrixTestContext;
 use super::{TestResult, TestStop, fail, skip};
 use crate::LbaRange;
 use crate::engine::io_queue::{IoQueue, SectorIo};
@@ -95,7 +95,7 @@ pub(in crate::engine) fn try_flush(queue: &mut IoQueue) -> EngineResult {
     Ok(())
 }
 
-pub(super) fn advertised(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn advertised(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let max = u64::from(shared.info.max_discard_bytes.min(4096)) / shared.offset(1);
     let window = probe.prepare_start(max.clamp(1, shared.limits.chunk_sectors))?;
@@ -131,7 +131,7 @@ fn nonzero_sectors(queue: &mut IoQueue, parts: &[LbaRange]) -> EngineResult<BTre
 
 /// Discards or zeroes the middle of a window. The window's ends and aliases must be unchanged, and
 /// the middle must hold what the command promises.
-fn discard_or_zero(probe: &mut MatrixProbe<'_>, features: &[IoFeature]) -> TestResult {
+fn discard_or_zero(probe: &mut MatrixTestContext<'_>, features: &[IoFeature]) -> TestResult {
     let shared = probe.shared;
     if shared.range.count < 3 {
         return skip("the range is too small");
@@ -170,16 +170,16 @@ fn discard_or_zero(probe: &mut MatrixProbe<'_>, features: &[IoFeature]) -> TestR
     Ok(())
 }
 
-pub(super) fn discard(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn discard(probe: &mut MatrixTestContext<'_>) -> TestResult {
     discard_or_zero(probe, &[IoFeature::Discard])
 }
 
-pub(super) fn zero(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn zero(probe: &mut MatrixTestContext<'_>) -> TestResult {
     discard_or_zero(probe, &[IoFeature::Zero, IoFeature::ZeroNoHole, IoFeature::ZeroFast])
 }
 
 /// Writes zeros with a plain write. A target may make a hole, but must replace the old data.
-pub(super) fn zero_data(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn zero_data(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let shared = probe.shared;
     if shared.tracks_flushes() {
         return skip(
@@ -205,7 +205,7 @@ pub(super) fn zero_data(probe: &mut MatrixProbe<'_>) -> TestResult {
 }
 
 /// Sends commands that the target does not advertise. It must refuse or correctly perform them.
-pub(super) fn unadvertised(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn unadvertised(probe: &mut MatrixTestContext<'_>) -> TestResult {
     use IoFeature::{Cache, Discard, Flush, Fua, Zero};
     let shared = probe.shared;
     let mut result = skip("the target advertises every command that this test could try");
@@ -225,7 +225,7 @@ pub(super) fn unadvertised(probe: &mut MatrixProbe<'_>) -> TestResult {
     result
 }
 
-pub(super) fn unknown_command(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn unknown_command(probe: &mut MatrixTestContext<'_>) -> TestResult {
     if probe.shared.ctx.quirks().skips(IoOp::Unassigned.name()).is_some() {
         return Err(TestStop::SkippedByQuirk);
     }

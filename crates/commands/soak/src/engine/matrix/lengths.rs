@@ -1,6 +1,6 @@
 //! Matrix tests of large, zero and unaligned transfers, of read-ahead, and of adjacent writes.
 
-use super::probe::MatrixProbe;
+use super::probe::MatrixTestContext;
 use super::{TestResult, fail, skip};
 use crate::LbaRange;
 use crate::engine::io_queue::SectorIo;
@@ -10,7 +10,7 @@ use crate::target::{IoFeature, IoOp, IoReply, IoRequest, MAX_TRANSFER_BYTES};
 /// Tests each power-of-two size from the random I/O's maximum up to the target's maximum. The first
 /// pass tests all sizes, and each later pass tests one. Each size is written in one request, then
 /// verified in pieces and in one request.
-pub(super) fn transfer_sizes(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn transfer_sizes(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let range = probe.shared.range;
     let min = probe.shared.limits.chunk_sectors.min(range.count);
     let max = probe.shared.limits.max_sectors.min(range.count);
@@ -31,7 +31,7 @@ pub(super) fn transfer_sizes(probe: &mut MatrixProbe<'_>) -> TestResult {
 }
 
 /// Detects a stale read-ahead cache, by rewriting sectors just ahead of a sequential reader.
-pub(super) fn read_ahead(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn read_ahead(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let chunk = probe.shared.limits.chunk_sectors;
     for size in [1, chunk.min(8), chunk] {
         for (index, piece) in probe.prepare_start(6 * size)?.chunks(size).enumerate() {
@@ -45,7 +45,7 @@ pub(super) fn read_ahead(probe: &mut MatrixProbe<'_>) -> TestResult {
 }
 
 /// Sends adjacent small writes concurrently, one of which a racy read-modify-write would lose.
-pub(super) fn neighbours(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn neighbours(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let depth = probe.queue.depth() as u64;
     if depth == 1 {
         return skip("needs a larger -q, and a non-blocking dialect");
@@ -66,7 +66,7 @@ pub(super) fn neighbours(probe: &mut MatrixProbe<'_>) -> TestResult {
 }
 
 /// Sends one sector more than the maximum transfer. The target must refuse it or get it right.
-pub(super) fn over_max_transfer(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn over_max_transfer(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let count = shared.limits.max_sectors + 1;
     if !shared.limits.is_limit_stated || shared.offset(count) > MAX_TRANSFER_BYTES.into() {
@@ -92,7 +92,7 @@ pub(super) fn over_max_transfer(probe: &mut MatrixProbe<'_>) -> TestResult {
 
 /// Sends zero-length requests. They may succeed or fail, but must transfer nothing. The guard bytes
 /// detect a read that does transfer data.
-pub(super) fn zero_length(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn zero_length(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let window = probe.prepare_start(2)?;
     for (op, name) in [(IoOp::Read, "zero-length"), (IoOp::Write, "zero-length-write")] {
         for dialect in probe.dialects(window) {
@@ -109,7 +109,7 @@ pub(super) fn zero_length(probe: &mut MatrixProbe<'_>) -> TestResult {
 
 /// Sends requests for `len` bytes at offset `at` in a window of three sectors. The target may
 /// refuse them, but otherwise must transfer exactly those bytes.
-fn unaligned(probe: &mut MatrixProbe<'_>, name: &str, at: usize, len: usize) -> TestResult {
+fn unaligned(probe: &mut MatrixTestContext<'_>, name: &str, at: usize, len: usize) -> TestResult {
     let shared = probe.shared;
     if shared.info.is_scsi() {
         return skip("SCSI can address only whole sectors");
@@ -160,10 +160,10 @@ fn unaligned(probe: &mut MatrixProbe<'_>, name: &str, at: usize, len: usize) -> 
     Ok(())
 }
 
-pub(super) fn unaligned_length(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn unaligned_length(probe: &mut MatrixTestContext<'_>) -> TestResult {
     unaligned(probe, "unaligned-length", 0, probe.shared.sector_bytes() + 101)
 }
 
-pub(super) fn unaligned_offset(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn unaligned_offset(probe: &mut MatrixTestContext<'_>) -> TestResult {
     unaligned(probe, "unaligned-offset", 101, probe.shared.sector_bytes())
 }

@@ -3,11 +3,13 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use super::probe::MatrixProbe;
+use super::probe::MatrixTestContext;
 use super::{TestResult, TestStop, fail, skip};
-use crate::target::{AbsentUnitReply, IoFeature, IoOp, IoReply, LinkError, LinkPurpose, OpenError};
+use crate::target::{
+    IoFeature, IoOp, IoReply, LinkError, LinkPurpose, MissingExportOrLunReply, OpenError,
+};
 
-pub(super) fn geometry_stable(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn geometry_stable(probe: &mut MatrixTestContext<'_>) -> TestResult {
     if !probe.shared.works(IoFeature::Geometry) {
         return skip("the size can be queried only by reopening the target");
     }
@@ -21,7 +23,7 @@ pub(super) fn geometry_stable(probe: &mut MatrixProbe<'_>) -> TestResult {
 
 /// Evaluates a failure to open another link. A target may limit its clients, but must do so from
 /// the first pass.
-fn evaluate_open_error(probe: &MatrixProbe<'_>, error: &OpenError) -> TestStop {
+fn evaluate_open_error(probe: &MatrixTestContext<'_>, error: &OpenError) -> TestStop {
     let is_refused = match error {
         OpenError::Link(LinkError::Lost(error)) => error.kind() != ErrorKind::InvalidData,
         OpenError::Link(LinkError::Protocol(_)) => false,
@@ -36,7 +38,7 @@ fn evaluate_open_error(probe: &MatrixProbe<'_>, error: &OpenError) -> TestStop {
 
 /// Opens a new link. It must report the same geometry and, if the target supports multiple
 /// connections, see what the old link has just written.
-pub(super) fn reopen(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn reopen(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let window = probe.prepare_start(1)?;
     let link = shared.ctx.open_link(LinkPurpose::Reopen, 1, Duration::ZERO);
@@ -65,7 +67,7 @@ pub(super) fn reopen(probe: &mut MatrixProbe<'_>) -> TestResult {
 
 /// Asks for an export or LUN that does not exist. Many NBD servers accept any export name, so for
 /// NBD the reply is only pinned.
-pub(super) fn bad_unit(probe: &mut MatrixProbe<'_>) -> TestResult {
+pub(super) fn bad_unit(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let ctx = probe.shared.ctx;
     if !probe.shared.info.is_remote() {
         return skip("a local target has no exports or LUNs");
@@ -73,16 +75,16 @@ pub(super) fn bad_unit(probe: &mut MatrixProbe<'_>) -> TestResult {
     probe.announce_command("request for an export or unit that does not exist");
     let reply = ctx.logs.watch("asking for an absent unit", || ctx.target.open_absent());
     match reply.map_err(|error| evaluate_open_error(probe, &error))? {
-        AbsentUnitReply::CannotAsk => {
+        MissingExportOrLunReply::CannotAsk => {
             return skip("the server's handshake cannot ask about an export");
         }
-        AbsentUnitReply::Served if probe.shared.info.is_scsi() => {
+        MissingExportOrLunReply::Served if probe.shared.info.is_scsi() => {
             return fail(
                 "the highest addressable LUN reports that it is ready. Unless that unit really exists, the target ignores the LUN field",
             );
         }
-        AbsentUnitReply::Served => ctx.pin("bad-unit", "served"),
-        AbsentUnitReply::Refused(error) => ctx.pin("bad-unit", error),
+        MissingExportOrLunReply::Served => ctx.pin("bad-unit", "served"),
+        MissingExportOrLunReply::Refused(error) => ctx.pin("bad-unit", error),
     }
     Ok(())
 }

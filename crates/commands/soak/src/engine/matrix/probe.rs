@@ -10,13 +10,13 @@ use crate::engine::shared::SharedState;
 use crate::engine::stripes::StripeLockMode;
 use crate::engine::table::SectorContent;
 use crate::message::EngineRequest;
-use crate::target::{Dialect, GuardedBuffer, IoOp, IoReply, IoRequest, LinkError};
+use crate::target::{GuardedBuffer, IoDialect, IoOp, IoReply, IoRequest, LinkError};
 
 /// How long a target that disconnected on an invalid request has to accept a new connection.
 const REOPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The context of one run of one matrix test: its I/O queue, and the sectors that it has locked.
-pub(super) struct MatrixProbe<'q> {
+pub(super) struct MatrixTestContext<'q> {
     pub(super) queue: &'q mut IoQueue,
     pub(super) shared: &'static SharedState,
     pub(super) name: &'static str,
@@ -28,7 +28,7 @@ pub(super) struct MatrixProbe<'q> {
     has_disconnected: bool,
 }
 
-impl<'q> MatrixProbe<'q> {
+impl<'q> MatrixTestContext<'q> {
     pub(super) fn new(queue: &'q mut IoQueue, name: &'static str, tier: u8, pass: u64) -> Self {
         Self {
             shared: queue.shared,
@@ -72,7 +72,7 @@ impl<'q> MatrixProbe<'q> {
     }
 
     /// The queue's dialects that can address `sectors`.
-    pub(super) fn dialects(&self, sectors: LbaRange) -> Vec<Dialect> {
+    pub(super) fn dialects(&self, sectors: LbaRange) -> Vec<IoDialect> {
         let mut dialects = self.queue.dialects.clone();
         dialects.retain(|dialect| dialect.can_address(sectors.first, sectors.count));
         dialects

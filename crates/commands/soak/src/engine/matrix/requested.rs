@@ -3,8 +3,8 @@
 
 use globset::GlobMatcher;
 
-use super::{TESTS, TestSwitch};
-use crate::options::TestOptions;
+use super::{TESTS, TestEnablingOption};
+use crate::options::EdgeCaseTestOptions;
 
 /// A command-line option, and the matrix tests of which at least one must run to satisfy it.
 pub(super) struct RequestedTests {
@@ -14,17 +14,17 @@ pub(super) struct RequestedTests {
 
 /// Lists the tests that `options` ask for. `include` holds a matcher for each `--include` glob.
 pub(super) fn requested_tests(
-    options: &TestOptions,
+    options: &EdgeCaseTestOptions,
     include: &[GlobMatcher],
 ) -> Vec<RequestedTests> {
     let mut requests = Vec::new();
-    let mut request = |option: &str, wants: &dyn Fn(&str, u8, TestSwitch) -> bool| {
+    let mut request = |option: &str, wants: &dyn Fn(&str, u8, TestEnablingOption) -> bool| {
         let tests = TESTS.iter().filter(|&&(name, tier, switch, _)| wants(name, tier, switch));
         let tests = tests.map(|&(name, ..)| name).collect();
         requests.push(RequestedTests { option: option.to_owned(), tests });
     };
     if options.boundaries {
-        request("-B", &|_, _, switch| switch == TestSwitch::Boundaries);
+        request("-B", &|_, _, switch| switch == TestEnablingOption::Boundaries);
     }
     if options.risky {
         request("-Z", &|_, tier, _| tier == 3);
@@ -32,8 +32,9 @@ pub(super) fn requested_tests(
     if options.write_past_end {
         request("--write-past-end", &|name, _, _| name == "past-end-write");
     }
-    for (test, ..) in
-        TESTS.iter().filter(|&&(_, _, switch, _)| options.scsi && switch == TestSwitch::Scsi)
+    for (test, ..) in TESTS
+        .iter()
+        .filter(|&&(_, _, switch, _)| options.scsi && switch == TestEnablingOption::Scsi)
     {
         request("-X", &|name, _, _| name == *test);
     }

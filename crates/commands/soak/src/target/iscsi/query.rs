@@ -9,7 +9,7 @@ use crate::target::scsi::{
     Cdb, INQUIRY_BYTES, InquiryData, parse_capacity, read_be, retry_attentions,
 };
 use crate::target::{
-    Dialect, FeatureSupport, IoFeature, IoOp, IoReply, IoRequest, OpenError, TargetError,
+    FeatureSupport, IoDialect, IoFeature, IoOp, IoReply, IoRequest, OpenError, TargetError,
     TargetIdentity, TargetInfo, TargetLink,
 };
 
@@ -31,7 +31,7 @@ pub(super) fn run_command(
     cdb: Cdb,
     len: u32,
 ) -> Result<Result<Vec<u8>, TargetError>, OpenError> {
-    let request = IoRequest::new(IoOp::Scsi(cdb), 0, len, Dialect::Scsi16);
+    let request = IoRequest::new(IoOp::Scsi(cdb), 0, len, IoDialect::Scsi16);
     match retry_attentions(|| Ok::<_, OpenError>(link.call(request)))? {
         (buffer, IoReply::Done(len)) => Ok(Ok(buffer.bytes()[..len as usize].to_vec())),
         (_, IoReply::Failed(error)) => Ok(Err(error)),
@@ -94,8 +94,8 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
         _ => FeatureSupport::Unavailable,
     });
     let mut dialects = Vec::new();
-    for dialect in [Dialect::Scsi16, Dialect::Scsi10] {
-        let read = Cdb::transfer(Cdb::READ, dialect == Dialect::Scsi10, false, 0, 1);
+    for dialect in [IoDialect::Scsi16, IoDialect::Scsi10] {
+        let read = Cdb::transfer(Cdb::READ, dialect == IoDialect::Scsi10, false, 0, 1);
         if !run_command(link, read, sector_bytes)?.is_err_and(TargetError::is_unsupported) {
             dialects.push(dialect);
         }

@@ -8,7 +8,7 @@ use super::pdu::{FINAL, HEADER_BYTES, IMMEDIATE, NO_TAG, PduHeader, at, precedes
 use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
 use crate::target::scsi::{self, Cdb, SenseData};
 use crate::target::{
-    Dialect, IoFlag, IoJob, IoOp, IoReply, LinkResult, TargetError, protocol_error,
+    IoDialect, IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkResult, TargetError, protocol_error,
 };
 
 const NOP_OUT: u8 = 0x00;
@@ -40,7 +40,7 @@ const ABORT_BIT: u32 = 1 << 31;
 /// The state of one SCSI command that is queued or in flight.
 #[derive(Default)]
 struct TaskSlot {
-    job: Option<IoJob>,
+    job: Option<IoRequestWithBuffer>,
     /// The task's tag and CmdSN, once the command has been sent.
     sent: Option<(u32, u32)>,
     cdb: Option<Cdb>,
@@ -59,8 +59,9 @@ impl TaskSlot {
     }
 
     fn incoming_len(&self) -> u32 {
-        let reads =
-            |job: &&IoJob| matches!(job.request.op, IoOp::Read | IoOp::Scsi(_) | IoOp::Geometry);
+        let reads = |job: &&IoRequestWithBuffer| {
+            matches!(job.request.op, IoOp::Read | IoOp::Scsi(_) | IoOp::Geometry)
+        };
         self.job.as_ref().filter(reads).map_or(0, |job| job.buffer.bytes().len() as u32)
     }
 }
@@ -83,7 +84,7 @@ pub(super) struct IscsiSession {
     is_aborting: bool,
     /// The aborted job, if it completed before the ABORT TASK was answered. It is held back so that
     /// the watchdog notices an abort that is never answered.
-    held: Option<(IoJob, IoReply)>,
+    held: Option<(IoRequestWithBuffer, IoReply)>,
 }
 
 impl IscsiSession {
@@ -304,11 +305,12 @@ impl IscsiSession {
 }
 
 impl WireProtocol for IscsiSession {
-    fn submit(&mut self, mut job: IoJob, out: &mut Vec<u8>) {
+    fn submit(&mut self, mut job: IoRequestWithBuffer, out: &mut Vec<u8>) {
         let request = job.request;
         let (first, count) =
             (request.offset / u64::from(self.sector_bytes), request.len / self.sector_bytes);
-        let (wants_ten, is_fua) = (request.dialect == Dialect::Scsi10, request.flag == IoFlag::Fua);
+        let (wants_ten, is_fua) =
+            (request.dialect == IoDialect::Scsi10, request.flag == IoFlag::Fua);
         let transfer = |kind: u8| Cdb::transfer(kind, wants_ten, is_fua, first, count);
         let slot = &mut self.slots[job.tag];
         slot.parameters.clear();
@@ -399,7 +401,7 @@ impl WireProtocol for IscsiSession {
         &mut self.completed
     }
 
-    fn take_jobs(&mut self) -> Vec<IoJob> {
+    fn take_jobs(&mut self) -> Vec<IoRequestWithBuffer> {
         let held = self.held.take().map(|(job, _)| job);
         self.slots.iter_mut().filter_map(|slot| slot.job.take()).chain(held).collect()
     }
@@ -425,7 +427,7 @@ mod tests {
         out
     }
 
-    fn run_session(replies: &[u8]) -> LinkResult<Vec<(IoJob, IoReply)>> {
+    fn run_session(replies: &[u8]) -> LinkResult<Vec<(IoRequestWithBuffer, IoReply)>> {
         let params = SessionParams {
             segment_bytes: 512,
             immediate_bytes: 0,
@@ -434,7 +436,7 @@ mod tests {
             exp_stat_sn: 0,
         };
         let requests = [(IoOp::Read, 6), (IoOp::Write, 1024), (IoOp::Flush, 0)]
-            .map(|(op, len)| IoRequest::new(op, 0, len, Dialect::Scsi16));
+            .map(|(op, len)| IoRequest::new(op, 0, len, IoDialect::Scsi16));
         feed_replies(IscsiSession::new(params, 1, 3), &requests, replies)
     }
 

@@ -14,7 +14,8 @@ use rustix::io::{Errno, ReadWriteFlags, preadv, pwritev, pwritev2};
 
 use crate::target::scsi::{self, Cdb, SenseData};
 use crate::target::{
-    Dialect, IoFlag, IoJob, IoOp, IoReply, LinkError, TargetError, TargetInfo, TargetLink,
+    IoDialect, IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkError, TargetError, TargetInfo,
+    TargetLink,
 };
 
 /// A link to a local file or block device.
@@ -24,8 +25,8 @@ pub(super) struct LocalLink {
     /// `None` if io_uring is unavailable.
     ring: Option<UringQueue>,
     /// The jobs in flight on the ring, by tag, each with whether it is being cancelled.
-    queued: Vec<Option<(IoJob, bool)>>,
-    completed: VecDeque<(IoJob, IoReply)>,
+    queued: Vec<Option<(IoRequestWithBuffer, bool)>>,
+    completed: VecDeque<(IoRequestWithBuffer, IoReply)>,
     error: Option<LinkError>,
 }
 
@@ -42,13 +43,13 @@ impl LocalLink {
     pub(super) fn new(mut info: TargetInfo, file: Arc<File>, depth: usize) -> Self {
         let ring = UringQueue::new(Arc::clone(&file), depth).ok();
         if ring.is_some() {
-            info.dialects.push(Dialect::Uring);
+            info.dialects.push(IoDialect::Uring);
         }
         let queued = (0..depth).map(|_| None).collect();
         Self { info, file, ring, queued, completed: VecDeque::new(), error: None }
     }
 
-    fn run_blocking(&self, job: &mut IoJob) -> io::Result<IoReply> {
+    fn run_blocking(&self, job: &mut IoRequestWithBuffer) -> io::Result<IoReply> {
         let (file, request, bytes) = (&*self.file, job.request, job.buffer.bytes_mut());
         let (offset, len) = (request.offset, u64::from(request.len));
         let unit = if self.info.is_cached { 1 } else { self.info.sector_bytes as usize };
@@ -56,7 +57,7 @@ impl LocalLink {
             fallocate(file, mode | FallocateFlags::KEEP_SIZE, offset, len).map(|()| len)
         };
         let done = match (request.op, request.dialect) {
-            (IoOp::Read, Dialect::Vectored) => {
+            (IoOp::Read, IoDialect::Vectored) => {
                 preadv(file, &mut split_in_three(bytes, unit, offset).map(IoSliceMut::new), offset)?
                     as u64
             }
@@ -64,7 +65,7 @@ impl LocalLink {
             (IoOp::Write, _) if request.flag == IoFlag::Fua => {
                 pwritev2(file, &[IoSlice::new(bytes)], offset, ReadWriteFlags::DSYNC)? as u64
             }
-            (IoOp::Write, Dialect::Vectored) => pwritev(
+            (IoOp::Write, IoDialect::Vectored) => pwritev(
                 file,
                 &split_in_three(bytes, unit, offset).map(|piece| IoSlice::new(piece)),
                 offset,
@@ -128,10 +129,10 @@ impl TargetLink for LocalLink {
         &self.info
     }
 
-    fn submit(&mut self, mut job: IoJob) {
+    fn submit(&mut self, mut job: IoRequestWithBuffer) {
         let request = job.request;
         let queued = match request.op {
-            _ if request.dialect != Dialect::Uring => None,
+            _ if request.dialect != IoDialect::Uring => None,
             IoOp::Read => Some(UringOp::Read),
             IoOp::Write if request.flag == IoFlag::Fua => Some(UringOp::WriteDurably),
             IoOp::Write => Some(UringOp::Write),
@@ -151,7 +152,7 @@ impl TargetLink for LocalLink {
         }
     }
 
-    fn reap(&mut self) -> Option<(IoJob, IoReply)> {
+    fn reap(&mut self) -> Option<(IoRequestWithBuffer, IoReply)> {
         if let Some(completed) = self.completed.pop_front() {
             return Some(completed);
         }

@@ -11,7 +11,7 @@ use rustix::fs::{
 
 use crate::target::info::is_sector_size;
 use crate::target::{
-    Dialect, FeatureSupport, GuardedBuffer, IoFeature, OpenError, TargetIdentity, TargetInfo,
+    FeatureSupport, GuardedBuffer, IoDialect, IoFeature, OpenError, TargetIdentity, TargetInfo,
 };
 
 /// A block device's directory in sysfs.
@@ -124,7 +124,7 @@ pub(super) fn query_info(file: &File) -> Result<TargetInfo, OpenError> {
         max_transfer_bytes: None,
         max_discard_bytes: u32::MAX,
         alignment: Some(alignment as usize),
-        dialects: vec![Dialect::Pread, Dialect::Vectored],
+        dialects: vec![IoDialect::Pread, IoDialect::Vectored],
         support,
         has_multi_conn: true,
         is_read_only: !is_file && sysfs.number("ro") == Some(1),

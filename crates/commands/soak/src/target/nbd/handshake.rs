@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::socket::HandshakeStream;
-use crate::target::{AbsentUnitReply, LinkResult, OpenError, protocol_error};
+use crate::target::{LinkResult, MissingExportOrLunReply, OpenError, protocol_error};
 
 const NBDMAGIC: u64 = 0x4e42_444d_4147_4943;
 const OLDSTYLE: u64 = 0x0000_4202_8186_1253;
@@ -204,16 +204,19 @@ impl<T: HandshakeStream> Negotiation<T> {
     }
 
     /// Asks about an export without opening it.
-    pub(super) fn probe_export(&mut self, name: &str) -> Result<AbsentUnitReply, OpenError> {
+    pub(super) fn probe_export(
+        &mut self,
+        name: &str,
+    ) -> Result<MissingExportOrLunReply, OpenError> {
         if !self.has(FIXED_NEWSTYLE) {
-            return Ok(AbsentUnitReply::CannotAsk);
+            return Ok(MissingExportOrLunReply::CannotAsk);
         }
         let answer = self.request_info(OPT_INFO, name)?;
         // The server may disconnect without replying to NBD_OPT_ABORT, so errors are ignored.
         let _ = self.option(OPT_ABORT, &[], None);
         Ok(match answer {
-            Ok(_) => AbsentUnitReply::Served,
-            Err(error) => AbsentUnitReply::Refused(error.name()),
+            Ok(_) => MissingExportOrLunReply::Served,
+            Err(error) => MissingExportOrLunReply::Refused(error.name()),
         })
     }
 

@@ -3,7 +3,9 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
-use crate::target::{IoFlag, IoJob, IoOp, IoReply, LinkResult, TargetError, protocol_error};
+use crate::target::{
+    IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkResult, TargetError, protocol_error,
+};
 
 const REQUEST_MAGIC: u32 = 0x2560_9513;
 const SIMPLE_MAGIC: u32 = 0x6744_6698;
@@ -32,7 +34,7 @@ const TAG_BITS: u32 = 16;
 /// The state of one NBD request in flight, while its reply arrives.
 #[derive(Debug, Default)]
 struct RequestSlot {
-    job: Option<IoJob>,
+    job: Option<IoRequestWithBuffer>,
     cookie: u64,
     received: ReceivedRanges,
     /// How many data, hole or block status chunks have arrived.
@@ -187,7 +189,7 @@ impl NbdTransmission {
     }
 }
 
-fn mark_zeros(job: &mut IoJob, mut extents: &[u8]) -> LinkResult {
+fn mark_zeros(job: &mut IoRequestWithBuffer, mut extents: &[u8]) -> LinkResult {
     let (total, wants_one) = (u64::from(job.request.len), job.request.flag == IoFlag::OnePiece);
     let mut at = 0;
     while !extents.is_empty() {
@@ -210,7 +212,7 @@ fn mark_zeros(job: &mut IoJob, mut extents: &[u8]) -> LinkResult {
 }
 
 impl RequestSlot {
-    fn finish(&mut self) -> LinkResult<Option<(IoJob, IoReply)>> {
+    fn finish(&mut self) -> LinkResult<Option<(IoRequestWithBuffer, IoReply)>> {
         let Some(request) = self.job.as_ref().map(|job| job.request) else { return Ok(None) };
         let reply = match (self.error, request.op) {
             (Some(ESHUTDOWN), _) => {
@@ -233,7 +235,7 @@ impl RequestSlot {
 }
 
 impl WireProtocol for NbdTransmission {
-    fn submit(&mut self, job: IoJob, out: &mut Vec<u8>) {
+    fn submit(&mut self, job: IoRequestWithBuffer, out: &mut Vec<u8>) {
         let request = job.request;
         let kind = match request.op {
             IoOp::Read => 0,
@@ -284,7 +286,7 @@ impl WireProtocol for NbdTransmission {
         &mut self.completed
     }
 
-    fn take_jobs(&mut self) -> Vec<IoJob> {
+    fn take_jobs(&mut self) -> Vec<IoRequestWithBuffer> {
         self.slots.iter_mut().filter_map(|slot| slot.job.take()).collect()
     }
 
@@ -297,7 +299,7 @@ impl WireProtocol for NbdTransmission {
 mod tests {
     use super::*;
     use crate::target::fake_server::{damaged_copies, feed_replies};
-    use crate::target::{Dialect, IoRequest};
+    use crate::target::{IoDialect, IoRequest};
 
     fn chunk(tag: u64, flags: u16, kind: u16, payload: &[u8]) -> Vec<u8> {
         let mut out = STRUCTURED_MAGIC.to_be_bytes().to_vec();
@@ -322,10 +324,13 @@ mod tests {
         .concat()
     }
 
-    fn run_session(is_structured: bool, replies: &[u8]) -> LinkResult<Vec<(IoJob, IoReply)>> {
+    fn run_session(
+        is_structured: bool,
+        replies: &[u8],
+    ) -> LinkResult<Vec<(IoRequestWithBuffer, IoReply)>> {
         let requests =
             [(IoOp::Read, 6), (IoOp::BlockStatus, 2048), (IoOp::Write, 4), (IoOp::Flush, 0)]
-                .map(|(op, len)| IoRequest::new(op, 100, len, Dialect::Structured));
+                .map(|(op, len)| IoRequest::new(op, 100, len, IoDialect::Structured));
         feed_replies(NbdTransmission::new(4, is_structured, Some(7)), &requests, replies)
     }
 

@@ -3,17 +3,17 @@
 
 use std::collections::{HashMap, HashSet};
 
-use brownout_model::{CrashPoint, Durability, TreePath};
+use brownout_model::{CrashPoint, DurabilityPoints, TreePath};
 
 use super::lifetimes::{Destruction, FileId, FileLifetime, FileLifetimes, FileSnapshot};
-use super::replacements::{self, ReplacementMatcher};
-use super::{BuiltInRule, FileVersion, VersionDisposition};
+use super::replacements::{self, ReplacementFileFinder};
+use super::{BuiltInRule, FileVersion, VersionFinalState};
 use crate::CheckConfig;
 use crate::invariants::file_digests;
 
 /// Under which of a file's names a version counts as present in a crash state.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum NamePolicy {
+enum AcceptedFileNames {
     /// Data that was durable is intact under any name that it has had, as in a backup.
     Any,
     /// A replacement counts only once it has left its temporary name.
@@ -23,17 +23,17 @@ enum NamePolicy {
 /// Collects the file versions that the built-in rule refers to, and gives each an index.
 struct RuleBuilder<'a> {
     lifetimes: &'a FileLifetimes,
-    matcher: &'a ReplacementMatcher<'a>,
-    dispositions: &'a [replacements::FileDisposition],
-    indexes: HashMap<(replacements::SnapshotId, NamePolicy), usize>,
+    matcher: &'a ReplacementFileFinder<'a>,
+    dispositions: &'a [replacements::FileFinalState],
+    indexes: HashMap<(replacements::SnapshotId, AcceptedFileNames), usize>,
     /// The snapshot and the name policy for each index.
-    sources: Vec<(replacements::SnapshotId, NamePolicy)>,
+    sources: Vec<(replacements::SnapshotId, AcceptedFileNames)>,
 }
 
 impl BuiltInRule {
     /// Builds the rule for the trace of `durability`. It requires nothing of `expendable` paths.
     pub(crate) fn new(
-        durability: &Durability<'_>,
+        durability: &DurabilityPoints<'_>,
         config: &CheckConfig<'_>,
         expendable: impl Fn(&TreePath) -> bool,
     ) -> Self {
@@ -43,10 +43,10 @@ impl BuiltInRule {
             !file.snapshots.is_empty()
                 && file.names.last().is_some_and(|(path, _)| !expendable(path))
         };
-        let matcher = ReplacementMatcher::new(&lifetimes, timeline, &is_relevant);
+        let matcher = ReplacementFileFinder::new(&lifetimes, timeline, &is_relevant);
         let relevant: Vec<FileId> =
             (0..lifetimes.files.len()).filter(|&id| is_relevant(&lifetimes.files[id])).collect();
-        let dispositions: Vec<replacements::FileDisposition> =
+        let dispositions: Vec<replacements::FileFinalState> =
             (0..lifetimes.files.len()).map(|id| matcher.disposition(id)).collect();
         let mut builder = RuleBuilder {
             lifetimes: &lifetimes,
@@ -68,20 +68,20 @@ impl BuiltInRule {
             let file = &lifetimes.files[id];
             let is_required = match &dispositions[id] {
                 // A program with its own recovery also removes and truncates files by its own rules.
-                replacements::FileDisposition::Replaced { candidates, .. } => {
+                replacements::FileFinalState::Replaced { candidates, .. } => {
                     candidates.iter().all(|(other, _)| !in_place.contains(other))
                         && (undecidable.is_none()
                             || file.end.is_some_and(|(_, end)| end == Destruction::RenamedOver))
                 }
                 // A recovery may finish the deletion.
-                replacements::FileDisposition::Deleted(_) => {
+                replacements::FileFinalState::Deleted(_) => {
                     undecidable.is_none() && !config.has_recovery
                 }
-                replacements::FileDisposition::Kept => undecidable.is_none(),
+                replacements::FileFinalState::Kept => undecidable.is_none(),
             };
             if let Some((snapshot, from)) = builder.last_durable(file).filter(|_| is_required) {
-                durable.push((builder.index((id, snapshot), NamePolicy::Any), from));
-            } else if let replacements::FileDisposition::Replaced { at, takes_name: true, .. } =
+                durable.push((builder.index((id, snapshot), AcceptedFileNames::Any), from));
+            } else if let replacements::FileFinalState::Replaced { at, takes_name: true, .. } =
                 dispositions[id]
                 && is_required
             {
@@ -89,7 +89,7 @@ impl BuiltInRule {
                 if let Some(snapshot) = file.snapshots.iter().rposition(is_synced) {
                     let FileSnapshot { at, durable_from, .. } = file.snapshots[snapshot];
                     never_named.push((
-                        builder.index((id, snapshot), NamePolicy::Any),
+                        builder.index((id, snapshot), AcceptedFileNames::Any),
                         durable_from.max(at),
                     ));
                 }
@@ -99,8 +99,8 @@ impl BuiltInRule {
             {
                 let snapshot =
                     file.snapshots.partition_point(|snapshot| snapshot.at < synced.after());
-                let index =
-                    builder.index((id, snapshot.min(file.snapshots.len() - 1)), NamePolicy::Any);
+                let index = builder
+                    .index((id, snapshot.min(file.snapshots.len() - 1)), AcceptedFileNames::Any);
                 journals.push((index, synced, file.end.map(|(op, _)| op)));
             }
         }
@@ -116,8 +116,7 @@ impl RuleBuilder<'_> {
     fn replacements(&self) -> HashMap<FileId, (usize, bool)> {
         let mut found: HashMap<FileId, (usize, bool)> = HashMap::new();
         for (file, disposition) in self.lifetimes.files.iter().zip(self.dispositions) {
-            let replacements::FileDisposition::Replaced { candidates, takes_name, .. } =
-                disposition
+            let replacements::FileFinalState::Replaced { candidates, takes_name, .. } = disposition
             else {
                 continue;
             };
@@ -204,7 +203,7 @@ impl RuleBuilder<'_> {
         }
         let may_move_outside = |id: FileId| {
             config.writes_outside
-                && matches!(self.dispositions[id], replacements::FileDisposition::Deleted(_))
+                && matches!(self.dispositions[id], replacements::FileFinalState::Deleted(_))
                 && self.matcher.was_read(&files[id])
                 && self.last_durable(&files[id]).is_some()
         };
@@ -214,7 +213,7 @@ impl RuleBuilder<'_> {
     }
 
     /// The index of `version` in the rule, which is assigned on first use.
-    fn index(&mut self, version: replacements::SnapshotId, names: NamePolicy) -> usize {
+    fn index(&mut self, version: replacements::SnapshotId, names: AcceptedFileNames) -> usize {
         let next = self.sources.len();
         let index = *self.indexes.entry((version, names)).or_insert(next);
         if index == next {
@@ -229,11 +228,12 @@ impl RuleBuilder<'_> {
         while let Some(&((id, snapshot), names)) = self.sources.get(versions.len()) {
             let (file, matcher) = (&self.lifetimes.files[id], self.matcher);
             let disposition = match &self.dispositions[id] {
-                replacements::FileDisposition::Kept => VersionDisposition::Kept,
-                replacements::FileDisposition::Deleted(op) => VersionDisposition::Deleted(*op),
-                replacements::FileDisposition::Replaced { at, candidates, takes_name, doubt } => {
-                    let by = candidates.iter().map(|&other| self.index(other, NamePolicy::Final));
-                    VersionDisposition::Replaced {
+                replacements::FileFinalState::Kept => VersionFinalState::Kept,
+                replacements::FileFinalState::Deleted(op) => VersionFinalState::Deleted(*op),
+                replacements::FileFinalState::Replaced { at, candidates, takes_name, doubt } => {
+                    let by =
+                        candidates.iter().map(|&other| self.index(other, AcceptedFileNames::Final));
+                    VersionFinalState::Replaced {
                         at: *at,
                         by: by.collect(),
                         takes_name: *takes_name,
@@ -244,7 +244,8 @@ impl RuleBuilder<'_> {
             let all_paths = || file.names.iter().map(|(path, _)| path);
             let is_final = |path: &&TreePath| matcher.is_final_name(file, path);
             let path = all_paths().find(is_final).or(all_paths().next_back());
-            let paths = all_paths().filter(|path| names == NamePolicy::Any || is_final(path));
+            let paths =
+                all_paths().filter(|path| names == AcceptedFileNames::Any || is_final(path));
             versions.push(FileVersion {
                 size: file.snapshots[snapshot].size,
                 digest: file.snapshots[snapshot].digest,

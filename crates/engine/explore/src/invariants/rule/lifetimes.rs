@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use brownout_model::{
-    Change, CrashPoint, Dentry, Durability, ExtentShift, FileTree, Inode, InodeBody, OpId, TreePath,
+    Change, CrashPoint, Dentry, DurabilityPoints, ExtentShift, FileTree, Inode, InodeBody, OpId,
+    TreePath,
 };
 
 /// An index into [`FileLifetimes::files`].
@@ -89,7 +90,7 @@ pub(super) struct FileLifetimes {
 
 /// Replays a trace one operation at a time to build its [`FileLifetimes`].
 struct LifetimeBuilder<'a> {
-    durability: &'a Durability<'a>,
+    durability: &'a DurabilityPoints<'a>,
     tree: FileTree,
     now: CrashPoint,
     lifetimes: FileLifetimes,
@@ -103,7 +104,7 @@ struct LifetimeBuilder<'a> {
 }
 
 impl FileLifetimes {
-    pub(super) fn new(durability: &Durability<'_>) -> Self {
+    pub(super) fn new(durability: &DurabilityPoints<'_>) -> Self {
         let timeline = durability.timeline();
         let start = &timeline.trace().start;
         let mut builder = LifetimeBuilder {

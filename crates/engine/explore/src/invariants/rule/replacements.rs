@@ -20,7 +20,7 @@ pub(super) type SnapshotId = (FileId, usize);
 
 /// Whether a file is kept, deleted or replaced by the end of the trace.
 #[derive(Clone)]
-pub(super) enum FileDisposition {
+pub(super) enum FileFinalState {
     /// The file still exists at the end of the trace.
     Kept,
     /// This operation deletes the file, and nothing replaces it.
@@ -31,13 +31,13 @@ pub(super) enum FileDisposition {
         candidates: Vec<SnapshotId>,
         /// Whether the first candidate takes the file's name.
         takes_name: bool,
-        doubt: Option<ReplacementDoubt>,
+        doubt: Option<UnprovenReplacementReason>,
     },
 }
 
 /// Why the trace cannot prove that the candidate files replace a destroyed file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum ReplacementDoubt {
+pub(super) enum UnprovenReplacementReason {
     /// The recording does not say which files the workload read.
     ReadsUnknown,
     /// There are more than [`MAX_CANDIDATES`] candidates.
@@ -48,7 +48,7 @@ pub(super) enum ReplacementDoubt {
     RemovedTogether,
 }
 
-impl ReplacementDoubt {
+impl UnprovenReplacementReason {
     pub(super) fn describe(self) -> &'static str {
         match self {
             Self::ReadsUnknown => "this recording does not say whether the workload read it",
@@ -64,7 +64,7 @@ impl ReplacementDoubt {
 }
 
 /// Matches each destroyed file of a trace with the files that may replace it.
-pub(super) struct ReplacementMatcher<'a> {
+pub(super) struct ReplacementFileFinder<'a> {
     lifetimes: &'a FileLifetimes,
     timeline: &'a Timeline,
     /// When each inode was first read. `None` if reads were not recorded.
@@ -73,7 +73,7 @@ pub(super) struct ReplacementMatcher<'a> {
     is_relevant: &'a dyn Fn(&FileLifetime) -> bool,
 }
 
-impl<'a> ReplacementMatcher<'a> {
+impl<'a> ReplacementFileFinder<'a> {
     pub(super) fn new(
         lifetimes: &'a FileLifetimes,
         timeline: &'a Timeline,
@@ -90,13 +90,13 @@ impl<'a> ReplacementMatcher<'a> {
         }
     }
 
-    pub(super) fn disposition(&self, id: FileId) -> FileDisposition {
+    pub(super) fn disposition(&self, id: FileId) -> FileFinalState {
         let file = &self.lifetimes.files[id];
         let successor = self.name_successor(file);
         // A file that survives as a backup still counts as replaced once another file takes its
         // name.
         let Some(at) = file.end.map(|(op, _)| op).or(successor.and(file.name_taken_at)) else {
-            return FileDisposition::Kept;
+            return FileFinalState::Kept;
         };
         let mut files = match successor {
             Some(successor) => self.successor_or_archives(id, at, successor),
@@ -121,20 +121,20 @@ impl<'a> ReplacementMatcher<'a> {
             first_write.is_some_and(|&write| self.has_ack_between(at, write))
         };
         let doubt = if !takes_name && self.first_reads.is_none() {
-            Some(ReplacementDoubt::ReadsUnknown)
+            Some(UnprovenReplacementReason::ReadsUnknown)
         } else if files.len() > MAX_CANDIDATES {
-            Some(ReplacementDoubt::TooManyCandidates)
+            Some(UnprovenReplacementReason::TooManyCandidates)
         } else if candidates.iter().all(begins_later) {
-            Some(ReplacementDoubt::AcknowledgedBetween)
+            Some(UnprovenReplacementReason::AcknowledgedBetween)
         } else if !takes_name && files.iter().all(|&other| self.is_removed_with(at, other)) {
-            Some(ReplacementDoubt::RemovedTogether)
+            Some(UnprovenReplacementReason::RemovedTogether)
         } else {
             None
         };
         match candidates.is_empty() {
-            true if file.end.is_none() => FileDisposition::Kept,
-            true => FileDisposition::Deleted(at),
-            false => FileDisposition::Replaced { at, candidates, takes_name, doubt },
+            true if file.end.is_none() => FileFinalState::Kept,
+            true => FileFinalState::Deleted(at),
+            false => FileFinalState::Replaced { at, candidates, takes_name, doubt },
         }
     }
 

@@ -17,19 +17,19 @@ const SLOT_BYTES: u64 = 32;
 
 /// The fields of a completion that identify its request.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct RequestTag {
+pub(super) struct AioCompletionKey {
     /// The address of the `struct iocb`.
     pub(super) address: u64,
     /// The request's `aio_data`.
     pub(super) data: u64,
 }
 
-/// The in-flight requests that share one [`RequestTag`].
+/// The in-flight requests that share one [`AioCompletionKey`].
 ///
 /// `io_submit` copies a request, so a program may reuse the same `iocb` at once. Nobody can tell
 /// such completions apart, so none of the requests ends until all have been collected.
 #[derive(Default)]
-struct RequestGroup {
+struct SameTagAioRequests {
     requests: Vec<InFlightAio>,
     eventfd: Option<i32>,
     /// The posted results. The first `paired` of them are in the same order as `requests`.
@@ -38,7 +38,7 @@ struct RequestGroup {
     collected: usize,
 }
 
-impl RequestGroup {
+impl SameTagAioRequests {
     /// Once every request has a result, pairs requests with results, and returns the new pairs.
     fn pair(&mut self) -> Vec<(InFlightAio, i64)> {
         if self.results.len() < self.requests.len() {
@@ -100,9 +100,9 @@ pub(crate) struct AioRing {
     reader: Tracee,
     /// The header as of the last update.
     last_header: RingHeader,
-    groups: HashMap<RequestTag, RequestGroup>,
+    groups: HashMap<AioCompletionKey, SameTagAioRequests>,
     /// The slot and tag of each completion that is posted but not collected, oldest first.
-    uncollected: VecDeque<(u32, RequestTag)>,
+    uncollected: VecDeque<(u32, AioCompletionKey)>,
     /// How many `io_submit` calls are running. Their completions may already be posted.
     submitting: u32,
 }
@@ -125,7 +125,10 @@ impl AioRing {
     }
 
     /// Adds the requests that the kernel accepted, each with its tag and its eventfd.
-    pub(super) fn end_submit(&mut self, accepted: Vec<(RequestTag, Option<i32>, InFlightAio)>) {
+    pub(super) fn end_submit(
+        &mut self,
+        accepted: Vec<(AioCompletionKey, Option<i32>, InFlightAio)>,
+    ) {
         self.submitting = self.submitting.saturating_sub(1);
         for (tag, eventfd, request) in accepted {
             let group = self.groups.entry(tag).or_default();
@@ -150,7 +153,7 @@ impl AioRing {
 
     /// The requests whose results have become known since the last call, with those results.
     pub(super) fn take_results(&mut self) -> Vec<(InFlightAio, i64)> {
-        self.groups.values_mut().flat_map(RequestGroup::pair).collect()
+        self.groups.values_mut().flat_map(SameTagAioRequests::pair).collect()
     }
 
     /// Removes the requests that the program knows to be complete, and returns them with their
@@ -177,7 +180,7 @@ impl AioRing {
             let Some([data, address, result]) = if_exists(self.reader.read_words(event))? else {
                 return Ok(());
             };
-            let tag = RequestTag { address, data };
+            let tag = AioCompletionKey { address, data };
             self.groups.entry(tag).or_default().results.push(result as i64);
             self.uncollected.push_back((slot, tag));
             self.last_header.tail = (slot + 1) % header.slots;
@@ -250,14 +253,14 @@ fn eventfd_count(tracee: Tracee, fd: i32) -> io::Result<u64> {
 
 #[cfg(test)]
 mod tests {
-    use brownout_model::{ByteSpan, Inode, OpId, OriginId};
+    use brownout_model::{ByteSpan, Inode, OpId, OpOriginId};
 
     use super::*;
     use crate::op_log::CallOrigin;
 
     #[test]
     fn writes_that_share_a_tag_get_the_results_that_match_their_lengths() {
-        let origin = CallOrigin { call: "io_submit", id: OriginId(0) };
+        let origin = CallOrigin { call: "io_submit", id: OpOriginId(0) };
         let write = |len| InFlightAio::Write {
             op: OpId(0),
             inode: Inode(1),
@@ -266,7 +269,8 @@ mod tests {
             origin,
         };
         let requests = vec![write(3), write(5), write(7)];
-        let mut group = RequestGroup { requests, results: vec![7, -5], ..RequestGroup::default() };
+        let mut group =
+            SameTagAioRequests { requests, results: vec![7, -5], ..SameTagAioRequests::default() };
         assert!(group.pair().is_empty(), "one result is still missing");
         group.results.push(3);
         let results: Vec<i64> = group.pair().iter().map(|(_, result)| *result).collect();
