@@ -161,7 +161,7 @@ struct QuirkArgs {
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Crashes and power cuts")]
-struct CrashAndPowerCutArgs {
+struct CrashLogAndLedgerArgs {
     /// Log each risky command durably in this file before it is first sent, in case it crashes this
     /// machine
     #[arg(short = 'P', long, value_name = "FILE", conflicts_with = "kernel")]
@@ -226,7 +226,7 @@ pub(crate) struct SoakArgs {
     #[command(flatten)]
     known: QuirkArgs,
     #[command(flatten)]
-    power: CrashAndPowerCutArgs,
+    power: CrashLogAndLedgerArgs,
     #[command(flatten)]
     guest: GuestArgs,
     #[command(flatten)]

@@ -14,7 +14,7 @@ use brownout_report::Run;
 use brownout_vm::{GuestDisk, HostOrGuest, KernelReport, PreparedGuest, Vm};
 use parking_lot::Mutex;
 
-use crate::protocol::{EngineJob, FsRequest, FsResponse};
+use crate::protocol::{EngineStartupConfig, FsRequest, FsResponse};
 use crate::supervisor::RepeatCheckCollector;
 use crate::{ENGINE_COMMAND, Error, FsPlan};
 
@@ -50,7 +50,7 @@ impl<'a> FsContext<'a> {
     pub(crate) fn spawn_engine(
         &self,
         disk: Option<&GuestDisk>,
-        job: &EngineJob,
+        job: &EngineStartupConfig,
     ) -> Result<FsEngineProcess<'a>, Error> {
         let timeout = self.plan.filesystem.limit + GRACE_PERIOD;
         let transport = HostOrGuest::spawn(self.boot(disk)?, ENGINE_COMMAND, timeout)?;

@@ -21,7 +21,7 @@ use crate::boot::verify_mapped_file;
 use crate::engine::SupervisorConnection;
 use crate::error::FsErrorContext;
 use crate::protocol::{
-    DiskAction, DiskEngineConfig, DiskRequestResult, EngineJob, FsRequest, FsResponse,
+    DiskAction, DiskEngineConfig, DiskRequestResult, EngineStartupConfig, FsRequest, FsResponse,
     VolumeScanResult,
 };
 use crate::{ENGINE_COMMAND, Error};
@@ -151,7 +151,7 @@ impl DiskRequestExecutor {
                 let mut command = brownout_sys::helper_command(ENGINE_COMMAND);
                 let writer = self.writer.insert(command.stdin(Stdio::piped()).spawn()?);
                 if let Some(mut stdin) = writer.stdin.take() {
-                    let job = EngineJob::Writer { root: volume.dir.clone(), key };
+                    let job = EngineStartupConfig::Writer { root: volume.dir.clone(), key };
                     writeln!(stdin, "{}", brownout_process::encode_message(&job)?)?;
                 }
             }

@@ -16,7 +16,7 @@ use crate::Error;
 use crate::checks::{CHECKER_CONTROL, checker_control_result};
 use crate::context::{FsContext, FsEngineProcess, receive};
 use crate::protocol::{
-    DiskAction, DiskEngineConfig, DiskRequestResult, EngineJob, FsRequest, FsResponse,
+    DiskAction, DiskEngineConfig, DiskRequestResult, EngineStartupConfig, FsRequest, FsResponse,
     VolumeScanResult,
 };
 use crate::supervisor::blocked_stacks;
@@ -103,7 +103,7 @@ impl<'a> DiskWithEngine<'a> {
                 filesystem.limit = NO_TIMEOUT;
             }
         }
-        self.context.spawn_engine(self.drive(), &EngineJob::Disk(config))
+        self.context.spawn_engine(self.drive(), &EngineStartupConfig::Disk(config))
     }
 
     /// Sends `request` without waiting for the result.

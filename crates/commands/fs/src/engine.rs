@@ -15,7 +15,7 @@ use parking_lot::RwLock;
 use rustix::fs::Mode;
 
 use crate::checks::step_failed;
-use crate::protocol::{EngineJob, FsRequest, FsResponse};
+use crate::protocol::{EngineStartupConfig, FsRequest, FsResponse};
 use crate::{Error, FsPlan, FsTask, crash, disk, fixtures, full, roundtrip, run_program, tree};
 
 /// The hidden subcommand that starts the engine process.
@@ -33,9 +33,9 @@ pub(crate) type SupervisorConnection = ParentConnection<FsRequest, FsResponse>;
 pub fn serve_engine() -> io::Result<()> {
     let (supervisor, job) = SupervisorConnection::connect()?;
     let result = match job {
-        EngineJob::Task { plan, scratch } => run_task(supervisor, *plan, &scratch),
-        EngineJob::Disk(config) => disk::serve(supervisor, config),
-        EngineJob::Writer { root, key } => disk::run_writer(supervisor, &root, key),
+        EngineStartupConfig::Task { plan, scratch } => run_task(supervisor, *plan, &scratch),
+        EngineStartupConfig::Disk(config) => disk::serve(supervisor, config),
+        EngineStartupConfig::Writer { root, key } => disk::run_writer(supervisor, &root, key),
     };
     if let Err(error) = result {
         supervisor.send(&FsResponse::CouldNotRun(error.to_string()));

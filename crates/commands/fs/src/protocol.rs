@@ -14,7 +14,7 @@ use crate::sharding::StoredUnitResult;
 
 /// The job of an engine process, which is the first message that it receives.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum EngineJob {
+pub(crate) enum EngineStartupConfig {
     /// Run the plan's whole task, on volumes in the `scratch` directory.
     Task { plan: Box<FsPlan>, scratch: PathBuf },
     /// Execute one [`DiskAction`] at a time.

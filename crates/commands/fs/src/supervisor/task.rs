@@ -14,7 +14,7 @@ use brownout_vm::{GUEST_SCRATCH, HostOrGuest, Vm};
 
 use super::evidence::{blocked_stacks, save_files};
 use crate::context::{FsContext, FsEngineProcess, receive};
-use crate::protocol::{EngineJob, FsRequest, FsResponse};
+use crate::protocol::{EngineStartupConfig, FsRequest, FsResponse};
 use crate::{Error, FsPlan, FsTask};
 
 /// The run stops after this many findings. A broken filesystem fails most workloads, and each
@@ -57,7 +57,8 @@ impl<'a> TaskSupervisor<'a> {
         kernel_log: Option<&mut KernelLogWatch>,
     ) -> Result<(), Error> {
         let scratch = self.context.guest.map_or(self.scratch.path(), |_| GUEST_SCRATCH.as_ref());
-        let job = EngineJob::Task { plan: Box::new(plan.clone()), scratch: scratch.to_owned() };
+        let job =
+            EngineStartupConfig::Task { plan: Box::new(plan.clone()), scratch: scratch.to_owned() };
         let mut engine = self.context.spawn_engine(None, &job)?;
         let result = self.receive_all(&mut engine, kernel_log);
         self.progress = None;

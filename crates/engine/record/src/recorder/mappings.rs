@@ -16,8 +16,8 @@ use brownout_dirtree::data_extents;
 use brownout_model::{ByteSpan, FileContent, Inode, SECTOR_BYTES};
 use rangemap::RangeSet;
 
+pub(super) use self::outside::OutsideFileSyncSnapshots;
 use self::outside::OutsideMappings;
-pub(super) use self::outside::PendingOutsideContents;
 use super::{SyscallRecorder, SyscallReturn};
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use brownout_model::{ByteSpan, Change, CrashPoint, Inode, RecorderFaultMode, SyncScope};
 
-use super::mappings::PendingOutsideContents;
+use super::mappings::OutsideFileSyncSnapshots;
 use super::{SyscallRecorder, SyscallReturn};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
@@ -23,7 +23,7 @@ pub(crate) struct PendingSync {
     /// For `sync_file_range`, the range whose dirty pages are dropped if the call fails.
     awaited: Option<ByteSpan>,
     /// What the call makes durable in mapped files outside the data directory.
-    copies: PendingOutsideContents,
+    copies: OutsideFileSyncSnapshots,
 }
 
 impl SyscallRecorder {

@@ -36,7 +36,7 @@ pub(crate) struct OutsideMapping {
 pub(super) type OutsideMappings = HashMap<FileIdentity, OutsideMapping>;
 
 /// The durable contents that some outside files will have if the running sync succeeds.
-pub(crate) type PendingOutsideContents = Vec<(FileIdentity, FileContent)>;
+pub(crate) type OutsideFileSyncSnapshots = Vec<(FileIdentity, FileContent)>;
 
 /// A copy of `durable`, with `span` replaced by what `file` holds there now.
 fn with_synced(
@@ -108,7 +108,7 @@ impl SyscallRecorder {
         tracee: Tracee,
         call: DecodedCall,
         target: Option<&Metadata>,
-    ) -> Result<PendingOutsideContents> {
+    ) -> Result<OutsideFileSyncSnapshots> {
         let mut copies = Vec::new();
         let ranges = match call {
             _ if self.mapped.outside.is_empty() => return Ok(copies),
@@ -135,7 +135,7 @@ impl SyscallRecorder {
     }
 
     /// Marks `copies` as durable, because the sync for which they were taken has succeeded.
-    pub(crate) fn commit_copies(&mut self, copies: PendingOutsideContents) {
+    pub(crate) fn commit_copies(&mut self, copies: OutsideFileSyncSnapshots) {
         for (identity, copy) in copies {
             if let Some(outside) = self.mapped.outside.get_mut(&identity) {
                 outside.durable = copy;
