@@ -27,7 +27,7 @@ pub struct RecordedExecution {
     pub invariants: Arc<Invariants>,
 }
 
-/// The state that one crash of an [`RecordedExecution`] leaves.
+/// The state that one crash of a [`RecordedExecution`] leaves.
 pub struct CrashState {
     /// The run that was crashed.
     pub execution: Arc<RecordedExecution>,

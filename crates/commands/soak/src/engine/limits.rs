@@ -98,7 +98,7 @@ impl IoLimits {
                 QUEUE_OVERHEAD_BYTES + 2 * depth as u64 * info.offset(self.chunk_sectors);
         }
         let needed_mib = table_bytes.saturating_add(buffer_bytes) >> 20;
-        // brownout: allow(error-as-fact) a sandbox may hide this, and the run can still be tried
+        // A sandbox may hide this information, and the run can still be tried.
         let available = Meminfo::current().ok().and_then(|memory| memory.mem_available);
         let free_mib = available.unwrap_or(u64::MAX) >> 20;
         if needed_mib > free_mib {

@@ -51,7 +51,7 @@ pub(super) fn size(file: &File) -> io::Result<u64> {
 
 /// The filesystem type of the mount with `mount_id`.
 fn filesystem_type(mount_id: u64) -> Option<String> {
-    // brownout: allow(error-as-fact) a name that is not known is left out
+    // A name that cannot be read is left out.
     Some(brownout_sys::find_mount(mount_id).ok()??.fs_type)
 }
 
