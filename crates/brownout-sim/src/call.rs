@@ -14,7 +14,8 @@ pub enum Call {
     Write,
     /// [`File::set_len`](crate::File::set_len).
     SetLen,
-    /// [`File::sync_all`](crate::File::sync_all) or [`File::sync_data`](crate::File::sync_data) of a regular file.
+    /// [`File::sync_all`](crate::File::sync_all) or [`File::sync_data`](crate::File::sync_data) of
+    /// a regular file.
     SyncFile,
     /// [`Fs::sync_dir`](crate::Fs::sync_dir), or a sync of a directory that was opened as a file.
     SyncDir,

@@ -23,8 +23,8 @@ impl SimFs {
         Self::from_disk(disk)
     }
 
-    /// Prepares this new filesystem for one `step` of a crash test, which has `timeout` from when it
-    /// `started`. The check uses the filesystem of the recovery.
+    /// Prepares this new filesystem for one `step` of a crash test, which has `timeout` from when
+    /// it `started`. The check uses the filesystem of the recovery.
     pub(crate) fn begin_step(
         &self,
         step: CrashTestStep,

@@ -51,7 +51,8 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for CountingAllocator<A> {
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         count(size);
-        // SAFETY: `block` came from the inner allocator, and the caller upholds the other conditions.
+        // SAFETY: `block` came from the inner allocator, and the caller upholds the other
+        // conditions.
         unsafe { self.0.realloc(block, layout, size) }
     }
 

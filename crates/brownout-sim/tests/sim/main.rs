@@ -31,7 +31,8 @@ fn assert_contains(text: impl ToString, words: &str) {
     assert!(text.contains(words), "no {words:?} in\n{text}");
 }
 
-/// Compares `texts` with a snapshot that is named after the test. Line numbers and seeds are masked.
+/// Compares `texts` with a snapshot that is named after the test. Line numbers and seeds are
+/// masked.
 #[track_caller]
 fn assert_snapshot<T: ToString>(texts: impl IntoIterator<Item = T>) {
     let texts: Vec<String> =

@@ -28,7 +28,8 @@ impl<'a, F: Fs> RandomProgram<'a, F> {
         }
     }
 
-    /// A path that ends strictly below the directory that it starts from, so that `..` after it cannot escape.
+    /// A path that ends strictly below the directory that it starts from, so that `..` after it
+    /// cannot escape.
     fn name(&mut self) -> String {
         let (dirs, names) = (["", "", "", "d/", "d/", "e/", "d/e/", "a/"], ["a", "b", "d", "e"]);
         let [dirs, names] =

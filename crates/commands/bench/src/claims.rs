@@ -203,8 +203,8 @@ fn is_synthetic(samples: &CaseSamples<'_>) -> bool {
 }
 
 impl PublishedClaim {
-    /// Returns the claim's sentence with its values filled in, and the number of pairs behind it. The
-    /// error says why the claim is refused.
+    /// Returns the claim's sentence with its values filled in, and the number of pairs behind it.
+    /// The error says why the claim is refused.
     fn evaluate(&self, loaded: &LoadedEvidence) -> Result<(String, usize), String> {
         if let Some(refusal) = &loaded.refusal {
             return Err(refusal.clone());

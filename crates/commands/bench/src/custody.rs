@@ -49,7 +49,8 @@ impl GitRepo<'_> {
         self.query(&["log", "-1", "--no-show-signature", "--format=%H", "--", name])
     }
 
-    /// Whether `git status` with `args` lists a change or fails, as for a path outside the repository.
+    /// Whether `git status` with `args` lists a change or fails, as for a path outside the
+    /// repository.
     pub(crate) fn has_changes(&mut self, args: &[&str]) -> Result<bool, Error> {
         let changes = self.query(&[&["status", "--porcelain"], args].concat())?;
         Ok(changes.is_none_or(|changes| !changes.is_empty()))

@@ -1,4 +1,5 @@
-//! Produces the trace that `brownout crash` explores, by recording the workload or loading evidence.
+//! Produces the trace that `brownout crash` explores, by recording the workload or loading
+//! evidence.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -22,7 +23,8 @@ use crate::{CheckOptions, CrashOptions, Error, FileRoleOptions, TraceSource, sto
 
 /// A recording that is ready to explore, with the workspace and scenario that belong to it.
 pub(crate) struct PreparedTest {
-    /// With `--on`, the workload's block writes. Dropped first, because its mounts are in `workspace`.
+    /// With `--on`, the workload's block writes. Dropped first, because its mounts are in
+    /// `workspace`.
     pub(crate) blocks: Option<WorkloadBlockLog>,
     pub(crate) workspace: CrashWorkspace,
     pub(crate) timeline: Timeline,

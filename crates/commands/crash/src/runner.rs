@@ -183,7 +183,8 @@ impl CommandRunner<'_> {
         Ok(self.reaper.run(&spec).map(|result| (result.exit, result.output))?)
     }
 
-    /// Runs the recovery or check command, in a ptrace session if it is `traced`. Returns a rejection if the command fails.
+    /// Runs the recovery or check command, in a ptrace session if it is `traced`. Returns a
+    /// rejection if the command fails.
     fn run_step(
         &mut self,
         step: CrashTestStep,

@@ -58,8 +58,9 @@ pub(crate) enum DiskAction {
     StartWriter,
     /// Kill the writer and unmount the volume.
     KillWriter,
-    /// Mount with the driver at this index of `DiskEngineConfig::filesystems`, read everything, verify
-    /// the acknowledged files, write one more file, and verify them all again after a remount.
+    /// Mount with the driver at this index of `DiskEngineConfig::filesystems`, read everything,
+    /// verify the acknowledged files, write one more file, and verify them all again after a
+    /// remount.
     Recover {
         driver: usize,
         acknowledged: u64,

@@ -89,7 +89,8 @@ impl<'a> ProbedScript<'a> {
             let Some((index, status)) = parse_record(&line) else { continue };
             let Some(probe) = self.probes.get(index) else { continue };
             // A member of a pipeline keeps its pipes open until its status is recorded. So a writer
-            // can get EPIPE only after its reader's record, and a reader EOF only after its writer's.
+            // can get EPIPE only after its reader's record, and a reader EOF only after its
+            // writer's.
             let has_reader_left =
                 probe.pipe.is_some_and(|pipe| counts[pipe.reader] > counts[pipe.writer]);
             counts[index] += 1;

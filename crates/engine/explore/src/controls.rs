@@ -86,7 +86,8 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
         if self.checker.config.has_check() { "check" } else { "built-in rule" }
     }
 
-    /// `tree` with every acknowledgement. With fewer, a correct check may accept an empty directory.
+    /// `tree` with every acknowledgement. With fewer, a correct check may accept an empty
+    /// directory.
     fn input(&self, tree: FileTree) -> CheckInput {
         CheckInput {
             tree,

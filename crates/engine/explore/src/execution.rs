@@ -12,7 +12,8 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::{Checker, FileRole, Invariants, RecoveryOutcome};
 
-/// The [`NextStageStateQueue`] stops growing once the executions that it keeps alive use this many bytes.
+/// The [`NextStageStateQueue`] stops growing once the executions that it keeps alive use this many
+/// bytes.
 const MAX_FRONTIER_BYTES: u64 = 96 << 20;
 
 /// One recorded run of the workload or of a recovery.

@@ -7,13 +7,13 @@
 //! - A [`Runner`] runs the user's workload, recovery and check, which are called *steps*, and saves
 //!   what reproduces a finding. `brownout crash` implements it with processes, and `brownout-sim`
 //!   with closures. This crate does no I/O of its own.
-//! - A [`RecordedExecution`] is one recorded run of the workload or of a recovery, and a [`CrashState`] is
-//!   what one crash of that run leaves. A recovery starts from a crash state, so a failure that
-//!   needs several crashes is a chain of executions and crash states.
+//! - A [`RecordedExecution`] is one recorded run of the workload or of a recovery, and a
+//!   [`CrashState`] is what one crash of that run leaves. A recovery starts from a crash state, so
+//!   a failure that needs several crashes is a chain of executions and crash states.
 //! - The [`Checker`] gives each [`CheckInput`] (files and acknowledgements) to a runner, and caches
 //!   the [`CheckResult`]. A state must also satisfy brownout's own [`Invariants`].
-//! - The results leave as events, through a [`Reporter`](brownout_base::Reporter). Each finding has a
-//!   [`Reproducer`], which [`Checker::replay`] runs again.
+//! - The results leave as events, through a [`Reporter`](brownout_base::Reporter). Each finding has
+//!   a [`Reproducer`], which [`Checker::replay`] runs again.
 
 mod check_result;
 mod checker;

@@ -105,7 +105,8 @@ pub trait Runner: Send {
         timeout: Duration,
     ) -> Result<CheckResult, Error>;
 
-    /// Stops tracing in [`CheckStepsMode::Monitored`] from now on. Returns whether a tracer was in use.
+    /// Stops tracing in [`CheckStepsMode::Monitored`] from now on. Returns whether a tracer was in
+    /// use.
     fn stop_monitoring(&mut self) -> bool {
         false
     }

@@ -4,8 +4,8 @@
 //! - A [`Trace`] is a starting [`FileTree`] and the operations that a program applied to it. An
 //!   *acknowledgement* is one of those operations: the program printed that some data is safe.
 //! - A [`Timeline`] validates a trace and indexes what each operation changed.
-//! - [`DurabilityPoints`] applies a [`PersistenceModel`] to a timeline. It knows when each change becomes
-//!   durable. Until then the change is *pending*, and a crash can lose it.
+//! - [`DurabilityPoints`] applies a [`PersistenceModel`] to a timeline. It knows when each change
+//!   becomes durable. Until then the change is *pending*, and a crash can lose it.
 //! - A [`Crash`] is a [`CrashPoint`] and the [`Loss`]es there. It leaves a [`State`].
 //! - [`enumerate_states`] lists distinct states, starting with the most likely to expose a bug.
 //! - [`diagnose`] has an [`Oracle`] evaluate those states, and reduces the rejected states to one

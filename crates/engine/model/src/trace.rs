@@ -141,8 +141,8 @@ pub enum SyncScope {
     /// Not a system call: the inode was moved in with its contents already durable. Unlike a real
     /// sync, this does not commit the filesystem's log.
     AlreadyDurable,
-    /// Not a system call: the inode's [`InodeSyncFlags`] make the kernel commit a directory's entries,
-    /// or a file's size, as soon as they change. XFS and Btrfs ignore this.
+    /// Not a system call: the inode's [`InodeSyncFlags`] make the kernel commit a directory's
+    /// entries, or a file's size, as soon as they change. XFS and Btrfs ignore this.
     InodeFlag,
 }
 

@@ -37,7 +37,8 @@ pub struct Recording {
     pub acks_relayed: bool,
     /// The opens and reads in the data directory. Counted only in [`RecorderFaultMode::Baseline`].
     pub read_counts: DataDirReadCounts,
-    /// The calls that could have a fault, in order. Listed only in [`RecorderFaultMode::ListFaultSites`].
+    /// The calls that could have a fault, in order. Listed only in
+    /// [`RecorderFaultMode::ListFaultSites`].
     pub fault_sites: Vec<FaultSite>,
     /// Set in [`RecorderFaultMode::Inject`] if the selected call was reached.
     pub fault_hit: Option<FaultHit>,

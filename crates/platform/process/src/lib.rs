@@ -4,7 +4,8 @@
 //!   a [`CommandResult`] and kills any processes that the command leaves behind.
 //! - A [`Subprocess`] runs part of brownout in a child process and exchanges messages with it, so
 //!   that a hung driver cannot hang the main process. Its [`Transport`] is a [`LocalProcess`] or a
-//!   guest. The child answers through a [`ParentConnection`], and calls [`heartbeat`] while it works.
+//!   guest. The child answers through a [`ParentConnection`], and calls [`heartbeat`] while it
+//!   works.
 //! - [`CapturedOutput`] keeps a bounded amount of a child's output.
 //! - A [`ScratchDir`] is a temporary directory. If its run is killed, a later run removes it.
 //!

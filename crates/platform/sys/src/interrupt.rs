@@ -29,7 +29,8 @@ pub fn install_handlers() -> io::Result<()> {
 
 /// Whether `signal` is ignored. `nohup` ignores SIGHUP so that a run outlives its terminal.
 fn is_ignored(signal: i32) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with a null new action the call only fills it in.
+    // SAFETY: all zeros is a valid `sigaction`, and with a null new action the call only fills it
+    // in.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0

@@ -89,7 +89,8 @@ impl BlockDevice {
                 check_errno(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) })?;
             let path = PathBuf::from(format!("/dev/loop{number}"));
             let attached = File::options().read(true).write(true).open(&path).and_then(|device| {
-                // SAFETY: the request reads one `loop_config`, which `config` has the size and the layout of.
+                // SAFETY: the request reads one `loop_config`, which `config` has the size and the
+                // layout of.
                 check_errno(unsafe {
                     libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &raw const config)
                 })

@@ -221,7 +221,8 @@ impl PreparedGuest {
         }
     }
 
-    /// Returns the checks that [`Self::report_bugs`] reports, for a caller that reports them itself.
+    /// Returns the checks that [`Self::report_bugs`] reports, for a caller that reports them
+    /// itself.
     pub fn new_bugs(&self, run: &Run, reports: &[KernelReport], activity: &str) -> Vec<Check> {
         let mut checks = Vec::new();
         for report in reports.iter().filter(|report| report.is_from_kernel) {

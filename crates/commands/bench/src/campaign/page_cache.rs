@@ -9,8 +9,8 @@ use crate::family::PageCacheState;
 use crate::records::{SampleFailure, SampleFailureKind, SampleRow};
 use crate::tree::{evict, walk};
 
-/// Loads the files in `dir` into the page cache, or evicts them, as `state` requires. `image` is the
-/// file behind their loop device, if any. Returns a fault if cold files cannot be proved cold.
+/// Loads the files in `dir` into the page cache, or evicts them, as `state` requires. `image` is
+/// the file behind their loop device, if any. Returns a fault if cold files cannot be proved cold.
 pub(super) fn set_page_cache(
     dir: &Path,
     image: Option<&Path>,

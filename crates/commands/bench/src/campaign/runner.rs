@@ -65,8 +65,8 @@ impl<'a> SampleRunner<'a> {
         Self { plan, case, workspace, log, fixture: None, use_reflink: [true; 2], template }
     }
 
-    /// Gets the case's fixture, if it has one, from the cache, building it at `commit` if necessary.
-    /// Returns false if the fixture's command fails.
+    /// Gets the case's fixture, if it has one, from the cache, building it at `commit` if
+    /// necessary. Returns false if the fixture's command fails.
     pub(super) fn acquire_fixture(&mut self, commit: Option<&str>) -> Result<bool, Error> {
         let Some(name) = &self.case.scenario.fixture else { return Ok(true) };
         let started = Instant::now();

@@ -120,7 +120,7 @@ impl BenchWorkspace {
 
     /// The filesystem type and mount options under each parent of sample directories.
     pub(super) fn filesystem_facts(&self) -> Vec<(String, String)> {
-        // brownout: allow(error-as-fact) unknown mount details are left out of the evidence
+        // Mount details that cannot be read are left out of the evidence.
         let mounts = brownout_sys::mount_table().unwrap_or_default();
         let fact = |on: Option<&String>| {
             let id =

@@ -106,7 +106,8 @@ impl<'a> SuffixIndex<'a> {
             } else if is_unique && !same_suffix.is_empty() {
                 named.extend(same_suffix);
             } else {
-                // A longer path, such as a URL, must end with a file's full path, directory included.
+                // A longer path, such as a URL, must end with a file's full path, directory
+                // included.
                 for suffix in
                     path_suffixes(&word).filter(|it| *it == normalized || it.iter().count() > 1)
                 {

@@ -1,5 +1,6 @@
 //! Replays defects on reference filesystems. A reference is a known-good filesystem, which shows
-//! whether a failure is the fault of the filesystem under test, and whether its reproducer is valid.
+//! whether a failure is the fault of the filesystem under test, and whether its reproducer is
+//! valid.
 
 use std::path::PathBuf;
 use std::time::Duration;

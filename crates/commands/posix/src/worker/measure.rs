@@ -39,7 +39,7 @@ fn time_steps_ns(file: &File) -> [i64; 2] {
 
 /// How far the ctime of `file`, which has just been written, is ahead of this machine's clock.
 fn clock_skew_ns(file: &File) -> i64 {
-    // If either call fails, the cases will report that.
+    // brownout: allow(error-as-fact) the cases report a stat that fails
     let skew = file.metadata().map_or(0, |stat| {
         nanoseconds(stat.ctime(), stat.ctime_nsec().cast_unsigned()) - clock_ns()
     });
@@ -73,7 +73,7 @@ impl PosixWorker {
     pub(super) fn measure(&self, work_dir: &Path, file: &File, fs_type: &str) -> MeasuredFsParams {
         self.page.begin_call("futimens");
         // Update the timestamps, because the write may have been slow and stamped when it started.
-        // If either call fails, the cases will report that.
+        // brownout: allow(error-as-fact) the cases report a stat that fails
         let _ = file.set_len(file.metadata().map_or(0, |stat| stat.len() + 1));
         let clock_skew_ns = clock_skew_ns(file);
         let [atime_step_ns, time_step_ns] = time_steps_ns(file);

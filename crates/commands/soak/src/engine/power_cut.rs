@@ -1,8 +1,8 @@
 //! Runs `--power-cycle`, and decides whether it really cut the power.
 //!
 //! If the command cuts nothing, even a target that ignores every flush keeps all its promises. A
-//! cut shows in one of two ways: a link that was in use during the command stops working, or a write
-//! that was never flushed is lost.
+//! cut shows in one of two ways: a link that was in use during the command stops working, or a
+//! write that was never flushed is lost.
 
 use std::sync::mpsc;
 use std::thread;

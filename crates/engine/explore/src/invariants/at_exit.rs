@@ -9,7 +9,8 @@ use super::{RoleMap, permanent_paths};
 /// The maximum number of paths that are tested for the list of changes that are not durable.
 const MAX_LISTED_PATHS: usize = 50;
 
-/// Describes each path, other than a cache or a log, that a crash after the workload's exit could still change.
+/// Describes each path, other than a cache or a log, that a crash after the workload's exit could
+/// still change.
 pub(crate) fn not_durable_at_exit(
     durability: &DurabilityPoints<'_>,
     roles: &RoleMap,

@@ -4,7 +4,8 @@
 //! replacement is not yet on the disk.
 //!
 //! - A file's contents are *durable* once no crash can lose its bytes or every path to it.
-//! - A file is *destroyed* when its last name is removed or renamed over, or it is truncated to zero.
+//! - A file is *destroyed* when its last name is removed or renamed over, or it is truncated to
+//!   zero.
 //! - Its *replacement* is the file that takes its name. If no file does, and the workload read the
 //!   destroyed file, the replacement is a file that was written after that read. A file with no
 //!   replacement was deleted, which is not a loss.

@@ -126,8 +126,8 @@ impl FaultSchedule {
         self.sites.extend(sites);
     }
 
-    /// Records that `attempt` has been tested as far as the coverage floor requires. Returns whether
-    /// that adds to the floor's progress.
+    /// Records that `attempt` has been tested as far as the coverage floor requires. Returns
+    /// whether that adds to the floor's progress.
     fn mark_covered(&mut self, attempt: &ScheduledFault) -> bool {
         attempt.is_required && self.required_sites.remove(&attempt.site_id)
     }

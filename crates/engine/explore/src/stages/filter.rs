@@ -18,7 +18,8 @@ pub(super) struct CrashFilter {
     phase_end: Option<GlobList>,
     paths: Option<GlobList>,
     rules: CrashRules,
-    /// The restriction as clauses for the report, each after a space. Empty if nothing is restricted.
+    /// The restriction as clauses for the report, each after a space. Empty if nothing is
+    /// restricted.
     pub(super) description: String,
 }
 

@@ -48,7 +48,8 @@ pub fn floor_points(
     Ok(CoverageFloor::crash_points(&DurabilityPoints::new(timeline, rules), &scope))
 }
 
-/// A real state in the chosen phase: its index in [`MountedCrashImageStates::states`], and its cache key.
+/// A real state in the chosen phase: its index in [`MountedCrashImageStates::states`], and its
+/// cache key.
 struct InScopeRealCrashState<'a> {
     index: usize,
     real: &'a RealFsCrashState,
@@ -165,7 +166,8 @@ impl Explorer<'_> {
         }
     }
 
-    /// Adds the floor's images to the coverage floor, and counts which of their states were checked.
+    /// Adds the floor's images to the coverage floor, and counts which of their states were
+    /// checked.
     fn count_real_floor(
         &mut self,
         real: MountedCrashImageStates<'_>,

@@ -138,8 +138,8 @@ impl Explorer<'_> {
         Ok(Some(WorkloadBaseline { timeout, varying_shapes, leaves_processes, lines, runs }))
     }
 
-    /// Schedules the faults for this pass. The second pass repeats the faults of the coverage floor,
-    /// to crash their runs in more ways.
+    /// Schedules the faults for this pass. The second pass repeats the faults of the coverage
+    /// floor, to crash their runs in more ways.
     fn plan_workload_faults(&mut self, baseline: &WorkloadBaseline, is_first_pass: bool) {
         let ((timeline, fault_sites), (_, again)) = (&baseline.runs[0], &baseline.runs[1]);
         let planned = plan_faults(

@@ -67,7 +67,8 @@ impl BuiltInRule {
         for &id in relevant.iter().filter(|id| !in_place.contains(id)) {
             let file = &lifetimes.files[id];
             let is_required = match &dispositions[id] {
-                // A program with its own recovery also removes and truncates files by its own rules.
+                // A program with its own recovery also removes and truncates files by its own
+                // rules.
                 replacements::FileFinalState::Replaced { candidates, .. } => {
                     candidates.iter().all(|(other, _)| !in_place.contains(other))
                         && (undecidable.is_none()
