@@ -1,6 +1,6 @@
 //! [`SimFs`], the in-memory filesystem.
 //!
-//! It keeps the file tree that the program sees, and the operations made since the last durable
+//! `SimFs` keeps the file tree that the program sees, and the operations since the last durable
 //! tree. Those operations form a trace like the recorder's, so the same persistence model decides
 //! what a crash can leave.
 
@@ -53,8 +53,8 @@ pub enum Crash {
 
 /// An in-memory filesystem that can simulate power loss and I/O errors.
 ///
-/// It starts as an empty root directory, which is also its working directory. Its results and error
-/// kinds are those of Linux, on every platform. It has no permissions and no timestamps.
+/// A new `SimFs` is an empty root directory, which is also its working directory. Its results and
+/// error kinds are those of Linux, on every platform. It has no permissions and no timestamps.
 /// Directories are listed in an order that is repeatable but not sorted.
 ///
 /// A clone is another handle to the same files, for another thread or for your engine to keep.
@@ -230,7 +230,7 @@ impl SimFs {
     /// Returns the distinct states that a power loss now could leave, with those most likely to
     /// show a bug first.
     ///
-    /// It stops after `most` states, or when random sampling finds no new ones. A
+    /// The list ends after `most` states, or when random sampling finds no new ones. A
     /// [`CrashTest`](crate::CrashTest) reports whether it checked every state.
     ///
     /// # Panics

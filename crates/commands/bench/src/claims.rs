@@ -16,7 +16,7 @@ use self::sentence::{check_wording, fill_placeholders};
 use crate::comparison::{CaseSamples, ComparisonMethod, ComparisonResult};
 use crate::evaluate::{ADMISSION, BenchFailureClass};
 use crate::export::markdown_table;
-use crate::family::{ConfigError, Identifier, NonEmptyText, parse_toml};
+use crate::family::{ConfigError, FamilyItemId, NonEmptyText, parse_toml};
 use crate::metrics::{DISK_BEFORE, LOGICAL_BEFORE, is_resource, is_work};
 use crate::records::{BenchCampaign, SampleRow};
 use crate::{Error, ExportOptions, custody};
@@ -31,7 +31,7 @@ struct ClaimsFile {
     #[serde(rename = "version")]
     _version: u32,
     /// The evidence directories, by the name that claims use for them.
-    evidence: BTreeMap<Identifier, Spanned<EvidenceRef>>,
+    evidence: BTreeMap<FamilyItemId, Spanned<EvidenceRef>>,
     #[serde(rename = "claim")]
     claims: Vec<Spanned<PublishedClaim>>,
 }
@@ -51,9 +51,9 @@ struct EvidenceRef {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct PublishedClaim {
-    id: Identifier,
+    id: FamilyItemId,
     text: NonEmptyText,
-    evidence: Identifier,
+    evidence: FamilyItemId,
     case: String,
     metric: String,
     #[serde(default)]

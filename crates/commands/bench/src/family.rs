@@ -29,7 +29,7 @@ pub(crate) type EnvVars = BTreeMap<String, String>;
 pub(crate) struct BenchFamily {
     #[serde(rename = "version")]
     _version: u32,
-    pub(crate) id: Spanned<Identifier>,
+    pub(crate) id: Spanned<FamilyItemId>,
     /// The question that the family is meant to answer.
     pub(crate) claim: NonEmptyText,
     /// The one intended difference between the baseline and the candidate.
@@ -40,7 +40,7 @@ pub(crate) struct BenchFamily {
     pub(crate) sources: Vec<Spanned<String>>,
     /// Commands that print the version or digest of an image or a tool, by name.
     #[serde(default)]
-    pub(crate) identities: BTreeMap<Identifier, NonEmptyText>,
+    pub(crate) identities: BTreeMap<FamilyItemId, NonEmptyText>,
     /// The names of environment variables whose values must be redacted.
     #[serde(default)]
     pub(crate) secrets: Vec<String>,
@@ -56,9 +56,9 @@ pub(crate) struct BenchFamily {
     pub(crate) memory: Option<Spanned<MemorySamplingOptions>>,
     /// Paths in a sample's directory whose disk usage is measured, by name.
     #[serde(default)]
-    pub(crate) disk: BTreeMap<Identifier, Spanned<String>>,
+    pub(crate) disk: BTreeMap<FamilyItemId, Spanned<String>>,
     #[serde(default)]
-    pub(crate) fixtures: BTreeMap<Identifier, FixtureSpec>,
+    pub(crate) fixtures: BTreeMap<FamilyItemId, FixtureSpec>,
     #[serde(rename = "scenario")]
     scenarios: Vec<Spanned<BenchScenario>>,
     #[serde(rename = "gate")]
@@ -243,11 +243,11 @@ pub(crate) struct FixtureSpec {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct BenchScenario {
-    pub(crate) id: Identifier,
+    pub(crate) id: FamilyItemId,
     pub(crate) title: Option<NonEmptyText>,
     #[serde(default)]
     pub(crate) sizes: Vec<ByteSize>,
-    pub(crate) fixture: Option<Identifier>,
+    pub(crate) fixture: Option<FamilyItemId>,
     cache: Option<PageCacheState>,
     /// The directory or described filesystem for this scenario's samples, if no arm sets `on`.
     pub(crate) on: Option<String>,
@@ -284,9 +284,9 @@ impl ArmSide {
 /// A short name that is safe to use as part of a check id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Identifier(pub(crate) String);
+pub(crate) struct FamilyItemId(pub(crate) String);
 
-impl TryFrom<String> for Identifier {
+impl TryFrom<String> for FamilyItemId {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {

@@ -13,7 +13,7 @@ use brownout_record::IoCounts;
 pub(crate) use self::cgroup::MemoryCgroup;
 pub(crate) use self::instructions::InstructionCounter;
 pub(crate) use self::phase::{MemoryWatcher, PhaseMarkers};
-use crate::family::{BenchFamily, Identifier};
+use crate::family::{BenchFamily, FamilyItemId};
 use crate::records::SampleRow;
 
 pub(crate) const WALL_TIME: &str = "external_wall_ns";
@@ -39,7 +39,7 @@ const WORK_COUNTS: [(&str, IoCountGetter); 9] = [
     ("work_removes_count", |work| work.removes),
 ];
 
-pub(crate) fn disk_metric(part: &Identifier) -> String {
+pub(crate) fn disk_metric(part: &FamilyItemId) -> String {
     format!("disk_of_{}_bytes", part.0)
 }
 

@@ -28,8 +28,8 @@ pub(crate) trait FromShorthand: DeserializeOwned {
 impl<'de, T: FromShorthand> Deserialize<'de> for StringOrFullForm<T> {
     // An untagged enum would hide which key was mistyped.
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either<T>(PhantomData<T>);
-        impl<'de, T: FromShorthand> Visitor<'de> for Either<T> {
+        struct StringOrMapVisitor<T>(PhantomData<T>);
+        impl<'de, T: FromShorthand> Visitor<'de> for StringOrMapVisitor<T> {
             type Value = T;
             fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
                 formatter.write_str("a string in quotes, a table or a list")
@@ -44,7 +44,7 @@ impl<'de, T: FromShorthand> Deserialize<'de> for StringOrFullForm<T> {
                 T::deserialize(SeqAccessDeserializer::new(list))
             }
         }
-        deserializer.deserialize_any(Either(PhantomData)).map(StringOrFullForm)
+        deserializer.deserialize_any(StringOrMapVisitor(PhantomData)).map(StringOrFullForm)
     }
 }
 

@@ -25,7 +25,7 @@ use crate::units::{ByteSpan, CrashPoint, Inode, OpId};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum PersistenceModel {
     /// What a portable program may rely on. It allows every state that the other models do, unless
-    /// the program relies on a directory's [`InodeSyncFlags`](crate::SyncFlags).
+    /// the program relies on a directory's [`InodeSyncFlags`](crate::InodeSyncFlags).
     #[default]
     Posix,
     /// ext4 with `data=ordered`.

@@ -32,7 +32,7 @@ pub struct DiskFaults {
 
 /// The user's choice of filesystem: a description, mount options, a volume size and disk faults.
 ///
-/// It embeds the description's text, so it can be sent to a guest or stored for replay.
+/// A spec embeds the description's text, so it can be sent to a guest or stored for replay.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FsSpec {
     /// The built-in name or the file path that the user gave.

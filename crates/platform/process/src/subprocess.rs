@@ -2,9 +2,9 @@
 //!
 //! brownout does any work that can hang in a driver in a child process, so that the parent can
 //! always report a verdict. The child is the brownout binary again, started with a hidden command.
-//! It reads one line of JSON for its configuration and one for each request. It writes responses,
-//! events and heartbeats, each as a marked line of JSON. [`ParentConnection`](crate::Parent) is the
-//! child's side.
+//! The child reads one line of JSON for its configuration and one for each request. It writes
+//! responses, events and heartbeats, each as a marked line of JSON.
+//! [`ParentConnection`](crate::ParentConnection) is the child's side.
 
 use std::io;
 use std::marker::PhantomData;
@@ -114,7 +114,7 @@ impl<Request: Serialize, Response: DeserializeOwned> Subprocess<Request, Respons
 }
 
 /// Encodes a configuration or a request as the line that a child's
-/// [`ParentConnection`](crate::Parent) reads.
+/// [`ParentConnection`](crate::ParentConnection) reads.
 pub fn encode_message(message: &impl Serialize) -> io::Result<String> {
     Ok(serde_json::to_string(message)?)
 }

@@ -43,8 +43,8 @@ pub enum TraceeStop {
 
 /// Waits until one of this thread's tracees stops. Returns `None` when no tracees remain.
 ///
-/// It busy-polls for `spin` before blocking, because most system calls take less time than waking
-/// an idle core.
+/// The wait busy-polls for `spin` before blocking, because most system calls take less time than
+/// waking an idle core.
 pub fn wait(spin: Duration) -> io::Result<Option<(Tid, TraceeStop)>> {
     let (mut status, started) = (0, Instant::now());
     let tid = loop {

@@ -52,7 +52,7 @@ enum ProgressSign {
 
 /// A running QEMU guest, which is also the [`Transport`] to the brownout that runs inside it.
 ///
-/// It must stay on the thread that booted it, and dropping it kills QEMU.
+/// A `Vm` must stay on the thread that booted it, and dropping it kills QEMU.
 pub struct Vm<'g> {
     guest: &'g PreparedGuest,
     qemu: QemuProcess,

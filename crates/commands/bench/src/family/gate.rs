@@ -4,7 +4,7 @@ use brownout_base::{MetricUnit, ensure};
 use brownout_report::{parse_size, parse_time};
 use serde::Deserialize;
 
-use super::{BenchScenario, Identifier};
+use super::{BenchScenario, FamilyItemId};
 use crate::metrics::is_work;
 
 /// A bound that one benchmark metric must meet.
@@ -14,7 +14,7 @@ pub(crate) struct MetricGate {
     pub(crate) metric: String,
     pub(crate) unit: MetricUnit,
     /// The scenarios that the gate applies to. An empty list means all of them.
-    pub(crate) scenarios: Vec<Identifier>,
+    pub(crate) scenarios: Vec<FamilyItemId>,
     pub(crate) bound: GateBound,
     /// The last part of the gate's check id: the bound's TOML key, without any `-percent`.
     pub(crate) key: String,
@@ -55,7 +55,7 @@ enum UnparsedMetricBound {
 struct RawBenchThreshold {
     metric: String,
     #[serde(default)]
-    scenarios: Vec<Identifier>,
+    scenarios: Vec<FamilyItemId>,
     regression_percent: Option<f64>,
     allowance: Option<UnparsedMetricBound>,
     at_most: Option<UnparsedMetricBound>,

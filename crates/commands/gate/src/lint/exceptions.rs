@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use proc_macro2::{TokenStream, TokenTree};
 use regex::Regex;
 
-use super::finding::{Help, LineIndex, LintRule, RuleViolation};
+use super::finding::{LineIndex, LintFixAdvice, LintRule, RuleViolation};
 use crate::matchers::compile_regex;
 
 static COMMENT: LazyLock<Regex> =
@@ -64,7 +64,7 @@ pub(super) fn apply(
             range,
             function: "comment".to_owned(),
             message,
-            help: Help::new(help),
+            help: LintFixAdvice::new(help),
         };
     let line = |number: usize| lines.range(number).map(|range| lines.text[range].trim());
     ignored.sort_by_key(|range| range.start);

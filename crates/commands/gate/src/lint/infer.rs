@@ -1,5 +1,5 @@
 //! Infers what kind of value an expression has, such as a path or the result of a filesystem call.
-//! It uses only syntax and the names in scope.
+//! The inference uses only syntax and the names in scope.
 
 use std::collections::HashMap;
 

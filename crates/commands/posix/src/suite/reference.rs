@@ -148,7 +148,7 @@ impl ReferenceSet {
 
 impl ReferenceResult {
     /// Whether `defect` is only a consequence of a wrong mode or owner among the `earlier` defects.
-    /// Its call then has the same result on the reference.
+    /// If so, the call that showed `defect` has the same result on the reference filesystem.
     pub(super) fn is_side_effect(&self, defect: &CaseDefect, earlier: &[CaseDefect]) -> bool {
         !self.shares_defect
             && self.last_call.as_ref().is_some_and(|last_call| last_call.has_result_of(defect))

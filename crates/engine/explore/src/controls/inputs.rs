@@ -1,7 +1,8 @@
 //! A control on what the check reads. It stops a run whose check depends on data outside the crash
 //! state, or on acknowledgements that the workload did not deliver.
 //!
-//! It runs before any state is explored, because a false FAIL would outrank its could-not-run.
+//! This control runs before any state is explored, because a false FAIL would outrank its
+//! could-not-run.
 
 use brownout_base::{Status, abbreviated_list};
 use brownout_model::{Change, CrashPoint, FileTree};

@@ -17,8 +17,8 @@ use crate::{ByteSpan, Inode};
 /// The kind of the change `op`.
 ///
 /// One call site often both appends and overwrites, or writes both a small header and large blocks.
-/// It may alternate between two slots, and occasionally rewrite the slot that it just wrote. Those
-/// writes fail in different ways, so they are different kinds.
+/// A call site may also alternate between two slots, and sometimes rewrite the slot that it just
+/// wrote. Those writes fail in different ways, so they are different kinds.
 pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> SimilarityHash {
     let site = timeline.info(op).stack_key;
     let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))

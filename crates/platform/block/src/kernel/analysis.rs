@@ -2,7 +2,7 @@
 
 use brownout_base::{Check, Status, pluralize};
 
-use super::attribution::{Attribution, attribute};
+use super::attribution::{KernelBugCause, attribute};
 use super::kmsg::{KmsgRecord, WARNING};
 use super::{KernelReport, LogClassifier, PlantedReport};
 
@@ -20,7 +20,7 @@ pub(super) struct LogAnalysis {
     /// The timestamp of the first line of the report that is being read.
     report_began_us: u64,
     /// The first report for each distinct signature and attribution.
-    reports: Vec<(KernelReport, Attribution)>,
+    reports: Vec<(KernelReport, KernelBugCause)>,
     /// The number of messages at level "warning" or worse.
     pub(super) warnings: u64,
     /// The first reason why a report may have been missed, and its remedy.
@@ -110,11 +110,11 @@ impl LogAnalysis {
         for (report, attribution) in &self.reports {
             let headline = &report.headline;
             let check = match attribution {
-                Attribution::Unrelated => {
+                KernelBugCause::Unrelated => {
                     unrelated.push(headline.as_str());
                     continue;
                 }
-                Attribution::Test => {
+                KernelBugCause::Test => {
                     let message = format!("the kernel reported a bug during the run: {headline}");
                     Check::new(KERNEL_LOG_CHECK_ID, Status::Fail, message).note(
                         "beware",
@@ -122,7 +122,7 @@ impl LogAnalysis {
                          run the test again with --kernel",
                     )
                 }
-                Attribution::OtherProcess(name) => {
+                KernelBugCause::OtherProcess(name) => {
                     let message = format!(
                         "the kernel reported a bug in the process {name}, which brownout did not \
                          start, so the test may or may not be the cause: {headline}"

@@ -24,7 +24,7 @@ const UNRELATED_SOURCES: [&str; 10] = [
 
 /// The likely cause of a kernel bug report on the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Attribution {
+pub(super) enum KernelBugCause {
     /// The test caused the report: nothing points to another cause.
     Test,
     /// The report arose in the named process, which is older than brownout. The test may still be
@@ -34,17 +34,17 @@ pub(super) enum Attribution {
     Unrelated,
 }
 
-pub(super) fn attribute(report: &KernelReport) -> Attribution {
+pub(super) fn attribute(report: &KernelReport) -> KernelBugCause {
     if report.kind == BugKind::Warning
         && (is_notice(report) || is_outside_storage(&report.headline))
     {
-        return Attribution::Unrelated;
+        return KernelBugCause::Unrelated;
     }
     let older = task_id(report).and_then(older_process);
     // The log uses the pids of the initial PID namespace, which may not be ours. So the process
     // name must match too.
     let is_named = |name: &String| report.trace.iter().any(|line| line.contains(name.as_str()));
-    older.filter(is_named).map_or(Attribution::Test, Attribution::OtherProcess)
+    older.filter(is_named).map_or(KernelBugCause::Test, KernelBugCause::OtherProcess)
 }
 
 /// Whether a "WARNING: " line is only advice to the administrator, with no CPU and no stack trace.
@@ -78,7 +78,7 @@ fn older_process(id: u32) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn attribution_of(kind: BugKind, text: &str) -> Attribution {
+    fn attribution_of(kind: BugKind, text: &str) -> KernelBugCause {
         let trace: Vec<String> = text.lines().map(str::to_owned).collect();
         attribute(&KernelReport::new(kind, trace[0].clone(), trace, "unknown"))
     }
@@ -91,7 +91,7 @@ mod tests {
             "WARNING: The mand mount option has been deprecated",
         ];
         for text in unrelated {
-            assert_eq!(attribution_of(BugKind::Warning, text), Attribution::Unrelated, "{text}");
+            assert_eq!(attribution_of(BugKind::Warning, text), KernelBugCause::Unrelated, "{text}");
         }
         let related = [
             (BugKind::Warning, "WARNING: CPU: 1 PID: 0 at /src/sound/myfs.c:7 f+0x1/0x2 [myfs]"),
@@ -100,7 +100,7 @@ mod tests {
             (BugKind::Bug, "kernel BUG at drivers/gpu/drm/drm_vblank.c:7!"),
         ];
         for (kind, text) in related {
-            assert_eq!(attribution_of(kind, text), Attribution::Test, "{text}");
+            assert_eq!(attribution_of(kind, text), KernelBugCause::Test, "{text}");
         }
     }
 
@@ -114,10 +114,10 @@ mod tests {
         };
         let own = std::process::id();
         let [first, ours] = [1, own].map(|id| read_stat(id).unwrap());
-        assert_eq!(hung(&ours.comm, own), Attribution::Test);
-        assert_eq!(hung("\u{1}", 1), Attribution::Test);
+        assert_eq!(hung(&ours.comm, own), KernelBugCause::Test);
+        assert_eq!(hung("\u{1}", 1), KernelBugCause::Test);
         if first.starttime < ours.starttime {
-            assert_eq!(hung(&first.comm, 1), Attribution::OtherProcess(first.comm));
+            assert_eq!(hung(&first.comm, 1), KernelBugCause::OtherProcess(first.comm));
         }
     }
 }

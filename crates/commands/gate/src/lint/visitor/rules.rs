@@ -9,7 +9,7 @@ use super::LintVisitor;
 use crate::lint::finding::LintRule::{
     DiscardedSync, DroppedEntries, ErrorAsFact, Exists, WildcardError,
 };
-use crate::lint::finding::{Help, LintRule, RuleViolation};
+use crate::lint::finding::{LintFixAdvice, LintRule, RuleViolation};
 use crate::lint::handling::{
     ErrorPatternCoverage, ends_in_error, error_coverage, handles_error, is_ok_pattern,
     swallows_error,
@@ -51,14 +51,14 @@ fn call_range(call: &ExprMethodCall) -> Range<usize> {
 }
 
 /// Advice to replace `.name(arguments)` in a method call.
-fn replace_call(call: &ExprMethodCall, text: &str, replacement: &str) -> Help {
-    Help { text: text.to_owned(), fix: Some((call_range(call), replacement.to_owned())) }
+fn replace_call(call: &ExprMethodCall, text: &str, replacement: &str) -> LintFixAdvice {
+    LintFixAdvice { text: text.to_owned(), fix: Some((call_range(call), replacement.to_owned())) }
 }
 
 /// Advice to match on `subject` with the arm `ok_arm`, and to yield `absent` only for `NotFound`.
-fn match_instead(subject: &str, ok_arm: &str, absent: &str) -> Help {
+fn match_instead(subject: &str, ok_arm: &str, absent: &str) -> LintFixAdvice {
     let arms = format!("{ok_arm}, {NOT_FOUND_ARM} => {absent}, Err(error) => return Err(error)");
-    Help::new(format!("{PROPAGATE_HELP}:\nmatch {subject} {{ {arms} }}"))
+    LintFixAdvice::new(format!("{PROPAGATE_HELP}:\nmatch {subject} {{ {arms} }}"))
 }
 
 fn byte_range(node: &impl Spanned) -> Range<usize> {
@@ -81,7 +81,13 @@ fn let_expressions(condition: &Expr) -> Vec<&syn::ExprLet> {
 }
 
 impl LintVisitor<'_> {
-    fn report(&mut self, rule: LintRule, range: Range<usize>, message: String, help: Help) {
+    fn report(
+        &mut self,
+        rule: LintRule,
+        range: Range<usize>,
+        message: String,
+        help: LintFixAdvice,
+    ) {
         if !self.is_test {
             let statement_start = self.statement.map_or(range.start, |it| it.byte_range().start);
             let function = self.function.as_ref().map_or("item".to_owned(), ToString::to_string);
@@ -91,7 +97,13 @@ impl LintVisitor<'_> {
     }
 
     /// Reports a method call. `problem` continues a sentence that starts with the method's name.
-    fn report_call(&mut self, rule: LintRule, call: &ExprMethodCall, problem: &str, help: Help) {
+    fn report_call(
+        &mut self,
+        rule: LintRule,
+        call: &ExprMethodCall,
+        problem: &str,
+        help: LintFixAdvice,
+    ) {
         self.report(rule, call_range(call), format!("`{}()` {problem}", call.method), help);
     }
 
@@ -123,7 +135,7 @@ impl LintVisitor<'_> {
                 {
                     let message = format!("`{name}` takes a failed look at a path for an answer");
                     let help = "use `Path::try_exists` or `fs::metadata`, and propagate its error";
-                    self.report(Exists, byte_range(expr), message, Help::new(help));
+                    self.report(Exists, byte_range(expr), message, LintFixAdvice::new(help));
                 }
             }
             Expr::Call(call) if is_call_of(expr, &["drop"]) => {
@@ -211,7 +223,7 @@ impl LintVisitor<'_> {
                 if name == "is_err"
                     || name == "map_or" && call.args.first().is_some_and(is_true) => {}
             ValueKind::EntryResult => {
-                let help = if name == "ok" { propagate } else { Help::new(PROPAGATE) };
+                let help = if name == "ok" { propagate } else { LintFixAdvice::new(PROPAGATE) };
                 self.report_call(
                     DroppedEntries,
                     call,
@@ -264,14 +276,14 @@ impl LintVisitor<'_> {
             }
             Some(ValueKind::ReadDirResult) => (
                 "takes a directory that could not be read for an empty one",
-                Help::new(PROPAGATE_HELP),
+                LintFixAdvice::new(PROPAGATE_HELP),
             ),
             _ => return,
         };
         self.report_call(DroppedEntries, call, problem, help);
     }
 
-    fn report_discarded_sync(&mut self, range: Range<usize>, help: Help) {
+    fn report_discarded_sync(&mut self, range: Range<usize>, help: LintFixAdvice) {
         self.report(DiscardedSync, range, "the result of a sync is discarded".to_owned(), help);
     }
 
@@ -298,7 +310,7 @@ impl LintVisitor<'_> {
             _ => self.symbols.kind_of(result),
         };
         if kind == ValueKind::SyncResult || kind == ValueKind::MaybeSync && is_explicit {
-            let help = Help::new(format!("{PROPAGATE}: `{}?;`", self.source_text(result)));
+            let help = LintFixAdvice::new(format!("{PROPAGATE}: `{}?;`", self.source_text(result)));
             self.report_discarded_sync(byte_range(value), help);
         }
     }
@@ -331,7 +343,7 @@ impl LintVisitor<'_> {
         what: &str,
         fix: Option<(Range<usize>, String)>,
     ) {
-        let propagate = Help::new("propagate the error with `?`");
+        let propagate = LintFixAdvice::new("propagate the error with `?`");
         if kind == ValueKind::EntryResult {
             let message = format!("{what} drops an entry that could not be read");
             self.report(DroppedEntries, range, message, propagate);
@@ -343,7 +355,7 @@ impl LintVisitor<'_> {
                 text += &format!(":\n{NOT_FOUND_ARM} => ..,\nErr(error) => return Err(error),");
             }
             let message = format!("{what} takes every error for absence or success");
-            self.report(WildcardError, range, message, Help { text, fix });
+            self.report(WildcardError, range, message, LintFixAdvice { text, fix });
         }
     }
 
@@ -430,7 +442,12 @@ impl LintVisitor<'_> {
                 || !is_guarded && matches!(error_coverage(pattern), ErrorPatternCoverage::All(_)))
         {
             let message = "`matches!` takes a failed observation for a fact".to_owned();
-            self.report(ErrorAsFact, byte_range(pattern), message, Help::new(PROPAGATE_HELP));
+            self.report(
+                ErrorAsFact,
+                byte_range(pattern),
+                message,
+                LintFixAdvice::new(PROPAGATE_HELP),
+            );
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use brownout_model::{CrashPoint, DurabilityPoints, TreePath};
 
-use super::lifetimes::{Destruction, FileId, FileLifetime, FileLifetimes, FileSnapshot};
+use super::lifetimes::{FileDestructionKind, FileId, FileLifetime, FileLifetimes, FileSnapshot};
 use super::replacements::{self, ReplacementFileFinder};
 use super::{BuiltInRule, FileVersion, VersionFinalState};
 use crate::CheckConfig;
@@ -72,7 +72,9 @@ impl BuiltInRule {
                 replacements::FileFinalState::Replaced { candidates, .. } => {
                     candidates.iter().all(|(other, _)| !in_place.contains(other))
                         && (undecidable.is_none()
-                            || file.end.is_some_and(|(_, end)| end == Destruction::RenamedOver))
+                            || file
+                                .end
+                                .is_some_and(|(_, end)| end == FileDestructionKind::RenamedOver))
                 }
                 // A recovery may finish the deletion.
                 replacements::FileFinalState::Deleted(_) => {
@@ -167,7 +169,7 @@ impl RuleBuilder<'_> {
             .is_some_and(|(path, _)| self.lifetimes.removed_dirs.contains_key(&path.parent()));
         let is_transient = !goes_with_dir
             && file.end.is_some_and(|(_, end)| {
-                matches!(end, Destruction::Removed | Destruction::Truncated)
+                matches!(end, FileDestructionKind::Removed | FileDestructionKind::Truncated)
             });
         let takes_name = replacements.get(&id).is_some_and(|&(_, takes_name)| takes_name);
         !takes_name && (is_transient || file.created_at == CrashPoint(0) || file.syncs.len() > 1)

@@ -23,7 +23,7 @@ pub(super) struct FileSnapshot {
 
 /// How a file is destroyed: removed, replaced by a rename, or truncated to zero.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Destruction {
+pub(super) enum FileDestructionKind {
     Removed,
     RenamedOver,
     Truncated,
@@ -44,7 +44,7 @@ pub(super) struct FileLifetime {
     pub(super) overwrites: Vec<(OpId, u64)>,
     /// The syncs that named this file and followed a write to it.
     pub(super) syncs: Vec<OpId>,
-    pub(super) end: Option<(OpId, Destruction)>,
+    pub(super) end: Option<(OpId, FileDestructionKind)>,
     current_names: Vec<TreePath>,
     data_durable_from: CrashPoint,
 }
@@ -187,10 +187,10 @@ impl LifetimeBuilder<'_> {
             }
             Change::Link { inode, dentry: place } => self.link(op, *inode, place, false),
             Change::Unlink { dentry: place } => {
-                self.unlink(op, replaced, place, Destruction::Removed)
+                self.unlink(op, replaced, place, FileDestructionKind::Removed)
             }
             Change::Rename { from, to } => {
-                self.unlink(op, replaced, to, Destruction::RenamedOver);
+                self.unlink(op, replaced, to, FileDestructionKind::RenamedOver);
                 self.rename(op, moved, from, to);
             }
             Change::Exchange { from, to } => {
@@ -301,11 +301,17 @@ impl LifetimeBuilder<'_> {
         let (Some(inode), old_path) = (moved, self.path_of(from)) else { return };
         self.link(op, inode, to, true);
         if let Some(path) = old_path {
-            self.detach(op, inode, path, Destruction::Removed);
+            self.detach(op, inode, path, FileDestructionKind::Removed);
         }
     }
 
-    fn unlink(&mut self, op: OpId, removed: Option<Inode>, place: &Dentry, end: Destruction) {
+    fn unlink(
+        &mut self,
+        op: OpId,
+        removed: Option<Inode>,
+        place: &Dentry,
+        end: FileDestructionKind,
+    ) {
         let Some((inode, path)) = removed.zip(self.path_of(place)) else { return };
         if self.tree.is_dir(inode) {
             self.lifetimes.removed_dirs.entry(path.clone()).or_default().push(op);
@@ -313,7 +319,7 @@ impl LifetimeBuilder<'_> {
         self.detach(op, inode, path, end);
     }
 
-    fn detach(&mut self, op: OpId, top: Inode, path: TreePath, end: Destruction) {
+    fn detach(&mut self, op: OpId, top: Inode, path: TreePath, end: FileDestructionKind) {
         for (inode, path) in self.subtree(top, path) {
             if self.dir_paths.get(&inode) == Some(&path) {
                 self.dir_paths.remove(&inode);
@@ -332,7 +338,7 @@ impl LifetimeBuilder<'_> {
     fn truncate(&mut self, op: OpId, inode: Inode) {
         let Some(id) = self.current.remove(&inode) else { return };
         let file = &mut self.lifetimes.files[id];
-        file.end = Some((op, Destruction::Truncated));
+        file.end = Some((op, FileDestructionKind::Truncated));
         for path in std::mem::take(&mut file.current_names) {
             self.attach(inode, path, false);
         }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use brownout_model::{Change, CrashPoint, Inode, OpId, Timeline, TreePath};
 
-use super::lifetimes::{Destruction, FileId, FileLifetime, FileLifetimes};
+use super::lifetimes::{FileDestructionKind, FileId, FileLifetime, FileLifetimes};
 
 /// If more files than this may be the replacement of one file, the rule is undecidable.
 const MAX_CANDIDATES: usize = 64;
@@ -150,13 +150,14 @@ impl<'a> ReplacementFileFinder<'a> {
             return vec![successor];
         };
         let is_small = new.size().saturating_mul(2) < file.size();
-        let is_read_as_backup = how != Destruction::RenamedOver
+        let is_read_as_backup = how != FileDestructionKind::RenamedOver
             && file.name_taken_at.is_some_and(|op| op.before() < read);
         let begins_later = new.writes.first().is_some_and(|&write| write > end);
         let mut others = self.written_between(id, read, end);
         others.retain(|&other| {
             let candidate = &files[other];
-            let is_backup = how == Destruction::RenamedOver && candidate.digest() == file.digest();
+            let is_backup =
+                how == FileDestructionKind::RenamedOver && candidate.digest() == file.digest();
             let may_hold_contents = is_read_as_backup
                 || (is_small && candidate.size() > new.size())
                 || (begins_later && candidate.is_named_after(file));
@@ -164,7 +165,7 @@ impl<'a> ReplacementFileFinder<'a> {
         });
         let is_archive = |other: &FileId| files[*other].is_named_after(file);
         let archives: Vec<FileId> = others.iter().copied().filter(is_archive).collect();
-        if how != Destruction::RenamedOver
+        if how != FileDestructionKind::RenamedOver
             && (is_small || is_read_as_backup)
             && !archives.is_empty()
         {
@@ -216,7 +217,9 @@ impl<'a> ReplacementFileFinder<'a> {
     fn is_removed_with(&self, removal: OpId, other: FileId) -> bool {
         let origin = |op: OpId| self.timeline.trace().ops[op.index()].origin;
         let end = self.lifetimes.files[other].end;
-        end.is_some_and(|(op, end)| end == Destruction::Removed && origin(op) == origin(removal))
+        end.is_some_and(|(op, end)| {
+            end == FileDestructionKind::Removed && origin(op) == origin(removal)
+        })
     }
 
     fn has_ack_between(&self, after: OpId, before: OpId) -> bool {
@@ -227,7 +230,7 @@ impl<'a> ReplacementFileFinder<'a> {
     fn first_read(&self, file: &FileLifetime) -> Option<CrashPoint> {
         let Some(reads) = &self.first_reads else { return Some(file.created_at) };
         // A file that has lost its names can still be read through a descriptor.
-        let truncation = file.end.filter(|&(_, end)| end == Destruction::Truncated);
+        let truncation = file.end.filter(|&(_, end)| end == FileDestructionKind::Truncated);
         let end = truncation.map_or(CrashPoint::NEVER, |(op, _)| op.before());
         reads.get(&file.inode).copied().filter(|read| (file.created_at..=end).contains(read))
     }
@@ -236,7 +239,8 @@ impl<'a> ReplacementFileFinder<'a> {
     fn name_successor(&self, file: &FileLifetime) -> Option<FileId> {
         let files = &self.lifetimes.files;
         let next = |file: &FileLifetime| {
-            let is_overwritten = file.end.is_some_and(|(_, end)| end == Destruction::RenamedOver);
+            let is_overwritten =
+                file.end.is_some_and(|(_, end)| end == FileDestructionKind::RenamedOver);
             let mut names = file.names.iter().rev();
             names.find_map(|(path, successor)| {
                 successor.filter(|_| is_overwritten || self.is_final_name(file, path))
