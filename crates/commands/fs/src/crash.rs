@@ -25,7 +25,7 @@ use self::budget::SharedCrashStateBudget;
 pub(crate) use self::errors::errors;
 pub(crate) use self::finding::{SCHEMA, replay_plan};
 pub use self::floor::BudgetOptions;
-pub(crate) use self::floor::{CoverageFloorCounts, FLOOR_CHECK};
+pub(crate) use self::floor::CoverageFloorCounts;
 use self::generate::THOROUGH_CRASHES;
 use self::harness::{CrashHarness, REMOVAL_FAILED};
 use self::scheduler::{QueuedWorkload, WorkloadScheduler, run_workloads};

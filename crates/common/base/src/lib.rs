@@ -10,6 +10,7 @@
 mod check;
 mod event;
 mod figure;
+mod floor;
 mod layout;
 mod parallel;
 mod random;
@@ -24,6 +25,7 @@ pub use event::{Event, EventSink, Progress, ProgressUpdate, Reporter};
 pub use figure::{
     Axis, Chart, Figure, FigureData, MetricUnit, TableCell, TimelineStep, TimelineStepKind,
 };
+pub use floor::{FLOOR_CHECK, FloorResult, FloorTally};
 pub use layout::{escape_and_indent, format_detail};
 pub use parallel::{ThreadPool, join};
 pub use random::{Rng, Seed};

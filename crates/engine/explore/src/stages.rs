@@ -31,7 +31,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Reporter, Seed, Shard, Status, WarningReason};
+use brownout_base::{Check, FLOOR_CHECK, Reporter, Seed, Shard, Status, WarningReason};
 use brownout_model::{
     CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashPointAndLossScope,
     DiagnoseOptions, DurabilityPoints, Finding, RootCause, StateBudget, Timeline, diagnose,
@@ -226,7 +226,7 @@ fn run_all_controls(
                  was checked. Raise the limit, or remove it",
                 checker.setting_name("max-time")
             );
-            checker.reporter.simple_check(coverage::FLOOR_CHECK_ID, Status::CouldNotRun, message);
+            checker.reporter.simple_check(FLOOR_CHECK, Status::CouldNotRun, message);
             Ok(None)
         }
         passed => Ok(passed?.then_some(controls.invariants)),

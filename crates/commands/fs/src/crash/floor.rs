@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, FloorResult, FloorTally, pluralize};
 use brownout_block::{FsCapability, FsDescription};
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,6 @@ use super::workload::FsWorkload;
 use crate::engine::EngineTaskContext;
 use crate::sharding::StoredUnitResult;
 
-pub(crate) const FLOOR_CHECK: &str = "coverage/floor";
 /// The estimated number of floor states in a workload, used until one has been recorded.
 const TYPICAL_STATES: u64 = 8;
 /// A suggested budget is this many times the estimate. Workloads differ in their number of states,
@@ -124,21 +123,20 @@ impl CoverageFloorCounts {
 
     /// The `coverage/floor` check. `spent` is the time taken, if `--max-time` ended the run.
     pub(crate) fn check(self, limits: BudgetOptions, spent: Option<Duration>) -> Check {
-        let (tried, shortfall) = (self.tried, self.shortfall());
-        if shortfall == 0 {
-            let message =
-                format!("the coverage floor was reached in {}", pluralize(tried, "state"));
-            return Check::new(FLOOR_CHECK, Status::Pass, message);
+        let (tried, total) = (self.tried, self.tried.saturating_add(self.shortfall()));
+        let tally = FloorTally { required: total, tried };
+        let result = FloorResult::new(&[tally], limits.min_coverage);
+        if result == FloorResult::Reached {
+            let states = pluralize(tried, "state");
+            return result.check(format!("the coverage floor was reached in {states}"));
         }
-        let total = tried.saturating_add(shortfall);
         let percent = tried.saturating_mul(100) / total;
         let reached = format!(
             "the budget ran out at {percent}% of the coverage floor, after {tried} of about {total} states"
         );
-        let required = total.saturating_mul(limits.min_coverage.into()).div_ceil(100);
-        if tried >= required {
-            let message = format!("{reached}. --min-coverage {} accepts this", limits.min_coverage);
-            return Check::warning(FLOOR_CHECK, WarningReason::AcceptedByUser, message);
+        if result == FloorResult::Accepted {
+            let accepted = limits.min_coverage;
+            return result.check(format!("{reached}. --min-coverage {accepted} accepts this"));
         }
         let remedy = match spent {
             Some(spent) if tried > 0 => {
@@ -151,15 +149,17 @@ impl CoverageFloorCounts {
         };
         let message = format!(
             "{reached}. A pass needs about {} more. {remedy}, or accept less with --min-coverage",
-            required - tried
+            tally.shortfall(limits.min_coverage)
         );
-        Check::new(FLOOR_CHECK, Status::CouldNotRun, message)
+        result.check(message)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
+
+    use brownout_base::Status;
 
     use super::*;
 

@@ -8,7 +8,7 @@ use brownout_base::{Check, Status};
 use brownout_report::Run;
 
 use crate::Error;
-use crate::crash::FLOOR_CHECK;
+use brownout_base::FLOOR_CHECK;
 
 /// Collects the checks of repeated runs. Without `--repeat`, it passes each check straight on.
 pub(crate) struct RepeatCheckCollector {

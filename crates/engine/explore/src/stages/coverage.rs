@@ -11,11 +11,10 @@
 
 use std::collections::BTreeMap;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, FLOOR_CHECK, FloorResult, FloorTally, Status, pluralize};
 
 use super::Explorer;
 
-pub(super) const FLOOR_CHECK_ID: &str = "coverage/floor";
 
 /// What one part of the coverage floor counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,70 +56,59 @@ impl CoverageFloorUnit {
     }
 }
 
-/// How many units one part of the coverage floor requires, and how many have been tried.
-#[derive(Default)]
-pub(super) struct CoverageFloorTally {
-    pub(super) required: u64,
-    pub(super) tried: u64,
-}
-
 /// A whole run's progress towards each part of the coverage floor.
 pub(super) struct CoverageFloorProgress {
     /// The percentage of each part that a pass needs.
-    percent: u64,
-    parts: BTreeMap<CoverageFloorUnit, CoverageFloorTally>,
+    percent: u8,
+    parts: BTreeMap<CoverageFloorUnit, FloorTally>,
 }
 
 impl CoverageFloorProgress {
     pub(super) fn new(percent: Option<u8>) -> Self {
-        Self { percent: percent.map_or(100, u64::from), parts: BTreeMap::new() }
+        Self { percent: percent.unwrap_or(100), parts: BTreeMap::new() }
     }
 
-    pub(super) fn part(&mut self, unit: CoverageFloorUnit) -> &mut CoverageFloorTally {
+    pub(super) fn part(&mut self, unit: CoverageFloorUnit) -> &mut FloorTally {
         self.parts.entry(unit).or_default()
     }
 
     /// How many more of `unit` a pass needs.
     pub(super) fn shortfall(&self, unit: CoverageFloorUnit) -> u64 {
-        let Some(part) = self.parts.get(&unit) else { return 0 };
-        (part.required * self.percent).div_ceil(100).saturating_sub(part.tried)
+        self.parts.get(&unit).map_or(0, |part| part.shortfall(self.percent))
     }
 }
 
 impl Explorer<'_> {
     /// The report's result for whether the run has tried enough to pass.
     pub(super) fn floor_check(&self) -> Check {
-        let parts = || self.floor.parts.iter().filter(|(_, part)| part.required > 0);
-        let describe = |(unit, CoverageFloorTally { required, tried }): (
-            &CoverageFloorUnit,
-            &CoverageFloorTally,
-        )| {
+        let (mut parts, mut amounts) = (Vec::new(), Vec::new());
+        for (unit, &part) in self.floor.parts.iter().filter(|(_, part)| part.required > 0) {
+            let FloorTally { required, tried } = part;
             let amount = if tried < required { format!("{tried} of") } else { "all".to_owned() };
-            format!("{amount} {required} {}", unit.label())
-        };
-        let tried = parts().map(describe).collect::<Vec<String>>().join(", ");
-        if parts().all(|(_, part)| part.tried >= part.required) {
-            let message = format!("the coverage floor is reached: {tried}");
-            return Check::new(FLOOR_CHECK_ID, Status::Pass, message);
+            amounts.push(format!("{amount} {required} {}", unit.label()));
+            parts.push(part);
+        }
+        let (result, tried) = (FloorResult::new(&parts, self.floor.percent), amounts.join(", "));
+        if result == FloorResult::Reached {
+            return result.check(format!("the coverage floor is reached: {tried}"));
         }
         if self.has_failure {
             let message =
                 format!("the run failed before it reached the coverage floor: it tried {tried}");
-            return Check::new(FLOOR_CHECK_ID, Status::Skipped, message);
+            return Check::new(FLOOR_CHECK, Status::Skipped, message);
         }
         let setting = self.checker.setting_name("min-coverage");
-        let is_enough = parts().all(|(&unit, _)| self.floor.shortfall(unit) == 0);
-        if is_enough && parts().any(|(_, part)| part.tried > 0) {
+        if result == FloorResult::Accepted && parts.iter().any(|part| part.tried > 0) {
             let message = format!(
                 "{setting} accepts this run, which is below the coverage floor: it tried {tried}"
             );
-            return Check::warning(FLOOR_CHECK_ID, WarningReason::AcceptedByUser, message);
+            return result.check(message);
         }
         let (cause, needed) = self.describe_shortfall();
         let message =
             format!("{cause} below the coverage floor, so it cannot pass: it tried {tried}");
         let or = format!("narrow the test to a phase or some paths, or accept less with {setting}");
-        Check::new(FLOOR_CHECK_ID, Status::CouldNotRun, message)
+        FloorResult::Missed.check(message)
             .note("needed", needed)
             .note("or", or)
     }
