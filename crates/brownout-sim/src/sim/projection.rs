@@ -22,25 +22,6 @@ pub(super) struct DentryIndexedTree {
     dentries: Option<RedBlackTreeMapSync<Inode, Vec<Dentry>>>,
 }
 
-/// The inode and the directory entries that `change` refers to.
-fn operands(change: &mut Change) -> (Option<&mut Inode>, Vec<&mut Dentry>) {
-    match change {
-        Change::Create { inode, dentry: place, .. } => (Some(inode), place.iter_mut().collect()),
-        Change::Link { inode, dentry: place } => (Some(inode), vec![place]),
-        Change::Unlink { dentry: place } => (None, vec![place]),
-        Change::Rename { from, to } | Change::Exchange { from, to } => (None, vec![from, to]),
-        Change::Write { inode, .. }
-        | Change::Zero { inode, .. }
-        | Change::Resize { inode, .. }
-        | Change::Shift { inode, .. }
-        | Change::Attr { inode, .. }
-        | Change::Sync { inode, .. }
-        | Change::FailedSync { inode, .. }
-        | Change::SyncHint { inode } => (Some(inode), Vec::new()),
-        Change::SyncAll | Change::Fault { .. } | Change::Ack { .. } => (None, Vec::new()),
-    }
-}
-
 impl DentryIndexedTree {
     pub(super) fn new(tree: FileTree) -> Self {
         Self { tree, dentries: None }
@@ -75,8 +56,7 @@ impl DentryIndexedTree {
 
     /// Replays `change` on this tree. Returns the inode that it leaves with no name, if any.
     pub(super) fn replay(&mut self, change: &Change) -> Option<Inode> {
-        let before: Vec<(Dentry, Option<Inode>)> = operands(&mut change.clone())
-            .1
+        let before: Vec<(Dentry, Option<Inode>)> = change.dentries()
             .into_iter()
             .map(|place| (place.clone(), self.tree.entry(place)))
             .collect();
@@ -111,16 +91,15 @@ impl TouchedInodesTrace {
     )]
     pub(super) fn new(history: &OpHistory) -> Self {
         let start = &history.start;
-        let mut changes: Vec<Change> =
+        let changes: Vec<Change> =
             history.entries().into_iter().map(|entry| entry.change.clone()).collect();
         let mut live = start.clone();
         let mut wanted = vec![Inode::ROOT];
-        for change in &mut changes {
+        for change in &changes {
             live.replay(change);
-            let (inode, places) = operands(change);
-            wanted.extend(inode.copied());
+            wanted.extend(change.inode());
             wanted.extend(
-                places
+                change.dentries()
                     .into_iter()
                     .flat_map(|place| [place.dir].into_iter().chain(start.tree.entry(place))),
             );
@@ -137,14 +116,8 @@ impl TouchedInodesTrace {
         let mut trace = Trace { origins: vec![OpOrigin::default()], ..Trace::new(tree) };
         let mut touched_places = BTreeSet::new();
         for mut change in changes {
-            let (inode, places) = operands(&mut change);
-            if let Some(inode) = inode {
-                *inode = small[inode];
-            }
-            for place in places {
-                place.dir = small[&place.dir];
-                touched_places.insert(place.clone());
-            }
+            change.renumber(|inode| small[&inode]);
+            touched_places.extend(change.dentries().into_iter().cloned());
             trace.push(
                 if matches!(change, Change::Ack { .. }) { Change::Ack { upto: 0 } } else { change },
                 OpOriginId(0),

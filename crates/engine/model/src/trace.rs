@@ -117,13 +117,68 @@ pub enum Change {
 }
 
 impl Change {
+    /// The inode that the change names. Those that remove or move a name have only entries.
+    pub fn inode(&self) -> Option<Inode> {
+        match self {
+            Self::Create { inode, .. }
+            | Self::Link { inode, .. }
+            | Self::Attr { inode, .. }
+            | Self::Sync { inode, .. }
+            | Self::FailedSync { inode, .. }
+            | Self::SyncHint { inode } => Some(*inode),
+            _ => self.written_inode(),
+        }
+    }
+
+    /// The file whose bytes or size the change sets.
+    pub fn written_inode(&self) -> Option<Inode> {
+        match self {
+            Self::Write { inode, .. }
+            | Self::Zero { inode, .. }
+            | Self::Resize { inode, .. }
+            | Self::Shift { inode, .. } => Some(*inode),
+            _ => None,
+        }
+    }
+
+    /// Replaces every inode number in the change, including those of its directories.
+    pub fn renumber(&mut self, new_number: impl Fn(Inode) -> Inode) {
+        let update = |inode: &mut Inode| *inode = new_number(*inode);
+        match self {
+            Self::Create { inode, dentry: Some(dentry), .. } | Self::Link { inode, dentry } => {
+                update(inode);
+                update(&mut dentry.dir);
+            }
+            Self::Unlink { dentry } => update(&mut dentry.dir),
+            Self::Rename { from, to } | Self::Exchange { from, to } => {
+                update(&mut from.dir);
+                update(&mut to.dir);
+            }
+            Self::Create { inode, dentry: None, .. }
+            | Self::Write { inode, .. }
+            | Self::Zero { inode, .. }
+            | Self::Resize { inode, .. }
+            | Self::Shift { inode, .. }
+            | Self::Attr { inode, .. }
+            | Self::Sync { inode, .. }
+            | Self::FailedSync { inode, .. }
+            | Self::SyncHint { inode } => update(inode),
+            Self::SyncAll | Self::Fault { .. } | Self::Ack { .. } => {}
+        }
+    }
+
     /// The directories whose entries the change alters.
     pub fn changed_dirs(&self) -> Vec<Inode> {
+        self.dentries().iter().map(|dentry| dentry.dir).collect()
+    }
+
+    /// The directory entries that the change alters. The source of a move comes first.
+    pub fn dentries(&self) -> Vec<&Dentry> {
         match self {
             Self::Create { dentry: Some(dentry), .. }
             | Self::Link { dentry, .. }
-            | Self::Unlink { dentry } => vec![dentry.dir],
-            Self::Rename { from, to } | Self::Exchange { from, to } => vec![from.dir, to.dir],
+            | Self::Unlink { dentry } => vec![dentry],
+            Self::Rename { from, to } | Self::Exchange { from, to } => vec![from, to],
             _ => Vec::new(),
         }
     }

@@ -170,22 +170,7 @@ impl TimelineBuilder {
 
     /// The inode that `change` is about to act on.
     fn subject(&self, change: &Change) -> Option<Inode> {
-        match change {
-            Change::Create { inode, .. }
-            | Change::Link { inode, .. }
-            | Change::Write { inode, .. }
-            | Change::Zero { inode, .. }
-            | Change::Resize { inode, .. }
-            | Change::Shift { inode, .. }
-            | Change::Attr { inode, .. }
-            | Change::Sync { inode, .. }
-            | Change::FailedSync { inode, .. }
-            | Change::SyncHint { inode } => Some(*inode),
-            Change::Unlink { dentry: from }
-            | Change::Rename { from, .. }
-            | Change::Exchange { from, .. } => self.tree.entry(from),
-            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => None,
-        }
+        change.inode().or_else(|| self.tree.entry(change.dentries().first()?))
     }
 
     /// What `op` is about to change, if anything. `op` is not yet validated.
