@@ -25,11 +25,7 @@ pub(super) struct ReportBuilder {
 /// The illegal namespace that `rejection` reports, if it names a path.
 fn illegal_namespace(rejection: &Rejection) -> Option<IllegalNamespace> {
     let path = os_string(rejection.path.as_ref()?.as_bytes());
-    // A check's own `IllegalNamespace` arrives as formatted text, so take the explanation from
-    // that.
-    let parts = rejection.reason.split_once("illegal namespace at ");
-    let explanation = parts.and_then(|(_, rest)| Some(rest.split_once(": ")?.1));
-    Some(IllegalNamespace::new(path, explanation.unwrap_or(&rejection.reason)))
+    Some(IllegalNamespace::new(path, rejection.path_problem.as_ref().unwrap_or(&rejection.reason)))
 }
 
 impl ReportBuilder {

@@ -86,10 +86,11 @@ fn step_error(step: CrashTestStep, error: &(dyn Error + 'static)) -> Box<StepErr
         if let Some(found) = error.downcast_ref::<Refusal>() {
             refusal.get_or_insert_with(|| found.kind().to_owned());
         }
-        if let Some(illegal) = error.downcast_ref::<IllegalNamespace>() {
-            rejection
-                .path
-                .get_or_insert(TreePath::new(illegal.path().as_os_str().as_encoded_bytes()));
+        if let Some(illegal) = error.downcast_ref::<IllegalNamespace>()
+            && rejection.path.is_none()
+        {
+            rejection.path = Some(TreePath::new(illegal.path().as_os_str().as_encoded_bytes()));
+            rejection.path_problem = Some(illegal.explanation().to_owned());
         }
         let (reason, text) = (&mut rejection.reason, error.to_string());
         if !reason.contains(&text) {

@@ -56,7 +56,8 @@ impl DentryIndexedTree {
 
     /// Replays `change` on this tree. Returns the inode that it leaves with no name, if any.
     pub(super) fn replay(&mut self, change: &Change) -> Option<Inode> {
-        let before: Vec<(Dentry, Option<Inode>)> = change.dentries()
+        let before: Vec<(Dentry, Option<Inode>)> = change
+            .dentries()
             .into_iter()
             .map(|place| (place.clone(), self.tree.entry(place)))
             .collect();
@@ -99,7 +100,8 @@ impl TouchedInodesTrace {
             live.replay(change);
             wanted.extend(change.inode());
             wanted.extend(
-                change.dentries()
+                change
+                    .dentries()
                     .into_iter()
                     .flat_map(|place| [place.dir].into_iter().chain(start.tree.entry(place))),
             );

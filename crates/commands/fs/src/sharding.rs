@@ -5,16 +5,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_base::FLOOR_CHECK;
-use brownout_base::Status;
+use brownout_base::{FLOOR_CHECK, Status};
 use brownout_block::FsSpec;
 use brownout_report::{JobResults, RecomputedOnMerge, Run, Shard, ShardSet};
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::crash::{
-    CoverageFloorCounts, FsStateCounts, WorkloadSummary, log_pass_check,
-};
+use crate::crash::{CoverageFloorCounts, FsStateCounts, WorkloadSummary, log_pass_check};
 use crate::fuzz::{FuzzResult, FuzzSummary};
 use crate::{Error, FsOptions, FsTask};
 

@@ -131,12 +131,14 @@ pub struct Rejection {
     pub reason: String,
     /// The offending path, if a role, a generation or the check named one.
     pub path: Option<TreePath>,
+    /// What is wrong with `path`, if a step said so apart from the rest of its output.
+    pub path_problem: Option<String>,
 }
 
 impl Rejection {
     /// A rejection by brownout itself, rather than by one of the user's steps.
     pub fn new(step: CrashTestStep, reason: String) -> Self {
-        Self { step, failure: None, reason, path: None }
+        Self { step, failure: None, reason, path: None, path_problem: None }
     }
 
     /// A rejection caused by the failure of one of the user's steps.

@@ -98,7 +98,7 @@ impl StoredCheckResult {
     fn new(ConfirmedResult { result, flaky_rejection: retracted }: &ConfirmedResult) -> Self {
         let index =
             |kind: FailureKind| FAILURE_KINDS.iter().position(|known| *known == kind).unwrap_or(0);
-        let stored = |Rejection { step, failure: ending, reason: said, path }: &Rejection| {
+        let stored = |Rejection { step, failure: ending, reason: said, path, .. }: &Rejection| {
             Box::new(StoredStateRejection {
                 step: step.name().to_owned(),
                 ending: ending
@@ -130,6 +130,7 @@ impl StoredCheckResult {
             }),
             reason: stored.said,
             path: stored.path.map(|path| TreePath::new(&path)),
+            path_problem: None,
         };
         let class = self.class.map(|class| match class {
             StoredRecoveryOutcome::Committed => RecoveryOutcome::Committed,

@@ -4,11 +4,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, FLOOR_CHECK, Status};
 use brownout_report::Run;
 
 use crate::Error;
-use brownout_base::FLOOR_CHECK;
 
 /// Collects the checks of repeated runs. Without `--repeat`, it passes each check straight on.
 pub(crate) struct RepeatCheckCollector {

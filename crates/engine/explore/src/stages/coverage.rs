@@ -15,7 +15,6 @@ use brownout_base::{Check, FLOOR_CHECK, FloorResult, FloorTally, Status, plurali
 
 use super::Explorer;
 
-
 /// What one part of the coverage floor counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum CoverageFloorUnit {
@@ -108,9 +107,7 @@ impl Explorer<'_> {
         let message =
             format!("{cause} below the coverage floor, so it cannot pass: it tried {tried}");
         let or = format!("narrow the test to a phase or some paths, or accept less with {setting}");
-        FloorResult::Missed.check(message)
-            .note("needed", needed)
-            .note("or", or)
+        FloorResult::Missed.check(message).note("needed", needed).note("or", or)
     }
 
     /// Text for why the run ended, and for what would let it reach the floor.
