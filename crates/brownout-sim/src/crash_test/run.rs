@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use brownout_base::{Check, Reporter, Seed, Status, WarningReason};
+use brownout_base::{Check, Reporter, Seed, Status, WarningKind};
 use brownout_explore::{
     CheckConfig, CheckKind, Checker, DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig, ExploreOptions,
     FileRoleOptions, GlobList, MAX_DEPTH, Rejection, Runner, RunnerSpecificMessage, WorkloadRun,
@@ -132,7 +132,7 @@ fn record_and_explore<T>(
                        its files. Every point is crashed, so a clean shutdown hides nothing";
         reporter.check(Check::warning(
             "recording/left-running",
-            WarningReason::AllowedBehaviour,
+            WarningKind::AllowedBehaviour,
             message,
         ));
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningReason};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_process::{CommandSpec, Reaper};
 use brownout_report::{Evidence, Run};
 use brownout_sys::find_program;
@@ -205,7 +205,7 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
     let identities: Vec<String> =
         header.identities.iter().map(|(name, identity)| format!("{name} was {identity}")).collect();
     let check = Check::new("evidence/current", status, message)
-        .with_warning_kind(WarningReason::Information);
+        .with_warning_kind(WarningKind::Information);
     run.check(check.note("not checked", identities.join("\n")));
     Ok(())
 }

@@ -6,7 +6,7 @@
 mod gates;
 mod results;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_report::Run;
 
 use self::BenchFailureClass::{
@@ -70,7 +70,7 @@ pub(crate) fn evaluate(
 ) -> Option<Check> {
     // A warning describes a measurement. The admission decides whether that can support a claim.
     let report =
-        |check: &Check| run.check(check.clone().with_warning_kind(WarningReason::Information));
+        |check: &Check| run.check(check.clone().with_warning_kind(WarningKind::Information));
     let is_quick = campaign.header.form == FamilyOrigin::Quick;
     let cases = campaign.samples();
     let mut checks = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use brownout_base::{Check, Reporter, Status, WarningReason};
+use brownout_base::{Check, Reporter, Status, WarningKind};
 use brownout_model::{OpId, Timeline};
 use serde::{Deserialize, Serialize};
 
@@ -65,7 +65,7 @@ impl RecordingCaveat {
             reporter.note(&self.name, &self.text);
         } else if self.is(CaveatKind::OutsideWrites) || self.is(CaveatKind::LateAcks) {
             // These only warn: a control later tests whether the check command depends on them.
-            reporter.check(Check::warning(id, WarningReason::AllowedBehaviour, &self.text));
+            reporter.check(Check::warning(id, WarningKind::AllowedBehaviour, &self.text));
         } else {
             reporter.simple_check(id, Status::CouldNotRun, &self.text);
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningReason};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_dirtree::{DirModifyPolicy, snapshot};
 use brownout_explore::WorkloadRun;
 use brownout_model::RecorderFaultMode;
@@ -27,7 +27,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
         let (status, message) =
             result.map_or_else(|remedy| (on_failure, remedy), |message| (Status::Pass, message));
         let check = Check::new(format!("doctor/{id}"), status, message);
-        run.check(check.with_warning_kind(WarningReason::Information));
+        run.check(check.with_warning_kind(WarningKind::Information));
         status == Status::Pass
     };
     let workspace = CrashWorkspace::new(scratch)?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use brownout_base::{Check, Status, WarningReason};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_dirtree::DirMirror;
 use brownout_explore::{Checker, Invariants, ReplayResult};
 use brownout_model::FileTree;
@@ -91,7 +91,7 @@ fn replayed_check(original: &Check, result: ReplayResult) -> Check {
         ReplayResult::Fails(rejection) => {
             // A finding that was only a warning or could-not-run keeps that status.
             let mut check = match original.excused.unwrap_or(original.status) {
-                Status::Warn => Check::warning(id, WarningReason::AllowedBehaviour, message),
+                Status::Warn => Check::warning(id, WarningKind::AllowedBehaviour, message),
                 Status::CouldNotRun => Check::new(id, Status::CouldNotRun, message),
                 _ => Check::new(id, Status::Fail, message),
             };

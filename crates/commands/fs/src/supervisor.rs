@@ -6,7 +6,7 @@ mod task;
 
 use std::time::Duration;
 
-use brownout_base::{Check, WarningReason};
+use brownout_base::{Check, WarningKind};
 use brownout_block::KernelLogWatch;
 use brownout_report::Run;
 use brownout_vm::PreparedGuest;
@@ -42,7 +42,7 @@ pub fn run_fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
         );
         run.check(Check::warning(
             format!("description/{entry}"),
-            WarningReason::StaleEntry,
+            WarningKind::StaleEntry,
             message,
         ));
     }

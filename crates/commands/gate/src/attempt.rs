@@ -5,7 +5,7 @@ mod controls;
 use std::ffi::OsString;
 use std::path::Path;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_process::ScratchDir;
 use brownout_report::sha256_of;
 use parking_lot::Mutex;
@@ -54,7 +54,7 @@ pub(crate) struct GateAttempt<'a> {
     notes: Vec<(&'static str, String)>,
     overrides: Vec<String>,
     /// Warnings to attach if the gate passes.
-    warnings: Vec<(WarningReason, String)>,
+    warnings: Vec<(WarningKind, String)>,
 }
 
 pub(crate) fn check_id(gate: &GateSpec) -> String {
@@ -170,7 +170,7 @@ impl<'a> GateAttempt<'a> {
         }
         let warning =
             "but the baseline is out of date, so it cannot show whether the checker stopped early";
-        self.warnings.push((WarningReason::StaleEntry, warning.to_owned()));
+        self.warnings.push((WarningKind::StaleEntry, warning.to_owned()));
         Ok(())
     }
 
@@ -208,7 +208,7 @@ impl<'a> GateAttempt<'a> {
             if !resolved.matches_pin {
                 self.overrides.push(format!("--unpin let {choice}"));
                 let warning = format!("but {} does not match its pin", tool.tool);
-                self.warnings.push((WarningReason::AcceptedByUser, warning));
+                self.warnings.push((WarningKind::AcceptedByUser, warning));
             } else if resolved.is_overridden {
                 self.overrides.push(format!("an environment variable made {choice}"));
             }

@@ -19,7 +19,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use brownout_base::{Check, Status, ThreadPool, WarningReason, pluralize};
+use brownout_base::{Check, Status, ThreadPool, WarningKind, pluralize};
 use brownout_process::ReaperError;
 use brownout_report::Run;
 use brownout_sys::interrupt;
@@ -156,7 +156,7 @@ fn finding_check(finding: &LintFinding, id_counts: &mut HashMap<String, usize>) 
     let message = format!("{}:{}: {}", finding.path.display(), finding.start.line, finding.message);
     let mut check = Check::new(id, finding.rule.status(), message);
     check.detail.excerpt = finding.rendered.lines().map(str::to_owned).collect();
-    check.with_warning_kind(WarningReason::StaleEntry)
+    check.with_warning_kind(WarningKind::StaleEntry)
 }
 
 /// Lints `sources` on `jobs` threads, and returns the results in the same order.

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, ThreadPool, WarningReason, pluralize};
+use brownout_base::{Check, Status, ThreadPool, WarningKind, pluralize};
 use brownout_report::{Run, name_glob, sha256_of};
 use humantime::format_duration;
 use parking_lot::Mutex;
@@ -129,7 +129,7 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     }
     for gate in skipped {
         let message = format!("{}: skipped by --exclude", gate.name);
-        run.check(Check::warning(check_id(gate), WarningReason::AcceptedByUser, message));
+        run.check(Check::warning(check_id(gate), WarningKind::AcceptedByUser, message));
         summary.overrides.insert(format!("--exclude skipped {}", gate.name));
     }
     let shared =
@@ -162,7 +162,7 @@ fn list(gates: &[&GateSpec], run: &Run) {
         };
         let message = format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name());
         let check = Check::new(format!("list/{}", gate.name), status, message);
-        run.check(check.with_warning_kind(WarningReason::Information));
+        run.check(check.with_warning_kind(WarningKind::Information));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Selects cases and test files by `--include` and `--exclude`.
 
-use brownout_base::{Check, WarningReason};
+use brownout_base::{Check, WarningKind};
 use brownout_report::{Run, name_glob};
 use globset::{GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ impl IdSelection {
             if glob.is_ok_and(|glob| !ids.iter().any(|id| glob.is_match(id))) {
                 let id = format!("selection/idle/{text}");
                 let message = format!("--include {text:?} matches nothing. Correct or remove it");
-                run.check(Check::warning(id, WarningReason::StaleEntry, message));
+                run.check(Check::warning(id, WarningKind::StaleEntry, message));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use brownout_base::{Check, Status, WarningReason};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_report::Run;
 
 use crate::Error;
@@ -81,7 +81,7 @@ fn find_suspect(text: &str) -> Option<Check> {
         last = word;
     }
     let conditions = conditions?;
-    let warning = |message: &str| Check::warning(ID, WarningReason::Information, message);
+    let warning = |message: &str| Check::warning(ID, WarningKind::Information, message);
     Some(match (risk, last.as_str()) {
         (_, "finished") => {
             Check::new(ID, Status::Pass, "the last run finished normally, so there is no suspect")

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_report::Run;
 use serde::{Deserialize, Serialize};
 
@@ -170,7 +170,7 @@ impl DeviceFingerprint {
             (false, _) => Check { status: Status::not_run(true), ..check }
                 .note("next", "use the same kind of target and the same options as the run that saved the fingerprint"),
             (true, false) => check
-                .into_warning(WarningReason::StaleEntry)
+                .into_warning(WarningKind::StaleEntry)
                 .note("next", "save a new fingerprint with these options"),
         });
     }

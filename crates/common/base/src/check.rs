@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use crate::{Figure, Status, WarningReason};
+use crate::{Figure, Status, WarningKind};
 
 /// One judged item in a report: an id, a status, a message and supporting detail.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,7 +15,7 @@ pub struct Check {
     pub status: Status,
     /// For a warning, the reason why it does not affect the verdict.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
-    pub warning_kind: Option<WarningReason>,
+    pub warning_kind: Option<WarningKind>,
     /// A one-line description of what was observed.
     pub message: String,
     /// The excerpt, notes and figures that support the message.
@@ -93,19 +93,19 @@ impl Check {
     }
 
     /// Creates a warning, which leaves the exit status at 0. `kind` says why that is justified.
-    pub fn warning(id: impl Into<String>, kind: WarningReason, message: impl Display) -> Self {
+    pub fn warning(id: impl Into<String>, kind: WarningKind, message: impl Display) -> Self {
         Self::new(id, Status::Warn, message).into_warning(kind)
     }
 
     /// Turns this check into a warning, keeping its message and detail.
     #[must_use]
-    pub fn into_warning(self, kind: WarningReason) -> Self {
+    pub fn into_warning(self, kind: WarningKind) -> Self {
         Self { status: Status::Warn, warning_kind: Some(kind), ..self }
     }
 
     /// Gives this check `kind` if it is a warning. Any other check is returned unchanged.
     #[must_use]
-    pub fn with_warning_kind(self, kind: WarningReason) -> Self {
+    pub fn with_warning_kind(self, kind: WarningKind) -> Self {
         if self.status == Status::Warn { self.into_warning(kind) } else { self }
     }
 

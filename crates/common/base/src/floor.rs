@@ -2,7 +2,7 @@
 //!
 //! Each command decides what is in its floor, and words its own messages.
 
-use crate::{Check, Status, WarningReason};
+use crate::{Check, Status, WarningKind};
 
 /// The id of the check that says whether a run reached its coverage floor.
 pub const FLOOR_CHECK: &str = "coverage/floor";
@@ -50,7 +50,7 @@ impl FloorResult {
     pub fn check(self, message: String) -> Check {
         match self {
             Self::Reached => Check::new(FLOOR_CHECK, Status::Pass, message),
-            Self::Accepted => Check::warning(FLOOR_CHECK, WarningReason::AcceptedByUser, message),
+            Self::Accepted => Check::warning(FLOOR_CHECK, WarningKind::AcceptedByUser, message),
             Self::Missed => Check::new(FLOOR_CHECK, Status::CouldNotRun, message),
         }
     }

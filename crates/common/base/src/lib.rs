@@ -33,4 +33,4 @@ pub use shard::Shard;
 pub use shrink::{RemovalOrder, RetestResult, ddmin};
 pub use text::{abbreviated_lines, abbreviated_list, pluralize, printable};
 pub use units::{exact_size, format_number, format_ratio};
-pub use verdict::{Status, Verdict, WarningReason};
+pub use verdict::{Status, Verdict, WarningKind};

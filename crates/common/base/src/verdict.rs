@@ -11,7 +11,7 @@
 //!
 //! Three functions implement the rule. [`Status::not_run`] decides whether a test that did not run
 //! is skipped or could-not-run. [`Status::effective`] turns a warning into could-not-run unless it
-//! has a [`WarningReason`]. [`Verdict::from_statuses`] combines the statuses of all checks. Only an
+//! has a [`WarningKind`]. [`Verdict::from_statuses`] combines the statuses of all checks. Only an
 //! entry in the user's `--expect` file excuses a failure, and nothing excuses could-not-run.
 
 /// The reason why a warning does not affect the verdict. A problem that fits none of these reasons
@@ -20,7 +20,7 @@
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
-pub enum WarningReason {
+pub enum WarningKind {
     /// One of the user's expectations, exceptions or selections no longer matches anything.
     StaleEntry,
     /// The user explicitly accepted this result or limit, with an option or in a file.
@@ -60,9 +60,9 @@ impl Status {
         if is_requested { Self::CouldNotRun } else { Self::Skipped }
     }
 
-    /// The status that a run records for a check. A warning with no [`WarningReason`] might hide a
+    /// The status that a run records for a check. A warning with no [`WarningKind`] might hide a
     /// failure, so it becomes could-not-run.
-    pub fn effective(self, kind: Option<WarningReason>) -> Self {
+    pub fn effective(self, kind: Option<WarningKind>) -> Self {
         match (self, kind) {
             (Self::Warn, None) => Self::CouldNotRun,
             _ => self,
@@ -176,7 +176,7 @@ mod tests {
     fn a_warning_without_a_kind_becomes_could_not_run() {
         assert_eq!(verdict(&[Pass, Warn.effective(None)]), Verdict::CouldNotRun);
         assert_eq!(
-            verdict(&[Pass, Warn.effective(Some(WarningReason::StaleEntry))]),
+            verdict(&[Pass, Warn.effective(Some(WarningKind::StaleEntry))]),
             Verdict::Warn
         );
         assert_eq!(verdict(&[Pass.effective(None), Fail.effective(None)]), Verdict::Fail);

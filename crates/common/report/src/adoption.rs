@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use brownout_base::{Check, Status, WarningReason, pluralize, printable};
+use brownout_base::{Check, Status, WarningKind, pluralize, printable};
 
 use self::stored_report::{StoredCheck, StoredReport};
 use crate::expectations::VERSION;
@@ -68,7 +68,7 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
     if could_not_run > 0 {
         run.check(Check::warning(
             "expectations/incomplete",
-            WarningReason::Information,
+            WarningKind::Information,
             format!("{could_not_run} checks in that run could not run. Expectations cannot excuse such checks"),
         ));
     }
@@ -115,7 +115,7 @@ pub fn compare(before: &Path, after: &Path, run: &Run) -> Result<(), Error> {
         let is_repeat = !causes.insert((change, cause.unwrap_or(&check.message).to_owned()));
         run.check(Check {
             quiet: is_repeat || (counts[change as usize] > MAX_CHANGES_SHOWN && cause.is_none()),
-            warning_kind: (status == Status::Warn).then_some(WarningReason::Information),
+            warning_kind: (status == Status::Warn).then_some(WarningKind::Information),
             ..Check::new(&check.id, status, format!("{} {text}: {}", check.id, check.message))
         });
     };

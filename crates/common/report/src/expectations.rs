@@ -5,7 +5,7 @@ mod globs;
 use std::path::Path;
 use std::sync::Arc;
 
-use brownout_base::{Check, Status, WarningReason};
+use brownout_base::{Check, Status, WarningKind};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -168,7 +168,7 @@ impl Expectations {
             let message = format!(
                 "stale expectation: no check matching {id:?} failed{how}. Remove the entry, or correct it"
             );
-            Check::warning(format!("expectations/stale/{id}"), WarningReason::StaleEntry, message)
+            Check::warning(format!("expectations/stale/{id}"), WarningKind::StaleEntry, message)
                 .note("its reason", reason)
         };
         self.entries.iter().filter(|entry| !entry.used).map(warning).collect()

@@ -31,7 +31,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, FLOOR_CHECK, Reporter, Seed, Shard, Status, WarningReason};
+use brownout_base::{Check, FLOOR_CHECK, Reporter, Seed, Shard, Status, WarningKind};
 use brownout_model::{
     CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashPointAndLossScope,
     DiagnoseOptions, DurabilityPoints, Finding, RootCause, StateBudget, Timeline, diagnose,
@@ -479,7 +479,7 @@ impl Explorer<'_> {
         let lying_sync = finding.reproducer.as_ref().and_then(Reproducer::lying_sync);
         if lying_sync.is_some_and(|kind| self.config.options.tolerated_lying_syncs.contains(&kind))
         {
-            finding.check = finding.check.into_warning(WarningReason::AllowedBehaviour);
+            finding.check = finding.check.into_warning(WarningKind::AllowedBehaviour);
         }
         let is_failure = finding.check.status == Status::Fail;
         self.checker.counts.stage.findings += 1;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use brownout_base::{Check, Status, WarningReason, pluralize, printable};
+use brownout_base::{Check, Status, WarningKind, pluralize, printable};
 use brownout_block::{BlockCrash, BlockTrace, CrashImagePool, Volume, WriteLog, WriteLogEntry};
 use brownout_model::FileContent;
 use parking_lot::Mutex;
@@ -173,7 +173,7 @@ fn reordering_untried(task: &WriteLogReplayTask) -> Check {
     let message = "the log has no flush, so a power cut could keep any subset of its writes. Only prefixes of the log are tried, because other images could crash this machine's kernel. Use --kernel, or accept this with a lower --min-coverage";
     let check = Check::new("coverage/reordering", Status::CouldNotRun, message);
     let is_accepted = task.limits.min_coverage < 100;
-    if is_accepted { check.into_warning(WarningReason::AcceptedByUser) } else { check }
+    if is_accepted { check.into_warning(WarningKind::AcceptedByUser) } else { check }
 }
 
 /// The passing check for a log in which none of the `states` failed.

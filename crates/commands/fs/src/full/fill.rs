@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_base::{Check, Status, ThreadPool, WarningReason, abbreviated_lines};
+use brownout_base::{Check, Status, ThreadPool, WarningKind, abbreviated_lines};
 use brownout_block::FsCapability;
 use brownout_process::heartbeat;
 use rustix::fs::{Mode, OFlags};
@@ -273,7 +273,7 @@ impl FillResult {
         let message =
             format!("the volume accepted {mib} MiB in {files} files from {who}, {ending}");
         Check::new(id, status, message)
-            .with_warning_kind(WarningReason::AllowedBehaviour)
+            .with_warning_kind(WarningKind::AllowedBehaviour)
             .note("writers", refusals.join("\n"))
             .note("syncs", syncs)
             .note("free", format!("{} KiB", free >> 10))

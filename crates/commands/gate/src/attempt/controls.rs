@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 
-use brownout_base::WarningReason;
+use brownout_base::WarningKind;
 use brownout_process::ScratchDir;
 
 use super::GateAttempt;
@@ -43,7 +43,7 @@ impl GateAttempt<'_> {
             failures.push(format!("its control{number} {}", how.lines().next().unwrap_or("")));
             untriggered.retain(|pattern| !pattern.regex.is_match(&text));
         }
-        let mut warn = |text: String| self.warnings.push((WarningReason::AcceptedByUser, text));
+        let mut warn = |text: String| self.warnings.push((WarningKind::AcceptedByUser, text));
         if controls.is_empty() {
             warn("unqualified: the gate has no control, so nothing shows that it can fail".into());
         } else {

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use brownout_base::{Check, Status, WarningReason, abbreviated_lines, printable};
+use brownout_base::{Check, Status, WarningKind, abbreviated_lines, printable};
 use brownout_report::Run;
 
 use super::manifest::{BUCKETS, FailureManifests, KnownFailure};
@@ -171,7 +171,7 @@ impl<'a> PjdfstestSummary<'a> {
                 let KnownFailure { text, position, .. } = entry;
                 let id = format!("expectations/stale/{text}");
                 let message = format!("stale entry at {position}: {text:?} passed. Remove it");
-                self.run.check(Check::warning(id, WarningReason::StaleEntry, message));
+                self.run.check(Check::warning(id, WarningKind::StaleEntry, message));
                 stale.push(format!("  ? {text} ({position})"));
             }
         }

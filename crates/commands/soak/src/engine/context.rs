@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Reporter, Status, WarningReason};
+use brownout_base::{Check, Reporter, Status, WarningKind};
 use parking_lot::Mutex;
 
 use super::charts::ChartData;
@@ -180,7 +180,7 @@ impl EngineContext {
                 check = check.note("quirk", text);
             }
         } else if let Some(quirk) = quirks.warns(name) {
-            check = check.into_warning(WarningReason::AcceptedByUser).note("quirk", quirk);
+            check = check.into_warning(WarningKind::AcceptedByUser).note("quirk", quirk);
         }
         let reply = self.supervisor.call(EngineRequest::Report(check.into(), operations()));
         let is_failure = reply == SupervisorMessage::ReportedFailure;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use brownout_base::{Status, WarningReason};
+use brownout_base::{Status, WarningKind};
 
 use super::context::failure;
 use super::guarded_link::RangeCheckedLink;
@@ -108,7 +108,7 @@ fn report_announcement(
     } else if !has_new_sequence {
         // Linux keeps the number when a correct device is only resized, or set offline and online.
         let check = unannounced("the disk's sequence number did not change");
-        ctx.report_finding(check.into_warning(WarningReason::AllowedBehaviour), None);
+        ctx.report_finding(check.into_warning(WarningKind::AllowedBehaviour), None);
     } else {
         let message = "the medium was ejected and inserted, and the target reported both";
         ctx.simple_check(ID, Status::Pass, message);

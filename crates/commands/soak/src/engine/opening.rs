@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningReason};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_report::format_size;
 
 use super::classify::DamageKind;
@@ -92,7 +92,7 @@ pub(super) fn open_queues(shared: &'static SharedState, first: RangeCheckedLink)
                 ctx.check(if ctx.plan.load.is_worker_count_given {
                     Check::new("soak/links", Status::not_run(true), message)
                 } else {
-                    Check::warning("soak/links", WarningReason::AllowedBehaviour, message)
+                    Check::warning("soak/links", WarningKind::AllowedBehaviour, message)
                 });
             }
         }

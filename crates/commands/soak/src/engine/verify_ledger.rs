@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_report::format_size;
 
 use super::context::{EngineContext, failure};
@@ -113,7 +113,7 @@ fn finding(loss: BrokenPromise, sectors: &DurabilityViolations) -> Check {
         .note("it claims", &sectors.found)
         .note("likely cause", cause);
     match loss {
-        BrokenPromise::Torn => check.into_warning(WarningReason::AllowedBehaviour),
+        BrokenPromise::Torn => check.into_warning(WarningKind::AllowedBehaviour),
         _ => check,
     }
 }

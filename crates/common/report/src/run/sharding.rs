@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Map;
@@ -166,7 +166,7 @@ impl Run {
     /// Warns that this shard has no work. The shard tested nothing, but the job can still pass.
     pub fn report_idle_shard(&self) {
         let message = "this shard has no work to do. The job could use fewer shards";
-        self.check(Check::warning(IDLE_CHECK_ID, WarningReason::Housekeeping, message));
+        self.check(Check::warning(IDLE_CHECK_ID, WarningKind::Housekeeping, message));
     }
 }
 

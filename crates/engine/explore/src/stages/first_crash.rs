@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_model::{
     Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashPointAndLossScope,
     DiagnoseOptions,
@@ -266,7 +266,7 @@ impl Explorer<'_> {
         } else {
             let message =
                 "a crash after the workload has exited can still undo some of its changes";
-            Check::warning(ID, WarningReason::AllowedBehaviour, message)
+            Check::warning(ID, WarningKind::AllowedBehaviour, message)
                 .note("not durable", lines.join("\n"))
         });
     }

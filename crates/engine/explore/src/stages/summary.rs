@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use brownout_base::{Check, Status, WarningReason, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_model::FaultKind;
 
 use super::Explorer;
@@ -82,7 +82,7 @@ impl Explorer<'_> {
                 check(format!("List in {setting} only the types of refusal that lose no data"))
             } else {
                 check(format!("{setting} names these types of refusal as acceptable"))
-                    .into_warning(WarningReason::AcceptedByUser)
+                    .into_warning(WarningKind::AcceptedByUser)
             },
         );
     }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, WarningReason, abbreviated_list};
+use brownout_base::{Check, WarningKind, abbreviated_list};
 use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Timeline};
 
 use super::fault_plan::{PlannedFault, StablePaths, plan_faults};
@@ -223,7 +223,7 @@ impl Explorer<'_> {
                 "when {}, the workload's server or a background process does not stop",
                 fault_clause(&attempt.fault, None)
             );
-            self.reporter.check(Check::warning(id, WarningReason::AllowedBehaviour, message));
+            self.reporter.check(Check::warning(id, WarningKind::AllowedBehaviour, message));
         }
         let timeline = Arc::new(Timeline::new(recording.trace)?);
         for line in baseline.lines.unusual(&timeline.trace().acks) {
