@@ -7,7 +7,7 @@ use std::time::Duration;
 use brownout_base::{Check, Status, WarningKind};
 use brownout_process::{CommandSpec, Reaper};
 use brownout_report::{Evidence, Run};
-use brownout_sys::find_program;
+use brownout_sys::{AtPath, find_program};
 
 use crate::Error;
 use crate::family::{ArmSide, BenchFamily};
@@ -60,7 +60,7 @@ impl GitRepo<'_> {
     /// repository, so that it stays valid in a clone.
     pub(crate) fn path_from(&mut self, evidence: &Path) -> Result<PathBuf, Error> {
         let top = self.query(&["rev-parse", "--show-toplevel"])?;
-        let evidence = evidence.canonicalize().map_err(Error::at(evidence))?;
+        let evidence = evidence.canonicalize().at(evidence)?;
         let inside = top.and_then(|top| {
             Some((evidence.strip_prefix(&top).ok()?, self.1.strip_prefix(&top).ok()?))
         });
@@ -162,7 +162,7 @@ pub(crate) fn changed_inputs(
     let mut changes = BTreeSet::new();
     for (name, digest, path) in files.chain(programs) {
         let change = match path {
-            Some(path) if path.try_exists().map_err(Error::at(&path))? => {
+            Some(path) if path.try_exists().at(&path)? => {
                 if source_digest(&path)? == *digest {
                     continue;
                 }
@@ -185,9 +185,7 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
     }
     let header = BenchCampaign::read(&Evidence::open(dir)?)?.header;
     let family_dir = sources.map_or_else(|| dir.join(&header.home), Path::to_owned);
-    let (status, message) = if sources.is_none()
-        && !family_dir.try_exists().map_err(Error::at(&family_dir))?
-    {
+    let (status, message) = if sources.is_none() && !family_dir.try_exists().at(&family_dir)? {
         let message = "the benchmark's sources are no longer at the recorded path. Give the family's directory with --sources";
         (Status::Skipped, message.to_owned())
     } else if let changes @ [_, ..] = &changed_inputs(&header, &family_dir)?[..] {
@@ -204,8 +202,8 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
     };
     let identities: Vec<String> =
         header.identities.iter().map(|(name, identity)| format!("{name} was {identity}")).collect();
-    let check = Check::new("evidence/current", status, message)
-        .with_warning_kind(WarningKind::Information);
+    let check =
+        Check::new("evidence/current", status, message).with_warning_kind(WarningKind::Information);
     run.check(check.note("not checked", identities.join("\n")));
     Ok(())
 }

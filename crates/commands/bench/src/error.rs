@@ -1,7 +1,9 @@
 //! The errors that stop a benchmark, or a report on one, from running.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+
+use brownout_sys::PathError;
 
 /// An error of `bench`. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -15,10 +17,8 @@ pub enum Error {
     Volume(#[from] brownout_block::Error),
     #[error("{path:?} is not valid: {cause}")]
     Malformed { path: PathBuf, cause: String },
-    #[error(
-        "cannot use {path:?}: {cause}. Check that it exists, its permissions, and that its disk has room"
-    )]
-    File { path: PathBuf, cause: io::Error },
+    #[error("{0}. Check that it exists, its permissions, and that its disk has room")]
+    File(#[from] PathError),
     #[error(
         "no case is selected. Pass --case ID for an exploratory run, or --all for a run that can be admitted. The cases are {0}"
     )]
@@ -55,11 +55,4 @@ pub enum Error {
         "the control failed: brownout did not recognise reads from tmpfs as cached, so it could mistake other cached reads for disk reads. Check that /dev/shm is a tmpfs"
     )]
     CacheControlFailed,
-}
-
-impl Error {
-    /// Returns a closure for `map_err` that attaches `path` to an I/O error.
-    pub(crate) fn at<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> Self {
-        move |cause| Self::File { path: path.to_owned(), cause: cause.into() }
-    }
 }

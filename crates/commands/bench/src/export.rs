@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::Check;
 use brownout_report::Evidence;
+use brownout_sys::AtPath;
 
 use crate::Error;
 use crate::comparison::CaseSamples;
@@ -148,11 +149,10 @@ fn csv_rows(campaign: &BenchCampaign) -> Vec<Vec<String>> {
 impl ExportOptions {
     /// Refuses an export path inside the `evidence` directory, where it would break the seal.
     pub(crate) fn require_outside(&self, evidence: Option<&Path>) -> Result<(), Error> {
-        let canonical =
-            |path: &Path| brownout_sys::if_present(path.canonicalize()).map_err(Error::at(path));
+        let canonical = |path: &Path| brownout_sys::if_present(path.canonicalize()).at(path);
         let Some(evidence) = evidence.map(canonical).transpose()?.flatten() else { return Ok(()) };
         for path in self.markdown.iter().chain(&self.csv) {
-            let parent = std::path::absolute(path).map_err(Error::at(path))?.with_file_name("");
+            let parent = std::path::absolute(path).at(path)?.with_file_name("");
             if canonical(&parent)?.is_some_and(|parent| parent.starts_with(&evidence)) {
                 return Err(brownout_report::Error::ReportInEvidence(path.clone()).into());
             }
@@ -175,10 +175,10 @@ impl ExportOptions {
         csv: impl FnOnce() -> Vec<Vec<String>>,
     ) -> Result<(), Error> {
         if let Some(path) = &self.markdown {
-            fs::write(path, markdown()).map_err(Error::at(path))?;
+            fs::write(path, markdown()).at(path)?;
         }
         if let Some(path) = &self.csv {
-            write_csv(path, csv()).map_err(Error::at(path))?;
+            write_csv(path, csv()).at(path)?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use brownout_base::{Check, MetricUnit, Status, pluralize};
 use brownout_process::ReaperError;
 use brownout_report::Run;
-use brownout_sys::interrupt;
+use brownout_sys::{AtPath, PathError, interrupt};
 use sha2::{Digest, Sha256};
 
 use crate::Error;
@@ -80,7 +80,7 @@ fn lock_acquired(attempt: Result<(), TryLockError>, path: &Path) -> Result<bool,
     match attempt {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),
-        Err(TryLockError::Error(cause)) => Err(Error::at(path)(cause)),
+        Err(TryLockError::Error(cause)) => Err(PathError::new(path, cause).into()),
     }
 }
 
@@ -88,15 +88,14 @@ impl FixtureCache {
     pub(crate) fn open(named: Option<&Path>) -> Result<Self, Error> {
         let default_dir = || Some(brownout_report::cache_dir()?.join("fixtures"));
         let dir = named.map(Path::to_owned).or_else(default_dir).ok_or(Error::NoCacheDir)?;
-        let dir =
-            fs::create_dir_all(&dir).and_then(|()| dir.canonicalize()).map_err(Error::at(&dir))?;
+        let dir = fs::create_dir_all(&dir).and_then(|()| dir.canonicalize()).at(&dir)?;
         // Test for emptiness before reading the tag: a concurrent run writes the tag before it adds
         // anything else.
-        let is_empty = fs::read_dir(&dir).map_err(Error::at(&dir))?.next().is_none();
+        let is_empty = fs::read_dir(&dir).at(&dir)?.next().is_none();
         if is_empty {
-            fs::write(dir.join(TAG_FILE), TAG_TEXT).map_err(Error::at(&dir))?;
+            fs::write(dir.join(TAG_FILE), TAG_TEXT).at(&dir)?;
         } else if !brownout_sys::if_present(fs::read(dir.join(TAG_FILE)))
-            .map_err(Error::at(&dir))?
+            .at(&dir)?
             .is_some_and(|tag| TAG_TEXT.as_bytes().starts_with(&tag))
         {
             return Err(Error::ForeignCache(dir));
@@ -110,7 +109,7 @@ impl FixtureCache {
         let path = self.0.join(format!("{key}.lock"));
         let opened =
             File::options().create(true).truncate(false).read(true).write(true).open(&path);
-        opened.map_err(Error::at(&path))
+        Ok(opened.at(&path)?)
     }
 
     /// The entry's metadata, if the entry is complete, matches its digest and has no extra files.
@@ -140,16 +139,18 @@ impl FixtureCache {
         while !interrupt::is_requested() {
             if lock_acquired(lock.try_lock_shared(), &entry)? {
                 if let Some(info) = Self::validate(&entry) {
-                    lock.set_modified(SystemTime::now()).map_err(Error::at(&entry))?;
+                    lock.set_modified(SystemTime::now()).at(&entry)?;
                     let data = entry.join(DATA_DIR);
                     return Ok(Some(CachedFixture { data, info, origin, _lock: lock }));
                 }
                 if is_built {
-                    return Err(Error::at(&entry)(io::Error::other(
-                        "the fixture changed right after it was built",
-                    )));
+                    return Err(PathError::new(
+                        &entry,
+                        io::Error::other("the fixture changed right after it was built"),
+                    )
+                    .into());
                 }
-                lock.unlock().map_err(Error::at(&entry))?;
+                lock.unlock().at(&entry)?;
                 if lock_acquired(lock.try_lock(), &entry)? {
                     // Another run may have built the entry between the two locks.
                     if Self::validate(&entry).is_none() && !interrupt::is_requested() {
@@ -164,7 +165,7 @@ impl FixtureCache {
                             return Ok(None);
                         }
                     }
-                    lock.unlock().map_err(Error::at(&entry))?;
+                    lock.unlock().at(&entry)?;
                     continue;
                 }
             }
@@ -182,21 +183,19 @@ fn build_entry(
 ) -> Result<bool, Error> {
     let draft = entry.with_extension("draft");
     let data = draft.join(DATA_DIR);
-    remove_if_present(&draft)
-        .and_then(|()| fs::create_dir_all(&data))
-        .map_err(Error::at(&draft))?;
+    remove_if_present(&draft).and_then(|()| fs::create_dir_all(&data)).at(&draft)?;
     if !build(&data)? {
-        return remove_if_present(&draft).map(|()| false).map_err(Error::at(&draft));
+        return Ok(remove_if_present(&draft).map(|()| false).at(&draft)?);
     }
     for item in walk(&data) {
-        let item = item.map_err(Error::at(&data))?;
+        let item = item.at(&data)?;
         // An absolute symlink would make every copy point back at the cached original.
         let escapes = || -> io::Result<bool> {
             Ok(fs::read_link(item.path())?.is_absolute()
                 || brownout_sys::if_present(item.path().canonicalize())?
                     .is_some_and(|end| !end.starts_with(&data)))
         };
-        if item.path_is_symlink() && escapes().map_err(Error::at(item.path()))? {
+        if item.path_is_symlink() && escapes().at(item.path())? {
             return Err(Error::FixtureLink(item.into_path()));
         }
     }
@@ -213,7 +212,7 @@ fn build_entry(
         remove_if_present(entry)?;
         fs::rename(&draft, entry)
     };
-    finish().map(|()| true).map_err(Error::at(entry))
+    Ok(finish().map(|()| true).at(entry)?)
 }
 
 /// Lists all cached fixtures except the `keep` most recently used, and removes them if `apply` is
@@ -221,13 +220,13 @@ fn build_entry(
 pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Result<(), Error> {
     let cache = FixtureCache::open(cache)?;
     let mut entries: Vec<(bool, SystemTime, PathBuf, String)> = Vec::new();
-    for item in fs::read_dir(&cache.0).map_err(Error::at(&cache.0))? {
-        let path = item.map_err(Error::at(&cache.0))?.path();
+    for item in fs::read_dir(&cache.0).at(&cache.0)? {
+        let path = item.at(&cache.0)?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let key = name.strip_suffix(".draft").unwrap_or(&name);
         if is_key(key) {
             let used = cache.lock_file(key)?.metadata().and_then(|lock| lock.modified());
-            let used = used.map_err(Error::at(&path))?;
+            let used = used.at(&path)?;
             entries.push((key == name, used, path, key.to_owned()));
         }
     }
@@ -240,9 +239,9 @@ pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Resul
             run.note("in use", path.display());
             continue;
         }
-        let bytes = allocated_bytes(path).map_err(Error::at(path))?;
+        let bytes = allocated_bytes(path).at(path)?;
         if apply {
-            remove_if_present(path).map_err(Error::at(path))?;
+            remove_if_present(path).at(path)?;
         }
         let size = MetricUnit::Bytes.format(bytes as f64);
         let used = humantime::format_rfc3339_seconds((*used).max(SystemTime::UNIX_EPOCH));

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use brownout_report::{Evidence, require_version};
+use brownout_sys::AtPath;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -212,19 +213,19 @@ pub(crate) struct SampleLog {
 
 impl SampleLog {
     pub(crate) fn create(dir: &Path, header: &CampaignHeader, family: &str) -> Result<Self, Error> {
-        let json = serde_json::to_string_pretty(header).map_err(Error::at(dir))?;
+        let json = serde_json::to_string_pretty(header).at(dir)?;
         fs::write(dir.join(FAMILY_FILE), family)
             .and_then(|()| fs::write(dir.join(HEADER_FILE), json + "\n"))
-            .map_err(Error::at(dir))?;
+            .at(dir)?;
         let path = dir.join(SAMPLES_FILE);
-        let file = File::create_new(&path).map_err(Error::at(&path))?;
+        let file = File::create_new(&path).at(&path)?;
         Ok(Self { rows: Vec::new(), file: Some((file, path)) })
     }
 
     pub(crate) fn add(&mut self, mut row: SampleRow) -> Result<(), Error> {
         if let Some((file, path)) = &mut self.file {
-            let line = serde_json::to_string(&row).map_err(Error::at(path))? + "\n";
-            file.write_all(line.as_bytes()).map_err(Error::at(path))?;
+            let line = serde_json::to_string(&row).at(path)? + "\n";
+            file.write_all(line.as_bytes()).at(path)?;
         }
         if row.fault.is_none() {
             row.output = String::new();
@@ -260,8 +261,8 @@ impl BenchCampaign {
             family: BenchFamily::parse(&brownout_report::read_text(&family)?, &family, None)?,
             rows: Vec::new(),
         };
-        for line in BufReader::new(File::open(&rows).map_err(Error::at(&rows))?).split(b'\n') {
-            match serde_json::from_slice(&line.map_err(Error::at(&rows))?) {
+        for line in BufReader::new(File::open(&rows).at(&rows)?).split(b'\n') {
+            match serde_json::from_slice(&line.at(&rows)?) {
                 // A killed run may have left its last line incomplete.
                 Err(cause) if cause.is_eof() && evidence.manifest_hash().is_none() => break,
                 row => this.rows.push(row.map_err(|cause| damaged(&rows, cause))?),
@@ -272,7 +273,7 @@ impl BenchCampaign {
 
     /// Whether `dir` holds evidence from a benchmark that got as far as writing its header.
     pub(crate) fn exists_in(dir: &Path) -> Result<bool, Error> {
-        dir.join(HEADER_FILE).try_exists().map_err(Error::at(dir))
+        Ok(dir.join(HEADER_FILE).try_exists().at(dir)?)
     }
 }
 

@@ -13,6 +13,7 @@ use std::{env, fs, io};
 
 use brownout_base::{Check, Status};
 use brownout_process::ScratchDir;
+use brownout_sys::AtPath;
 use rustix::fs::{Advice, fadvise};
 
 use self::data::{BLOCK, BlockPattern, random_offsets};
@@ -133,7 +134,7 @@ fn signs_of_caching(file: &File) -> io::Result<Vec<String>> {
 /// The control for the cache test: a file on tmpfs must be detected as cached.
 pub(crate) fn tmpfs_control() -> Result<Check, Error> {
     let parent = Path::new("/dev/shm");
-    let scratch = ScratchDir::new(parent).map_err(Error::at(parent))?;
+    let scratch = ScratchDir::new(parent).at(parent)?;
     let path = scratch.path().join("control");
     let probe = || {
         let file = File::create_new(&path)?;
@@ -141,7 +142,7 @@ pub(crate) fn tmpfs_control() -> Result<Check, Error> {
             .write(&file, 0, BuiltInFamily::MIN_SIZE_BYTES)
             .and_then(|()| signs_of_caching(&file))
     };
-    match probe().map_err(Error::at(&path))?.join(", and ") {
+    match probe().at(&path)?.join(", and ") {
         signs if signs.is_empty() => Err(Error::CacheControlFailed),
         signs => Ok(Check::new(
             "control/tmpfs",

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use brownout_sys::{FileMapping, interrupt};
+use brownout_sys::{AtPath, FileMapping, interrupt};
 use rustix::fs::{Advice, fadvise};
 use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
@@ -37,7 +37,7 @@ impl TreeDigest {
         let (mut this, mut hash) = (Self::default(), Sha256::new());
         // brownout: allow(exists) if the path cannot be examined, the walk below reports why
         if path.is_file() {
-            this.sha256 = this.hash_file(path).map_err(Error::at(path))?;
+            this.sha256 = this.hash_file(path).at(path)?;
             return Ok(this);
         }
         let is_source = |entry: &DirEntry| {
@@ -47,22 +47,18 @@ impl TreeDigest {
         for entry in
             WalkDir::new(path).min_depth(1).sort_by_file_name().into_iter().filter_entry(is_source)
         {
-            let entry = entry.map_err(Error::at(path))?;
+            let entry = entry.at(path)?;
             let (entry_path, kind) = (entry.path(), entry.file_type());
-            let mode =
-                entry.metadata().map_err(Error::at(entry_path))?.mode() & (0o170_000 | mode_mask);
+            let mode = entry.metadata().at(entry_path)?.mode() & (0o170_000 | mode_mask);
             hash.update(
                 entry_path.strip_prefix(path).unwrap_or(entry_path).as_os_str().as_encoded_bytes(),
             );
             hash.update(format!("\0{mode:o}\0"));
             if kind.is_file() {
-                hash.update(this.hash_file(entry_path).map_err(Error::at(entry_path))?);
+                hash.update(this.hash_file(entry_path).at(entry_path)?);
             } else if kind.is_symlink() {
                 hash.update(
-                    fs::read_link(entry_path)
-                        .map_err(Error::at(entry_path))?
-                        .as_os_str()
-                        .as_encoded_bytes(),
+                    fs::read_link(entry_path).at(entry_path)?.as_os_str().as_encoded_bytes(),
                 );
             }
             hash.update([0]);

@@ -3,14 +3,16 @@
 use std::io;
 use std::path::PathBuf;
 
+use brownout_sys::PathError;
+
 /// Why a job could not be submitted or finished. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum Error {
     #[error(transparent)]
     Report(#[from] brownout_report::Error),
-    #[error("cannot use {path:?}: {cause}. Give --dir a directory that every node can write to")]
-    Dir { path: PathBuf, cause: io::Error },
+    #[error("{0}. Give --dir a directory that every node can write to")]
+    Dir(#[from] PathError),
     #[error(
         "{0:?} holds another job or unrelated files. Give --dir a new directory, or repeat the original command to resume that job"
     )]

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::Seed;
 use brownout_report::{command_line, random_seed};
+use brownout_sys::{AtPath, PathError};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -62,7 +63,7 @@ pub struct ClusterJob {
 impl ClusterJob {
     /// Creates the job in its directory, or reopens it if the directory already holds the same job.
     pub fn open(options: ClusterOptions) -> Result<Self, Error> {
-        let unusable = |cause: io::Error| Error::Dir { path: options.dir.clone(), cause };
+        let unusable = |cause: io::Error| Error::from(PathError::new(&options.dir, cause));
         fs::create_dir_all(&options.dir).map_err(unusable)?;
         let dir = std::path::absolute(&options.dir).map_err(unusable)?;
         let path = dir.join(RECORD_FILE);
@@ -102,8 +103,7 @@ impl ClusterJob {
 
     /// Marks the job as merged, so that repeating the command cannot report the old verdict as new.
     pub fn mark_merged(self) -> Result<(), Error> {
-        fs::write(self.options.dir.join(MERGED_FILE), "")
-            .map_err(|cause| Error::Dir { path: self.options.dir, cause })
+        Ok(fs::write(self.options.dir.join(MERGED_FILE), "").at(&self.options.dir)?)
     }
 
     /// The seed that was chosen for the job, if any.
@@ -138,7 +138,7 @@ impl ClusterJob {
             );
             fs::write(&path, script)
         };
-        write().map_err(|cause| Error::Dir { path: options.dir.clone(), cause })?;
+        write().at(&options.dir)?;
         Ok(path)
     }
 }

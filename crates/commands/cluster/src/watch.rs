@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Progress, Status};
 use brownout_report::{Run, require_complete_shard};
-use brownout_sys::{interrupt, wait_until};
+use brownout_sys::{AtPath, interrupt, wait_until};
 
 use crate::slurm::{self, SlurmTask};
 use crate::{ClusterJob, Error};
@@ -120,8 +120,7 @@ impl ShardMonitor<'_> {
     fn update(&mut self, tasks: &BTreeMap<u32, SlurmTask>) -> Result<(), Error> {
         let (mut to_submit, mut live) = (Vec::new(), BTreeMap::<String, u32>::new());
         // Opening the directory makes an NFS client revalidate it, and drop cached missing names.
-        File::open(&self.job.options.dir)
-            .map_err(|cause| Error::Dir { path: self.job.options.dir.clone(), cause })?;
+        File::open(&self.job.options.dir).at(&self.job.options.dir)?;
         for (shard, submitted) in self.pending.clone() {
             let task = tasks.get(&shard);
             if let Some(SlurmTask { state, node_or_reason, .. }) = task.filter(|task| task.is_live)

@@ -11,6 +11,7 @@ use brownout_block::{FsDescription, write_image};
 use brownout_model::FileContent;
 use brownout_process::{ChildStopReason, Received, Subprocess};
 use brownout_report::Run;
+use brownout_sys::AtPath;
 use brownout_vm::{GuestDisk, HostOrGuest, KernelReport, PreparedGuest, Vm};
 use parking_lot::Mutex;
 
@@ -99,7 +100,7 @@ impl<'a> FsContext<'a> {
     pub(crate) fn save_image(&self, name: &str, image: &FileContent) -> Result<PathBuf, Error> {
         let path = self.run.evidence_dir()?.join(name);
         let written = File::create(&path).and_then(|file| write_image(image, &file));
-        written.map_err(Error::file(&path))?;
+        written.at(&path)?;
         Ok(path)
     }
 }

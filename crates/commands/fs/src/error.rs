@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+
+use brownout_process::SubprocessError;
+use brownout_sys::PathError;
 
 /// An error that stops an `fs` run. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +20,7 @@ pub enum Error {
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
     #[error(transparent)]
-    Guest(brownout_vm::Error),
+    Guest(#[from] brownout_vm::Error),
     #[error("{0} could crash this machine's kernel, so it runs only in a guest. Use --kernel")]
     NeedsKernel(&'static str),
     #[error("`fs {0}` does not support --repeat. Remove that option")]
@@ -42,8 +45,6 @@ pub enum Error {
     WriterNotInterrupted(u64, &'static str),
     #[error("{0}")]
     FromChild(String),
-    #[error("interrupted")]
-    Interrupted,
     #[error("the run was stopped while a workload was being recorded")]
     Stopped,
     #[error(
@@ -70,8 +71,8 @@ pub enum Error {
     Workload { line: usize, cause: String },
     #[error("line {line} of {path:?} is invalid: {cause}. docs/fixtures.md describes the format")]
     Manifest { path: PathBuf, line: usize, cause: String },
-    #[error("cannot use {path:?}: {cause}. Check the path, its permissions and the free space")]
-    File { path: PathBuf, cause: io::Error },
+    #[error("{0}. Check the path, its permissions and the free space")]
+    File(#[from] PathError),
     #[error(
         "cannot copy {0:?}: it is a symbolic link or a special file, and the description's `lacks` rules those out. Remove it from the source tree"
     )]
@@ -102,15 +103,6 @@ pub enum Error {
     Replay(String),
 }
 
-impl From<brownout_vm::Error> for Error {
-    fn from(error: brownout_vm::Error) -> Self {
-        match error {
-            brownout_vm::Error::Interrupted => Self::Interrupted,
-            other => Self::Guest(other),
-        }
-    }
-}
-
 impl Error {
     /// A failure of the filesystem under test in `step`, such as "mount". It becomes a finding if
     /// the controls have passed. `step` becomes part of the check id.
@@ -126,8 +118,9 @@ impl Error {
         Self::NothingToTest(cause.to_owned())
     }
 
-    pub(crate) fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::File { path: path.to_owned(), cause }
+    /// Whether the user stopped the run while it waited for a child process or a guest.
+    pub(crate) fn is_interrupted(&self) -> bool {
+        matches!(self, Self::Guest(brownout_vm::Error::Subprocess(SubprocessError::Interrupted)))
     }
 
     /// Splits a failure of the filesystem into its step and message. Returns other errors as `Err`.

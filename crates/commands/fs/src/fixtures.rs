@@ -6,7 +6,7 @@ use std::path::Path;
 
 use brownout_base::Status;
 use brownout_block::{FsCapability, ImageDisk, MountRequest, Volume, copy_image};
-use brownout_sys::ProcessExit;
+use brownout_sys::{AtPath, ProcessExit};
 
 use crate::engine::EngineTaskContext;
 use crate::error::FsErrorContext;
@@ -125,7 +125,7 @@ fn populate(
     };
     let mut source = None;
     if let Some(dir) = from {
-        let mut manifest = FixtureManifest::from_dir(dir, false).map_err(Error::file(dir))?;
+        let mut manifest = FixtureManifest::from_dir(dir, false).at(dir)?;
         manifest.entries = None;
         if !(engine.has(FsCapability::Modes) && engine.has(FsCapability::HardLinks)) {
             manifest.rows.retain(|(_, claim)| !matches!(claim, ManifestPathAssertion::Stat(_)));
@@ -162,7 +162,7 @@ fn populate(
 fn create_fixture(engine: &EngineTaskContext, task: &FixturesTask) -> Result<(), Error> {
     let outputs = task.output_paths();
     for path in outputs.iter().flatten() {
-        if brownout_sys::if_present(path.symlink_metadata()).map_err(Error::file(path))?.is_some() {
+        if brownout_sys::if_present(path.symlink_metadata()).at(path)?.is_some() {
             return Err(Error::Exists(path.clone()));
         }
     }
@@ -191,10 +191,10 @@ fn create_fixture(engine: &EngineTaskContext, task: &FixturesTask) -> Result<(),
     if let Some([image_path, manifest_path]) = outputs {
         fs::create_dir_all(image_path.parent().unwrap_or(Path::new("")))
             .and_then(|()| copy_image(&image, &File::create_new(&image_path)?))
-            .map_err(Error::file(&image_path))?;
+            .at(&image_path)?;
         File::create_new(&manifest_path)
             .and_then(|mut file| file.write_all(text.as_bytes()))
-            .map_err(Error::file(&manifest_path))?;
+            .at(&manifest_path)?;
         engine.note("written", format!("{} and {}", image_path.display(), manifest_path.display()));
     }
     Ok(())

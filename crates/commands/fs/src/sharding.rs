@@ -8,6 +8,7 @@ use std::time::Duration;
 use brownout_base::{FLOOR_CHECK, Status};
 use brownout_block::FsSpec;
 use brownout_report::{JobResults, RecomputedOnMerge, Run, Shard, ShardSet};
+use brownout_sys::AtPath;
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
@@ -117,7 +118,7 @@ impl WorkAssignment {
             FsTask::Fuzz(task) => task.from.iter().map(AsRef::as_ref).collect(),
             _ => return Ok(Self::default()),
         };
-        let hash = |path: &Path| brownout_report::sha256_of(path).map_err(Error::file(path));
+        let hash = |path: &Path| brownout_report::sha256_of(path).at(path);
         let mut task = plan.task.clone();
         // A run that ran out of time can be resumed with more.
         task.set_max_time(None);

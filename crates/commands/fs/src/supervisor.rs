@@ -40,11 +40,7 @@ pub fn run_fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
         let message = format!(
             "`{entry}` in the description's `lacks` no longer excuses anything. Remove it, and list known failures with --expect"
         );
-        run.check(Check::warning(
-            format!("description/{entry}"),
-            WarningKind::StaleEntry,
-            message,
-        ));
+        run.check(Check::warning(format!("description/{entry}"), WarningKind::StaleEntry, message));
     }
     if let FsTask::Crash(task) | FsTask::Errors(task) = &plan.task
         && task.workload.is_none()
@@ -123,7 +119,7 @@ fn run_repeats(context: &FsContext<'_>, repeat: u32) -> Result<(), Error> {
         }
         tracing::debug!(task = plan.task.name(), seed = plan.seed, "starting a run");
         result = TaskSupervisor::new(context)?.run(&plan, kernel_log.as_mut());
-        if matches!(result, Err(Error::Interrupted)) {
+        if result.as_ref().is_err_and(Error::is_interrupted) {
             break;
         }
         result = context.repeats.lock().end_run(context.run, plan.seed, result);

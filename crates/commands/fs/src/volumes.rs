@@ -7,6 +7,7 @@ use std::path::Path;
 use brownout_block::{FsSpec, ImageDisk, Volume, read_image};
 use brownout_model::FileContent;
 use brownout_process::heartbeat;
+use brownout_sys::AtPath;
 
 use crate::Error;
 use crate::checks::{CHECKER_CONTROL, checker_control_result};
@@ -23,7 +24,7 @@ pub(crate) fn sync_volume(dir: &Path) -> io::Result<()> {
 
 /// Reads the user's image file at `path`.
 pub(crate) fn load_image(path: &Path) -> Result<FileContent, Error> {
-    File::open(path).and_then(|file| read_image(&file)).map_err(Error::file(path))
+    Ok(File::open(path).and_then(|file| read_image(&file)).at(path)?)
 }
 
 /// Unmounts `volume` and runs the filesystem checker on it.

@@ -8,6 +8,7 @@ use std::path::Path;
 use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_process::ScratchDir;
 use brownout_report::sha256_of;
+use brownout_sys::AtPath;
 use parking_lot::Mutex;
 
 use crate::baseline::{FindingCounts, StoredBaseline};
@@ -213,7 +214,7 @@ impl<'a> GateAttempt<'a> {
                 self.overrides.push(format!("an environment variable made {choice}"));
             }
             if is_checker {
-                let hash = sha256_of(&resolved.path).map_err(Error::at(&resolved.path))?;
+                let hash = sha256_of(&resolved.path).at(&resolved.path)?;
                 if let Some(recorded) = recorded.filter(|&recorded| recorded != hash) {
                     let (path, recorded) = (resolved.path, recorded.to_owned());
                     return Err(Error::CheckerChanged { path, recorded, found: hash });

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::{abbreviated_lines, pluralize};
 use brownout_report::{parse_toml, read_bytes};
-use brownout_sys::ProcessExit;
+use brownout_sys::{AtPath, ProcessExit};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -114,7 +114,7 @@ impl BaselineSpec {
             let text = toml::to_string(&stored).map_err(std::io::Error::other)?;
             brownout_sys::replace_file(&path, 0o666, text.as_bytes()).map(drop)
         };
-        write().map_err(Error::at(&path))
+        Ok(write().at(&path)?)
     }
 }
 

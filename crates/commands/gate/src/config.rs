@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::ensure;
 use brownout_report::{ConfigError, PositiveDuration, parse_toml, read_text};
+use brownout_sys::AtPath;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml::Spanned;
@@ -200,9 +201,9 @@ impl GateSpec {
 impl GateConfig {
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
         let mut config: Self = parse_toml(&read_text(path)?, path, false, Self::validate)?;
-        let file = std::path::absolute(path).map_err(Error::at(path))?;
+        let file = std::path::absolute(path).at(path)?;
         let root = file.with_file_name("").join(&config.root);
-        config.root = root.canonicalize().map_err(Error::at(&root))?;
+        config.root = root.canonicalize().at(&root)?;
         Ok(config)
     }
 

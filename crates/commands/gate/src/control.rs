@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use brownout_sys::AtPath;
 use serde::Deserialize;
 use serde::de::MapAccess;
 
@@ -165,6 +166,6 @@ impl ControlSpec {
             fs::create_dir_all(path.with_file_name(""))?;
             fs::write(path, new)
         };
-        write().map_err(Error::at(path))
+        Ok(write().at(path)?)
     }
 }

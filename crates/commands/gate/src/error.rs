@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use brownout_process::ReaperError;
-use brownout_sys::ProcessExit;
+use brownout_sys::{AtPath, PathError, ProcessExit};
 
 /// An error of `gate` or `lint`. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -14,8 +14,8 @@ pub enum Error {
     Report(#[from] brownout_report::Error),
     #[error(transparent)]
     Reaper(#[from] ReaperError),
-    #[error("cannot use {path:?}: {cause}. Check that it exists, and its permissions")]
-    Io { path: PathBuf, cause: io::Error },
+    #[error("{0}. Check that it exists, and its permissions")]
+    Io(#[from] PathError),
     #[error("{0}. Fix the glob")]
     Glob(#[from] globset::Error),
     #[error("{0:?} has no [[gate]] table. Add one, or name another file with --config")]
@@ -125,10 +125,6 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn at(path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::Io { path: path.to_owned(), cause }
-    }
-
     /// Marks this error as having happened while a control ran.
     pub(crate) fn in_control(self) -> Self {
         Self::Control(self.into())
@@ -150,11 +146,11 @@ impl From<walkdir::Error> for Error {
     fn from(error: walkdir::Error) -> Self {
         let path = error.path().map(Path::to_owned).unwrap_or_default();
         let cause = error.into_io_error().unwrap_or(io::ErrorKind::InvalidInput.into());
-        Self::Io { path, cause }
+        Self::Io(PathError { path, cause })
     }
 }
 
 /// Converts "not found" into `None`, and attaches `path` to any other error.
 pub(crate) fn if_present<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Error> {
-    brownout_sys::if_present(result).map_err(Error::at(path))
+    Ok(brownout_sys::if_present(result).at(path)?)
 }

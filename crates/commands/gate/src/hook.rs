@@ -7,6 +7,7 @@ use std::path::Path;
 
 use brownout_base::{Check, Status};
 use brownout_report::Run;
+use brownout_sys::AtPath;
 
 use crate::error::if_present;
 use crate::shell::ShellRunner;
@@ -30,10 +31,10 @@ fn quoted(word: &str) -> String {
 /// The shell command that runs the gates that `options` select. git runs hooks in `top`, the root
 /// of the work tree.
 fn hook_command(options: &GateOptions, top: &Path) -> Result<String, Error> {
-    let file = std::path::absolute(&options.config).map_err(Error::at(&options.config))?;
-    let dir = file.with_file_name("").canonicalize().map_err(Error::at(&file))?;
+    let file = std::path::absolute(&options.config).at(&options.config)?;
+    let dir = file.with_file_name("").canonicalize().at(&file)?;
     let config = dir.strip_prefix(top).unwrap_or(&dir).join(file.file_name().unwrap_or_default());
-    let own_binary = brownout_sys::current_exe().map_err(Error::at("/proc/self/exe".as_ref()))?;
+    let own_binary = brownout_sys::current_exe().at("/proc/self/exe".as_ref())?;
     let lane = options.lane.or(options.names.is_empty().then_some(GateLane::Quick));
     let budget = options
         .budget
@@ -63,11 +64,7 @@ pub(crate) fn install(
     let path = hooks.join("pre-push");
     let old = if_present(&path, path.symlink_metadata())?;
     if let Some(metadata) = &old {
-        let text = if metadata.is_file() {
-            fs::read(&path).map_err(Error::at(&path))?
-        } else {
-            Vec::new()
-        };
+        let text = if metadata.is_file() { fs::read(&path).at(&path)? } else { Vec::new() };
         let is_ours = text
             .strip_prefix(HOOK_PREFIX.as_bytes())
             .is_some_and(|rest| !rest.trim_ascii_end().contains(&b'\n'));
@@ -82,7 +79,7 @@ pub(crate) fn install(
         file.write_all(format!("{HOOK_PREFIX}{line}\n").as_bytes())?;
         file.set_permissions(fs::Permissions::from_mode(0o755))
     };
-    write().map_err(Error::at(&path))?;
+    write().at(&path)?;
     let done = if old.is_some() { "updated" } else { "installed" };
     let message = format!("the hook {} was {done}", path.display());
     run.check(Check::new("hook", Status::Pass, message).note("it runs", line));

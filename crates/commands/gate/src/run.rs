@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status, ThreadPool, WarningKind, pluralize};
 use brownout_report::{Run, name_glob, sha256_of};
+use brownout_sys::AtPath;
 use humantime::format_duration;
 use parking_lot::Mutex;
 use toml::Spanned;
@@ -168,7 +169,7 @@ fn list(gates: &[&GateSpec], run: &Run) {
 
 fn file_hash(path: &Path) -> Result<Option<String>, Error> {
     match if_present(path, path.metadata())? {
-        Some(metadata) if metadata.is_file() => sha256_of(path).map(Some).map_err(Error::at(path)),
+        Some(metadata) if metadata.is_file() => Ok(sha256_of(path).map(Some).at(path)?),
         _ => Ok(None),
     }
 }

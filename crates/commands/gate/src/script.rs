@@ -16,6 +16,8 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
+use brownout_sys::AtPath;
+
 use self::probes::StatusProbe;
 use crate::Error;
 
@@ -69,7 +71,7 @@ impl<'a> ProbedScript<'a> {
         let (mut text, probes) = probes::insert(script, &statements, policy);
         let records = scratch.join("statuses");
         if !probes.is_empty() {
-            fs::write(&records, "").map_err(Error::at(&records))?;
+            fs::write(&records, "").at(&records)?;
             text.insert_str(0, &probes::probe_functions(&records));
         }
         Ok(Self { text, original: script, probes, records })
@@ -81,11 +83,11 @@ impl<'a> ProbedScript<'a> {
         if self.probes.is_empty() {
             return Ok(None);
         }
-        let records = File::open(&self.records).map_err(Error::at(&self.records))?;
+        let records = File::open(&self.records).at(&self.records)?;
         let mut counts = vec![0_u64; self.probes.len()];
         let (mut ambiguous, mut after_reader) = (None, None);
         for line in BufReader::new(records).lines() {
-            let line = line.map_err(Error::at(&self.records))?;
+            let line = line.at(&self.records)?;
             let Some((index, status)) = parse_record(&line) else { continue };
             let Some(probe) = self.probes.get(index) else { continue };
             // A member of a pipeline keeps its pipes open until its status is recorded. So a writer
@@ -135,7 +137,7 @@ fn parse_record(line: &str) -> Option<(usize, u8)> {
 }
 
 fn mentions_broken_pipe(output: &Path) -> Result<bool, Error> {
-    let bytes = fs::read(output).map_err(Error::at(output))?;
+    let bytes = fs::read(output).at(output)?;
     let text = String::from_utf8_lossy(&bytes).to_ascii_lowercase();
     Ok(BROKEN_PIPE_MESSAGES.iter().any(|message| text.contains(message)))
 }

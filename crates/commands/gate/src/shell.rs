@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_process::{CommandSpec, Reaper, ReaperError, ScratchDir};
-use brownout_sys::{ProcessExit, interrupt};
+use brownout_sys::{AtPath, ProcessExit, interrupt};
 
 use crate::Error;
 use crate::script::{IgnoredFailure, ProbedScript, ScriptFailureScope};
@@ -100,7 +100,7 @@ impl ShellRunner {
 
     /// Creates a scratch directory that is removed when it is dropped.
     pub(crate) fn scratch_dir(&self) -> Result<ScratchDir, Error> {
-        ScratchDir::new(self.scratch.path()).map_err(Error::at(self.scratch.path()))
+        Ok(ScratchDir::new(self.scratch.path()).at(self.scratch.path())?)
     }
 
     /// Runs the user's `command` with probes. An exit that means "could not run", such as status
@@ -127,7 +127,7 @@ impl ShellRunner {
                 }
                 Some(IgnoredFailure { description, status, advice: None }) => {
                     output.exit = ProcessExit::Exited(status.into());
-                    output.bytes = std::fs::read(&log).map_err(Error::at(&log))?;
+                    output.bytes = std::fs::read(&log).at(&log)?;
                     output.excerpt = format!(
                         "{}brownout: {description}, and the script ignored that. If it is harmless, add \
                          `|| true`",
@@ -211,8 +211,7 @@ impl ShellRunner {
             self.budget.remaining("while the gate ran, so its command was killed")?;
         }
         let is_wanted = needs_output || !result.exit.is_success();
-        let bytes =
-            if is_wanted { std::fs::read(&log).map_err(Error::at(&log))? } else { Vec::new() };
+        let bytes = if is_wanted { std::fs::read(&log).at(&log)? } else { Vec::new() };
         let is_complete = bytes.len() as u64 <= max_bytes;
         if needs_output && !is_complete {
             return Err(Error::TooMuchOutput(MAX_OUTPUT_MIB));
@@ -230,7 +229,7 @@ impl ShellRunner {
 /// Otherwise a gate that searches the tree would find the faults planted in other gates' copies.
 fn scratch_outside(tree: &Path) -> Result<ScratchDir, Error> {
     let parent = std::env::temp_dir();
-    let scratch = ScratchDir::new(&parent).map_err(Error::at(&parent))?;
+    let scratch = ScratchDir::new(&parent).at(&parent)?;
     if !scratch.path().starts_with(tree) {
         return Ok(scratch);
     }

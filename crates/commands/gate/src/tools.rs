@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use brownout_base::ensure;
 use brownout_report::sha256_of;
-use brownout_sys::find_program;
+use brownout_sys::{AtPath, find_program};
 use regex::Regex;
 use serde::Deserialize;
 
@@ -147,7 +147,7 @@ impl ToolSpec {
     ) -> Result<(String, bool), Error> {
         let (mut details, mut matches_pin) = (String::new(), true);
         if let Some(pin) = &self.sha256 {
-            let hash = sha256_of(path).map_err(Error::at(path))?;
+            let hash = sha256_of(path).at(path)?;
             matches_pin = hash.eq_ignore_ascii_case(pin);
             details += &format!(", with the SHA-256 {hash}");
             details += &if matches_pin { String::new() } else { format!(" instead of {pin}") };
@@ -184,8 +184,7 @@ impl ToolSpec {
     ) -> Result<ResolvedTool, Error> {
         let (mut candidates, is_overridden) = self.candidates(context)?;
         if let Some(hash) = preferred {
-            let hashes =
-                candidates.iter().map(|(path, _)| sha256_of(path).map_err(Error::at(path)));
+            let hashes = candidates.iter().map(|(path, _)| sha256_of(path).at(path));
             let hashes: Vec<String> = hashes.collect::<Result<_, _>>()?;
             let at = hashes.iter().position(|resolved| resolved == hash).unwrap_or(0);
             candidates[..=at].rotate_right(1);
@@ -224,7 +223,7 @@ impl ToolSpec {
         }
         let bin = bin()?;
         let link = bin.join(&self.tool);
-        std::os::unix::fs::symlink(&resolved.path, &link).map_err(Error::at(&link))?;
+        std::os::unix::fs::symlink(&resolved.path, &link).at(&link)?;
         let overridden = path_override(context).cloned();
         let mut path = bin.into_os_string();
         path.push(":");

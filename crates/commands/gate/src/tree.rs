@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use brownout_sys::AtPath;
 use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
@@ -128,7 +129,7 @@ impl RepoTree {
     pub(crate) fn sha256(&self, path: &Path) -> Result<String, Error> {
         match self.planted.get(path) {
             Some(bytes) => Ok(hex::encode(Sha256::digest(bytes))),
-            None => brownout_report::sha256_of(&self.root.join(path)).map_err(Error::at(path)),
+            None => Ok(brownout_report::sha256_of(&self.root.join(path)).at(path)?),
         }
     }
 
@@ -173,22 +174,21 @@ impl RepoTree {
         for from in &all {
             shell.budget.remaining("while the tree was copied")?;
             let to = copy.join(from.strip_prefix(&repository.root).unwrap_or(from));
-            fs::create_dir_all(to.with_file_name("")).map_err(Error::at(&to))?;
+            fs::create_dir_all(to.with_file_name("")).at(&to)?;
             // Another gate's temporary file may have been deleted since the tree was listed.
             let Some(metadata) = if_present(from, from.symlink_metadata())? else { continue };
             if metadata.is_symlink() {
-                links.push((fs::read_link(from).map_err(Error::at(from))?, to));
+                links.push((fs::read_link(from).at(from)?, to));
             } else {
-                fs::copy(from, &to).map_err(Error::at(from))?;
+                fs::copy(from, &to).at(from)?;
             }
         }
         // Create symlinks last, so that no file is written through one.
         for (target, link) in links {
             let inside = target.strip_prefix(&repository.root).map(|rest| copy.join(rest)).ok();
-            std::os::unix::fs::symlink(inside.unwrap_or(target), &link)
-                .map_err(Error::at(&link))?;
+            std::os::unix::fs::symlink(inside.unwrap_or(target), &link).at(&link)?;
         }
-        fs::create_dir_all(&root).map_err(Error::at(&root))?;
+        fs::create_dir_all(&root).at(&root)?;
         Ok(root)
     }
 }
@@ -209,5 +209,5 @@ pub(crate) fn file_digests(
         Ok((metadata.permissions(), content))
     };
     let paths = files.into_iter().map(|name| root.join(name));
-    paths.map(|path| Ok((path.clone(), digest(&path).map_err(Error::at(&path))?))).collect()
+    paths.map(|path| Ok((path.clone(), digest(&path).at(&path)?))).collect()
 }

@@ -1,7 +1,7 @@
 //! The errors that prevent a run from starting or continuing.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use brownout_process::{ReaperError, SubprocessError};
 
@@ -13,10 +13,8 @@ pub enum Error {
     Volume(#[from] brownout_block::Error),
     #[error(transparent)]
     Report(#[from] brownout_report::Error),
-    #[error("interrupted")]
-    Interrupted,
     #[error(transparent)]
-    Reaper(ReaperError),
+    Reaper(#[from] ReaperError),
     #[error("cannot test {dir:?}: {cause}. Choose an existing, writable directory with free space")]
     UnusableDir { dir: PathBuf, cause: String },
     #[error(
@@ -40,10 +38,6 @@ pub enum Error {
     NoNamespace(String),
     #[error("{0}")]
     Mount(String),
-    #[error("cannot read {path:?}: {cause}. Check the path and its permissions")]
-    Read { path: PathBuf, cause: io::Error },
-    #[error("cannot write {path:?}: {cause}. Choose a writable location with free space")]
-    Write { path: PathBuf, cause: io::Error },
     #[error("invalid capabilities file {path:?}: {cause}")]
     Capabilities { path: PathBuf, cause: String },
     #[error("{path}:{line}: {cause}", path = .path.display())]
@@ -60,19 +54,10 @@ pub enum Error {
     Reference { dir: PathBuf, cause: String },
 }
 
-impl From<ReaperError> for Error {
-    fn from(error: ReaperError) -> Self {
-        match error {
-            ReaperError::Interrupted => Self::Interrupted,
-            other => Self::Reaper(other),
-        }
-    }
-}
-
 impl From<SubprocessError> for Error {
     fn from(error: SubprocessError) -> Self {
         match error {
-            SubprocessError::Interrupted => Self::Interrupted,
+            SubprocessError::Interrupted => Self::Reaper(ReaperError::Interrupted),
             SubprocessError::Io(cause) => Self::worker(cause),
         }
     }
@@ -81,9 +66,5 @@ impl From<SubprocessError> for Error {
 impl Error {
     pub(crate) fn worker(cause: io::Error) -> Self {
         Self::Worker(cause.to_string())
-    }
-
-    pub(crate) fn writing(path: &Path) -> impl FnOnce(io::Error) -> Self {
-        |cause| Self::Write { path: path.to_owned(), cause }
     }
 }

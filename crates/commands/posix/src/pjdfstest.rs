@@ -57,7 +57,7 @@ pub fn pjdfstest(options: &PjdfstestOptions, run: &Run) -> Result<(), Error> {
 
 fn write_summary(options: &PjdfstestOptions, text: &str) -> Result<(), Error> {
     let Some(path) = &options.summary_file else { return Ok(()) };
-    std::fs::write(path, format!("{text}\n")).map_err(Error::writing(path))
+    Ok(std::fs::write(path, format!("{text}\n")).map_err(brownout_report::Error::writing(path))?)
 }
 
 /// Removes the `files` that are not selected. `--include` applies first, then `--exclude`, then the

@@ -247,7 +247,8 @@ impl PosixWorkspace {
         }
         if self.location.keep || run.has_evidence() || run.has_failed() {
             let path = run.evidence_dir()?.join("mount.log");
-            std::fs::write(&path, mount.point.log.take()).map_err(Error::writing(&path))?;
+            std::fs::write(&path, mount.point.log.take())
+                .map_err(brownout_report::Error::writing(&path))?;
             run.note("mount log", path.display());
         }
         Ok(())

@@ -175,10 +175,7 @@ mod tests {
     #[test]
     fn a_warning_without_a_kind_becomes_could_not_run() {
         assert_eq!(verdict(&[Pass, Warn.effective(None)]), Verdict::CouldNotRun);
-        assert_eq!(
-            verdict(&[Pass, Warn.effective(Some(WarningKind::StaleEntry))]),
-            Verdict::Warn
-        );
+        assert_eq!(verdict(&[Pass, Warn.effective(Some(WarningKind::StaleEntry))]), Verdict::Warn);
         assert_eq!(verdict(&[Pass.effective(None), Fail.effective(None)]), Verdict::Fail);
     }
 

@@ -1,7 +1,9 @@
 //! The errors of preparing, booting and talking to a guest.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+
+use brownout_sys::PathError;
 
 /// Why a guest could not run a test. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -11,10 +13,8 @@ pub enum Error {
     Report(#[from] brownout_report::Error),
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
-    #[error("interrupted")]
-    Interrupted,
     #[error(transparent)]
-    HostChild(brownout_process::SubprocessError),
+    Subprocess(#[from] brownout_process::SubprocessError),
     #[error(
         "--kernel needs an x86-64 machine, because the guest runs the host's own programs. Use an x86-64 host, or leave out --kernel and run as root"
     )]
@@ -25,8 +25,8 @@ pub enum Error {
         "{program} cannot unpack {path:?}: {stderr}. Check that the file is not truncated or corrupt"
     )]
     Unpack { program: &'static str, path: PathBuf, stderr: String },
-    #[error("cannot use {path:?}: {cause}. Check the path, its permissions and the free space")]
-    File { path: PathBuf, cause: io::Error },
+    #[error("{0}. Check the path, its permissions and the free space")]
+    File(#[from] PathError),
     #[error(
         "{0:?} is not an x86-64 kernel. Give --kernel a bzImage, a vmlinux, a built source tree, or a Debian package that contains boot/vmlinuz-*"
     )]
@@ -85,10 +85,4 @@ pub enum Error {
         "cannot communicate with the guest: {0}. Check that this machine has free memory and file descriptors"
     )]
     Io(#[from] io::Error),
-}
-
-impl Error {
-    pub(crate) fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::File { path: path.to_owned(), cause }
-    }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use brownout_base::{Check, Status, pluralize};
 use brownout_block::kernel::KERNEL_LOG_CHECK_ID;
 use brownout_report::{Run, sha256_of};
+use brownout_sys::AtPath;
 use parking_lot::Mutex;
 
 use crate::console::GuestConsole;
@@ -61,7 +62,7 @@ struct BootHistory {
 /// The path of a marker file that records that KVM has failed since the host last booted.
 fn kvm_failure_marker() -> Result<PathBuf, Error> {
     let path = Path::new(brownout_sys::BOOT_ID_FILE);
-    let boot = fs::read_to_string(path).map_err(Error::file(path))?;
+    let boot = fs::read_to_string(path).at(path)?;
     Ok(kernel::cache_dir().join(format!("no-kvm-{}", boot.trim())))
 }
 
@@ -89,7 +90,7 @@ impl PreparedGuest {
         let modules = modules.load_order;
         let (helpers, drivers) = modules.split_at(helper_count);
         for path in &options.with {
-            fs::symlink_metadata(path).map_err(Error::file(path))?;
+            fs::symlink_metadata(path).at(path)?;
         }
         needs.files.extend(options.with.iter().cloned());
         needs.commands.extend(options.before_load.clone());
@@ -100,7 +101,7 @@ impl PreparedGuest {
             cwd: std::env::current_dir()?,
             path: tool::search_path(),
         };
-        let hash = |path: &Path| sha256_of(path).map_err(Error::file(path));
+        let hash = |path: &Path| sha256_of(path).at(path);
         let mut hashes = format!("{}  kernel", hash(&kernel.image)?);
         let mut removable = Vec::new();
         for module in drivers.iter().filter(|module| tested.contains(&module.spec.name)) {
@@ -259,8 +260,7 @@ impl PreparedGuest {
             let text: String = history.log.iter().flat_map(|line| [line, "\n"]).collect();
             // Append, because a replay of several findings uses a separate guest for each.
             let file = File::options().create(true).append(true).open(&path);
-            file.and_then(|mut file| file.write_all(text.as_bytes()))
-                .map_err(Error::file(&path))?;
+            file.and_then(|mut file| file.write_all(text.as_bytes())).at(&path)?;
         }
         let Some(&first) = history.boot_times.first() else { return Ok(()) };
         let how = if history.accel == Some(Accel::Kvm) { "with KVM" } else { "under emulation" };

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use brownout_process::{LocalProcess, PollResult, SubprocessError, Transport};
+use brownout_process::{LocalProcess, PollResult, Transport};
 
 use crate::{Error, KernelReport, Vm};
 
@@ -49,10 +49,7 @@ impl Transport for HostOrGuest<'_> {
 
     fn poll_line(&mut self) -> Result<PollResult, Error> {
         match self {
-            Self::Host(process) => process.poll_line().map_err(|error| match error {
-                SubprocessError::Interrupted => Error::Interrupted,
-                other => Error::HostChild(other),
-            }),
+            Self::Host(process) => Ok(process.poll_line()?),
             Self::Guest(vm) => vm.poll_line(),
         }
     }

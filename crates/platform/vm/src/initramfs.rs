@@ -9,6 +9,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use brownout_sys::{AtPath, PathError};
 use bytes::Bytes;
 use cpio::NewcBuilder;
 use object::Endianness;
@@ -88,7 +89,7 @@ impl CpioWriter {
             .checked_sub(data.len() as u64 + 512)
             .ok_or(Error::TooLarge(self.max_bytes >> 20))?;
         self.entries += 1;
-        let not_text = || Error::file(path)(io::Error::other("its name is not UTF-8"));
+        let not_text = || PathError::new(path, io::Error::other("its name is not UTF-8"));
         let entry =
             NewcBuilder::new(path.to_str().ok_or_else(not_text)?).mode(mode).ino(self.entries);
         let mut writer = customize(entry).write(&mut self.out, data.len() as u32);
@@ -155,14 +156,14 @@ impl Initramfs {
             let inode = *inodes.entry(host_inode).or_insert(archive.entries + 1);
             let mut data = Bytes::new();
             if metadata.is_symlink() {
-                let target = fs::read_link(&path).map_err(Error::file(&path))?;
+                let target = fs::read_link(&path).at(&path)?;
                 data = target.into_os_string().into_encoded_bytes().into();
             } else if metadata.is_file() && is_first {
                 if metadata.len() > (metadata.blocks() * 1024).max(1 << 20) {
                     sparse.push(path.clone());
                 } else {
                     let mapped = File::open(&path).and_then(|file| brownout_sys::map_file(&file));
-                    data = mapped.map_err(Error::file(&path))?;
+                    data = mapped.at(&path)?;
                 }
             }
             // The kernel unpacks entries with the same inode and a link count above 1 as hard

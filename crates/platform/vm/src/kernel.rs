@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use brownout_sys::{if_present, map_file};
+use brownout_sys::{AtPath, PathError, if_present, map_file};
 use bytes::{Buf, Bytes};
 use memchr::memmem;
 use object::Endianness;
@@ -46,25 +46,25 @@ pub(crate) fn cache_dir() -> PathBuf {
 
 /// Returns the cache directory for the contents of `source`. On a cache miss, `make` fills it.
 fn cached(source: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Result<PathBuf, Error> {
-    let hash = brownout_report::sha256_of(source).map_err(Error::file(source))?;
+    let hash = brownout_report::sha256_of(source).at(source)?;
     let cache = cache_dir();
     let dir = cache.join(&hash[..32]);
     if !path_exists(&dir)? {
         let new = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache));
-        let new = new.map_err(Error::file(&cache))?;
+        let new = new.at(&cache)?;
         make(new.path())?;
         // The rename fails if a concurrent run has filled the same cache entry, which is fine.
         if let Err(cause) = fs::rename(new.path(), &dir)
             && !path_exists(&dir)?
         {
-            return Err(Error::file(&dir)(cause));
+            return Err(PathError::new(&dir, cause).into());
         }
     }
     Ok(dir)
 }
 
 pub(crate) fn path_exists(path: &Path) -> Result<bool, Error> {
-    Ok(if_present(fs::metadata(path)).map_err(Error::file(path))?.is_some())
+    Ok(if_present(fs::metadata(path)).at(path)?.is_some())
 }
 
 fn first_existing(paths: impl IntoIterator<Item = PathBuf>) -> Result<Option<PathBuf>, Error> {
@@ -73,15 +73,14 @@ fn first_existing(paths: impl IntoIterator<Item = PathBuf>) -> Result<Option<Pat
 }
 
 fn map(path: &Path) -> Result<Bytes, Error> {
-    File::open(path).and_then(|file| map_file(&file)).map_err(Error::file(path))
+    Ok(File::open(path).and_then(|file| map_file(&file)).at(path)?)
 }
 
 /// Finds the single kernel image in the unpacked package at `root`.
 fn installed_in(root: &Path) -> Result<PathBuf, Error> {
     let (boot, mut found) = (root.join("boot"), Vec::new());
-    for entry in if_present(fs::read_dir(&boot)).map_err(Error::file(&boot))?.into_iter().flatten()
-    {
-        let entry = entry.map_err(Error::file(&boot))?;
+    for entry in if_present(fs::read_dir(&boot)).at(&boot)?.into_iter().flatten() {
+        let entry = entry.at(&boot)?;
         if entry.file_name().as_encoded_bytes().starts_with(b"vmlinuz-") {
             found.push(entry.path());
         }
@@ -126,7 +125,7 @@ fn has_pvh_entry(bytes: &[u8]) -> bool {
 
 impl KernelImage {
     pub(crate) fn find(given: &Path) -> Result<Self, Error> {
-        if fs::metadata(given).map_err(Error::file(given))?.is_dir() {
+        if fs::metadata(given).at(given)?.is_dir() {
             let built = ["arch/x86/boot/bzImage", "vmlinux"].map(|name| given.join(name));
             return match first_existing(built)? {
                 Some(image) => Self::from_source_tree(given, &image),
@@ -135,13 +134,13 @@ impl KernelImage {
         }
         let mut start = Vec::new();
         let read = File::open(given).and_then(|file| file.take(8).read_to_end(&mut start));
-        read.map_err(Error::file(given))?;
+        read.at(given)?;
         if start != DEB_MAGIC {
             return Self::open(given);
         }
         let root = cached(given, |dir| {
             let mut command = tool::command("dpkg-deb", "dpkg")?;
-            let package = std::path::absolute(given).map_err(Error::file(given))?;
+            let package = std::path::absolute(given).at(given)?;
             command.arg("-x").arg(package).arg(dir);
             tool::unpack(command, "dpkg-deb", given).map(drop)
         })?;
@@ -172,7 +171,7 @@ impl KernelImage {
             let (release, payload) = parse_bzimage(&bytes).ok_or_else(not_kernel)?;
             // Decompress on the host: under emulation, decompressing takes longer than booting.
             let dir = cached(image, |dir| match tool::decompress(payload, image)? {
-                Some(elf) => fs::write(dir.join("vmlinux"), elf).map_err(Error::file(dir)),
+                Some(elf) => Ok(fs::write(dir.join("vmlinux"), elf).at(dir)?),
                 None => Ok(()),
             })?;
             (release, first_existing([dir.join("vmlinux")])?)

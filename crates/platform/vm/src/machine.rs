@@ -10,8 +10,8 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use brownout_block::kernel::{BugKind, PlantedReport};
-use brownout_process::{ChildStopReason, LOG_VARIABLE, PollResult, Transport};
-use brownout_sys::interrupt;
+use brownout_process::{ChildStopReason, LOG_VARIABLE, PollResult, SubprocessError, Transport};
+use brownout_sys::{AtPath, interrupt};
 
 use self::hang_detector::{HangDetector, HangKind, HangLimits};
 use self::qemu::{QemuProcess, VmEvent};
@@ -114,7 +114,7 @@ impl<'g> Vm<'g> {
         this.qemu.console().begin_test(detectors.running.contains(&BugDetector::Lockdep));
 
         for path in &guest.initramfs.sparse {
-            let file = File::open(path).map_err(Error::file(path))?;
+            let file = File::open(path).at(path)?;
             transfer::send_file(&file, path.strip_prefix("/").unwrap_or(path), |chunk| {
                 this.qemu.send(GuestRequest::PutChunk(chunk));
                 Ok::<(), Error>(())
@@ -151,7 +151,7 @@ impl<'g> Vm<'g> {
     /// Waits briefly for the next event, and checks for death or a hang meanwhile.
     fn poll_event(&mut self) -> Result<Option<VmEvent>, Error> {
         if interrupt::is_requested() {
-            return Err(Error::Interrupted);
+            return Err(SubprocessError::Interrupted.into());
         }
         if self.is_down() {
             return Ok(None);
@@ -354,7 +354,7 @@ impl<'g> Vm<'g> {
             VmEvent::Response(GuestResponse::Done) => Some(Ok(())),
             _ => None,
         })?;
-        Ok(fetched.transpose().map_err(Error::file(to))?.is_some())
+        Ok(fetched.transpose().at(to)?.is_some())
     }
 
     /// Whether the kernel has died or hung, or the VM has been killed.

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use brownout_sys::AtPath;
 use object::{Object, ObjectSection};
 use walkdir::WalkDir;
 
@@ -46,7 +47,7 @@ type ModInfo = Vec<(String, String)>;
 
 /// Returns the decompressed module at `path`, and its `.modinfo`.
 fn read(path: &Path) -> Result<(Vec<u8>, ModInfo), Error> {
-    let packed = fs::read(path).map_err(Error::file(path))?;
+    let packed = fs::read(path).at(path)?;
     let bytes = tool::decompress(&packed, path)?.unwrap_or(packed);
     let modinfo = object::File::parse(&*bytes).ok().and_then(|elf| {
         Some(String::from_utf8_lossy(elf.section_by_name(".modinfo")?.data().ok()?).into_owned())
@@ -65,7 +66,7 @@ impl<'a> ModuleResolver<'a> {
         let mut files = BTreeMap::new();
         if let Some(root) = &kernel.module_root {
             for entry in WalkDir::new(root).sort_by_file_name() {
-                let path = entry.map_err(|cause| Error::file(root)(cause.into()))?.into_path();
+                let path = entry.at(root)?.into_path();
                 if let Some(name) = name_of(&path) {
                     files.insert(name, path);
                 }

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use brownout_block::{FsDescription, FsSpec};
+use brownout_sys::AtPath;
 use serde::{Deserialize, Serialize};
 
 use crate::{BugDetector, Error};
@@ -62,7 +63,7 @@ impl GuestOptions {
             {
                 Ok(None)
             }
-            hashed => hashed.map(Some).map_err(Error::file(path)),
+            hashed => Ok(hashed.map(Some).at(path)?),
         };
         let hashes = [self.kernel.as_path()].into_iter().chain(modules.map(Path::new)).map(hash);
         Ok(serde_json::json!([self, hashes.collect::<Result<Vec<_>, _>>()?]))

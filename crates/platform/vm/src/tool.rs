@@ -7,6 +7,7 @@ use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use brownout_block::memory_file;
+use brownout_sys::AtPath;
 
 use crate::Error;
 
@@ -58,7 +59,7 @@ pub(crate) fn unpack(
     program: &'static str,
     path: &Path,
 ) -> Result<Vec<u8>, Error> {
-    let output = output(command).map_err(Error::file(path))?;
+    let output = output(command).at(path)?;
     if output.status.success() {
         return Ok(output.stdout);
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use brownout_base::{Check, Status, pluralize};
 use brownout_process::{CommandSpec, Reaper};
 use brownout_report::{Run, sha256_of};
-use brownout_sys::IsolationConfig;
+use brownout_sys::{AtPath, IsolationConfig};
 use sha2::{Digest, Sha256};
 
 use super::workspace::BenchWorkspace;
@@ -76,7 +76,7 @@ impl<'a> CampaignPlan<'a> {
         let file = (form == FamilyOrigin::File).then_some(path);
         let parent = file.and_then(Path::parent).filter(|parent| *parent != Path::new(""));
         let family_dir = parent.unwrap_or(".".as_ref());
-        let family_dir = family_dir.canonicalize().map_err(Error::at(family_dir))?;
+        let family_dir = family_dir.canonicalize().at(family_dir)?;
         let family = BenchFamily::parse(&text, path, Some(&family_dir))?;
         let sampling = family.sampling();
         let pairs = options.pairs.unwrap_or(sampling.pairs);
@@ -197,7 +197,7 @@ impl<'a> CampaignPlan<'a> {
         let Some(evidence) = evidence else { return Ok(header) };
         header.host.facts.extend(workspace.filesystem_facts());
         let own_binary = Path::new("/proc/self/exe");
-        let own_digest = sha256_of(own_binary).map_err(Error::at(own_binary))?;
+        let own_digest = sha256_of(own_binary).at(own_binary)?;
         header.host.facts.insert("brownout sha256".to_owned(), own_digest);
         let declared = || self.family.declared_files().map(|file| file.get_ref().as_str());
         header.files =

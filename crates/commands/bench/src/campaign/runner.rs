@@ -10,7 +10,7 @@ use std::time::Instant;
 use brownout_process::{CommandResult, CommandSpec, Reaper, ReaperError};
 use brownout_record::{RecordError, SessionConfig, TracedProgram, count_io};
 use brownout_report::PositiveDuration;
-use brownout_sys::{IsolationConfig, ProcessExit};
+use brownout_sys::{AtPath, IsolationConfig, ProcessExit};
 
 use super::page_cache::set_page_cache;
 use super::plan::CampaignPlan;
@@ -203,7 +203,7 @@ impl<'a> SampleRunner<'a> {
         let dir = self.dir();
         let mut row = self.row(SampleStep::Prepare);
         if let Some(dir) = &dir {
-            fs::create_dir(dir).map_err(Error::at(dir))?;
+            fs::create_dir(dir).at(dir)?;
             self.copy_fixture(dir, &mut row)?;
         }
         if let (Some(command), None) = (&family.steps().prepare, &row.fault) {
@@ -216,13 +216,12 @@ impl<'a> SampleRunner<'a> {
             let image = self.workspace.image(family.location(self.case, self.side()));
             // In a guest, volume images live in RAM and cannot be evicted.
             let image = image.filter(|_| !brownout_sys::is_guest());
-            cache_fault =
-                set_page_cache(dir, image, self.case.cache, &mut row).map_err(Error::at(dir))?;
-            let [allocated, logical] = tree::disk_usage(dir).map_err(Error::at(dir))?;
+            cache_fault = set_page_cache(dir, image, self.case.cache, &mut row).at(dir)?;
+            let [allocated, logical] = tree::disk_usage(dir).at(dir)?;
             row.set_metric(metrics::DISK_BEFORE, allocated);
             row.set_metric(metrics::LOGICAL_BEFORE, logical);
             let metrics_file = &self.workspace.metrics_file;
-            fs::write(metrics_file, "").map_err(Error::at(metrics_file))?;
+            fs::write(metrics_file, "").at(metrics_file)?;
         }
         if dir.is_some() || family.steps().prepare.is_some() {
             self.log.add(row)?;
@@ -248,7 +247,7 @@ impl<'a> SampleRunner<'a> {
                 break result;
             }
             *use_reflink = false;
-            remove_if_present(dir).map_err(Error::at(dir))?;
+            remove_if_present(dir).at(dir)?;
         };
         row.set_time(if *use_reflink { "reflink_ns" } else { "copy_ns" }, started.elapsed());
         row.output = result.output;
@@ -420,6 +419,6 @@ impl<'a> SampleRunner<'a> {
                 Failure.fault(format!("the sample's directory could not be removed: {cause}")),
             );
         }
-        self.log.add(row).and(removed.map_err(Error::at(dir)))
+        self.log.add(row).and(removed.at(dir).map_err(Error::from))
     }
 }

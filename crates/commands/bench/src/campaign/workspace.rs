@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use brownout_base::{Check, Status};
 use brownout_block::{FsSpec, ImageDisk, KernelLogWatch, MountSandbox, Volume};
 use brownout_process::{Reaper, ScratchDir};
-use brownout_sys::IsolationConfig;
+use brownout_sys::{AtPath, IsolationConfig};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::plan::CampaignPlan;
@@ -45,7 +45,7 @@ impl BenchWorkspace {
     pub(super) fn open(plan: &CampaignPlan<'_>) -> Result<Self, Error> {
         let family = &plan.family;
         let parent = plan.options.scratch.clone().unwrap_or_else(std::env::temp_dir);
-        let root = ScratchDir::new(&parent).map_err(Error::at(&parent))?;
+        let root = ScratchDir::new(&parent).at(&parent)?;
         let mut sandbox = None;
         let mut kernel_log = None;
         let mut volumes = Vec::new();
@@ -58,9 +58,9 @@ impl BenchWorkspace {
             .flat_map(|case| family.sides().iter().filter_map(|&side| family.location(case, side)));
         for on in targets.collect::<BTreeSet<&String>>() {
             let path = plan.family_dir.join(on);
-            let metadata = brownout_sys::if_present(path.metadata()).map_err(Error::at(&path))?;
+            let metadata = brownout_sys::if_present(path.metadata()).at(&path)?;
             if metadata.as_ref().is_some_and(fs::Metadata::is_dir) {
-                let scratch = ScratchDir::new(&path).map_err(Error::at(&path))?;
+                let scratch = ScratchDir::new(&path).at(&path)?;
                 sample_parents.insert(on.clone(), scratch.path().to_owned());
                 scratch_dirs.push(scratch);
                 kernel_log.get_or_insert_with(KernelLogWatch::follow_if_permitted);
@@ -91,7 +91,7 @@ impl BenchWorkspace {
             volumes.push(volume);
         }
         let protocol_dir = root.path().join("line");
-        fs::create_dir(&protocol_dir).map_err(Error::at(&protocol_dir))?;
+        fs::create_dir(&protocol_dir).at(&protocol_dir)?;
         Ok(Self {
             timed_reaper: Reaper::spawn(&IsolationConfig::default())?,
             step_reaper: Reaper::spawn(&IsolationConfig::default())?,

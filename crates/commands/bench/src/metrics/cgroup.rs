@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use brownout_report::ByteSize;
-use brownout_sys::{MountEntry, mount_table};
+use brownout_sys::{AtPath, MountEntry, mount_table};
 use procfs::{FromBufRead, ProcessCGroups};
 
 use crate::Error;
@@ -110,8 +110,8 @@ impl MemoryCgroup {
         let parent = match parent {
             Some(parent) => parent.to_owned(),
             None => own_cgroup_dir(
-                &own_cgroups().map_err(Error::at("/proc/self/cgroup".as_ref()))?,
-                &mount_table().map_err(Error::at("/proc/self/mountinfo".as_ref()))?,
+                &own_cgroups().at("/proc/self/cgroup".as_ref())?,
+                &mount_table().at("/proc/self/mountinfo".as_ref())?,
             )
             .ok_or_else(|| Error::Cgroup {
                 path: "/sys/fs/cgroup".into(),

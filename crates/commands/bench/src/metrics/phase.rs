@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use brownout_base::{MetricUnit, join};
+use brownout_sys::AtPath;
 use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat, open};
 use rustix::io::Errno;
 
@@ -107,7 +108,7 @@ impl PhaseMarkers {
     pub(crate) fn create(dir: &Path) -> Result<Self, Error> {
         let [begin, end] = ["begin", "end"].map(|name| dir.join(name));
         for path in [&begin, &end] {
-            mknodat(CWD, path, FileType::Fifo, Mode::from(0o644), 0).map_err(Error::at(path))?;
+            mknodat(CWD, path, FileType::Fifo, Mode::from(0o644), 0).at(path)?;
         }
         Ok(Self { begin, end })
     }
@@ -158,7 +159,7 @@ impl<'a> MemoryWatcher<'a> {
             let result = work();
             is_over.store(true, Ordering::Release);
             sampler.thread().unpark();
-            join(sampler).map_err(Error::at("/proc".as_ref()))?;
+            join(sampler).at("/proc".as_ref())?;
             Ok(result)
         })
     }

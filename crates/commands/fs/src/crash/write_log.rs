@@ -8,6 +8,7 @@ use std::time::Instant;
 use brownout_base::{Check, Status, WarningKind, pluralize, printable};
 use brownout_block::{BlockCrash, BlockTrace, CrashImagePool, Volume, WriteLog, WriteLogEntry};
 use brownout_model::FileContent;
+use brownout_sys::AtPath;
 use parking_lot::Mutex;
 
 use super::harness::{read_tree, test_mounted};
@@ -47,7 +48,7 @@ impl<'a> WriteLogCrashTester<'a> {
         }
         let image_bytes = start.size();
         let bytes = File::open(&task.log).and_then(|file| brownout_sys::map_file(&file));
-        let mut log = WriteLog::parse(&bytes.map_err(Error::file(&task.log))?, image_bytes)?;
+        let mut log = WriteLog::parse(&bytes.at(&task.log)?, image_bytes)?;
         let mut first_entry = 0;
         if let Some(mark) = &task.after {
             let is_mark =

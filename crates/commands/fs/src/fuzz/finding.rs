@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use brownout_base::{Check, RemovalOrder, RetestResult, ddmin};
 use brownout_block::FsSpec;
+use brownout_sys::AtPath;
 use brownout_vm::{GuestOptions, KernelReport};
 use serde::{Deserialize, Serialize};
 
@@ -162,6 +163,6 @@ impl Fuzzer<'_> {
             format!("{index} {} {}\n", result.name(), format_mutations(&self.mutations(index)))
         };
         let text: String = self.summary.lock().by_index.iter().map(line).collect();
-        fs::write(&path, text).map_err(Error::file(&path))
+        Ok(fs::write(&path, text).at(&path)?)
     }
 }

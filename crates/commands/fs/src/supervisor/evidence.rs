@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use brownout_base::Check;
 use brownout_block::copy_image;
 use brownout_report::Run;
+use brownout_sys::AtPath;
 
 use crate::Error;
 
@@ -32,7 +33,7 @@ pub(super) fn save_files(check: Check, files: &Path, run: &Run) -> Check {
         let mut dirs = (1..).map(|number: u32| evidence.join(format!("finding-{number}")));
         // brownout: allow(exists) if it cannot be examined, copying into it reports why
         let dir: PathBuf = dirs.find(|dir| !dir.exists()).unwrap_or_default();
-        let names = copy_all(files, &dir).map_err(Error::file(&dir))?;
+        let names = copy_all(files, &dir).at(&dir)?;
         Ok(format!("{} in {}", names.join(", "), dir.display()))
     });
     match kept {

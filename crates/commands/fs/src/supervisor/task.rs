@@ -65,7 +65,7 @@ impl<'a> TaskSupervisor<'a> {
         self.report_unshrunk();
         match (engine.transport, &result) {
             (HostOrGuest::Host(process), _) => self.stop_engine(process),
-            (_, Err(Error::Interrupted | Error::Guest(_))) => {}
+            (_, Err(Error::Guest(_))) => {}
             (HostOrGuest::Guest(vm), _) => return result.and(self.shut_down(*vm)),
         }
         result

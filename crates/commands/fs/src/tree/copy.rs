@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use brownout_block::{FsCapability, FsDescription, FsSpec, Volume, copy_image};
 use brownout_process::heartbeat;
+use brownout_sys::{AtPath, PathError};
 use rustix::fs::{Advice, CWD, FileType, Mode, fadvise, mknodat};
 
 use super::{ProblemList, timed_phase};
@@ -32,7 +33,7 @@ fn walk_source(
     source: &Path,
     mut visit: impl FnMut(&Path, &Metadata) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    walk(source, &|path, cause| Error::File { path: source.join(path), cause }, &mut visit)
+    walk(source, &|path, cause| PathError::new(&source.join(path), cause).into(), &mut visit)
 }
 
 /// The size of the user's tree.
@@ -91,12 +92,12 @@ pub(crate) fn copy_tree(
         let mut result = if first != path {
             fs::hard_link(target.join(first), &to)
         } else if metadata.is_file() {
-            let file = File::open(&from).map_err(Error::file(&from))?;
+            let file = File::open(&from).at(&from)?;
             File::create_new(&to).and_then(|copy| copy_image(&file, &copy))
         } else if metadata.is_dir() {
             fs::create_dir_all(&to)
         } else if metadata.is_symlink() {
-            symlink(fs::read_link(&from).map_err(Error::file(&from))?, &to)
+            symlink(fs::read_link(&from).at(&from)?, &to)
         } else {
             let kind = FileType::from_raw_mode(metadata.mode());
             mknodat(CWD, &to, kind, Mode::empty(), metadata.rdev()).map_err(Into::into)
@@ -217,16 +218,14 @@ impl<'a> CopyVerifier<'a> {
         let (name, files) = (&self.description.name, info.entries);
         engine.begin_phase(format!("reading {name} with cold caches"), Some(files));
         let mut problems = ProblemList::default();
-        if sorted_names(source).map_err(Error::file(source))?
-            != sorted_names(copy).during("comparison")?
-        {
+        if sorted_names(source).at(source)? != sorted_names(copy).during("comparison")? {
             problems.add(".: its directory entries differ from the source".to_owned());
         }
         walk_source(source, |path, expected| {
             let (from, to) = (source.join(path), copy.join(path));
             let mut result = self.compare_metadata(&from, expected, &to);
             if result.is_ok() && expected.is_file() {
-                result = self.compare_data(&from, &to).map_err(Error::file(&from))?;
+                result = self.compare_data(&from, &to).at(&from)?;
             }
             if let Err(cause) = result {
                 problems.add(format!("{}: {cause}", path.display()));
@@ -250,9 +249,7 @@ impl<'a> CopyVerifier<'a> {
 
         let first = info.first_file.as_deref().unwrap_or(Path::new(""));
         let mut head = [0];
-        File::open(source.join(first))
-            .and_then(|mut file| file.read_exact(&mut head))
-            .map_err(Error::file(first))?;
+        File::open(source.join(first)).and_then(|mut file| file.read_exact(&mut head)).at(first)?;
         let altered = engine.sandbox.unique_path("altered");
         fs::write(&altered, [!head[0]]).map_err(|cause| engine.scratch_error(cause))?;
         if self.compare_data(&altered, &copy.join(first))?.is_ok() {
@@ -268,9 +265,9 @@ impl<'a> CopyVerifier<'a> {
 
 pub(super) fn test_copy(engine: &EngineTaskContext, source: &Path) -> Result<(), Error> {
     engine.begin_phase("scanning the source tree", None);
-    if engine.sandbox.dir().starts_with(source.canonicalize().map_err(Error::file(source))?) {
+    if engine.sandbox.dir().starts_with(source.canonicalize().at(source)?) {
         let cause = "it contains brownout's scratch directory, so point --scratch elsewhere";
-        return Err(Error::file(source)(io::Error::other(cause)));
+        return Err(PathError::new(source, io::Error::other(cause)).into());
     }
     let info = SourceTreeSize::measure(source)?;
     if info.first_file.is_none() {

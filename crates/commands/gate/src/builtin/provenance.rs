@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::pluralize;
 use brownout_report::sha256_of;
+use brownout_sys::AtPath;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
@@ -123,7 +124,7 @@ fn original_sha256(
 ) -> Result<Option<String>, Error> {
     let dir = root.join(originals);
     let first = if_present(&dir, dir.read_dir())?.and_then(|mut entries| entries.next());
-    first.ok_or_else(|| Error::NoOriginals(dir.clone()))?.map_err(Error::at(&dir))?;
+    first.ok_or_else(|| Error::NoOriginals(dir.clone()))?.at(&dir)?;
     let (path, git) = (dir.join(&row.origin), dir.join(".git"));
     if !row.commit.is_empty() && if_present(&git, git.symlink_metadata())?.is_some() {
         let object = format!("{}:{}", row.commit, row.origin);

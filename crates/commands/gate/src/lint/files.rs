@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use brownout_sys::{AtPath, PathError};
 use walkdir::{DirEntry, WalkDir};
 
 use super::source::FileLintResult;
@@ -76,7 +77,8 @@ fn walk(start: &Path, listing: &mut LintFileSet) -> Vec<(PathBuf, bool)> {
             Err(error) if error.loop_ancestor().is_some() || is_dangling(&error) => {}
             entry => {
                 if let Err(error) = entry.map_err(Error::from).and_then(&mut visit) {
-                    let path = if let Error::Io { path, .. } = &error { path } else { start };
+                    let path =
+                        if let Error::Io(PathError { path, .. }) = &error { path } else { start };
                     listing.unreadable.push((display_path(path), error.to_string()));
                 }
             }
@@ -114,7 +116,7 @@ pub(super) fn list(options: &LintOptions) -> Result<LintFileSet, Error> {
             ));
         }
         for (path, is_test) in found {
-            let canonical = path.canonicalize().map_err(Error::at(&path))?;
+            let canonical = path.canonicalize().at(&path)?;
             if is_test || !is_in_scope(&path, &canonical) {
                 skipped.insert(canonical, is_test);
             } else if selected.insert(canonical.clone()) {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use brownout_base::Status;
+use brownout_sys::AtPath;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
 
@@ -50,5 +51,5 @@ pub(super) fn write(path: &Path, findings: &[LintFinding], errors: &[String]) ->
             "results": findings.iter().map(result).collect::<Vec<Value>>(),
         }],
     });
-    std::fs::write(path, format!("{log:#}\n")).map_err(Error::at(path))
+    Ok(std::fs::write(path, format!("{log:#}\n")).at(path)?)
 }

@@ -53,8 +53,7 @@ impl PjdfstestCheckout {
             missing("checkout", &format!("no checkout of pjdfstest was given. {clone}"));
             return Ok(None);
         };
-        let dir =
-            std::path::absolute(dir).map_err(|cause| Error::Read { path: dir.into(), cause })?;
+        let dir = std::path::absolute(dir).map_err(brownout_report::Error::reading(dir))?;
         let mut files = Vec::new();
         find_test_files(&dir.join("tests"), "", &mut files)?;
         files.sort_by(|a, b| a.id.cmp(&b.id));
@@ -76,12 +75,12 @@ impl PjdfstestCheckout {
 
 /// Adds the test files under `dir` to `files`, with `prefix` at the start of their ids.
 fn find_test_files(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Error> {
-    let unreadable = |cause: io::Error| Error::Read { path: dir.to_owned(), cause };
+    let unreadable = brownout_report::Error::reading(dir);
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
         _ if prefix.matches('/').count() > MAX_DEPTH => {
             let cause = format!("the directory is more than {MAX_DEPTH} levels deep");
-            return Err(unreadable(io::Error::other(cause)));
+            return Err(unreadable(io::Error::other(cause)).into());
         }
         entries => entries.map_err(unreadable)?,
     };

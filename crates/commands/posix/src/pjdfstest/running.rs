@@ -232,6 +232,7 @@ fn save_log(run: &Run, name: &str, file_runs: &[TestFileRun<'_>]) -> Result<Path
     let path = run.evidence_dir()?.join(name);
     // Append, because an interrupted run may have written part of the log.
     let file = File::options().create(true).append(true).open(&path);
-    file.and_then(|mut file| file.write_all(text.as_bytes())).map_err(Error::writing(&path))?;
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .map_err(brownout_report::Error::writing(&path))?;
     Ok(path)
 }

@@ -88,7 +88,7 @@ impl<'a> CaseReporter<'a> {
     fn add_reproducer(&self, check: Check) -> Result<Check, Error> {
         let Some(program) = &check.detail.program else { return Ok(check) };
         let path = self.run.evidence_dir()?.join(check.id.replace('/', "-") + ".c");
-        std::fs::write(&path, program).map_err(Error::writing(&path))?;
+        std::fs::write(&path, program).map_err(brownout_report::Error::writing(&path))?;
         let build = command_line(["cc", "-o", "repro", &path.to_string_lossy()]);
         Ok(check.note("reproducer", build + "   # then run it in an empty directory"))
     }

@@ -6,7 +6,7 @@ use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::path::{Component, Path, PathBuf};
 
-use brownout_sys::if_present;
+use brownout_sys::{AtPath, PathError, if_present};
 use walkdir::WalkDir;
 
 use crate::{Error, tool};
@@ -67,7 +67,7 @@ impl FileSet {
     /// Adds `path`, and each directory and link on the way to it. Returns the canonical path, or
     /// `None` if the file is missing or cannot be copied.
     pub(super) fn add(&mut self, path: &Path) -> Result<Option<PathBuf>, Error> {
-        self.follow(&self.cwd.join(path), 0).map_err(Error::file(path))
+        Ok(self.follow(&self.cwd.join(path), 0).at(path)?)
     }
 
     fn follow(&mut self, path: &Path, links: u32) -> io::Result<Option<PathBuf>> {
@@ -111,12 +111,14 @@ impl FileSet {
             };
         };
         for entry in WalkDir::new(&root).same_file_system(true) {
-            let entry = entry.map_err(|cause| Error::file(path)(cause.into()))?;
-            let metadata = entry.metadata().map_err(|cause| Error::file(path)(cause.into()))?;
+            let entry = entry.at(path)?;
+            let metadata = entry.metadata().at(path)?;
             if self.entries.len() > MAX_FILES {
-                return Err(Error::file(path)(io::Error::other(
-                    "it contains over a million files",
-                )));
+                return Err(PathError::new(
+                    path,
+                    io::Error::other("it contains over a million files"),
+                )
+                .into());
             }
             if metadata.is_dir() || metadata.is_file() || metadata.is_symlink() {
                 let is_file = metadata.is_file();
@@ -150,12 +152,12 @@ impl FileSet {
     /// interpreter and, for a shell script, the files that it names.
     fn add_dependencies(&mut self, real: &Path) -> Result<(), Error> {
         let mut start = Vec::new();
-        let mut file = File::open(real).map_err(Error::file(real))?;
-        file.by_ref().take(4).read_to_end(&mut start).map_err(Error::file(real))?;
+        let mut file = File::open(real).at(real)?;
+        file.by_ref().take(4).read_to_end(&mut start).at(real)?;
         if start.starts_with(b"\x7fELF") {
             self.programs.insert(real.to_owned());
         } else if start.starts_with(b"#!") && self.programs.insert(real.to_owned()) {
-            file.take(MAX_SCRIPT_BYTES).read_to_end(&mut start).map_err(Error::file(real))?;
+            file.take(MAX_SCRIPT_BYTES).read_to_end(&mut start).at(real)?;
             let text = String::from_utf8_lossy(&start[2..]);
             let interpreter = text.lines().next().unwrap_or_default();
             let is_shell = interpreter.split_whitespace().any(|word| word.ends_with("sh"));
