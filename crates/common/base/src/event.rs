@@ -113,6 +113,15 @@ impl Reporter {
         self.report(Event::Check(Box::new(check)));
     }
 
+    /// Like [`Self::check`], but a skipped check also counts as not run, so that an expectation
+    /// for it is not reported as stale.
+    pub fn check_or_skip(&self, check: Check) {
+        if check.status == Status::Skipped {
+            self.mark_id_not_run(&check.id);
+        }
+        self.check(check);
+    }
+
     /// Reports the result of a check that has only a message.
     pub fn simple_check(&self, id: impl Into<String>, status: Status, message: impl Display) {
         self.check(Check::new(id, status, message));

@@ -119,7 +119,6 @@ impl<'a> PjdfstestSummary<'a> {
             }
             TestFileResult::Skipped(reason) => {
                 self.skipped += 1;
-                self.run.mark_id_not_run(id);
                 Check::new(id, Status::Skipped, reason).into_quiet()
             }
             TestFileResult::Unjudged(reason) => {
@@ -135,7 +134,7 @@ impl<'a> PjdfstestSummary<'a> {
                 self.classify_failure(check)
             }
         };
-        self.run.check(check);
+        self.run.check_or_skip(check);
     }
 
     fn classify_failure(&mut self, check: Check) -> Check {

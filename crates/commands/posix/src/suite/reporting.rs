@@ -46,10 +46,7 @@ impl<'a> CaseReporter<'a> {
             check = self.add_reproducer(check)?;
             check = extra_notes.iter().fold(check, |check, (label, text)| check.note(label, text));
         }
-        if check.status == Status::Skipped {
-            self.run.mark_id_not_run(&case.id);
-        }
-        self.run.check(check);
+        self.run.check_or_skip(check);
         Ok(())
     }
 
@@ -97,9 +94,8 @@ impl<'a> CaseReporter<'a> {
     pub(super) fn report_unrun(&mut self, rest: impl Iterator<Item = PlannedCase>, reason: &str) {
         for case in rest.filter(|case| case.is_selected) {
             self.counts.unreached += 1;
-            self.run.mark_id_not_run(&case.id);
             let check = Check::new(case.id, Status::Skipped, format!("blocked: {reason}"));
-            self.run.check(check.into_quiet());
+            self.run.check_or_skip(check.into_quiet());
         }
         if self.counts.unreached > 0 {
             let message = format!("{} cases were not run: {reason}", self.counts.unreached);

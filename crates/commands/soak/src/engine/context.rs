@@ -232,8 +232,7 @@ impl EngineContext {
         let skips = std::mem::take(&mut *self.skips.lock());
         let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         for (id, reason) in &skips {
-            self.mark_id_not_run(id);
-            self.check(Check::new(id, Status::Skipped, reason).into_quiet());
+            self.check_or_skip(Check::new(id, Status::Skipped, reason).into_quiet());
             by_reason.entry(reason).or_default().push(id.strip_prefix("matrix/").unwrap_or(id));
         }
         self.count("tests_skipped_count", skips.len() as u64);

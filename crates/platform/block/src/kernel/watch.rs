@@ -179,10 +179,7 @@ impl KernelLogWatch {
             run.count(name, value);
         }
         for check in checks {
-            if check.status == Status::Skipped {
-                run.mark_id_not_run(KERNEL_LOG_CHECK_ID);
-            }
-            run.check(check);
+            run.check_or_skip(check);
         }
     }
 }
