@@ -32,5 +32,5 @@ pub use random::{Rng, Seed};
 pub use shard::Shard;
 pub use shrink::{RemovalOrder, RetestResult, ddmin};
 pub use text::{abbreviated_lines, abbreviated_list, pluralize, printable};
-pub use units::{exact_size, format_number, format_ratio};
+pub use units::{exact_size, format_number, format_ratio, format_size};
 pub use verdict::{Status, Verdict, WarningKind};

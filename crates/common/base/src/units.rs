@@ -2,7 +2,7 @@
 
 use crate::MetricUnit;
 
-const TIMES: [(&str, f64); 4] = [("ns", 1.0), ("µs", 1e3), ("ms", 1e6), ("s", 1e9)];
+const TIMES: [(&str, u64); 4] = [("ns", 1), ("µs", 1000), ("ms", 1_000_000), ("s", 1_000_000_000)];
 const BINARY: [(&str, u64); 4] =
     [("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30), ("TiB", 1 << 40)];
 const DECIMAL: [(&str, u64); 4] =
@@ -29,17 +29,13 @@ impl MetricUnit {
 
     /// Formats `value` with three significant digits, in a unit that suits its size.
     pub fn format(self, value: f64) -> String {
-        let scaled = |base_unit: &str, units: &[(&str, f64)]| {
-            let (name, scale) = units
-                .iter()
-                .rfind(|(_, scale)| value.abs() >= *scale)
-                .copied()
-                .unwrap_or((base_unit, 1.0));
-            format!("{} {name}", format_number(value / scale))
+        let scaled = |base_unit, units| {
+            let (number, name) = in_largest_unit(value, base_unit, units);
+            format!("{} {name}", format_number(number))
         };
         match self {
             Self::Nanoseconds => scaled("ns", &TIMES),
-            Self::Bytes => scaled("B", &BINARY.map(|(name, scale)| (name, scale as f64))),
+            Self::Bytes => scaled("B", &BINARY),
             Self::BytesPerSecond => Self::Bytes.format(value) + "/s",
             Self::Count => format_number(value),
             Self::PerSecond => format_number(value) + "/s",
@@ -50,7 +46,7 @@ impl MetricUnit {
     /// not suit the metric.
     pub fn format_in(self, value: f64, name: &str) -> Option<String> {
         let bytes = |name: &str| {
-            BINARY.iter().chain(&DECIMAL).find(|unit| unit.0 == name).map(|unit| unit.1 as f64)
+            BINARY.iter().chain(&DECIMAL).find(|unit| unit.0 == name).map(|unit| unit.1)
         };
         let scale = match self {
             Self::Nanoseconds => TIMES.iter().find(|unit| unit.0 == name)?.1,
@@ -58,8 +54,23 @@ impl MetricUnit {
             Self::BytesPerSecond => bytes(name.strip_suffix("/s")?)?,
             Self::Count | Self::PerSecond => return None,
         };
-        Some(format!("{} {name}", format_number(value / scale)))
+        Some(format!("{} {name}", format_number(value / scale as f64)))
     }
+}
+
+/// Expresses `value` in the last of `units` that it reaches, or else in `base_unit`.
+fn in_largest_unit<'a>(value: f64, base_unit: &'a str, units: &[(&'a str, u64)]) -> (f64, &'a str) {
+    match units.iter().rfind(|(_, scale)| value.abs() >= *scale as f64) {
+        Some(&(name, scale)) => (value / scale as f64, name),
+        None => (value, base_unit),
+    }
+}
+
+/// Formats the size of a device or a transfer with at most one decimal, such as `1.5 GiB`.
+pub fn format_size(bytes: u64) -> String {
+    let units = [&BINARY[..], &[("PiB", 1 << 50), ("EiB", 1 << 60)]].concat();
+    let (number, name) = in_largest_unit(bytes as f64, "bytes", &units);
+    format!("{} {name}", format!("{number:.1}").trim_end_matches(".0"))
 }
 
 /// Formats `value` with three significant digits, or as an integer with commas if it is larger.
@@ -102,6 +113,7 @@ mod tests {
     fn decimal_and_binary_units_stay_apart() {
         let sizes = [1_000_000, 1 << 20, 512];
         assert_eq!(sizes.map(exact_size), ["1MB", "1MiB", "512B"]);
+        assert_eq!([0, 1536, 1 << 50].map(format_size), ["0 bytes", "1.5 KiB", "1 PiB"]);
         assert_eq!(MetricUnit::BytesPerSecond.format(2e9), "1.86 GiB/s");
         assert_eq!(MetricUnit::BytesPerSecond.format_in(2e9, "MB/s").unwrap(), "2,000 MB/s");
         assert_eq!(MetricUnit::Nanoseconds.format_in(1.0, "MB"), None);

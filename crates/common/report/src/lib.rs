@@ -44,6 +44,5 @@ pub use run::{Run, RunOptions};
 pub use seed::random_seed;
 pub use stored_run::{report, verify};
 pub use units::{
-    ByteSize, PositiveDuration, format_size, parse_choice, parse_nonzero_time, parse_size,
-    parse_time,
+    ByteSize, PositiveDuration, parse_choice, parse_nonzero_time, parse_size, parse_time,
 };

@@ -48,14 +48,6 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     })
 }
 
-/// Formats a number of bytes for a report, such as `1.5 GiB`.
-pub fn format_size(bytes: u64) -> String {
-    const UNITS: [&str; 7] = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    let power = (bytes.max(1).ilog2() / 10) as usize;
-    let scaled = format!("{:.1}", bytes as f64 / (1_u64 << (10 * power)) as f64);
-    format!("{} {}", scaled.trim_end_matches(".0"), UNITS[power])
-}
-
 /// A time in a TOML file: a number of seconds, or a string that [`parse_nonzero_time`] accepts.
 #[derive(Clone, Copy, Debug)]
 pub struct PositiveDuration(pub Duration);

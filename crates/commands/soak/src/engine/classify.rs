@@ -1,7 +1,6 @@
 //! Classifies a sector that holds the wrong data, and suggests the likely bug.
 
-use brownout_base::Check;
-use brownout_report::format_size;
+use brownout_base::{Check, format_size};
 
 use super::context::failure;
 use super::guarded_link::PREFILLS;

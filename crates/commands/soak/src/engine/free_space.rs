@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_report::format_size;
+use brownout_base::format_size;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 

@@ -3,8 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use brownout_base::{Check, pluralize};
-use brownout_report::format_size;
+use brownout_base::{Check, format_size, pluralize};
 
 use super::context::{EngineContext, failure};
 use super::power_cut;

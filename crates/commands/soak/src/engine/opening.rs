@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use brownout_base::{Check, Status, WarningKind};
-use brownout_report::format_size;
+use brownout_base::{Check, Status, WarningKind, format_size};
 
 use super::classify::DamageKind;
 use super::context::EngineContext;

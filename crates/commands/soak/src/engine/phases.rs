@@ -4,8 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use brownout_base::{Status, ThreadPool, pluralize};
-use brownout_report::format_size;
+use brownout_base::{Status, ThreadPool, format_size, pluralize};
 use parking_lot::Mutex;
 
 use super::context::EngineContext;

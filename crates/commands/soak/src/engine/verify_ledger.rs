@@ -3,8 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use brownout_base::{Check, Status, WarningKind, pluralize};
-use brownout_report::format_size;
+use brownout_base::{Check, Status, WarningKind, format_size, pluralize};
 
 use super::context::{EngineContext, failure};
 use super::diagnosis::describe_header;
