@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -14,7 +14,6 @@ use super::{EVENTS_FILE, require_version};
 use crate::Error;
 
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
-pub(super) const DRAFT_FILE: &str = "manifest.draft";
 const SCHEMA: &str = "brownout.manifest/1";
 
 #[derive(Serialize, Deserialize)]
@@ -90,11 +89,8 @@ pub(super) fn seal(dir: &Path) -> io::Result<()> {
     let with_parents: BTreeSet<&Path> =
         files.keys().flat_map(|name| Path::new(name).ancestors()).collect();
     with_parents.into_iter().try_for_each(|name| File::open(dir.join(name))?.sync_all())?;
-    let draft = dir.join(DRAFT_FILE);
-    let mut file = File::create_new(&draft)?;
-    file.write_all(&Manifest { schema: SCHEMA.to_owned(), files }.to_json()?)?;
-    file.sync_all()?;
-    fs::rename(draft, dir.join(MANIFEST_FILE))?;
+    let json = Manifest { schema: SCHEMA.to_owned(), files }.to_json()?;
+    brownout_sys::replace_file(&dir.join(MANIFEST_FILE), 0o666, &json[..])?;
     sync_with_ancestors(dir)
 }
 

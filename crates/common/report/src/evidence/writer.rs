@@ -116,12 +116,7 @@ impl EvidenceWriter {
         let opened = File::options().read(true).append(true).open(dir.join(EVENTS_FILE));
         let events = lock(opened.map_err(failed)?, dir)?;
         let archive_events = || {
-            for name in [manifest::MANIFEST_FILE, manifest::DRAFT_FILE] {
-                match fs::remove_file(dir.join(name)) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    removed => removed?,
-                }
-            }
+            brownout_sys::if_present(fs::remove_file(dir.join(manifest::MANIFEST_FILE)))?;
             File::open(dir)?.sync_all()?;
             let mut number = 1;
             let mut old = loop {
