@@ -442,9 +442,9 @@ impl FsCommand {
                 scratch: common.scratch.scratch,
             })
         });
-        Ok((
-            sharding.apply(common.keeping.into_options(&format!("fs {name}"), Some(seed))),
-            options,
-        ))
+        let mut run =
+            sharding.apply(common.keeping.into_options(&format!("fs {name}"), Some(seed)));
+        run.carried_over_prefixes.push(brownout_fs::FUZZ_ID_PREFIX);
+        Ok((run, options))
     }
 }

@@ -52,6 +52,7 @@ impl ShardArgs {
         RunOptions {
             shard: self.shard,
             resume: run.evidence.clone().filter(|_| self.resume),
+            carried_over_prefixes: vec![brownout_block::kernel::KERNEL_ID_PREFIX],
             ..run
         }
     }

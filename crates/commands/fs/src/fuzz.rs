@@ -29,6 +29,9 @@ use crate::sharding::StoredUnitResult;
 use crate::volumes::load_image;
 use crate::{Error, FsFuzzOptions};
 
+/// The start of the id of every check on a corrupted image.
+pub const FUZZ_ID_PREFIX: &str = "fuzz/";
+
 /// The number of images that justifies starting another engine, and booting its guest.
 const IMAGES_PER_ENGINE: u64 = 100;
 
@@ -105,7 +108,7 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), 
         format!("{pages} with non-zero data, of which {metadata} hold metadata that is read");
     run.note("seed image", text);
     // A random sample can miss a known bug, so no expectation is reported as stale.
-    run.mark_prefix_not_run("fuzz/");
+    run.mark_prefix_not_run(FUZZ_ID_PREFIX);
     let first = task.index.unwrap_or(0);
     let end = first + if task.index.is_some() || task.changes.is_some() { 1 } else { task.images };
     let pending = (first..end).filter(|&index| plan.assignment.is_pending(index)).count() as u64;

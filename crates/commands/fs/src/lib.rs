@@ -47,7 +47,7 @@ pub use crash::{BudgetOptions, FsWorkload};
 pub use engine::{ENGINE_COMMAND, serve_engine};
 pub use error::Error;
 pub use full::{THAW_GUARD_COMMAND, serve_thaw_guard};
-pub use fuzz::ByteMutation;
+pub use fuzz::{ByteMutation, FUZZ_ID_PREFIX};
 pub use matrix::WriterInterruptionKind;
 pub use plan::{
     FixturesTask, FsCrashOptions, FsFuzzOptions, FsMatrixOptions, FsOptions, FsPlan, FsTask,

@@ -47,6 +47,9 @@ pub struct RunOptions {
     pub shard: Option<Shard>,
     /// An evidence directory to resume, if it holds an interrupted run.
     pub resume: Option<PathBuf>,
+    /// The id prefixes of checks about units of work that a resumed run does not repeat. Their
+    /// warnings and could-not-run results are carried over, as every failure is.
+    pub carried_over_prefixes: Vec<&'static str>,
     /// A file of known failures.
     pub expect: Option<PathBuf>,
     /// A second destination for everything that is printed.
@@ -264,7 +267,7 @@ impl RunState {
         };
         let is_resumed = earlier_checks.is_some();
         if let Some((dir, earlier_checks)) = resume.zip(earlier_checks) {
-            self.sharding.resume(dir, earlier_checks)?;
+            self.sharding.resume(dir, earlier_checks, &options.carried_over_prefixes)?;
         }
         match evidence {
             Some(dir) if !is_resumed => {

@@ -15,7 +15,7 @@ mod patterns;
 mod report;
 mod watch;
 
-pub use analysis::KERNEL_LOG_CHECK_ID;
+pub use analysis::{KERNEL_ID_PREFIX, KERNEL_LOG_CHECK_ID};
 pub use case::{CASE_LOG_PREFIX, FATAL_CASES_VARIABLE, begin_case};
 pub use classifier::LogClassifier;
 pub use control::{PLANTED_MARK, PlantedReport};

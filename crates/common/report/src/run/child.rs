@@ -132,7 +132,7 @@ impl RunState {
             self.expectations = Expectations::parse(text, "--expect".as_ref())?;
         }
         if let Some(dir) = &options.resume {
-            self.sharding.resume(dir, Vec::new())?;
+            self.sharding.resume(dir, Vec::new(), &[])?;
         }
         // The parent opens resumed evidence only after it has compared the job's configuration.
         if options.evidence.is_some() && self.sharding.resumed.is_none() {

@@ -39,14 +39,18 @@ impl ShardingState {
     }
 
     /// Prepares to resume the run in `dir`, which had reported `earlier_checks`.
-    pub(super) fn resume(&mut self, dir: &Path, earlier_checks: Vec<Check>) -> Result<(), Error> {
+    pub(super) fn resume(
+        &mut self,
+        dir: &Path,
+        earlier_checks: Vec<Check>,
+        prefixes: &[&str],
+    ) -> Result<(), Error> {
         self.resumed = JobHeader::read(dir)?.map(|job| (dir.to_owned(), job));
-        // Kernel and fuzz problems concern units that will not run again, so they are carried over.
-        // Any other warning or could-not-run recurs if it still applies.
+        // A warning or could-not-run outside `prefixes` recurs if it still applies.
         let is_carried_over = |check: &Check| {
             check.status == Status::Fail
                 || (matches!(check.status, Status::Warn | Status::CouldNotRun)
-                    && ["kernel/", "fuzz/"].iter().any(|start| check.id.starts_with(start)))
+                    && prefixes.iter().any(|start| check.id.starts_with(start)))
         };
         self.carried_over =
             earlier_checks.into_iter().map(Check::unexcused).filter(is_carried_over).collect();

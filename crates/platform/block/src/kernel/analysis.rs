@@ -8,6 +8,8 @@ use super::{KernelReport, LogClassifier, PlantedReport};
 
 /// The id of the checks that report on a kernel's log as a whole.
 pub const KERNEL_LOG_CHECK_ID: &str = "kernel/log";
+/// The start of the id of every check on the kernel's log and its bug detectors.
+pub const KERNEL_ID_PREFIX: &str = "kernel/";
 /// Many reports have no end marker, so a report is closed this many microseconds after it starts.
 const MAX_REPORT_US: u64 = 5_000_000;
 const MAX_REPORTS: usize = 64;
