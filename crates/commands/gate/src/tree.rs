@@ -200,7 +200,7 @@ pub(crate) fn file_digests(
 ) -> Result<BTreeMap<PathBuf, (fs::Permissions, String)>, Error> {
     let mut files = BTreeSet::new();
     walk(root, root, &mut files)?;
-    let digest = |path: &Path| {
+    let digest = |path: &Path| -> std::io::Result<_> {
         let metadata = path.symlink_metadata()?;
         let content = match metadata.is_symlink() {
             true => fs::read_link(path)?.display().to_string(),

@@ -63,7 +63,7 @@ impl GuestOptions {
             {
                 Ok(None)
             }
-            hashed => Ok(hashed.map(Some).at(path)?),
+            hashed => hashed.map(Some).at(path),
         };
         let hashes = [self.kernel.as_path()].into_iter().chain(modules.map(Path::new)).map(hash);
         Ok(serde_json::json!([self, hashes.collect::<Result<Vec<_>, _>>()?]))
