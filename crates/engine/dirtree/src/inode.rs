@@ -9,7 +9,6 @@ use std::path::Path;
 
 use brownout_model::{Attrs, ByteSpan, InodeKind};
 use bytes::Bytes;
-use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::{SnapshotError, read_sync_flags};
@@ -91,17 +90,8 @@ pub fn read_xattrs(path: &Path) -> io::Result<BTreeMap<Bytes, Bytes>> {
 
 /// The ranges in the first `size` bytes of `file` that are not holes.
 pub fn data_extents(file: &File, size: u64) -> io::Result<Vec<ByteSpan>> {
-    let mut extents = Vec::new();
-    let mut at = 0;
-    while at < size {
-        let start = match rustix::fs::seek(file, SeekFrom::Data(at)) {
-            Err(Errno::NXIO) => break,
-            start => start?,
-        };
-        at = rustix::fs::seek(file, SeekFrom::Hole(start))?;
-        extents.extend(ByteSpan { start, end: at }.overlap(ByteSpan::at(0, size)));
-    }
-    Ok(extents)
+    let parts = brownout_sys::data_ranges(file, 0..size)?;
+    Ok(parts.into_iter().map(|part| ByteSpan { start: part.start, end: part.end }).collect())
 }
 
 /// The current time, in nanoseconds since 1970.

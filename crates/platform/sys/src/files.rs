@@ -1,8 +1,13 @@
 //! Safe wrappers for the file system calls that `std` and `rustix` do not cover.
 
 use std::ffi::CString;
+use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
 
 /// An ioctl number that no Linux driver or filesystem uses. It encodes no argument size.
 pub const UNASSIGNED_IOCTL: u32 = 0xe77f;
@@ -62,6 +67,22 @@ pub struct FileExtent {
     /// The extent's `FIEMAP_EXTENT_*` flags.
     pub flags: u32,
     more_reserved: [u32; 3],
+}
+
+/// The parts of `range` that are not holes, according to `SEEK_DATA` and `SEEK_HOLE`.
+pub fn data_ranges(file: &File, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+    let (mut parts, mut at) = (Vec::new(), range.start);
+    while at < range.end {
+        let start = match seek(file, SeekFrom::Data(at)) {
+            Ok(start) if start < range.end => start.max(at),
+            Ok(_) | Err(Errno::NXIO) => break,
+            Err(errno) => return Err(errno.into()),
+        };
+        // Advance even if a faulty filesystem reports a hole where it has just reported data.
+        at = seek(file, SeekFrom::Hole(start))?.clamp(start + 1, range.end);
+        parts.push(start..at);
+    }
+    Ok(parts)
 }
 
 /// Syncs a file and returns its first extents, up to 256.

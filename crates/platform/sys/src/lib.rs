@@ -45,8 +45,8 @@ mod wait;
 
 pub use exit::ProcessExit;
 pub use files::{
-    FileExtent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, extents_from, freeze,
-    thaw, truncate, unassigned_ioctl,
+    FileExtent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, data_ranges, extents,
+    extents_from, freeze, thaw, truncate, unassigned_ioctl,
 };
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
