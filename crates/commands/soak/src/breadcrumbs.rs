@@ -65,32 +65,39 @@ pub(crate) fn report_suspect(path: &Path, run: &Run) -> Result<(), Error> {
     Ok(())
 }
 
+/// Where a run was when it wrote its last breadcrumb.
+#[derive(Clone, Copy, PartialEq)]
+enum RunStage {
+    OrdinaryIo,
+    RiskyTest,
+    Finished,
+}
+
 /// Names the suspect command in the `text` of a breadcrumb file. Returns `None` for other text.
 fn find_suspect(text: &str) -> Option<Check> {
-    let (mut conditions, mut risk, mut last) = (None, None, String::new());
+    let (mut conditions, mut risk, mut stage) = (None, None, RunStage::OrdinaryIo);
     for line in text.lines().map(|line| line.trim_matches(['\0', ' ', '\t', '\r'])) {
         let (word, rest) = line.split_once(' ').unwrap_or((line, ""));
-        let word = word.to_ascii_lowercase();
-        match word.as_str() {
-            FORMAT => (conditions, risk) = (Some(rest), None),
-            "risk" => risk = rest.split_once(' '),
-            "survived" | "finished" => {}
-            _ if word.starts_with(FORMAT_PREFIX) => conditions = None,
-            _ => continue,
+        match word.to_ascii_lowercase().as_str() {
+            FORMAT => (conditions, risk, stage) = (Some(rest), None, RunStage::OrdinaryIo),
+            "risk" => (risk, stage) = (rest.split_once(' '), RunStage::RiskyTest),
+            "survived" => stage = RunStage::OrdinaryIo,
+            "finished" => stage = RunStage::Finished,
+            word if word.starts_with(FORMAT_PREFIX) => conditions = None,
+            _ => {}
         }
-        last = word;
     }
     let conditions = conditions?;
     let warning = |message: &str| Check::warning(ID, WarningKind::Information, message);
-    Some(match (risk, last.as_str()) {
-        (_, "finished") => {
+    Some(match (risk, stage) {
+        (_, RunStage::Finished) => {
             Check::new(ID, Status::Pass, "the last run finished normally, so there is no suspect")
         }
         (None, _) => {
             warning("the last run ended before its first risky command, so suspect ordinary I/O")
         }
-        (Some((test, command)), last) => {
-            let mut check = warning(&if last == "risk" {
+        (Some((test, command)), _) => {
+            let mut check = warning(&if stage == RunStage::RiskyTest {
                 format!(
                     "the suspect is the {command}, sent by the test {test}: the run ended during that test"
                 )

@@ -74,40 +74,34 @@ impl DeviceFingerprint {
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        let mut fingerprint = Self::default();
+        let mut saved = Self::default();
         for (index, line) in brownout_report::read_text(path)?.lines().enumerate() {
             let syntax_error = |cause: &str| Error::syntax(path, index, cause);
             let words: Vec<&str> = line.split_whitespace().collect();
             let Some((keyword, rest)) = words.split_first() else { continue };
             match (keyword.to_ascii_lowercase().as_str(), rest) {
                 ("#", [format]) if format.starts_with(FORMAT_PREFIX) && *format != FORMAT => {
-                    return Err(syntax_error(
-                        "this fingerprint's format is too new. Upgrade brownout",
-                    ));
+                    let cause = "this fingerprint's format is too new. Upgrade brownout";
+                    return Err(syntax_error(cause));
                 }
                 ("driver", [name, _, release, ..]) => {
-                    fingerprint.identity = TargetIdentity::new(name, release, "")
+                    saved.identity = TargetIdentity::new(name, release, "")
                 }
-                ("idstring:", _) => fingerprint.identity.id = rest.join(" "),
-                ("settings:", [hash]) => {
-                    fingerprint.settings_hash = Some(hash.to_ascii_lowercase())
-                }
+                ("idstring:", _) => saved.identity.id = rest.join(" "),
+                ("settings:", [hash]) => saved.settings_hash = Some(hash.to_ascii_lowercase()),
                 ("geometry:", [_, _, bytes, ..]) => {
-                    drop(fingerprint.pins.insert(SECTOR_SIZE_PIN.to_owned(), (*bytes).to_owned()))
+                    saved.pins.insert(SECTOR_SIZE_PIN.to_owned(), (*bytes).to_owned());
                 }
                 ("dialects:", _) => {
-                    fingerprint.dialects =
-                        rest.iter().map(|name| name.to_ascii_lowercase()).collect()
+                    saved.dialects = rest.iter().map(|name| name.to_ascii_lowercase()).collect()
                 }
                 ("pin", _) => {
                     let pin = rest.join(" ");
-                    let (name, answer) = pin
-                        .split_once('=')
-                        .ok_or_else(|| syntax_error("write a pin as `pin NAME = ANSWER`"))?;
-                    let earlier = fingerprint
-                        .pins
-                        .insert(name.trim().to_ascii_lowercase(), answer.trim().to_owned());
-                    if earlier.is_some_and(|earlier| earlier != answer.trim()) {
+                    let Some((name, answer)) = pin.split_once('=') else {
+                        return Err(syntax_error("write a pin as `pin NAME = ANSWER`"));
+                    };
+                    let (name, answer) = (name.trim().to_ascii_lowercase(), answer.trim());
+                    if saved.pins.insert(name, answer.to_owned()).is_some_and(|old| old != answer) {
                         return Err(syntax_error(
                             "this pin has a different answer on an earlier line. Remove one of the two",
                         ));
@@ -116,10 +110,10 @@ impl DeviceFingerprint {
                 _ => {}
             }
         }
-        if fingerprint.pins.keys().all(|name| name == SECTOR_SIZE_PIN) {
+        if saved.pins.keys().all(|name| name == SECTOR_SIZE_PIN) {
             return Err(Error::WrongFileType { path: path.to_owned(), kind: "fingerprint" });
         }
-        Ok(fingerprint)
+        Ok(saved)
     }
 
     /// The names of this fingerprint's pins and dialects that `other` lacks.

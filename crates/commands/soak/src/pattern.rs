@@ -42,6 +42,11 @@ pub(crate) struct SectorHeader {
     pub(crate) origin: WriteOrigin,
 }
 
+/// A number that differs from run to run, whatever the seed.
+pub(crate) fn random_id() -> std::io::Result<u64> {
+    getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))
+}
+
 /// A one-to-one hash in which each input bit affects all output bits.
 fn mix(word: u64) -> u64 {
     let word = (word ^ word >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
@@ -53,10 +58,9 @@ fn mix(word: u64) -> u64 {
 #[inline(always)]
 fn checksum(words: &[u64]) -> u64 {
     let factors = (1..).map(|index: u64| index.wrapping_mul(0x9e37_79b9_7f4a_7c16) | 1);
-    mix(words
-        .iter()
-        .zip(factors)
-        .fold(0, |sum, (&word, factor)| sum.wrapping_add((word ^ word >> 29).wrapping_mul(factor))))
+    let terms =
+        words.iter().zip(factors).map(|(&word, factor)| (word ^ word >> 29).wrapping_mul(factor));
+    mix(terms.fold(0, u64::wrapping_add))
 }
 
 fn word(bytes: &[u8], index: usize) -> u64 {

@@ -38,13 +38,22 @@ enum QuirkCertainty {
     Suspected,
 }
 
+/// The number that a condition tests. `Kick`, an Amiga's ROM version, is the kernel's version here.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum VersionKey {
+    Version,
+    Revision,
+    Kick,
+}
+
 /// One condition on a quirk's `match` line, which the target's identity must satisfy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum QuirkCondition {
     Name(String),
     Id(String),
-    /// The key (`version`, `revision` or `kick`), and the lowest and highest values that match.
-    Number(String, u64, u64),
+    /// The key, and the lowest and highest values that match.
+    Number(VersionKey, u64, u64),
     /// A condition that brownout does not understand, which never matches.
     Unknown(String),
 }
@@ -110,10 +119,10 @@ impl QuirkCondition {
         match self {
             Self::Name(name) => identity.name.eq_ignore_ascii_case(name),
             Self::Id(part) => identity.id.to_lowercase().contains(&part.to_lowercase()),
-            Self::Number(key, min, max) => (*min..=*max).contains(match key.as_str() {
-                "version" => &identity.version,
-                "revision" => &identity.revision,
-                _ => &kernel,
+            Self::Number(key, min, max) => (*min..=*max).contains(match key {
+                VersionKey::Version => &identity.version,
+                VersionKey::Revision => &identity.revision,
+                VersionKey::Kick => &kernel,
             }),
             Self::Unknown(_) => false,
         }

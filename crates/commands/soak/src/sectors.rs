@@ -44,9 +44,8 @@ impl LbaRange {
 
     /// Splits this range into pieces of at most `max` sectors.
     pub(crate) fn chunks(self, max: u64) -> impl Iterator<Item = Self> {
-        self.numbers()
-            .step_by(max as usize)
-            .map(move |first| Self::new(first, max.min(self.end() - first)))
+        let starts = self.numbers().step_by(max as usize);
+        starts.map(move |first| Self::new(first, max.min(self.end() - first)))
     }
 }
 
@@ -79,14 +78,14 @@ impl FromStr for LbaRange {
 /// Returns a message for the user if `text` is not such a number, or does not fit in 64 bits.
 pub fn parse_count(text: &str) -> Result<u64, String> {
     let lower = text.trim().to_ascii_lowercase();
-    let scaled = ['k', 'm', 'g', 't']
-        .into_iter()
-        .zip(1..)
-        .find_map(|(suffix, power)| Some((lower.strip_suffix(suffix)?, power)));
-    let (digits, power) = scaled.unwrap_or((&lower, 0));
-    let number = digits
-        .strip_prefix("0x")
-        .map_or_else(|| digits.parse(), |hex| u64::from_str_radix(hex, 16));
+    let (digits, power) = match lower.chars().last().and_then(|last| "kmgt".find(last)) {
+        Some(index) => (&lower[..lower.len() - 1], index + 1),
+        None => (lower.as_str(), 0),
+    };
+    let number = match digits.strip_prefix("0x") {
+        Some(hex) => u64::from_str_radix(hex, 16),
+        None => digits.parse(),
+    };
     let number = number.ok().and_then(|number| number.checked_mul(1 << (10 * power)));
     number.ok_or_else(|| {
         format!("{text:?} is not a 64-bit number. Write one like 4096, 0x1000 or 4K")

@@ -142,7 +142,7 @@ pub(crate) trait TargetLink: Send {
 
     /// Sends `request`, which must not modify data, on an idle link and waits for its reply.
     fn call(&mut self, request: IoRequest) -> (GuardedBuffer, IoReply) {
-        debug_assert!(!request.op.modifies_data(), "a write must go through a GuardedLink");
+        debug_assert!(!request.op.modifies_data(), "a write must go through a RangeCheckedLink");
         self.submit(IoRequestWithBuffer::new(0, request));
         match self.reap() {
             Some((job, reply)) => (job.buffer, reply),
@@ -160,9 +160,14 @@ pub(crate) fn from_plan(plan: &SoakPlan) -> Box<dyn BlockTarget> {
     }
 }
 
-/// Shorthand for returning a [`LinkError::Protocol`].
-fn protocol_error<T>(text: impl Into<String>) -> LinkResult<T> {
-    Err(LinkError::Protocol(text.into()))
+/// Shorthand for returning a [`LinkError::Protocol`], from a link or from a handshake.
+fn protocol_error<T, E: From<LinkError>>(text: impl Into<String>) -> Result<T, E> {
+    Err(LinkError::Protocol(text.into()).into())
+}
+
+/// Shorthand for returning an [`OpenError::Refused`].
+fn refused<T>(text: impl Into<String>) -> Result<T, OpenError> {
+    Err(OpenError::Refused(text.into()))
 }
 
 impl From<bytes::TryGetError> for LinkError {

@@ -20,7 +20,7 @@ fn check_not_aliased(queue: &mut IoQueue, sectors: LbaRange) -> EngineResult {
     let shared = queue.shared;
     for part in sectors.chunks(shared.limits.chunk_sectors) {
         let bytes = queue.read_unverified(part)?.unwrap_or_default();
-        for (bytes, sector) in shared.split(&bytes, part) {
+        for (bytes, sector) in shared.info.split(&bytes, part) {
             let Some(header) = SectorHeader::parse(bytes) else { continue };
             if header.run_id != shared.pattern.run_id || header.sector == sector {
                 continue;

@@ -23,25 +23,20 @@ impl DamageKind {
     pub(super) const ALL: [Self; 4] =
         [Self::HeaderCorrupt, Self::WrongSector, Self::StaleGeneration, Self::PayloadMismatch];
 
-    /// The part of the check id after `data/`.
-    pub(super) fn name(self) -> &'static str {
+    /// The part of the check id after `data/`, and the title of the finding.
+    pub(super) fn name_and_title(self) -> (&'static str, &'static str) {
         match self {
-            Self::HeaderCorrupt => "header-corrupt",
-            Self::WrongSector => "wrong-sector",
-            Self::StaleGeneration => "stale-generation",
-            Self::PayloadMismatch => "payload-mismatch",
+            Self::HeaderCorrupt => ("header-corrupt", "header corrupt (foreign data)"),
+            Self::WrongSector => ("wrong-sector", "wrong sector (offset bug)"),
+            Self::StaleGeneration => ("stale-generation", "stale generation (lost write)"),
+            Self::PayloadMismatch => ("payload-mismatch", "payload mismatch (partial transfer)"),
         }
     }
 
     /// The finding for this kind of damage.
     pub(super) fn failure(self, symptom: &str) -> Check {
-        let title = match self {
-            Self::HeaderCorrupt => "header corrupt (foreign data)",
-            Self::WrongSector => "wrong sector (offset bug)",
-            Self::StaleGeneration => "stale generation (lost write)",
-            Self::PayloadMismatch => "payload mismatch (partial transfer)",
-        };
-        failure(&format!("{DATA_PREFIX}{}", self.name()), format!("{title}: {symptom}"))
+        let (name, title) = self.name_and_title();
+        failure(&format!("{DATA_PREFIX}{name}"), format!("{title}: {symptom}"))
     }
 
     fn diagnosis(self, symptom: &str, cause: &str) -> SectorDiagnosis {
@@ -73,15 +68,14 @@ pub(super) struct SectorDiagnosis {
 
 /// Suggests why data that was written to sector `meant_for` was found at sector `found_at`.
 pub(super) fn misplacement_cause(found_at: u64, meant_for: u64, sector_bytes: u64) -> String {
-    let bytes = found_at.abs_diff(meant_for).saturating_mul(sector_bytes);
+    let distance = found_at.abs_diff(meant_for);
+    let bytes = distance.saturating_mul(sector_bytes);
     let why = match bytes {
-        _ if found_at.abs_diff(meant_for).is_multiple_of(1 << 32) => {
-            "a sector number is truncated to 32 bits"
-        }
+        _ if distance.is_multiple_of(1 << 32) => "a sector number is truncated to 32 bits",
         _ if bytes.is_multiple_of(1 << 32) => {
             "the offset's high word is ignored, so that it wraps at 32 bits"
         }
-        _ if found_at.abs_diff(meant_for) == 1 => "an off-by-one error",
+        _ if distance == 1 => "an off-by-one error",
         _ if bytes.is_power_of_two() && bytes >= 1 << 20 => {
             "a bit of the offset is lost, or the device is smaller than it reports"
         }
@@ -137,9 +131,8 @@ impl<'a> BadSector<'a> {
             let cause = "a stale cache, or a request that is acknowledged before it is done";
             return DamageKind::StaleGeneration.diagnosis(&symptom, cause);
         }
-        let Some(WriteOrigin { sectors, .. }) =
-            self.find_missed_write(older).filter(|_| !is_zeroing)
-        else {
+        let missed = self.find_missed_write(older).filter(|_| !is_zeroing);
+        let Some(WriteOrigin { sectors, .. }) = missed else {
             let symptom = format!("still holds {before}: its {change} was acknowledged and lost");
             let cause = format!(
                 "a {change} that is dropped, misplaced or overtaken by an older one, or a cache that is not written back"
@@ -164,7 +157,8 @@ impl<'a> BadSector<'a> {
         let correct = self.expected_bytes();
         let same =
             (HEADER_BYTES..correct.len()).filter(|&at| self.found[at] == correct[at]).count();
-        let (is_zero, is_mostly_right) = (is_all(self.found, 0), same > self.found.len() / 2);
+        let zeros = self.found.iter().filter(|&&byte| byte == 0).count();
+        let (is_zero, is_mostly_right) = (zeros == self.found.len(), same > self.found.len() / 2);
         let partial = |symptom: &str, cause| DamageKind::PayloadMismatch.diagnosis(symptom, cause);
         let corrupt = |symptom: &str, cause| DamageKind::HeaderCorrupt.diagnosis(symptom, cause);
         match memchr::memmem::find(self.found, &MAGIC) {
@@ -187,14 +181,10 @@ impl<'a> BadSector<'a> {
                 "has become zeros",
                 "a discard or zeroing that covers too much, or a lost mapping",
             ),
-            _ if self.expected.content == SectorContent::Zero
-                && self.found.iter().filter(|&&byte| byte == 0).count() > 32 =>
-            {
-                partial(
-                    "was zeroed only in part",
-                    "a length that is rounded down, or memory corruption",
-                )
-            }
+            _ if self.expected.content == SectorContent::Zero && zeros > 32 => partial(
+                "was zeroed only in part",
+                "a length that is rounded down, or memory corruption",
+            ),
             _ if is_mostly_right => corrupt(
                 "has a damaged header",
                 "corruption in memory or in transit, or a stray small write",

@@ -79,7 +79,7 @@ fn covering_writes(
     // Other queues may be writing these sectors, but an intact sector still describes a real write.
     for part in around.chunks(radius.div_ceil(2)) {
         let Some(buffer) = queue.link.try_read(queue.request(IoOp::Read, part))? else { continue };
-        for (bytes, neighbour) in shared.split(buffer.bytes(), part) {
+        for (bytes, neighbour) in shared.info.split(buffer.bytes(), part) {
             if wrong.binary_search(&neighbour).is_err()
                 && let Some(header) = shared.pattern.verify(bytes, neighbour)
                 && header.origin.sectors.contains(sector)
@@ -96,21 +96,21 @@ fn covering_writes(
 pub(super) fn investigate(queue: &mut IoQueue, bad_read: &BadRead) -> EngineResult {
     let BadRead { io, serial, sector, expected, .. } = *bad_read;
     let shared = queue.shared;
-    let byte_range = shared.byte_range(LbaRange::one(sector));
-    let request = shared.request(IoOp::Read, io.sectors, io.dialect);
+    let byte_range = shared.info.byte_range(LbaRange::one(sector));
+    let request = shared.info.request(IoOp::Read, io.sectors, io.dialect);
     // Take the log now, so that it omits the reads of this investigation.
     let records = shared.ctx.logs.recent();
     let last_change =
         records.iter().rfind(|it| it.request.op.modifies_data() && it.overlaps(&byte_range));
     let (second, reply) = queue.link.call_with(request, |bytes| bytes.fill(PREFILLS[1]))?;
     let alone =
-        queue.link.try_read(shared.request(IoOp::Read, LbaRange::one(sector), io.dialect))?;
+        queue.link.try_read(shared.info.request(IoOp::Read, LbaRange::one(sector), io.dialect))?;
     let start = shared.offset(sector - io.sectors.first) as usize;
     let found = &bad_read.bytes.bytes()[start..][..shared.sector_bytes()];
     let second = reply.completes(request).then(|| &second.bytes()[start..][..found.len()]);
     let is_correct = |bytes: &[u8]| shared.is_correct(bytes, sector, expected);
     let mut wrong = Vec::new();
-    for (bytes, other) in shared.split(bad_read.bytes.bytes(), io.sectors) {
+    for (bytes, other) in shared.info.split(bad_read.bytes.bytes(), io.sectors) {
         if other == sector || !shared.is_correct(bytes, other, shared.table.expected(other)) {
             wrong.push(other);
         }
@@ -125,7 +125,7 @@ pub(super) fn investigate(queue: &mut IoQueue, bad_read: &BadRead) -> EngineResu
     let mut check = kind.failure(&format!("sector {sector} {symptom}"));
     for &other in &wrong {
         shared.table.set_content(LbaRange::one(other), SectorContent::Unknown);
-        shared.ctx.mark_bad(shared.byte_range(LbaRange::one(other)), &check.id);
+        shared.ctx.mark_bad(shared.info.byte_range(LbaRange::one(other)), &check.id);
     }
     check.detail.excerpt = diff_table(&bad_sector.expected_bytes(), found, second);
     let again = match second {

@@ -13,7 +13,7 @@ use super::{EarlyExit, EngineResult};
 use crate::Error;
 use crate::target::{
     GuardedBuffer, IoOp, IoReply, IoRequest, IoRequestWithBuffer, LinkError, LinkPurpose,
-    TargetInfo, TargetLink,
+    OpenError, TargetInfo, TargetLink,
 };
 
 /// The bytes that fill a buffer before a first read and before a second. A byte that reads as the
@@ -41,33 +41,33 @@ pub(super) struct RangeCheckedLink {
 }
 
 impl RangeCheckedLink {
-    pub(super) fn new(
+    /// Opens the link of queue `id`, retrying for up to `timeout`.
+    pub(super) fn open(
         ctx: &'static EngineContext,
-        queue_id: usize,
-        inner: Box<dyn TargetLink>,
+        id: usize,
         depth: usize,
-    ) -> Self {
-        Self {
+        timeout: Duration,
+    ) -> Result<Self, OpenError> {
+        Ok(Self {
             ctx,
-            queue_id: queue_id as u16,
-            inner,
+            queue_id: id as u16,
+            inner: ctx.open_link(LinkPurpose::Queue(id), depth, timeout)?,
             log: ctx.logs.add(depth),
             writable: 0..0,
             may_write_past_end: false,
             last_used: ctx.logs.now(),
-        }
+        })
     }
 
-    /// Opens the link of queue 0, retrying for up to `timeout`.
+    /// Opens the link of queue 0, without which the run cannot continue.
     pub(super) fn open_first(
         ctx: &'static EngineContext,
         depth: usize,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        match ctx.open_link(LinkPurpose::Queue(0), depth, timeout) {
-            Ok(link) => Ok(Self::new(ctx, 0, link, depth)),
-            Err(cause) => Err(Error::Open { name: ctx.plan.target.name.clone(), cause }),
-        }
+        let name = &ctx.plan.target.name;
+        Self::open(ctx, 0, depth, timeout)
+            .map_err(|cause| Error::Open { name: name.clone(), cause })
     }
 
     /// Replaces the underlying link, which must have nothing in flight.
@@ -100,15 +100,10 @@ impl RangeCheckedLink {
         if request.op.modifies_data() && !self.may_modify(request) {
             return Err(Error::WriteOutsideRange(request.to_string()).into());
         }
-        let record = LoggedRequest {
-            serial,
-            queue: self.queue_id,
-            request,
-            started: self.ctx.logs.now(),
-            is_aborted: false,
-            reply: None,
-        };
-        self.log.lock().begin(job.tag, record);
+        let (queue, started) = (self.queue_id, self.ctx.logs.now());
+        let record =
+            LoggedRequest { serial, queue, request, started, is_aborted: false, reply: None };
+        self.log.lock().in_flight[job.tag] = Some(record);
         self.inner.submit(job);
         Ok(())
     }

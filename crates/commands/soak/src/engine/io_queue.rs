@@ -103,7 +103,7 @@ impl IoQueue {
         mut link: RangeCheckedLink,
         depth: usize,
     ) -> Self {
-        link.writable = shared.byte_range(shared.range);
+        link.writable = shared.info.byte_range(shared.range);
         link.may_write_past_end = shared.may_write_past_end();
         Self {
             dialects: allowed_dialects(shared.ctx, link.info()),
@@ -134,7 +134,7 @@ impl IoQueue {
         let count = self.dialects.len();
         let rotated =
             (0..count).map(|step| self.dialects[(choice as usize % count + step) % count]);
-        let mut usable = rotated.filter(|it| it.can_address(sectors.first, sectors.count));
+        let mut usable = rotated.filter(|it| it.can_address(sectors));
         usable.next().unwrap_or(self.link.info().dialects[0])
     }
 
@@ -233,9 +233,8 @@ impl IoQueue {
                 && !shared.flushes.may_be_lost(sector)
         };
         let mut claims = units.chunks(shared.sector_bytes() / 512).zip(sectors.numbers());
-        if let Some((_, sector)) =
-            claims.find(|&(units, sector)| units.contains(&1) && holds_data(sector))
-        {
+        let wrong = claims.find(|&(units, sector)| units.contains(&1) && holds_data(sector));
+        if let Some((_, sector)) = wrong {
             let message = format!(
                 "block status reports sector {sector} as zeros, but data was written there"
             );
@@ -248,7 +247,7 @@ impl IoQueue {
 
     fn handle_failure(&mut self, io: SectorIo, request: IoRequest, reply: IoReply) -> EngineResult {
         tracing::debug!(%request, %reply, "a request did not complete");
-        let is_file = self.shared.info.is_file;
+        let (is_file, quirks) = (self.shared.info.is_file, self.shared.ctx.quirks());
         let check = match reply {
             IoReply::LinkDown => {
                 self.dropped.push(io);
@@ -259,17 +258,13 @@ impl IoQueue {
                 return Err(Error::FilesystemFull.into());
             }
             _ if io.may_fail => return Ok(()),
-            IoReply::Failed(error) if self.shared.ctx.quirks().expects(io.op, error).is_some() => {
-                return Ok(());
-            }
+            IoReply::Failed(error) if quirks.expects(io.op, error).is_some() => return Ok(()),
             IoReply::Failed(error) => {
                 let id = format!("request/{}-error", io.op.name());
                 failure(&id, format!("the {request} failed with {error}"))
             }
             // A full filesystem causes a short write before it causes ENOSPC.
-            IoReply::Done(_)
-                if is_file && io.op == IoOp::Write && self.is_filesystem_full(request) =>
-            {
+            IoReply::Done(_) if is_file && self.found_filesystem_full(request) => {
                 return Err(Error::FilesystemFull.into());
             }
             IoReply::Done(bytes) => failure(
@@ -281,15 +276,17 @@ impl IoQueue {
         Ok(())
     }
 
-    fn is_filesystem_full(&self, request: IoRequest) -> bool {
+    /// Whether `request` is a write to a file whose filesystem has no room for it.
+    fn found_filesystem_full(&self, request: IoRequest) -> bool {
         let TargetAddress::Local(path) = &self.shared.ctx.plan.target.address else { return false };
         let needed = u64::from(request.len) + (1 << 20);
-        brownout_sys::free_space(path).is_ok_and(|space| space.unreserved_bytes < needed)
+        request.op == IoOp::Write
+            && brownout_sys::free_space(path).is_ok_and(|space| space.unreserved_bytes < needed)
     }
 
     /// Reports a finding about `sectors`, and counts it towards the queue's failure limit.
     pub(super) fn report(&mut self, check: Check, sectors: LbaRange) {
-        let bytes = (sectors.count > 0).then(|| self.shared.byte_range(sectors));
+        let bytes = (sectors.count > 0).then(|| self.shared.info.byte_range(sectors));
         let check = check.note("seen in", self.activity);
         self.failures += u32::from(self.shared.ctx.report_finding(check, bytes));
     }
@@ -302,18 +299,14 @@ impl IoQueue {
     #[inline]
     pub(super) fn drain_if_needed(&mut self) -> EngineResult {
         let is_stale = self.epoch != self.shared.flushes.epoch();
-        if self.bad_reads.is_empty() && self.dropped.is_empty() && !is_stale && !self.must_stop() {
-            Ok(())
-        } else {
-            self.drain()
-        }
+        let has_backlog = !self.bad_reads.is_empty() || !self.dropped.is_empty();
+        if has_backlog || is_stale || self.must_stop() { self.drain() } else { Ok(()) }
     }
 
     /// Completes every request in flight, and releases all stripe locks that they hold.
     pub(super) fn drain(&mut self) -> EngineResult {
         let drained = self.complete_all();
-        for io in self.dropped.drain(..).chain(self.bad_reads.drain(..).map(|bad_read| bad_read.io))
-        {
+        for io in self.dropped.drain(..).chain(self.bad_reads.drain(..).map(|read| read.io)) {
             self.shared.stripes.unlock(io.sectors, io.lock_mode);
         }
         drained.and(if self.must_stop() { Err(EarlyExit::Failed) } else { Ok(()) })
@@ -360,12 +353,9 @@ impl IoQueue {
 
     /// Reopens a SCSI link that has been idle, because no thread was answering the target's pings.
     pub(super) fn reopen_if_idle(&mut self) -> EngineResult {
-        let is_idle = self.shared.ctx.logs.now() - self.link.last_used > SCSI_IDLE_TIMEOUT;
-        if is_idle && self.shared.info.is_scsi() {
-            self.reopen(Duration::ZERO, None)
-        } else {
-            Ok(())
-        }
+        let idle = self.shared.ctx.logs.now() - self.link.last_used;
+        let is_at_risk = idle > SCSI_IDLE_TIMEOUT && self.shared.info.is_scsi();
+        if is_at_risk { self.reopen(Duration::ZERO, None) } else { Ok(()) }
     }
 
     /// Opens a new link, retrying for up to `timeout`, and requires the geometry to be unchanged.

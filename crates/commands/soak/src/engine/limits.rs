@@ -4,9 +4,9 @@ use procfs::{Current, Meminfo};
 
 use super::context::EngineContext;
 use super::table::SectorTable;
-use crate::Error;
 use crate::options::SoakPlan;
 use crate::target::{IoDialect, MAX_TRANSFER_BYTES, TargetInfo};
+use crate::{Error, LbaRange};
 
 const DEFAULT_CHUNK_BYTES: u32 = 128 << 10;
 /// The largest transfer that is tested on a target that states no maximum.
@@ -73,7 +73,7 @@ impl IoLimits {
             return Err(Error::TransferTooSmall { max_bytes: max, sector_bytes });
         }
         let usable = allowed_dialects(ctx, info);
-        if !usable.iter().any(|dialect| dialect.can_address(range.end() - 1, 1)) {
+        if !usable.iter().any(|dialect| dialect.can_address(LbaRange::one(range.end() - 1))) {
             return Err(Error::NoDialect(IoDialect::join(&info.dialects, ", ")));
         }
         let unit = info.alignment.map_or(4096, |unit| unit.max(quirks.alignment));

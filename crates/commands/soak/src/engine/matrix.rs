@@ -62,6 +62,11 @@ fn skip<T>(reason: &'static str) -> TestResult<T> {
     Err(TestStop::Skipped(reason))
 }
 
+/// States a precondition of a test: if `is_unmet`, the test is skipped for `reason`.
+fn skip_if(is_unmet: bool, reason: &'static str) -> TestResult {
+    if is_unmet { skip(reason) } else { Ok(()) }
+}
+
 /// The option that must be given for a matrix test to run, apart from `-Z` for tier 3.
 #[derive(Clone, Copy, PartialEq)]
 enum TestEnablingOption {
@@ -125,6 +130,7 @@ struct MatrixTest {
 }
 
 /// The matrix tests that were selected for this run, and the schedule for repeating them.
+#[derive(Default)]
 pub(super) struct TestMatrix {
     tests: Vec<MatrixTest>,
     requested: Vec<RequestedTests>,
@@ -178,14 +184,7 @@ impl TestMatrix {
         }
         features::assume_advertised(shared);
         let requested = requested::requested_tests(options, &include);
-        Ok(Self {
-            tests,
-            requested,
-            untried,
-            passes: 0,
-            next_time: Duration::ZERO,
-            next_request: 0,
-        })
+        Ok(Self { tests, requested, untried, ..Self::default() })
     }
 
     pub(super) fn is_due(&self, plan: &SoakPlan, issued: u64, now: Duration) -> bool {

@@ -1,8 +1,9 @@
 //! The removable-medium test (`-R`): the target must report both an ejection and an insertion.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use brownout_base::{Status, WarningKind};
+use brownout_sys::wait_until;
 
 use super::context::failure;
 use super::guarded_link::RangeCheckedLink;
@@ -64,23 +65,20 @@ fn make_change(
 ) -> EngineResult {
     let ctx = shared.ctx;
     ctx.supervisor.call(EngineRequest::ChangeMedium(change));
-    let started = Instant::now();
-    let verb = if change == RemovableMediumAction::Eject { "ejected" } else { "inserted" };
-    let timeout = ctx.plan.target.request_timeout;
-    while !has_changed(shared, sessions, change)? {
-        if ctx.plan.has_medium_hook && started.elapsed() > timeout {
-            let message = format!(
-                "{timeout:?} after the -H command {verb} the medium, the target still does not report the change"
-            );
-            ctx.fail(ID, message);
-            return Err(EarlyExit::Failed);
-        }
-        if !ctx.plan.has_medium_hook && started.elapsed() > MANUAL_CHANGE_TIMEOUT {
-            return Err(Error::MediumUnchanged(verb).into());
-        }
-        std::thread::sleep(POLL_INTERVAL);
+    let (has_hook, timeout) = (ctx.plan.has_medium_hook, ctx.plan.target.request_timeout);
+    let limit = if has_hook { timeout } else { MANUAL_CHANGE_TIMEOUT };
+    if wait_until(limit, POLL_INTERVAL, || has_changed(shared, sessions, change))? {
+        return Ok(());
     }
-    Ok(())
+    let verb = if change == RemovableMediumAction::Eject { "ejected" } else { "inserted" };
+    if !has_hook {
+        return Err(Error::MediumUnchanged(verb).into());
+    }
+    let message = format!(
+        "{timeout:?} after the -H command {verb} the medium, the target still does not report the change"
+    );
+    ctx.fail(ID, message);
+    Err(EarlyExit::Failed)
 }
 
 /// Reports whether the target announced the new medium to `sessions`, or on the new `link`.
@@ -93,10 +91,8 @@ fn report_announcement(
     let unnotified = sessions.iter().filter(|session| !session.is_notified).count();
     let old_sequence = shared.info.disk_sequence;
     let has_new_sequence = old_sequence.is_none() || link.info().disk_sequence != old_sequence;
-    ctx.pin(
-        "media-change",
-        if unnotified == 0 && has_new_sequence { "announced" } else { "silent" },
-    );
+    let is_announced = unnotified == 0 && has_new_sequence;
+    ctx.pin("media-change", if is_announced { "announced" } else { "silent" });
     let unannounced = |how: &str| {
         let message = format!("the target did not announce the medium change: {how}");
         failure("media/announcement", message)

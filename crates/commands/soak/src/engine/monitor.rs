@@ -51,10 +51,8 @@ fn find_hang(ctx: &EngineContext, timer_start: Duration) -> Option<(Check, Optio
         let timeout = timeout.max(MIN_OPEN_TIMEOUT);
         let (what, _) =
             *ctx.logs.watched.lock().iter().find(|(_, began)| waited(*began) > timeout)?;
-        return Some((
-            failure(ID, format!("hang: {what} has not returned after {timeout:?}")),
-            None,
-        ));
+        let message = format!("hang: {what} has not returned after {timeout:?}");
+        return Some((failure(ID, message), None));
     };
     let waiting: Vec<String> =
         in_flight.iter().skip(1).take(8).map(|record| record.request.to_string()).collect();

@@ -14,7 +14,7 @@ use super::{EngineResult, matrix};
 use crate::message::{EngineMessage, EngineRequest};
 use crate::quirks::ActiveQuirks;
 use crate::signature::{SCAN_BYTES, recognise};
-use crate::target::{IoDialect, IoFeature, LinkError, LinkPurpose, OpenError, TargetIdentity};
+use crate::target::{IoDialect, IoFeature, LinkError, OpenError, TargetIdentity};
 use crate::{Error, LbaRange};
 
 const MAX_IN_FLIGHT: usize = 4096;
@@ -38,7 +38,7 @@ pub(super) fn open_first_link(ctx: &'static EngineContext) -> Result<RangeChecke
         .chain(IoDialect::ALL.map(IoDialect::name))
         .chain(["read", "write", "unknown", "abort", "eject", "payload", "announcement"])
         .chain(matrix::test_names())
-        .chain(DamageKind::ALL.map(DamageKind::name))
+        .chain(DamageKind::ALL.map(|kind| kind.name_and_title().0))
         .collect();
     let notify = |line| ctx.note("quirk", line);
     let quirks =
@@ -60,13 +60,9 @@ pub(super) fn open_queues(shared: &'static SharedState, first: RangeCheckedLink)
     let mut queues = vec![IoQueue::new(shared, first, depths[0])];
     for (id, &depth) in depths.iter().enumerate().skip(1) {
         let connection = format!("connection {}", id + 1);
-        match ctx.open_link(LinkPurpose::Queue(id), depth, Duration::ZERO) {
+        match RangeCheckedLink::open(ctx, id, depth, Duration::ZERO) {
             Ok(link) if link.info().has_same_geometry(&shared.info) => {
-                queues.push(IoQueue::new(
-                    shared,
-                    RangeCheckedLink::new(ctx, id, link, depth),
-                    depth,
-                ));
+                queues.push(IoQueue::new(shared, link, depth));
                 continue;
             }
             Ok(link) => {

@@ -1,6 +1,5 @@
 //! Runs the phases of a soak in order: fill, first audit, control, matrix, random I/O, final audit.
 
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -271,10 +270,8 @@ pub(super) fn run(ctx: &'static EngineContext) -> EngineResult {
     free_space::check_free_space(&ctx.plan, &info)?;
     opening::confirm(ctx, &mut link, &limits)?;
     ctx.charts.lock().sector_bytes = Some(info.sector_bytes.into());
-    let run_id =
-        getrandom::u64().map_err(|error| Error::from(io::Error::other(error.to_string())))?;
     // The engine does one run and exits, so this state is never freed.
-    let shared = &*Box::leak(Box::new(SharedState::new(ctx, info, limits, run_id)));
+    let shared = &*Box::leak(Box::new(SharedState::new(ctx, info, limits).map_err(Error::from)?));
     let queues = opening::open_queues(shared, link);
     report_load(shared, &queues);
     ctx.pin(SECTOR_SIZE_PIN, shared.info.sector_bytes);

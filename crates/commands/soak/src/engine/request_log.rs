@@ -37,16 +37,12 @@ impl LoggedRequest {
 
 /// One I/O queue's requests in flight, its most recent completed requests, and its counters.
 pub(super) struct RequestLog {
-    in_flight: Vec<Option<LoggedRequest>>,
+    pub(super) in_flight: Vec<Option<LoggedRequest>>,
     completed: VecDeque<LoggedRequest>,
     pub(super) counts: RequestCounts,
 }
 
 impl RequestLog {
-    pub(super) fn begin(&mut self, tag: usize, record: LoggedRequest) {
-        self.in_flight[tag] = Some(record);
-    }
-
     pub(super) fn abort(&mut self, tag: usize) {
         if let Some(record) = &mut self.in_flight[tag] {
             record.is_aborted = true;

@@ -1,6 +1,6 @@
 //! The state that all I/O queues share once the target is open.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_sys::with_avx2;
 
@@ -14,13 +14,12 @@ use crate::LbaRange;
 use crate::ledger::CompletedWrite;
 use crate::message::{EngineMessage, EngineRequest};
 use crate::pattern::{SectorHeader, SectorPattern, WriteOrigin, is_all};
-use crate::target::{IoDialect, IoFeature, IoFlag, IoOp, IoRequest, TargetInfo};
+use crate::target::{IoFeature, IoFlag, IoRequest, TargetInfo};
 
 /// The open target as every I/O queue sees it: its properties and limits, the expected contents of
 /// the test range, and the locks on that range.
 pub(super) struct SharedState {
     pub(super) ctx: &'static EngineContext,
-
     /// The target's properties, as the first link reported them.
     pub(super) info: TargetInfo,
     pub(super) limits: IoLimits,
@@ -29,30 +28,28 @@ pub(super) struct SharedState {
     pub(super) table: SectorTable,
     pub(super) stripes: StripeLocks,
     pub(super) flushes: FlushTracker,
-    /// One bit for each [`IoFeature`] that is believed to work.
-    working: AtomicU32,
+    /// Whether each [`IoFeature`] is believed to work.
+    working: [AtomicBool; IoFeature::ALL.len()],
 }
 
 impl SharedState {
     pub(super) fn new(
         ctx: &'static EngineContext,
-
         info: TargetInfo,
         limits: IoLimits,
-        run_id: u64,
-    ) -> Self {
+    ) -> std::io::Result<Self> {
         let (range, load) = (ctx.plan.range, &ctx.plan.load);
-        Self {
-            pattern: SectorPattern::new(run_id, load.seed, info.sector_bytes),
+        Ok(Self {
+            pattern: SectorPattern::new(crate::pattern::random_id()?, load.seed, info.sector_bytes),
             table: SectorTable::new(range),
             stripes: StripeLocks::new(range, load.stripe_sectors),
             flushes: FlushTracker::default(),
-            working: AtomicU32::new(0),
+            working: Default::default(),
             ctx,
             info,
             limits,
             range,
-        }
+        })
     }
 
     pub(super) fn sector_bytes(&self) -> usize {
@@ -64,25 +61,8 @@ impl SharedState {
         self.info.offset(sector)
     }
 
-    pub(super) fn byte_range(&self, sectors: LbaRange) -> std::ops::Range<u64> {
-        self.offset(sectors.first)..self.offset(sectors.end())
-    }
-
-    pub(super) fn request(&self, op: IoOp, sectors: LbaRange, dialect: IoDialect) -> IoRequest {
-        IoRequest::new(op, self.offset(sectors.first), self.offset(sectors.count) as u32, dialect)
-    }
-
     pub(super) fn request_for(&self, io: SectorIo) -> IoRequest {
-        IoRequest { flag: io.flag, ..self.request(io.op, io.sectors, io.dialect) }
-    }
-
-    /// Splits `bytes`, the data of `sectors`, into each sector's data and number.
-    pub(super) fn split<'b>(
-        &self,
-        bytes: &'b [u8],
-        sectors: LbaRange,
-    ) -> impl Iterator<Item = (&'b [u8], u64)> + use<'b> {
-        bytes.chunks(self.sector_bytes()).zip(sectors.numbers())
+        IoRequest { flag: io.flag, ..self.info.request(io.op, io.sectors, io.dialect) }
     }
 
     pub(super) fn may_reconnect(&self) -> bool {
@@ -92,19 +72,16 @@ impl SharedState {
     /// Whether a write past the end is allowed. A faulty device may put it anywhere, so the user
     /// must have given up the whole device, or accepted that risk. A file would simply grow.
     pub(super) fn may_write_past_end(&self) -> bool {
-        let is_whole = self.byte_range(self.range) == (0..self.info.size_bytes);
+        let is_whole = self.info.byte_range(self.range) == (0..self.info.size_bytes);
         !self.info.is_file && (is_whole || self.ctx.plan.tests.write_past_end)
     }
 
     pub(super) fn works(&self, feature: IoFeature) -> bool {
-        self.working.load(Ordering::Relaxed) & 1 << feature as u32 != 0
+        self.working[feature as usize].load(Ordering::Relaxed)
     }
 
     pub(super) fn set_working(&self, feature: IoFeature, works: bool) {
-        match works {
-            true => self.working.fetch_or(1 << feature as u32, Ordering::Relaxed),
-            false => self.working.fetch_and(!(1 << feature as u32), Ordering::Relaxed),
-        };
+        self.working[feature as usize].store(works, Ordering::Relaxed);
     }
 
     /// Whether `bytes` are what `sector` should hold.
@@ -153,9 +130,8 @@ impl SharedState {
         with_avx2(
             #[inline(always)]
             || {
-                for (bytes, sector) in
-                    bytes.chunks_exact_mut(self.sector_bytes()).zip(origin.sectors.numbers())
-                {
+                let sectors = bytes.chunks_exact_mut(self.sector_bytes());
+                for (bytes, sector) in sectors.zip(origin.sectors.numbers()) {
                     self.pattern.fill(bytes, sector, self.table.next_generation(sector), origin);
                 }
             },

@@ -161,7 +161,7 @@ impl TrafficGenerator {
                 io.sectors = self.pick_location(shared.range, io.sectors.count);
             }
             if shared.stripes.try_lock(io.sectors, io.lock_mode) {
-                if !io.dialect.can_address(io.sectors.first, io.sectors.count) {
+                if !io.dialect.can_address(io.sectors) {
                     io.dialect = queue.pick_dialect(0, io.sectors);
                 }
                 if io.op.modifies_data() {

@@ -79,7 +79,7 @@ fn verify_sector(
 struct DurabilityViolations {
     count: u64,
     first: u64,
-    promised_serial: u64,
+    serial: u64,
     found: String,
 }
 
@@ -108,7 +108,7 @@ fn finding(loss: BrokenPromise, sectors: &DurabilityViolations) -> Check {
     };
     let check = failure(loss.id(), format!("{} {what}", pluralize(sectors.count, "sector")))
         .note("the first", format!("sector {}", sectors.first))
-        .note("promised", format!("request {}, or a later one", sectors.promised_serial))
+        .note("promised", format!("request {}, or a later one", sectors.serial))
         .note("it claims", &sectors.found)
         .note("likely cause", cause);
     match loss {
@@ -150,13 +150,11 @@ struct LedgerVerifier {
 impl LedgerVerifier {
     /// Whether any of the unflushed `writes` is missing, which proves a real power cut.
     fn has_lost_any(&mut self, writes: &[CompletedWrite]) -> EngineResult<bool> {
-        let sector_bytes = self.link.info().sector_bytes as usize;
         for write in writes {
             for part in write.sectors.chunks(self.chunk_sectors) {
-                let Some(buffer) = self.link.try_read(self.link.info().read(part))? else {
-                    continue;
-                };
-                for (bytes, sector) in buffer.bytes().chunks(sector_bytes).zip(part.numbers()) {
+                let read = self.link.info().read(part);
+                let Some(buffer) = self.link.try_read(read)? else { continue };
+                for (bytes, sector) in self.link.info().split(buffer.bytes(), part) {
                     if verify_sector(&self.pattern, bytes, sector, write.serial).is_some() {
                         return Ok(true);
                     }
@@ -195,18 +193,13 @@ impl LedgerVerifier {
                         intact += 1;
                         continue;
                     };
-                    ctx.mark_bad(info.offset(sector)..info.offset(sector + 1), loss.id());
+                    ctx.mark_bad(info.byte_range(LbaRange::one(sector)), loss.id());
                     let broken = losses.entry(loss).or_insert_with(|| {
                         let found = match is_read {
                             true => describe_header(bytes, pattern.run_id),
                             false => format!("nothing: the {request} returned {reply}"),
                         };
-                        DurabilityViolations {
-                            count: 0,
-                            first: sector,
-                            promised_serial: serial,
-                            found,
-                        }
+                        DurabilityViolations { count: 0, first: sector, serial, found }
                     });
                     broken.count += 1;
                 }

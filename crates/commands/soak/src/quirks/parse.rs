@@ -1,35 +1,34 @@
 //! Parses the text of a quirks file.
 
-use super::{Quirk, QuirkAction, QuirkCertainty, QuirkCondition};
+use super::{Quirk, QuirkAction, QuirkCertainty, QuirkCondition, VersionKey};
 use crate::parse_count;
 
 const KEYWORDS: [&str; 5] = ["quirk", "match", "because", "action", "status"];
 
 fn parse_condition(text: &str) -> Result<QuirkCondition, String> {
-    let at = text.find(['=', '<', '>', '~']);
-    let (key, rest) =
-        text.split_at(at.ok_or_else(|| {
-            format!("{text:?} is not a condition. Write KEY=VALUE, with no spaces")
-        })?);
-    let value = rest.trim_start_matches(['=', '<', '>', '~']);
-    let (key, relation) = (key.to_ascii_lowercase(), &rest[..rest.len() - value.len()]);
-    Ok(match (key.as_str(), relation) {
-        ("name", "=") => QuirkCondition::Name(value.to_owned()),
-        ("id", "~") => QuirkCondition::Id(value.to_owned()),
-        ("version" | "revision" | "kick", "=" | "<" | "<=" | ">" | ">=") => {
-            let number = parse_count(value)?;
-            let bounds = match relation {
-                "=" => Some((number, number)),
-                "<=" => Some((0, number)),
-                ">=" => Some((number, u64::MAX)),
-                "<" => number.checked_sub(1).map(|max| (0, max)),
-                _ => number.checked_add(1).map(|min| (min, u64::MAX)),
-            };
-            let (min, max) = bounds.unwrap_or((1, 0));
-            QuirkCondition::Number(key, min, max)
-        }
-        _ => QuirkCondition::Unknown(text.to_owned()),
-    })
+    let Some(at) = text.find(['=', '<', '>', '~']) else {
+        return Err(format!("{text:?} is not a condition. Write KEY=VALUE, with no spaces"));
+    };
+    let value = text[at..].trim_start_matches(['=', '<', '>', '~']);
+    let relation = &text[at..text.len() - value.len()];
+    let key = match (text[..at].to_ascii_lowercase().as_str(), relation) {
+        ("name", "=") => return Ok(QuirkCondition::Name(value.to_owned())),
+        ("id", "~") => return Ok(QuirkCondition::Id(value.to_owned())),
+        ("version", _) => VersionKey::Version,
+        ("revision", _) => VersionKey::Revision,
+        ("kick", _) => VersionKey::Kick,
+        _ => return Ok(QuirkCondition::Unknown(text.to_owned())),
+    };
+    let bounds = match (relation, parse_count(value)) {
+        ("=", number) => number.map(|number| Some((number, number)))?,
+        ("<=", max) => Some((0, max?)),
+        (">=", min) => Some((min?, u64::MAX)),
+        ("<", limit) => limit?.checked_sub(1).map(|max| (0, max)),
+        (">", limit) => limit?.checked_add(1).map(|min| (min, u64::MAX)),
+        _ => return Ok(QuirkCondition::Unknown(text.to_owned())),
+    };
+    let (min, max) = bounds.unwrap_or((1, 0));
+    Ok(QuirkCondition::Number(key, min, max))
 }
 
 fn parse_actions(text: &str) -> Result<Vec<QuirkAction>, String> {
@@ -69,9 +68,8 @@ fn parse_actions(text: &str) -> Result<Vec<QuirkAction>, String> {
 
 fn parse_line(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), String> {
     if keyword == "quirk" {
-        if rest.split_whitespace().count() != 1
-            || quirks.iter().any(|quirk| quirk.id.eq_ignore_ascii_case(rest))
-        {
+        let is_taken = quirks.iter().any(|quirk| quirk.id.eq_ignore_ascii_case(rest));
+        if is_taken || rest.split_whitespace().count() != 1 {
             return Err("a quirk's id must be one word, and unique in the file".to_owned());
         }
         quirks.push(Quirk { id: rest.to_owned(), ..Quirk::default() });
@@ -79,19 +77,18 @@ fn parse_line(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), 
     }
     let quirk = quirks.last_mut().ok_or("an entry must start with `quirk ID`")?;
     match (keyword, rest.to_ascii_lowercase().as_str()) {
-        ("match", _) => quirk
-            .conditions
-            .extend(rest.split_whitespace().map(parse_condition).collect::<Result<Vec<_>, _>>()?),
-        ("because", _) => {
-            quirk.because += &(if quirk.because.is_empty() { "" } else { " " }.to_owned() + rest)
+        ("match", _) => {
+            for condition in rest.split_whitespace() {
+                quirk.conditions.push(parse_condition(condition)?);
+            }
         }
+        ("because", _) if quirk.because.is_empty() => quirk.because = rest.to_owned(),
+        ("because", _) => quirk.because += &format!(" {rest}"),
         ("action", _) => quirk.actions.extend(parse_actions(rest)?),
         ("status", "confirmed") => quirk.status = QuirkCertainty::Confirmed,
         ("status", "reported") => quirk.status = QuirkCertainty::Reported,
         ("status", "suspected") => quirk.status = QuirkCertainty::Suspected,
-        ("status", _) => {
-            return Err("the status must be confirmed, reported or suspected".to_owned());
-        }
+        ("status", _) => return Err("the status must be confirmed, reported or suspected".into()),
         _ => {
             return Err(format!(
                 "a line must start with one of {}. To continue a `because` line, indent the next line",
@@ -120,11 +117,8 @@ pub(super) fn parse(text: &str) -> Result<Vec<Quirk>, (usize, String)> {
         } else {
             let (keyword, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
             reason_indent = keyword.eq_ignore_ascii_case("because").then_some(indent);
-            let rest = if reason_indent.is_some() {
-                rest
-            } else {
-                rest.split(" #").next().unwrap_or(rest)
-            };
+            let uncommented = rest.split(" #").next().unwrap_or(rest);
+            let rest = if reason_indent.is_some() { rest } else { uncommented };
             (keyword.to_ascii_lowercase(), rest.trim())
         };
         parse_line(&mut quirks, &keyword, rest).map_err(|cause| (index + 1, cause))?;

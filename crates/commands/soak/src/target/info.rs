@@ -1,5 +1,7 @@
 //! The properties of a target: its identity, its geometry and the optional commands it supports.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::{IoDialect, IoFlag, IoOp, IoRequest};
@@ -24,10 +26,9 @@ impl TargetIdentity {
             let words = text.split(|letter: char| letter.is_whitespace() || letter.is_control());
             words.filter(|word| !word.is_empty()).collect::<Vec<&str>>().join(separator)
         };
+        let name = words(name, "_");
         Self {
-            name: Some(words(name, "_"))
-                .filter(|name| !name.is_empty())
-                .unwrap_or("unnamed".into()),
+            name: if name.is_empty() { "unnamed".to_owned() } else { name },
             version: numbers.next().unwrap_or(0),
             revision: numbers.next().unwrap_or(0),
             id: words(id, " "),
@@ -66,37 +67,30 @@ impl IoFeature {
         Self::Scsi,
     ];
 
-    pub(crate) fn name(self) -> &'static str {
+    /// The feature's name, and the operation and flag of a request that uses it.
+    fn definition(self) -> (&'static str, Option<(IoOp, IoFlag)>) {
         match self {
-            Self::Flush => "flush",
-            Self::Fua => "fua",
-            Self::Discard => "discard",
-            Self::Zero => "zero",
-            Self::ZeroNoHole => "zero-no-hole",
-            Self::ZeroFast => "zero-fast",
-            Self::BlockStatus => "status",
-            Self::Cache => "cache",
-            Self::WholeRead => "read-whole",
-            Self::Geometry => "geometry",
-            Self::Scsi => "scsi",
+            Self::Flush => ("flush", Some((IoOp::Flush, IoFlag::None))),
+            Self::Fua => ("fua", Some((IoOp::Write, IoFlag::Fua))),
+            Self::Discard => ("discard", Some((IoOp::Discard, IoFlag::None))),
+            Self::Zero => ("zero", Some((IoOp::Zero, IoFlag::None))),
+            Self::ZeroNoHole => ("zero-no-hole", Some((IoOp::Zero, IoFlag::NoHole))),
+            Self::ZeroFast => ("zero-fast", Some((IoOp::Zero, IoFlag::Fast))),
+            Self::BlockStatus => ("status", Some((IoOp::BlockStatus, IoFlag::None))),
+            Self::Cache => ("cache", Some((IoOp::Cache, IoFlag::None))),
+            Self::WholeRead => ("read-whole", Some((IoOp::Read, IoFlag::OnePiece))),
+            Self::Geometry => ("geometry", Some((IoOp::Geometry, IoFlag::None))),
+            Self::Scsi => ("scsi", None),
         }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        self.definition().0
     }
 
     /// The operation and flag of a request that uses this feature. `None` for SCSI commands.
     pub(crate) fn op(self) -> Option<(IoOp, IoFlag)> {
-        Some(match self {
-            Self::Flush => (IoOp::Flush, IoFlag::None),
-            Self::Fua => (IoOp::Write, IoFlag::Fua),
-            Self::Discard => (IoOp::Discard, IoFlag::None),
-            Self::Zero => (IoOp::Zero, IoFlag::None),
-            Self::ZeroNoHole => (IoOp::Zero, IoFlag::NoHole),
-            Self::ZeroFast => (IoOp::Zero, IoFlag::Fast),
-            Self::BlockStatus => (IoOp::BlockStatus, IoFlag::None),
-            Self::Cache => (IoOp::Cache, IoFlag::None),
-            Self::WholeRead => (IoOp::Read, IoFlag::OnePiece),
-            Self::Geometry => (IoOp::Geometry, IoFlag::None),
-            Self::Scsi => return None,
-        })
+        self.definition().1
     }
 }
 
@@ -187,10 +181,26 @@ impl TargetInfo {
         sector * u64::from(self.sector_bytes)
     }
 
+    pub(crate) fn byte_range(&self, sectors: LbaRange) -> Range<u64> {
+        self.offset(sectors.first)..self.offset(sectors.end())
+    }
+
+    /// Splits `bytes`, the data of `sectors`, into each sector's data and number.
+    pub(crate) fn split<'b>(
+        &self,
+        bytes: &'b [u8],
+        sectors: LbaRange,
+    ) -> impl Iterator<Item = (&'b [u8], u64)> + use<'b> {
+        bytes.chunks(self.sector_bytes as usize).zip(sectors.numbers())
+    }
+
+    pub(crate) fn request(&self, op: IoOp, sectors: LbaRange, dialect: IoDialect) -> IoRequest {
+        IoRequest::new(op, self.offset(sectors.first), self.offset(sectors.count) as u32, dialect)
+    }
+
     /// A read of `sectors` in the link's first dialect.
     pub(crate) fn read(&self, sectors: LbaRange) -> IoRequest {
-        let len = self.offset(sectors.count) as u32;
-        IoRequest::new(IoOp::Read, self.offset(sectors.first), len, self.dialects[0])
+        self.request(IoOp::Read, sectors, self.dialects[0])
     }
 
     /// A request that addresses no sectors, with a buffer of `len` bytes.

@@ -7,7 +7,6 @@ mod query;
 mod session;
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -15,10 +14,9 @@ use self::session::IscsiSession;
 use super::address::{IscsiAddress, MAX_LUN};
 use super::network_link::NetworkLink;
 use super::scsi::Cdb;
-use super::socket::SocketStream;
-use super::{BlockTarget, LinkPurpose, MissingExportOrLunReply, OpenError, TargetLink};
+use super::socket::{HANDSHAKE_TIMEOUT, SocketStream};
+use super::{BlockTarget, LinkPurpose, MissingExportOrLunReply, OpenError, TargetLink, refused};
 
-const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// The environment variable that holds the CHAP secret, if the URL has none.
 const SECRET_VARIABLE: &str = "BROWNOUT_CHAP_SECRET";
 
@@ -43,12 +41,12 @@ impl IscsiTarget {
         depth: usize,
     ) -> Result<NetworkLink<IscsiSession>, OpenError> {
         if self.address.user.is_some() && self.address.secret.is_none() {
-            return Err(OpenError::Refused(format!(
+            return refused(format!(
                 "the URL has a CHAP user but no secret. Put the secret in {SECRET_VARIABLE}"
-            )));
+            ));
         }
-        let mut stream = SocketStream::connect(&self.address.endpoint, LOGIN_TIMEOUT)?;
-        let mut id = getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?;
+        let mut stream = SocketStream::connect(&self.address.endpoint, HANDSHAKE_TIMEOUT)?;
+        let mut id = crate::pattern::random_id()?;
         if let LinkPurpose::Queue(queue) = purpose {
             id = *self.sessions.lock().entry(queue).or_insert(id);
         }

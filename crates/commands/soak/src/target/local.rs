@@ -5,12 +5,13 @@ mod query;
 
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use nix::fcntl::{FcntlArg, fcntl};
+use brownout_sys::RecordLock;
 use nix::libc;
 use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
@@ -18,7 +19,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use self::link::LocalLink;
-use super::{BlockTarget, LinkPurpose, OpenError, TargetLink};
+use super::{BlockTarget, LinkPurpose, OpenError, TargetLink, refused};
 use crate::options::SoakPlan;
 
 /// Whether requests go through this machine's page cache.
@@ -79,17 +80,6 @@ fn find_loop_device(target_id: (u64, u64)) -> std::io::Result<Option<String>> {
     Ok(None)
 }
 
-/// Takes an open file description (OFD) lock on all of `file`, which conflicts with the locks of
-/// QEMU and databases. Unlike a POSIX lock, it survives the closing of another descriptor.
-fn take_ofd_lock(file: &File, is_shared: bool) -> Result<(), Errno> {
-    let l_type = if is_shared { libc::F_RDLCK } else { libc::F_WRLCK } as i16;
-    let whole =
-        libc::flock { l_type, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 };
-    fcntl(file, FcntlArg::F_OFD_SETLK(&whole))
-        .map(drop)
-        .map_err(|errno| Errno::from_raw_os_error(errno as i32))
-}
-
 impl LocalTarget {
     pub(super) fn new(path: PathBuf, plan: &SoakPlan) -> Self {
         Self {
@@ -103,17 +93,15 @@ impl LocalTarget {
     }
 
     fn open_file(&self, is_exclusive: bool) -> Result<File, OpenError> {
-        let refused = |cause: std::io::Error| {
+        let unusable = |cause: &dyn std::fmt::Display| {
             OpenError::Refused(format!(
                 "{cause}. Give a writable block device or an existing file. `truncate -s 1G FILE` creates one"
             ))
         };
         // Check the type first, because merely opening a character device can have side effects.
-        let kind = self.path.metadata().map_err(refused)?.file_type();
+        let kind = self.path.metadata().map_err(|cause| unusable(&cause))?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
-            return Err(refused(std::io::Error::other(
-                "it is neither a regular file nor a block device",
-            )));
+            return Err(unusable(&"it is neither a regular file nor a block device"));
         }
         let mut flags =
             OFlags::CLOEXEC | if self.is_read_only { OFlags::RDONLY } else { OFlags::RDWR };
@@ -124,38 +112,39 @@ impl LocalTarget {
         let file = match open(flags) {
             Err(Errno::INVAL) if self.cache.is_none() => open(flags - OFlags::DIRECT),
             Err(Errno::INVAL) => {
-                return Err(OpenError::Refused(
-                    "it does not support O_DIRECT. Use --cache buffered".into(),
-                ));
+                return refused("it does not support O_DIRECT. Use --cache buffered");
             }
             Err(Errno::BUSY) => {
-                return Err(OpenError::Busy(
-                    "it is mounted, or held by another device or program".into(),
-                ));
+                let cause = "it is mounted, or held by another device or program";
+                return Err(OpenError::Busy(cause.into()));
             }
             other => other,
         };
-        let file = file.map_err(|errno| refused(errno.into()))?;
+        let file = file.map_err(|errno| unusable(&std::io::Error::from(errno)))?;
         let target_id = file_id(&file.metadata()?);
         if *self.first_id.get_or_init(|| target_id) != target_id {
-            return Err(OpenError::Refused(
-                "its path now refers to a different file. Do not replace the target during a run"
-                    .into(),
-            ));
+            return refused(
+                "its path now refers to a different file. Do not replace the target during a run",
+            );
         }
         if is_exclusive {
             if let Some(device) = find_loop_device(target_id)? {
                 return Err(OpenError::Busy(format!("it backs the loop device {device}")));
             }
-            let lock = match self.is_read_only {
-                true => FlockOperation::NonBlockingLockShared,
-                false => FlockOperation::NonBlockingLockExclusive,
+            let (file_lock, record_lock) = match self.is_read_only {
+                true => (FlockOperation::NonBlockingLockShared, libc::F_RDLCK),
+                false => (FlockOperation::NonBlockingLockExclusive, libc::F_WRLCK),
+            };
+            let is_held = |error: std::io::Error| {
+                matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES))
             };
             // Use flock only on files: udev briefly flocks a block device after it is written.
-            let is_locked =
-                |taken: Result<(), Errno>| matches!(taken, Err(Errno::AGAIN | Errno::ACCESS));
-            if (kind.is_file() && is_locked(flock(&file, lock)))
-                || is_locked(take_ofd_lock(&file, self.is_read_only))
+            let is_flocked =
+                kind.is_file() && flock(&file, file_lock).is_err_and(|errno| is_held(errno.into()));
+            // An open file description (OFD) lock conflicts with the locks of QEMU and databases.
+            // Unlike a POSIX lock, it survives the closing of another descriptor.
+            if is_flocked
+                || RecordLock::new(record_lock, 0, 0).set_ofd(file.as_fd()).is_err_and(is_held)
             {
                 return Err(OpenError::Busy("another program has locked it".into()));
             }

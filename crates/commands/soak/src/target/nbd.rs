@@ -13,14 +13,13 @@ use self::transmission::NbdTransmission;
 use super::address::NbdAddress;
 use super::info::is_sector_size;
 use super::network_link::NetworkLink;
-use super::socket::SocketStream;
+use super::socket::{HANDSHAKE_TIMEOUT, SocketStream};
 use super::{
     BlockTarget, FeatureSupport, IoDialect, IoFeature, LinkPurpose, MissingExportOrLunReply,
-    OpenError, TargetIdentity, TargetInfo, TargetLink, tls,
+    OpenError, TargetIdentity, TargetInfo, TargetLink, refused, tls,
 };
 use crate::options::SoakPlan;
 
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// The greeting timeout for an additional connection. It is short because a server at its client
 /// limit never greets the next client.
 const EXTRA_CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -47,13 +46,9 @@ pub(super) struct NbdTarget {
 
 impl NbdTarget {
     pub(super) fn new(address: NbdAddress, plan: &SoakPlan) -> Self {
-        let dialects = [IoDialect::Structured, IoDialect::Simple].into_iter();
-        let dialects = dialects.filter(|&dialect| plan.allows(dialect)).collect();
-        Self {
-            address,
-            dialects: Mutex::new(dialects),
-            accepts_extra_client: AtomicBool::new(false),
-        }
+        let mut dialects = vec![IoDialect::Structured, IoDialect::Simple];
+        dialects.retain(|&dialect| plan.allows(dialect));
+        Self { address, dialects: Mutex::new(dialects), accepts_extra_client: false.into() }
     }
 
     fn connect(&self, purpose: LinkPurpose) -> Result<Negotiation<SocketStream>, OpenError> {
@@ -76,21 +71,17 @@ impl NbdTarget {
         let has = |flag: u16| export.flags & flag != 0;
         let sector_bytes = export.block_sizes.map_or(512, |sizes| sizes.min.max(512));
         if !is_sector_size(sector_bytes) || export.size_bytes > i64::MAX as u64 {
-            return Err(OpenError::Refused(
-                "the server reports an invalid export size or block size".into(),
-            ));
+            return refused("the server reports an invalid export size or block size");
         }
+        let by_flag = |flag: u16| FeatureSupport::from_flag(has(flag));
+        let has_status = export.allocation_context.is_some();
         let support = IoFeature::ALL.map(|feature| match feature {
-            IoFeature::Flush => FeatureSupport::from_flag(has(SEND_FLUSH)),
-            IoFeature::Fua => FeatureSupport::from_flag(has(SEND_FUA)),
-            IoFeature::Discard => FeatureSupport::from_flag(has(SEND_TRIM)),
-            IoFeature::Zero | IoFeature::ZeroNoHole => {
-                FeatureSupport::from_flag(has(SEND_WRITE_ZEROES))
-            }
-            IoFeature::ZeroFast => FeatureSupport::from_flag(has(SEND_FAST_ZERO)),
-            IoFeature::BlockStatus => {
-                FeatureSupport::from_flag(export.allocation_context.is_some())
-            }
+            IoFeature::Flush => by_flag(SEND_FLUSH),
+            IoFeature::Fua => by_flag(SEND_FUA),
+            IoFeature::Discard => by_flag(SEND_TRIM),
+            IoFeature::Zero | IoFeature::ZeroNoHole => by_flag(SEND_WRITE_ZEROES),
+            IoFeature::ZeroFast => by_flag(SEND_FAST_ZERO),
+            IoFeature::BlockStatus => FeatureSupport::from_flag(has_status),
             IoFeature::WholeRead => FeatureSupport::from_flag(has(SEND_DF) && export.is_structured),
             // A server may advertise NBD_CMD_CACHE and still refuse every such request.
             IoFeature::Cache if has(SEND_CACHE) => FeatureSupport::Unknown,
@@ -108,7 +99,6 @@ impl NbdTarget {
             sector_bytes,
             max_transfer_bytes: max,
             max_discard_bytes: max.unwrap_or(u32::MAX),
-
             dialects: vec![dialect],
             support,
             has_multi_conn: has(CAN_MULTI_CONN),

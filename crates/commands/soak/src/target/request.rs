@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::scsi::{Cdb, SenseData};
+use crate::LbaRange;
 
 /// An interface or protocol variant for sending reads and writes, such as io_uring or READ (16).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,8 +56,8 @@ impl IoDialect {
         matches!(self, Self::Pread | Self::Vectored)
     }
 
-    /// Whether this dialect's fields are wide enough to address `count` sectors from `first`.
-    pub(crate) fn can_address(self, first: u64, count: u64) -> bool {
+    /// Whether this dialect's fields are wide enough to address a range of sectors.
+    pub(crate) fn can_address(self, LbaRange { first, count }: LbaRange) -> bool {
         self != Self::Scsi10 || (first.saturating_add(count) <= 1 << 32 && count < 1 << 16)
     }
 }
@@ -247,6 +248,10 @@ impl IoReply {
     /// Whether `request` succeeded for its whole length.
     pub(crate) fn completes(self, request: IoRequest) -> bool {
         self == Self::Done(request.len.into())
+    }
+
+    pub(crate) fn error(self) -> Option<TargetError> {
+        if let Self::Failed(error) = self { Some(error) } else { None }
     }
 
     /// The number of bytes that the target reported, which is 0 if the request failed.

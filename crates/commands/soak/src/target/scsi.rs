@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use super::{GuardedBuffer, IoReply, TargetError};
+use super::{GuardedBuffer, IoDialect, IoReply, TargetError};
+use crate::LbaRange;
 
 /// How often to retry after UNIT ATTENTION. A new session gets one for each reset or change.
 const MAX_ATTENTIONS: usize = 16;
 
-pub(crate) const GOOD: u8 = 0x00;
-pub(crate) const CHECK_CONDITION: u8 = 0x02;
+const GOOD: u8 = 0x00;
+const CHECK_CONDITION: u8 = 0x02;
 pub(crate) const BUSY: u8 = 0x08;
 pub(crate) const TASK_SET_FULL: u8 = 0x28;
 pub(crate) const TASK_ABORTED: u8 = 0x40;
@@ -51,11 +52,6 @@ impl SenseData {
         }
     }
 
-    /// Whether the key is RECOVERED ERROR, which means that the command succeeded.
-    pub(crate) fn is_recovered(self) -> bool {
-        self.key == 1
-    }
-
     pub(crate) fn is_not_ready(self) -> bool {
         self.key == 2
     }
@@ -93,6 +89,17 @@ impl fmt::Display for SenseData {
     }
 }
 
+/// The error of a command that ended with `status` and `sense`, or `None` if it succeeded.
+pub(super) fn status_error(status: u8, sense: SenseData) -> Option<TargetError> {
+    match status {
+        GOOD => None,
+        // RECOVERED ERROR means that the command succeeded.
+        CHECK_CONDITION if sense.key == 1 => None,
+        CHECK_CONDITION => Some(TargetError::Sense(sense)),
+        _ => Some(TargetError::Status(status)),
+    }
+}
+
 /// Calls `send` until the unit answers with something other than UNIT ATTENTION.
 pub(crate) fn retry_attentions<E>(
     mut send: impl FnMut() -> Result<(GuardedBuffer, IoReply), E>,
@@ -122,9 +129,6 @@ impl Cdb {
     pub(crate) const BAD_INQUIRY: Self = Self::padded([0x12, 0, 0x80, 0, INQUIRY_BYTES as u8, 0]);
     /// An operation code that is reserved for every type of device.
     pub(crate) const RESERVED: Self = Self::padded([0x1f, 0, 0, 0, 0, 0]);
-    pub(crate) const READ_CAPACITY_10: Self = Self::padded([0x25, 0, 0, 0, 0, 0]);
-    pub(crate) const READ_CAPACITY_16: Self =
-        Self([0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32, 0, 0]);
     /// A MODE SENSE for all pages that returns only the header, with no block descriptor.
     pub(super) const MODE_SENSE: Self = Self::padded([0x1a, 0x08, 0x3f, 0, 4, 0]);
     pub(super) const SYNCHRONIZE_CACHE: Self = Self::padded([0x35, 0, 0, 0, 0, 0]);
@@ -156,18 +160,17 @@ impl Cdb {
         Self(cdb)
     }
 
-    /// A READ or WRITE command, as `kind` says. The 10-byte form is used only if `wants_ten` is set
-    /// and the address and length fit in it.
-    pub(crate) fn transfer(
-        kind: u8,
-        wants_ten: bool,
-        is_fua: bool,
-        first: u64,
-        count: u32,
-    ) -> Self {
-        let is_ten = wants_ten && super::IoDialect::Scsi10.can_address(first, count.into());
+    /// A READ or WRITE command, as `kind` says. The 10-byte form is used only if `dialect` asks for
+    /// it, and the address and length fit in it.
+    pub(crate) fn transfer(kind: u8, dialect: IoDialect, is_fua: bool, sectors: LbaRange) -> Self {
+        let is_ten = dialect == IoDialect::Scsi10 && dialect.can_address(sectors);
         let group = if is_ten { 0x20 } else { 0x80 };
-        Self::block_command(kind | group, u8::from(is_fua) << 3, first, count)
+        Self::block_command(
+            kind | group,
+            u8::from(is_fua) << 3,
+            sectors.first,
+            sectors.count as u32,
+        )
     }
 
     /// A WRITE SAME (16), or `None` for a count of zero, which would mean "to the device's end".
@@ -199,10 +202,27 @@ pub(crate) fn read_be(data: &[u8], at: usize, len: usize) -> Option<u64> {
     Some(data.get(at..at + len)?.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
 }
 
-/// Parses READ CAPACITY data into the last sector's number and the sector size. `width` is the size
-/// of the first field: 4 for READ CAPACITY (10), and 8 for (16).
-pub(crate) fn parse_capacity(data: &[u8], width: usize) -> Option<(u64, u32)> {
-    Some((read_be(data, 0, width)?, read_be(data, width, 4)? as u32))
+/// One of the two READ CAPACITY commands, with the layout of its data.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct ReadCapacity {
+    pub(crate) cdb: Cdb,
+    pub(crate) data_bytes: u32,
+    lba_bytes: usize,
+}
+
+impl ReadCapacity {
+    pub(crate) const TEN: Self =
+        Self { cdb: Cdb::padded([0x25, 0, 0, 0, 0, 0]), data_bytes: 8, lba_bytes: 4 };
+    pub(crate) const SIXTEEN: Self = Self {
+        cdb: Cdb([0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32, 0, 0]),
+        data_bytes: 32,
+        lba_bytes: 8,
+    };
+
+    /// Parses the command's data into the last sector's number and the sector size.
+    pub(crate) fn parse(self, data: &[u8]) -> Option<(u64, u32)> {
+        Some((read_be(data, 0, self.lba_bytes)?, read_be(data, self.lba_bytes, 4)? as u32))
+    }
 }
 
 /// Standard INQUIRY data.
@@ -248,7 +268,9 @@ mod tests {
 
     #[test]
     fn a_command_never_truncates_its_address_or_length() {
-        let write = |first, count| Cdb::transfer(Cdb::WRITE, true, true, first, count);
+        let write = |first, count| {
+            Cdb::transfer(Cdb::WRITE, IoDialect::Scsi10, true, LbaRange::new(first, count))
+        };
         assert_eq!(write(0x0102_0304, 5).bytes(), [0x2a, 8, 1, 2, 3, 4, 0, 0, 5, 0]);
         assert_eq!(write(1 << 32, 1).bytes(), [0x8a, 8, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0]);
         assert_eq!(write(0, 1 << 16).bytes()[10..14], [0, 1, 0, 0]);
@@ -267,7 +289,7 @@ mod tests {
         let good = [&[0x70, 0, 5][..], &[b'a'; 33]].concat();
         let read = |data: &Vec<u8>| {
             let is_illegal = SenseData::parse(data).is_illegal();
-            parse_capacity(data, 8).zip(InquiryData::parse(data)).is_some() && is_illegal
+            ReadCapacity::SIXTEEN.parse(data).zip(InquiryData::parse(data)).is_some() && is_illegal
         };
         assert!(read(&good));
         assert!(brownout_testkit::damaged_copies(&good).filter(|data| !read(data)).count() > 0);

@@ -14,6 +14,8 @@ use rustls::ClientConnection;
 
 use super::address::SocketEndpoint;
 
+/// How long an NBD handshake or an iSCSI login may take.
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const READ_BYTES: usize = 256 << 10;
 
 /// A socket whose reads and writes never block.
@@ -66,10 +68,6 @@ fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
         result => result.map(Some),
     }
-}
-
-fn closed() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the target closed the connection")
 }
 
 impl SocketStream {
@@ -175,7 +173,11 @@ impl SocketStream {
             },
         };
         self.unread.end += arrived.unwrap_or(0);
-        if arrived == Some(0) { Err(closed()) } else { Ok(arrived.is_some()) }
+        if arrived == Some(0) {
+            let cause = "the target closed the connection";
+            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause));
+        }
+        Ok(arrived.is_some())
     }
 
     /// Sends pending output, and waits until more input has arrived.

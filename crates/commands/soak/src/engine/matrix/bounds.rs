@@ -1,10 +1,9 @@
 //! Matrix tests of the device's last sector, the 32-bit boundaries, and offsets past the end.
 
 use super::probe::MatrixTestContext;
-use super::{TestResult, fail, skip};
+use super::{TestResult, fail, skip_if};
 use crate::LbaRange;
 use crate::engine::aliases::{self, BOUNDARIES};
-use crate::engine::io_queue::SectorIo;
 use crate::engine::table::SectorContent;
 use crate::target::{IoFeature, IoOp, IoReply, IoRequest};
 
@@ -13,11 +12,9 @@ fn test_in_each_dialect(probe: &mut MatrixTestContext<'_>, sectors: LbaRange) ->
     let in_range = probe.lock(sectors);
     for dialect in probe.dialects(sectors) {
         if in_range.count > 0 {
-            probe.queue.execute(SectorIo::new(IoOp::Write, in_range, dialect))?;
-            in_range.chunks(1).try_for_each(|one| probe.queue.verify(one))?;
-            probe.queue.execute(SectorIo::new(IoOp::Read, in_range, dialect))?;
+            probe.round_trip(in_range, dialect, 1)?;
         }
-        let request = probe.shared.request(IoOp::Read, sectors, dialect);
+        let request = probe.shared.info.request(IoOp::Read, sectors, dialect);
         let (_, reply) = probe.send(request)?;
         if !reply.completes(request) {
             return fail(format!("the {request} is within the device, but returned {reply}"));
@@ -33,9 +30,7 @@ pub(super) fn last_sector(probe: &mut MatrixTestContext<'_>) -> TestResult {
 pub(super) fn boundary<const WHICH: usize>(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let boundary = BOUNDARIES[WHICH] / shared.offset(1);
-    if shared.info.sectors() <= boundary {
-        return skip("the target ends before that boundary");
-    }
+    skip_if(shared.info.sectors() <= boundary, "the target ends before that boundary")?;
     for (before, count) in [(1, 1), (0, 1), (1, 2), (3, 8), (7, 8)] {
         if count <= shared.limits.chunk_sectors {
             let sectors = LbaRange::new(boundary - before, count);
@@ -86,7 +81,7 @@ fn send_past_end(
     let size = shared.info.size_bytes;
     let in_range = probe.lock(sectors);
     for dialect in probe.dialects(sectors) {
-        let request = shared.request(op, sectors, dialect);
+        let request = shared.info.request(op, sectors, dialect);
         let (buffer, reply) = probe.send(request)?;
         if op.modifies_data() && in_range.count > 0 {
             shared.table.set_content(in_range, SectorContent::Unknown);
@@ -108,11 +103,12 @@ fn send_past_end(
                 ));
             }
         }
+        let pin = format!("{pin}.{dialect}");
         if bytes > 0 {
             // Pin a word, not the length: a fingerprint must not depend on the device's size.
-            shared.ctx.pin(&format!("{pin}.{dialect}"), "clamped");
+            shared.ctx.pin(&pin, "clamped");
         } else {
-            probe.pin(&format!("{pin}.{dialect}"), reply);
+            probe.pin(&pin, reply);
         }
         require_scsi_refusal(probe, request, reply)?;
     }
@@ -137,22 +133,15 @@ pub(super) fn straddle(probe: &mut MatrixTestContext<'_>) -> TestResult {
 /// Sends each of `ops` just past the device's end and, if the range reaches the end, across it.
 fn modify_past_end(probe: &mut MatrixTestContext<'_>, ops: &[IoOp]) -> TestResult {
     let shared = probe.shared;
-    if shared.info.is_file {
-        return skip("a write past its end would make a file grow");
-    }
-    if !shared.may_write_past_end() {
-        return skip("needs a range that is the whole device, or --write-past-end");
-    }
-    if shared.ctx.plan.keeps_ledger {
-        return skip("it could leave data that the ledger does not record");
-    }
-    if ops.is_empty() {
-        return skip("the target has neither discard nor zeroing");
-    }
+    skip_if(shared.info.is_file, "a write past its end would make a file grow")?;
+    let reason = "needs a range that is the whole device, or --write-past-end";
+    skip_if(!shared.may_write_past_end(), reason)?;
+    skip_if(shared.ctx.plan.keeps_ledger, "it could leave data that the ledger does not record")?;
+    skip_if(ops.is_empty(), "the target has neither discard nor zeroing")?;
     let [beyond, across] = past_end_ranges(probe);
     for &op in ops {
         send_past_end(probe, &format!("past-end-{}", op.name()), op, beyond)?;
-        if shared.byte_range(shared.range).end == shared.info.size_bytes {
+        if shared.info.byte_range(shared.range).end == shared.info.size_bytes {
             send_past_end(probe, &format!("straddle-{}", op.name()), op, across)?;
         }
     }

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use super::probe::MatrixTestContext;
-use super::{TestResult, TestStop, fail, skip};
+use super::{TestResult, TestStop, fail, skip, skip_if};
 use crate::LbaRange;
 use crate::engine::io_queue::{IoQueue, SectorIo};
 use crate::engine::shared::SharedState;
@@ -67,7 +67,7 @@ fn evaluate(
 ) -> Option<String> {
     let name = feature.name();
     let request = shared.request_for(io);
-    let error = if let IoReply::Failed(error) = reply { Some(error) } else { None };
+    let error = reply.error();
     // Fast zeroing may be refused as unsupported depending on the data, and that is valid.
     let is_slow = feature == IoFeature::ZeroFast && error.is_some_and(TargetError::is_unsupported);
     let works = is_slow || reply.completes(request) || (io.op == IoOp::Geometry && error.is_none());
@@ -123,7 +123,7 @@ fn nonzero_sectors(queue: &mut IoQueue, parts: &[LbaRange]) -> EngineResult<BTre
     let mut found = BTreeSet::new();
     for &part in parts {
         let bytes = queue.read_unverified(part)?.unwrap_or_default();
-        let sectors = queue.shared.split(&bytes, part);
+        let sectors = queue.shared.info.split(&bytes, part);
         found.extend(sectors.filter(|(bytes, _)| !is_all(bytes, 0)).map(|(_, sector)| sector));
     }
     Ok(found)
@@ -133,12 +133,8 @@ fn nonzero_sectors(queue: &mut IoQueue, parts: &[LbaRange]) -> EngineResult<BTre
 /// the middle must hold what the command promises.
 fn discard_or_zero(probe: &mut MatrixTestContext<'_>, features: &[IoFeature]) -> TestResult {
     let shared = probe.shared;
-    if shared.range.count < 3 {
-        return skip("the range is too small");
-    }
-    if !shared.works(features[0]) {
-        return skip("the target lacks the command, or it is skipped");
-    }
+    skip_if(shared.range.count < 3, "the range is too small")?;
+    skip_if(!shared.works(features[0]), "the target lacks the command, or it is skipped")?;
     let count =
         if probe.pass == 0 { FIRST_DISCARD_BYTES } else { DISCARD_BYTES } / shared.offset(1);
     let max_count = (u64::from(shared.info.max_discard_bytes) / shared.offset(1)).max(1);
@@ -181,18 +177,16 @@ pub(super) fn zero(probe: &mut MatrixTestContext<'_>) -> TestResult {
 /// Writes zeros with a plain write. A target may make a hole, but must replace the old data.
 pub(super) fn zero_data(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let shared = probe.shared;
-    if shared.tracks_flushes() {
-        return skip(
-            "with --ledger or --reconnect, zeros cannot be distinguished from a lost write",
-        );
-    }
+    let reason = "with --ledger or --reconnect, zeros cannot be distinguished from a lost write";
+    skip_if(shared.tracks_flushes(), reason)?;
     let chunk = shared.limits.chunk_sectors;
     let window = probe.prepare_start(chunk + 1)?;
     let zeroed = window.clip(window.first + probe.pass % 2..window.first + chunk);
     if zeroed.count == 0 {
         return Ok(());
     }
-    let request = shared.request(IoOp::Write, zeroed, probe.queue.pick_dialect(probe.pass, zeroed));
+    let request =
+        shared.info.request(IoOp::Write, zeroed, probe.queue.pick_dialect(probe.pass, zeroed));
     let (_, reply) = probe.send_with(request, |bytes| bytes.fill(0))?;
     let is_done = reply.completes(request);
     let content = if is_done { SectorContent::Zero } else { SectorContent::Unknown };

@@ -1,7 +1,7 @@
 //! Matrix tests of large, zero and unaligned transfers, of read-ahead, and of adjacent writes.
 
 use super::probe::MatrixTestContext;
-use super::{TestResult, fail, skip};
+use super::{TestResult, fail, skip_if};
 use crate::LbaRange;
 use crate::engine::io_queue::SectorIo;
 use crate::engine::table::SectorContent;
@@ -22,9 +22,7 @@ pub(super) fn transfer_sizes(probe: &mut MatrixTestContext<'_>) -> TestResult {
     for count in sizes {
         let sectors = probe.lock(LbaRange::new(range.first, count));
         let dialect = probe.queue.pick_dialect(probe.pass + u64::from(count.ilog2()), sectors);
-        probe.queue.execute(SectorIo::new(IoOp::Write, sectors, dialect))?;
-        probe.queue.verify(sectors)?;
-        probe.queue.execute(SectorIo::new(IoOp::Read, sectors, dialect))?;
+        probe.round_trip(sectors, dialect, probe.shared.limits.chunk_sectors)?;
     }
     probe.queue.free_buffers();
     Ok(())
@@ -47,9 +45,7 @@ pub(super) fn read_ahead(probe: &mut MatrixTestContext<'_>) -> TestResult {
 /// Sends adjacent small writes concurrently, one of which a racy read-modify-write would lose.
 pub(super) fn neighbours(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let depth = probe.queue.depth() as u64;
-    if depth == 1 {
-        return skip("needs a larger -q, and a non-blocking dialect");
-    }
+    skip_if(depth == 1, "needs a larger -q, and a non-blocking dialect")?;
     for size in [1, 8, 32].map(|size| probe.shared.limits.chunk_sectors.min(size)) {
         let window = probe.prepare_start(32 * size)?;
         for dialect in probe.dialects(window) {
@@ -69,14 +65,11 @@ pub(super) fn neighbours(probe: &mut MatrixTestContext<'_>) -> TestResult {
 pub(super) fn over_max_transfer(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let count = shared.limits.max_sectors + 1;
-    if !shared.limits.is_limit_stated || shared.offset(count) > MAX_TRANSFER_BYTES.into() {
-        return skip(
-            "needs a maximum transfer size below 32 MiB, from the target or -M, and no maxxfer quirk",
-        );
-    }
-    if count > shared.range.count {
-        return skip("the range is too small");
-    }
+    skip_if(
+        !shared.limits.is_limit_stated || shared.offset(count) > MAX_TRANSFER_BYTES.into(),
+        "needs a maximum transfer size below 32 MiB, from the target or -M, and no maxxfer quirk",
+    )?;
+    skip_if(count > shared.range.count, "the range is too small")?;
     let sectors = probe.prepare_start(count)?;
     for (op, name) in [(IoOp::Read, "maxxfer-over"), (IoOp::Write, "maxxfer-over-write")] {
         match probe.attempt(probe.queue.io(op, sectors))? {
@@ -96,7 +89,7 @@ pub(super) fn zero_length(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let window = probe.prepare_start(2)?;
     for (op, name) in [(IoOp::Read, "zero-length"), (IoOp::Write, "zero-length-write")] {
         for dialect in probe.dialects(window) {
-            let request = probe.shared.request(op, LbaRange::new(window.first, 0), dialect);
+            let request = probe.shared.info.request(op, LbaRange::new(window.first, 0), dialect);
             let (_, reply) = probe.send(request)?;
             if let IoReply::Done(bytes @ 1..) = reply {
                 return fail(format!("the {request} reported {bytes} bytes transferred"));
@@ -111,12 +104,8 @@ pub(super) fn zero_length(probe: &mut MatrixTestContext<'_>) -> TestResult {
 /// refuse them, but otherwise must transfer exactly those bytes.
 fn unaligned(probe: &mut MatrixTestContext<'_>, name: &str, at: usize, len: usize) -> TestResult {
     let shared = probe.shared;
-    if shared.info.is_scsi() {
-        return skip("SCSI can address only whole sectors");
-    }
-    if shared.range.count < 3 || shared.limits.max_sectors < 2 {
-        return skip("the range is too small");
-    }
+    skip_if(shared.info.is_scsi(), "SCSI can address only whole sectors")?;
+    skip_if(shared.range.count < 3 || shared.limits.max_sectors < 2, "the range is too small")?;
     // With a ledger, only read: a partly written sector would look like a broken promise.
     let ops: &[IoOp] = match (shared.ctx.plan.keeps_ledger, shared.works(IoFeature::Zero)) {
         (true, _) => &[IoOp::Read],

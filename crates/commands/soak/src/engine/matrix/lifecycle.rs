@@ -4,15 +4,14 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use super::probe::MatrixTestContext;
-use super::{TestResult, TestStop, fail, skip};
+use super::{TestResult, TestStop, fail, skip, skip_if};
 use crate::target::{
     IoFeature, IoOp, IoReply, LinkError, LinkPurpose, MissingExportOrLunReply, OpenError,
 };
 
 pub(super) fn geometry_stable(probe: &mut MatrixTestContext<'_>) -> TestResult {
-    if !probe.shared.works(IoFeature::Geometry) {
-        return skip("the size can be queried only by reopening the target");
-    }
+    let reason = "the size can be queried only by reopening the target";
+    skip_if(!probe.shared.works(IoFeature::Geometry), reason)?;
     let size = probe.shared.info.size_bytes;
     let (_, reply) = probe.send(probe.shared.info.command(IoOp::Geometry, 0))?;
     if reply != IoReply::Done(size) {
@@ -69,9 +68,7 @@ pub(super) fn reopen(probe: &mut MatrixTestContext<'_>) -> TestResult {
 /// NBD the reply is only pinned.
 pub(super) fn bad_unit(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let ctx = probe.shared.ctx;
-    if !probe.shared.info.is_remote() {
-        return skip("a local target has no exports or LUNs");
-    }
+    skip_if(!probe.shared.info.is_remote(), "a local target has no exports or LUNs")?;
     probe.announce_command("request for an export or unit that does not exist");
     let reply = ctx.logs.watch("asking for an absent unit", || ctx.target.open_absent());
     match reply.map_err(|error| evaluate_open_error(probe, &error))? {

@@ -30,15 +30,8 @@ pub(super) struct MatrixTestContext<'q> {
 
 impl<'q> MatrixTestContext<'q> {
     pub(super) fn new(queue: &'q mut IoQueue, name: &'static str, tier: u8, pass: u64) -> Self {
-        Self {
-            shared: queue.shared,
-            queue,
-            name,
-            tier,
-            pass,
-            locked: LbaRange::EMPTY,
-            has_disconnected: false,
-        }
+        let (shared, locked) = (queue.shared, LbaRange::EMPTY);
+        Self { queue, shared, name, tier, pass, locked, has_disconnected: false }
     }
 
     /// Unlocks the test's sectors. Returns whether the target disconnected during the test.
@@ -71,11 +64,24 @@ impl<'q> MatrixTestContext<'q> {
         self.queue.write(sectors)
     }
 
+    /// Writes the locked `sectors` in one request in `dialect`. Then verifies them in pieces of
+    /// `piece_sectors`, and again in one request.
+    pub(super) fn round_trip(
+        &mut self,
+        sectors: LbaRange,
+        dialect: IoDialect,
+        piece_sectors: u64,
+    ) -> EngineResult {
+        self.queue.execute(SectorIo::new(IoOp::Write, sectors, dialect))?;
+        for piece in sectors.chunks(piece_sectors) {
+            self.queue.verify(piece)?;
+        }
+        self.queue.execute(SectorIo::new(IoOp::Read, sectors, dialect)).map(drop)
+    }
+
     /// The queue's dialects that can address `sectors`.
     pub(super) fn dialects(&self, sectors: LbaRange) -> Vec<IoDialect> {
-        let mut dialects = self.queue.dialects.clone();
-        dialects.retain(|dialect| dialect.can_address(sectors.first, sectors.count));
-        dialects
+        self.queue.dialects.iter().copied().filter(|it| it.can_address(sectors)).collect()
     }
 
     pub(super) fn pin(&self, name: &str, reply: IoReply) {
@@ -142,12 +148,12 @@ impl<'q> MatrixTestContext<'q> {
 
     /// Executes `io`, and returns an error reply to the caller. The sector table tracks the effect.
     pub(super) fn attempt(&mut self, io: SectorIo) -> EngineResult<IoReply> {
-        let request = self.shared.request_for(io);
+        let (request, io) = (self.shared.request_for(io), SectorIo { may_fail: true, ..io });
         if self.tier == 1 {
-            return self.queue.execute(SectorIo { may_fail: true, ..io });
+            return self.queue.execute(io);
         }
         self.announce(request)?;
-        let reply = self.queue.execute_once(SectorIo { may_fail: true, ..io })?;
+        let reply = self.queue.execute_once(io)?;
         self.recover(request, reply)?;
         self.queue.drain().map(|()| reply)
     }

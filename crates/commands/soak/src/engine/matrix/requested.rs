@@ -32,11 +32,10 @@ pub(super) fn requested_tests(
     if options.write_past_end {
         request("--write-past-end", &|name, _, _| name == "past-end-write");
     }
-    for (test, ..) in TESTS
-        .iter()
-        .filter(|&&(_, _, switch, _)| options.scsi && switch == TestEnablingOption::Scsi)
-    {
-        request("-X", &|name, _, _| name == *test);
+    for (test, _, switch, _) in TESTS {
+        if options.scsi && switch == TestEnablingOption::Scsi {
+            request("-X", &|name, _, _| name == test);
+        }
     }
     for (glob, matcher) in options.include.iter().zip(include) {
         request(&format!("--include {glob}"), &|name, _, _| matcher.is_match(name));

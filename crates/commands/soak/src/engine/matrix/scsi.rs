@@ -7,8 +7,12 @@ use super::probe::MatrixTestContext;
 use super::{TestResult, fail, skip};
 use crate::engine::guarded_link::PREFILLS;
 use crate::pattern::is_all;
-use crate::target::scsi::{self, Cdb, INQUIRY_BYTES, InquiryData, SHORT_INQUIRY_BYTES};
-use crate::target::{FeatureSupport, GuardedBuffer, IoFeature, IoOp, IoReply, TargetError};
+use crate::target::scsi::{
+    self, Cdb, INQUIRY_BYTES, InquiryData, ReadCapacity, SHORT_INQUIRY_BYTES,
+};
+use crate::target::{
+    FeatureSupport, GuardedBuffer, IoDialect, IoFeature, IoOp, IoReply, TargetError,
+};
 
 /// The errors which mean that the driver has no `SG_IO`, or that this user may not use it.
 const NO_SG_IO: [Errno; 5] =
@@ -61,17 +65,15 @@ pub(super) fn ready(probe: &mut MatrixTestContext<'_>) -> TestResult {
 pub(super) fn capacity(probe: &mut MatrixTestContext<'_>) -> TestResult {
     let sector_bytes = probe.shared.info.sector_bytes;
     let last = probe.shared.info.sectors() - 1;
-    for (cdb, len, width, expected) in [
-        (Cdb::READ_CAPACITY_10, 8, 4, last.min(u32::MAX.into())),
-        (Cdb::READ_CAPACITY_16, 32, 8, last),
-    ] {
-        let name = format!("READ CAPACITY ({})", cdb.bytes().len());
-        let (buffer, reply) = send(probe, cdb, len)?;
-        let is_optional = width == 8 && last < u32::MAX.into();
-        if is_optional && matches!(reply, IoReply::Failed(error) if error.is_invalid()) {
+    let (ten, sixteen) = (ReadCapacity::TEN, ReadCapacity::SIXTEEN);
+    for (command, expected) in [(ten, last.min(u32::MAX.into())), (sixteen, last)] {
+        let name = format!("READ CAPACITY ({})", command.cdb.bytes().len());
+        let (buffer, reply) = send(probe, command.cdb, command.data_bytes)?;
+        let is_optional = command == sixteen && last < u32::MAX.into();
+        if is_optional && reply.error().is_some_and(TargetError::is_invalid) {
             continue;
         }
-        let Some((found, bytes)) = scsi::parse_capacity(data(&name, &buffer, reply)?, width) else {
+        let Some((found, bytes)) = command.parse(data(&name, &buffer, reply)?) else {
             return fail(format!("{name} returned too little data"));
         };
         if (found, bytes) != (expected, sector_bytes) {
@@ -89,12 +91,12 @@ pub(super) fn read(probe: &mut MatrixTestContext<'_>) -> TestResult {
     probe.queue.flush()?;
     probe.queue.verify(window)?;
     let len = shared.offset(window.count) as u32;
-    for wants_ten in [true, false] {
-        let cdb = Cdb::transfer(Cdb::READ, wants_ten, false, window.first, window.count as u32);
+    for dialect in [IoDialect::Scsi10, IoDialect::Scsi16] {
+        let cdb = Cdb::transfer(Cdb::READ, dialect, false, window);
         let name = format!("READ ({}) of {window}", cdb.bytes().len());
         let (buffer, reply) = send(probe, cdb, len)?;
         // A unit is required to support only one of READ (10) and READ (16).
-        if matches!(reply, IoReply::Failed(error) if error.is_unsupported()) {
+        if reply.error().is_some_and(TargetError::is_unsupported) {
             shared.ctx.pin(&format!("scsi-read{}", cdb.bytes().len()), reply);
             continue;
         }

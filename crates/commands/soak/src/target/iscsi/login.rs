@@ -8,7 +8,7 @@ use md5::{Digest, Md5};
 use super::pdu::{HEADER_BYTES, IMMEDIATE, MAX_SEGMENT_BYTES, PduHeader, at};
 use crate::target::address::IscsiAddress;
 use crate::target::socket::HandshakeStream;
-use crate::target::{LinkResult, OpenError, protocol_error};
+use crate::target::{LinkResult, OpenError, protocol_error, refused};
 
 const LOGIN: u8 = 0x03;
 const LOGIN_RESPONSE: u8 = 0x23;
@@ -49,28 +49,31 @@ struct IscsiLogin<'a, T> {
     received: BTreeMap<String, String>,
 }
 
-fn login_error(class: u8, detail: u8, redirected: Option<&String>) -> OpenError {
-    OpenError::Refused(match (class, detail) {
-        (1, _) => format!(
-            "the target has moved to {:?}. Put that portal in the URL",
-            redirected.map_or("", |to| to)
-        ),
-        (2, 1) => {
-            "the target does not accept this login. Check the CHAP user and secret".to_owned()
+/// Explains a login status. `moved_to` is the portal to which the target redirects, if any.
+fn login_error<T>(class: u8, detail: u8, moved_to: &str) -> Result<T, OpenError> {
+    match (class, detail) {
+        (1, _) => {
+            refused(format!("the target has moved to {moved_to:?}. Put that portal in the URL"))
         }
+        (2, 1) => refused("the target does not accept this login. Check the CHAP user and secret"),
         (2, 2) => {
-            "the target does not allow this initiator. Allow it, or add ?initiator-name=".to_owned()
+            refused("the target does not allow this initiator. Allow it, or add ?initiator-name=")
         }
         (2, 3 | 4) => {
-            "the portal has no target of that name for this initiator. Check the URL".to_owned()
+            refused("the portal has no target of that name for this initiator. Check the URL")
         }
-        _ => format!(
+        _ => refused(format!(
             "the target refuses the login with status {class:02x}{detail:02x}. Check the target's log"
-        ),
-    })
+        )),
+    }
 }
 
 impl<T: HandshakeStream> IscsiLogin<'_, T> {
+    /// The value that the target has sent for `key`, or an empty string.
+    fn value(&self, key: &str) -> &str {
+        self.received.get(key).map_or("", String::as_str)
+    }
+
     /// Sends `key=value` pairs and receives the whole response. Returns the target's new stage, if
     /// it has moved to one.
     fn exchange(
@@ -85,9 +88,7 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
         let reply = loop {
             self.exchanges += 1;
             if self.exchanges > MAX_EXCHANGES {
-                return Ok(protocol_error(
-                    "the target keeps the login going without finishing it",
-                )?);
+                return protocol_error("the target keeps the login going without finishing it");
             }
             let mut out = Vec::new();
             let words = [(at::CMD_SN, FIRST_CMD_SN), (at::EXP_STAT_SN, self.exp_stat_sn)];
@@ -97,7 +98,7 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
             let mut reply = PduHeader([0; HEADER_BYTES]);
             reply.0.copy_from_slice(&self.stream.read_exact(HEADER_BYTES)?);
             if reply.opcode() != LOGIN_RESPONSE {
-                return Ok(protocol_error("the server is not an iSCSI target")?);
+                return protocol_error("the server is not an iSCSI target");
             }
             let (part, len) = reply.data_range()?;
             text.extend_from_slice(&self.stream.read_exact(len)?[part]);
@@ -113,7 +114,7 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
         self.received.extend(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
         match (reply.0[36], reply.0[37]) {
             (0, _) => Ok((reply.flags() & TRANSIT != 0).then_some(reply.flags() & 3)),
-            (class, detail) => Err(login_error(class, detail, self.received.get("TargetAddress"))),
+            (class, detail) => login_error(class, detail, self.value("TargetAddress")),
         }
     }
 
@@ -128,9 +129,9 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
             match self.exchange(stage, Some(next), &pairs)? {
                 Some(moved) if moved == next => return Ok(()),
                 Some(moved) => {
-                    return Ok(protocol_error(format!(
+                    return protocol_error(format!(
                         "the target moved the login to stage {moved}, which was not requested"
-                    ))?);
+                    ));
                 }
                 None => {}
             }
@@ -146,9 +147,7 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
 
     /// Our answer to a key that the target offers. A standard key may not get `NotUnderstood`.
     fn answer(&self, key: &str) -> &'static str {
-        let offers = |value: &str| {
-            self.received.get(key).is_some_and(|all| all.split(',').any(|one| one == value))
-        };
+        let offers = |value: &str| self.value(key).split(',').any(|one| one == value);
         match key {
             "IFMarker" | "OFMarker" => "No",
             "TaskReporting" if offers("RFC3720") => "RFC3720",
@@ -161,12 +160,11 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
     /// Asks for a CHAP challenge, and returns the `key=value` pairs that answer it.
     fn chap(&mut self, user: &str, secret: &str) -> Result<Vec<String>, OpenError> {
         self.exchange(SECURITY, None, &["CHAP_A=5".to_owned()])?;
-        let value = |key: &str| self.received.get(key).map_or("", String::as_str);
-        let id = parse_number(value("CHAP_I")).and_then(|id| u8::try_from(id).ok());
+        let id = parse_number(self.value("CHAP_I")).and_then(|id| u8::try_from(id).ok());
         let (Some(5), Some(id), Some(challenge)) =
-            (parse_number(value("CHAP_A")), id, parse_binary(value("CHAP_C")))
+            (parse_number(self.value("CHAP_A")), id, parse_binary(self.value("CHAP_C")))
         else {
-            return Ok(protocol_error("the target sent no CHAP challenge for MD5")?);
+            return protocol_error("the target sent no CHAP challenge for MD5");
         };
         let response =
             Md5::new().chain_update([id]).chain_update(secret).chain_update(challenge).finalize();
@@ -224,7 +222,7 @@ pub(super) fn log_in(
     ];
     if let (Some(user), Some(secret)) = (&address.user, &address.secret) {
         login.exchange(SECURITY, None, &std::mem::take(&mut pairs))?;
-        if login.received.get("AuthMethod").is_some_and(|method| method == "CHAP") {
+        if login.value("AuthMethod") == "CHAP" {
             pairs = login.chap(user, secret)?;
         }
     }
@@ -238,9 +236,9 @@ pub(super) fn log_in(
     let differs =
         |key: &str, ours: &str| login.received.get(key).is_some_and(|theirs| theirs != ours);
     if differs("HeaderDigest", "None") || differs("DataDigest", "None") {
-        return Err(OpenError::Refused(
-            "the target requires digests, which brownout does not support. Set its HeaderDigest and DataDigest to None".to_owned(),
-        ));
+        return refused(
+            "the target requires digests, which brownout does not support. Set its HeaderDigest and DataDigest to None",
+        );
     }
     let segment_bytes = login.negotiated_length("MaxRecvDataSegmentLength", 8192)?;
     let burst = login.negotiated_length("FirstBurstLength", 65_536)?.min(65_536);

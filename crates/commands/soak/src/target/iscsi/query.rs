@@ -3,14 +3,15 @@
 use std::io;
 
 use super::session::IscsiSession;
+use crate::LbaRange;
 use crate::target::info::is_sector_size;
 use crate::target::network_link::NetworkLink;
 use crate::target::scsi::{
-    Cdb, INQUIRY_BYTES, InquiryData, parse_capacity, read_be, retry_attentions,
+    Cdb, INQUIRY_BYTES, InquiryData, ReadCapacity, read_be, retry_attentions,
 };
 use crate::target::{
     FeatureSupport, IoDialect, IoFeature, IoOp, IoReply, IoRequest, OpenError, TargetError,
-    TargetIdentity, TargetInfo, TargetLink,
+    TargetIdentity, TargetInfo, TargetLink, refused,
 };
 
 const BLOCK_LIMITS: u8 = 0xb0;
@@ -48,39 +49,42 @@ fn unusable(why: impl std::fmt::Display) -> OpenError {
     ))
 }
 
+/// Runs `cdb`, and returns up to `len` bytes of its data, or no bytes if the unit gave an error.
+fn read_data(
+    link: &mut NetworkLink<IscsiSession>,
+    cdb: Cdb,
+    len: u32,
+) -> Result<Vec<u8>, OpenError> {
+    Ok(run_command(link, cdb, len)?.unwrap_or_default())
+}
+
 /// Queries the unit, and stores its properties in `link.info`.
 pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), OpenError> {
-    let inquiry = run_command(link, Cdb::INQUIRY, INQUIRY_BYTES)?
-        .ok()
-        .and_then(|data| InquiryData::parse(&data));
+    let inquiry = InquiryData::parse(&read_data(link, Cdb::INQUIRY, INQUIRY_BYTES)?);
     let inquiry =
         inquiry.filter(InquiryData::is_disk).ok_or_else(|| unusable("the unit is not a disk"))?;
     run_command(link, Cdb::TEST_UNIT_READY, 0)?
         .map_err(|error| unusable(format!("TEST UNIT READY returned {error}")))?;
-    let capacity_16 = run_command(link, Cdb::READ_CAPACITY_16, 32)?
-        .ok()
-        .and_then(|data| parse_capacity(&data, 8));
-    let capacity_10 =
-        run_command(link, Cdb::READ_CAPACITY_10, 8)?.ok().and_then(|data| parse_capacity(&data, 4));
-    let (last, sector_bytes) = capacity_16
-        .or(capacity_10)
-        .ok_or_else(|| unusable("the unit does not report its capacity"))?;
+    let mut capacity = None;
+    for command in [ReadCapacity::SIXTEEN, ReadCapacity::TEN] {
+        let parsed = command.parse(&read_data(link, command.cdb, command.data_bytes)?);
+        capacity = capacity.or(Some(command).zip(parsed));
+    }
+    let (read_capacity, (last, sector_bytes)) =
+        capacity.ok_or_else(|| unusable("the unit does not report its capacity"))?;
     let size_bytes =
         last.checked_add(1).and_then(|sectors| sectors.checked_mul(sector_bytes.into()));
     let Some(size_bytes) =
         size_bytes.filter(|&size| size <= i64::MAX as u64 && is_sector_size(sector_bytes))
     else {
-        return Err(OpenError::Refused(format!(
+        return refused(format!(
             "the unit reports an unsupported geometry: last sector {last}, sector size {sector_bytes} bytes. The sector size must be a power of two from 512 to 65536"
-        )));
+        ));
     };
-    (link.protocol.sector_bytes, link.protocol.has_capacity_16) =
-        (sector_bytes, capacity_16.is_some());
-    let mode_header = run_command(link, Cdb::MODE_SENSE, 4)?.unwrap_or_default();
-    let mode = read_be(&mode_header, 2, 1).unwrap_or(0);
-    let limits = run_command(link, Cdb::vpd_page(BLOCK_LIMITS), INQUIRY_BYTES)?.unwrap_or_default();
-    let provisioning =
-        run_command(link, Cdb::vpd_page(PROVISIONING), INQUIRY_BYTES)?.unwrap_or_default();
+    (link.protocol.sector_bytes, link.protocol.read_capacity) = (sector_bytes, read_capacity);
+    let mode = read_be(&read_data(link, Cdb::MODE_SENSE, 4)?, 2, 1).unwrap_or(0);
+    let limits = read_data(link, Cdb::vpd_page(BLOCK_LIMITS), INQUIRY_BYTES)?;
+    let provisioning = read_data(link, Cdb::vpd_page(PROVISIONING), INQUIRY_BYTES)?;
     let limit = |at: usize, len: usize| {
         let sectors = read_be(&limits, at, len).filter(|&sectors| sectors > 0)?;
         u32::try_from(sectors.checked_mul(sector_bytes.into())?).ok()
@@ -95,12 +99,12 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
     });
     let mut dialects = Vec::new();
     for dialect in [IoDialect::Scsi16, IoDialect::Scsi10] {
-        let read = Cdb::transfer(Cdb::READ, dialect == IoDialect::Scsi10, false, 0, 1);
+        let read = Cdb::transfer(Cdb::READ, dialect, false, LbaRange::one(0));
         if !run_command(link, read, sector_bytes)?.is_err_and(TargetError::is_unsupported) {
             dialects.push(dialect);
         }
     }
-    if !dialects.first().is_some_and(|dialect| dialect.can_address(last, 1)) {
+    if !dialects.first().is_some_and(|dialect| dialect.can_address(LbaRange::one(last))) {
         return Err(unusable("the unit supports no READ command that can address its last sector"));
     }
     link.info = TargetInfo {

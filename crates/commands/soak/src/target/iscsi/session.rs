@@ -5,10 +5,11 @@ use std::io;
 
 use super::login::SessionParams;
 use super::pdu::{FINAL, HEADER_BYTES, IMMEDIATE, NO_TAG, PduHeader, at, precedes};
+use crate::LbaRange;
 use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
-use crate::target::scsi::{self, Cdb, SenseData};
+use crate::target::scsi::{self, Cdb, ReadCapacity, SenseData};
 use crate::target::{
-    IoDialect, IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkResult, TargetError, protocol_error,
+    IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkResult, TargetError, protocol_error,
 };
 
 const NOP_OUT: u8 = 0x00;
@@ -71,8 +72,8 @@ pub(super) struct IscsiSession {
     params: SessionParams,
     lun: [u8; 8],
     pub(super) sector_bytes: u32,
-    /// Whether the unit supports READ CAPACITY (16).
-    pub(super) has_capacity_16: bool,
+    /// The READ CAPACITY command that the unit supports.
+    pub(super) read_capacity: ReadCapacity,
     slots: Vec<TaskSlot>,
     /// Slots that wait for the target's command window to open.
     waiting: VecDeque<usize>,
@@ -95,7 +96,7 @@ impl IscsiSession {
             params,
             lun: lun.to_be_bytes(),
             sector_bytes: 512,
-            has_capacity_16: true,
+            read_capacity: ReadCapacity::SIXTEEN,
             slots: (0..depth).map(|_| TaskSlot::default()).collect(),
             waiting: VecDeque::new(),
             completed: CompletedJobs::new(),
@@ -141,14 +142,13 @@ impl IscsiSession {
     }
 
     fn slot_for(&self, header: &PduHeader) -> LinkResult<usize> {
-        let task = header.word(at::TASK);
-        let Some(index) = self.find_slot(task) else {
-            let opcode = header.opcode();
-            return protocol_error(format!(
+        let (task, opcode) = (header.word(at::TASK), header.opcode());
+        match self.find_slot(task) {
+            Some(index) => Ok(index),
+            None => protocol_error(format!(
                 "a PDU with opcode {opcode:#04x} is for the task {task:#x}, which has ended, was aborted or never began"
-            ));
-        };
-        Ok(index)
+            )),
+        }
     }
 
     fn complete(&mut self, index: usize, reply: IoReply) {
@@ -221,61 +221,53 @@ impl IscsiSession {
             && !sense.is_medium_change()
             && !matches!(request.op, IoOp::Scsi(_));
         let is_aborted = self.aborted == Some(header.word(at::TASK));
-        let reply = match (header.0[2], header.0[3]) {
-            (code @ 1.., _) => IoReply::Failed(TargetError::Transport(code.into())),
-            (_, scsi::GOOD) => self.success_reply(header, slot)?,
-            (_, scsi::CHECK_CONDITION) if sense.is_recovered() => {
-                self.success_reply(header, slot)?
-            }
-            (_, scsi::TASK_ABORTED) if is_aborted => IoReply::Aborted,
-            (_, scsi::CHECK_CONDITION) if is_aborted && sense.is_aborted() => IoReply::Aborted,
-            (_, scsi::CHECK_CONDITION) if is_attention && sense.is_reset() => {
+        let is_busy = matches!(header.0[3], scsi::BUSY | scsi::TASK_SET_FULL);
+        let reply = match scsi::status_error(header.0[3], sense) {
+            _ if header.0[2] != 0 => IoReply::Failed(TargetError::Transport(header.0[2].into())),
+            None => self.success_reply(header, slot)?,
+            Some(TargetError::Status(scsi::TASK_ABORTED)) if is_aborted => IoReply::Aborted,
+            Some(TargetError::Sense(_)) if is_aborted && sense.is_aborted() => IoReply::Aborted,
+            Some(TargetError::Sense(_)) if is_attention && sense.is_reset() => {
                 let message = format!("the unit says that it has been reset ({sense})");
                 return Err(io::Error::other(message).into());
             }
-            (_, status)
-                if is_attention || status == scsi::BUSY || status == scsi::TASK_SET_FULL =>
-            {
+            Some(_) if is_attention || is_busy => {
                 // The command was not run, so retry it. The watchdog catches endless retries.
                 self.slots[index].sent = None;
                 self.waiting.push_back(index);
                 return Ok(());
             }
-            (_, scsi::CHECK_CONDITION) => IoReply::Failed(TargetError::Sense(sense)),
-            (_, status) => IoReply::Failed(TargetError::Status(status)),
+            Some(error) => IoReply::Failed(error),
         };
         self.complete(index, reply);
         Ok(())
     }
 
     fn success_reply(&self, header: &PduHeader, slot: &TaskSlot) -> LinkResult<IoReply> {
-        let Some(job) = &slot.job else { return Ok(IoReply::LinkDown) };
+        let Some(IoRequestWithBuffer { request, buffer, .. }) = &slot.job else {
+            return Ok(IoReply::LinkDown);
+        };
         let residual = if header.flags() & UNDERFLOW == 0 { 0 } else { header.word(at::RESIDUAL) };
         let expected = slot.incoming_len() + slot.outgoing().len() as u32;
         let moved = expected.checked_sub(residual).map(u64::from);
-        let is_transfer = matches!(job.request.op, IoOp::Read | IoOp::Write);
+        let (arrived, is_transfer) =
+            (slot.arrived.bytes, matches!(request.op, IoOp::Read | IoOp::Write));
         match moved {
             Some(_) if is_transfer && header.flags() & OVERFLOW != 0 => {
-                protocol_error(format!("the {} ended with an overflow", job.request))
+                protocol_error(format!("the {request} ended with an overflow"))
             }
-            Some(moved) if slot.incoming_len() > 0 && moved > slot.arrived.bytes => {
-                protocol_error(format!(
-                    "the {} ended with a residual that counts {moved} bytes as sent, but {} arrived",
-                    job.request, slot.arrived.bytes
-                ))
-            }
-            Some(moved) if job.request.op == IoOp::Geometry => {
-                let width = if self.has_capacity_16 { 8 } else { 4 };
-                let (last, bytes) =
-                    scsi::parse_capacity(&job.buffer.bytes()[..moved as usize], width)
-                        .unwrap_or_default();
+            Some(moved) if slot.incoming_len() > 0 && moved > arrived => protocol_error(format!(
+                "the {request} ended with a residual that counts {moved} bytes as sent, but {arrived} arrived"
+            )),
+            Some(moved) if request.op == IoOp::Geometry => {
+                let data = &buffer.bytes()[..moved as usize];
+                let (last, bytes) = self.read_capacity.parse(data).unwrap_or_default();
                 Ok(IoReply::Done(last.saturating_add(1).saturating_mul(bytes.into())))
             }
             Some(moved) if is_transfer || slot.incoming_len() > 0 => Ok(IoReply::Done(moved)),
-            Some(_) => Ok(IoReply::Done(job.request.len.into())),
+            Some(_) => Ok(IoReply::Done(request.len.into())),
             None => protocol_error(format!(
-                "the {} ended with an impossible residual of {residual}",
-                job.request
+                "the {request} ended with an impossible residual of {residual}"
             )),
         }
     }
@@ -309,9 +301,8 @@ impl WireProtocol for IscsiSession {
         let request = job.request;
         let (first, count) =
             (request.offset / u64::from(self.sector_bytes), request.len / self.sector_bytes);
-        let (wants_ten, is_fua) =
-            (request.dialect == IoDialect::Scsi10, request.flag == IoFlag::Fua);
-        let transfer = |kind: u8| Cdb::transfer(kind, wants_ten, is_fua, first, count);
+        let (sectors, is_fua) = (LbaRange::new(first, count.into()), request.flag == IoFlag::Fua);
+        let transfer = |kind: u8| Cdb::transfer(kind, request.dialect, is_fua, sectors);
         let slot = &mut self.slots[job.tag];
         slot.parameters.clear();
         slot.cdb = match request.op {
@@ -328,13 +319,8 @@ impl WireProtocol for IscsiSession {
             }
             IoOp::Scsi(cdb) => Some(cdb),
             IoOp::Geometry => {
-                let (cdb, len) = if self.has_capacity_16 {
-                    (Cdb::READ_CAPACITY_16, 32)
-                } else {
-                    (Cdb::READ_CAPACITY_10, 8)
-                };
-                job.buffer.resize(len, 0);
-                Some(cdb)
+                job.buffer.resize(self.read_capacity.data_bytes as usize, 0);
+                Some(self.read_capacity.cdb)
             }
             IoOp::Zero | IoOp::BlockStatus | IoOp::Cache | IoOp::Unassigned => None,
         };
@@ -414,8 +400,8 @@ impl WireProtocol for IscsiSession {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::target::IoRequest;
     use crate::target::fake_server::{damaged_copies, feed_replies};
+    use crate::target::{IoDialect, IoRequest};
 
     /// The task tags of the read, the write and the flush that `run_session` submits.
     const TASKS: [u32; 3] = [1 << 16, 2 << 16 | 1, 3 << 16 | 2];

@@ -58,18 +58,17 @@ impl LocalLink {
         };
         let done = match (request.op, request.dialect) {
             (IoOp::Read, IoDialect::Vectored) => {
-                preadv(file, &mut split_in_three(bytes, unit, offset).map(IoSliceMut::new), offset)?
-                    as u64
+                let mut pieces = split_in_three(bytes, unit, offset).map(IoSliceMut::new);
+                preadv(file, &mut pieces, offset)? as u64
             }
             (IoOp::Read, _) => file.read_at(bytes, offset)? as u64,
             (IoOp::Write, _) if request.flag == IoFlag::Fua => {
                 pwritev2(file, &[IoSlice::new(bytes)], offset, ReadWriteFlags::DSYNC)? as u64
             }
-            (IoOp::Write, IoDialect::Vectored) => pwritev(
-                file,
-                &split_in_three(bytes, unit, offset).map(|piece| IoSlice::new(piece)),
-                offset,
-            )? as u64,
+            (IoOp::Write, IoDialect::Vectored) => {
+                let pieces = split_in_three(bytes, unit, offset).map(|piece| IoSlice::new(piece));
+                pwritev(file, &pieces, offset)? as u64
+            }
             (IoOp::Write, _) => file.write_at(bytes, offset)? as u64,
             (IoOp::Flush, _) => file.sync_data().map(|()| 0)?,
             (IoOp::Discard, _) if self.info.is_file => deallocate(FallocateFlags::PUNCH_HOLE)?,
@@ -94,11 +93,8 @@ impl LocalLink {
 /// hole at or after `offset`.
 fn mark_hole(file: &File, offset: u64, units: &mut [u8]) -> io::Result<()> {
     // SEEK_HOLE may scan the whole file, so it is used only now and then.
-    let hole = if (offset >> 12).is_multiple_of(16) {
-        seek(file, SeekFrom::Hole(offset))?
-    } else {
-        offset
-    };
+    let seeks_hole = (offset >> 12).is_multiple_of(16);
+    let hole = if seeks_hole { seek(file, SeekFrom::Hole(offset))? } else { offset };
     let data = match seek(file, SeekFrom::Data(hole)) {
         Err(Errno::NXIO) => u64::MAX,
         other => other?,
@@ -111,16 +107,11 @@ fn mark_hole(file: &File, offset: u64, units: &mut [u8]) -> io::Result<()> {
 
 fn sg_io(file: &File, cdb: Cdb, bytes: &mut [u8]) -> io::Result<IoReply> {
     let reply = block::scsi_read(file.as_fd(), cdb.bytes(), bytes)?;
-    let sense = SenseData::parse(&reply.sense);
-    Ok(match reply.status {
-        scsi::CHECK_CONDITION if !sense.is_recovered() => {
-            IoReply::Failed(TargetError::Sense(sense))
-        }
+    Ok(match scsi::status_error(reply.status, SenseData::parse(&reply.sense)) {
+        Some(error @ TargetError::Sense(_)) => IoReply::Failed(error),
         _ if reply.host_status != 0 => IoReply::Failed(TargetError::Transport(reply.host_status)),
-        scsi::GOOD | scsi::CHECK_CONDITION => {
-            IoReply::Done(bytes.len().saturating_sub(reply.residual) as u64)
-        }
-        status => IoReply::Failed(TargetError::Status(status)),
+        Some(error) => IoReply::Failed(error),
+        None => IoReply::Done(bytes.len().saturating_sub(reply.residual) as u64),
     })
 }
 

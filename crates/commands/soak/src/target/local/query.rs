@@ -12,6 +12,7 @@ use rustix::fs::{
 use crate::target::info::is_sector_size;
 use crate::target::{
     FeatureSupport, GuardedBuffer, IoDialect, IoFeature, OpenError, TargetIdentity, TargetInfo,
+    refused,
 };
 
 /// A block device's directory in sysfs.
@@ -64,11 +65,10 @@ fn probe_direct_io_size(file: &File) -> u32 {
 
 pub(super) fn query_info(file: &File) -> Result<TargetInfo, OpenError> {
     let (metadata, kernel) = (file.metadata()?, brownout_sys::kernel_release());
-    let (is_file, is_direct) =
-        (metadata.is_file(), fcntl_getfl(file).map_err(io::Error::from)?.contains(OFlags::DIRECT));
-    let extended_stat =
-        statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN | StatxFlags::MNT_ID)
-            .map_err(io::Error::from)?;
+    let is_file = metadata.is_file();
+    let is_direct = fcntl_getfl(file).map_err(io::Error::from)?.contains(OFlags::DIRECT);
+    let wanted = StatxFlags::DIOALIGN | StatxFlags::MNT_ID;
+    let extended_stat = statx(file, "", AtFlags::EMPTY_PATH, wanted).map_err(io::Error::from)?;
     let sector_bytes = match extended_stat.stx_dio_offset_align {
         _ if !is_file => ioctl_blksszget(file).map_err(io::Error::from)?,
         _ if !is_direct => 512,
@@ -76,18 +76,17 @@ pub(super) fn query_info(file: &File) -> Result<TargetInfo, OpenError> {
         stated => stated.max(512),
     };
     if !is_sector_size(sector_bytes) {
-        return Err(OpenError::Refused(format!(
+        return refused(format!(
             "its sector size is {sector_bytes} bytes. Only powers of two from 512 to 65536 are supported"
-        )));
+        ));
     }
     let alignment = match extended_stat.stx_dio_mem_align {
         _ if !is_direct => 1,
         0 => sector_bytes,
         stated => stated,
     };
-    let sysfs = SysfsDir(
-        format!("/sys/dev/block/{}:{}", major(metadata.rdev()), minor(metadata.rdev())).into(),
-    );
+    let device = metadata.rdev();
+    let sysfs = SysfsDir(format!("/sys/dev/block/{}:{}", major(device), minor(device)).into());
     let is_partition = sysfs.0.join("partition").try_exists()?;
     let is_mapped = sysfs.text("dm/uuid").is_some_and(|uuid| !uuid.starts_with("mpath-"));
     let identity = if is_file {

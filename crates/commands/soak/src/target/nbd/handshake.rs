@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::socket::HandshakeStream;
-use crate::target::{LinkResult, MissingExportOrLunReply, OpenError, protocol_error};
+use crate::target::{LinkResult, MissingExportOrLunReply, OpenError, protocol_error, refused};
 
 const NBDMAGIC: u64 = 0x4e42_444d_4147_4943;
 const OLDSTYLE: u64 = 0x0000_4202_8186_1253;
@@ -94,12 +94,9 @@ impl OptionError {
             ERR_UNKNOWN => "Put the export's name after the URI's host and a /",
             _ => "Check the server's settings and its log",
         };
-        let message =
-            if self.message.is_empty() { String::new() } else { format!(" {:?}", self.message) };
-        OpenError::Refused(format!(
-            "the server refuses {what} with {}{message}. {remedy}",
-            self.name()
-        ))
+        let (name, text) = (self.name(), &self.message);
+        let text = if text.is_empty() { String::new() } else { format!(" {text:?}") };
+        OpenError::Refused(format!("the server refuses {what} with {name}{text}. {remedy}"))
     }
 }
 
@@ -145,13 +142,8 @@ impl<T: HandshakeStream> Negotiation<T> {
     }
 
     /// Sends an option, and returns the data of each reply before the final ACK. Those replies must
-    /// be of the type `expected`.
-    fn option(
-        &mut self,
-        option: u32,
-        data: &[u8],
-        expected: Option<u32>,
-    ) -> LinkResult<OptionReply> {
+    /// be of the type `wanted`.
+    fn option(&mut self, option: u32, data: &[u8], wanted: Option<u32>) -> LinkResult<OptionReply> {
         self.send(option, data);
         let mut replies = Vec::new();
         while replies.len() < MAX_REPLIES {
@@ -175,7 +167,7 @@ impl<T: HandshakeStream> Negotiation<T> {
                     let message = String::from_utf8_lossy(&data).into();
                     return Ok(Err(OptionError { code, message }));
                 }
-                _ if Some(kind) == expected => replies.push(data),
+                _ if Some(kind) == wanted => replies.push(data),
                 _ => {
                     return protocol_error(format!(
                         "option {option} got a reply of unexpected type {kind}"
@@ -189,9 +181,7 @@ impl<T: HandshakeStream> Negotiation<T> {
     /// Sends `NBD_OPT_STARTTLS`. If it succeeds, the caller must start TLS on the stream.
     pub(super) fn request_tls(&mut self) -> Result<(), OpenError> {
         if !self.has(FIXED_NEWSTYLE) {
-            return Err(OpenError::Refused(
-                "the server's handshake is too old for TLS. Use the scheme nbd".into(),
-            ));
+            return refused("the server's handshake is too old for TLS. Use the scheme nbd");
         }
         self.option(OPT_STARTTLS, &[], None)?.map(drop).map_err(|error| error.to_open_error("TLS"))
     }
@@ -256,18 +246,14 @@ impl<T: HandshakeStream> Negotiation<T> {
             }
         }
         if self.flags.is_none() && !name.is_empty() {
-            return Err(OpenError::Refused(
-                "an oldstyle server has no named exports. Remove the name from the URI".into(),
-            ));
+            return refused(
+                "an oldstyle server has no named exports. Remove the name from the URI",
+            );
         }
-        Ok(self.open_export_without_go(name, export)?)
+        Ok(self.open_without_go(name, export)?)
     }
 
-    fn open_export_without_go(
-        &mut self,
-        name: &str,
-        mut export: ExportInfo,
-    ) -> LinkResult<ExportInfo> {
+    fn open_without_go(&mut self, name: &str, mut export: ExportInfo) -> LinkResult<ExportInfo> {
         if self.flags.is_some() {
             export.style = export.style.max(1);
             self.send(OPT_EXPORT_NAME, name.as_bytes());
@@ -294,12 +280,9 @@ fn apply_info_replies(mut export: ExportInfo, infos: &[Vec<u8>]) -> LinkResult<E
             (INFO_BLOCK_SIZE, 12) => {
                 let (min, preferred, max) =
                     (info.try_get_u32()?, info.try_get_u32()?, info.try_get_u32()?);
-                if !min.is_power_of_two()
-                    || min > 1 << 16
-                    || !preferred.is_power_of_two()
-                    || preferred < min.max(512)
-                    || max < preferred
-                {
+                let is_min_valid = min.is_power_of_two() && min <= 1 << 16;
+                let is_ordered = (min.max(512)..=max).contains(&preferred);
+                if !(is_min_valid && preferred.is_power_of_two() && is_ordered) {
                     return protocol_error(format!(
                         "the server advertises invalid block sizes: minimum {min}, preferred {preferred}, maximum {max}"
                     ));
@@ -311,9 +294,7 @@ fn apply_info_replies(mut export: ExportInfo, infos: &[Vec<u8>]) -> LinkResult<E
                     "an NBD_REP_INFO of type {kind} has an invalid length of {len}"
                 ));
             }
-            (INFO_DESCRIPTION, _) => {
-                export.description = String::from_utf8_lossy(info).into_owned()
-            }
+            (INFO_DESCRIPTION, _) => export.description = String::from_utf8_lossy(info).into(),
             _ => {}
         }
     }

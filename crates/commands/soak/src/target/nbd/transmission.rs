@@ -195,11 +195,8 @@ fn mark_zeros(job: &mut IoRequestWithBuffer, mut extents: &[u8]) -> LinkResult {
     while !extents.is_empty() {
         let (len, state) = (u64::from(extents.try_get_u32()?), extents.try_get_u32()?);
         if len == 0 || at >= total || (wants_one && (at > 0 || len > total)) {
-            let what = if len == 0 {
-                "an empty extent"
-            } else {
-                "more extents or bytes than were requested"
-            };
+            let excess = "more extents or bytes than were requested";
+            let what = if len == 0 { "an empty extent" } else { excess };
             return protocol_error(format!("the reply to the {} has {what}", job.request));
         }
         if state & STATE_ZERO != 0 {
@@ -220,9 +217,9 @@ impl RequestSlot {
             }
             (Some(error), _) => IoReply::Failed(TargetError::Errno(error as i32)),
             (None, IoOp::Read) if self.received.bytes < request.len.into() => {
+                let bytes = self.received.bytes;
                 return protocol_error(format!(
-                    "the {request} succeeded with only {} bytes of data",
-                    self.received.bytes
+                    "the {request} succeeded with only {bytes} bytes of data"
                 ));
             }
             (None, IoOp::BlockStatus) if self.chunks == 0 => {
