@@ -99,9 +99,8 @@ impl Ledger {
         // A crash can leave half a line, or zeros in place of the last lines.
         let intact = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
         let text = String::from_utf8_lossy(intact);
-        for (index, line) in
-            text.split_inclusive('\n').enumerate().filter(|(_, line)| line.ends_with('\n'))
-        {
+        let whole_lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+        for (index, line) in whole_lines.enumerate() {
             let syntax_error = |cause: &str| Error::syntax(path, index, cause);
             let damaged = || syntax_error("the ledger is damaged. Restore it from a copy");
             let (word, rest) = line.trim().split_once([' ', '\t']).unwrap_or_default();
@@ -191,9 +190,8 @@ impl LedgerWriter {
             self.ledger.insert(promise);
         }
         self.lines += promises.len();
-        if self.file.is_some()
-            && self.lines > 2 * self.ledger.serials.len() + COMPACTION_SLACK_LINES
-        {
+        let max_lines = 2 * self.ledger.serials.len() + COMPACTION_SLACK_LINES;
+        if self.file.is_some() && self.lines > max_lines {
             self.compact()?;
         }
         Ok(())

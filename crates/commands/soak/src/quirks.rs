@@ -185,7 +185,7 @@ impl ActiveQuirks {
                     "{id} matches this target, but its status is only {status}. Apply it with -k {id}"
                 ));
             } else {
-                let unused: Vec<&str> =
+                let unused: Vec<_> =
                     actions.iter().filter_map(|it| it.unused_name(known)).collect();
                 let mut line = format!("{id} applies. {because}");
                 if !unused.is_empty() {

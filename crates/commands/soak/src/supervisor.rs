@@ -72,17 +72,14 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
             "-m is ignored: it selects physical memory regions, which is possible only on an Amiga";
         run.simple_check("option/memory", Status::Skipped, message);
     }
+    let fingerprint = options.fingerprint.as_deref();
     let mut supervisor = SoakSupervisor {
         options,
         run,
         range,
         breadcrumbs: BreadcrumbLog::open(options.breadcrumbs.as_deref())?,
         ledger: None,
-        saved_fingerprint: options
-            .fingerprint
-            .as_deref()
-            .map(DeviceFingerprint::load)
-            .transpose()?,
+        saved_fingerprint: fingerprint.map(DeviceFingerprint::load).transpose()?,
         commands: UserCommands::default(),
     };
     let mut plan = SoakPlan {

@@ -40,6 +40,9 @@ pub(crate) enum MissingExportOrLunReply {
     Refused(String),
 }
 
+/// The buffer and the reply of a request that has ended.
+pub(crate) type Completion = (GuardedBuffer, IoReply);
+
 /// A request with its data buffer. The link owns it from `submit` until `reap` returns it.
 #[derive(Debug)]
 pub(crate) struct IoRequestWithBuffer {
@@ -94,6 +97,9 @@ impl From<io::Error> for OpenError {
     }
 }
 
+/// The result of opening a link, or of one step of that.
+type OpenResult<T = ()> = Result<T, OpenError>;
+
 /// Why a link to the target is being opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum LinkPurpose {
@@ -106,10 +112,10 @@ pub(crate) enum LinkPurpose {
 /// A file, device or network server under test, to which links can be opened.
 pub(crate) trait BlockTarget: Send + Sync {
     /// Opens a link that can have up to `depth` requests in flight.
-    fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError>;
+    fn open(&self, purpose: LinkPurpose, depth: usize) -> OpenResult<Box<dyn TargetLink>>;
 
     /// Asks for an export or LUN that does not exist.
-    fn open_absent(&self) -> Result<MissingExportOrLunReply, OpenError> {
+    fn open_absent(&self) -> OpenResult<MissingExportOrLunReply> {
         Ok(MissingExportOrLunReply::CannotAsk)
     }
 
@@ -141,7 +147,7 @@ pub(crate) trait TargetLink: Send {
     fn error(&self) -> Option<&LinkError>;
 
     /// Sends `request`, which must not modify data, on an idle link and waits for its reply.
-    fn call(&mut self, request: IoRequest) -> (GuardedBuffer, IoReply) {
+    fn call(&mut self, request: IoRequest) -> Completion {
         debug_assert!(!request.op.modifies_data(), "a write must go through a RangeCheckedLink");
         self.submit(IoRequestWithBuffer::new(0, request));
         match self.reap() {
@@ -166,7 +172,7 @@ fn protocol_error<T, E: From<LinkError>>(text: impl Into<String>) -> Result<T, E
 }
 
 /// Shorthand for returning an [`OpenError::Refused`].
-fn refused<T>(text: impl Into<String>) -> Result<T, OpenError> {
+fn refused<T>(text: impl Into<String>) -> OpenResult<T> {
     Err(OpenError::Refused(text.into()))
 }
 

@@ -193,22 +193,18 @@ impl EngineContext {
     /// if the answer for `name` changes during the run.
     pub(super) fn pin(&self, name: &str, answer: impl Display) {
         let answer = answer.to_string();
-        let mut pins = self.pins.lock();
-        match pins.get(name).cloned() {
-            Some(first) if first != answer => {
-                drop(pins);
-                let message = format!(
-                    "the target's answer to the same request changed during the run: {name} was {first}, and is now {answer}"
-                );
-                self.fail(&format!("pin/{name}"), message);
+        let pin_answer = || {
+            if self.plan.is_verbose {
+                self.print_status(&format!("pinned {name} = {answer}"));
             }
-            Some(_) => {}
-            None => {
-                if self.plan.is_verbose {
-                    self.print_status(&format!("pinned {name} = {answer}"));
-                }
-                pins.insert(name.to_owned(), answer);
-            }
+            answer.clone()
+        };
+        let first = self.pins.lock().entry(name.to_owned()).or_insert_with(pin_answer).clone();
+        if first != answer {
+            let message = format!(
+                "the target's answer to the same request changed during the run: {name} was {first}, and is now {answer}"
+            );
+            self.fail(&format!("pin/{name}"), message);
         }
     }
 

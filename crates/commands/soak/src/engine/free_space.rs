@@ -6,11 +6,14 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
 use brownout_base::format_size;
-use rustix::io::Errno;
+use nix::libc;
 
 use crate::options::SoakPlan;
 use crate::target::TargetInfo;
 use crate::{Error, TargetAddress};
+
+/// The errors of a filesystem that cannot report holes.
+const NO_SEEK_DATA: [Option<i32>; 2] = [Some(libc::EINVAL), Some(libc::EOPNOTSUPP)];
 
 /// A lower bound on the space that writing `range` allocates.
 fn needed_bytes(file: &File, range: Range<u64>) -> io::Result<u64> {
@@ -19,12 +22,7 @@ fn needed_bytes(file: &File, range: Range<u64>) -> io::Result<u64> {
     let size = range.end - range.start;
     let holes = match brownout_sys::data_ranges(file, range) {
         Ok(parts) => size - parts.iter().map(|part| part.end - part.start).sum::<u64>(),
-        // The filesystem cannot report holes.
-        Err(error)
-            if matches!(Errno::from_io_error(&error), Some(Errno::INVAL | Errno::OPNOTSUPP)) =>
-        {
-            0
-        }
+        Err(error) if NO_SEEK_DATA.contains(&error.raw_os_error()) => 0,
         Err(error) => return Err(error),
     };
     // Preallocated space can look like a hole, and a hole can look like data.
@@ -40,8 +38,8 @@ pub(super) fn check_free_space(plan: &SoakPlan, info: &TargetInfo) -> Result<(),
     let file = File::open(path)?;
     // A FUSE filesystem may not implement statfs.
     let Ok(space) = brownout_sys::free_space(path) else { return Ok(()) };
-    let (needed, free) =
-        (needed_bytes(&file, info.byte_range(plan.range))?, space.unreserved_bytes);
+    let needed = needed_bytes(&file, info.byte_range(plan.range))?;
+    let free = space.unreserved_bytes;
     if needed > free {
         return Err(Error::NotEnoughSpace { needed: format_size(needed), free: format_size(free) });
     }

@@ -12,8 +12,8 @@ use super::request_log::{LoggedRequest, RequestLog};
 use super::{EarlyExit, EngineResult};
 use crate::Error;
 use crate::target::{
-    GuardedBuffer, IoOp, IoReply, IoRequest, IoRequestWithBuffer, LinkError, LinkPurpose,
-    OpenError, TargetInfo, TargetLink,
+    Completion, GuardedBuffer, IoOp, IoReply, IoRequest, IoRequestWithBuffer, LinkError,
+    LinkPurpose, OpenError, TargetInfo, TargetLink,
 };
 
 /// The bytes that fill a buffer before a first read and before a second. A byte that reads as the
@@ -139,14 +139,14 @@ impl RangeCheckedLink {
         &mut self,
         request: IoRequest,
         prepare: impl FnOnce(&mut [u8]),
-    ) -> EngineResult<(GuardedBuffer, IoReply)> {
+    ) -> EngineResult<Completion> {
         let mut job = IoRequestWithBuffer::new(0, request);
         prepare(job.buffer.bytes_mut());
         self.submit(job, self.ctx.logs.next_serial())?;
         self.reap().map(|(job, reply)| (job.buffer, reply)).ok_or(EarlyExit::Failed)
     }
 
-    pub(super) fn call(&mut self, request: IoRequest) -> EngineResult<(GuardedBuffer, IoReply)> {
+    pub(super) fn call(&mut self, request: IoRequest) -> EngineResult<Completion> {
         self.call_with(request, |bytes| prefill(request, bytes))
     }
 

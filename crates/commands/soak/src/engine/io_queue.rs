@@ -16,8 +16,8 @@ use super::{EarlyExit, EngineResult};
 use crate::ledger::CompletedWrite;
 use crate::pattern::WriteOrigin;
 use crate::target::{
-    GuardedBuffer, IoDialect, IoFeature, IoFlag, IoOp, IoReply, IoRequest, IoRequestWithBuffer,
-    LinkError, LinkPurpose,
+    Completion, GuardedBuffer, IoDialect, IoFeature, IoFlag, IoOp, IoReply, IoRequest,
+    IoRequestWithBuffer, LinkError, LinkPurpose,
 };
 use crate::{Error, LbaRange, TargetAddress};
 
@@ -131,11 +131,9 @@ impl IoQueue {
 
     /// Picks the dialect with index `choice`, or the next one that can address `sectors`.
     pub(super) fn pick_dialect(&self, choice: u64, sectors: LbaRange) -> IoDialect {
-        let count = self.dialects.len();
-        let rotated =
-            (0..count).map(|step| self.dialects[(choice as usize % count + step) % count]);
-        let mut usable = rotated.filter(|it| it.can_address(sectors));
-        usable.next().unwrap_or(self.link.info().dialects[0])
+        let (before, after) = self.dialects.split_at(choice as usize % self.dialects.len().max(1));
+        let usable = after.iter().chain(before).copied().find(|it| it.can_address(sectors));
+        usable.unwrap_or(self.link.info().dialects[0])
     }
 
     /// A request for `sectors` in the first dialect that can address them, or in the target's first
@@ -393,7 +391,7 @@ impl IoQueue {
         &mut self,
         request: IoRequest,
         prepare: impl Fn(&mut [u8]),
-    ) -> EngineResult<(GuardedBuffer, IoReply)> {
+    ) -> EngineResult<Completion> {
         let mut losses = 0;
         loop {
             let result = self.link.call_with(request, &prepare)?;

@@ -18,6 +18,7 @@ use super::{
 use crate::fingerprint::{DeviceFingerprint, SECTOR_SIZE_PIN};
 use crate::ledger::LedgerHeader;
 use crate::message::{EngineExit, EngineMessage, EngineRequest};
+use crate::pattern::random_id;
 use crate::target::{FeatureSupport, IoFeature, IoOp};
 use crate::{Error, IoDialect, LbaRange};
 
@@ -207,9 +208,8 @@ fn report_load(shared: &SharedState, queues: &[IoQueue]) {
     let size = format_size(shared.offset(shared.limits.chunk_sectors));
     let names = IoDialect::join(&used, ", ");
     ctx.note("load", format!("{in_flight} in flight on {how}; up to {size} each; {names}"));
-    for dialect in
-        IoDialect::ALL.into_iter().filter(|it| ctx.plan.allows(*it) && !used.contains(it))
-    {
+    let is_unused = |dialect: &IoDialect| ctx.plan.allows(*dialect) && !used.contains(dialect);
+    for dialect in IoDialect::ALL.into_iter().filter(is_unused) {
         let id = format!("command/{dialect}");
         let is_requested = ctx.plan.target.dialects.contains(&dialect);
         let needs_link = dialect == IoDialect::Simple && used.contains(&IoDialect::Structured);
@@ -270,8 +270,9 @@ pub(super) fn run(ctx: &'static EngineContext) -> EngineResult {
     free_space::check_free_space(&ctx.plan, &info)?;
     opening::confirm(ctx, &mut link, &limits)?;
     ctx.charts.lock().sector_bytes = Some(info.sector_bytes.into());
+    let run_id = random_id().map_err(Error::from)?;
     // The engine does one run and exits, so this state is never freed.
-    let shared = &*Box::leak(Box::new(SharedState::new(ctx, info, limits).map_err(Error::from)?));
+    let shared = &*Box::leak(Box::new(SharedState::new(ctx, info, limits, run_id)));
     let queues = opening::open_queues(shared, link);
     report_load(shared, &queues);
     ctx.pin(SECTOR_SIZE_PIN, shared.info.sector_bytes);

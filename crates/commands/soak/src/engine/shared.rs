@@ -37,10 +37,11 @@ impl SharedState {
         ctx: &'static EngineContext,
         info: TargetInfo,
         limits: IoLimits,
-    ) -> std::io::Result<Self> {
+        run_id: u64,
+    ) -> Self {
         let (range, load) = (ctx.plan.range, &ctx.plan.load);
-        Ok(Self {
-            pattern: SectorPattern::new(crate::pattern::random_id()?, load.seed, info.sector_bytes),
+        Self {
+            pattern: SectorPattern::new(run_id, load.seed, info.sector_bytes),
             table: SectorTable::new(range),
             stripes: StripeLocks::new(range, load.stripe_sectors),
             flushes: FlushTracker::default(),
@@ -49,7 +50,7 @@ impl SharedState {
             info,
             limits,
             range,
-        })
+        }
     }
 
     pub(super) fn sector_bytes(&self) -> usize {

@@ -20,7 +20,7 @@ fn parse_condition(text: &str) -> Result<QuirkCondition, String> {
         _ => return Ok(QuirkCondition::Unknown(text.to_owned())),
     };
     let bounds = match (relation, parse_count(value)) {
-        ("=", number) => number.map(|number| Some((number, number)))?,
+        ("=", number) => Some((number.clone()?, number?)),
         ("<=", max) => Some((0, max?)),
         (">=", min) => Some((min?, u64::MAX)),
         ("<", limit) => limit?.checked_sub(1).map(|max| (0, max)),

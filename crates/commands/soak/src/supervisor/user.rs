@@ -111,10 +111,8 @@ pub(super) fn sequential_command(options: &SoakOptions, range: LbaRange) -> Stri
         ("--ledger", options.ledger.as_ref().map(|path| path.display().to_string())),
     ];
     for (option, value) in &values {
-        if let Some(value) = value
-            && !value.is_empty()
-        {
-            words.extend([*option, value.as_str()]);
+        if let Some(value) = value.as_deref().filter(|value| !value.is_empty()) {
+            words.extend([*option, value]);
         }
     }
     command_line(words)

@@ -111,11 +111,7 @@ fn parse_uri(text: &str) -> Result<Uri<&str>, String> {
     let uri = Uri::parse(text).map_err(|error| {
         format!("{error}. Percent-encode special characters, such as %20 for a space")
     })?;
-    if uri.has_fragment() {
-        Err("the URI contains a #. Write it as %23".to_owned())
-    } else {
-        Ok(uri)
-    }
+    if uri.has_fragment() { Err("the URI contains a #. Write it as %23".into()) } else { Ok(uri) }
 }
 
 fn percent_decode<E: Encoder>(text: &EStr<E>) -> OsString {

@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use self::link::LocalLink;
-use super::{BlockTarget, LinkPurpose, OpenError, TargetLink, refused};
+use super::{BlockTarget, LinkPurpose, OpenError, OpenResult, TargetLink, refused};
 use crate::options::SoakPlan;
 
 /// Whether requests go through this machine's page cache.
@@ -92,7 +92,7 @@ impl LocalTarget {
         }
     }
 
-    fn open_file(&self, is_exclusive: bool) -> Result<File, OpenError> {
+    fn open_file(&self, is_exclusive: bool) -> OpenResult<File> {
         let unusable = |cause: &dyn std::fmt::Display| {
             OpenError::Refused(format!(
                 "{cause}. Give a writable block device or an existing file. `truncate -s 1G FILE` creates one"
@@ -154,7 +154,7 @@ impl LocalTarget {
 }
 
 impl BlockTarget for LocalTarget {
-    fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
+    fn open(&self, purpose: LinkPurpose, depth: usize) -> OpenResult<Box<dyn TargetLink>> {
         let shared_file = self.shared_file.lock().clone();
         let file = match (purpose, shared_file) {
             (LinkPurpose::Reopen, _) => Arc::new(self.open_file(false)?),

@@ -16,7 +16,7 @@ use super::network_link::NetworkLink;
 use super::socket::{HANDSHAKE_TIMEOUT, SocketStream};
 use super::{
     BlockTarget, FeatureSupport, IoDialect, IoFeature, LinkPurpose, MissingExportOrLunReply,
-    OpenError, TargetIdentity, TargetInfo, TargetLink, refused, tls,
+    OpenResult, TargetIdentity, TargetInfo, TargetLink, refused, tls,
 };
 use crate::options::SoakPlan;
 
@@ -51,7 +51,7 @@ impl NbdTarget {
         Self { address, dialects: Mutex::new(dialects), accepts_extra_client: false.into() }
     }
 
-    fn connect(&self, purpose: LinkPurpose) -> Result<Negotiation<SocketStream>, OpenError> {
+    fn connect(&self, purpose: LinkPurpose) -> OpenResult<Negotiation<SocketStream>> {
         let may_be_at_limit =
             purpose != LinkPurpose::Queue(0) && !self.accepts_extra_client.load(Ordering::Relaxed);
         let timeout = if may_be_at_limit { EXTRA_CLIENT_TIMEOUT } else { HANDSHAKE_TIMEOUT };
@@ -67,7 +67,7 @@ impl NbdTarget {
         Ok(negotiation)
     }
 
-    fn target_info(&self, export: &ExportInfo) -> Result<TargetInfo, OpenError> {
+    fn target_info(&self, export: &ExportInfo) -> OpenResult<TargetInfo> {
         let has = |flag: u16| export.flags & flag != 0;
         let sector_bytes = export.block_sizes.map_or(512, |sizes| sizes.min.max(512));
         if !is_sector_size(sector_bytes) || export.size_bytes > i64::MAX as u64 {
@@ -109,7 +109,7 @@ impl NbdTarget {
 }
 
 impl BlockTarget for NbdTarget {
-    fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
+    fn open(&self, purpose: LinkPurpose, depth: usize) -> OpenResult<Box<dyn TargetLink>> {
         let queue = if let LinkPurpose::Queue(queue) = purpose { queue } else { 0 };
         let is_structured =
             self.dialects.lock().iter().cycle().nth(queue) == Some(&IoDialect::Structured);
@@ -124,7 +124,7 @@ impl BlockTarget for NbdTarget {
         self.dialects.lock().extract_if(.., |dialect| dialects.contains(dialect)).count() > 0
     }
 
-    fn open_absent(&self) -> Result<MissingExportOrLunReply, OpenError> {
+    fn open_absent(&self) -> OpenResult<MissingExportOrLunReply> {
         self.connect(LinkPurpose::Reopen)?.probe_export(ABSENT_EXPORT)
     }
 }

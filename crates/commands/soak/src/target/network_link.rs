@@ -10,7 +10,7 @@ use super::{
 
 /// A network protocol's state machine after the handshake. It does no I/O itself, so tests can feed
 /// it arbitrary bytes.
-pub(super) trait WireProtocol: Send {
+pub(super) trait WireProtocol: Send + 'static {
     /// Takes `job`, and appends to `out` whatever can be sent for it now.
     fn submit(&mut self, job: IoRequestWithBuffer, out: &mut Vec<u8>);
 
@@ -41,7 +41,7 @@ pub(super) struct NetworkLink<P: WireProtocol> {
     pub(super) protocol: P,
     pub(super) info: TargetInfo,
     in_flight: usize,
-    error: Option<LinkError>,
+    pub(super) error: Option<LinkError>,
 }
 
 impl<P: WireProtocol> NetworkLink<P> {
@@ -50,16 +50,9 @@ impl<P: WireProtocol> NetworkLink<P> {
     }
 
     /// Clears the handshake's deadline. From now on, the engine's watchdog detects a hang.
-    pub(super) fn without_deadline(mut self) -> Box<dyn TargetLink>
-    where
-        P: 'static,
-    {
+    pub(super) fn without_deadline(mut self) -> Box<dyn TargetLink> {
         self.stream.deadline = None;
         Box::new(self)
-    }
-
-    pub(super) fn take_error(&mut self) -> Option<LinkError> {
-        self.error.take()
     }
 
     fn advance(&mut self) -> LinkResult {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{GuardedBuffer, IoDialect, IoReply, TargetError};
+use super::{Completion, IoDialect, IoReply, TargetError};
 use crate::LbaRange;
 
 /// How often to retry after UNIT ATTENTION. A new session gets one for each reset or change.
@@ -102,8 +102,8 @@ pub(super) fn status_error(status: u8, sense: SenseData) -> Option<TargetError> 
 
 /// Calls `send` until the unit answers with something other than UNIT ATTENTION.
 pub(crate) fn retry_attentions<E>(
-    mut send: impl FnMut() -> Result<(GuardedBuffer, IoReply), E>,
-) -> Result<(GuardedBuffer, IoReply), E> {
+    mut send: impl FnMut() -> Result<Completion, E>,
+) -> Result<Completion, E> {
     for _ in 0..MAX_ATTENTIONS {
         match send()? {
             (_, IoReply::Failed(TargetError::Sense(sense))) if sense.is_attention() => {}

@@ -12,8 +12,8 @@ use rustls::{
     ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 
-use super::OpenError;
 use super::address::TlsOptions;
+use super::{OpenError, OpenResult};
 
 fn tls_error(what: impl Display, cause: impl Display) -> OpenError {
     OpenError::Refused(format!(
@@ -21,13 +21,13 @@ fn tls_error(what: impl Display, cause: impl Display) -> OpenError {
     ))
 }
 
-fn load_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, OpenError> {
+fn load_certificates(path: &Path) -> OpenResult<Vec<CertificateDer<'static>>> {
     let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
     read.map_err(|cause| tls_error(path.display(), cause))
 }
 
 /// Creates the client's side of a TLS session, before its handshake.
-pub(super) fn client(options: &TlsOptions) -> Result<ClientConnection, OpenError> {
+pub(super) fn client(options: &TlsOptions) -> OpenResult<ClientConnection> {
     #[allow(
         deprecated,
         reason = "it lacks only post-quantum key exchange, and only test patterns are sent"

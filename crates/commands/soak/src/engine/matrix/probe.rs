@@ -10,7 +10,7 @@ use crate::engine::shared::SharedState;
 use crate::engine::stripes::StripeLockMode;
 use crate::engine::table::SectorContent;
 use crate::message::EngineRequest;
-use crate::target::{GuardedBuffer, IoDialect, IoOp, IoReply, IoRequest, LinkError};
+use crate::target::{Completion, IoDialect, IoOp, IoReply, IoRequest, LinkError};
 
 /// How long a target that disconnected on an invalid request has to accept a new connection.
 const REOPEN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -65,16 +65,16 @@ impl<'q> MatrixTestContext<'q> {
     }
 
     /// Writes the locked `sectors` in one request in `dialect`. Then verifies them in pieces of
-    /// `piece_sectors`, and again in one request.
+    /// `piece` sectors, and again in one request.
     pub(super) fn round_trip(
         &mut self,
         sectors: LbaRange,
         dialect: IoDialect,
-        piece_sectors: u64,
+        piece: u64,
     ) -> EngineResult {
         self.queue.execute(SectorIo::new(IoOp::Write, sectors, dialect))?;
-        for piece in sectors.chunks(piece_sectors) {
-            self.queue.verify(piece)?;
+        for part in sectors.chunks(piece) {
+            self.queue.verify(part)?;
         }
         self.queue.execute(SectorIo::new(IoOp::Read, sectors, dialect)).map(drop)
     }
@@ -133,7 +133,7 @@ impl<'q> MatrixTestContext<'q> {
         &mut self,
         request: IoRequest,
         prepare: impl Fn(&mut [u8]),
-    ) -> EngineResult<(GuardedBuffer, IoReply)> {
+    ) -> EngineResult<Completion> {
         if self.tier == 1 {
             return self.queue.call_with_retry(request, prepare);
         }
@@ -142,7 +142,7 @@ impl<'q> MatrixTestContext<'q> {
         self.recover(request, reply).map(|()| (buffer, reply))
     }
 
-    pub(super) fn send(&mut self, request: IoRequest) -> EngineResult<(GuardedBuffer, IoReply)> {
+    pub(super) fn send(&mut self, request: IoRequest) -> EngineResult<Completion> {
         self.send_with(request, |bytes| prefill(request, bytes))
     }
 

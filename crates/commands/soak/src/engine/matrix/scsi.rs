@@ -11,7 +11,7 @@ use crate::target::scsi::{
     self, Cdb, INQUIRY_BYTES, InquiryData, ReadCapacity, SHORT_INQUIRY_BYTES,
 };
 use crate::target::{
-    FeatureSupport, GuardedBuffer, IoDialect, IoFeature, IoOp, IoReply, TargetError,
+    Completion, FeatureSupport, GuardedBuffer, IoDialect, IoFeature, IoOp, IoReply, TargetError,
 };
 
 /// The errors which mean that the driver has no `SG_IO`, or that this user may not use it.
@@ -19,11 +19,7 @@ const NO_SG_IO: [Errno; 5] =
     [Errno::NOTTY, Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP, Errno::PERM];
 
 /// Sends `cdb` with a buffer of `len` bytes. Skips the test if SCSI commands cannot be sent.
-fn send(
-    probe: &mut MatrixTestContext<'_>,
-    cdb: Cdb,
-    len: u32,
-) -> TestResult<(GuardedBuffer, IoReply)> {
+fn send(probe: &mut MatrixTestContext<'_>, cdb: Cdb, len: u32) -> TestResult<Completion> {
     let info = &probe.shared.info;
     if info.support(IoFeature::Scsi) != FeatureSupport::Unavailable {
         let request = info.command(IoOp::Scsi(cdb), len);

@@ -8,7 +8,7 @@ use md5::{Digest, Md5};
 use super::pdu::{HEADER_BYTES, IMMEDIATE, MAX_SEGMENT_BYTES, PduHeader, at};
 use crate::target::address::IscsiAddress;
 use crate::target::socket::HandshakeStream;
-use crate::target::{LinkResult, OpenError, protocol_error, refused};
+use crate::target::{LinkResult, OpenResult, protocol_error, refused};
 
 const LOGIN: u8 = 0x03;
 const LOGIN_RESPONSE: u8 = 0x23;
@@ -50,7 +50,7 @@ struct IscsiLogin<'a, T> {
 }
 
 /// Explains a login status. `moved_to` is the portal to which the target redirects, if any.
-fn login_error<T>(class: u8, detail: u8, moved_to: &str) -> Result<T, OpenError> {
+fn login_error<T>(class: u8, detail: u8, moved_to: &str) -> OpenResult<T> {
     match (class, detail) {
         (1, _) => {
             refused(format!("the target has moved to {moved_to:?}. Put that portal in the URL"))
@@ -81,7 +81,7 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
         stage: u8,
         next: Option<u8>,
         pairs: &[String],
-    ) -> Result<Option<u8>, OpenError> {
+    ) -> OpenResult<Option<u8>> {
         self.sent.extend(pairs.iter().filter_map(|pair| Some(pair.split_once('=')?.0.to_owned())));
         let mut data: String = pairs.iter().map(|pair| format!("{pair}\0")).collect();
         let (mut flags, mut text) = (next.map_or(0, |next| TRANSIT | next), Vec::new());
@@ -119,12 +119,7 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
     }
 
     /// Sends `pairs`, then answers the target's keys until it moves from `stage` to `next`.
-    fn finish_stage(
-        &mut self,
-        stage: u8,
-        next: u8,
-        mut pairs: Vec<String>,
-    ) -> Result<(), OpenError> {
+    fn finish_stage(&mut self, stage: u8, next: u8, mut pairs: Vec<String>) -> OpenResult {
         loop {
             match self.exchange(stage, Some(next), &pairs)? {
                 Some(moved) if moved == next => return Ok(()),
@@ -158,7 +153,7 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
     }
 
     /// Asks for a CHAP challenge, and returns the `key=value` pairs that answer it.
-    fn chap(&mut self, user: &str, secret: &str) -> Result<Vec<String>, OpenError> {
+    fn chap(&mut self, user: &str, secret: &str) -> OpenResult<Vec<String>> {
         self.exchange(SECURITY, None, &["CHAP_A=5".to_owned()])?;
         let id = parse_number(self.value("CHAP_I")).and_then(|id| u8::try_from(id).ok());
         let (Some(5), Some(id), Some(challenge)) =
@@ -202,7 +197,7 @@ pub(super) fn log_in(
     stream: &mut impl HandshakeStream,
     address: &IscsiAddress,
     id: u64,
-) -> Result<SessionParams, OpenError> {
+) -> OpenResult<SessionParams> {
     // The ISID is of the random type, and the TSIH is 0 for a new session.
     let id = (0x80 << 56 | (id >> 24) << 16).to_be_bytes();
     let mut login = IscsiLogin {

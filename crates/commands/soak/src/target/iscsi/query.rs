@@ -2,43 +2,33 @@
 
 use std::io;
 
-use super::session::IscsiSession;
+use super::IscsiLink;
 use crate::LbaRange;
 use crate::target::info::is_sector_size;
-use crate::target::network_link::NetworkLink;
 use crate::target::scsi::{
     Cdb, INQUIRY_BYTES, InquiryData, ReadCapacity, read_be, retry_attentions,
 };
 use crate::target::{
-    FeatureSupport, IoDialect, IoFeature, IoOp, IoReply, IoRequest, OpenError, TargetError,
-    TargetIdentity, TargetInfo, TargetLink, refused,
+    FeatureSupport, IoDialect, IoFeature, IoOp, IoReply, IoRequest, OpenError, OpenResult,
+    TargetError, TargetIdentity, TargetInfo, TargetLink, refused,
 };
 
 const BLOCK_LIMITS: u8 = 0xb0;
 const PROVISIONING: u8 = 0xb2;
 
-/// Placeholder properties for a unit that has not been queried yet.
-pub(super) fn placeholder_info() -> TargetInfo {
-    TargetInfo {
-        description: "an iSCSI unit".to_owned(),
-        has_multi_conn: true,
-        ..TargetInfo::default()
-    }
-}
-
 /// Runs `cdb`, and returns up to `len` bytes of its data or the error that the unit gave.
 pub(super) fn run_command(
-    link: &mut NetworkLink<IscsiSession>,
+    link: &mut IscsiLink,
     cdb: Cdb,
     len: u32,
-) -> Result<Result<Vec<u8>, TargetError>, OpenError> {
+) -> OpenResult<Result<Vec<u8>, TargetError>> {
     let request = IoRequest::new(IoOp::Scsi(cdb), 0, len, IoDialect::Scsi16);
     match retry_attentions(|| Ok::<_, OpenError>(link.call(request)))? {
         (buffer, IoReply::Done(len)) => Ok(Ok(buffer.bytes()[..len as usize].to_vec())),
         (_, IoReply::Failed(error)) => Ok(Err(error)),
         (_, IoReply::Aborted | IoReply::LinkDown) => {
             let no_reply = io::Error::other("a SCSI command got no reply").into();
-            Err(link.take_error().unwrap_or(no_reply).into())
+            Err(link.error.take().unwrap_or(no_reply).into())
         }
     }
 }
@@ -50,16 +40,12 @@ fn unusable(why: impl std::fmt::Display) -> OpenError {
 }
 
 /// Runs `cdb`, and returns up to `len` bytes of its data, or no bytes if the unit gave an error.
-fn read_data(
-    link: &mut NetworkLink<IscsiSession>,
-    cdb: Cdb,
-    len: u32,
-) -> Result<Vec<u8>, OpenError> {
+fn read_data(link: &mut IscsiLink, cdb: Cdb, len: u32) -> OpenResult<Vec<u8>> {
     Ok(run_command(link, cdb, len)?.unwrap_or_default())
 }
 
 /// Queries the unit, and stores its properties in `link.info`.
-pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), OpenError> {
+pub(super) fn query_unit(link: &mut IscsiLink) -> OpenResult {
     let inquiry = InquiryData::parse(&read_data(link, Cdb::INQUIRY, INQUIRY_BYTES)?);
     let inquiry =
         inquiry.filter(InquiryData::is_disk).ok_or_else(|| unusable("the unit is not a disk"))?;
@@ -72,15 +58,12 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
     }
     let (read_capacity, (last, sector_bytes)) =
         capacity.ok_or_else(|| unusable("the unit does not report its capacity"))?;
-    let size_bytes =
-        last.checked_add(1).and_then(|sectors| sectors.checked_mul(sector_bytes.into()));
-    let Some(size_bytes) =
-        size_bytes.filter(|&size| size <= i64::MAX as u64 && is_sector_size(sector_bytes))
-    else {
+    let size = (u128::from(last) + 1) * u128::from(sector_bytes);
+    if size > i64::MAX as u128 || !is_sector_size(sector_bytes) {
         return refused(format!(
             "the unit reports an unsupported geometry: last sector {last}, sector size {sector_bytes} bytes. The sector size must be a power of two from 512 to 65536"
         ));
-    };
+    }
     (link.protocol.sector_bytes, link.protocol.read_capacity) = (sector_bytes, read_capacity);
     let mode = read_be(&read_data(link, Cdb::MODE_SENSE, 4)?, 2, 1).unwrap_or(0);
     let limits = read_data(link, Cdb::vpd_page(BLOCK_LIMITS), INQUIRY_BYTES)?;
@@ -109,7 +92,7 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
     }
     link.info = TargetInfo {
         identity: TargetIdentity::new(&inquiry.product, &inquiry.revision, &inquiry.to_string()),
-        size_bytes,
+        size_bytes: size as u64,
         sector_bytes,
         max_transfer_bytes: limit(8, 4),
         max_discard_bytes: limit(20, 4).unwrap_or(u32::MAX).min(limit(36, 8).unwrap_or(u32::MAX)),
@@ -117,7 +100,9 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
         support,
         is_read_only: mode & 0x80 != 0,
         may_be_removable: inquiry.is_removable,
-        ..placeholder_info()
+        description: "an iSCSI unit".to_owned(),
+        has_multi_conn: true,
+        ..TargetInfo::default()
     };
     Ok(())
 }

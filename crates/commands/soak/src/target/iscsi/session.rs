@@ -250,8 +250,8 @@ impl IscsiSession {
         let residual = if header.flags() & UNDERFLOW == 0 { 0 } else { header.word(at::RESIDUAL) };
         let expected = slot.incoming_len() + slot.outgoing().len() as u32;
         let moved = expected.checked_sub(residual).map(u64::from);
-        let (arrived, is_transfer) =
-            (slot.arrived.bytes, matches!(request.op, IoOp::Read | IoOp::Write));
+        let is_transfer = matches!(request.op, IoOp::Read | IoOp::Write);
+        let arrived = slot.arrived.bytes;
         match moved {
             Some(_) if is_transfer && header.flags() & OVERFLOW != 0 => {
                 protocol_error(format!("the {request} ended with an overflow"))
@@ -299,8 +299,8 @@ impl IscsiSession {
 impl WireProtocol for IscsiSession {
     fn submit(&mut self, mut job: IoRequestWithBuffer, out: &mut Vec<u8>) {
         let request = job.request;
-        let (first, count) =
-            (request.offset / u64::from(self.sector_bytes), request.len / self.sector_bytes);
+        let first = request.offset / u64::from(self.sector_bytes);
+        let count = request.len / self.sector_bytes;
         let (sectors, is_fua) = (LbaRange::new(first, count.into()), request.flag == IoFlag::Fua);
         let transfer = |kind: u8| Cdb::transfer(kind, request.dialect, is_fua, sectors);
         let slot = &mut self.slots[job.tag];

@@ -11,7 +11,7 @@ use rustix::fs::{
 
 use crate::target::info::is_sector_size;
 use crate::target::{
-    FeatureSupport, GuardedBuffer, IoDialect, IoFeature, OpenError, TargetIdentity, TargetInfo,
+    FeatureSupport, GuardedBuffer, IoDialect, IoFeature, OpenResult, TargetIdentity, TargetInfo,
     refused,
 };
 
@@ -22,10 +22,9 @@ impl SysfsDir {
     fn text(&self, name: &str) -> Option<String> {
         // A partition lacks most attributes, so fall back to its disk's directory.
         let mut places = [self.0.join(name), self.0.join("..").join(name)].into_iter();
-        places
-            // brownout: allow(error-as-fact) drivers give many errors for a missing attribute
-            .find_map(|path| std::fs::read_to_string(path).ok())
-            .map(|text| text.trim().to_owned())
+        // brownout: allow(error-as-fact) drivers give many errors for a missing attribute
+        let text = places.find_map(|path| std::fs::read_to_string(path).ok())?;
+        Some(text.trim().to_owned())
     }
 
     fn number(&self, name: &str) -> Option<u64> {
@@ -63,7 +62,7 @@ fn probe_direct_io_size(file: &File) -> u32 {
     if file.read_at(buffer.bytes_mut(), 512).is_ok() { 512 } else { 4096 }
 }
 
-pub(super) fn query_info(file: &File) -> Result<TargetInfo, OpenError> {
+pub(super) fn query_info(file: &File) -> OpenResult<TargetInfo> {
     let (metadata, kernel) = (file.metadata()?, brownout_sys::kernel_release());
     let is_file = metadata.is_file();
     let is_direct = fcntl_getfl(file).map_err(io::Error::from)?.contains(OFlags::DIRECT);

@@ -3,7 +3,9 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::socket::HandshakeStream;
-use crate::target::{LinkResult, MissingExportOrLunReply, OpenError, protocol_error, refused};
+use crate::target::{
+    LinkResult, MissingExportOrLunReply, OpenError, OpenResult, protocol_error, refused,
+};
 
 const NBDMAGIC: u64 = 0x4e42_444d_4147_4943;
 const OLDSTYLE: u64 = 0x0000_4202_8186_1253;
@@ -179,7 +181,7 @@ impl<T: HandshakeStream> Negotiation<T> {
     }
 
     /// Sends `NBD_OPT_STARTTLS`. If it succeeds, the caller must start TLS on the stream.
-    pub(super) fn request_tls(&mut self) -> Result<(), OpenError> {
+    pub(super) fn request_tls(&mut self) -> OpenResult {
         if !self.has(FIXED_NEWSTYLE) {
             return refused("the server's handshake is too old for TLS. Use the scheme nbd");
         }
@@ -194,10 +196,7 @@ impl<T: HandshakeStream> Negotiation<T> {
     }
 
     /// Asks about an export without opening it.
-    pub(super) fn probe_export(
-        &mut self,
-        name: &str,
-    ) -> Result<MissingExportOrLunReply, OpenError> {
+    pub(super) fn probe_export(&mut self, name: &str) -> OpenResult<MissingExportOrLunReply> {
         if !self.has(FIXED_NEWSTYLE) {
             return Ok(MissingExportOrLunReply::CannotAsk);
         }
@@ -230,7 +229,7 @@ impl<T: HandshakeStream> Negotiation<T> {
         &mut self,
         name: &str,
         wants_structured: bool,
-    ) -> Result<ExportInfo, OpenError> {
+    ) -> OpenResult<ExportInfo> {
         let mut export = ExportInfo::default();
         if self.has(FIXED_NEWSTYLE) {
             export.style = 2;
@@ -329,7 +328,7 @@ mod tests {
         .concat()
     }
 
-    fn open(bytes: &[u8]) -> Result<ExportInfo, OpenError> {
+    fn open(bytes: &[u8]) -> OpenResult<ExportInfo> {
         Negotiation::begin(CannedStream(bytes))?.open_export("", true)
     }
 
