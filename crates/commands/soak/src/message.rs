@@ -9,7 +9,7 @@ use crate::target::TargetIdentity;
 
 /// A step of the removable-medium test (`-R`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum RemovableMediumAction {
+pub(crate) enum MediumChange {
     Eject,
     Insert,
 }
@@ -75,7 +75,7 @@ pub(crate) enum EngineRequest {
     /// Do nothing. The reply shows that every earlier message has been handled.
     Barrier,
     /// Run the `-H` command, or ask the user to change the medium.
-    ChangeMedium(RemovableMediumAction),
+    ChangeMedium(MediumChange),
     /// Run the `--power-cycle` command.
     CutPower,
 }

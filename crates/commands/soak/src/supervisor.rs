@@ -17,9 +17,7 @@ use self::user::UserCommands;
 use crate::breadcrumbs::{self, BreadcrumbLog};
 use crate::fingerprint::DeviceFingerprint;
 use crate::ledger::{Ledger, LedgerWriter};
-use crate::message::{
-    EngineExit, EngineMessage, EngineRequest, RemovableMediumAction, SupervisorMessage,
-};
+use crate::message::{EngineExit, EngineMessage, EngineRequest, MediumChange, SupervisorMessage};
 use crate::options::{DEFAULT_BOOT_TIMEOUT, SoakPlan};
 use crate::{ENGINE_COMMAND, Error, LbaRange, SoakMode, SoakOptions, quirks};
 
@@ -27,7 +25,7 @@ use crate::{ENGINE_COMMAND, Error, LbaRange, SoakMode, SoakOptions, quirks};
 const SHOWN_OPERATIONS: usize = 8;
 
 /// The supervisor's handle to the engine.
-type SoakEngineProcess = Subprocess<SupervisorMessage, EngineMessage>;
+type EngineProcess = Subprocess<SupervisorMessage, EngineMessage>;
 
 /// The main process's side of a soak run: the report, and the files that the run writes.
 struct SoakSupervisor<'a> {
@@ -120,7 +118,7 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
 impl SoakSupervisor<'_> {
     fn run_engine(&mut self, plan: &SoakPlan) -> Result<EngineExit, Error> {
         // The engine has its own watchdog, which can name the request that hangs.
-        let mut engine = SoakEngineProcess::spawn(ENGINE_COMMAND, plan, None)?;
+        let mut engine = EngineProcess::spawn(ENGINE_COMMAND, plan, None)?;
         engine.transport.ignores_interrupts = true;
         let exit = self.handle_messages(&mut engine);
         if engine.transport.kill().is_none() {
@@ -134,7 +132,7 @@ impl SoakSupervisor<'_> {
         exit
     }
 
-    fn handle_messages(&mut self, engine: &mut SoakEngineProcess) -> Result<EngineExit, Error> {
+    fn handle_messages(&mut self, engine: &mut EngineProcess) -> Result<EngineExit, Error> {
         let mut is_soaking = false;
         let mut is_stopping = false;
         loop {
@@ -199,7 +197,7 @@ impl SoakSupervisor<'_> {
             }
             EngineRequest::Barrier => {}
             EngineRequest::ChangeMedium(change) => {
-                let verb = if change == RemovableMediumAction::Eject { "eject" } else { "insert" };
+                let verb = if change == MediumChange::Eject { "eject" } else { "insert" };
                 match &options.medium_hook {
                     Some(hook) => self.commands.run("-H", hook, Some(verb))?,
                     None => run.print_status(&format!("{verb} the medium now")),

@@ -32,7 +32,7 @@ use crate::options::SoakPlan;
 pub(crate) const MAX_TRANSFER_BYTES: u32 = 32 << 20;
 
 /// A target's reply to a request for an export or LUN that does not exist.
-pub(crate) enum MissingExportOrLunReply {
+pub(crate) enum AbsentUnitReply {
     /// The target's protocol or handshake has no such request.
     CannotAsk,
     Served,
@@ -45,14 +45,14 @@ pub(crate) type Completion = (GuardedBuffer, IoReply);
 
 /// A request with its data buffer. The link owns it from `submit` until `reap` returns it.
 #[derive(Debug)]
-pub(crate) struct IoRequestWithBuffer {
+pub(crate) struct IoJob {
     /// Identifies the job among those in flight on its link. It is less than the queue depth.
     pub(crate) tag: usize,
     pub(crate) request: IoRequest,
     pub(crate) buffer: GuardedBuffer,
 }
 
-impl IoRequestWithBuffer {
+impl IoJob {
     /// A job with a new buffer of zeros, aligned to a page.
     pub(crate) fn new(tag: usize, request: IoRequest) -> Self {
         let mut buffer = GuardedBuffer::default();
@@ -115,8 +115,8 @@ pub(crate) trait BlockTarget: Send + Sync {
     fn open(&self, purpose: LinkPurpose, depth: usize) -> OpenResult<Box<dyn TargetLink>>;
 
     /// Asks for an export or LUN that does not exist.
-    fn open_absent(&self) -> OpenResult<MissingExportOrLunReply> {
-        Ok(MissingExportOrLunReply::CannotAsk)
+    fn open_absent(&self) -> OpenResult<AbsentUnitReply> {
+        Ok(AbsentUnitReply::CannotAsk)
     }
 
     /// Stops new links from negotiating any of `dialects`. Returns whether that changes anything.
@@ -134,11 +134,11 @@ pub(crate) trait TargetLink: Send {
     fn info(&self) -> &TargetInfo;
 
     /// Queues `job`. The link may delay sending it until the next `reap`.
-    fn submit(&mut self, job: IoRequestWithBuffer);
+    fn submit(&mut self, job: IoJob);
 
     /// Waits for a job to complete, or returns `None` if none is in flight. Once the link has
     /// failed, each remaining job completes with [`IoReply::LinkDown`].
-    fn reap(&mut self) -> Option<(IoRequestWithBuffer, IoReply)>;
+    fn reap(&mut self) -> Option<(IoJob, IoReply)>;
 
     /// Asks the target to abort the job with `tag`. Returns whether the abort could be requested.
     fn abort(&mut self, tag: usize) -> bool;
@@ -149,7 +149,7 @@ pub(crate) trait TargetLink: Send {
     /// Sends `request`, which must not modify data, on an idle link and waits for its reply.
     fn call(&mut self, request: IoRequest) -> Completion {
         debug_assert!(!request.op.modifies_data(), "a write must go through a RangeCheckedLink");
-        self.submit(IoRequestWithBuffer::new(0, request));
+        self.submit(IoJob::new(0, request));
         match self.reap() {
             Some((job, reply)) => (job.buffer, reply),
             None => (GuardedBuffer::default(), IoReply::LinkDown),

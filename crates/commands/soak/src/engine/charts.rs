@@ -27,7 +27,7 @@ pub(super) struct ChartData {
 }
 
 /// The requests that completed between two samples.
-struct RequestCountInterval {
+struct SampleInterval {
     end_ns: f64,
     seconds: f64,
     counts: RequestCounts,
@@ -68,9 +68,9 @@ impl ChartData {
         }
     }
 
-    fn intervals(&self) -> Vec<RequestCountInterval> {
+    fn intervals(&self) -> Vec<SampleInterval> {
         let pairs = self.samples.iter().zip(&self.samples[1..]).filter(|(old, new)| old.0 < new.0);
-        let interval = pairs.map(|((start, before), (end, after))| RequestCountInterval {
+        let interval = pairs.map(|((start, before), (end, after))| SampleInterval {
             end_ns: end.as_nanos() as f64,
             seconds: (*end - *start).as_secs_f64(),
             counts: after.since(before),
@@ -85,8 +85,7 @@ impl ChartData {
         };
         let intervals = self.intervals();
         let rate = |name: &str, amount: fn(&RequestCounts) -> u64| {
-            let point =
-                |it: &RequestCountInterval| [it.end_ns, amount(&it.counts) as f64 / it.seconds];
+            let point = |it: &SampleInterval| [it.end_ns, amount(&it.counts) as f64 / it.seconds];
             (name.to_owned(), intervals.iter().map(point).collect())
         };
         let rates = vec![
@@ -96,7 +95,7 @@ impl ChartData {
         let mut latencies = Vec::new();
         for (class, name) in LATENCY_CLASSES.iter().enumerate() {
             for percent in [50, 99] {
-                let point = |it: &RequestCountInterval| {
+                let point = |it: &SampleInterval| {
                     Some([it.end_ns, it.counts.percentile(class, percent)?.as_nanos() as f64])
                 };
                 let points: Vec<[f64; 2]> = intervals.iter().filter_map(point).collect();

@@ -12,8 +12,8 @@ use super::request_log::{LoggedRequest, RequestLog};
 use super::{EarlyExit, EngineResult};
 use crate::Error;
 use crate::target::{
-    Completion, GuardedBuffer, IoOp, IoReply, IoRequest, IoRequestWithBuffer, LinkError,
-    LinkPurpose, OpenError, TargetInfo, TargetLink,
+    Completion, GuardedBuffer, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose, OpenError,
+    TargetInfo, TargetLink,
 };
 
 /// The bytes that fill a buffer before a first read and before a second. A byte that reads as the
@@ -95,7 +95,7 @@ impl RangeCheckedLink {
         self.writable.contains(&request.offset) && end <= self.writable.end
     }
 
-    pub(super) fn submit(&mut self, job: IoRequestWithBuffer, serial: u64) -> EngineResult {
+    pub(super) fn submit(&mut self, job: IoJob, serial: u64) -> EngineResult {
         let request = job.request;
         if request.op.modifies_data() && !self.may_modify(request) {
             return Err(Error::WriteOutsideRange(request.to_string()).into());
@@ -114,7 +114,7 @@ impl RangeCheckedLink {
         }
     }
 
-    pub(super) fn reap(&mut self) -> Option<(IoRequestWithBuffer, IoReply)> {
+    pub(super) fn reap(&mut self) -> Option<(IoJob, IoReply)> {
         let (job, reply) = self.inner.reap()?;
         self.last_used = self.ctx.logs.now();
         self.log.lock().end(job.tag, reply, self.last_used);
@@ -140,7 +140,7 @@ impl RangeCheckedLink {
         request: IoRequest,
         prepare: impl FnOnce(&mut [u8]),
     ) -> EngineResult<Completion> {
-        let mut job = IoRequestWithBuffer::new(0, request);
+        let mut job = IoJob::new(0, request);
         prepare(job.buffer.bytes_mut());
         self.submit(job, self.ctx.logs.next_serial())?;
         self.reap().map(|(job, reply)| (job.buffer, reply)).ok_or(EarlyExit::Failed)

@@ -16,8 +16,8 @@ use super::{EarlyExit, EngineResult};
 use crate::ledger::CompletedWrite;
 use crate::pattern::WriteOrigin;
 use crate::target::{
-    Completion, GuardedBuffer, IoDialect, IoFeature, IoFlag, IoOp, IoReply, IoRequest,
-    IoRequestWithBuffer, LinkError, LinkPurpose,
+    Completion, GuardedBuffer, IoDialect, IoFeature, IoFlag, IoJob, IoOp, IoReply, IoRequest,
+    LinkError, LinkPurpose,
 };
 use crate::{Error, LbaRange, TargetAddress};
 
@@ -161,7 +161,7 @@ impl IoQueue {
         }
         let flush_position = if io.op == IoOp::Flush { shared.flushes.position() } else { 0 };
         self.in_flight[tag] = Some(InFlightIo { io, serial, flush_position });
-        self.link.submit(IoRequestWithBuffer { tag, request, buffer }, serial)?;
+        self.link.submit(IoJob { tag, request, buffer }, serial)?;
         if io.wants_abort {
             self.link.abort(tag);
         }
@@ -192,7 +192,7 @@ impl IoQueue {
         result.map(|()| true)
     }
 
-    fn handle_success(&mut self, entry: InFlightIo, job: &mut IoRequestWithBuffer, reply: IoReply) {
+    fn handle_success(&mut self, entry: InFlightIo, job: &mut IoJob, reply: IoReply) {
         let InFlightIo { io, serial, flush_position } = entry;
         let (shared, sectors) = (self.shared, io.sectors);
         match io.op {

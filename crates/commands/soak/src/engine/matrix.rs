@@ -19,7 +19,7 @@ use brownout_report::name_glob;
 use globset::GlobMatcher;
 
 pub(super) use self::features::try_flush;
-use self::probe::MatrixTestContext;
+use self::probe::TestContext;
 use self::requested::RequestedTests;
 use super::context::EngineContext;
 use super::io_queue::IoQueue;
@@ -69,50 +69,50 @@ fn skip_if(is_unmet: bool, reason: &'static str) -> TestResult {
 
 /// The option that must be given for a matrix test to run, apart from `-Z` for tier 3.
 #[derive(Clone, Copy, PartialEq)]
-enum TestEnablingOption {
+enum TestOption {
     None,
     Boundaries,
     Scsi,
 }
 
 /// The function that runs one matrix test.
-type TestFn = fn(&mut MatrixTestContext<'_>) -> TestResult;
+type TestFn = fn(&mut TestContext<'_>) -> TestResult;
 
 /// Each test's name, tier, required option and function, in the order in which the tests run.
-const TESTS: [(&str, u8, TestEnablingOption, TestFn); 33] = [
-    ("advertised", 1, TestEnablingOption::None, features::advertised),
-    ("last-sector", 1, TestEnablingOption::None, bounds::last_sector),
-    ("geometry-stable", 1, TestEnablingOption::None, lifecycle::geometry_stable),
-    ("transfer-sizes", 1, TestEnablingOption::None, lengths::transfer_sizes),
-    ("discard", 1, TestEnablingOption::None, features::discard),
-    ("zero", 1, TestEnablingOption::None, features::zero),
-    ("zero-data", 1, TestEnablingOption::None, features::zero_data),
-    ("read-ahead", 1, TestEnablingOption::None, lengths::read_ahead),
-    ("neighbours", 1, TestEnablingOption::None, lengths::neighbours),
-    ("aliases", 1, TestEnablingOption::None, bounds::aliases),
-    ("reopen", 1, TestEnablingOption::None, lifecycle::reopen),
-    ("boundary-4g", 1, TestEnablingOption::Boundaries, bounds::boundary::<0>),
-    ("boundary-2t", 1, TestEnablingOption::Boundaries, bounds::boundary::<1>),
-    ("scsi-inquiry", 1, TestEnablingOption::Scsi, scsi::inquiry),
-    ("scsi-ready", 1, TestEnablingOption::Scsi, scsi::ready),
-    ("scsi-capacity", 1, TestEnablingOption::Scsi, scsi::capacity),
-    ("scsi-read", 1, TestEnablingOption::Scsi, scsi::read),
-    ("past-end", 2, TestEnablingOption::None, bounds::past_end),
-    ("straddle", 2, TestEnablingOption::None, bounds::straddle),
-    ("past-end-write", 2, TestEnablingOption::None, bounds::past_end_write),
-    ("high-word", 2, TestEnablingOption::None, bounds::high_word),
-    ("zero-length", 2, TestEnablingOption::None, lengths::zero_length),
-    ("unaligned-length", 2, TestEnablingOption::None, lengths::unaligned_length),
-    ("unaligned-offset", 2, TestEnablingOption::None, lengths::unaligned_offset),
-    ("maxxfer-over", 2, TestEnablingOption::None, lengths::over_max_transfer),
-    ("bad-unit", 2, TestEnablingOption::None, lifecycle::bad_unit),
-    ("scsi-short-buffer", 2, TestEnablingOption::Scsi, scsi::short_buffer),
-    ("scsi-bad-field", 2, TestEnablingOption::Scsi, scsi::bad_field),
-    ("scsi-bad-opcode", 2, TestEnablingOption::Scsi, scsi::bad_opcode),
-    ("offset-overflow", 3, TestEnablingOption::None, bounds::overflow),
-    ("past-end-blank", 3, TestEnablingOption::None, bounds::past_end_discard),
-    ("unadvertised", 3, TestEnablingOption::None, features::unadvertised),
-    ("random-cmd", 3, TestEnablingOption::None, features::unknown_command),
+const TESTS: [(&str, u8, TestOption, TestFn); 33] = [
+    ("advertised", 1, TestOption::None, features::advertised),
+    ("last-sector", 1, TestOption::None, bounds::last_sector),
+    ("geometry-stable", 1, TestOption::None, lifecycle::geometry_stable),
+    ("transfer-sizes", 1, TestOption::None, lengths::transfer_sizes),
+    ("discard", 1, TestOption::None, features::discard),
+    ("zero", 1, TestOption::None, features::zero),
+    ("zero-data", 1, TestOption::None, features::zero_data),
+    ("read-ahead", 1, TestOption::None, lengths::read_ahead),
+    ("neighbours", 1, TestOption::None, lengths::neighbours),
+    ("aliases", 1, TestOption::None, bounds::aliases),
+    ("reopen", 1, TestOption::None, lifecycle::reopen),
+    ("boundary-4g", 1, TestOption::Boundaries, bounds::boundary::<0>),
+    ("boundary-2t", 1, TestOption::Boundaries, bounds::boundary::<1>),
+    ("scsi-inquiry", 1, TestOption::Scsi, scsi::inquiry),
+    ("scsi-ready", 1, TestOption::Scsi, scsi::ready),
+    ("scsi-capacity", 1, TestOption::Scsi, scsi::capacity),
+    ("scsi-read", 1, TestOption::Scsi, scsi::read),
+    ("past-end", 2, TestOption::None, bounds::past_end),
+    ("straddle", 2, TestOption::None, bounds::straddle),
+    ("past-end-write", 2, TestOption::None, bounds::past_end_write),
+    ("high-word", 2, TestOption::None, bounds::high_word),
+    ("zero-length", 2, TestOption::None, lengths::zero_length),
+    ("unaligned-length", 2, TestOption::None, lengths::unaligned_length),
+    ("unaligned-offset", 2, TestOption::None, lengths::unaligned_offset),
+    ("maxxfer-over", 2, TestOption::None, lengths::over_max_transfer),
+    ("bad-unit", 2, TestOption::None, lifecycle::bad_unit),
+    ("scsi-short-buffer", 2, TestOption::Scsi, scsi::short_buffer),
+    ("scsi-bad-field", 2, TestOption::Scsi, scsi::bad_field),
+    ("scsi-bad-opcode", 2, TestOption::Scsi, scsi::bad_opcode),
+    ("offset-overflow", 3, TestOption::None, bounds::overflow),
+    ("past-end-blank", 3, TestOption::None, bounds::past_end_discard),
+    ("unadvertised", 3, TestOption::None, features::unadvertised),
+    ("random-cmd", 3, TestOption::None, features::unknown_command),
 ];
 
 pub(super) fn test_names() -> impl Iterator<Item = &'static str> {
@@ -164,11 +164,10 @@ impl TestMatrix {
         for (name, tier, switch, run) in TESTS {
             let is_among =
                 |matchers: &[GlobMatcher]| matchers.iter().any(|matcher| matcher.is_match(name));
-            let scsi_quirk =
-                ctx.quirks().skips("scsi").filter(|_| switch == TestEnablingOption::Scsi);
+            let scsi_quirk = ctx.quirks().skips("scsi").filter(|_| switch == TestOption::Scsi);
             let missing_option = match switch {
-                TestEnablingOption::Boundaries if !options.boundaries => Some("needs -B"),
-                TestEnablingOption::Scsi if !options.scsi => Some("needs -X"),
+                TestOption::Boundaries if !options.boundaries => Some("needs -B"),
+                TestOption::Scsi if !options.scsi => Some("needs -X"),
                 _ => (tier == 3 && !options.risky).then_some("needs -Z"),
             };
             let id = format!("matrix/{name}");
@@ -198,7 +197,7 @@ impl TestMatrix {
         let began = ctx.logs.now();
         for test in self.tests.iter_mut().filter(|test| !test.is_retired) {
             queue.activity = test.name;
-            let mut probe = MatrixTestContext::new(queue, test.name, test.tier, self.passes);
+            let mut probe = TestContext::new(queue, test.name, test.tier, self.passes);
             let result = (test.run)(&mut probe);
             test.is_retired = probe.finish() || result.is_err();
             let id = format!("matrix/{}", test.name);

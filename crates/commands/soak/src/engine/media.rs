@@ -11,7 +11,7 @@ use super::io_queue::IoQueue;
 use super::shared::SharedState;
 use super::table::SectorContent;
 use super::{EarlyExit, EngineResult, opening, phases};
-use crate::message::{EngineRequest, RemovableMediumAction};
+use crate::message::{EngineRequest, MediumChange};
 use crate::pattern::SectorHeader;
 use crate::target::scsi::Cdb;
 use crate::target::{IoOp, IoReply, LinkPurpose, TargetError};
@@ -24,7 +24,7 @@ const MANUAL_CHANGE_TIMEOUT: Duration = Duration::from_secs(600);
 const WATCHING_SESSIONS: usize = 3;
 
 /// An iSCSI session that stays open during a medium change, and whether it got its UNIT ATTENTION.
-struct UnitAttentionWatcher {
+struct WatchingSession {
     link: RangeCheckedLink,
     is_notified: bool,
 }
@@ -33,17 +33,17 @@ struct UnitAttentionWatcher {
 /// sessions, and is reopened for each poll, because an open descriptor can prevent ejection.
 fn has_changed(
     shared: &SharedState,
-    sessions: &mut [UnitAttentionWatcher],
-    change: RemovableMediumAction,
+    sessions: &mut [WatchingSession],
+    change: MediumChange,
 ) -> EngineResult<bool> {
-    let expects_medium = change == RemovableMediumAction::Insert;
+    let expects_medium = change == MediumChange::Insert;
     if sessions.is_empty() {
         let link = shared.ctx.open_link(LinkPurpose::Reopen, 1, Duration::ZERO);
         return Ok(link.is_ok_and(|link| link.info().size_bytes > 0) == expects_medium);
     }
     let request = shared.info.command(IoOp::Scsi(Cdb::TEST_UNIT_READY), 0);
     let mut all_agree = true;
-    for UnitAttentionWatcher { link, is_notified } in sessions {
+    for WatchingSession { link, is_notified } in sessions {
         all_agree &= match link.call(request)?.1 {
             IoReply::LinkDown => return Err(link.report_link_error(Some(request))),
             IoReply::Done(_) => expects_medium,
@@ -60,8 +60,8 @@ fn has_changed(
 /// Has the supervisor make `change`, and waits until the target reports it.
 fn make_change(
     shared: &SharedState,
-    sessions: &mut [UnitAttentionWatcher],
-    change: RemovableMediumAction,
+    sessions: &mut [WatchingSession],
+    change: MediumChange,
 ) -> EngineResult {
     let ctx = shared.ctx;
     ctx.supervisor.call(EngineRequest::ChangeMedium(change));
@@ -70,7 +70,7 @@ fn make_change(
     if wait_until(limit, POLL_INTERVAL, || has_changed(shared, sessions, change))? {
         return Ok(());
     }
-    let verb = if change == RemovableMediumAction::Eject { "ejected" } else { "inserted" };
+    let verb = if change == MediumChange::Eject { "ejected" } else { "inserted" };
     if !has_hook {
         return Err(Error::MediumUnchanged(verb).into());
     }
@@ -84,7 +84,7 @@ fn make_change(
 /// Reports whether the target announced the new medium to `sessions`, or on the new `link`.
 fn report_announcement(
     shared: &SharedState,
-    sessions: &[UnitAttentionWatcher],
+    sessions: &[WatchingSession],
     link: &RangeCheckedLink,
 ) {
     let ctx = shared.ctx;
@@ -127,10 +127,10 @@ pub(super) fn change_medium(mut queues: Vec<IoQueue>) -> EngineResult<Vec<IoQueu
     queues[0].write(ends[0])?;
     queues[0].flush()?;
     queues.truncate(if shared.info.is_scsi() { WATCHING_SESSIONS } else { 0 });
-    let watch = |queue: IoQueue| UnitAttentionWatcher { link: queue.link, is_notified: false };
-    let mut sessions: Vec<UnitAttentionWatcher> = queues.into_iter().map(watch).collect();
+    let watch = |queue: IoQueue| WatchingSession { link: queue.link, is_notified: false };
+    let mut sessions: Vec<WatchingSession> = queues.into_iter().map(watch).collect();
     ctx.target.release();
-    make_change(shared, &mut sessions, RemovableMediumAction::Eject)?;
+    make_change(shared, &mut sessions, MediumChange::Eject)?;
     if let Some(session) = sessions.first_mut() {
         // Read both ends of the range, because a cache may hold the sector that was read last.
         for read in ends.map(|end| shared.info.read(end)) {
@@ -141,7 +141,7 @@ pub(super) fn change_medium(mut queues: Vec<IoQueue>) -> EngineResult<Vec<IoQueu
             }
         }
     }
-    make_change(shared, &mut sessions, RemovableMediumAction::Insert)?;
+    make_change(shared, &mut sessions, MediumChange::Insert)?;
     let depth = shared.limits.queue_depths[0];
     let mut link = RangeCheckedLink::open_first(ctx, depth, ctx.plan.target.request_timeout)?;
     if !link.info().has_same_geometry(&shared.info) {

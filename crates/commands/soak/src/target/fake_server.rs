@@ -6,7 +6,7 @@ pub(super) use brownout_testkit::damaged_copies;
 
 use super::network_link::WireProtocol;
 use super::socket::HandshakeStream;
-use super::{IoReply, IoRequest, IoRequestWithBuffer, LinkResult};
+use super::{IoJob, IoReply, IoRequest, LinkResult};
 
 /// A stream that returns these bytes, and ignores whatever is written to it.
 pub(super) struct CannedStream<'a>(pub(super) &'a [u8]);
@@ -26,10 +26,10 @@ pub(super) fn feed_replies(
     mut protocol: impl WireProtocol,
     requests: &[IoRequest],
     replies: &[u8],
-) -> LinkResult<Vec<(IoRequestWithBuffer, IoReply)>> {
+) -> LinkResult<Vec<(IoJob, IoReply)>> {
     let mut out = Vec::new();
     for (tag, &request) in requests.iter().enumerate() {
-        let mut job = IoRequestWithBuffer::new(tag, request);
+        let mut job = IoJob::new(tag, request);
         job.buffer.bytes_mut().fill(0xa5);
         protocol.submit(job, &mut out);
     }

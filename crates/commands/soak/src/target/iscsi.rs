@@ -16,7 +16,7 @@ use super::network_link::NetworkLink;
 use super::scsi::Cdb;
 use super::socket::{HANDSHAKE_TIMEOUT, SocketStream};
 use super::{
-    BlockTarget, LinkPurpose, MissingExportOrLunReply, OpenResult, TargetInfo, TargetLink, refused,
+    AbsentUnitReply, BlockTarget, LinkPurpose, OpenResult, TargetInfo, TargetLink, refused,
 };
 use crate::pattern::random_id;
 
@@ -64,12 +64,12 @@ impl BlockTarget for IscsiTarget {
         Ok(link.without_deadline())
     }
 
-    fn open_absent(&self) -> OpenResult<MissingExportOrLunReply> {
+    fn open_absent(&self) -> OpenResult<AbsentUnitReply> {
         let mut link =
             self.log_in(LinkPurpose::Reopen, MAX_LUN - u16::from(self.address.lun == MAX_LUN), 1)?;
         Ok(match query::run_command(&mut link, Cdb::TEST_UNIT_READY, 0)? {
-            Ok(_) => MissingExportOrLunReply::Served,
-            Err(error) => MissingExportOrLunReply::Refused(error.to_string()),
+            Ok(_) => AbsentUnitReply::Served,
+            Err(error) => AbsentUnitReply::Refused(error.to_string()),
         })
     }
 }

@@ -15,8 +15,8 @@ use super::info::is_sector_size;
 use super::network_link::NetworkLink;
 use super::socket::{HANDSHAKE_TIMEOUT, SocketStream};
 use super::{
-    BlockTarget, FeatureSupport, IoDialect, IoFeature, LinkPurpose, MissingExportOrLunReply,
-    OpenResult, TargetIdentity, TargetInfo, TargetLink, refused, tls,
+    AbsentUnitReply, BlockTarget, FeatureSupport, IoDialect, IoFeature, LinkPurpose, OpenResult,
+    TargetIdentity, TargetInfo, TargetLink, refused, tls,
 };
 use crate::options::SoakPlan;
 
@@ -124,7 +124,7 @@ impl BlockTarget for NbdTarget {
         self.dialects.lock().extract_if(.., |dialect| dialects.contains(dialect)).count() > 0
     }
 
-    fn open_absent(&self) -> OpenResult<MissingExportOrLunReply> {
+    fn open_absent(&self) -> OpenResult<AbsentUnitReply> {
         self.connect(LinkPurpose::Reopen)?.probe_export(ABSENT_EXPORT)
     }
 }

@@ -4,15 +4,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::socket::SocketStream;
-use super::{
-    IoReply, IoRequestWithBuffer, LinkError, LinkResult, TargetInfo, TargetLink, protocol_error,
-};
+use super::{IoJob, IoReply, LinkError, LinkResult, TargetInfo, TargetLink, protocol_error};
 
 /// A network protocol's state machine after the handshake. It does no I/O itself, so tests can feed
 /// it arbitrary bytes.
 pub(super) trait WireProtocol: Send + 'static {
     /// Takes `job`, and appends to `out` whatever can be sent for it now.
-    fn submit(&mut self, job: IoRequestWithBuffer, out: &mut Vec<u8>);
+    fn submit(&mut self, job: IoJob, out: &mut Vec<u8>);
 
     /// Parses one message from the start of `input`. Returns its length, or 0 if it is incomplete.
     /// A length that no valid reply could have is an error at once, without waiting for the data.
@@ -26,14 +24,14 @@ pub(super) trait WireProtocol: Send + 'static {
     fn completed(&mut self) -> &mut CompletedJobs;
 
     /// Removes and returns every job that has not completed.
-    fn take_jobs(&mut self) -> Vec<IoRequestWithBuffer>;
+    fn take_jobs(&mut self) -> Vec<IoJob>;
 
     /// Appends the protocol's disconnect or logout message to `out`.
     fn disconnect(&mut self, out: &mut Vec<u8>);
 }
 
 /// Jobs with their replies, in order of completion.
-pub(super) type CompletedJobs = VecDeque<(IoRequestWithBuffer, IoReply)>;
+pub(super) type CompletedJobs = VecDeque<(IoJob, IoReply)>;
 
 /// A link that runs a [`WireProtocol`] over a socket.
 pub(super) struct NetworkLink<P: WireProtocol> {
@@ -70,7 +68,7 @@ impl<P: WireProtocol> TargetLink for NetworkLink<P> {
         &self.info
     }
 
-    fn submit(&mut self, job: IoRequestWithBuffer) {
+    fn submit(&mut self, job: IoJob) {
         self.in_flight += 1;
         match self.error {
             Some(_) => self.protocol.completed().push_back((job, IoReply::LinkDown)),
@@ -78,7 +76,7 @@ impl<P: WireProtocol> TargetLink for NetworkLink<P> {
         }
     }
 
-    fn reap(&mut self) -> Option<(IoRequestWithBuffer, IoReply)> {
+    fn reap(&mut self) -> Option<(IoJob, IoReply)> {
         self.in_flight = self.in_flight.checked_sub(1)?;
         while self.protocol.completed().is_empty() && self.error.is_none() {
             self.error = self.advance().err();

@@ -1,6 +1,6 @@
 //! Matrix tests of the device's last sector, the 32-bit boundaries, and offsets past the end.
 
-use super::probe::MatrixTestContext;
+use super::probe::TestContext;
 use super::{TestResult, fail, skip_if};
 use crate::LbaRange;
 use crate::engine::aliases::{self, BOUNDARIES};
@@ -8,7 +8,7 @@ use crate::engine::table::SectorContent;
 use crate::target::{IoFeature, IoOp, IoReply, IoRequest};
 
 /// In each dialect, writes and verifies those `sectors` that are in the range, then reads all.
-fn test_in_each_dialect(probe: &mut MatrixTestContext<'_>, sectors: LbaRange) -> TestResult {
+fn test_in_each_dialect(probe: &mut TestContext<'_>, sectors: LbaRange) -> TestResult {
     let in_range = probe.lock(sectors);
     for dialect in probe.dialects(sectors) {
         if in_range.count > 0 {
@@ -23,11 +23,11 @@ fn test_in_each_dialect(probe: &mut MatrixTestContext<'_>, sectors: LbaRange) ->
     Ok(())
 }
 
-pub(super) fn last_sector(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn last_sector(probe: &mut TestContext<'_>) -> TestResult {
     test_in_each_dialect(probe, LbaRange::one(probe.shared.info.sectors() - 1))
 }
 
-pub(super) fn boundary<const WHICH: usize>(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn boundary<const WHICH: usize>(probe: &mut TestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let boundary = BOUNDARIES[WHICH] / shared.offset(1);
     skip_if(shared.info.sectors() <= boundary, "the target ends before that boundary")?;
@@ -44,18 +44,14 @@ pub(super) fn boundary<const WHICH: usize>(probe: &mut MatrixTestContext<'_>) ->
     Ok(aliases::check_sample(probe.queue, boundary, false)?)
 }
 
-pub(super) fn aliases(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn aliases(probe: &mut TestContext<'_>) -> TestResult {
     let range = probe.shared.range;
     let sector = range.first + probe.pass.wrapping_mul(0x9e37_79b9_7f4a_7c15) % range.count;
     Ok(aliases::check_sample(probe.queue, sector, false)?)
 }
 
 /// Fails if a SCSI unit did not refuse a request past its end. SCSI requires CHECK CONDITION there.
-fn require_scsi_refusal(
-    probe: &MatrixTestContext<'_>,
-    request: IoRequest,
-    reply: IoReply,
-) -> TestResult {
+fn require_scsi_refusal(probe: &TestContext<'_>, request: IoRequest, reply: IoReply) -> TestResult {
     let is_wrong = match reply {
         IoReply::Done(_) => true,
         IoReply::LinkDown => !probe.shared.may_reconnect(),
@@ -72,7 +68,7 @@ fn require_scsi_refusal(
 /// Sends `op` for `sectors`, which extend past the device's end. The target may refuse, or transfer
 /// the part that exists and report that length.
 fn send_past_end(
-    probe: &mut MatrixTestContext<'_>,
+    probe: &mut TestContext<'_>,
     pin: &str,
     op: IoOp,
     sectors: LbaRange,
@@ -116,22 +112,22 @@ fn send_past_end(
 }
 
 /// Two invalid ranges: the first sector past the device's end, and a range that straddles the end.
-fn past_end_ranges(probe: &MatrixTestContext<'_>) -> [LbaRange; 2] {
+fn past_end_ranges(probe: &TestContext<'_>) -> [LbaRange; 2] {
     let info = &probe.shared.info;
     let beyond = info.size_bytes.div_ceil(info.sector_bytes.into());
     [LbaRange::one(beyond), LbaRange::new(info.sectors() - 1, beyond + 2 - info.sectors())]
 }
 
-pub(super) fn past_end(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn past_end(probe: &mut TestContext<'_>) -> TestResult {
     send_past_end(probe, "past-end", IoOp::Read, past_end_ranges(probe)[0])
 }
 
-pub(super) fn straddle(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn straddle(probe: &mut TestContext<'_>) -> TestResult {
     send_past_end(probe, "straddle", IoOp::Read, past_end_ranges(probe)[1])
 }
 
 /// Sends each of `ops` just past the device's end and, if the range reaches the end, across it.
-fn modify_past_end(probe: &mut MatrixTestContext<'_>, ops: &[IoOp]) -> TestResult {
+fn modify_past_end(probe: &mut TestContext<'_>, ops: &[IoOp]) -> TestResult {
     let shared = probe.shared;
     skip_if(shared.info.is_file, "a write past its end would make a file grow")?;
     let reason = "needs a range that is the whole device, or --write-past-end";
@@ -148,11 +144,11 @@ fn modify_past_end(probe: &mut MatrixTestContext<'_>, ops: &[IoOp]) -> TestResul
     Ok(())
 }
 
-pub(super) fn past_end_write(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn past_end_write(probe: &mut TestContext<'_>) -> TestResult {
     modify_past_end(probe, &[IoOp::Write])
 }
 
-pub(super) fn past_end_discard(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn past_end_discard(probe: &mut TestContext<'_>) -> TestResult {
     let ops = [(IoFeature::Discard, IoOp::Discard), (IoFeature::Zero, IoOp::Zero)].into_iter();
     let ops: Vec<IoOp> =
         ops.filter(|&(feature, _)| probe.shared.works(feature)).map(|(_, op)| op).collect();
@@ -160,7 +156,7 @@ pub(super) fn past_end_discard(probe: &mut MatrixTestContext<'_>) -> TestResult 
 }
 
 /// Reads `count` sectors at `offset`, which is far past the end.
-fn read_far(probe: &mut MatrixTestContext<'_>, pin: &str, offset: u64, count: u64) -> TestResult {
+fn read_far(probe: &mut TestContext<'_>, pin: &str, offset: u64, count: u64) -> TestResult {
     let shared = probe.shared;
     for dialect in probe.dialects(LbaRange::new(offset / shared.offset(1), count)) {
         let request = IoRequest::new(IoOp::Read, offset, shared.offset(count) as u32, dialect);
@@ -177,7 +173,7 @@ fn read_far(probe: &mut MatrixTestContext<'_>, pin: &str, offset: u64, count: u6
     Ok(())
 }
 
-pub(super) fn high_word(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn high_word(probe: &mut TestContext<'_>) -> TestResult {
     let shared = probe.shared;
     for bit in [32, 32 + shared.info.sector_bytes.ilog2(), 48, 62] {
         let offset = shared.offset(shared.range.first) + (1 << bit);
@@ -189,6 +185,6 @@ pub(super) fn high_word(probe: &mut MatrixTestContext<'_>) -> TestResult {
 }
 
 /// Reads at an offset so large that offset plus length wraps around 64 bits to the device's start.
-pub(super) fn overflow(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn overflow(probe: &mut TestContext<'_>) -> TestResult {
     read_far(probe, "offset-overflow", probe.shared.offset(1).wrapping_neg(), 2)
 }

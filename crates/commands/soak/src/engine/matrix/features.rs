@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::probe::MatrixTestContext;
+use super::probe::TestContext;
 use super::{TestResult, TestStop, fail, skip, skip_if};
 use crate::LbaRange;
 use crate::engine::io_queue::{IoQueue, SectorIo};
@@ -95,7 +95,7 @@ pub(in crate::engine) fn try_flush(queue: &mut IoQueue) -> EngineResult {
     Ok(())
 }
 
-pub(super) fn advertised(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn advertised(probe: &mut TestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let max = u64::from(shared.info.max_discard_bytes.min(4096)) / shared.offset(1);
     let window = probe.prepare_start(max.clamp(1, shared.limits.chunk_sectors))?;
@@ -131,7 +131,7 @@ fn nonzero_sectors(queue: &mut IoQueue, parts: &[LbaRange]) -> EngineResult<BTre
 
 /// Discards or zeroes the middle of a window. The window's ends and aliases must be unchanged, and
 /// the middle must hold what the command promises.
-fn discard_or_zero(probe: &mut MatrixTestContext<'_>, features: &[IoFeature]) -> TestResult {
+fn discard_or_zero(probe: &mut TestContext<'_>, features: &[IoFeature]) -> TestResult {
     let shared = probe.shared;
     skip_if(shared.range.count < 3, "the range is too small")?;
     skip_if(!shared.works(features[0]), "the target lacks the command, or it is skipped")?;
@@ -166,16 +166,16 @@ fn discard_or_zero(probe: &mut MatrixTestContext<'_>, features: &[IoFeature]) ->
     Ok(())
 }
 
-pub(super) fn discard(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn discard(probe: &mut TestContext<'_>) -> TestResult {
     discard_or_zero(probe, &[IoFeature::Discard])
 }
 
-pub(super) fn zero(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn zero(probe: &mut TestContext<'_>) -> TestResult {
     discard_or_zero(probe, &[IoFeature::Zero, IoFeature::ZeroNoHole, IoFeature::ZeroFast])
 }
 
 /// Writes zeros with a plain write. A target may make a hole, but must replace the old data.
-pub(super) fn zero_data(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn zero_data(probe: &mut TestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let reason = "with --ledger or --reconnect, zeros cannot be distinguished from a lost write";
     skip_if(shared.tracks_flushes(), reason)?;
@@ -199,7 +199,7 @@ pub(super) fn zero_data(probe: &mut MatrixTestContext<'_>) -> TestResult {
 }
 
 /// Sends commands that the target does not advertise. It must refuse or correctly perform them.
-pub(super) fn unadvertised(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn unadvertised(probe: &mut TestContext<'_>) -> TestResult {
     use IoFeature::{Cache, Discard, Flush, Fua, Zero};
     let shared = probe.shared;
     let mut result = skip("the target advertises every command that this test could try");
@@ -219,7 +219,7 @@ pub(super) fn unadvertised(probe: &mut MatrixTestContext<'_>) -> TestResult {
     result
 }
 
-pub(super) fn unknown_command(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn unknown_command(probe: &mut TestContext<'_>) -> TestResult {
     if probe.shared.ctx.quirks().skips(IoOp::Unassigned.name()).is_some() {
         return Err(TestStop::SkippedByQuirk);
     }

@@ -1,6 +1,6 @@
 //! Matrix tests of large, zero and unaligned transfers, of read-ahead, and of adjacent writes.
 
-use super::probe::MatrixTestContext;
+use super::probe::TestContext;
 use super::{TestResult, fail, skip_if};
 use crate::LbaRange;
 use crate::engine::io_queue::SectorIo;
@@ -10,7 +10,7 @@ use crate::target::{IoFeature, IoOp, IoReply, IoRequest, MAX_TRANSFER_BYTES};
 /// Tests each power-of-two size from the random I/O's maximum up to the target's maximum. The first
 /// pass tests all sizes, and each later pass tests one. Each size is written in one request, then
 /// verified in pieces and in one request.
-pub(super) fn transfer_sizes(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn transfer_sizes(probe: &mut TestContext<'_>) -> TestResult {
     let range = probe.shared.range;
     let min = probe.shared.limits.chunk_sectors.min(range.count);
     let max = probe.shared.limits.max_sectors.min(range.count);
@@ -29,7 +29,7 @@ pub(super) fn transfer_sizes(probe: &mut MatrixTestContext<'_>) -> TestResult {
 }
 
 /// Detects a stale read-ahead cache, by rewriting sectors just ahead of a sequential reader.
-pub(super) fn read_ahead(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn read_ahead(probe: &mut TestContext<'_>) -> TestResult {
     let chunk = probe.shared.limits.chunk_sectors;
     for size in [1, chunk.min(8), chunk] {
         for (index, piece) in probe.prepare_start(6 * size)?.chunks(size).enumerate() {
@@ -43,7 +43,7 @@ pub(super) fn read_ahead(probe: &mut MatrixTestContext<'_>) -> TestResult {
 }
 
 /// Sends adjacent small writes concurrently, one of which a racy read-modify-write would lose.
-pub(super) fn neighbours(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn neighbours(probe: &mut TestContext<'_>) -> TestResult {
     let depth = probe.queue.depth() as u64;
     skip_if(depth == 1, "needs a larger -q, and a non-blocking dialect")?;
     for size in [1, 8, 32].map(|size| probe.shared.limits.chunk_sectors.min(size)) {
@@ -62,7 +62,7 @@ pub(super) fn neighbours(probe: &mut MatrixTestContext<'_>) -> TestResult {
 }
 
 /// Sends one sector more than the maximum transfer. The target must refuse it or get it right.
-pub(super) fn over_max_transfer(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn over_max_transfer(probe: &mut TestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let count = shared.limits.max_sectors + 1;
     skip_if(
@@ -85,7 +85,7 @@ pub(super) fn over_max_transfer(probe: &mut MatrixTestContext<'_>) -> TestResult
 
 /// Sends zero-length requests. They may succeed or fail, but must transfer nothing. The guard bytes
 /// detect a read that does transfer data.
-pub(super) fn zero_length(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn zero_length(probe: &mut TestContext<'_>) -> TestResult {
     let window = probe.prepare_start(2)?;
     for (op, name) in [(IoOp::Read, "zero-length"), (IoOp::Write, "zero-length-write")] {
         for dialect in probe.dialects(window) {
@@ -102,7 +102,7 @@ pub(super) fn zero_length(probe: &mut MatrixTestContext<'_>) -> TestResult {
 
 /// Sends requests for `len` bytes at offset `at` in a window of three sectors. The target may
 /// refuse them, but otherwise must transfer exactly those bytes.
-fn unaligned(probe: &mut MatrixTestContext<'_>, name: &str, at: usize, len: usize) -> TestResult {
+fn unaligned(probe: &mut TestContext<'_>, name: &str, at: usize, len: usize) -> TestResult {
     let shared = probe.shared;
     skip_if(shared.info.is_scsi(), "SCSI can address only whole sectors")?;
     skip_if(shared.range.count < 3 || shared.limits.max_sectors < 2, "the range is too small")?;
@@ -149,10 +149,10 @@ fn unaligned(probe: &mut MatrixTestContext<'_>, name: &str, at: usize, len: usiz
     Ok(())
 }
 
-pub(super) fn unaligned_length(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn unaligned_length(probe: &mut TestContext<'_>) -> TestResult {
     unaligned(probe, "unaligned-length", 0, probe.shared.sector_bytes() + 101)
 }
 
-pub(super) fn unaligned_offset(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn unaligned_offset(probe: &mut TestContext<'_>) -> TestResult {
     unaligned(probe, "unaligned-offset", 101, probe.shared.sector_bytes())
 }

@@ -3,13 +3,11 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use super::probe::MatrixTestContext;
+use super::probe::TestContext;
 use super::{TestResult, TestStop, fail, skip, skip_if};
-use crate::target::{
-    IoFeature, IoOp, IoReply, LinkError, LinkPurpose, MissingExportOrLunReply, OpenError,
-};
+use crate::target::{AbsentUnitReply, IoFeature, IoOp, IoReply, LinkError, LinkPurpose, OpenError};
 
-pub(super) fn geometry_stable(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn geometry_stable(probe: &mut TestContext<'_>) -> TestResult {
     let reason = "the size can be queried only by reopening the target";
     skip_if(!probe.shared.works(IoFeature::Geometry), reason)?;
     let size = probe.shared.info.size_bytes;
@@ -22,7 +20,7 @@ pub(super) fn geometry_stable(probe: &mut MatrixTestContext<'_>) -> TestResult {
 
 /// Evaluates a failure to open another link. A target may limit its clients, but must do so from
 /// the first pass.
-fn evaluate_open_error(probe: &MatrixTestContext<'_>, error: &OpenError) -> TestStop {
+fn evaluate_open_error(probe: &TestContext<'_>, error: &OpenError) -> TestStop {
     let is_refused = match error {
         OpenError::Link(LinkError::Lost(error)) => error.kind() != ErrorKind::InvalidData,
         OpenError::Link(LinkError::Protocol(_)) => false,
@@ -37,7 +35,7 @@ fn evaluate_open_error(probe: &MatrixTestContext<'_>, error: &OpenError) -> Test
 
 /// Opens a new link. It must report the same geometry and, if the target supports multiple
 /// connections, see what the old link has just written.
-pub(super) fn reopen(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn reopen(probe: &mut TestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let window = probe.prepare_start(1)?;
     let link = shared.ctx.open_link(LinkPurpose::Reopen, 1, Duration::ZERO);
@@ -66,22 +64,22 @@ pub(super) fn reopen(probe: &mut MatrixTestContext<'_>) -> TestResult {
 
 /// Asks for an export or LUN that does not exist. Many NBD servers accept any export name, so for
 /// NBD the reply is only pinned.
-pub(super) fn bad_unit(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn bad_unit(probe: &mut TestContext<'_>) -> TestResult {
     let ctx = probe.shared.ctx;
     skip_if(!probe.shared.info.is_remote(), "a local target has no exports or LUNs")?;
     probe.announce_command("request for an export or unit that does not exist");
     let reply = ctx.logs.watch("asking for an absent unit", || ctx.target.open_absent());
     match reply.map_err(|error| evaluate_open_error(probe, &error))? {
-        MissingExportOrLunReply::CannotAsk => {
+        AbsentUnitReply::CannotAsk => {
             return skip("the server's handshake cannot ask about an export");
         }
-        MissingExportOrLunReply::Served if probe.shared.info.is_scsi() => {
+        AbsentUnitReply::Served if probe.shared.info.is_scsi() => {
             return fail(
                 "the highest addressable LUN reports that it is ready. Unless that unit really exists, the target ignores the LUN field",
             );
         }
-        MissingExportOrLunReply::Served => ctx.pin("bad-unit", "served"),
-        MissingExportOrLunReply::Refused(error) => ctx.pin("bad-unit", error),
+        AbsentUnitReply::Served => ctx.pin("bad-unit", "served"),
+        AbsentUnitReply::Refused(error) => ctx.pin("bad-unit", error),
     }
     Ok(())
 }

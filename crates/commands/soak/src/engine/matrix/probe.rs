@@ -16,7 +16,7 @@ use crate::target::{Completion, IoDialect, IoOp, IoReply, IoRequest, LinkError};
 const REOPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The context of one run of one matrix test: its I/O queue, and the sectors that it has locked.
-pub(super) struct MatrixTestContext<'q> {
+pub(super) struct TestContext<'q> {
     pub(super) queue: &'q mut IoQueue,
     pub(super) shared: &'static SharedState,
     pub(super) name: &'static str,
@@ -28,7 +28,7 @@ pub(super) struct MatrixTestContext<'q> {
     has_disconnected: bool,
 }
 
-impl<'q> MatrixTestContext<'q> {
+impl<'q> TestContext<'q> {
     pub(super) fn new(queue: &'q mut IoQueue, name: &'static str, tier: u8, pass: u64) -> Self {
         let (shared, locked) = (queue.shared, LbaRange::EMPTY);
         Self { queue, shared, name, tier, pass, locked, has_disconnected: false }

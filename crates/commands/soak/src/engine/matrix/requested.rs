@@ -3,7 +3,7 @@
 
 use globset::GlobMatcher;
 
-use super::{TESTS, TestEnablingOption};
+use super::{TESTS, TestOption};
 use crate::options::EdgeCaseTestOptions;
 
 /// A command-line option, and the matrix tests of which at least one must run to satisfy it.
@@ -18,13 +18,13 @@ pub(super) fn requested_tests(
     include: &[GlobMatcher],
 ) -> Vec<RequestedTests> {
     let mut requests = Vec::new();
-    let mut request = |option: &str, wants: &dyn Fn(&str, u8, TestEnablingOption) -> bool| {
+    let mut request = |option: &str, wants: &dyn Fn(&str, u8, TestOption) -> bool| {
         let tests = TESTS.iter().filter(|&&(name, tier, switch, _)| wants(name, tier, switch));
         let tests = tests.map(|&(name, ..)| name).collect();
         requests.push(RequestedTests { option: option.to_owned(), tests });
     };
     if options.boundaries {
-        request("-B", &|_, _, switch| switch == TestEnablingOption::Boundaries);
+        request("-B", &|_, _, switch| switch == TestOption::Boundaries);
     }
     if options.risky {
         request("-Z", &|_, tier, _| tier == 3);
@@ -33,7 +33,7 @@ pub(super) fn requested_tests(
         request("--write-past-end", &|name, _, _| name == "past-end-write");
     }
     for (test, _, switch, _) in TESTS {
-        if options.scsi && switch == TestEnablingOption::Scsi {
+        if options.scsi && switch == TestOption::Scsi {
             request("-X", &|name, _, _| name == test);
         }
     }

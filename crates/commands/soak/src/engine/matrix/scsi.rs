@@ -3,7 +3,7 @@
 
 use rustix::io::Errno;
 
-use super::probe::MatrixTestContext;
+use super::probe::TestContext;
 use super::{TestResult, fail, skip};
 use crate::engine::guarded_link::PREFILLS;
 use crate::pattern::is_all;
@@ -19,7 +19,7 @@ const NO_SG_IO: [Errno; 5] =
     [Errno::NOTTY, Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP, Errno::PERM];
 
 /// Sends `cdb` with a buffer of `len` bytes. Skips the test if SCSI commands cannot be sent.
-fn send(probe: &mut MatrixTestContext<'_>, cdb: Cdb, len: u32) -> TestResult<Completion> {
+fn send(probe: &mut TestContext<'_>, cdb: Cdb, len: u32) -> TestResult<Completion> {
     let info = &probe.shared.info;
     if info.support(IoFeature::Scsi) != FeatureSupport::Unavailable {
         let request = info.command(IoOp::Scsi(cdb), len);
@@ -39,7 +39,7 @@ fn data<'b>(name: &str, buffer: &'b GuardedBuffer, reply: IoReply) -> TestResult
     }
 }
 
-pub(super) fn inquiry(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn inquiry(probe: &mut TestContext<'_>) -> TestResult {
     let (buffer, reply) = send(probe, Cdb::INQUIRY, INQUIRY_BYTES)?;
     let Some(inquiry) = InquiryData::parse(data("INQUIRY", &buffer, reply)?) else {
         return fail("INQUIRY returned fewer than the 36 bytes that are required");
@@ -53,12 +53,12 @@ pub(super) fn inquiry(probe: &mut MatrixTestContext<'_>) -> TestResult {
     Ok(())
 }
 
-pub(super) fn ready(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn ready(probe: &mut TestContext<'_>) -> TestResult {
     let (buffer, reply) = send(probe, Cdb::TEST_UNIT_READY, 0)?;
     data("TEST UNIT READY", &buffer, reply).map(drop)
 }
 
-pub(super) fn capacity(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn capacity(probe: &mut TestContext<'_>) -> TestResult {
     let sector_bytes = probe.shared.info.sector_bytes;
     let last = probe.shared.info.sectors() - 1;
     let (ten, sixteen) = (ReadCapacity::TEN, ReadCapacity::SIXTEEN);
@@ -81,7 +81,7 @@ pub(super) fn capacity(probe: &mut MatrixTestContext<'_>) -> TestResult {
     Ok(())
 }
 
-pub(super) fn read(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn read(probe: &mut TestContext<'_>) -> TestResult {
     let shared = probe.shared;
     let window = probe.prepare_start(shared.limits.chunk_sectors.min(4))?;
     probe.queue.flush()?;
@@ -105,7 +105,7 @@ pub(super) fn read(probe: &mut MatrixTestContext<'_>) -> TestResult {
 }
 
 /// A unit must not return more than a command's allocation length, even if the buffer is larger.
-pub(super) fn short_buffer(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn short_buffer(probe: &mut TestContext<'_>) -> TestResult {
     let name = format!("an INQUIRY for {SHORT_INQUIRY_BYTES} bytes");
     let (buffer, reply) = send(probe, Cdb::SHORT_INQUIRY, INQUIRY_BYTES)?;
     data(&name, &buffer, reply)?;
@@ -118,11 +118,7 @@ pub(super) fn short_buffer(probe: &mut MatrixTestContext<'_>) -> TestResult {
 }
 
 /// Requires the command called `name` to have failed with ILLEGAL REQUEST, and pins its sense code.
-fn require_illegal_request(
-    probe: &MatrixTestContext<'_>,
-    name: &str,
-    reply: IoReply,
-) -> TestResult {
+fn require_illegal_request(probe: &TestContext<'_>, name: &str, reply: IoReply) -> TestResult {
     match reply {
         IoReply::Failed(TargetError::Sense(sense)) if sense.is_illegal() => {
             probe.pin(probe.name, reply);
@@ -133,7 +129,7 @@ fn require_illegal_request(
     }
 }
 
-pub(super) fn bad_field(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn bad_field(probe: &mut TestContext<'_>) -> TestResult {
     let (_, reply) = send(probe, Cdb::BAD_INQUIRY, INQUIRY_BYTES)?;
     // Widely used devices ignore this field, and that harms no host.
     if let IoReply::Done(_) = reply {
@@ -143,7 +139,7 @@ pub(super) fn bad_field(probe: &mut MatrixTestContext<'_>) -> TestResult {
     require_illegal_request(probe, "an INQUIRY with a page code and no EVPD", reply)
 }
 
-pub(super) fn bad_opcode(probe: &mut MatrixTestContext<'_>) -> TestResult {
+pub(super) fn bad_opcode(probe: &mut TestContext<'_>) -> TestResult {
     let (_, reply) = send(probe, Cdb::RESERVED, 0)?;
     require_illegal_request(probe, "the reserved operation code 1Fh", reply)
 }

@@ -8,9 +8,7 @@ use super::pdu::{FINAL, HEADER_BYTES, IMMEDIATE, NO_TAG, PduHeader, at, precedes
 use crate::LbaRange;
 use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
 use crate::target::scsi::{self, Cdb, ReadCapacity, SenseData};
-use crate::target::{
-    IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkResult, TargetError, protocol_error,
-};
+use crate::target::{IoFlag, IoJob, IoOp, IoReply, LinkResult, TargetError, protocol_error};
 
 const NOP_OUT: u8 = 0x00;
 const COMMAND: u8 = 0x01;
@@ -41,7 +39,7 @@ const ABORT_BIT: u32 = 1 << 31;
 /// The state of one SCSI command that is queued or in flight.
 #[derive(Default)]
 struct TaskSlot {
-    job: Option<IoRequestWithBuffer>,
+    job: Option<IoJob>,
     /// The task's tag and CmdSN, once the command has been sent.
     sent: Option<(u32, u32)>,
     cdb: Option<Cdb>,
@@ -60,9 +58,8 @@ impl TaskSlot {
     }
 
     fn incoming_len(&self) -> u32 {
-        let reads = |job: &&IoRequestWithBuffer| {
-            matches!(job.request.op, IoOp::Read | IoOp::Scsi(_) | IoOp::Geometry)
-        };
+        let reads =
+            |job: &&IoJob| matches!(job.request.op, IoOp::Read | IoOp::Scsi(_) | IoOp::Geometry);
         self.job.as_ref().filter(reads).map_or(0, |job| job.buffer.bytes().len() as u32)
     }
 }
@@ -85,7 +82,7 @@ pub(super) struct IscsiSession {
     is_aborting: bool,
     /// The aborted job, if it completed before the ABORT TASK was answered. It is held back so that
     /// the watchdog notices an abort that is never answered.
-    held: Option<(IoRequestWithBuffer, IoReply)>,
+    held: Option<(IoJob, IoReply)>,
 }
 
 impl IscsiSession {
@@ -244,7 +241,7 @@ impl IscsiSession {
     }
 
     fn success_reply(&self, header: &PduHeader, slot: &TaskSlot) -> LinkResult<IoReply> {
-        let Some(IoRequestWithBuffer { request, buffer, .. }) = &slot.job else {
+        let Some(IoJob { request, buffer, .. }) = &slot.job else {
             return Ok(IoReply::LinkDown);
         };
         let residual = if header.flags() & UNDERFLOW == 0 { 0 } else { header.word(at::RESIDUAL) };
@@ -297,7 +294,7 @@ impl IscsiSession {
 }
 
 impl WireProtocol for IscsiSession {
-    fn submit(&mut self, mut job: IoRequestWithBuffer, out: &mut Vec<u8>) {
+    fn submit(&mut self, mut job: IoJob, out: &mut Vec<u8>) {
         let request = job.request;
         let first = request.offset / u64::from(self.sector_bytes);
         let count = request.len / self.sector_bytes;
@@ -387,7 +384,7 @@ impl WireProtocol for IscsiSession {
         &mut self.completed
     }
 
-    fn take_jobs(&mut self) -> Vec<IoRequestWithBuffer> {
+    fn take_jobs(&mut self) -> Vec<IoJob> {
         let held = self.held.take().map(|(job, _)| job);
         self.slots.iter_mut().filter_map(|slot| slot.job.take()).chain(held).collect()
     }
@@ -413,7 +410,7 @@ mod tests {
         out
     }
 
-    fn run_session(replies: &[u8]) -> LinkResult<Vec<(IoRequestWithBuffer, IoReply)>> {
+    fn run_session(replies: &[u8]) -> LinkResult<Vec<(IoJob, IoReply)>> {
         let params = SessionParams {
             segment_bytes: 512,
             immediate_bytes: 0,

@@ -14,8 +14,7 @@ use rustix::io::{Errno, ReadWriteFlags, preadv, pwritev, pwritev2};
 
 use crate::target::scsi::{self, Cdb, SenseData};
 use crate::target::{
-    IoDialect, IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkError, TargetError, TargetInfo,
-    TargetLink,
+    IoDialect, IoFlag, IoJob, IoOp, IoReply, LinkError, TargetError, TargetInfo, TargetLink,
 };
 
 /// A link to a local file or block device.
@@ -25,8 +24,8 @@ pub(super) struct LocalLink {
     /// `None` if io_uring is unavailable.
     ring: Option<UringQueue>,
     /// The jobs in flight on the ring, by tag, each with whether it is being cancelled.
-    queued: Vec<Option<(IoRequestWithBuffer, bool)>>,
-    completed: VecDeque<(IoRequestWithBuffer, IoReply)>,
+    queued: Vec<Option<(IoJob, bool)>>,
+    completed: VecDeque<(IoJob, IoReply)>,
     error: Option<LinkError>,
 }
 
@@ -49,7 +48,7 @@ impl LocalLink {
         Self { info, file, ring, queued, completed: VecDeque::new(), error: None }
     }
 
-    fn run_blocking(&self, job: &mut IoRequestWithBuffer) -> io::Result<IoReply> {
+    fn run_blocking(&self, job: &mut IoJob) -> io::Result<IoReply> {
         let (file, request, bytes) = (&*self.file, job.request, job.buffer.bytes_mut());
         let (offset, len) = (request.offset, u64::from(request.len));
         let unit = if self.info.is_cached { 1 } else { self.info.sector_bytes as usize };
@@ -120,7 +119,7 @@ impl TargetLink for LocalLink {
         &self.info
     }
 
-    fn submit(&mut self, mut job: IoRequestWithBuffer) {
+    fn submit(&mut self, mut job: IoJob) {
         let request = job.request;
         let queued = match request.op {
             _ if request.dialect != IoDialect::Uring => None,
@@ -143,7 +142,7 @@ impl TargetLink for LocalLink {
         }
     }
 
-    fn reap(&mut self) -> Option<(IoRequestWithBuffer, IoReply)> {
+    fn reap(&mut self) -> Option<(IoJob, IoReply)> {
         if let Some(completed) = self.completed.pop_front() {
             return Some(completed);
         }

@@ -3,9 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::socket::HandshakeStream;
-use crate::target::{
-    LinkResult, MissingExportOrLunReply, OpenError, OpenResult, protocol_error, refused,
-};
+use crate::target::{AbsentUnitReply, LinkResult, OpenError, OpenResult, protocol_error, refused};
 
 const NBDMAGIC: u64 = 0x4e42_444d_4147_4943;
 const OLDSTYLE: u64 = 0x0000_4202_8186_1253;
@@ -196,16 +194,16 @@ impl<T: HandshakeStream> Negotiation<T> {
     }
 
     /// Asks about an export without opening it.
-    pub(super) fn probe_export(&mut self, name: &str) -> OpenResult<MissingExportOrLunReply> {
+    pub(super) fn probe_export(&mut self, name: &str) -> OpenResult<AbsentUnitReply> {
         if !self.has(FIXED_NEWSTYLE) {
-            return Ok(MissingExportOrLunReply::CannotAsk);
+            return Ok(AbsentUnitReply::CannotAsk);
         }
         let answer = self.request_info(OPT_INFO, name)?;
         // The server may disconnect without replying to NBD_OPT_ABORT, so errors are ignored.
         let _ = self.option(OPT_ABORT, &[], None);
         Ok(match answer {
-            Ok(_) => MissingExportOrLunReply::Served,
-            Err(error) => MissingExportOrLunReply::Refused(error.name()),
+            Ok(_) => AbsentUnitReply::Served,
+            Err(error) => AbsentUnitReply::Refused(error.name()),
         })
     }
 

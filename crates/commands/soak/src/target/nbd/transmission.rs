@@ -3,9 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
-use crate::target::{
-    IoFlag, IoOp, IoReply, IoRequestWithBuffer, LinkResult, TargetError, protocol_error,
-};
+use crate::target::{IoFlag, IoJob, IoOp, IoReply, LinkResult, TargetError, protocol_error};
 
 const REQUEST_MAGIC: u32 = 0x2560_9513;
 const SIMPLE_MAGIC: u32 = 0x6744_6698;
@@ -34,7 +32,7 @@ const TAG_BITS: u32 = 16;
 /// The state of one NBD request in flight, while its reply arrives.
 #[derive(Debug, Default)]
 struct RequestSlot {
-    job: Option<IoRequestWithBuffer>,
+    job: Option<IoJob>,
     cookie: u64,
     received: ReceivedRanges,
     /// How many data, hole or block status chunks have arrived.
@@ -189,7 +187,7 @@ impl NbdTransmission {
     }
 }
 
-fn mark_zeros(job: &mut IoRequestWithBuffer, mut extents: &[u8]) -> LinkResult {
+fn mark_zeros(job: &mut IoJob, mut extents: &[u8]) -> LinkResult {
     let (total, wants_one) = (u64::from(job.request.len), job.request.flag == IoFlag::OnePiece);
     let mut at = 0;
     while !extents.is_empty() {
@@ -209,7 +207,7 @@ fn mark_zeros(job: &mut IoRequestWithBuffer, mut extents: &[u8]) -> LinkResult {
 }
 
 impl RequestSlot {
-    fn finish(&mut self) -> LinkResult<Option<(IoRequestWithBuffer, IoReply)>> {
+    fn finish(&mut self) -> LinkResult<Option<(IoJob, IoReply)>> {
         let Some(request) = self.job.as_ref().map(|job| job.request) else { return Ok(None) };
         let reply = match (self.error, request.op) {
             (Some(ESHUTDOWN), _) => {
@@ -232,7 +230,7 @@ impl RequestSlot {
 }
 
 impl WireProtocol for NbdTransmission {
-    fn submit(&mut self, job: IoRequestWithBuffer, out: &mut Vec<u8>) {
+    fn submit(&mut self, job: IoJob, out: &mut Vec<u8>) {
         let request = job.request;
         let kind = match request.op {
             IoOp::Read => 0,
@@ -283,7 +281,7 @@ impl WireProtocol for NbdTransmission {
         &mut self.completed
     }
 
-    fn take_jobs(&mut self) -> Vec<IoRequestWithBuffer> {
+    fn take_jobs(&mut self) -> Vec<IoJob> {
         self.slots.iter_mut().filter_map(|slot| slot.job.take()).collect()
     }
 
@@ -321,10 +319,7 @@ mod tests {
         .concat()
     }
 
-    fn run_session(
-        is_structured: bool,
-        replies: &[u8],
-    ) -> LinkResult<Vec<(IoRequestWithBuffer, IoReply)>> {
+    fn run_session(is_structured: bool, replies: &[u8]) -> LinkResult<Vec<(IoJob, IoReply)>> {
         let requests =
             [(IoOp::Read, 6), (IoOp::BlockStatus, 2048), (IoOp::Write, 4), (IoOp::Flush, 0)]
                 .map(|(op, len)| IoRequest::new(op, 100, len, IoDialect::Structured));
