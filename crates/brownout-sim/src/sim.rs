@@ -25,7 +25,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use brownout_base::{Rng, Seed};
 use brownout_explore::CrashTestStep;
 use brownout_model::{
-    Attrs, Change, CrashPointAndLossScope, DurabilityPoints, FileTree, StateBudget, VisitResult,
+    Attrs, Change, CrashScope, DurabilityPoints, FileTree, StateBudget, VisitResult,
     enumerate_states, random_crash,
 };
 
@@ -246,7 +246,7 @@ impl SimFs {
         let durability = DurabilityPoints::new(&projection.timeline, disk.settings.rules());
         enumerate_states(
             &durability,
-            &CrashPointAndLossScope::default().at_end(&projection.timeline),
+            &CrashScope::default().at_end(&projection.timeline),
             budget,
             |_, state, _| {
                 states.push(Self::from_disk(disk.after_crash(projection.restore(&state.tree))));

@@ -140,7 +140,7 @@ mod tests {
         use brownout_base::Seed;
         use brownout_explore::Invariants;
         use brownout_model::{
-            CrashPointAndLossScope, DurabilityPoints, StateBudget, VisitResult, enumerate_states,
+            CrashScope, DurabilityPoints, StateBudget, VisitResult, enumerate_states,
         };
         for name in ["crash/trace.jsonl", "crash/events.jsonl", "crash/rerun-1.jsonl"] {
             brownout_testkit::fuzz_file(name, |path| {
@@ -150,12 +150,9 @@ mod tests {
                     DurabilityPoints::new(&timeline, scenario.rules),
                     StateBudget { states: 20, seed: Seed(1) },
                 );
-                enumerate_states(
-                    &durability,
-                    &CrashPointAndLossScope::default(),
-                    budget,
-                    |_, _, _| VisitResult::New,
-                );
+                enumerate_states(&durability, &CrashScope::default(), budget, |_, _, _| {
+                    VisitResult::New
+                });
                 crate::figures::trace_figures(&timeline, "");
                 let Ok(invariants) = Invariants::new(&timeline, &scenario.roles).map(Arc::new)
                 else {

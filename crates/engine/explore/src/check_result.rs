@@ -173,12 +173,11 @@ impl Rejection {
     pub fn annotate(&self, mut check: Check) -> Check {
         let Self { step, reason, .. } = self;
         // A check that exits non-zero is normal, so say how it ended only if it printed nothing.
-        if let Some(StepFailure { kind, description }) = &self.failure
-            && (*step != CrashTestStep::Check
-                || reason.is_empty()
-                || *kind != FailureKind::Rejected)
-        {
-            check = check.note(step.name(), description);
+        if let Some(StepFailure { kind, description }) = &self.failure {
+            let is_normal = *step == CrashTestStep::Check && *kind == FailureKind::Rejected;
+            if !is_normal || reason.is_empty() {
+                check = check.note(step.name(), description);
+            }
         }
         match step {
             CrashTestStep::Outcome => check.note(step.name(), reason),
@@ -265,6 +264,11 @@ impl CheckResult {
         expected: Option<&RecoveryOutcome>,
     ) -> Option<Rejection> {
         self.rejection_against(expected).or(self.refusal())
+    }
+
+    /// Whether a step exceeded its time limit.
+    pub fn is_hang(&self) -> bool {
+        self.rejection.as_ref().is_some_and(Rejection::is_hang)
     }
 
     /// Whether the state was rejected or refused. Either shows that damage was noticed.

@@ -9,7 +9,7 @@ use brownout_base::{Progress, Reporter, Shard, ThreadPool};
 use brownout_model::DiagnosePhase;
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::oracle::DiagnosisCheckerAdapter;
+pub(crate) use self::oracle::CheckerOracle;
 use crate::{
     CheckConfig, CheckInput, CheckInputKey, CheckResult, CheckStepsMode, EarlierResults, Error,
     RecoveryOutcome, Rejection, Runner, RunnerSpecificMessage,
@@ -31,6 +31,12 @@ pub(crate) fn hang_timeout(usual: Duration) -> Duration {
 /// Whether there is a `deadline`, and it has passed.
 pub(crate) fn has_passed(deadline: Option<Instant>) -> bool {
     deadline.is_some_and(|deadline| Instant::now() >= deadline)
+}
+
+/// The moment at which one part in `divisor` of the time from now until `end` has passed.
+pub(crate) fn part_of_time(end: Instant, divisor: u32) -> Instant {
+    let now = Instant::now();
+    now + end.saturating_duration_since(now) / divisor
 }
 
 /// Checks crash states on a pool of runners, and caches every result.
@@ -150,13 +156,9 @@ impl<'a> Checker<'a> {
     }
 
     /// Checks `input` once, with nothing else running and without using the cache.
-    pub(crate) fn check_once(
-        &mut self,
-        input: &CheckInput,
-        mode: CheckStepsMode,
-    ) -> Result<CheckResult, Error> {
+    pub(crate) fn check_once(&mut self, input: &CheckInput) -> Result<CheckResult, Error> {
         let timeout = self.step_timeout;
-        self.runner()?.check(input, mode, timeout)
+        self.runner()?.check(input, CheckStepsMode::Full, timeout)
     }
 
     /// Checks the rejected `input` again with nothing else running, and returns whether it is
@@ -170,7 +172,7 @@ impl<'a> Checker<'a> {
         let is_suspect = !self.counts.flakes.is_empty() && !rejection.is_hang();
         let rechecks = if is_suspect { FLAKY_RECHECKS } else { 1 };
         for _ in 0..rechecks {
-            if self.check_once(input, CheckStepsMode::Full)?.rejection_against(outcome).is_none() {
+            if self.check_once(input)?.rejection_against(outcome).is_none() {
                 self.counts.flakes.push(rejection.clone());
                 return Ok(false);
             }

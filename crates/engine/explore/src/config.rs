@@ -105,12 +105,6 @@ pub struct FileRoleOptions {
     pub generations: Vec<Vec<String>>,
 }
 
-impl FileRoleOptions {
-    pub(crate) fn globs(&self) -> impl Iterator<Item = &String> {
-        self.roles.iter().map(|(_, glob)| glob).chain(self.generations.iter().flatten())
-    }
-}
-
 /// The user's options for which stages to run, where to crash, and how much to try.
 #[derive(Clone, Debug, Default)]
 pub struct ExploreOptions {

@@ -20,7 +20,7 @@ use crate::{
 
 /// The first kind of damage that was detected. It decides which further controls are needed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum DetectedControlDamage {
+enum DetectedDamage {
     /// The check rejects garbage, so it reads the contents of files.
     Garbage,
     /// The check rejects missing files, or some slight damage.
@@ -32,7 +32,7 @@ enum DetectedControlDamage {
 }
 
 /// The state of the controls for one recording.
-pub(crate) struct DamageControlRunner<'a, 'b> {
+pub(crate) struct ControlRunner<'a, 'b> {
     checker: &'a mut Checker<'b>,
     timeline: &'a Timeline,
     /// The files that the workload leaves when it is not crashed.
@@ -44,23 +44,18 @@ impl Checker<'_> {
     /// Runs and reports the controls. Returns the invariants for the crash states, or `None` if a
     /// control failed and the run cannot go on.
     pub fn run_controls(&mut self, timeline: &Timeline) -> Result<Option<Arc<Invariants>>, Error> {
-        let mut controls = DamageControlRunner::new(self, timeline)?;
+        let mut controls = ControlRunner::new(self, timeline)?;
         Ok(controls.run()?.then_some(controls.invariants))
     }
 }
 
-impl<'a, 'b> DamageControlRunner<'a, 'b> {
+impl<'a, 'b> ControlRunner<'a, 'b> {
     pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Timeline) -> Result<Self, Error> {
         let mut invariants = Invariants::new(timeline, checker.config.roles)?;
         if !checker.config.has_check() {
             invariants.add_rule(timeline, &checker.config);
         }
-        Ok(Self {
-            checker,
-            timeline,
-            last: timeline.final_tree(),
-            invariants: Arc::new(invariants),
-        })
+        Ok(Self { checker, timeline, last: timeline.final_tree(), invariants: invariants.into() })
     }
 
     /// Runs and reports the controls, and returns whether the run can go on.
@@ -99,16 +94,16 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
 
     /// Whether any step rejects or refuses `tree`.
     fn is_noticed(&mut self, tree: FileTree) -> Result<bool, Error> {
-        let input = self.input(tree);
-        Ok(self.checker.check_once(&input, CheckStepsMode::Full)?.is_rejected_or_refused())
+        Ok(self.checker.check_once(&self.input(tree))?.is_rejected_or_refused())
     }
 
     /// Whether the check itself rejects `input`. The recovery may refuse damaged data or start
     /// afresh, and neither shows that the check can fail.
     fn check_rejects(&mut self, input: CheckInput) -> Result<bool, Error> {
         let can_run_alone = self.checker.config.kind == CheckKind::Command { can_run_alone: true };
+        let timeout = self.checker.step_timeout;
         let mut rejects = |mode| -> Result<bool, Error> {
-            Ok(self.checker.check_once(&input, mode)?.is_rejected_or_refused())
+            Ok(self.checker.runner()?.check(&input, mode, timeout)?.is_rejected_or_refused())
         };
         Ok(rejects(CheckStepsMode::IgnoreRecoveryFailure)?
             || (can_run_alone && rejects(CheckStepsMode::SkipRecovery)?))
@@ -133,8 +128,7 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
     fn accepts_uncrashed(&mut self) -> Result<bool, Error> {
         const ID: &str = "control/uncrashed";
         let reporter = self.checker.reporter;
-        let input = self.input(self.last.clone());
-        let result = self.checker.check_once(&input, CheckStepsMode::Full)?;
+        let result = self.checker.check_once(&self.input(self.last.clone()))?;
         if let Some(rejection) = result.refusal().or(result.rejection) {
             let check = Check::new(ID, Status::CouldNotRun, self.fails_uncrashed(&rejection));
             reporter.check(rejection.annotate(check));
@@ -173,8 +167,8 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
     }
 
     /// Tries damaged trees until one is rejected. Returns its kind, and the message that says so.
-    fn find_detected_damage(&mut self) -> Result<Option<(DetectedControlDamage, String)>, Error> {
-        use DetectedControlDamage::{Garbage, OnlyByRoles, Other, StartingTree};
+    fn find_detected_damage(&mut self) -> Result<Option<(DetectedDamage, String)>, Error> {
+        use DetectedDamage::{Garbage, OnlyByRoles, Other, StartingTree};
         let (trace, last) = (self.timeline.trace(), self.last.clone());
         let rejects =
             |subject: &str, damage: &str| format!("the {subject} a damaged result ({damage})");
@@ -183,7 +177,7 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
         let rule = self.invariants.rule.clone();
         let required_from = rule.as_ref().and_then(|rule| rule.first_required_point());
         let epoch = required_from.unwrap_or(self.timeline.epoch_at(self.timeline.end()));
-        let damages: [(DetectedControlDamage, &str, &dyn Fn() -> FileTree); 4] = [
+        let damages: [(DetectedDamage, &str, &dyn Fn() -> FileTree); 4] = [
             (Garbage, "every file overwritten with garbage", &|| garbled(&last)),
             (Other, "an empty directory", &|| emptied(&last)),
             (StartingTree, "the starting tree", &|| trace.start.clone()),
@@ -232,7 +226,7 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
     }
 
     /// Reports a check that does not look at the contents of the files that the workload wrote.
-    fn verify_reads_contents(&mut self, detected: DetectedControlDamage) -> Result<(), Error> {
+    fn verify_reads_contents(&mut self, detected: DetectedDamage) -> Result<(), Error> {
         let mut written = HashSet::new();
         for op in self.timeline.ops() {
             if let Change::Write { inode, .. } = self.timeline.change(op) {
@@ -245,7 +239,7 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
         files.retain(|(path, _, inode)| {
             written.contains(inode) && !roles.is_expendable(path) && !roles.is_guarded(path)
         });
-        if detected == DetectedControlDamage::Garbage || files.is_empty() {
+        if detected == DetectedDamage::Garbage || files.is_empty() {
             return Ok(());
         }
         let is_noticed = if self.checker.config.kind == CheckKind::OfRecoveredValue {
@@ -253,7 +247,7 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
         } else {
             self.check_rejects(self.input(zeroed(&self.last)))?
         };
-        if detected == DetectedControlDamage::OnlyByRoles || !is_noticed {
+        if detected == DetectedDamage::OnlyByRoles || !is_noticed {
             let message = format!(
                 "the check accepts garbage and zeros in every file, so it cannot see a lost or \
                  torn write to {}. Make it compare contents, or give those files the role \
@@ -266,9 +260,9 @@ impl<'a, 'b> DamageControlRunner<'a, 'b> {
     }
 
     /// Notes a check that would accept the loss of everything that the workload did.
-    fn note_integrity_only(&mut self, detected: DetectedControlDamage) -> Result<(), Error> {
+    fn note_integrity_only(&mut self, detected: DetectedDamage) -> Result<(), Error> {
         let start = &self.timeline.trace().start;
-        if detected != DetectedControlDamage::StartingTree
+        if detected != DetectedDamage::StartingTree
             && start.digest() != self.last.digest()
             && !self.is_noticed(start.clone())?
         {

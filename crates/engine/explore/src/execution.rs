@@ -124,12 +124,8 @@ impl RecordedExecution {
         state: &Arc<CrashState>,
     ) -> Arc<Self> {
         let invariants = Arc::clone(&state.input.invariants);
-        Arc::new(Self {
-            timeline: Arc::new(timeline),
-            fault,
-            recovers_from: Some(Arc::clone(state)),
-            invariants,
-        })
+        let recovers_from = Some(Arc::clone(state));
+        Arc::new(Self { timeline: Arc::new(timeline), fault, recovers_from, invariants })
     }
 
     /// Whether a lying sync was injected into this execution or an earlier one in its chain.
@@ -207,10 +203,9 @@ impl CrashState {
 
     /// This crash and its predecessors, oldest first.
     pub fn crash_chain(&self) -> Vec<&Self> {
-        let mut chain: Vec<&Self> =
-            std::iter::successors(Some(self), |state| state.execution.recovers_from.as_deref())
-                .collect();
-        chain.reverse();
+        let earlier = self.execution.recovers_from.as_deref();
+        let mut chain = earlier.map_or_else(Vec::new, Self::crash_chain);
+        chain.push(self);
         chain
     }
 }

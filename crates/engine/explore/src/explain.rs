@@ -5,7 +5,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use brownout_base::pluralize;
+use brownout_base::{Check, pluralize};
 use brownout_model::{
     AttrChange, Change, DataEffect, ExtentShift, Finding, FixResult, InodeKind, Loss, LostPart,
     OpId, RootCause, Timeline,
@@ -20,12 +20,20 @@ pub(crate) struct FindingText {
     pub(crate) headline: String,
     /// The relevant operations, as the lines of a table.
     pub(crate) excerpt: Vec<String>,
-    /// The functions that called the faulty operation's call site, innermost first.
-    pub(crate) callers: Vec<String>,
+    /// The functions that called the faulty operation's call site, as [`callers`] lists them.
+    callers: String,
     /// The proposed fix, and whether it was shown to work.
-    pub(crate) fix_text: String,
+    fix_text: String,
     /// The models that allow the crash, separated by commas.
     pub(crate) possible_on: String,
+}
+
+impl FindingText {
+    /// Adds the notes that say where the cause is and how to fix it.
+    pub(crate) fn annotate(self, check: Check) -> Check {
+        let check = check.note("called from", self.callers).note("fix", self.fix_text);
+        check.note("possible on", self.possible_on)
+    }
 }
 
 /// Writes the report text for `finding`, which is one of `findings`.
@@ -47,7 +55,7 @@ pub(crate) fn explain<R>(
     FindingText {
         headline: headline(timeline, finding),
         excerpt: table::excerpt(timeline, finding),
-        callers: faulty_op.map_or_else(Vec::new, |op| callers(timeline, op)),
+        callers: faulty_op.map_or_else(String::new, |op| callers(timeline, op)),
         fix_text: fix_text(timeline, finding, findings),
         possible_on,
     }
@@ -103,10 +111,10 @@ fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
     }
 }
 
-/// The named functions that called the call site of `op`, innermost first.
-pub(crate) fn callers(timeline: &Timeline, op: OpId) -> Vec<String> {
-    let outer = timeline.origin(op).stack.iter().skip(1);
-    outer.filter(|frame| frame.function.is_some()).map(table::describe_frame).collect()
+/// The named functions that called the call site of `op`, one to a line, innermost first.
+pub(crate) fn callers(timeline: &Timeline, op: OpId) -> String {
+    let outer = timeline.origin(op).stack.iter().skip(1).filter(|frame| frame.function.is_some());
+    outer.map(table::describe_frame).collect::<Vec<String>>().join("\n")
 }
 
 /// Describes `op` as a noun phrase, such as "the rename of draft to state".

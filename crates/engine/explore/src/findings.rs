@@ -46,12 +46,9 @@ pub(crate) fn crash_check(
     states: u64,
 ) -> Check {
     let text = explain(timeline, finding, all);
-    let mut check = Check::new(&finding.id, Status::Fail, text.headline);
-    check.detail.excerpt = text.excerpt;
-    let check = (finding.rejection.truncated().annotate(check))
-        .note("called from", text.callers.join("\n"))
-        .note("fix", text.fix_text)
-        .note("possible on", text.possible_on);
+    let mut check = Check::new(&finding.id, Status::Fail, &text.headline);
+    check.detail.excerpt = text.excerpt.clone();
+    let check = text.annotate(finding.rejection.truncated().annotate(check));
     // An interrupted search may not have counted the failing states.
     match finding.states.min(states) {
         0 => check,
@@ -60,7 +57,7 @@ pub(crate) fn crash_check(
 }
 
 /// The sequence of events in a failure that needs a fault or more than one crash.
-struct FailureEventSequence<'a> {
+struct EventSequence<'a> {
     /// What happened to each run, oldest first.
     events: Vec<String>,
     /// What then failed.
@@ -70,7 +67,7 @@ struct FailureEventSequence<'a> {
     intact: &'a str,
 }
 
-impl FailureEventSequence<'_> {
+impl EventSequence<'_> {
     fn into_check(mut self, id: String, message: String, excerpt: Vec<String>) -> Check {
         let mut check = Check::new(id, Status::Fail, message)
             .note("first fault", self.events.remove(0))
@@ -92,14 +89,12 @@ pub(crate) fn compound_check(
     let (execution, rejection) = (&state.execution, &finding.rejection);
     let timeline = &*execution.timeline;
     let consequence = describe_rejection(rejection);
-    let history =
-        FailureEventSequence { events: describe_history(state), consequence, rejection, intact };
+    let history = EventSequence { events: describe_history(state), consequence, rejection, intact };
     let Some(fault) = &execution.fault else {
         let text = explain(timeline, finding, all);
-        return (history.into_check(id, format!("in recovery, {}", text.headline), text.excerpt))
-            .note("called from", text.callers.join("\n"))
-            .note("fix", text.fix_text)
-            .note("possible on", text.possible_on);
+        let message = format!("in recovery, {}", text.headline);
+        let check = history.into_check(id, message, text.excerpt.clone());
+        return text.annotate(check);
     };
     let text = explain(timeline, finding, &[]);
     let run = if execution.recovers_from.is_some() { " in recovery" } else { "" };
@@ -110,9 +105,7 @@ pub(crate) fn compound_check(
 
 fn add_fault_advice(check: Check, fault: &Fault, timeline: Option<&Timeline>) -> Check {
     let callers = timeline.and_then(|timeline| Some(callers(timeline, timeline.first_fault()?)));
-    check
-        .note("called from", callers.unwrap_or_default().join("\n"))
-        .note("fix", fault_remedy(fault))
+    check.note("called from", callers.unwrap_or_default()).note("fix", fault_remedy(fault))
 }
 
 /// The check for a workload that hangs under `fault`. `setting` names the workload's timeout.
@@ -120,7 +113,7 @@ pub(crate) fn hang_check(id: String, fault: &Fault, hang: &Rejection, setting: &
     let message = format!("when {}, the {} hangs", fault_clause(fault, None), hang.step);
     let events = vec![describe_fault(fault, None)];
     let consequence = "it never finishes".to_owned();
-    let history = FailureEventSequence { events, consequence, rejection: hang, intact: "" };
+    let history = EventSequence { events, consequence, rejection: hang, intact: "" };
     let fix = format!(
         "give up after a bounded number of retries, and report the error. If the program is only \
          slow, raise {setting}"
@@ -154,7 +147,7 @@ impl FailedRecovery<'_> {
         let message = format!("when {}, the recovery {summary}", fault_clause(fault, timeline));
         let mut events = describe_history(state);
         events.push(describe_fault(fault, timeline));
-        let history = FailureEventSequence { events, consequence, rejection, intact };
+        let history = EventSequence { events, consequence, rejection, intact };
         let excerpt = timeline.map(fault_excerpt).unwrap_or_default();
         add_fault_advice(history.into_check(id, message, excerpt), fault, timeline)
     }

@@ -6,6 +6,7 @@ mod history;
 mod roles;
 mod rule;
 mod versions;
+mod walk;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,12 +14,11 @@ use std::sync::Arc;
 use brownout_model::{CrashPoint, DurabilityPoints, FileContent, FileTree, Timeline, TreePath};
 
 pub(crate) use self::at_exit::not_durable_at_exit;
-use self::history::CheckpointContentHistory;
+use self::history::ContentHistory;
 pub(crate) use self::history::changed_shapes;
 pub(crate) use self::roles::RoleMap;
 use self::rule::BuiltInRule;
 pub(crate) use self::rule::RuleResult;
-use self::versions::CompleteVersions;
 use crate::{CheckConfig, CheckResult, CrashTestStep, Error, FileRoleOptions, Rejection};
 
 /// The content digests of regular files, by path.
@@ -26,26 +26,19 @@ pub type FileDigests = BTreeMap<TreePath, u128>;
 
 /// The digests of the regular files in `tree` whose paths are `wanted`.
 pub(crate) fn file_digests(tree: &FileTree, wanted: impl Fn(&TreePath) -> bool) -> FileDigests {
-    let paths = tree.paths().into_iter().filter(|(path, ..)| wanted(path));
-    paths.filter_map(|(path, _, inode)| Some((path, tree.content(inode)?.digest()))).collect()
+    let files = tree.files().filter(|(path, ..)| wanted(path));
+    files.map(|(path, _, content)| (path, content.digest())).collect()
 }
 
 /// Every path that an operation of `timeline` names.
 pub(crate) fn touched_paths(timeline: &Timeline) -> impl Iterator<Item = &TreePath> {
-    timeline.ops().flat_map(|op| [timeline.path(op)].into_iter().chain(timeline.new_path(op)))
+    timeline.ops().flat_map(|op| timeline.paths(op))
 }
 
 /// The paths that exist at the start or at the end of `timeline`.
 fn permanent_paths(timeline: &Timeline) -> BTreeSet<TreePath> {
     let entries = [timeline.trace().start.paths(), timeline.final_tree().paths()];
     entries.into_iter().flatten().map(|(path, ..)| path).collect()
-}
-
-/// The words of `line` that contain no digit. Counters, times and hashes vary from run to run.
-pub(crate) fn line_pattern(line: &[u8]) -> Vec<u8> {
-    let words = line.split(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric());
-    let fixed = words.filter(|word| !word.is_empty() && !word.iter().any(u8::is_ascii_digit));
-    fixed.collect::<Vec<&[u8]>>().join(&b' ')
 }
 
 fn empty_digest() -> u128 {
@@ -57,11 +50,9 @@ fn empty_digest() -> u128 {
 #[derive(Clone)]
 pub struct Invariants {
     pub(crate) roles: Arc<RoleMap>,
-    /// The complete versions of each file. `None` if there are no roles or generations.
-    versions: Option<Arc<CompleteVersions>>,
     /// The built-in rule. `None` if the user gave a check.
     pub(crate) rule: Option<Arc<BuiltInRule>>,
-    history: CheckpointContentHistory,
+    history: ContentHistory,
     /// The path shapes of the files whose contents differ between runs of the workload.
     pub varying_shapes: BTreeSet<String>,
 }
@@ -70,14 +61,9 @@ impl Invariants {
     /// The invariants that `roles` imply for the crash states of `timeline`. Fails if a glob
     /// matches no file, or if a file has two roles.
     pub fn new(timeline: &Timeline, roles: &FileRoleOptions) -> Result<Self, Error> {
-        let role_map = RoleMap::new(roles, timeline)?;
-        Ok(Self {
-            versions: (!role_map.is_empty()).then(|| Arc::new(CompleteVersions::new(timeline))),
-            rule: None,
-            history: CheckpointContentHistory::new(timeline, &role_map),
-            roles: Arc::new(role_map),
-            varying_shapes: BTreeSet::new(),
-        })
+        let roles = Arc::new(RoleMap::new(roles, timeline)?);
+        let history = ContentHistory::new(timeline, &roles);
+        Ok(Self { roles, rule: None, history, varying_shapes: BTreeSet::new() })
     }
 
     /// Adds the built-in rule. `timeline` must have [epochs](Timeline::with_epochs).
@@ -89,7 +75,7 @@ impl Invariants {
 
     /// Whether any file has a role or belongs to a generation.
     pub fn has_roles(&self) -> bool {
-        self.versions.is_some()
+        !self.roles.is_empty()
     }
 
     /// Whether a role or a generation places a requirement on `path`.
@@ -114,10 +100,10 @@ impl Invariants {
     /// the files whose contents differ between runs.
     pub fn for_rerun(&self, timeline: &Timeline, varying: &BTreeSet<String>) -> Self {
         Self {
-            history: self.history.with_rerun(timeline, &self.roles, varying),
+            roles: Arc::clone(&self.roles),
+            history: self.history.with_rerun(timeline, varying),
             rule: self.rule.as_ref().map(|rule| Arc::new(rule.for_rerun())),
             varying_shapes: varying.clone(),
-            ..self.clone()
         }
     }
 
@@ -129,9 +115,7 @@ impl Invariants {
         recovered: &FileDigests,
         acks: &[u8],
     ) -> Option<Rejection> {
-        let versions = self.versions.as_ref()?;
-        let (path, reason) =
-            self.history.find_violation(&self.roles, versions, crashed, recovered, acks)?;
+        let (path, reason) = self.history.find_violation(crashed, recovered, acks)?;
         Some(Rejection { path: Some(path), ..Rejection::new(CrashTestStep::Roles, reason) })
     }
 

@@ -45,8 +45,8 @@ pub(crate) fn report(timeline: &Timeline, reads: DataDirReadCounts, reporter: &R
         let mut text =
             format!("{} made nothing durable in this run:", pluralize(redundant, "sync"));
         for &(op, count) in receipt.redundant_syncs.iter().take(MAX_REDUNDANT_SHOWN) {
-            text +=
-                &format!("\n{} by {}", describe_op(timeline, op), describe_origin(timeline, op));
+            let (sync, origin) = (describe_op(timeline, op), describe_origin(timeline, op));
+            text += &format!("\n{sync} by {origin}");
             if count > 1 {
                 text += &format!(", and {} similar", count - 1);
             }

@@ -5,8 +5,7 @@ use brownout_model::{FileTree, RecorderFaultMode};
 use crate::checker::hang_timeout;
 use crate::stages::{MAX_FAULT_RETRIES, run_recovery_with_fault, run_workload_with_fault};
 use crate::{
-    CheckStepsMode, Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Error, RecoveryOutcome,
-    Rejection, Reproducer,
+    Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Error, RecoveryOutcome, Rejection, Reproducer,
 };
 
 /// What happened when a finding was replayed.
@@ -34,12 +33,11 @@ impl Checker<'_> {
                     Some(earlier) => self.plain_outcome(earlier)?,
                     None => None,
                 };
-                self.check_once(&state.input, CheckStepsMode::Full)?
-                    .rejection_against(expected.as_ref())
+                self.check_once(&state.input)?.rejection_against(expected.as_ref())
             }
             Reproducer::CachesRemoved(state) => {
                 let expected = self.plain_outcome(state)?;
-                let result = self.check_once(&state.without_caches().0, CheckStepsMode::Full)?;
+                let result = self.check_once(&state.without_caches().0)?;
                 result.strict_rejection_against(expected.as_ref())
             }
             Reproducer::RecoveryFault(state, fault) => {
@@ -47,8 +45,8 @@ impl Checker<'_> {
                 let timeout = self.step_timeout;
                 was_hit = false;
                 for _ in 0..MAX_FAULT_RETRIES {
-                    let run = match run_recovery_with_fault(self.runner()?, state, fault, timeout)?
-                    {
+                    let runner = self.runner()?;
+                    let run = match run_recovery_with_fault(runner, state, fault, timeout)? {
                         Ok(run) => run,
                         Err(over_limit) => return Ok(ReplayResult::Fails(over_limit)),
                     };
@@ -60,12 +58,8 @@ impl Checker<'_> {
                 None
             }
             Reproducer::WorkloadHang(fault) => {
-                let runner = self.runner()?;
-                let plain = runner.rerun_workload(
-                    start,
-                    RecorderFaultMode::Plain,
-                    DEFAULT_WORKLOAD_TIMEOUT,
-                )?;
+                let mode = RecorderFaultMode::Plain;
+                let plain = self.runner()?.rerun_workload(start, mode, DEFAULT_WORKLOAD_TIMEOUT)?;
                 let timeout = hang_timeout(plain.elapsed).max(self.step_timeout);
                 match run_workload_with_fault(self.runner()?, start, fault, timeout, None)? {
                     Ok(run) => {
@@ -85,6 +79,6 @@ impl Checker<'_> {
 
     /// The outcome of recovering from `state` with no fault or crash.
     fn plain_outcome(&mut self, state: &CrashState) -> Result<Option<RecoveryOutcome>, Error> {
-        Ok(self.check_once(&state.input, CheckStepsMode::Full)?.outcome)
+        Ok(self.check_once(&state.input)?.outcome)
     }
 }

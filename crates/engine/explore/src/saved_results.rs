@@ -16,12 +16,6 @@ pub struct ConfirmedResult {
     pub flaky_rejection: Option<Rejection>,
 }
 
-impl ConfirmedResult {
-    pub(crate) fn is_hang(&self) -> bool {
-        self.result.rejection.as_ref().is_some_and(Rejection::is_hang)
-    }
-}
-
 /// The shards' combined results for the first stage, which crashes the workload. With these, a
 /// merge need not enumerate the states again.
 #[derive(Clone, Debug)]

@@ -33,12 +33,12 @@ use std::time::{Duration, Instant};
 
 use brownout_base::{Check, FLOOR_CHECK, Reporter, Seed, Shard, Status, WarningKind};
 use brownout_model::{
-    CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashPointAndLossScope,
-    DiagnoseOptions, DurabilityPoints, Finding, RootCause, StateBudget, Timeline, diagnose,
+    CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashScope, DiagnoseOptions,
+    DurabilityPoints, Finding, RootCause, StateBudget, Timeline, diagnose,
 };
 
 use self::budget::StageBudget;
-use self::coverage::{CoverageFloorProgress, CoverageFloorUnit};
+use self::coverage::{CoverageFloorProgress, FloorUnit};
 use self::fault_schedule::FaultProgress;
 use self::filter::CrashFilter;
 pub use self::first_crash::all_pass_message;
@@ -47,8 +47,8 @@ pub use self::real_crashes::{MountedCrashImageStates, RealFsCrashState, floor_po
 pub(crate) use self::recovery_faults::{MAX_FAULT_RETRIES, run_recovery_with_fault};
 pub use self::summary::REFUSED_AFTER_ACK_COUNT;
 pub(crate) use self::workload_faults::run_workload_with_fault;
-use crate::checker::{DiagnosisCheckerAdapter, StageCounts};
-use crate::controls::DamageControlRunner;
+use crate::checker::{CheckerOracle, StageCounts};
+use crate::controls::ControlRunner;
 use crate::execution::NextStageStateQueue;
 use crate::{
     CheckInputKey, Checker, CrashState, EarlierResults, Error, ExploreOptions, FileRole,
@@ -56,7 +56,14 @@ use crate::{
     receipt,
 };
 
-type StageDiagnosis = brownout_model::DiagnosisResult<Rejection, Error>;
+/// The crashes to try in one execution: those of `floor`, and then others within `scope`.
+#[derive(Default)]
+struct CrashPlan {
+    scope: CrashScope,
+    floor: CoverageFloor,
+}
+
+type Diagnosis = brownout_model::DiagnosisResult<Rejection, Error>;
 
 /// The maximum number of crash states that one execution passes on to the recovery stages.
 const MAX_FRONTIER_STATES: usize = 4000;
@@ -218,7 +225,7 @@ fn run_all_controls(
     timeline: &Timeline,
     checker: &mut Checker<'_>,
 ) -> Result<Option<Arc<Invariants>>, Error> {
-    let mut controls = DamageControlRunner::new(checker, timeline)?;
+    let mut controls = ControlRunner::new(checker, timeline)?;
     match controls.run().and_then(|passed| Ok(passed && controls.verify_inputs()?)) {
         Err(Error::OutOfTime) => {
             let message = format!(
@@ -282,11 +289,8 @@ impl Explorer<'_> {
         // The budget covers the whole job, so count the states that the other shards check.
         self.budget.spend(self.checker.counts.in_other_shards);
         let (coverage, floor) = (stage.coverage, &self.floor_check());
-        self.checker.runners[0].save_result(SavedResult::Coverage {
-            coverage,
-            floor,
-            has_later_stages,
-        });
+        let whole = SavedResult::Coverage { coverage, floor, has_later_stages };
+        self.checker.runners[0].save_result(whole);
         let mut text =
             format!("this shard checked {} of those states", self.checker.counts.explored);
         if has_later_stages {
@@ -304,7 +308,7 @@ impl Explorer<'_> {
 
     /// Whether the stage should exceed its share of the budget to complete the `units` of the
     /// coverage floor. It never exceeds a user's limit, and a failed run needs no floor.
-    fn must_exceed_share(&self, units: &[CoverageFloorUnit]) -> bool {
+    fn must_exceed_share(&self, units: &[FloorUnit]) -> bool {
         !self.has_failure
             && self.budget.limit() > 0
             && !self.checker.is_run_expired()
@@ -356,11 +360,10 @@ impl Explorer<'_> {
         &mut self,
         execution: &RecordedExecution,
         durability: &DurabilityPoints<'_>,
-        scope: &CrashPointAndLossScope,
-        floor: &CoverageFloor,
+        plan: &CrashPlan,
     ) -> CoverageFloorStates {
         let started = Instant::now();
-        let states = floor.states(durability, scope, || self.checker.is_run_expired());
+        let states = plan.floor.states(durability, &plan.scope, || self.checker.is_run_expired());
         self.enumeration_time += started.elapsed();
         self.floor_keys.extend(states.keys.iter().map(|&key| execution.key_of(key)));
         states
@@ -372,32 +375,22 @@ impl Explorer<'_> {
         keys.filter(|&key| self.checker.is_checked(key)).count() as u64
     }
 
-    /// Options to check up to `states` new crash states within `scope`, starting with those of
-    /// `floor`, without verifying fixes.
-    fn diagnose_options(
-        &self,
-        scope: &CrashPointAndLossScope,
-        floor: &CoverageFloor,
-        states: u64,
-    ) -> DiagnoseOptions {
+    /// Options to check up to `states` new crash states of `plan`, without verifying fixes.
+    fn diagnose_options(&self, plan: &CrashPlan, states: u64) -> DiagnoseOptions {
         let budget = StateBudget { states, seed: self.config.seed };
         DiagnoseOptions {
-            scope: scope.clone(),
-            floor: Some(floor.clone()),
+            scope: plan.scope.clone(),
+            floor: Some(plan.floor.clone()),
             verify_fixes: false,
             ..DiagnoseOptions::new(self.checker.config.rules, budget)
         }
     }
 
     /// Checks crash states of `execution`, and finds the causes of the failures.
-    fn diagnose(
-        &mut self,
-        execution: &RecordedExecution,
-        options: DiagnoseOptions,
-    ) -> StageDiagnosis {
+    fn diagnose(&mut self, execution: &RecordedExecution, options: DiagnoseOptions) -> Diagnosis {
         let (started, busy) = (Instant::now(), self.checker.counts.busy);
         self.checker.pause_at = None;
-        let oracle = &mut DiagnosisCheckerAdapter { checker: &mut self.checker, execution };
+        let oracle = &mut CheckerOracle { checker: &mut self.checker, execution };
         let diagnosis = diagnose(&execution.timeline, &options, oracle);
         if self.config.shard.is_some() {
             self.checker.counts.in_other_shards += diagnosis.unselected;
@@ -434,7 +427,7 @@ impl Explorer<'_> {
         execution: &Arc<RecordedExecution>,
         id: String,
         finding: &Finding<Rejection>,
-        diagnosis: &StageDiagnosis,
+        diagnosis: &Diagnosis,
         real_state: Option<usize>,
     ) {
         if self.reported_ids.contains(&id) {
@@ -476,8 +469,8 @@ impl Explorer<'_> {
         if !self.reported_ids.insert(finding.check.id.clone()) {
             return;
         }
-        let lying_sync = finding.reproducer.as_ref().and_then(Reproducer::lying_sync);
-        if lying_sync.is_some_and(|kind| self.config.options.tolerated_lying_syncs.contains(&kind))
+        if let Some(kind) = finding.reproducer.as_ref().and_then(Reproducer::lying_sync)
+            && self.config.options.tolerated_lying_syncs.contains(&kind)
         {
             finding.check = finding.check.into_warning(WarningKind::AllowedBehaviour);
         }

@@ -156,14 +156,8 @@ impl FileContent {
     /// The stored fragments within `span` and their offsets, in order. The gaps are zeros.
     pub fn fragments(&self, span: ByteSpan) -> Vec<(u64, Bytes)> {
         let mut fragments = Vec::new();
-        visit_pages(&self.root, self.height, 0, span, &mut |start, page| {
-            for (offset, fragment) in page.fragments() {
-                let start = start + offset as u64;
-                if let Some(part) = ByteSpan::at(start, fragment.len() as u64).overlap(span) {
-                    let inside = (part.start - start) as usize..(part.end - start) as usize;
-                    fragments.push((part.start, fragment.slice(inside)));
-                }
-            }
+        self.visit_fragments(span, |offset, fragment, inside| {
+            fragments.push((offset, fragment.slice(inside)));
         });
         fragments
     }
@@ -207,15 +201,23 @@ impl FileContent {
 
     /// Copies the bytes from `offset` into `zeros`, which must be zeroed: holes are skipped.
     pub fn copy_into_zeroed(&self, offset: u64, zeros: &mut [u8]) {
-        let span = ByteSpan::at(offset, zeros.len() as u64);
+        self.visit_fragments(
+            ByteSpan::at(offset, zeros.len() as u64),
+            |start, fragment, inside| {
+                zeros[(start - offset) as usize..][..inside.len()]
+                    .copy_from_slice(&fragment[inside]);
+            },
+        );
+    }
+
+    /// Calls `visit` for the part of each fragment that is in `span`, with that part's offset
+    /// in the file and its range in the fragment.
+    fn visit_fragments(&self, span: ByteSpan, mut visit: impl FnMut(u64, &Bytes, Range<usize>)) {
         visit_pages(&self.root, self.height, 0, span, &mut |start, page| {
             for (within, fragment) in page.fragments() {
                 let start = start + within as u64;
                 if let Some(part) = ByteSpan::at(start, fragment.len() as u64).overlap(span) {
-                    zeros[(part.start - offset) as usize..(part.end - offset) as usize]
-                        .copy_from_slice(
-                            &fragment[(part.start - start) as usize..(part.end - start) as usize],
-                        );
+                    visit(part.start, fragment, part.indexes_from(start));
                 }
             }
         });
@@ -260,10 +262,8 @@ fn digest_of(subtree: &Subtree) -> u128 {
 fn trimmed(page: &[u8]) -> &[u8] {
     // Database pages are mostly zeros. Comparing 64 bytes at a time is much faster.
     let zero_len = page.rchunks_exact(64).take_while(|block| **block == [0; 64]).count() * 64;
-    &page[..page[..page.len() - zero_len]
-        .iter()
-        .rposition(|&byte| byte != 0)
-        .map_or(0, |last| last + 1)]
+    let last = page[..page.len() - zero_len].iter().rposition(|&byte| byte != 0);
+    &page[..last.map_or(0, |last| last + 1)]
 }
 
 fn hash(start: u64, trimmed: &[u8]) -> u128 {
@@ -311,10 +311,8 @@ fn overwrite(subtree: &mut Subtree, height: u32, start: u64, span: ByteSpan, dat
     if data.is_none() && (subtree.is_none() || part == covered) {
         *subtree = None;
     } else if height == 0 {
-        let source = (part.start - span.start) as usize..(part.end - span.start) as usize;
-        let target = (part.start - start) as usize..(part.end - start) as usize;
-        let data = data.map(|data| data.slice(source));
-        *subtree = Some(Arc::new(patched_page(start, subtree, target, data)));
+        let data = data.map(|data| data.slice(part.indexes_from(span.start)));
+        *subtree = Some(Arc::new(patched_page(start, subtree, part.indexes_from(start), data)));
     } else {
         let empty = || Arc::new(TrieNode { digest: 0, body: TrieBody::Branch(Box::default()) });
         let node = Arc::make_mut(subtree.get_or_insert_with(empty));
@@ -339,20 +337,10 @@ fn visit_pages(
 ) {
     let Some(node) = subtree else { return };
     let Some(part) = ByteSpan::at(start, bytes_covered(height)).overlap(span) else { return };
-    match &node.body {
-        TrieBody::Page(_) | TrieBody::Fragmented(_) => on_page(start, node),
-        TrieBody::Branch(children) => {
-            let step = bytes_covered(height - 1);
-            for slot in (part.start - start) / step..=(part.end - 1 - start) / step {
-                visit_pages(
-                    &children[slot as usize],
-                    height - 1,
-                    start + slot * step,
-                    span,
-                    on_page,
-                );
-            }
-        }
+    let TrieBody::Branch(children) = &node.body else { return on_page(start, node) };
+    let step = bytes_covered(height - 1);
+    for slot in (part.start - start) / step..=(part.end - 1 - start) / step {
+        visit_pages(&children[slot as usize], height - 1, start + slot * step, span, on_page);
     }
 }
 
@@ -372,12 +360,8 @@ fn collect_differences(subtrees: [&Subtree; 2], height: u32, start: u64, runs: &
             Some(TrieNode { body: TrieBody::Branch(children), .. }) => &children[slot],
             _ => &None,
         });
-        collect_differences(
-            children,
-            child_height,
-            start + slot as u64 * bytes_covered(child_height),
-            runs,
-        );
+        let child_start = start + slot as u64 * bytes_covered(child_height);
+        collect_differences(children, child_height, child_start, runs);
     }
 }
 

@@ -59,6 +59,11 @@ pub struct Loss {
     pub part: LostPart,
 }
 
+/// Splits `losses`, which are sorted, into the parts of each operation.
+pub fn losses_by_op(losses: &[Loss]) -> impl DoubleEndedIterator<Item = &[Loss]> {
+    losses.chunk_by(|a, b| a.op == b.op)
+}
+
 impl Loss {
     /// The range of bytes that is lost, or `None` for a metadata change.
     pub(crate) fn span(self) -> Option<ByteSpan> {
@@ -69,10 +74,8 @@ impl Loss {
     pub(crate) fn atom(self) -> Option<MetadataAtom> {
         match self.part {
             LostPart::Bytes(_) => None,
-            LostPart::Size(_) | LostPart::SizeAfterZeroing(_) | LostPart::Whole => {
-                Some(MetadataAtom::main(self.op))
-            }
             LostPart::OldName => Some(MetadataAtom::old_name(self.op)),
+            _ => Some(MetadataAtom::main(self.op)),
         }
     }
 }
@@ -124,11 +127,10 @@ impl DurabilityPoints<'_> {
         let mut lost = Vec::with_capacity(wanted.len());
         let mut atoms = Vec::new();
         for &loss in wanted.iter().filter(|loss| loss.op < OpId(point.0)) {
-            match loss.part {
-                LostPart::Bytes(span) => {
-                    self.pending_bytes(loss.op, span.widened(SECTOR_BYTES), point, &mut lost)
-                }
-                _ => atoms.push(loss),
+            if let LostPart::Bytes(span) = loss.part {
+                self.pending_bytes(loss.op, span.widened(SECTOR_BYTES), point, &mut lost);
+            } else {
+                atoms.push(loss);
             }
         }
         atoms.sort_unstable();
@@ -144,10 +146,8 @@ impl DurabilityPoints<'_> {
             }
             _ => false,
         });
-        debug_assert!(
-            lost.iter().all(|loss| self.durable_from(loss.op) > point),
-            "lost a durable change"
-        );
+        let is_pending = |loss: &Loss| self.durable_from(loss.op) > point;
+        debug_assert!(lost.iter().all(is_pending), "lost a durable change");
         Crash { point, lost }
     }
 
@@ -215,8 +215,8 @@ impl DurabilityPoints<'_> {
     /// `pending` without the operation `kept` and the changes that must reach the disk before it.
     pub(crate) fn all_but(&self, kept: OpId, pending: &[Loss], point: CrashPoint) -> Vec<Loss> {
         let timeline = self.timeline();
-        let oldest =
-            MetadataAtom::main(pending.first().map_or(kept, |loss| loss.op.min(kept))).index();
+        let oldest = pending.first().map_or(kept, |loss| loss.op.min(kept));
+        let oldest = MetadataAtom::main(oldest).index();
         let mut needed = vec![false; MetadataAtom::main(kept).index() + 2 - oldest];
         let mut queue: Vec<MetadataAtom> = timeline.atoms(kept).collect();
         while let Some(atom) = queue.pop() {
@@ -304,10 +304,9 @@ impl DurabilityPoints<'_> {
             }
             (_, data) => visible_part(data.truncated()?),
         };
-        let lost_bounds = losses
-            .iter()
-            .filter_map(lost_span)
-            .reduce(|a, b| ByteSpan { start: a.start.min(b.start), end: a.end.max(b.end) });
+        let hull =
+            |a: ByteSpan, b: ByteSpan| ByteSpan::from(a.start.min(b.start)..a.end.max(b.end));
+        let lost_bounds = losses.iter().filter_map(lost_span).reduce(hull);
         let Some(lost_bounds) = is_shifted.then_some(ByteSpan::ALL).or(lost_bounds) else {
             content.set_size(size);
             return content;
@@ -378,24 +377,21 @@ impl DurabilityPoints<'_> {
     /// Restores the bytes that `span` held before the operation `data`.
     fn restore_old_bytes(&self, content: &mut FileContent, data: &DataEffect, span: ByteSpan) {
         content.zero(span);
-        let first = data
-            .old_fragments
-            .partition_point(|(offset, fragment)| offset + fragment.len() as u64 <= span.start);
-        for (offset, fragment) in &data.old_fragments[first..] {
+        let old = &data.old_fragments;
+        let first = old.partition_point(|(at, fragment)| at + fragment.len() as u64 <= span.start);
+        for (offset, fragment) in &old[first..] {
             let Some(part) = ByteSpan::at(*offset, fragment.len() as u64).overlap(span) else {
                 break;
             };
-            let inside = (part.start - offset) as usize..(part.end - offset) as usize;
-            content.write(part.start, &fragment.slice(inside));
+            content.write(part.start, &fragment.slice(part.indexes_from(*offset)));
         }
         // A sector that this write allocated holds whatever was on the disk before.
         let allocated =
             ByteSpan { start: data.old_size.next_multiple_of(SECTOR_BYTES), end: MAX_FILE_BYTES };
         if let Some(allocated) = allocated.overlap(span).filter(|_| self.rules().stale_garbage) {
             for sector in allocated.sectors().iter().map(|sector| sector.span()) {
-                let garbage =
-                    Rng::new(Seed(sector.start), "stale garbage").bytes(SECTOR_BYTES as usize);
-                content.write(sector.start, &Bytes::from(garbage));
+                let mut random = Rng::new(Seed(sector.start), "stale garbage");
+                content.write(sector.start, &random.bytes(SECTOR_BYTES as usize).into());
             }
         }
     }

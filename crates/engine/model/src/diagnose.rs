@@ -22,7 +22,7 @@ pub use self::safe_point::last_safe_point;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::{CrashRules, DurabilityPoints, PersistenceModel};
 use crate::enumerate::{Coverage, CoverageFloor, StateBudget};
-use crate::scope::CrashPointAndLossScope;
+use crate::scope::CrashScope;
 use crate::similarity::SimilarityHash;
 use crate::timeline::{DataEffect, Timeline};
 use crate::units::{Inode, OpId};
@@ -99,7 +99,7 @@ pub struct DiagnoseOptions {
     /// The persistence model, which decides what a crash can lose.
     pub rules: CrashRules,
     /// The part of the trace in which crashes are tried.
-    pub scope: CrashPointAndLossScope,
+    pub scope: CrashScope,
     /// The maximum number of states to explore, and the seed for sampling them.
     pub budget: StateBudget,
     /// The crashes to try first. The default is the coverage floor of the whole scope.
@@ -113,14 +113,8 @@ pub struct DiagnoseOptions {
 impl DiagnoseOptions {
     /// Options that explore a whole timeline and verify the proposed fixes.
     pub fn new(rules: CrashRules, budget: StateBudget) -> Self {
-        Self {
-            rules,
-            scope: CrashPointAndLossScope::default(),
-            budget,
-            floor: None,
-            verify_fixes: true,
-            crashes: None,
-        }
+        let scope = CrashScope::default();
+        Self { rules, scope, budget, floor: None, verify_fixes: true, crashes: None }
     }
 }
 
@@ -270,10 +264,8 @@ pub fn diagnose<O: Oracle>(
     }
     // If time ran out, the fix is verified on as many states as the first exploration reached.
     let allowed = if evaluator.is_out_of_time() { 0 } else { options.budget.states };
-    let mut fix_options = DiagnoseOptions {
-        scope: options.scope.clone(),
-        ..DiagnoseOptions::new(options.rules, options.budget)
-    };
+    let mut fix_options = DiagnoseOptions::new(options.rules, options.budget);
+    fix_options.scope = options.scope.clone();
     fix_options.budget.states = allowed.max(diagnosis.coverage.states).min(MAX_FIX_STATES);
     let mut diagnoser = Diagnoser {
         evaluator,
@@ -317,7 +309,7 @@ fn possible_on<O: Oracle>(
     crash: &Crash,
     evaluator: &mut StateEvaluator<'_, O>,
 ) -> Result<Vec<PersistenceModel>, O::Error> {
-    let base = evaluator.durability();
+    let base = evaluator.durability;
     let mut models = Vec::new();
     for model in PersistenceModel::ALL {
         let other = DurabilityPoints::new(base.timeline(), CrashRules { model, ..base.rules() });
@@ -384,7 +376,7 @@ impl<O: Oracle> Diagnoser<'_, O> {
         cause: RootCause,
         rejection: O::Rejection,
     ) -> Finding<O::Rejection> {
-        let durability = self.evaluator.durability();
+        let durability = self.evaluator.durability;
         Finding {
             id: cause::finding_id(durability.timeline(), cause),
             cause,
@@ -403,7 +395,7 @@ impl<O: Oracle> Diagnoser<'_, O> {
         crash: Crash,
         cause: RootCause,
     ) -> Result<Option<usize>, O::Error> {
-        let timeline = self.evaluator.durability().timeline();
+        let timeline = self.evaluator.durability.timeline();
         let Some(rejection) = self.evaluator.rejection(&crash)? else { return Ok(None) };
         let syncs = self.fixes.add(cause);
         let key = cause::grouping_key(timeline, cause, syncs.first());

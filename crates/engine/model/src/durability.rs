@@ -178,9 +178,9 @@ impl<'a> DurabilityPoints<'a> {
             return;
         }
         self.pending_bytes(op, ByteSpan::ALL, point, losses);
-        losses.extend(
-            MetadataAtom::both(op).into_iter().filter_map(|atom| self.loss_of(atom, point)),
-        );
+        for atom in MetadataAtom::both(op) {
+            losses.extend(self.loss_of(atom, point));
+        }
     }
 
     /// Appends to `losses` the parts of `span` that `op` wrote and that are not durable at `point`.
@@ -191,11 +191,11 @@ impl<'a> DurabilityPoints<'a> {
         point: CrashPoint,
         losses: &mut Vec<Loss>,
     ) {
-        let Some(data) = self.timeline.data(op) else { return };
-        let Some(at_risk) = data.losable_bytes().filter(|_| self.bytes_durable[op.index()] > point)
-        else {
+        if self.bytes_durable[op.index()] <= point {
             return;
-        };
+        }
+        let Some(data) = self.timeline.data(op) else { return };
+        let Some(at_risk) = data.losable_bytes() else { return };
         let Some(requested) = at_risk.overlap(span) else { return };
         let written = if data.is_untorn() { at_risk } else { requested };
         let loss = |span: ByteSpan| Loss { op, part: LostPart::Bytes(span) };
@@ -225,9 +225,8 @@ impl<'a> DurabilityPoints<'a> {
 
     /// The first point at which all of `op` is durable.
     pub fn durable_from(&self, op: OpId) -> CrashPoint {
-        self.bytes_durable[op.index()]
-            .max(self.atom_durable[MetadataAtom::main(op).index()])
-            .max(self.atom_durable[MetadataAtom::old_name(op).index()])
+        let [main, old_name] = MetadataAtom::both(op).map(|atom| self.atom_durable[atom.index()]);
+        self.bytes_durable[op.index()].max(main).max(old_name)
     }
 
     /// Whether `point` is a *peak*: a crash there can leave states that no later crash can. That is

@@ -26,7 +26,7 @@ pub(crate) use self::kinds::point_kinds;
 pub use self::kinds::spread_order;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::DurabilityPoints;
-use crate::scope::CrashPointAndLossScope;
+use crate::scope::CrashScope;
 use crate::tree::FileTree;
 use crate::units::CrashPoint;
 
@@ -92,10 +92,11 @@ const MAX_DUPLICATE_DRAWS: u64 = 2000;
 type Flow = ControlFlow<()>;
 
 /// The state of one exploration: the remaining budget, and the states already listed.
-struct StateEnumerator<'a, 'b> {
-    durability: &'b DurabilityPoints<'a>,
-    scope: &'b CrashPointAndLossScope,
-    visit: &'b mut dyn FnMut(Crash, State, StateKey, bool) -> VisitResult,
+struct StateEnumerator<'a> {
+    durability: &'a DurabilityPoints<'a>,
+    scope: &'a CrashScope,
+    visit: &'a mut dyn FnMut(Crash, State, StateKey, bool) -> VisitResult,
+    coverage: Coverage,
     is_in_floor: bool,
     max_states: u64,
     cached_left: u64,
@@ -112,11 +113,11 @@ struct StateEnumerator<'a, 'b> {
 /// `budget` runs out. The order depends only on the trace, the rules, the scope and the budget.
 pub fn enumerate_states(
     durability: &DurabilityPoints<'_>,
-    scope: &CrashPointAndLossScope,
+    scope: &CrashScope,
     budget: StateBudget,
     mut visit: impl FnMut(Crash, State, StateKey) -> VisitResult,
 ) -> Coverage {
-    let floor = CoverageFloor::new(durability, scope, &mut CoveredCrashKinds::default());
+    let floor = CoverageFloor::whole(durability, scope);
     enumerate_from(&floor, durability, scope, budget, |crash, state, key, has_room| {
         if has_room { visit(crash, state, key) } else { VisitResult::Stop }
     })
@@ -129,7 +130,7 @@ pub fn enumerate_states(
 pub(crate) fn enumerate_from(
     floor: &CoverageFloor,
     durability: &DurabilityPoints<'_>,
-    scope: &CrashPointAndLossScope,
+    scope: &CrashScope,
     budget: StateBudget,
     mut visit: impl FnMut(Crash, State, StateKey, bool) -> VisitResult,
 ) -> Coverage {
@@ -137,6 +138,7 @@ pub(crate) fn enumerate_from(
     let mut enumerator = StateEnumerator {
         durability,
         visit: &mut visit,
+        coverage: Coverage { points: scope.points(timeline).count() as u64, ..Coverage::default() },
         is_in_floor: true,
         scope,
         max_states: budget.states,
@@ -148,10 +150,9 @@ pub(crate) fn enumerate_from(
         live: (CrashPoint(0), timeline.tree_at(CrashPoint(0))),
         random: Rng::new(budget.seed, "crash states"),
     };
-    let mut coverage =
-        Coverage { points: scope.points(timeline).count() as u64, ..Coverage::default() };
     // Stopping early is not an error: `coverage` records how far the exploration got.
-    let _ = enumerator.run(floor, &mut coverage);
+    let _ = enumerator.run(floor);
+    let mut coverage = enumerator.coverage;
     coverage.states = enumerator.seen.len() as u64;
     coverage.points_visited = enumerator.visited_points.len() as u64;
     assert!(coverage.points_exhausted <= coverage.points, "a point was exhausted twice");
@@ -173,7 +174,7 @@ pub fn random_crash(
     durability.crash(point, &lost)
 }
 
-impl StateEnumerator<'_, '_> {
+impl StateEnumerator<'_> {
     /// Offers the floor's crashes. Only the state budget limits them, not the limits on work and on
     /// cached states.
     fn offer_floor(&mut self, floor: &CoverageFloor) -> Flow {
@@ -188,46 +189,35 @@ impl StateEnumerator<'_, '_> {
         Flow::Continue(())
     }
 
-    fn run(&mut self, floor: &CoverageFloor, coverage: &mut Coverage) -> Flow {
+    fn run(&mut self, floor: &CoverageFloor) -> Flow {
         self.offer_floor(floor)?;
         patterns::offer_all(self)?;
-        coverage.patterns_complete = true;
+        self.coverage.patterns_complete = true;
         let peaks = exhaustive::peaks(self)?;
-        let within_budget = |enumerator: &StateEnumerator<'_, '_>| {
+        let large_peaks = exhaustive::offer_affordable(self, peaks, |enumerator| {
             enumerator.states_left().saturating_add(1).saturating_mul(COMBINATIONS_PER_STATE)
-        };
-        let large_peaks = exhaustive::offer_affordable(
-            self,
-            peaks,
-            within_budget,
-            &mut coverage.points_exhausted,
-        )?;
+        })?;
         // When few combinations remain, listing them in order is cheaper than drawing duplicates.
         let combinations =
             large_peaks.iter().fold(0, |sum: u64, peak| sum.saturating_add(peak.combinations));
         let max_duplicates = (combinations / COMBINATIONS_PER_STATE / 2).min(MAX_DUPLICATE_DRAWS);
         let mut duplicate_draws = 0;
-        while let Some(&exhaustive::SubsumingCrashPoint { point, .. }) =
-            self.random.pick(&large_peaks).filter(|_| duplicate_draws < max_duplicates)
+        while let Some(peak) = self.random.pick(&large_peaks)
+            && duplicate_draws < max_duplicates
         {
-            let pending = self.pending(point)?;
+            let pending = self.pending(peak.point)?;
             let losses =
                 sample::random_losses(self.durability.timeline(), &pending, &mut self.random);
             let seen_before = self.seen.len();
-            let flow = self.offer(point, &losses);
+            let flow = self.offer(peak.point, &losses);
             let is_new = self.seen.len() > seen_before;
-            coverage.sampled += u64::from(is_new);
+            self.coverage.sampled += u64::from(is_new);
             duplicate_draws = if is_new { 0 } else { duplicate_draws + 1 };
             flow?;
         }
         // Sampling has stopped finding new states and budget remains, so list every state of the
         // crash points that still fit in the budget.
-        exhaustive::offer_affordable(
-            self,
-            large_peaks,
-            |enumerator| enumerator.work_left / WORK_PER_CANDIDATE,
-            &mut coverage.points_exhausted,
-        )?;
+        exhaustive::offer_affordable(self, large_peaks, |all| all.work_left / WORK_PER_CANDIDATE)?;
         Flow::Continue(())
     }
 

@@ -185,10 +185,8 @@ impl Fault {
             (PathMatch::OtherShape(shapes), Some((_, shape))) => !shapes.contains(&**shape),
             _ => false,
         };
-        site.kinds.contains(self.kind)
-            && site.call == call
-            && *site.process == **process
-            && same_path()
+        let is_same_call = site.call == call && *site.process == **process;
+        site.kinds.contains(self.kind) && is_same_call && same_path()
     }
 }
 

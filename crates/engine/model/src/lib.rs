@@ -33,7 +33,7 @@ mod tree;
 mod units;
 
 pub use content::{ContentHasher, FileContent};
-pub use crash::{Crash, Loss, LostPart, State, StateKey};
+pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
 pub use diagnose::{
     DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
     RootCause, diagnose, last_safe_point,
@@ -50,7 +50,7 @@ pub use fault::{
 pub use name::{FileName, TreePath};
 pub use reachability::CrashReachability;
 pub use receipt::{DataDirReadCounts, TraceIoCounts};
-pub use scope::CrashPointAndLossScope;
+pub use scope::CrashScope;
 pub use shift::ExtentShift;
 pub use similarity::path_shape;
 pub use timeline::{DataEffect, Timeline, TraceError};

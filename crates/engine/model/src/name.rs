@@ -47,10 +47,8 @@ impl TreePath {
 
     /// Parses a `/`-separated path. Empty components, `.` and `..` are dropped.
     pub fn new(bytes: &[u8]) -> Self {
-        bytes
-            .split(|&byte| byte == b'/')
-            .filter_map(FileName::new)
-            .fold(Self::default(), |path, name| path.join(&name))
+        let names = bytes.split(|&byte| byte == b'/').filter_map(FileName::new);
+        names.fold(Self::default(), |path, name| path.join(&name))
     }
 
     /// The last component, or `None` for the data directory.

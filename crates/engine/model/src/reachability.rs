@@ -106,9 +106,8 @@ impl DurabilityPoints<'_> {
                 continue;
             }
             let mut lost = crash.lost;
-            for ((path, &inode), &real_inode) in
-                modelled.inodes.iter().zip(observed.inodes.values())
-            {
+            for (path, &inode) in &modelled.inodes {
+                let real_inode = observed.inodes[path];
                 let Some((was, is)) = live.content(inode).zip(real.content(real_inode)) else {
                     continue;
                 };
@@ -124,10 +123,9 @@ impl DurabilityPoints<'_> {
             }
             return CrashReachability::Allowed(self.crash(point, &lost));
         }
-        if is_complete {
-            CrashReachability::Forbidden(closest.1)
-        } else {
-            CrashReachability::Undecided
+        match is_complete {
+            true => CrashReachability::Forbidden(closest.1),
+            false => CrashReachability::Undecided,
         }
     }
 

@@ -9,14 +9,14 @@ use crate::units::{CrashPoint, OpId};
 
 /// The crash points to try, and the operations that a crash may lose. The default is all of both.
 #[derive(Clone, Debug, Default)]
-pub struct CrashPointAndLossScope {
+pub struct CrashScope {
     /// Whether each point is excluded. Points past the end of the vector are included.
     excluded_points: Vec<bool>,
     /// Whether each operation is exempt from loss. Operations past the end are not.
     exempt_ops: Vec<bool>,
 }
 
-impl CrashPointAndLossScope {
+impl CrashScope {
     /// Whether the power may fail at `point`.
     pub fn has_point(&self, point: CrashPoint) -> bool {
         self.excluded_points.get(point.index()) != Some(&true)
@@ -102,10 +102,9 @@ impl CrashPointAndLossScope {
             (Change::Fault { path, .. }, _) => path.as_ref().is_some_and(&wanted),
             (_, None) => false,
             // A temporary file also matches under its final name.
-            (_, Some(inode)) => [timeline.path(op), timeline.last_path(inode)]
-                .into_iter()
-                .chain(timeline.new_path(op))
-                .any(&wanted),
+            (_, Some(inode)) => {
+                timeline.paths(op).any(&wanted) || wanted(timeline.last_path(inode))
+            }
         };
         let exempt: Vec<bool> = timeline.ops().map(|op| !is_wanted(op)).collect();
         let (mut at_risk_until, mut unacknowledged) = (CrashPoint(0), false);

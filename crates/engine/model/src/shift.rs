@@ -55,9 +55,7 @@ impl ExtentShift {
     pub(crate) fn relocate(self, span: ByteSpan) -> impl Iterator<Item = ByteSpan> {
         let (moving, target) = self.movement();
         let stays = span.overlap(ByteSpan::at(0, self.span().start));
-        let moves = span
-            .overlap(moving)
-            .map(|part| ByteSpan::at(target + (part.start - moving.start), part.len()));
-        stays.into_iter().chain(moves)
+        let moved = |part: ByteSpan| ByteSpan::at(target + (part.start - moving.start), part.len());
+        stays.into_iter().chain(span.overlap(moving).map(moved))
     }
 }

@@ -59,20 +59,18 @@ pub(crate) fn stable_path<'a>(
     }
 }
 
+/// Hashes of the line that `origin` called from, and of its whole stack.
+fn origin_keys(origin: &OpOrigin) -> (SimilarityHash, SimilarityHash) {
+    let line = origin.stack.first().map_or("", |StackFrame { function, source, address }| {
+        source.as_deref().or(function.as_deref()).unwrap_or(address)
+    });
+    let callers = origin.stack.iter().map(|frame| frame.address.as_str());
+    (SimilarityHash::of([origin.process.as_str(), line]), SimilarityHash::of(callers))
+}
+
 /// Fills in the `line_key` and `stack_key` of each operation.
 pub(crate) fn assign_keys(trace: &Trace, last_paths: &[TreePath], infos: &mut [OpInfo]) {
-    let origins: Vec<(SimilarityHash, SimilarityHash)> = (trace.origins.iter())
-        .map(|origin| {
-            let line = origin.stack.first().map(|StackFrame { function, source, address }| {
-                source.as_deref().or(function.as_deref()).unwrap_or(address)
-            });
-            let callers = origin.stack.iter().map(|frame| frame.address.as_str());
-            (
-                SimilarityHash::of([origin.process.as_str(), line.unwrap_or("")]),
-                SimilarityHash::of(callers),
-            )
-        })
-        .collect();
+    let origins: Vec<_> = trace.origins.iter().map(origin_keys).collect();
     let mut shapes: HashMap<TreePath, SimilarityHash> = HashMap::new();
     // The path shapes that each call site is used with, per process and (`None`) overall.
     let mut uses: HashMap<(SimilarityHash, Option<u32>), HashSet<SimilarityHash>> = HashMap::new();
@@ -128,11 +126,8 @@ fn has_user_stack(origin: &OpOrigin) -> bool {
         "zsh",
         "busybox",
     ];
-    origin.stack.len() > 1
-        && !origin
-            .stack
-            .iter()
-            .any(|frame| INTERPRETERS.iter().any(|name| frame.address.starts_with(name)))
+    let is_interpreter = |address: &str| INTERPRETERS.iter().any(|name| address.starts_with(name));
+    origin.stack.len() > 1 && !origin.stack.iter().any(|frame| is_interpreter(&frame.address))
 }
 
 /// The *shape* of `path`: the path with `#` in place of any counter, hash or random suffix.
@@ -157,9 +152,8 @@ fn shape_of_name(name: &str) -> String {
         let has_digit = word.bytes().any(|byte| byte.is_ascii_digit());
         let is_hex = !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
         // A name of two hex letters, other than `db`, is a directory of a content-addressed store.
-        if is_hex
-            && (has_digit || word.len() >= 8 || (name.len() == 2 && word == name && name != "db"))
-        {
+        let is_store_dir = name.len() == 2 && word == name && name != "db";
+        if is_hex && (has_digit || word.len() >= 8 || is_store_dir) {
             shaped.push('#');
         } else {
             for letter in word.chars() {

@@ -105,10 +105,8 @@ impl DataEffect {
 
     /// Whether reading `span` back after a crash depends on metadata that this operation changed.
     pub(crate) fn changes_metadata_in(&self, span: ByteSpan) -> bool {
-        let resized = ByteSpan {
-            start: self.old_size.min(self.new_size),
-            end: self.old_size.max(self.new_size),
-        };
+        let (old, new) = (self.old_size, self.new_size);
+        let resized = ByteSpan { start: old.min(new), end: old.max(new) };
         self.remapped.iter().chain([&resized]).any(|changed| changed.overlap(span).is_some())
     }
 
@@ -274,6 +272,11 @@ impl Timeline {
         self.info(op).new_path.as_ref()
     }
 
+    /// The path that `op` acted on, and then its destination if it has one.
+    pub fn paths(&self, op: OpId) -> impl Iterator<Item = &TreePath> {
+        [self.path(op)].into_iter().chain(self.new_path(op))
+    }
+
     /// The inode that `op` acted on.
     pub fn subject(&self, op: OpId) -> Option<Inode> {
         self.info(op).subject
@@ -342,10 +345,7 @@ impl Timeline {
 
     /// How `op` changed a file's bytes or size, if it did.
     pub fn data(&self, op: OpId) -> Option<&DataEffect> {
-        match &self.info(op).effect {
-            OpEffect::Data(data) => Some(data),
-            _ => None,
-        }
+        if let OpEffect::Data(data) = &self.info(op).effect { Some(data) } else { None }
     }
 
     /// The [range that `op` zeroes](DataEffect::zeroed_tail), if it is a truncation.
@@ -371,15 +371,17 @@ impl Timeline {
     }
 
     pub(crate) fn dentry_updates(&self, op: OpId) -> &[DentryUpdate] {
-        match &self.info(op).effect {
-            OpEffect::Dentries(updates) => updates,
-            _ => &[],
-        }
+        if let OpEffect::Dentries(updates) = &self.info(op).effect { updates } else { &[] }
     }
 
     /// Whether `op` is an acknowledgement.
     pub fn is_ack(&self, op: OpId) -> bool {
         matches!(self.change(op), Change::Ack { .. })
+    }
+
+    /// Whether `op` is a successful sync.
+    pub(crate) fn is_sync(&self, op: OpId) -> bool {
+        matches!(self.change(op), Change::Sync { .. } | Change::SyncAll)
     }
 
     /// Whether `inode` is a directory.
@@ -396,9 +398,8 @@ impl Timeline {
     pub(crate) fn atoms(&self, op: OpId) -> impl Iterator<Item = MetadataAtom> + use<> {
         let main = self.is_logged(op) || self.data(op).is_some_and(DataEffect::resizes);
         let old_name = self.dentry_updates(op).iter().any(|update| update.atom.is_old_name());
-        main.then_some(MetadataAtom::main(op))
-            .into_iter()
-            .chain(old_name.then_some(MetadataAtom::old_name(op)))
+        let main = main.then_some(MetadataAtom::main(op));
+        main.into_iter().chain(old_name.then_some(MetadataAtom::old_name(op)))
     }
 
     /// The sorted `(earlier, later)` ordering constraints whose `earlier` is `atom` or after it.

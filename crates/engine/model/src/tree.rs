@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rpds::{RedBlackTreeMapSync, VectorSync};
 
-use self::base::DentriesChangedFromBase;
+use self::base::DirtyDentries;
 use crate::content::FileContent;
 use crate::name::{FileName, TreePath};
 use crate::shift::ExtentShift;
@@ -113,14 +113,13 @@ pub struct InvalidChange(pub(crate) &'static str);
 #[derive(Clone, Debug)]
 pub struct FileTree {
     nodes: VectorSync<InodeState>,
-    dirty: DentriesChangedFromBase,
+    dirty: DirtyDentries,
 }
 
 impl FileTree {
     /// An empty data directory.
     pub fn new(attrs: Attrs) -> Self {
-        let mut tree =
-            Self { nodes: VectorSync::new_sync(), dirty: DentriesChangedFromBase::default() };
+        let mut tree = Self { nodes: VectorSync::new_sync(), dirty: DirtyDentries::default() };
         tree.add(&InodeKind::Dir, attrs);
         tree
     }
@@ -176,15 +175,24 @@ impl FileTree {
         names.try_fold(Inode::ROOT, |dir, name| self.child_named(dir, name))
     }
 
+    /// The bytes of the regular file at `path`.
+    pub fn content_at(&self, path: &TreePath) -> Option<&FileContent> {
+        self.content(self.lookup(path.as_bytes())?)
+    }
+
+    /// Every path of a regular file, with its inode and its bytes.
+    pub fn files(&self) -> impl Iterator<Item = (TreePath, Inode, &FileContent)> {
+        let paths = self.paths().into_iter();
+        paths.filter_map(|(path, _, inode)| Some((path, inode, self.content(inode)?)))
+    }
+
     /// Every path below the data directory, each directory before its entries.
     pub fn paths(&self) -> Vec<(TreePath, Dentry, Inode)> {
         let mut found = Vec::new();
         let mut entered = vec![false; self.nodes.len()];
         let mut queue = vec![(TreePath::default(), Inode::ROOT)];
         while let Some((path, dir)) = queue.pop() {
-            let Some(InodeState { body: InodeBody::Dir(entries), .. }) = self.node(dir) else {
-                continue;
-            };
+            let Some(entries) = self.entries(dir) else { continue };
             if std::mem::replace(&mut entered[dir.index()], true) {
                 continue;
             }
@@ -230,14 +238,12 @@ impl FileTree {
             }
             Change::Write { inode, offset, data } => {
                 require(offset.saturating_add(data.len() as u64) <= MAX_FILE_BYTES, TOO_LARGE)?;
-                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.write(*offset, data);
+                self.content_mut(*inode)?.write(*offset, data);
             }
-            Change::Zero { inode, span } => {
-                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.zero(*span);
-            }
+            Change::Zero { inode, span } => self.content_mut(*inode)?.zero(*span),
             Change::Resize { inode, size } => {
                 require(*size <= MAX_FILE_BYTES, TOO_LARGE)?;
-                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.set_size(*size);
+                self.content_mut(*inode)?.set_size(*size);
             }
             Change::Shift { inode, shift } => {
                 let size = self.content(*inode).ok_or(InvalidChange(NOT_A_FILE))?.size();
@@ -247,11 +253,9 @@ impl FileTree {
                         span.start < size && span.len() <= MAX_FILE_BYTES - size
                     }
                 };
-                require(
-                    fits && !shift.span().is_empty(),
-                    "the range is empty or outside the file",
-                )?;
-                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.shift(*shift);
+                let is_valid = fits && !shift.span().is_empty();
+                require(is_valid, "the range is empty or outside the file")?;
+                self.content_mut(*inode)?.shift(*shift);
             }
             Change::Attr { inode, change } => {
                 let node = self.node_mut(*inode).ok_or(InvalidChange(UNKNOWN_INODE))?;
@@ -311,14 +315,13 @@ impl FileTree {
         self.nodes.get_mut(inode.index())
     }
 
-    fn content_mut(&mut self, inode: Inode) -> Option<&mut FileContent> {
-        let InodeState { body: InodeBody::File(content), mtime_is_stale, .. } =
-            self.node_mut(inode)?
-        else {
-            return None;
+    fn content_mut(&mut self, inode: Inode) -> Result<&mut FileContent, InvalidChange> {
+        let node = self.node_mut(inode).ok_or(InvalidChange(NOT_A_FILE))?;
+        let InodeBody::File(content) = &mut node.body else {
+            return Err(InvalidChange(NOT_A_FILE));
         };
-        *mtime_is_stale = true;
-        Some(content)
+        node.mtime_is_stale = true;
+        Ok(content)
     }
 
     fn add(&mut self, kind: &InodeKind, attrs: Attrs) {
@@ -329,11 +332,8 @@ impl FileTree {
             InodeKind::Fifo => InodeBody::Fifo,
             InodeKind::Socket => InodeBody::Socket,
         };
-        self.nodes.push_back_mut(InodeState {
-            body,
-            attrs: Arc::new(attrs),
-            mtime_is_stale: false,
-        });
+        let node = InodeState { body, attrs: Arc::new(attrs), mtime_is_stale: false };
+        self.nodes.push_back_mut(node);
     }
 
     fn require_free(&self, dentry: &Dentry) -> Result<(), InvalidChange> {
@@ -348,6 +348,6 @@ const NOT_A_DIRECTORY: &str = "the parent is not a directory";
 const NOT_A_FILE: &str = "the inode is not a regular file";
 const TOO_LARGE: &str = "the file would be larger than 1 PiB";
 
-fn require(condition: bool, error: &'static str) -> Result<(), InvalidChange> {
+pub(crate) fn require(condition: bool, error: &'static str) -> Result<(), InvalidChange> {
     if condition { Ok(()) } else { Err(InvalidChange(error)) }
 }

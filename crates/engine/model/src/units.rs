@@ -127,9 +127,8 @@ impl ByteSpan {
 
     /// Splits the range into chunks of at most `len` bytes.
     pub fn chunks(self, len: u64) -> impl Iterator<Item = Self> {
-        self.range()
-            .step_by(len as usize)
-            .map(move |start| Self { start, end: self.end.min(start + len) })
+        let starts = self.range().step_by(len as usize);
+        starts.map(move |start| Self { start, end: self.end.min(start + len) })
     }
 
     /// The parts of the range that lie before and after `other`.
@@ -149,6 +148,11 @@ impl ByteSpan {
     pub(crate) fn sectors(self) -> SectorRun {
         let wide = self.widened(SECTOR_BYTES);
         SectorRun { first: Sector(wide.start / SECTOR_BYTES), count: wide.len() / SECTOR_BYTES }
+    }
+
+    /// The range as indexes into a buffer that begins at the file offset `base`.
+    pub(crate) fn indexes_from(self, base: u64) -> Range<usize> {
+        (self.start - base) as usize..(self.end - base) as usize
     }
 
     /// The same offsets as a standard range.

@@ -8,19 +8,19 @@ use brownout_base::Shard;
 use brownout_model::{DiagnosePhase, MAX_HANGS, Oracle, State, StateKey};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::{Checker, has_passed};
+use super::{Checker, has_passed, part_of_time};
 use crate::{
     CheckInput, CheckInputKey, CheckStepsMode, ConfirmedResult, Error, RecordedExecution,
     Rejection, Runner, SavedResult,
 };
 
 /// Evaluates the crash states of one execution for the model's diagnosis, using the [`Checker`].
-pub(crate) struct DiagnosisCheckerAdapter<'a, 'b> {
+pub(crate) struct CheckerOracle<'a, 'b> {
     pub(crate) checker: &'a mut Checker<'b>,
     pub(crate) execution: &'a RecordedExecution,
 }
 
-impl Oracle for DiagnosisCheckerAdapter<'_, '_> {
+impl Oracle for CheckerOracle<'_, '_> {
     type Rejection = Rejection;
     type Error = Error;
 
@@ -111,13 +111,12 @@ impl Checker<'_> {
             if known.is_none() && saves_results {
                 runner.save_result(SavedResult::State(*key, &confirmed));
             }
-            hangs.fetch_add(usize::from(confirmed.is_hang()), Ordering::Relaxed);
+            hangs.fetch_add(usize::from(confirmed.result.is_hang()), Ordering::Relaxed);
             // After the first failure, keep half of the remaining time for explaining it.
             if let Some(end) = limits.deadline
                 && confirmed.result.rejection.is_some()
             {
-                let now = Instant::now();
-                pause.get_or_init(|| now + end.saturating_duration_since(now) / 2);
+                pause.get_or_init(|| part_of_time(end, 2));
             }
             Ok((confirmed, known.is_some()))
         })?;
@@ -137,7 +136,7 @@ impl Checker<'_> {
                     continue;
                 }
             };
-            self.hangs += usize::from(confirmed.is_hang());
+            self.hangs += usize::from(confirmed.result.is_hang());
             let ConfirmedResult { result, flaky_rejection } = confirmed;
             self.counts.checked += 1;
             self.counts.reused += u64::from(is_reused);
@@ -191,7 +190,7 @@ fn check_and_confirm(
     limits: &RecheckLimits,
 ) -> Result<ConfirmedResult, Error> {
     let first = runner.check(input, CheckStepsMode::Monitored, limits.timeout)?;
-    let is_hang = first.rejection.as_ref().is_some_and(Rejection::is_hang);
+    let is_hang = first.is_hang();
     if first.rejection.is_none() || (is_hang && !limits.retries_hangs) {
         return Ok(ConfirmedResult { result: first, flaky_rejection: None });
     }

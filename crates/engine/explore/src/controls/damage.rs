@@ -17,15 +17,11 @@ pub(crate) fn emptied(tree: &FileTree) -> FileTree {
 pub(crate) fn garbled(tree: &FileTree) -> FileTree {
     let garbage = bytes::Bytes::from(Rng::new(Seed(0), "control").bytes(GARBAGE_BYTES as usize));
     let mut damaged = tree.clone();
-    for (_, _, inode) in tree.paths() {
-        let Some(content) = tree.content(inode) else { continue };
+    for (_, inode, content) in tree.files() {
         let mut garbled = FileContent::default();
         let head = ByteSpan::at(0, content.size().clamp(1, GARBAGE_BYTES));
-        for piece in [head]
-            .into_iter()
-            .chain(content.nonzero_runs())
-            .flat_map(|run| run.chunks(GARBAGE_BYTES))
-        {
+        let runs = [head].into_iter().chain(content.nonzero_runs());
+        for piece in runs.flat_map(|run| run.chunks(GARBAGE_BYTES)) {
             garbled.write(piece.start, &garbage.slice(..piece.len() as usize));
         }
         garbled.set_size(content.size().max(1));
@@ -38,39 +34,31 @@ pub(crate) fn garbled(tree: &FileTree) -> FileTree {
 /// its data.
 pub(crate) fn zeroed(tree: &FileTree) -> FileTree {
     let mut damaged = tree.clone();
-    for (_, _, inode) in tree.paths() {
-        if let Some(content) = tree.content(inode) {
-            let mut zeros = FileContent::default();
-            zeros.set_size(content.size());
-            damaged.set_content(inode, zeros);
-        }
+    for (_, inode, content) in tree.files() {
+        let mut zeros = FileContent::default();
+        zeros.set_size(content.size());
+        damaged.set_content(inode, zeros);
     }
     damaged
 }
 
 /// Copies of `tree` that each have one file emptied or one bit flipped, with descriptions.
 pub(crate) fn slightly_damaged(tree: &FileTree) -> Vec<(String, FileTree)> {
-    let files = tree
-        .paths()
-        .into_iter()
-        .filter_map(|(path, _, inode)| Some((path, inode, tree.content(inode)?)));
+    let files = tree.files().filter(|(.., content)| content.size() > 0);
     let mut damaged = Vec::new();
-    for (path, inode, content) in
-        files.filter(|(.., content)| content.size() > 0).take(MAX_DAMAGED_FILES)
-    {
-        let flipped = [0, content.size() / 2, content.size() - 1].map(|at| {
-            let (mut wrong, mut byte) = (content.clone(), content.read(ByteSpan::at(at, 1)));
-            byte[0] ^= 4;
-            wrong.write(at, &byte.into());
-            (format!("a flipped bit in {path}"), wrong)
-        });
-        for (damage, content) in
-            flipped.into_iter().chain([(format!("{path} emptied"), FileContent::default())])
-        {
+    for (path, inode, content) in files.take(MAX_DAMAGED_FILES) {
+        let mut add = |damage: String, content: FileContent| {
             let mut tree = tree.clone();
             tree.set_content(inode, content);
             damaged.push((damage, tree));
+        };
+        for at in [0, content.size() / 2, content.size() - 1] {
+            let (mut wrong, mut byte) = (content.clone(), content.read(ByteSpan::at(at, 1)));
+            byte[0] ^= 4;
+            wrong.write(at, &byte.into());
+            add(format!("a flipped bit in {path}"), wrong);
         }
+        add(format!("{path} emptied"), FileContent::default());
     }
     damaged
 }

@@ -5,19 +5,19 @@
 //! could-not-run.
 
 use brownout_base::{Status, abbreviated_list};
-use brownout_model::{Change, CrashPoint, FileTree};
+use brownout_model::{CrashPoint, FileTree};
 
-use super::DamageControlRunner;
+use super::ControlRunner;
 use super::damage::{emptied, garbled};
 use crate::{Error, ObservedReads, RunnerSpecificMessage};
 
-impl DamageControlRunner<'_, '_> {
+impl ControlRunner<'_, '_> {
     /// Observes what the recovery and the check read. Returns whether their results can be trusted.
     pub(crate) fn verify_inputs(&mut self) -> Result<bool, Error> {
         let (config, timeline) = (self.checker.config, self.timeline);
         // A banner that is printed before the first change acknowledges nothing.
         let mut after_change = timeline.ops().skip_while(|&op| !timeline.changes_tree(op));
-        let has_acks = after_change.any(|op| matches!(timeline.change(op), Change::Ack { .. }));
+        let has_acks = after_change.any(|op| timeline.is_ack(op));
         let lacks_acks = !has_acks && config.has_check() && !config.integrity_only;
         let has_late_acks = config.acks_are_buffered && config.has_check();
         let may_read_outside =

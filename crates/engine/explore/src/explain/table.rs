@@ -3,15 +3,17 @@
 use std::collections::BTreeSet;
 
 use brownout_base::printable;
+use brownout_model::ExtentShift::{Collapse, Insert};
 use brownout_model::{
-    AttrChange, ByteSpan, Change, CrashPoint, ExtentShift, Finding, InodeKind, Loss, LostPart,
-    OpId, RootCause, StackFrame, SyncScope, Timeline,
+    AttrChange, ByteSpan, Change, CrashPoint, Finding, InodeKind, Loss, LostPart, OpId, RootCause,
+    StackFrame, SyncScope, Timeline, losses_by_op,
 };
 
 /// The maximum number of lost operations that an excerpt shows.
 const MAX_LOST_ROWS: usize = 6;
 /// The maximum number of bytes of an acknowledgement that a row shows.
 const MAX_ACK_BYTES: usize = 60;
+const WHOLLY_LOST: &str = "lost in the crash";
 const CRASH_MARKER: &str = "       ---- power fails here ----";
 
 /// Formats the whole trace, one line for each operation.
@@ -45,21 +47,21 @@ pub(crate) fn describe_op(timeline: &Timeline, op: OpId) -> String {
 pub(crate) fn fault_excerpt(timeline: &Timeline) -> Vec<String> {
     let Some(fault) = timeline.first_fault() else { return Vec::new() };
     let later = || (fault.0.saturating_sub(1)..timeline.end().0).map(OpId);
-    let destroys = |op: &OpId| {
-        *op > fault
-            && matches!(
-                timeline.change(*op),
-                Change::Unlink { .. } | Change::Rename { .. } | Change::Resize { .. }
-            )
+    let destroys = |&op: &OpId| {
+        matches!(
+            timeline.change(op),
+            Change::Unlink { .. } | Change::Rename { .. } | Change::Resize { .. }
+        )
     };
-    let shown = later().take(MAX_LOST_ROWS).chain(later().filter(destroys).take(MAX_LOST_ROWS));
+    let destructive = later().filter(|op| *op > fault && destroys(op));
+    let shown = later().take(MAX_LOST_ROWS).chain(destructive.take(MAX_LOST_ROWS));
     format_table(timeline, shown.collect(), &[], None)
 }
 
 /// A table of a finding's lost operations and their neighbours, with the crash point marked.
 pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<String> {
     let crash = &finding.crash;
-    let lost: Vec<&[Loss]> = crash.lost.chunk_by(|a, b| a.op == b.op).collect();
+    let lost: Vec<&[Loss]> = losses_by_op(&crash.lost).collect();
     let mut shown: BTreeSet<OpId> =
         lost.iter().take(MAX_LOST_ROWS).map(|parts| parts[0].op).collect();
     shown.extend(finding.missing_syncs.first().map(|(after, _)| *after));
@@ -120,44 +122,37 @@ fn format_table(
 /// Describes which `parts` of one operation are lost.
 fn describe_loss(timeline: &Timeline, parts: &[Loss]) -> String {
     let data = timeline.data(parts[0].op);
+    let (old_size, written) = data.map_or((0, None), |data| (data.old_size, data.written));
+    let is_alone = parts.len() == 1;
     let mut phrases: Vec<String> = Vec::new();
     for loss in parts {
-        phrases.push(match (loss.part, data) {
-            (LostPart::Size(size), Some(data)) if size != data.old_size => {
-                format!("file ends at byte {size}")
-            }
-            (LostPart::Size(_), Some(data))
-                if data.written.is_some_and(|span| span.start < data.old_size) =>
-            {
+        phrases.push(match loss.part {
+            LostPart::SizeAfterZeroing(_) => "end of block zeroed, new size lost".to_owned(),
+            LostPart::OldName if is_alone => "old name is kept too".to_owned(),
+            _ if data.is_none() => return WHOLLY_LOST.to_owned(),
+            LostPart::Size(size) if size != old_size => format!("file ends at byte {size}"),
+            LostPart::Size(_) if written.is_some_and(|span| span.start < old_size) => {
                 "new size lost".to_owned()
             }
-            (LostPart::Bytes(span), Some(data)) if data.written.is_none() => {
+            LostPart::Bytes(span) if written.is_none() => {
                 if parts.last().is_some_and(|last| !matches!(last.part, LostPart::Bytes(_))) {
                     continue;
                 }
-                format!("old bytes {} are not zeroed", format_range(span))
+                format!("old bytes {:?} are not zeroed", span.range())
             }
-            (LostPart::Bytes(span), Some(data)) if data.written != Some(span) => {
-                format!("bytes {} lost", format_range(span))
+            LostPart::Bytes(span) if written != Some(span) => {
+                format!("bytes {:?} lost", span.range())
             }
-            (LostPart::Bytes(span), Some(data))
-                if parts.len() == 1 && span.start >= data.old_size =>
-            {
+            LostPart::Bytes(span) if is_alone && span.start >= old_size => {
                 "size kept, bytes lost".to_owned()
             }
-            (LostPart::SizeAfterZeroing(_), _) => "end of block zeroed, new size lost".to_owned(),
-            (LostPart::OldName, _) if parts.len() == 1 => "old name is kept too".to_owned(),
-            _ => return "lost in the crash".to_owned(),
+            _ => return WHOLLY_LOST.to_owned(),
         });
     }
     if phrases.len() > 3 {
         return format!("{}, and {} more parts", phrases[0], phrases.len() - 1);
     }
     phrases.join(", ")
-}
-
-fn format_range(span: ByteSpan) -> String {
-    format!("{}..{}", span.start, span.end)
 }
 
 fn call_name(timeline: &Timeline, op: OpId) -> String {
@@ -168,50 +163,40 @@ fn call_name(timeline: &Timeline, op: OpId) -> String {
 fn describe_target(timeline: &Timeline, op: OpId) -> String {
     let path = timeline.path(op);
     let new_path = timeline.new_path(op).unwrap_or(path);
-    match timeline.change(op) {
-        Change::Create { kind: InodeKind::Symlink(target), .. } => {
-            format!("{path} -> {}", printable(target))
-        }
-        Change::Rename { .. } => format!("{path} -> {new_path}"),
-        Change::Exchange { .. } => format!("{path} <-> {new_path}"),
-        Change::Write { offset, data, .. } => {
-            format!("{path} [{}]", format_range(ByteSpan::at(*offset, data.len() as u64)))
-        }
+    let range = |span: &ByteSpan| format!("[{:?}]", span.range());
+    let detail = match timeline.change(op) {
+        Change::Create { kind: InodeKind::Symlink(to), .. } => format!("-> {}", printable(to)),
+        Change::Rename { .. } => format!("-> {new_path}"),
+        Change::Exchange { .. } => format!("<-> {new_path}"),
+        Change::Write { offset, data, .. } => range(&ByteSpan::at(*offset, data.len() as u64)),
         Change::Zero { span, .. } | Change::Sync { scope: SyncScope::Range(span), .. } => {
-            format!("{path} [{}]", format_range(*span))
+            range(span)
         }
-        Change::Resize { size, .. } => format!("{path} to {size} bytes"),
-        Change::Shift { shift: ExtentShift::Collapse(span), .. } => {
-            format!("{path} collapse [{}]", format_range(*span))
-        }
-        Change::Shift { shift: ExtentShift::Insert(span), .. } => {
-            format!("{path} insert [{}]", format_range(*span))
-        }
+        Change::Resize { size, .. } => format!("to {size} bytes"),
+        Change::Shift { shift: Collapse(span), .. } => format!("collapse {}", range(span)),
+        Change::Shift { shift: Insert(span), .. } => format!("insert {}", range(span)),
         Change::Attr { change: AttrChange::SyncFlags(flags), .. } => {
             let sign = |is_set: bool| if is_set { '+' } else { '-' };
-            format!("{path} {}S {}D", sign(flags.sync), sign(flags.dirsync))
+            format!("{}S {}D", sign(flags.sync), sign(flags.dirsync))
         }
-        Change::Attr { change: AttrChange::Access { mode, .. }, .. } => {
-            format!("{path} {mode:04o}")
-        }
-        Change::Attr { change: AttrChange::Xattr { name, .. }, .. } => {
-            format!("{path} {}", printable(name))
-        }
-        Change::FailedSync { .. } => format!("{path} (failed: unwritten pages are dropped)"),
+        Change::Attr { change: AttrChange::Access { mode, .. }, .. } => format!("{mode:04o}"),
+        Change::Attr { change: AttrChange::Xattr { name, .. }, .. } => printable(name),
+        Change::FailedSync { .. } => "(failed: unwritten pages are dropped)".to_owned(),
         Change::Fault { path, effect } => {
             let target = path.as_ref().map_or("memory".to_owned(), ToString::to_string);
-            format!("{target} (injected: {})", printable(effect.as_bytes()))
+            return format!("{target} (injected: {})", printable(effect.as_bytes()));
         }
-        Change::SyncHint { .. } => format!("{path} (makes nothing durable)"),
-        Change::SyncAll => "(everything)".to_owned(),
+        Change::SyncHint { .. } => "(makes nothing durable)".to_owned(),
+        Change::SyncAll => return "(everything)".to_owned(),
         Change::Ack { upto } => {
             let text =
                 timeline.trace().acks[timeline.acked_at(op.before())..*upto].trim_ascii_end();
             let more = if text.len() > MAX_ACK_BYTES { "..." } else { "" };
-            format!("\"{}\"{more}", printable(&text[..text.len().min(MAX_ACK_BYTES)]))
+            return format!("\"{}\"{more}", printable(&text[..text.len().min(MAX_ACK_BYTES)]));
         }
-        _ => path.to_string(),
-    }
+        _ => return path.to_string(),
+    };
+    format!("{path} {detail}")
 }
 
 /// The process and thread that made `op`, and its call site.

@@ -1,7 +1,7 @@
 //! Describes an injected fault: its finding id, its effect, and how a program should handle it.
 
 use brownout_base::printable;
-use brownout_model::{Change, Fault, FaultKind, PathMatch, Timeline, path_shape};
+use brownout_model::{CallSelector, Change, Fault, FaultKind, PathMatch, Timeline, path_shape};
 
 /// The finding id for `fault`. All errors from one system call on similar paths share an id,
 /// because one fix is likely to cure them all.
@@ -24,14 +24,8 @@ pub(crate) fn fault_id(fault: &Fault, in_recovery: bool, after_lying_sync: bool)
 
 /// Names the call that `fault` targets, such as "write 2 of log by app".
 pub(crate) fn describe_target(fault: &Fault) -> String {
-    let selector = &fault.selector;
-    format!(
-        "{} {} of {} by {}",
-        selector.call,
-        selector.occurrence,
-        selector.path,
-        printable(selector.process.as_bytes())
-    )
+    let CallSelector { process, call, path, occurrence } = &fault.selector;
+    format!("{call} {occurrence} of {path} by {}", printable(process.as_bytes()))
 }
 
 /// Describes `fault` as a clause, such as "the fsync of log fails with EIO". If given, the
@@ -41,27 +35,21 @@ pub fn fault_clause(fault: &Fault, timeline: Option<&Timeline>) -> String {
         Change::Fault { path, .. } => path.as_ref().map(ToString::to_string),
         _ => None,
     });
-    let call = match fault.selector.path {
+    let CallSelector { call, path, .. } = &fault.selector;
+    let call = match path {
         PathMatch::Memory => "an allocation".to_owned(),
-        _ => format!(
-            "the {} of {}",
-            fault.selector.call,
-            real_path.unwrap_or(fault.selector.path.to_string())
-        ),
+        _ => format!("the {call} of {}", real_path.unwrap_or(path.to_string())),
     };
     format!("{call} {}{}", fault.kind.effect(), if fault.persistent { " from then on" } else { "" })
 }
 
 /// Like [`fault_clause`], followed by the operation number, occurrence and process of the call.
 pub(super) fn describe_fault(fault: &Fault, timeline: Option<&Timeline>) -> String {
-    let (selector, op) = (&fault.selector, timeline.and_then(Timeline::first_fault));
+    let CallSelector { process, occurrence, .. } = &fault.selector;
+    let op = timeline.and_then(Timeline::first_fault);
     let place = op.map_or(String::new(), |op| format!("operation {op}, "));
-    format!(
-        "{} ({place}call {} of its kind by {})",
-        fault_clause(fault, timeline),
-        selector.occurrence,
-        printable(selector.process.as_bytes())
-    )
+    let (clause, process) = (fault_clause(fault, timeline), printable(process.as_bytes()));
+    format!("{clause} ({place}call {occurrence} of its kind by {process})")
 }
 
 pub(super) fn fault_remedy(fault: &Fault) -> &'static str {

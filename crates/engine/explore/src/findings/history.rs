@@ -1,10 +1,10 @@
 //! Describes the sequence of faults and crashes that led to a failure.
 
 use brownout_base::abbreviated_list;
-use brownout_model::{Crash, DurabilityPoints, OpId, Timeline, last_safe_point};
+use brownout_model::{Crash, DurabilityPoints, OpId, Timeline, last_safe_point, losses_by_op};
 
 use super::faults::describe_fault;
-use crate::checker::DiagnosisCheckerAdapter;
+use crate::checker::CheckerOracle;
 use crate::explain::describe_op;
 use crate::{Checker, CrashState, CrashTestStep, RecordedExecution, Rejection};
 
@@ -30,7 +30,7 @@ fn describe_crash(timeline: &Timeline, crash: &Crash) -> String {
     let Some(last) = crash.point.last_op() else {
         return "the power fails before the first operation".to_owned();
     };
-    let ops = crash.lost.chunk_by(|a, b| a.op == b.op);
+    let ops = losses_by_op(&crash.lost);
     let lost = abbreviated_list(ops.map(|losses| describe_op(timeline, losses[0].op)));
     let amount = if lost.is_empty() { "nothing" } else { "all or part of " };
     format!("the power fails after {} and loses {amount}{lost}", describe_op(timeline, last))
@@ -58,11 +58,8 @@ pub(crate) fn describe_last_intact(
 ) -> String {
     let timeline = &execution.timeline;
     let durability = DurabilityPoints::new(timeline, checker.config.rules);
-    let point = match last_safe_point(
-        &durability,
-        crash,
-        &mut DiagnosisCheckerAdapter { checker, execution },
-    ) {
+    let point = match last_safe_point(&durability, crash, &mut CheckerOracle { checker, execution })
+    {
         Ok(Some(point)) => point,
         Ok(None) => return "never in this run".to_owned(),
         Err(_) => return String::new(),

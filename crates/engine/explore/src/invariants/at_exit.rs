@@ -11,26 +11,19 @@ const MAX_LISTED_PATHS: usize = 50;
 
 /// Describes each path, other than a cache or a log, that a crash after the workload's exit could
 /// still change.
-pub(crate) fn not_durable_at_exit(
-    durability: &DurabilityPoints<'_>,
-    roles: &RoleMap,
-) -> Vec<String> {
+pub(crate) fn not_durable_at_exit(durability: &DurabilityPoints, roles: &RoleMap) -> Vec<String> {
     let timeline = durability.timeline();
     let permanent = permanent_paths(timeline);
     let mut at_risk: BTreeMap<&TreePath, (BTreeSet<&str>, Vec<Loss>)> = BTreeMap::new();
     for loss in durability.pending(timeline.end()) {
         let change = timeline.change(loss.op);
-        let (path, kind) = match change {
-            Change::Write { inode, .. }
-            | Change::Zero { inode, .. }
-            | Change::Shift { inode, .. }
-            | Change::Resize { inode, .. } => (timeline.last_path(*inode), "contents"),
-            Change::Attr { inode, .. } => (timeline.last_path(*inode), "attributes"),
-            Change::Unlink { .. } => (timeline.path(loss.op), "removal"),
-            _ if loss.part == LostPart::OldName => (timeline.path(loss.op), "removal"),
+        let is_removal = matches!(change, Change::Unlink { .. }) || loss.part == LostPart::OldName;
+        let (path, kind) = match (change, change.written_inode()) {
+            (_, Some(inode)) => (timeline.last_path(inode), "contents"),
+            (Change::Attr { inode, .. }, _) => (timeline.last_path(*inode), "attributes"),
+            _ if is_removal => (timeline.path(loss.op), "removal"),
             _ => (timeline.new_path(loss.op).unwrap_or(timeline.path(loss.op)), "name"),
         };
-        let is_removal = matches!(change, Change::Unlink { .. }) || loss.part == LostPart::OldName;
         if (permanent.contains(path) || is_removal) && !roles.is_expendable(path) {
             let (kinds, losses) = at_risk.entry(path).or_default();
             kinds.insert(kind);

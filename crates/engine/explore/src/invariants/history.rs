@@ -4,19 +4,24 @@
 //! acknowledgement, and at the end.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 
 use brownout_base::abbreviated_list;
 use brownout_model::{Change, CrashPoint, FileTree, Timeline, TreePath, path_shape};
 use bytes::Bytes;
 
 use super::versions::CompleteVersions;
+use super::walk::FileWalk;
 use super::{FileDigests, RoleMap, empty_digest, file_digests};
 use crate::FileRole;
 use crate::globs::GlobList;
 
 /// The contents that the files with roles or generations had at each checkpoint of the workload.
 #[derive(Clone, Default)]
-pub(super) struct CheckpointContentHistory {
+pub(super) struct ContentHistory {
+    roles: Arc<RoleMap>,
+    /// The complete versions of each file in the first run, including those between checkpoints.
+    complete: Arc<CompleteVersions>,
     /// The files at each checkpoint at which they had changed, with the length of `acks` by then.
     checkpoints: Vec<(usize, FileDigests)>,
     acks: Bytes,
@@ -35,21 +40,17 @@ pub(super) struct CheckpointContentHistory {
 }
 
 fn checkpoints(timeline: &Timeline, role_map: &RoleMap) -> Vec<(usize, FileDigests)> {
-    let mut tree = timeline.trace().start.clone();
+    let mut walk = FileWalk::new(timeline);
     let guarded_files = |tree: &FileTree| file_digests(tree, |path| role_map.is_guarded(path));
-    let (mut checkpoints, mut is_dirty) = (vec![(0, guarded_files(&tree))], false);
+    let (mut checkpoints, mut has_changed) = (vec![(0, guarded_files(&walk.tree))], false);
     for op in timeline.ops() {
-        let change = timeline.change(op);
-        let moves = matches!(
-            change,
-            Change::Rename { .. } | Change::Exchange { .. } | Change::Unlink { .. }
-        );
-        is_dirty |= tree.apply(change).is_ok() && (moves || role_map.is_guarded(timeline.path(op)));
-        if matches!(change, Change::Ack { .. }) && std::mem::take(&mut is_dirty) {
-            checkpoints.push((timeline.acked_at(op.after()), guarded_files(&tree)));
+        let moves = walk.apply(op) != [None, None];
+        has_changed |= moves || role_map.is_guarded(timeline.path(op));
+        if timeline.is_ack(op) && std::mem::take(&mut has_changed) {
+            checkpoints.push((timeline.acked_at(op.after()), guarded_files(&walk.tree)));
         }
     }
-    checkpoints.push((usize::MAX, guarded_files(&tree)));
+    checkpoints.push((usize::MAX, guarded_files(&walk.tree)));
     checkpoints.dedup_by(|later, earlier| later.1 == earlier.1);
     checkpoints
 }
@@ -72,10 +73,7 @@ fn incomplete_digests(timeline: &Timeline) -> Vec<u128> {
     let is_write = |op: &_| matches!(timeline.origin(*op).call.as_str(), "write" | "copy");
     let Some(fault) = timeline.first_fault().filter(is_write) else { return Vec::new() };
     let Change::Fault { path: Some(path), .. } = timeline.change(fault) else { return Vec::new() };
-    let digest = |point: CrashPoint| {
-        let tree = timeline.tree_at(point.min(timeline.end()));
-        Some(tree.content(tree.lookup(path.as_bytes())?)?.digest())
-    };
+    let digest = |point| Some(timeline.tree_at(point).content_at(path)?.digest());
     [fault.after(), CrashPoint(fault.0 + 2)].into_iter().filter_map(digest).collect()
 }
 
@@ -97,21 +95,21 @@ fn acked_bytes(first: &[u8], acks: &[u8]) -> usize {
         .sum()
 }
 
-impl CheckpointContentHistory {
-    pub(super) fn new(timeline: &Timeline, role_map: &RoleMap) -> Self {
+impl ContentHistory {
+    pub(super) fn new(timeline: &Timeline, role_map: &Arc<RoleMap>) -> Self {
         if role_map.is_empty() {
             return Self::default();
         }
         let first_run = checkpoints(timeline, role_map);
         let mut required: BTreeMap<TreePath, usize> = BTreeMap::new();
         for (acked, files) in &first_run {
-            required = files
-                .keys()
-                .map(|path| (path.clone(), *required.get(path).unwrap_or(acked)))
-                .collect();
+            let since = |path: &TreePath| (path.clone(), *required.get(path).unwrap_or(acked));
+            required = files.keys().map(since).collect();
         }
         let versions = first_run.iter().flat_map(|(_, files)| files.clone()).collect();
         Self {
+            roles: Arc::clone(role_map),
+            complete: Arc::new(CompleteVersions::new(timeline)),
             first_run_checkpoints: first_run.len(),
             checkpoints: first_run,
             acks: timeline.trace().acks.clone(),
@@ -124,12 +122,7 @@ impl CheckpointContentHistory {
     /// This history, extended with the checkpoints of a rerun with a fault. The rerun's versions of
     /// `varying` files count as complete unless the fault cut them short. One of its checkpoints is
     /// a valid generation if it changes the same files as a step of the first run.
-    pub(super) fn with_rerun(
-        &self,
-        timeline: &Timeline,
-        role_map: &RoleMap,
-        varying: &BTreeSet<String>,
-    ) -> Self {
+    pub(super) fn with_rerun(&self, timeline: &Timeline, varying: &BTreeSet<String>) -> Self {
         let (mut extended, incomplete) = (self.clone(), incomplete_digests(timeline));
         let Some((_, start)) = self.checkpoints.first() else { return extended };
         let pairs = self.checkpoints.windows(2);
@@ -141,7 +134,7 @@ impl CheckpointContentHistory {
             left.filter(|digest| is_complete(digest) && !known.contains(digest)).collect();
         extended.varying_shapes = varying.clone();
         let mut last = start.clone();
-        for (acked, files) in checkpoints(timeline, role_map) {
+        for (acked, files) in checkpoints(timeline, &self.roles) {
             let mut is_trusted = true;
             for (path, digest) in &files {
                 let version = (path.clone(), *digest);
@@ -165,8 +158,6 @@ impl CheckpointContentHistory {
     /// files before recovery, and `recovered` has them after it.
     pub(super) fn find_violation(
         &self,
-        role_map: &RoleMap,
-        versions: &CompleteVersions,
         crashed: &FileDigests,
         recovered: &FileDigests,
         acks: &[u8],
@@ -174,11 +165,11 @@ impl CheckpointContentHistory {
         // A run with a fault may have printed other lines, which promise nothing.
         let acked = acked_bytes(&self.acks, acks);
         for (path, _) in self.required.iter().filter(|(_, from)| **from <= acked) {
-            let Some(role) = role_map.role(path) else { continue };
+            let Some(role) = self.roles.role(path) else { continue };
             let is_in = |set: &HashSet<_>, digest: u128| set.contains(&(path.clone(), digest));
             let is_version = |digest: u128| {
                 is_in(&self.versions, digest)
-                    || versions.contains(path, digest)
+                    || self.complete.contains(path, digest)
                     || self.is_draft(path, digest)
             };
             let was = crashed.get(path).copied();
@@ -201,7 +192,7 @@ impl CheckpointContentHistory {
             let role = role.name().replace('-', " ");
             return Some((path.clone(), format!("{path} is a {role}, and {problem}")));
         }
-        let mut generations = role_map.generations.iter();
+        let mut generations = self.roles.generations.iter();
         generations.find_map(|(name, globs)| self.find_mixed_generation(name, globs, recovered))
     }
 

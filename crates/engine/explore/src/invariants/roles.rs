@@ -1,15 +1,16 @@
 //! Maps paths to the roles and generations that the user gave them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use brownout_base::abbreviated_list;
 use brownout_model::{Change, FileTree, Timeline, TreePath};
 
-use super::{file_digests, permanent_paths, touched_paths};
+use super::{permanent_paths, touched_paths};
 use crate::globs::GlobList;
 use crate::{Error, FileRole, FileRoleOptions};
 
 /// Maps each path to its role, such as source of truth or cache, and to its generations.
+#[derive(Default)]
 pub(crate) struct RoleMap {
     roles: Vec<(FileRole, GlobList)>,
     pub(super) generations: Vec<(String, GlobList)>,
@@ -31,13 +32,13 @@ impl RoleMap {
         let mut paths = permanent_paths(timeline);
         paths.extend(touched_paths(timeline).cloned());
         // A cache or a log may be written only by the recovery, so its glob need not match.
-        let optional = |glob: &String| {
-            options
-                .roles
-                .iter()
-                .any(|(role, other)| other == glob && *role >= FileRole::DerivedCache)
+        let is_optional = |glob: &String| {
+            let mut roles = options.roles.iter();
+            roles.any(|(role, other)| other == glob && *role >= FileRole::DerivedCache)
         };
-        for glob in options.globs().filter(|glob| !optional(glob)) {
+        let role_globs = options.roles.iter().map(|(_, glob)| glob);
+        let globs = role_globs.chain(options.generations.iter().flatten());
+        for glob in globs.filter(|glob| !is_optional(glob)) {
             let globs = GlobList::new([glob])?;
             if !paths.iter().any(|path| globs.matches_path(path)) {
                 let remedy = format!("The workload's paths are {}", abbreviated_list(&paths));
@@ -107,7 +108,7 @@ impl RoleMap {
     /// generation.
     pub(crate) fn describe(&self, tree: &FileTree) -> String {
         let mut by_role: BTreeMap<&str, Vec<TreePath>> = BTreeMap::new();
-        for path in file_digests(tree, |_| true).into_keys() {
+        for path in BTreeSet::from_iter(tree.files().map(|(path, ..)| path)) {
             let role = self.role(&path).map_or("with no role", FileRole::name);
             by_role.entry(role).or_default().push(path);
         }

@@ -23,7 +23,8 @@ use std::collections::HashMap;
 
 use brownout_model::{CrashPoint, FileContent, FileTree, OpId, TreePath};
 
-use self::replacements::UnprovenReplacementReason;
+use self::replacements::Disposition::{self, Deleted, Kept, Replaced};
+use self::replacements::ReplacementDoubt;
 
 /// The built-in rule for one trace: the file versions that every crash state must contain.
 #[derive(Clone)]
@@ -55,26 +56,13 @@ struct FileVersion {
     path: TreePath,
     /// The paths at which this version counts as present.
     paths: Vec<TreePath>,
-    disposition: VersionFinalState,
-}
-
-/// Whether a file version is kept, deleted or replaced. `by` has indexes into
-/// [`BuiltInRule::versions`].
-#[derive(Clone)]
-enum VersionFinalState {
-    Kept,
-    Deleted(OpId),
-    Replaced {
-        at: OpId,
-        by: Vec<usize>,
-        takes_name: bool,
-        doubt: Option<UnprovenReplacementReason>,
-    },
+    /// Its replacements are indexes into [`BuiltInRule::versions`].
+    disposition: Disposition<usize>,
 }
 
 /// Whether a crash state contains a file version or its replacement.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum FileVersionSurvival {
+enum Presence {
     Lost,
     /// The state contains some, but not all, of the files that may be the replacement.
     Partial,
@@ -101,24 +89,18 @@ impl FileVersion {
     }
 
     fn is_present(&self, tree: &FileTree) -> bool {
-        self.paths
-            .iter()
-            .any(|path| content_at(tree, path).is_some_and(|found| self.matches(found)))
+        self.paths.iter().filter_map(|path| tree.content_at(path)).any(|found| self.matches(found))
     }
 
     /// Describes how this version is damaged in `tree`, such as "f is missing". `otherwise` is the
     /// text for a file that exists and is not empty.
     fn describe_damage(&self, tree: &FileTree, otherwise: &str) -> String {
-        match content_at(tree, &self.path).map(FileContent::size) {
+        match tree.content_at(&self.path).map(FileContent::size) {
             None => format!("{} is missing", self.path),
             Some(0) => format!("{} is empty", self.path),
             Some(_) => format!("{} {otherwise}", self.path),
         }
     }
-}
-
-fn content_at<'a>(tree: &'a FileTree, path: &TreePath) -> Option<&'a FileContent> {
-    tree.content(tree.lookup(path.as_bytes())?)
 }
 
 impl BuiltInRule {
@@ -130,12 +112,10 @@ impl BuiltInRule {
     /// The rule for a rerun with a fault. That run has different crash points, so the rule requires
     /// only the data that is durable at the start and is never deleted.
     pub(crate) fn for_rerun(&self) -> Self {
-        let excused =
-            self.presence(|version| matches!(version.disposition, VersionFinalState::Deleted(_)));
+        let excused = self.presence(|version| matches!(version.disposition, Deleted(_)));
         let mut rule = self.clone();
-        rule.durable.retain(|&(index, from)| {
-            from == CrashPoint(0) && excused[index] == FileVersionSurvival::Lost
-        });
+        let is_required = |index: usize| excused[index] == Presence::Lost;
+        rule.durable.retain(|&(index, from)| from == CrashPoint(0) && is_required(index));
         rule.never_named.clear();
         rule
     }
@@ -143,16 +123,16 @@ impl BuiltInRule {
     /// Applies the rule to `tree`, which a crash in the epoch that begins at `epoch` has left.
     pub(crate) fn evaluate(&self, tree: &FileTree, epoch: CrashPoint) -> RuleResult {
         let presence = self.presence(|version| {
-            matches!(version.disposition, VersionFinalState::Deleted(op) if op.after() <= epoch)
+            matches!(version.disposition, Deleted(op) if op.after() <= epoch)
                 || version.is_present(tree)
         });
         let mut result = RuleResult::Intact;
         for &(index, _) in self.durable.iter().filter(|(_, from)| *from <= epoch) {
             let doubt = match presence[index] {
-                FileVersionSurvival::Present => continue,
+                Presence::Present => continue,
                 _ if self.is_rolled_back(index, tree) => continue,
-                FileVersionSurvival::Partial => Some(self.partial_reason(index).to_owned()),
-                FileVersionSurvival::Lost => self.recovery_hint(index, tree),
+                Presence::Partial => Some(self.partial_reason(index).to_owned()),
+                Presence::Lost => self.recovery_hint(index, tree),
             };
             let loss = self.describe_loss(index, tree);
             match doubt {
@@ -164,13 +144,11 @@ impl BuiltInRule {
         // a damaged copy of such a file cannot pass either.
         for &(index, _) in self.never_named.iter().filter(|(_, from)| *from <= epoch) {
             let path = &self.versions[index].path;
-            if presence[index] == FileVersionSurvival::Lost
-                && content_at(tree, path).is_some_and(|found| !self.ever_held(path, found))
+            if presence[index] == Presence::Lost
+                && tree.content_at(path).is_some_and(|found| !self.ever_held(path, found))
             {
-                let damage = self.describe_loss(index, tree);
-                return RuleResult::Undecidable(format!(
-                    "{damage}, but its name was never durable"
-                ));
+                let reason = self.describe_loss(index, tree) + ", but its name was never durable";
+                return RuleResult::Undecidable(reason);
             }
         }
         result
@@ -186,27 +164,19 @@ impl BuiltInRule {
     /// a check can tell whether that change had been promised.
     fn is_rolled_back(&self, index: usize, tree: &FileTree) -> bool {
         let FileVersion { path, disposition, .. } = &self.versions[index];
-        self.has_recovery
-            && match content_at(tree, path) {
-                Some(found) => {
-                    self.ever_held(path, found) && !self.is_replacement_in(disposition, path, found)
-                }
-                None => {
-                    matches!(disposition, VersionFinalState::Kept) && !self.start.contains_key(path)
-                }
-            }
+        if !self.has_recovery {
+            return false;
+        }
+        let Some(found) = tree.content_at(path) else {
+            return matches!(disposition, Kept) && !self.start.contains_key(path);
+        };
+        let is_found = |other: &FileVersion| other.path == *path && other.matches(found);
+        self.ever_held(path, found) && !self.replacements(index).any(is_found)
     }
 
-    /// Whether the contents `found` at `path` are one of the replacements in `disposition`.
-    fn is_replacement_in(
-        &self,
-        disposition: &VersionFinalState,
-        path: &TreePath,
-        found: &FileContent,
-    ) -> bool {
-        let VersionFinalState::Replaced { by, .. } = disposition else { return false };
-        let mut replacements = by.iter().map(|&other| &self.versions[other]);
-        replacements.any(|other| other.path == *path && other.matches(found))
+    /// The versions that replace the version at `index`.
+    fn replacements(&self, index: usize) -> impl Iterator<Item = &FileVersion> {
+        self.versions[index].disposition.replacements().iter().map(|&other| &self.versions[other])
     }
 
     /// Whether the versions at the indexes `by` all belong to one file.
@@ -217,11 +187,10 @@ impl BuiltInRule {
     /// Why a state that holds part of a version's replacement may or may not have lost data.
     fn partial_reason(&self, index: usize) -> &'static str {
         match &self.versions[index].disposition {
-            VersionFinalState::Replaced {
-                doubt: Some(UnprovenReplacementReason::TooManyCandidates),
-                ..
-            } => UnprovenReplacementReason::TooManyCandidates.describe(),
-            VersionFinalState::Replaced { by, .. } if by.len() > 1 && self.is_one_file(by) => {
+            Replaced { doubt: Some(doubt @ ReplacementDoubt::TooManyCandidates), .. } => {
+                doubt.describe()
+            }
+            Replaced { by, .. } if by.len() > 1 && self.is_one_file(by) => {
                 "the missing part was written after the old contents were destroyed, and may be \
                  new data or the end of a buffer that was not flushed"
             }
@@ -230,30 +199,22 @@ impl BuiltInRule {
     }
 
     /// For each version, whether `is_present` is true of that version or of its replacements.
-    fn presence(&self, is_present: impl Fn(&FileVersion) -> bool) -> Vec<FileVersionSurvival> {
-        let own = |version: &FileVersion| {
-            if is_present(version) {
-                FileVersionSurvival::Present
-            } else {
-                FileVersionSurvival::Lost
-            }
-        };
-        let mut presence: Vec<FileVersionSurvival> = self.versions.iter().map(own).collect();
+    fn presence(&self, is_present: impl Fn(&FileVersion) -> bool) -> Vec<Presence> {
+        let own = |version| if is_present(version) { Presence::Present } else { Presence::Lost };
+        let mut presence: Vec<Presence> = self.versions.iter().map(own).collect();
         // A replacement nearly always has the higher index, so this ends after two passes.
         let mut has_changed = true;
         while std::mem::take(&mut has_changed) {
             for (index, version) in self.versions.iter().enumerate().rev() {
-                let VersionFinalState::Replaced { by, doubt, .. } = &version.disposition else {
+                let Replaced { by, doubt, .. } = &version.disposition else {
                     continue;
                 };
                 let all_are =
-                    |wanted: FileVersionSurvival| by.iter().all(|&other| presence[other] == wanted);
-                let inherited = [FileVersionSurvival::Present, FileVersionSurvival::Lost]
-                    .into_iter()
-                    .find(|&p| all_are(p));
-                let mut inherited = inherited.unwrap_or(FileVersionSurvival::Partial);
-                if *doubt == Some(UnprovenReplacementReason::TooManyCandidates) {
-                    inherited = inherited.min(FileVersionSurvival::Partial);
+                    |&wanted: &Presence| by.iter().all(|&other| presence[other] == wanted);
+                let shared = [Presence::Present, Presence::Lost].into_iter().find(all_are);
+                let mut inherited = shared.unwrap_or(Presence::Partial);
+                if *doubt == Some(ReplacementDoubt::TooManyCandidates) {
+                    inherited = inherited.min(Presence::Partial);
                 }
                 if inherited > presence[index] {
                     (presence[index], has_changed) = (inherited, true);
@@ -267,15 +228,12 @@ impl BuiltInRule {
     /// the loss is certain.
     fn recovery_hint(&self, index: usize, tree: &FileTree) -> Option<String> {
         let version = &self.versions[index];
-        let VersionFinalState::Replaced { at, by, doubt, .. } = &version.disposition else {
-            return None;
-        };
+        let Replaced { at, doubt, .. } = &version.disposition else { return None };
         if let Some(doubt) = doubt {
             return Some(doubt.describe().to_owned());
         }
-        let wanted = || by.iter().map(|&other| &self.versions[other]).chain([version]);
-        for (path, _, inode) in tree.paths() {
-            let Some(content) = tree.content(inode) else { continue };
+        let wanted = || self.replacements(index).chain([version]);
+        for (path, _, content) in tree.files() {
             // A file is not a copy if it had these contents from the start, or as a version of its
             // own.
             let is_own =
@@ -297,25 +255,19 @@ impl BuiltInRule {
     fn describe_loss(&self, index: usize, tree: &FileTree) -> String {
         let version = &self.versions[index];
         match &version.disposition {
-            VersionFinalState::Replaced { takes_name: true, by, .. } if self.is_one_file(by) => {
+            Replaced { takes_name: true, by, .. } if self.is_one_file(by) => {
                 version.describe_damage(tree, "matches neither its old nor its new contents")
             }
-            VersionFinalState::Replaced { by, .. } => {
-                let missing = by.iter().map(|&other| &self.versions[other]);
-                let missing = missing.filter(|other| !other.is_present(tree));
-                let states: Vec<String> = missing
-                    .take(1)
-                    .map(|other| other.describe_damage(tree, "is incomplete"))
-                    .collect();
-                let own = version.describe_damage(tree, "is damaged");
-                match states.first() {
-                    Some(state) => format!("{own}, and its replacement {state}"),
-                    None => own,
+            Replaced { .. } => {
+                let mut text = version.describe_damage(tree, "is damaged");
+                if let Some(other) = self.replacements(index).find(|other| !other.is_present(tree))
+                {
+                    text += ", and its replacement ";
+                    text += &other.describe_damage(tree, "is incomplete");
                 }
+                text
             }
-            VersionFinalState::Kept | VersionFinalState::Deleted(_) => {
-                version.describe_damage(tree, "has lost durable contents")
-            }
+            Kept | Deleted(_) => version.describe_damage(tree, "has lost durable contents"),
         }
     }
 }

@@ -8,6 +8,7 @@
 use std::time::Instant;
 
 use crate::ExploreOptions;
+use crate::checker::part_of_time;
 
 /// Each stage's share of states when no budget is set.
 pub(super) const DEFAULT_STATES: u64 = 2000;
@@ -69,11 +70,11 @@ impl StageBudget {
 
     /// Gives the current stage its share, and returns when its share of the time ends.
     pub(super) fn take_share(&mut self) -> Option<Instant> {
-        let (stages, now) = (self.stages_left.max(1), Instant::now());
+        let stages = self.stages_left.max(1);
         self.stages_left = stages - 1;
         let unpooled = if self.deadlines.is_some() { UNLIMITED_STATES } else { DEFAULT_STATES };
         self.share = self.pool.map_or(unpooled, |pool| pool.div_ceil(stages.into()));
-        self.deadlines.map(|(_, end)| now + end.saturating_duration_since(now) / stages)
+        self.deadlines.map(|(_, end)| part_of_time(end, stages))
     }
 
     /// How many more states `--max-states` allows.

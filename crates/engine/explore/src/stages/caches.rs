@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use brownout_base::{Check, Status, abbreviated_list, pluralize};
 
-use super::{CoverageFloorUnit, Explorer};
+use super::{Explorer, FloorUnit};
 use crate::findings::describe_history;
-use crate::{CheckStepsMode, CrashState, Error, FindingReport, RecoveryOutcome, Reproducer};
+use crate::{CrashState, Error, FindingReport, RecoveryOutcome, Reproducer};
 
 /// The maximum number of crash states that are checked again without their caches.
 pub(super) const MAX_CACHE_STATES: usize = 16;
-const UNIT: CoverageFloorUnit = CoverageFloorUnit::StatesWithoutCaches;
+const UNIT: FloorUnit = FloorUnit::StatesWithoutCaches;
 
 impl Explorer<'_> {
     /// Removes the derived caches from some accepted states. Each must still pass, with the same
@@ -30,7 +30,7 @@ impl Explorer<'_> {
         self.floor.part(UNIT).required = total;
         for (state, (input, removed)) in stripped {
             let mut check_once = || -> Result<_, Error> {
-                let result = self.checker.check_once(&input, CheckStepsMode::Full)?;
+                let result = self.checker.check_once(&input)?;
                 Ok(result.strict_rejection_against(state.outcome.as_ref()))
             };
             let first = match check_once() {

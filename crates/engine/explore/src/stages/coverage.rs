@@ -17,7 +17,7 @@ use super::Explorer;
 
 /// What one part of the coverage floor counts.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum CoverageFloorUnit {
+pub(super) enum FloorUnit {
     CrashStates,
     CrashImages,
     ImageStates,
@@ -29,7 +29,7 @@ pub(super) enum CoverageFloorUnit {
     RecoveryFaults,
 }
 
-impl CoverageFloorUnit {
+impl FloorUnit {
     fn label(self) -> &'static str {
         match self {
             Self::CrashStates => "crash states",
@@ -59,7 +59,7 @@ impl CoverageFloorUnit {
 pub(super) struct CoverageFloorProgress {
     /// The percentage of each part that a pass needs.
     percent: u8,
-    parts: BTreeMap<CoverageFloorUnit, FloorTally>,
+    parts: BTreeMap<FloorUnit, FloorTally>,
 }
 
 impl CoverageFloorProgress {
@@ -67,12 +67,12 @@ impl CoverageFloorProgress {
         Self { percent: percent.unwrap_or(100), parts: BTreeMap::new() }
     }
 
-    pub(super) fn part(&mut self, unit: CoverageFloorUnit) -> &mut FloorTally {
+    pub(super) fn part(&mut self, unit: FloorUnit) -> &mut FloorTally {
         self.parts.entry(unit).or_default()
     }
 
     /// How many more of `unit` a pass needs.
-    pub(super) fn shortfall(&self, unit: CoverageFloorUnit) -> u64 {
+    pub(super) fn shortfall(&self, unit: FloorUnit) -> u64 {
         self.parts.get(&unit).map_or(0, |part| part.shortfall(self.percent))
     }
 }

@@ -13,6 +13,8 @@ use brownout_model::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::{CheckInputKey, CrashState, findings};
+
 /// Each fault costs a whole run, so a site is repeated only until its runs total about this many
 /// calls.
 const CALLS_PER_SITE: usize = 20_000;
@@ -22,7 +24,8 @@ const MAX_REPEATS: usize = 64;
 /// The maximum number of further runs that a larger budget can pay for.
 const MAX_SURPLUS: usize = 100_000;
 
-/// A fault that the planner has chosen, with its place among the faults of its call site.
+/// A fault to inject into one run of the workload or of a recovery.
+#[derive(Clone)]
 pub(super) struct PlannedFault {
     pub(super) fault: Fault,
     /// Equal for faults of one kind, in one system call, on similar paths, from the same callers.
@@ -31,6 +34,25 @@ pub(super) struct PlannedFault {
     pub(super) rank: usize,
     /// Whether the coverage floor requires this fault.
     pub(super) is_required: bool,
+    /// The crash state that the recovery starts from. `None` for a fault in the workload.
+    pub(super) state: Option<Arc<CrashState>>,
+}
+
+impl PlannedFault {
+    /// Whether this is the first fault for its site, rather than a repeat.
+    pub(super) fn is_first_at_site(&self) -> bool {
+        self.rank == 0
+    }
+
+    pub(super) fn key(&self) -> (Fault, Option<CheckInputKey>) {
+        (self.fault.clone(), self.state.as_ref().map(|state| state.input.key()))
+    }
+
+    /// The id that a finding caused by this fault would have.
+    pub(super) fn finding_id(&self) -> String {
+        let after_lie = self.state.as_ref().is_some_and(|state| state.execution.has_lying_sync());
+        findings::fault_id(&self.fault, self.state.is_some(), after_lie)
+    }
 }
 
 /// The paths, and the path shapes, that stay the same from one run of a program to the next.
@@ -46,28 +68,20 @@ impl<'a> StablePaths<'a> {
         let shapes = |sites: &[FaultSite]| -> HashSet<Arc<str>> {
             sites.iter().filter_map(|site| Some(Arc::clone(&site.path.as_ref()?.1))).collect()
         };
-        Self {
-            start,
-            paths: second.iter().filter_map(|site| Some(&site.path.as_ref()?.0)).collect(),
-            shapes: Arc::new(
-                shapes(first).intersection(&shapes(second)).map(ToString::to_string).collect(),
-            ),
-        }
+        let paths = second.iter().filter_map(|site| Some(&site.path.as_ref()?.0)).collect();
+        let shapes = shapes(first).intersection(&shapes(second)).map(ToString::to_string).collect();
+        Self { start, paths, shapes: Arc::new(shapes) }
     }
 
     /// The narrowest pattern for the path of `site` that will also match in the next run.
     fn pattern_for(&self, site: &FaultSite) -> PathMatch {
-        match &site.path {
-            None => PathMatch::Memory,
-            Some((path, _))
-                if self.paths.contains(path) || self.start.lookup(path.as_bytes()).is_some() =>
-            {
-                PathMatch::Exact(path.clone())
-            }
-            Some((_, shape)) if self.shapes.contains(&**shape) => {
-                PathMatch::Shape(shape.to_string())
-            }
-            Some(_) => PathMatch::OtherShape(Arc::clone(&self.shapes)),
+        let Some((path, shape)) = &site.path else { return PathMatch::Memory };
+        if self.paths.contains(path) || self.start.lookup(path.as_bytes()).is_some() {
+            PathMatch::Exact(path.clone())
+        } else if self.shapes.contains(&**shape) {
+            PathMatch::Shape(shape.to_string())
+        } else {
+            PathMatch::OtherShape(Arc::clone(&self.shapes))
         }
     }
 }
@@ -133,7 +147,8 @@ pub(super) fn plan_faults(
             let earlier = if kind.is_error() { next_count(&mut errors, index) } else { 0 };
             let fault = Fault { kind, selector, persistent: false };
             let turn = (rank, earlier, priority(site.call), index);
-            planned.push((turn, PlannedFault { fault, site_id, rank, is_required: false }));
+            let fault = PlannedFault { fault, site_id, rank, is_required: false, state: None };
+            planned.push((turn, fault));
         }
     }
     planned.sort_by_key(|(turn, planned)| (*turn, planned.fault.kind));
@@ -176,9 +191,8 @@ fn group_by_site(
     let (mut by_path, mut by_shape) = (HashMap::new(), HashMap::new());
     let mut calls: HashMap<u64, SiteCalls> = HashMap::new();
     let mut site_ids = HashMap::new();
-    for (index, site) in
-        fault_sites.iter().enumerate().filter(|(_, site)| site.kinds.contains(kind))
-    {
+    let applicable = fault_sites.iter().enumerate().filter(|(_, site)| site.kinds.contains(kind));
+    for (index, site) in applicable {
         let (path, shape) = site.path.as_ref().map(|(path, shape)| (path, &**shape)).unzip();
         let similar =
             (&*site.process, site.call, shape.filter(|shape| stable.shapes.contains(*shape)));

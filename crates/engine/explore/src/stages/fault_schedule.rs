@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use brownout_base::{Check, Status, abbreviated_list, pluralize};
 use brownout_model::{Fault, FaultHit, FaultKind};
 
+use super::fault_plan::PlannedFault;
 use super::workload_faults::WorkloadBaseline;
-use super::{CoverageFloorUnit, Explorer};
+use super::{Explorer, FloorUnit};
 use crate::checker::StageCounts;
-use crate::{CheckInputKey, CrashState, CrashTestStep, Error, Rejection, findings};
+use crate::{CheckInputKey, CrashTestStep, Error, Rejection, findings};
 
 /// While filling a batch, at most this many times its size in faults may be postponed.
 const LOOKAHEAD: usize = 4;
@@ -23,32 +23,6 @@ const MAX_STATES_PER_RUN: u64 = 500;
 /// results.
 pub(super) fn batch_size(operations: Option<usize>) -> usize {
     operations.map_or(2, |operations| (100_000 / operations.max(1)).clamp(1, 32))
-}
-
-/// A fault that is scheduled to be injected into one run of the workload or of a recovery.
-#[derive(Clone)]
-pub(super) struct ScheduledFault {
-    pub(super) fault: Fault,
-    pub(super) site_id: u64,
-    /// Whether this is the first fault for its site, rather than a repeat.
-    pub(super) is_first_at_site: bool,
-    /// Whether the coverage floor requires this fault.
-    pub(super) is_required: bool,
-    /// The crash state that the recovery starts from. `None` for a fault in the workload.
-    pub(super) state: Option<Arc<CrashState>>,
-}
-
-impl ScheduledFault {
-    fn key(&self) -> (Fault, Option<CheckInputKey>) {
-        (self.fault.clone(), self.state.as_ref().map(|state| state.input.key()))
-    }
-
-    /// The id that a finding caused by this fault would have.
-    pub(super) fn finding_id(&self) -> String {
-        let after_lying_sync =
-            self.state.as_ref().is_some_and(|state| state.execution.has_lying_sync());
-        findings::fault_id(&self.fault, self.state.is_some(), after_lying_sync)
-    }
 }
 
 /// The progress of all the stages that inject faults.
@@ -77,7 +51,7 @@ pub(super) struct FaultProgress {
 pub(super) struct FaultSchedule {
     /// The number of crashes before the runs that get these faults. It is 0 for the workload.
     level: u32,
-    queue: VecDeque<ScheduledFault>,
+    queue: VecDeque<PlannedFault>,
     /// How many faults in the queue and the current batch are the first for their site.
     first_faults_left: u64,
     sites: HashSet<u64>,
@@ -97,21 +71,13 @@ pub(super) struct FaultSchedule {
 }
 
 impl FaultSchedule {
-    fn unit(&self) -> CoverageFloorUnit {
-        if self.level == 0 {
-            CoverageFloorUnit::WorkloadFaults
-        } else {
-            CoverageFloorUnit::RecoveryFaults
-        }
+    fn unit(&self) -> FloorUnit {
+        if self.level == 0 { FloorUnit::WorkloadFaults } else { FloorUnit::RecoveryFaults }
     }
 
     /// Replaces the queue. Faults that the coverage floor requires go first, including any that an
     /// earlier pass required but did not try.
-    pub(super) fn refill(
-        &mut self,
-        mut attempts: Vec<ScheduledFault>,
-        sites: impl IntoIterator<Item = u64>,
-    ) {
+    pub(super) fn refill(&mut self, mut attempts: Vec<PlannedFault>, sites: HashSet<u64>) {
         let mut left_over = self.required_sites.clone();
         for attempt in &mut attempts {
             attempt.is_required |= left_over.remove(&attempt.site_id);
@@ -121,18 +87,18 @@ impl FaultSchedule {
         }
         attempts.sort_by_key(|attempt| !attempt.is_required);
         self.first_faults_left =
-            attempts.iter().filter(|attempt| attempt.is_first_at_site).count() as u64;
+            attempts.iter().filter(|attempt| attempt.is_first_at_site()).count() as u64;
         self.queue = attempts.into();
         self.sites.extend(sites);
     }
 
     /// Records that `attempt` has been tested as far as the coverage floor requires. Returns
     /// whether that adds to the floor's progress.
-    fn mark_covered(&mut self, attempt: &ScheduledFault) -> bool {
+    fn mark_covered(&mut self, attempt: &PlannedFault) -> bool {
         attempt.is_required && self.required_sites.remove(&attempt.site_id)
     }
 
-    pub(super) fn has_fired(&self, attempt: &ScheduledFault) -> bool {
+    pub(super) fn has_fired(&self, attempt: &PlannedFault) -> bool {
         self.fired.contains(&attempt.key())
     }
 
@@ -144,7 +110,7 @@ impl FaultSchedule {
         size: usize,
         only_required: bool,
         reported_ids: &HashSet<String>,
-    ) -> Vec<ScheduledFault> {
+    ) -> Vec<PlannedFault> {
         let (mut batch, mut postponed, mut ids) = (Vec::new(), Vec::new(), HashSet::new());
         while batch.len() < size && postponed.len() < LOOKAHEAD * size {
             if only_required && !self.queue.front().is_some_and(|next| next.is_required) {
@@ -153,11 +119,11 @@ impl FaultSchedule {
             let Some(attempt) = self.queue.pop_front() else { break };
             let id = attempt.finding_id();
             if reported_ids.contains(&id) {
-                self.first_faults_left -= u64::from(attempt.is_first_at_site);
+                self.first_faults_left -= u64::from(attempt.is_first_at_site());
                 self.tried_sites.insert(attempt.site_id);
                 self.has_skipped = true;
                 self.mark_covered(&attempt);
-            } else if ids.insert(id) || !attempt.is_first_at_site {
+            } else if ids.insert(id) || !attempt.is_first_at_site() {
                 batch.push(attempt);
             } else {
                 postponed.push(attempt);
@@ -171,15 +137,15 @@ impl FaultSchedule {
 
     /// Schedules a persistent version of `attempt`. For a site's first fault, it waits only until
     /// every site has had a turn.
-    fn add_persistent(&mut self, attempt: &ScheduledFault) {
-        let mut persistent = ScheduledFault { is_required: false, ..attempt.clone() };
+    fn add_persistent(&mut self, attempt: &PlannedFault) {
+        let mut persistent = PlannedFault { is_required: false, ..attempt.clone() };
         persistent.fault.persistent = true;
-        if !attempt.is_first_at_site {
+        if !attempt.is_first_at_site() {
             return self.queue.push_back(persistent);
         }
         self.first_faults_left += 1;
         let upcoming = self.queue.iter().take(self.sites.len());
-        let ahead = upcoming.take_while(|other| other.is_first_at_site).count();
+        let ahead = upcoming.take_while(|other| other.is_first_at_site()).count();
         let required = self.queue.partition_point(|other| other.is_required);
         self.queue.insert(ahead.max(required), persistent);
     }
@@ -191,8 +157,8 @@ impl FaultSchedule {
 
     /// How many of the `remaining` states to spend on crashing the run of `attempt`. The first
     /// faults of all sites share two thirds of them.
-    pub(super) fn state_allowance(&self, attempt: &ScheduledFault, remaining: u64) -> u64 {
-        let fair = if attempt.is_first_at_site {
+    pub(super) fn state_allowance(&self, attempt: &PlannedFault, remaining: u64) -> u64 {
+        let fair = if attempt.is_first_at_site() {
             remaining * 2 / 3 / (self.first_faults_left + 1)
         } else {
             remaining / (self.queue.len() as u64 + 1)
@@ -247,7 +213,7 @@ impl Explorer<'_> {
 
     /// The next batch of up to `max_size` faults, for as long as the coverage floor needs them or
     /// the stage's share lasts.
-    pub(super) fn next_faults(&mut self, max_size: usize) -> Option<Vec<ScheduledFault>> {
+    pub(super) fn next_faults(&mut self, max_size: usize) -> Option<Vec<PlannedFault>> {
         let unit = self.faults.schedule.unit();
         let is_required = self.faults.schedule.queue.front()?.is_required;
         let exceeds_share = is_required && self.must_exceed_share(&[unit]);
@@ -268,12 +234,12 @@ impl Explorer<'_> {
     }
 
     /// Whether the budget still has a state for `attempt`.
-    pub(super) fn has_budget_for(&self, attempt: &ScheduledFault) -> bool {
+    pub(super) fn has_budget_for(&self, attempt: &PlannedFault) -> bool {
         (if attempt.is_required { self.budget.limit() } else { self.budget.share() }) > 0
     }
 
     /// Records that `attempt` has been tested as far as the coverage floor requires.
-    pub(super) fn mark_covered(&mut self, attempt: &ScheduledFault) {
+    pub(super) fn mark_covered(&mut self, attempt: &PlannedFault) {
         let schedule = &mut self.faults.schedule;
         self.floor.part(schedule.unit()).tried += u64::from(schedule.mark_covered(attempt));
     }
@@ -281,12 +247,12 @@ impl Explorer<'_> {
     /// Records the result of injecting `attempt`, and returns whether its fault fired.
     pub(super) fn record_fault_result(
         &mut self,
-        attempt: &ScheduledFault,
+        attempt: &PlannedFault,
         hit: Option<FaultHit>,
         reported_error: bool,
     ) -> bool {
         let (schedule, fault) = (&mut self.faults.schedule, &attempt.fault);
-        schedule.first_faults_left -= u64::from(attempt.is_first_at_site);
+        schedule.first_faults_left -= u64::from(attempt.is_first_at_site());
         let Some(FaultHit { recurs }) = hit else {
             self.faults.unfired_kinds.insert(fault.kind);
             schedule.unfired.push(findings::describe_target(fault));

@@ -3,15 +3,11 @@
 use std::sync::Arc;
 
 use brownout_base::{Check, Status, abbreviated_list};
-use brownout_model::{
-    Change, CoverageFloor, CrashPointAndLossScope, Finding, OpId, RootCause, Timeline,
-};
+use brownout_model::{Change, CoverageFloor, CrashScope, Finding, OpId, RootCause, Timeline};
 
-use super::Explorer;
-use super::fault_schedule::ScheduledFault;
-use crate::{
-    CheckInput, CheckStepsMode, CrashState, Error, RecordedExecution, Rejection, findings,
-};
+use super::fault_plan::PlannedFault;
+use super::{CrashPlan, Explorer};
+use crate::{CheckInput, CrashState, Error, RecordedExecution, Rejection, findings};
 
 /// How many crash states each run with a fault passes on to the recovery stages.
 const FRONTIER_STATES_PER_RUN: usize = 3;
@@ -24,8 +20,8 @@ impl Explorer<'_> {
     pub(super) fn crash_faulted_run(
         &mut self,
         execution: &Arc<RecordedExecution>,
-        mut scope: CrashPointAndLossScope,
-        attempt: &ScheduledFault,
+        mut scope: CrashScope,
+        attempt: &PlannedFault,
     ) -> Result<bool, Error> {
         let (timeline, id) = (&execution.timeline, attempt.finding_id());
         let allowance = self.faults.schedule.state_allowance(attempt, self.budget.share());
@@ -34,10 +30,11 @@ impl Explorer<'_> {
         if attempt.is_required {
             let floor = CoverageFloor::after_fault(timeline, &scope);
             let states = floor.states(&self.durability(execution), &scope, || false);
+            let plan = CrashPlan { scope: scope.clone(), floor };
             let required = states.keys.len() as u64;
             let needed =
                 (required - self.count_checked(execution, &states)).min(self.budget.limit());
-            self.explore_faulted_run(execution, &id, &scope, &floor, needed)?;
+            self.explore_faulted_run(execution, &id, &plan, needed)?;
             is_covered = self.count_checked(execution, &states) == required
                 || self.reported_ids.contains(&id);
         }
@@ -51,23 +48,23 @@ impl Explorer<'_> {
             if states == 0 || self.reported_ids.contains(&id) {
                 break;
             }
-            self.explore_faulted_run(execution, &id, &scope, &CoverageFloor::default(), states)?;
+            let plan = CrashPlan { scope, floor: CoverageFloor::default() };
+            self.explore_faulted_run(execution, &id, &plan, states)?;
         }
         Ok(is_covered)
     }
 
-    /// Checks up to `states` new crash states of `execution` within `scope`, starting with those of
-    /// `floor`. Reports the first failure that the fault caused, under `id`.
+    /// Checks up to `states` new crash states of `execution`, following `plan`. Reports the first
+    /// failure that the fault caused, under `id`.
     fn explore_faulted_run(
         &mut self,
         execution: &Arc<RecordedExecution>,
         id: &str,
-        scope: &CrashPointAndLossScope,
-        floor: &CoverageFloor,
+        plan: &CrashPlan,
         states: u64,
     ) -> Result<(), Error> {
         let checked = self.checker.counts.checked;
-        let diagnosis = self.diagnose(execution, self.diagnose_options(scope, floor, states));
+        let diagnosis = self.diagnose(execution, self.diagnose_options(plan, states));
         let is_new = |finding: &&Finding<Rejection>| {
             self.is_caused_by_fault(&execution.timeline, finding) && !self.may_be_duplicate(finding)
         };
@@ -94,9 +91,7 @@ impl Explorer<'_> {
         }
         let lines = abbreviated_list(fault_only);
         let acks = baseline.lines.without_unusual(&state.input.acks);
-        let without = self
-            .checker
-            .check_once(&CheckInput { acks, ..state.input.clone() }, CheckStepsMode::Full);
+        let without = self.checker.check_once(&CheckInput { acks, ..state.input.clone() });
         if !without.is_ok_and(|result| result.rejection.is_none()) {
             return check.note("stdout", format!("{lines} is printed only under a fault"));
         }

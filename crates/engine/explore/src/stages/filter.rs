@@ -4,15 +4,14 @@
 use std::collections::{BTreeSet, HashSet};
 
 use brownout_base::{abbreviated_list, printable};
-use brownout_model::{
-    CrashPointAndLossScope, CrashRules, DurabilityPoints, FaultSite, Timeline, TreePath,
-};
+use brownout_model::{CrashRules, CrashScope, DurabilityPoints, FaultSite, Timeline, TreePath};
 
 use crate::globs::GlobList;
 use crate::invariants::touched_paths;
 use crate::{Error, ExploreOptions};
 
 /// Restricts crashes and faults to the phase of the workload and the paths that the user chose.
+#[derive(Default)]
 pub(super) struct CrashFilter {
     phase_start: Option<GlobList>,
     phase_end: Option<GlobList>,
@@ -45,24 +44,16 @@ impl CrashFilter {
         timeline: &Timeline,
         rules: CrashRules,
     ) -> Result<Self, Error> {
-        let mut filter = Self {
-            phase_start: None,
-            phase_end: None,
-            paths: None,
-            rules,
-            description: String::new(),
-        };
+        let mut filter = Self { rules, ..Self::default() };
         let changed = || touched_paths(timeline).filter(|path| !path.as_bytes().is_empty());
         for glob in &options.paths {
             let globs = GlobList::new([glob])?;
             if !changed().any(|path| globs.matches_path(path)) {
                 let changed = abbreviated_list(changed().collect::<BTreeSet<&TreePath>>());
-                return Err(Error::NoMatch {
-                    problem: format!(
-                        "--only-path {glob:?} matches no path that the workload changes"
-                    ),
-                    remedy: format!("The workload changed {changed}"),
-                });
+                let problem =
+                    format!("--only-path {glob:?} matches no path that the workload changes");
+                let remedy = format!("The workload changed {changed}");
+                return Err(Error::NoMatch { problem, remedy });
             }
         }
         if let Some(glob) = &options.phase_start {
@@ -81,43 +72,35 @@ impl CrashFilter {
         if has_point { Ok(filter) } else { Err(Error::EmptyFilter) }
     }
 
-    fn phase_scope(&self, timeline: &Timeline) -> CrashPointAndLossScope {
-        let mut scope = CrashPointAndLossScope::default();
+    fn phase_scope(&self, timeline: &Timeline) -> CrashScope {
+        let mut scope = CrashScope::default();
         if self.phase_start.is_some() || self.phase_end.is_some() {
             let marks = |marker: &Option<GlobList>, line: &[u8]| {
                 marker.as_ref().is_some_and(|globs| globs.matches_text(line))
             };
-            scope.keep_phases(
-                timeline,
-                self.phase_start.is_none(),
-                |line| marks(&self.phase_start, line),
-                |line| marks(&self.phase_end, line),
-            );
+            let starts = |line: &[u8]| marks(&self.phase_start, line);
+            let ends = |line: &[u8]| marks(&self.phase_end, line);
+            scope.keep_phases(timeline, self.phase_start.is_none(), starts, ends);
         }
         scope
     }
 
-    fn restrict_to_paths(
-        &self,
-        mut scope: CrashPointAndLossScope,
-        timeline: &Timeline,
-    ) -> CrashPointAndLossScope {
+    fn restrict_to_paths(&self, mut scope: CrashScope, timeline: &Timeline) -> CrashScope {
         if let Some(paths) = &self.paths {
-            scope.keep_paths(&DurabilityPoints::new(timeline, self.rules), |path| {
-                paths.matches_path(path)
-            });
+            let durability = DurabilityPoints::new(timeline, self.rules);
+            scope.keep_paths(&durability, |path| paths.matches_path(path));
         }
         scope
     }
 
     /// The crash points and losses to try in a run of the workload.
-    pub(super) fn workload_scope(&self, timeline: &Timeline) -> CrashPointAndLossScope {
+    pub(super) fn workload_scope(&self, timeline: &Timeline) -> CrashScope {
         self.restrict_to_paths(self.phase_scope(timeline), timeline)
     }
 
     /// The crash points and losses to try in a recovery. Phases do not apply to a recovery.
-    pub(super) fn recovery_scope(&self, timeline: &Timeline) -> CrashPointAndLossScope {
-        self.restrict_to_paths(CrashPointAndLossScope::default(), timeline)
+    pub(super) fn recovery_scope(&self, timeline: &Timeline) -> CrashScope {
+        self.restrict_to_paths(CrashScope::default(), timeline)
     }
 
     /// A predicate for the calls in `timeline` that may be given a fault. Phases apply only to the
@@ -127,11 +110,7 @@ impl CrashFilter {
         timeline: &Timeline,
         is_workload: bool,
     ) -> impl Fn(&FaultSite) -> bool {
-        let phases = if is_workload {
-            self.phase_scope(timeline)
-        } else {
-            CrashPointAndLossScope::default()
-        };
+        let phases = if is_workload { self.phase_scope(timeline) } else { CrashScope::default() };
         // A file also depends on its directory, and on a temporary file that is renamed to it.
         let mut related: HashSet<TreePath> = HashSet::new();
         if let Some(paths) = &self.paths {
@@ -143,10 +122,10 @@ impl CrashFilter {
         }
         move |site| {
             let is_on_chosen_path = match (&self.paths, &site.path) {
-                (Some(paths), Some((path, _))) => {
-                    paths.matches_path(path) || related.contains(path)
+                (Some(globs), Some((path, _))) => {
+                    globs.matches_path(path) || related.contains(path)
                 }
-                (paths, _) => paths.is_none(),
+                (globs, _) => globs.is_none(),
             };
             phases.has_point(site.point) && is_on_chosen_path
         }

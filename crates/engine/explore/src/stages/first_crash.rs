@@ -3,25 +3,21 @@
 use std::sync::Arc;
 
 use brownout_base::{Check, Status, WarningKind, pluralize};
-use brownout_model::{
-    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, Crash, CrashPointAndLossScope,
-    DiagnoseOptions,
-};
+use brownout_model::{Coverage, CoverageFloor, CoverageFloorStates, Crash, DiagnoseOptions};
 
 use super::budget::DEFAULT_STATES;
-use super::{CoverageFloorUnit, Explorer, StageDiagnosis};
+use super::{CrashPlan, Diagnosis, Explorer, FloorUnit};
 use crate::checker::StageCounts;
 use crate::invariants::not_durable_at_exit;
 use crate::{Error, ShardSummary};
 
-const UNIT: CoverageFloorUnit = CoverageFloorUnit::CrashStates;
+const UNIT: FloorUnit = FloorUnit::CrashStates;
 
 /// The report's message for a run in which all `states` pass.
 pub fn all_pass_message(states: u64) -> String {
-    if states == 1 {
-        "the only state passes".to_owned()
-    } else {
-        format!("all {states} states pass")
+    match states {
+        1 => "the only state passes".to_owned(),
+        _ => format!("all {states} states pass"),
     }
 }
 
@@ -29,8 +25,7 @@ pub fn all_pass_message(states: u64) -> String {
 /// once for its coverage floor, and once for its share of the budget.
 #[derive(Default)]
 pub(super) struct FirstCrashStage {
-    scope: CrashPointAndLossScope,
-    floor: CoverageFloor,
+    plan: CrashPlan,
     floor_states: CoverageFloorStates,
     pub(super) coverage: Coverage,
     pub(super) accepted: Vec<Crash>,
@@ -45,12 +40,12 @@ impl Explorer<'_> {
         let base = Arc::clone(&self.base);
         let scope = self.filter.workload_scope(&base.timeline);
         let durability = self.durability(&base);
-        let floor = CoverageFloor::new(&durability, &scope, &mut CoveredCrashKinds::default());
-        let floor_states = self.build_floor_states(&base, &durability, &scope, &floor);
+        let plan = CrashPlan { floor: CoverageFloor::whole(&durability, &scope), scope };
+        let floor_states = self.build_floor_states(&base, &durability, &plan);
         self.floor.part(UNIT).required = floor_states.keys.len() as u64 + floor_states.unlisted;
-        let points = scope.points(&base.timeline).count() as u64;
+        let points = plan.scope.points(&base.timeline).count() as u64;
         let coverage = Coverage { points, ..Coverage::default() };
-        FirstCrashStage { scope, floor, floor_states, coverage, ..FirstCrashStage::default() }
+        FirstCrashStage { plan, floor_states, coverage, ..FirstCrashStage::default() }
     }
 
     pub(super) fn run_first_crash(&mut self, stage: &mut FirstCrashStage) -> Result<(), Error> {
@@ -74,10 +69,10 @@ impl Explorer<'_> {
         stage: &mut FirstCrashStage,
         states: u64,
         verify_fixes: bool,
-    ) -> (StageDiagnosis, u64) {
+    ) -> (Diagnosis, u64) {
         let base = Arc::clone(&self.base);
         let before = self.checker.counts.explored;
-        let options = self.diagnose_options(&stage.scope, &stage.floor, states);
+        let options = self.diagnose_options(&stage.plan, states);
         let mut diagnosis = self.diagnose(&base, DiagnoseOptions { verify_fixes, ..options });
         let counts = &self.checker.counts;
         let fresh = counts.explored - before;
@@ -105,11 +100,8 @@ impl Explorer<'_> {
 
     /// How many more states this stage may check for its coverage floor.
     fn first_floor_allowance(&self) -> u64 {
-        if self.checker.is_run_expired() {
-            0
-        } else {
-            self.floor.shortfall(UNIT).min(self.budget.limit())
-        }
+        let allowance = self.floor.shortfall(UNIT).min(self.budget.limit());
+        if self.checker.is_run_expired() { 0 } else { allowance }
     }
 
     /// Tries only the coverage floor, in the first pass of a run with a limit.
@@ -157,10 +149,7 @@ impl Explorer<'_> {
             }
         }
         self.report_first_stage(stage);
-        match last {
-            Some(diagnosis) => self.report_first_findings(diagnosis),
-            None => Ok(()),
-        }
+        last.map_or(Ok(()), |diagnosis| self.report_first_findings(diagnosis))
     }
 
     /// For a merge: diagnoses the failures in the shards' `summary`, and counts the shards' states
@@ -174,7 +163,7 @@ impl Explorer<'_> {
         let durability = self.durability(&base);
         let failures =
             summary.failures.iter().map(|crash| durability.crash(crash.point, &crash.lost));
-        let options = self.diagnose_options(&stage.scope, &stage.floor, states);
+        let options = self.diagnose_options(&stage.plan, states);
         let crashes = Some(failures.collect());
         let diagnosis =
             self.diagnose(&base, DiagnoseOptions { crashes, verify_fixes: true, ..options });
@@ -194,7 +183,7 @@ impl Explorer<'_> {
         self.report_first_findings(diagnosis)
     }
 
-    fn report_first_findings(&mut self, diagnosis: StageDiagnosis) -> Result<(), Error> {
+    fn report_first_findings(&mut self, diagnosis: Diagnosis) -> Result<(), Error> {
         self.checker.clear_progress();
         let base = Arc::clone(&self.base);
         for finding in &diagnosis.findings {

@@ -8,7 +8,7 @@ use brownout_base::{Status, pluralize};
 use brownout_model::{CoverageFloor, Crash, DiagnoseOptions, RecorderFaultMode, Timeline};
 
 use super::fault_schedule::batch_size;
-use super::{CoverageFloorUnit, Explorer};
+use super::{CrashPlan, Explorer, FloorUnit};
 use crate::checker::StageCounts;
 use crate::{CheckInputKey, CrashState, Error, RecordedExecution, findings};
 
@@ -20,8 +20,7 @@ const MAX_STATES_PER_RUN: u64 = 2000;
 /// How many states one recovery passes on to the next level, if its code path is known or is new.
 const KNOWN_PATH_FRONTIER_STATES: usize = 4;
 const NEW_PATH_FRONTIER_STATES: usize = 64;
-const UNITS: [CoverageFloorUnit; 2] =
-    [CoverageFloorUnit::Recoveries, CoverageFloorUnit::RecoveryCrashStates];
+const UNITS: [FloorUnit; 2] = [FloorUnit::Recoveries, FloorUnit::RecoveryCrashStates];
 
 /// The progress of crashing recoveries at one level of `--depth`. Each recovery is identified by
 /// the key of the state that it starts from.
@@ -50,7 +49,7 @@ impl Explorer<'_> {
     ) -> Result<(), Error> {
         let floor_size = self.floor_prefix(frontier);
         let mut stage = self.later_crashes.remove(&level).unwrap_or_else(|| {
-            self.floor.part(CoverageFloorUnit::Recoveries).required += floor_size as u64;
+            self.floor.part(FloorUnit::Recoveries).required += floor_size as u64;
             RecoveryCrashStage::default()
         });
         self.begin_stage(stage.counts);
@@ -104,7 +103,7 @@ impl Explorer<'_> {
         };
         let exceeds_share = is_in_floor && self.must_exceed_share(&UNITS);
         let is_new_to_floor = stage.recorded.insert(key) && is_in_floor;
-        self.floor.part(CoverageFloorUnit::Recoveries).tried += u64::from(is_new_to_floor);
+        self.floor.part(FloorUnit::Recoveries).tried += u64::from(is_new_to_floor);
         let timeline = &execution.timeline;
         if !timeline.has_changes() {
             return Ok(());
@@ -116,7 +115,8 @@ impl Explorer<'_> {
             true => CoverageFloor::new(&durability, &scope, &mut self.covered_in_recovery),
             false => CoverageFloor::default(),
         };
-        let floor_states = self.build_floor_states(execution, &durability, &scope, &floor);
+        let plan = CrashPlan { scope, floor };
+        let floor_states = self.build_floor_states(execution, &durability, &plan);
         let floor_size = floor_states.keys.len() as u64 + floor_states.unlisted;
         let is_new_path = stage.code_paths.insert(timeline.call_sites_hash());
         let share = self.budget.share();
@@ -129,7 +129,7 @@ impl Explorer<'_> {
         }
 
         let checked = self.checker.counts.checked;
-        let options = self.diagnose_options(&scope, &floor, states);
+        let options = self.diagnose_options(&plan, states);
         let diagnosis =
             self.diagnose(execution, DiagnoseOptions { verify_fixes: is_new_path, ..options });
         for finding in &diagnosis.findings {
@@ -140,7 +140,7 @@ impl Explorer<'_> {
         }
         self.budget.spend((self.checker.counts.checked - checked).max(u64::from(share > 0)));
         let tried = self.count_checked(execution, &floor_states);
-        let part = self.floor.part(CoverageFloorUnit::RecoveryCrashStates);
+        let part = self.floor.part(FloorUnit::RecoveryCrashStates);
         part.required += floor_size;
         part.tried += tried;
         if diagnosis.coverage.is_exhaustive() {

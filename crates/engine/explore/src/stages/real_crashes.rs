@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use brownout_base::{Check, Status, pluralize};
 use brownout_model::{
-    CoverageFloor, Crash, CrashPoint, CrashPointAndLossScope, CrashRules, DiagnoseOptions,
-    DiagnosePhase, DurabilityPoints, FileTree, Oracle, State, Timeline,
+    CoverageFloor, Crash, CrashPoint, CrashRules, DiagnoseOptions, DiagnosePhase, DurabilityPoints,
+    FileTree, Oracle, State, Timeline,
 };
 
 use super::filter::CrashFilter;
-use super::{CoverageFloorUnit, Explorer, all_pass_message};
-use crate::checker::{DiagnosisCheckerAdapter, StageCounts};
+use super::{CrashPlan, Explorer, FloorUnit, all_pass_message};
+use crate::checker::{CheckerOracle, StageCounts};
 use crate::explain::describe_op;
 use crate::{CheckInputKey, Error, ExploreOptions, FindingReport};
 
@@ -50,11 +50,17 @@ pub fn floor_points(
 
 /// A real state in the chosen phase: its index in [`MountedCrashImageStates::states`], and its
 /// cache key.
-struct InScopeRealCrashState<'a> {
+struct ChosenState<'a> {
     index: usize,
     real: &'a RealFsCrashState,
     state: State,
     key: CheckInputKey,
+}
+
+impl ChosenState<'_> {
+    fn model_crash(&self) -> Option<&Crash> {
+        self.real.model_crash.as_ref().ok()
+    }
 }
 
 impl Explorer<'_> {
@@ -68,15 +74,11 @@ impl Explorer<'_> {
         self.checker.stage_deadline = self.budget.deadline();
         let base = Arc::clone(&self.base);
         let chosen = self.choose_states(real);
-        let crashes: Vec<Crash> = chosen
-            .iter()
-            .filter_map(|chosen| chosen.real.model_crash.as_ref().ok().cloned())
-            .collect();
-        let unexplained: Vec<&InScopeRealCrashState<'_>> =
-            chosen.iter().filter(|chosen| chosen.real.model_crash.is_err()).collect();
+        let crashes: Vec<Crash> =
+            chosen.iter().filter_map(ChosenState::model_crash).cloned().collect();
+        let unexplained: Vec<_> = chosen.iter().filter(|one| one.model_crash().is_none()).collect();
         // A fix is not verified, because that would need states that no real image has shown.
-        let (scope, floor) = (CrashPointAndLossScope::default(), CoverageFloor::default());
-        let options = self.diagnose_options(&scope, &floor, crashes.len() as u64);
+        let options = self.diagnose_options(&CrashPlan::default(), crashes.len() as u64);
         let mut diagnosis =
             self.diagnose(&base, DiagnoseOptions { crashes: Some(crashes), ..options });
         let outside_model = self.check_unexplained(real, &unexplained).unwrap_or_else(|error| {
@@ -109,10 +111,7 @@ impl Explorer<'_> {
     }
 
     /// The states of `real` that are in the user's phase and on the user's paths.
-    fn choose_states<'r>(
-        &self,
-        real: MountedCrashImageStates<'r>,
-    ) -> Vec<InScopeRealCrashState<'r>> {
+    fn choose_states<'r>(&self, real: MountedCrashImageStates<'r>) -> Vec<ChosenState<'r>> {
         let timeline = &self.base.timeline;
         let scope = self.filter.workload_scope(timeline);
         let durability = self.durability(&self.base);
@@ -122,21 +121,17 @@ impl Explorer<'_> {
                 Ok(crash) => durability.state(crash),
                 Err(tree) => State { tree: tree.clone(), acked, epoch },
             };
-            InScopeRealCrashState { index, real, key: self.base.key_of(state.key()), state }
+            ChosenState { index, real, key: self.base.key_of(state.key()), state }
         };
         let states = real.states.iter().enumerate();
         states.filter(|(_, real)| scope.has_point(real.point)).map(choose).collect()
     }
 
     /// The index of the rejected real state whose crash is most like `wanted`.
-    fn nearest_rejected(
-        &self,
-        chosen: &[InScopeRealCrashState<'_>],
-        wanted: &Crash,
-    ) -> Option<usize> {
-        let distance = |chosen: &InScopeRealCrashState<'_>| {
+    fn nearest_rejected(&self, chosen: &[ChosenState<'_>], wanted: &Crash) -> Option<usize> {
+        let distance = |chosen: &ChosenState<'_>| {
             self.checker.result_of(chosen.key)?.rejection.as_ref()?;
-            let crash = chosen.real.model_crash.as_ref().ok()?;
+            let crash = chosen.model_crash()?;
             let is_lost = |op| crash.lost.iter().any(|loss| loss.op == op);
             let missing_losses = wanted.lost.iter().filter(|loss| !is_lost(loss.op)).count();
             Some((missing_losses, crash.point.0.abs_diff(wanted.point.0), chosen.index))
@@ -168,14 +163,10 @@ impl Explorer<'_> {
 
     /// Adds the floor's images to the coverage floor, and counts which of their states were
     /// checked.
-    fn count_real_floor(
-        &mut self,
-        real: MountedCrashImageStates<'_>,
-        chosen: &[InScopeRealCrashState<'_>],
-    ) {
-        let images = self.floor.part(CoverageFloorUnit::CrashImages);
+    fn count_real_floor(&mut self, real: MountedCrashImageStates<'_>, chosen: &[ChosenState<'_>]) {
+        let images = self.floor.part(FloorUnit::CrashImages);
         (images.required, images.tried) = real.floor_images;
-        let states = self.floor.part(CoverageFloorUnit::ImageStates);
+        let states = self.floor.part(FloorUnit::ImageStates);
         for chosen in chosen.iter().filter(|chosen| chosen.real.is_in_floor) {
             states.required += 1;
             states.tried += u64::from(self.checker.is_checked(chosen.key));
@@ -188,13 +179,12 @@ impl Explorer<'_> {
     fn check_unexplained(
         &mut self,
         real: MountedCrashImageStates<'_>,
-        unexplained: &[&InScopeRealCrashState<'_>],
+        unexplained: &[&ChosenState<'_>],
     ) -> Result<Option<FindingReport>, Error> {
         let states: Vec<_> =
             unexplained.iter().map(|chosen| (chosen.state.key(), chosen.state.clone())).collect();
-        let rejections =
-            DiagnosisCheckerAdapter { checker: &mut self.checker, execution: &self.base }
-                .evaluate(&states.iter().collect::<Vec<_>>(), DiagnosePhase::Exploring)?;
+        let mut oracle = CheckerOracle { checker: &mut self.checker, execution: &self.base };
+        let rejections = oracle.evaluate(&Vec::from_iter(&states), DiagnosePhase::Exploring)?;
         let failed = rejections.iter().flatten().count() as u64;
         let Some((first, Some(rejection))) =
             unexplained.iter().zip(rejections).find(|(_, rejection)| rejection.is_some())
@@ -214,11 +204,7 @@ impl Explorer<'_> {
         let suspect = "the filesystem, or its mount options: try them with `brownout fs crash`";
         let check = rejection.truncated().annotate(check).note("suspect", suspect);
         let check = check.note("seen in", pluralize(failed, "state"));
-        Ok(Some(FindingReport {
-            check,
-            rejection,
-            reproducer: None,
-            real_state: Some(first.index),
-        }))
+        let real_state = Some(first.index);
+        Ok(Some(FindingReport { check, rejection, reproducer: None, real_state }))
     }
 }

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use brownout_base::Status;
 use brownout_model::{Crash, Fault, FaultHit, FaultKind, RecorderFaultMode, Timeline};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::fault_plan::{PlannedFault, StablePaths, next_count, plan_faults};
-use super::fault_schedule::{ScheduledFault, batch_size, limit_as_rejection, stage_names};
+use super::fault_schedule::{batch_size, limit_as_rejection, stage_names};
 use super::filter::CrashFilter;
-use super::{CoverageFloorUnit, Explorer};
-use crate::checker::{StageCounts, has_passed};
+use super::{Explorer, FloorUnit};
+use crate::checker::{StageCounts, has_passed, part_of_time};
 use crate::findings::{FailedRecovery, INTACT_BEFORE_RECOVERY, describe_last_intact};
 use crate::{
     CheckResult, CrashState, CrashTestStep, Error, FaultedRecovery, FindingReport,
@@ -36,10 +36,8 @@ pub(crate) fn run_recovery_with_fault(
     fault: &Fault,
     timeout: Duration,
 ) -> Result<Result<FaultedRecovery, Rejection>, Error> {
-    limit_as_rejection(
-        CrashTestStep::Recovery,
-        runner.recover_with_fault(&state.input, fault, timeout),
-    )
+    let run = runner.recover_with_fault(&state.input, fault, timeout);
+    limit_as_rejection(CrashTestStep::Recovery, run)
 }
 
 /// Records the recovery from `state` to find its fault sites. Returns the faults to inject, and a
@@ -94,10 +92,8 @@ impl Explorer<'_> {
         self.plan_recovery_faults(frontier, floor_size, also_crash)?;
         let (timeout, deadline) = (self.checker.step_timeout, self.checker.stage_deadline);
         while let Some(batch) = self.next_faults(batch_size(self.longest_recovery)) {
-            let cases: Vec<(&ScheduledFault, &Arc<CrashState>)> = batch
-                .iter()
-                .filter_map(|attempt| Some((attempt, attempt.state.as_ref()?)))
-                .collect();
+            let cases: Vec<(&PlannedFault, &Arc<CrashState>)> =
+                batch.iter().filter_map(|fault| Some((fault, fault.state.as_ref()?))).collect();
             let runs = self.checker.run_until(deadline, &cases, |runner, (attempt, state)| {
                 run_recovery_with_fault(runner, state, &attempt.fault, timeout)
             })?;
@@ -107,9 +103,7 @@ impl Explorer<'_> {
                 }
                 self.budget.spend(1);
                 let is_covered = match self.evaluate_recovery(attempt, state, run)? {
-                    Some(execution) if also_crash => {
-                        self.crash_faulted_recovery(&execution, attempt)?
-                    }
+                    Some(run) if also_crash => self.crash_faulted_recovery(&run, attempt)?,
                     _ => true,
                 };
                 if is_covered {
@@ -126,7 +120,7 @@ impl Explorer<'_> {
     fn crash_faulted_recovery(
         &mut self,
         execution: &Arc<RecordedExecution>,
-        attempt: &ScheduledFault,
+        attempt: &PlannedFault,
     ) -> Result<bool, Error> {
         // Every site gets a fault before states are spent on crashing. But a lying sync has no
         // visible effect without a crash.
@@ -138,7 +132,7 @@ impl Explorer<'_> {
         }
         let is_required = attempt.is_required && is_lying_sync;
         let scope = self.filter.recovery_scope(&execution.timeline);
-        self.crash_faulted_run(execution, scope, &ScheduledFault { is_required, ..attempt.clone() })
+        self.crash_faulted_run(execution, scope, &PlannedFault { is_required, ..attempt.clone() })
     }
 
     /// Schedules faults for the recoveries from `frontier`, whose first `floor_size` states are in
@@ -153,19 +147,16 @@ impl Explorer<'_> {
         // A lying sync has no effect unless the power fails after it.
         let mut kinds = self.config.options.inject.clone();
         kinds.retain(|kind| also_crash || !kind.is_lying_sync());
-        self.floor.part(CoverageFloorUnit::RecoveryScans).required += floor_size as u64;
+        self.floor.part(FloorUnit::RecoveryScans).required += floor_size as u64;
         let timeout = self.checker.step_timeout;
         let room = self.budget.share().min(MAX_SCHEDULED_FAULTS) as usize;
-        let now = Instant::now();
-        let scan_time = |end: Instant| now + end.saturating_duration_since(now) / SCAN_DIVISOR;
-        let scan_deadline = self.checker.stage_deadline.map(scan_time);
-        let mut attempts: Vec<((bool, usize, usize), ScheduledFault)> = Vec::new();
+        let scan_deadline = self.checker.stage_deadline.map(|end| part_of_time(end, SCAN_DIVISOR));
+        let mut attempts: Vec<((bool, usize, usize), PlannedFault)> = Vec::new();
         let (mut by_code_path, mut by_site) = (HashMap::new(), HashMap::new());
         let (mut sites, mut required, mut next) = (HashSet::new(), 0, 0);
         loop {
-            let (end, deadline) = if next < floor_size
-                && self.must_exceed_share(&[CoverageFloorUnit::RecoveryScans])
-            {
+            let is_floor = next < floor_size && self.must_exceed_share(&[FloorUnit::RecoveryScans]);
+            let (end, deadline) = if is_floor {
                 (floor_size, None)
             } else {
                 (frontier.len().min(room.div_ceil(SCAN_DIVISOR as usize)), scan_deadline)
@@ -179,9 +170,9 @@ impl Explorer<'_> {
             })?;
             for (state, (planned, code_path)) in batch.iter().zip(scans) {
                 let is_in_floor = next < floor_size;
-                self.floor.part(CoverageFloorUnit::RecoveryScans).tried += u64::from(is_in_floor);
+                self.floor.part(FloorUnit::RecoveryScans).tried += u64::from(is_in_floor);
                 next += 1;
-                for PlannedFault { fault, site_id, rank, is_required } in planned {
+                for PlannedFault { fault, site_id, rank, is_required, .. } in planned {
                     let round = rank + next_count(&mut by_code_path, (site_id, code_path, rank));
                     let turn = next_count(&mut by_site, (site_id, round));
                     sites.insert(site_id);
@@ -189,9 +180,8 @@ impl Explorer<'_> {
                         && is_in_floor
                         && self.faults.required_recovery_sites.insert(site_id);
                     required += usize::from(is_required);
-                    let (is_first_at_site, state) = (round == 0, Some(Arc::clone(state)));
-                    let attempt =
-                        ScheduledFault { fault, site_id, is_first_at_site, is_required, state };
+                    let state = Some(Arc::clone(state));
+                    let attempt = PlannedFault { fault, site_id, rank: round, is_required, state };
                     // A fault that fired in the floor pass is repeated only to crash its recovery.
                     if also_crash || !self.faults.schedule.has_fired(&attempt) {
                         attempts.push(((!is_required, round, turn), attempt));
@@ -201,7 +191,7 @@ impl Explorer<'_> {
             attempts.sort_by_key(|(turn, _)| *turn);
             attempts.truncate(required + 2 * room);
         }
-        self.floor.part(CoverageFloorUnit::RecoveryFaults).required += required as u64;
+        self.floor.part(FloorUnit::RecoveryFaults).required += required as u64;
         let attempts = attempts.into_iter().map(|(_, attempt)| attempt).collect();
         self.faults.schedule.refill(attempts, sites);
         Ok(())
@@ -211,7 +201,7 @@ impl Explorer<'_> {
     /// if the fault fired and the result was accepted.
     fn evaluate_recovery(
         &mut self,
-        attempt: &ScheduledFault,
+        attempt: &PlannedFault,
         state: &Arc<CrashState>,
         run: Result<FaultedRecovery, Rejection>,
     ) -> Result<Option<Arc<RecordedExecution>>, Error> {

@@ -8,17 +8,22 @@ use std::collections::HashSet;
 use brownout_base::printable;
 use bytes::Bytes;
 
-use crate::invariants::line_pattern;
-
 /// The patterns of the lines that the workload prints with no fault. `None` if they vary between
 /// runs.
-pub(super) struct FaultFreeOutputPatterns(Option<HashSet<Vec<u8>>>);
+pub(super) struct UsualLines(Option<HashSet<Vec<u8>>>);
 
 fn lines(acks: &[u8]) -> impl Iterator<Item = &[u8]> {
     acks.split_inclusive(|&byte| byte == b'\n')
 }
 
-impl FaultFreeOutputPatterns {
+/// The words of `line` that contain no digit. Counters, times and hashes vary from run to run.
+fn line_pattern(line: &[u8]) -> Vec<u8> {
+    let words = line.split(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric());
+    let fixed = words.filter(|word| !word.is_empty() && !word.iter().any(u8::is_ascii_digit));
+    fixed.collect::<Vec<&[u8]>>().join(&b' ')
+}
+
+impl UsualLines {
     /// Learns from the output of `runs` with no fault. If the runs differ, no line counts as
     /// unusual.
     pub(super) fn new<'a>(runs: impl IntoIterator<Item = &'a Bytes>) -> Self {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, WarningKind, abbreviated_list};
-use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Timeline};
+use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Timeline, TreePath};
 
 use super::fault_plan::{PlannedFault, StablePaths, plan_faults};
-use super::fault_schedule::{ScheduledFault, batch_size, limit_as_rejection};
-use super::usual_lines::FaultFreeOutputPatterns;
-use super::{CoverageFloorUnit, Explorer};
+use super::fault_schedule::{batch_size, limit_as_rejection};
+use super::usual_lines::UsualLines;
+use super::{Explorer, FloorUnit};
 use crate::checker::{hang_timeout, has_passed};
 use crate::invariants::changed_shapes;
 use crate::{
@@ -38,12 +38,11 @@ pub(crate) fn run_workload_with_fault(
         limit_as_rejection(CrashTestStep::Workload, runner.rerun_workload(start, mode, timeout))
     };
     match once(timeout)? {
-        Ok(run) if run.failure.as_ref().is_some_and(Rejection::is_hang) => {
+        Ok(WorkloadRun { failure: Some(failure), .. }) if failure.is_hang() => {
             if has_passed(deadline) {
-                Err(Error::OutOfTime)
-            } else {
-                once(timeout.saturating_mul(2))
+                return Err(Error::OutOfTime);
             }
+            once(timeout.saturating_mul(2))
         }
         run => Ok(run),
     }
@@ -57,7 +56,7 @@ pub(super) struct WorkloadBaseline {
     varying_shapes: BTreeSet<String>,
     /// Whether the workload leaves processes behind that have to be killed.
     leaves_processes: bool,
-    pub(super) lines: FaultFreeOutputPatterns,
+    pub(super) lines: UsualLines,
     /// The two runs, each with the calls at which a fault could be injected.
     runs: Vec<(Timeline, Vec<FaultSite>)>,
 }
@@ -74,7 +73,7 @@ impl Explorer<'_> {
             self.inject_into_workload(&baseline)?;
         } else {
             // Time ran out before the faults were planned. Require one, so the floor is not met.
-            self.floor.part(CoverageFloorUnit::WorkloadFaults).required = 1;
+            self.floor.part(FloorUnit::WorkloadFaults).required = 1;
         }
         self.end_fault_stage();
         if !self.budget.is_floor_only && !self.faults.fault_only_lines.is_empty() {
@@ -92,12 +91,9 @@ impl Explorer<'_> {
     fn measure_baseline(&mut self) -> Result<Option<WorkloadBaseline>, Error> {
         let RecordedExecution { timeline: first, invariants, .. } = &*self.base;
         let max_timeout = self.config.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
+        let start = &first.trace().start;
         let reruns = self.checker.run_until(None, &[(); 2], |runner, ()| {
-            runner.rerun_workload(
-                &first.trace().start,
-                RecorderFaultMode::ListFaultSites,
-                max_timeout,
-            )
+            runner.rerun_workload(start, RecorderFaultMode::ListFaultSites, max_timeout)
         })?;
         let leaves_processes = reruns.iter().any(|run| run.left_processes);
         let slowest = reruns.iter().map(|run| run.elapsed).max().unwrap_or_default();
@@ -117,12 +113,11 @@ impl Explorer<'_> {
             return Err(Error::Unrepeatable(cause));
         }
         let uses_rule = invariants.rule.is_some();
-        let verified_files = |timeline: &Timeline| match uses_rule {
-            true => {
-                file_digests(&timeline.final_tree(), |path| !invariants.roles.is_expendable(path))
-            }
-            false => invariants.guarded_files(&timeline.final_tree()),
+        let is_verified = |path: &TreePath| match uses_rule {
+            true => !invariants.roles.is_expendable(path),
+            false => invariants.is_guarded(path),
         };
+        let verified_files = |run: &Timeline| file_digests(&run.final_tree(), is_verified);
         let expected = verified_files(first);
         let mut varying_shapes = changed_shapes(&verified_files(second), &expected);
         varying_shapes.extend(changed_shapes(&verified_files(third), &expected));
@@ -133,8 +128,7 @@ impl Explorer<'_> {
         }
         let timeout =
             self.config.workload_timeout.unwrap_or(hang_timeout(slowest).min(max_timeout));
-        let lines =
-            FaultFreeOutputPatterns::new([&**first, second, third].map(|run| &run.trace().acks));
+        let lines = UsualLines::new([&**first, second, third].map(|run| &run.trace().acks));
         Ok(Some(WorkloadBaseline { timeout, varying_shapes, leaves_processes, lines, runs }))
     }
 
@@ -142,42 +136,28 @@ impl Explorer<'_> {
     /// floor, to crash their runs in more ways.
     fn plan_workload_faults(&mut self, baseline: &WorkloadBaseline, is_first_pass: bool) {
         let ((timeline, fault_sites), (_, again)) = (&baseline.runs[0], &baseline.runs[1]);
-        let planned = plan_faults(
+        let mut planned = plan_faults(
             fault_sites,
             &StablePaths::new(&self.base.timeline.trace().start, fault_sites, again),
             &self.config.options.inject,
             self.filter.fault_predicate(timeline, true),
             self.budget.surplus(),
         );
-        let sites: Vec<u64> = planned.iter().map(|planned| planned.site_id).collect();
-        let mut attempts = Vec::new();
-        for PlannedFault { fault, site_id, rank, is_required } in planned {
-            let (is_first_at_site, is_required) = (rank == 0, is_required && is_first_pass);
-            self.floor.part(CoverageFloorUnit::WorkloadFaults).required += u64::from(is_required);
-            attempts.push(ScheduledFault {
-                fault,
-                site_id,
-                is_first_at_site,
-                is_required,
-                state: None,
-            });
+        for fault in &mut planned {
+            fault.is_required &= is_first_pass;
+            self.floor.part(FloorUnit::WorkloadFaults).required += u64::from(fault.is_required);
         }
-        self.faults.schedule.refill(attempts, sites);
+        let sites = planned.iter().map(|planned| planned.site_id).collect();
+        self.faults.schedule.refill(planned, sites);
     }
 
     fn inject_into_workload(&mut self, baseline: &WorkloadBaseline) -> Result<(), Error> {
         let timeline = Arc::clone(&self.base.timeline);
-        let (timeout, end) = (baseline.timeout, self.checker.run_deadline);
+        let (start, end) = (&timeline.trace().start, self.checker.run_deadline);
         while let Some(batch) = self.next_faults(batch_size(Some(timeline.end().index()))) {
             let deadline = self.checker.stage_deadline;
             let runs = self.checker.run_until(deadline, &batch, |runner, attempt| {
-                run_workload_with_fault(
-                    runner,
-                    &timeline.trace().start,
-                    &attempt.fault,
-                    timeout,
-                    end,
-                )
+                run_workload_with_fault(runner, start, &attempt.fault, baseline.timeout, end)
             })?;
             for (attempt, run) in batch.iter().zip(runs) {
                 if !self.has_budget_for(attempt) {
@@ -198,7 +178,7 @@ impl Explorer<'_> {
     /// Returns whether the coverage floor for that fault was covered.
     fn evaluate_workload_run(
         &mut self,
-        attempt: &ScheduledFault,
+        attempt: &PlannedFault,
         run: Result<WorkloadRun, Rejection>,
         baseline: &WorkloadBaseline,
     ) -> Result<bool, Error> {
@@ -239,7 +219,7 @@ impl Explorer<'_> {
     }
 
     /// Reports that the workload hung, if the fault of `attempt` was `hit` before that.
-    fn report_hang(&mut self, attempt: &ScheduledFault, hit: Option<FaultHit>, hang: Rejection) {
+    fn report_hang(&mut self, attempt: &PlannedFault, hit: Option<FaultHit>, hang: Rejection) {
         if self.record_fault_result(attempt, hit, false) {
             let setting = self.checker.setting_name("workload-timeout");
             let check = findings::hang_check(attempt.finding_id(), &attempt.fault, &hang, &setting);

@@ -34,7 +34,7 @@ fn next_accepted<O: Oracle>(
     rejected: CrashPoint,
     evaluator: &mut StateEvaluator<'_, O>,
 ) -> Result<Option<CrashPoint>, O::Error> {
-    let end = evaluator.durability().timeline().end();
+    let end = evaluator.durability.timeline().end();
     let mut passes = |point| Ok(evaluator.rejection(&Crash { point, lost: Vec::new() })?.is_none());
     if !passes(end)? {
         return Ok(None);

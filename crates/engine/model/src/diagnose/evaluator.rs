@@ -7,9 +7,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::{DiagnoseOptions, DiagnosePhase, DiagnosisResult, Oracle};
 use crate::crash::{Crash, State, StateKey};
 use crate::durability::DurabilityPoints;
-use crate::enumerate::{
-    CoverageFloor, CoveredCrashKinds, VisitResult, enumerate_from, point_kinds,
-};
+use crate::enumerate::{CoverageFloor, VisitResult, enumerate_from, point_kinds};
 use crate::similarity::SimilarityHash;
 use crate::units::CrashPoint;
 
@@ -25,9 +23,12 @@ const MAX_ACCEPTED_SIZE: usize = 200_000;
 /// After this many hangs, an exploration skips the kinds of crash point at which a state has hung.
 pub const MAX_HANGS: usize = 2;
 
+/// What an exploration with the oracle `O` found.
+type Exploration<O> = DiagnosisResult<<O as Oracle>::Rejection, <O as Oracle>::Error>;
+
 /// Evaluates crashes through an [`Oracle`], and never sends it the same state twice.
 pub(super) struct StateEvaluator<'a, O: Oracle> {
-    durability: &'a DurabilityPoints<'a>,
+    pub(super) durability: &'a DurabilityPoints<'a>,
     oracle: &'a mut O,
     /// The result for each evaluated state. Rejections are boxed, because there may be millions of
     /// entries and most are `None`.
@@ -37,10 +38,6 @@ pub(super) struct StateEvaluator<'a, O: Oracle> {
 impl<'a, O: Oracle> StateEvaluator<'a, O> {
     pub(super) fn new(durability: &'a DurabilityPoints<'a>, oracle: &'a mut O) -> Self {
         Self { durability, oracle, results: FxHashMap::default() }
-    }
-
-    pub(super) fn durability(&self) -> &'a DurabilityPoints<'a> {
-        self.durability
     }
 
     pub(super) fn is_out_of_time(&self) -> bool {
@@ -54,10 +51,9 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
         phase: DiagnosePhase,
     ) -> Result<bool, O::Error> {
         let mut queued = FxHashSet::with_capacity_and_hasher(states.len(), FxBuildHasher);
-        let unevaluated: Vec<&(StateKey, State)> = states
-            .iter()
-            .filter(|(key, _)| !self.results.contains_key(key) && queued.insert(*key))
-            .collect();
+        let is_new = |key: StateKey| !self.results.contains_key(&key);
+        let unevaluated: Vec<&(StateKey, State)> =
+            states.iter().filter(|(key, _)| is_new(*key) && queued.insert(*key)).collect();
         let answer = if unevaluated.is_empty() {
             Ok(Vec::new())
         } else {
@@ -96,16 +92,15 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
     pub(super) fn rejected(&mut self, crashes: &[Crash]) -> Result<Vec<bool>, O::Error> {
         let mut rejected = Vec::with_capacity(crashes.len());
         for batch in crashes.chunks(BATCH_STATES) {
-            let states: Vec<(StateKey, State)> =
-                batch.iter().map(|crash| self.keyed_state(crash)).collect();
+            let states: Vec<_> = batch.iter().map(|crash| self.keyed_state(crash)).collect();
             // Each call answers for at least one state.
             for _ in 0..states.len() {
                 if self.evaluate_new(&states, DiagnosePhase::Explaining)? {
                     break;
                 }
             }
-            rejected
-                .extend(states.iter().map(|(key, _)| !matches!(self.results.get(key), Some(None))));
+            let is_accepted = |key: &StateKey| matches!(self.results.get(key), Some(None));
+            rejected.extend(states.iter().map(|(key, _)| !is_accepted(key)));
         }
         Ok(rejected)
     }
@@ -117,11 +112,9 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
         durability: &DurabilityPoints<'_>,
         options: &DiagnoseOptions,
         phase: DiagnosePhase,
-    ) -> DiagnosisResult<O::Rejection, O::Error> {
+    ) -> Exploration<O> {
         let DiagnoseOptions { scope, budget, floor, .. } = options;
-        let whole_floor =
-            || CoverageFloor::new(durability, scope, &mut CoveredCrashKinds::default());
-        let floor = floor.clone().unwrap_or_else(whole_floor);
+        let floor = floor.clone().unwrap_or_else(|| CoverageFloor::whole(durability, scope));
         let is_first = phase == DiagnosePhase::Exploring;
         let mut progress = ExplorationProgress::new();
         let mut batch = StateBatch::default();
@@ -167,10 +160,7 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
     }
 
     /// Evaluates exactly the states that `crashes` leave. The result has no findings yet.
-    pub(super) fn evaluate_crashes(
-        &mut self,
-        crashes: &[Crash],
-    ) -> DiagnosisResult<O::Rejection, O::Error> {
+    pub(super) fn evaluate_crashes(&mut self, crashes: &[Crash]) -> Exploration<O> {
         let mut progress = ExplorationProgress::new();
         let is_complete = crashes.chunks(BATCH_STATES).all(|crashes| {
             let states = crashes.iter().map(|crash| self.keyed_state(crash)).collect();
@@ -237,7 +227,7 @@ struct StateBatch {
 
 /// The results so far of an exploration that is still running.
 struct ExplorationProgress<O: Oracle> {
-    result: DiagnosisResult<O::Rejection, O::Error>,
+    result: Exploration<O>,
     points: FxHashSet<CrashPoint>,
     failure_losses: usize,
     accepted_size: usize,
@@ -285,7 +275,7 @@ impl<O: Oracle> ExplorationProgress<O> {
         self.result.cut_short |= batch.states.len() < before;
     }
 
-    fn finish(mut self, is_complete: bool) -> DiagnosisResult<O::Rejection, O::Error> {
+    fn finish(mut self, is_complete: bool) -> Exploration<O> {
         self.result.coverage.points_visited = self.points.len() as u64;
         self.result.cut_short |= !is_complete;
         self.result

@@ -24,14 +24,8 @@ pub(super) struct Fixes<'a> {
 
 impl<'a> Fixes<'a> {
     pub(super) fn new(base: &'a DurabilityPoints<'a>) -> Self {
-        Self {
-            base,
-            syncs: Vec::new(),
-            synced: None,
-            atomic: BTreeMap::new(),
-            rejected_from: None,
-            start_rejected: false,
-        }
+        let (syncs, atomic) = Default::default();
+        Self { base, syncs, synced: None, atomic, rejected_from: None, start_rejected: false }
     }
 
     /// The trace's durability with all the proposed syncs added, if there are any.
@@ -47,11 +41,8 @@ impl<'a> Fixes<'a> {
             RootCause::NotDurable { loss, trigger } => {
                 let syncs = missing_syncs(self.with_syncs().unwrap_or(self.base), loss, trigger);
                 self.syncs.extend(&syncs);
-                self.synced = Some(DurabilityPoints::with_syncs(
-                    timeline,
-                    self.base.rules(),
-                    self.syncs.clone(),
-                ));
+                let (rules, all) = (self.base.rules(), self.syncs.clone());
+                self.synced = Some(DurabilityPoints::with_syncs(timeline, rules, all));
                 return syncs;
             }
             RootCause::NotAtomic { first, last: Some(last) } => self.make_atomic(first, last),
@@ -144,9 +135,7 @@ impl<'a> Fixes<'a> {
 /// removal of a renamed file's old name.
 fn sync_targets(timeline: &Timeline, op: OpId) -> [Option<Inode>; 2] {
     match &timeline.info(op).effect {
-        OpEffect::Dentries(cells) => {
-            [0, 1].map(|index| cells.get(index).map(|cell| cell.dentry.dir))
-        }
+        OpEffect::Dentries(updates) => [0, 1].map(|nth| Some(updates.get(nth)?.dentry.dir)),
         OpEffect::Attrs { inode, .. } => [Some(*inode), None],
         OpEffect::Data(data) => [Some(data.inode), None],
         // A proposed sync goes after a failed sync. Verification then shows that it does not help.
@@ -186,8 +175,8 @@ fn missing_syncs(durability: &DurabilityPoints<'_>, loss: Loss, trigger: OpId) -
                 waiting.drain().filter(|(_, after)| durability.durable_from(*after) > op.after());
             syncs.extend(at_risk.map(|(inode, after)| AddedSync { after, inode }));
         }
-        if let Some(inode) =
-            sync_targets(timeline, op)[side].filter(|_| line_key(op) == line_key(anchor))
+        if line_key(op) == line_key(anchor)
+            && let Some(inode) = sync_targets(timeline, op)[side]
         {
             waiting.insert(inode, op);
         }

@@ -39,7 +39,7 @@ impl<O: Oracle> CrashShrinker<'_, '_, O> {
     /// Keeps the crash that loses `wanted` at `point`, if it is smaller than `best` and still
     /// fails.
     fn try_crash(&mut self, point: CrashPoint, wanted: &[Loss]) -> Result<bool, O::Error> {
-        let crash = self.evaluator.durability().crash(point, wanted);
+        let crash = self.evaluator.durability.crash(point, wanted);
         let smaller = (crash.point, crash.lost.len()) < (self.best.point, self.best.lost.len());
         if !smaller || self.attempts == MAX_ATTEMPTS || self.fixes.apply(&crash) != crash {
             return Ok(false);

@@ -106,9 +106,7 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
             Change::FailedSync { inode, span } => pass.drop_pages(*inode, *span, sync),
             _ => {}
         }
-        if !pass.made_durable
-            && matches!(timeline.change(op), Change::Sync { .. } | Change::SyncAll)
-        {
+        if !pass.made_durable && timeline.is_sync(op) {
             pass.durability.redundant_syncs.push(op);
         }
         while let Some(sync) = added.next_if(|sync| sync.after == op) {
@@ -166,9 +164,8 @@ impl SyncPass<'_, '_> {
                     dirty.unzeroed.extract_if(.., |(_, span)| span.start < data.new_size);
                 dirty.bytes.extend(grown_over);
                 if let Some(shift) = data.shift {
-                    dirty
-                        .moved
-                        .extend(extract_writes(&mut dirty.bytes, shift.affected(), |_| true));
+                    let moved = extract_writes(&mut dirty.bytes, shift.affected(), |_| true);
+                    dirty.moved.extend(moved);
                     dirty.moved.append(&mut dirty.unzeroed);
                     // The moved pages leave the page cache, so a rewrite cannot dirty them again.
                     extract_writes(&mut dirty.dropped, shift.affected(), |_| true);
@@ -233,14 +230,12 @@ impl SyncPass<'_, '_> {
         if scope == SyncScope::Full {
             self.persist_atoms(&mut dirty.attrs, sync);
         }
-        let model = if scope == SyncScope::AlreadyDurable {
-            PersistenceModel::Posix
-        } else {
-            self.durability.rules.model
-        };
-        if model == PersistenceModel::Ext4 && self.timeline.is_dir(inode) {
+        // Contents that were already durable commit no log.
+        let model = self.durability.rules.model;
+        let commits_log = model.has_log() && scope != SyncScope::AlreadyDurable;
+        if commits_log && model == PersistenceModel::Ext4 && self.timeline.is_dir(inode) {
             self.commit_log(sync.began, sync.done);
-        } else if model.has_log() {
+        } else if commits_log {
             // A change outside the synced range may still be a delayed allocation. That is in no
             // transaction yet, so it cannot force a log commit.
             let in_range =
@@ -278,8 +273,8 @@ impl SyncPass<'_, '_> {
     /// Applies a failed sync: the dirty pages in `span` become clean without being written.
     fn drop_pages(&mut self, inode: Inode, span: ByteSpan, sync: SyncWindow) {
         let DirtyInode { bytes, dropped, .. } = &mut self.dirty[inode.index()];
-        dropped
-            .extend(extract_writes(bytes, span.widened(PAGE_BYTES), |op| op.after() <= sync.done));
+        let pages = span.widened(PAGE_BYTES);
+        dropped.extend(extract_writes(bytes, pages, |op| op.after() <= sync.done));
     }
 
     /// Makes the `atoms` that `sync` covers durable, and removes them from the list.
@@ -382,8 +377,8 @@ impl SyncPass<'_, '_> {
         let mut unlinked_from = vec![CrashPoint(0); timeline.inode_count()];
         for update in timeline.ops().flat_map(|op| timeline.dentry_updates(op)) {
             if let Some(inode) = update.before {
-                unlinked_from[inode.index()] = unlinked_from[inode.index()]
-                    .max(self.durability.atom_durable[update.atom.index()]);
+                let unlinked = &mut unlinked_from[inode.index()];
+                *unlinked = self.durability.atom_durable[update.atom.index()].max(*unlinked);
             }
         }
         let DurabilityPoints { bytes_durable, atom_durable, .. } = &mut *self.durability;

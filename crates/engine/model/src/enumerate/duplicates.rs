@@ -7,7 +7,7 @@
 use rustc_hash::FxHashSet;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use crate::crash::{Crash, LostPart};
+use crate::crash::{Crash, LostPart, losses_by_op};
 use crate::timeline::{MetadataAtom, Timeline};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, SECTOR_BYTES};
 
@@ -69,7 +69,7 @@ impl<'a> DuplicateFilter<'a> {
         let (timeline, mut sum) = (self.timeline, 0_u128);
         let mut add = |hash: u128| sum = sum.wrapping_add(hash);
         self.ends.clear();
-        for parts in crash.lost.chunk_by(|a, b| a.op == b.op) {
+        for parts in losses_by_op(&crash.lost) {
             let op = parts[0].op;
             let Some(data) = timeline.data(op) else {
                 for atom in parts.iter().filter_map(|loss| loss.atom()) {
@@ -93,9 +93,8 @@ impl<'a> DuplicateFilter<'a> {
             // Bytes past the last sector are invisible, so they always count as lost.
             let visible = ByteSpan::at(0, end.unwrap_or(u64::MAX));
             let runs = parts.iter().filter_map(|loss| loss.span()?.overlap(visible));
-            let hidden = data.written.and_then(|written| {
-                written.overlap(ByteSpan { start: visible.end, end: u64::MAX })
-            });
+            let invisible = ByteSpan { start: visible.end, end: u64::MAX };
+            let hidden = data.written.and_then(|written| written.overlap(invisible));
             for run in runs.chain(hidden) {
                 add(hash_bytes(op, run));
             }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::rc::Rc;
 
-use super::{Flow, StateEnumerator};
+use super::StateEnumerator;
 use crate::content::FileContent;
 use crate::crash::{Loss, LostPart};
 use crate::durability::DurabilityPoints;
@@ -23,10 +23,13 @@ const MAX_PENDING_BYTES: u64 = 1 << 18;
 /// Mutually exclusive sets of losses. Losing nothing is always an additional, implicit option.
 type LossAlternatives = Vec<Vec<Loss>>;
 
+/// The choices that make up one combination. Files share them among their sizes.
+type Choices = Vec<Rc<LossAlternatives>>;
+
 /// Every combination of losses that is possible at one crash point.
 struct LossSpace {
     /// The choices for names, attributes, untorn writes, and the zeroing done by truncations.
-    metadata: Vec<LossAlternatives>,
+    metadata: Choices,
     files: Vec<FileVersions>,
 }
 
@@ -46,7 +49,7 @@ struct FileLosses {
 
 /// Each size that a file can have, as the loss that causes it, with the choices for the sectors
 /// that are visible at that size.
-struct FileVersions(Vec<(Option<Loss>, Vec<Rc<LossAlternatives>>)>);
+struct FileVersions(Vec<(Option<Loss>, Choices)>);
 
 impl FileLosses {
     /// Groups the sector choices by file size. `live` is the size that the program saw.
@@ -60,21 +63,15 @@ impl FileLosses {
             };
             // Losing a truncation entirely already restores all of its bytes.
             let is_implied = |losses: &Vec<Loss>| {
-                let first = losses.first().map(|first| first.op);
-                !self.has_zeroing
-                    && first.zip(loss).is_some_and(|(first, loss)| {
-                        loss.op <= first && self.truncations.contains(&first)
-                    })
+                let (Some(first), Some(loss)) = (losses.first(), loss) else { return false };
+                !self.has_zeroing && loss.op <= first.op && self.truncations.contains(&first.op)
             };
             let visible = self.sectors.iter().take_while(|(sector, _)| sector.span().start < end);
-            let open = |(_, choice): &(Sector, Rc<LossAlternatives>)| match choice
-                .iter()
-                .any(is_implied)
-            {
-                true => {
-                    Rc::new(choice.iter().filter(|losses| !is_implied(losses)).cloned().collect())
+            let open = |(_, choice): &(Sector, Rc<LossAlternatives>)| {
+                if !choice.iter().any(is_implied) {
+                    return Rc::clone(choice);
                 }
-                false => Rc::clone(choice),
+                Rc::new(choice.iter().filter(|losses| !is_implied(losses)).cloned().collect())
             };
             (loss, visible.map(open).collect())
         };
@@ -84,19 +81,15 @@ impl FileLosses {
 
 impl FileVersions {
     fn combinations(&self) -> u64 {
-        self.0.iter().fold(0, |sum, (_, sectors)| {
-            sum.saturating_add(count_combinations(sectors.iter().map(Rc::as_ref)))
-        })
+        self.0.iter().map(|(_, sectors)| count_combinations(sectors)).fold(0, u64::saturating_add)
     }
 
     /// Appends the losses of this file's combination number `combination`.
     fn select(&self, mut combination: u64, losses: &mut Vec<Loss>) {
         for (size, sectors) in &self.0 {
-            let Some(rest) =
-                combination.checked_sub(count_combinations(sectors.iter().map(Rc::as_ref)))
-            else {
+            let Some(rest) = combination.checked_sub(count_combinations(sectors)) else {
                 losses.extend(*size);
-                select_losses(sectors.iter().map(Rc::as_ref), combination, losses);
+                select_losses(sectors, combination, losses);
                 return;
             };
             combination = rest;
@@ -106,15 +99,14 @@ impl FileVersions {
 
 impl LossSpace {
     fn combinations(&self) -> u64 {
-        self.files.iter().fold(count_combinations(self.metadata.iter()), |combinations, file| {
-            combinations.saturating_mul(file.combinations())
-        })
+        let files = self.files.iter().map(FileVersions::combinations);
+        files.fold(count_combinations(&self.metadata), u64::saturating_mul)
     }
 }
 
-/// A crash point whose states include all the states of the points just before it.
+/// A *peak*: a crash point whose states include all the states of the points just before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct SubsumingCrashPoint {
+pub(super) struct Peak {
     pub(super) combinations: u64,
     pub(super) point: CrashPoint,
     /// How many crash points the peak represents, including itself.
@@ -122,9 +114,7 @@ pub(super) struct SubsumingCrashPoint {
 }
 
 /// Every peak in the scope, starting with those that have the fewest combinations.
-pub(super) fn peaks(
-    enumerator: &mut StateEnumerator<'_, '_>,
-) -> ControlFlow<(), Vec<SubsumingCrashPoint>> {
+pub(super) fn peaks(enumerator: &mut StateEnumerator<'_>) -> ControlFlow<(), Vec<Peak>> {
     let (durability, scope) = (enumerator.durability, enumerator.scope);
     let (mut peaks, mut point_count) = (Vec::new(), 0);
     for point in scope.points(durability.timeline()) {
@@ -133,7 +123,7 @@ pub(super) fn peaks(
         if durability.is_peak(point) || !scope.has_point(next.after()) || !scope.may_lose(next) {
             let combinations = loss_space(durability, point, &enumerator.pending(point)?)
                 .map_or(u64::MAX, |space| space.combinations());
-            peaks.push(SubsumingCrashPoint { combinations, point, point_count });
+            peaks.push(Peak { combinations, point, point_count });
             point_count = 0;
         }
     }
@@ -144,11 +134,10 @@ pub(super) fn peaks(
 /// Lists every state of each peak that has fewer combinations than `affordable` returns. Returns
 /// the other peaks.
 pub(super) fn offer_affordable(
-    enumerator: &mut StateEnumerator<'_, '_>,
-    mut peaks: Vec<SubsumingCrashPoint>,
-    affordable: fn(&StateEnumerator<'_, '_>) -> u64,
-    exhausted: &mut u64,
-) -> ControlFlow<(), Vec<SubsumingCrashPoint>> {
+    enumerator: &mut StateEnumerator<'_>,
+    mut peaks: Vec<Peak>,
+    affordable: fn(&StateEnumerator<'_>) -> u64,
+) -> ControlFlow<(), Vec<Peak>> {
     let durability = enumerator.durability;
     let mut done = 0;
     while let Some(peak) = peaks.get(done).filter(|peak| peak.combinations < affordable(enumerator))
@@ -157,50 +146,38 @@ pub(super) fn offer_affordable(
         else {
             break;
         };
-        offer_each(enumerator, peak.point, &space)?;
-        *exhausted += peak.point_count;
+        let radices: Vec<u64> = space.files.iter().map(FileVersions::combinations).collect();
+        let mut losses = Vec::new();
+        for combination in 0..space.combinations() {
+            losses.clear();
+            let mut rest = select_losses(&space.metadata, combination, &mut losses);
+            for (file, radix) in space.files.iter().zip(&radices) {
+                file.select(rest % radix, &mut losses);
+                rest /= radix;
+            }
+            enumerator.offer(peak.point, &losses)?;
+        }
+        enumerator.coverage.points_exhausted += peak.point_count;
         done += 1;
     }
     ControlFlow::Continue(peaks.split_off(done))
 }
 
-fn count_combinations<'a>(choices: impl Iterator<Item = &'a LossAlternatives>) -> u64 {
-    choices.fold(1, |combinations, choice| combinations.saturating_mul(choice.len() as u64 + 1))
+fn count_combinations(choices: &Choices) -> u64 {
+    choices.iter().map(|choice| choice.len() as u64 + 1).fold(1, u64::saturating_mul)
 }
 
 /// Takes one digit from `combination` for each of `choices`, appends the selected losses, and
 /// returns the remaining digits.
-fn select_losses<'a>(
-    choices: impl Iterator<Item = &'a LossAlternatives>,
-    combination: u64,
-    losses: &mut Vec<Loss>,
-) -> u64 {
-    choices.fold(combination, |combination, choice| {
+fn select_losses(choices: &Choices, mut combination: u64, losses: &mut Vec<Loss>) -> u64 {
+    for choice in choices {
         let radix = choice.len() as u64 + 1;
         if let Some(selected) = choice.get((combination % radix) as usize) {
             losses.extend_from_slice(selected);
         }
-        combination / radix
-    })
-}
-
-fn offer_each(
-    enumerator: &mut StateEnumerator<'_, '_>,
-    point: CrashPoint,
-    space: &LossSpace,
-) -> Flow {
-    let radices: Vec<u64> = space.files.iter().map(FileVersions::combinations).collect();
-    let mut losses = Vec::new();
-    for combination in 0..space.combinations() {
-        losses.clear();
-        let mut rest = select_losses(space.metadata.iter(), combination, &mut losses);
-        for (file, radix) in space.files.iter().zip(&radices) {
-            file.select(rest % radix, &mut losses);
-            rest /= radix;
-        }
-        enumerator.offer(point, &losses)?;
+        combination /= radix;
     }
-    Flow::Continue(())
+    combination
 }
 
 /// Splits `pending` into independent choices. Returns `None` if there are clearly too many.
@@ -216,8 +193,7 @@ fn loss_space(
     }
     let mut sectors: BTreeMap<(Inode, Sector, usize), Vec<OpId>> = BTreeMap::new();
     let mut files: BTreeMap<Inode, FileLosses> = BTreeMap::new();
-    let (mut names, mut independent): (LossAlternatives, Vec<LossAlternatives>) =
-        (Vec::new(), Vec::new());
+    let (mut names, mut independent) = (LossAlternatives::new(), Vec::new());
     for &loss in pending {
         match (loss.part, timeline.data(loss.op)) {
             (LostPart::Bytes(_), Some(data)) if data.is_untorn() => {
@@ -257,12 +233,11 @@ fn loss_space(
             _ => names.push(vec![loss]),
         }
     }
-    let mut names = if durability.rules().model.has_log() {
-        vec![names]
-    } else {
-        names.into_iter().map(|loss| vec![loss]).collect()
+    let names: Vec<LossAlternatives> = match durability.rules().model.has_log() {
+        true => vec![names],
+        false => names.into_iter().map(|loss| vec![loss]).collect(),
     };
-    names.extend(independent);
+    let metadata = names.into_iter().chain(independent).map(Rc::new).collect();
     for ((inode, sector, _), writes) in sectors {
         let file = files.entry(inode).or_default();
         file.is_shifted = timeline.is_shifted(inode);
@@ -281,19 +256,14 @@ fn loss_space(
         let last = timeline.data_ops_before(inode, point).last();
         last.and_then(|&op| timeline.data(op)).map_or(u64::MAX, |data| data.new_size)
     };
-    Some(LossSpace {
-        metadata: names,
-        files: files.into_iter().map(|(inode, file)| file.into_versions(live(inode))).collect(),
-    })
+    let files = files.into_iter().map(|(inode, file)| file.into_versions(live(inode)));
+    Some(LossSpace { metadata, files: files.collect() })
 }
 
 /// Whether `op` changed any byte of `sector`. Databases rewrite whole pages to change a few bytes.
 pub(super) fn changes_sector(timeline: &Timeline, op: OpId, sector: Sector) -> bool {
-    let (Change::Write { offset, data: new, .. }, Some(data)) =
-        (timeline.change(op), timeline.data(op))
-    else {
-        return true;
-    };
+    let Change::Write { offset, data: new, .. } = timeline.change(op) else { return true };
+    let Some(data) = timeline.data(op) else { return true };
     let Some(span) = ByteSpan::at(*offset, new.len() as u64).overlap(sector.span()) else {
         return false;
     };
@@ -304,5 +274,5 @@ pub(super) fn changes_sector(timeline: &Timeline, op: OpId, sector: Sector) -> b
             old.write(*start, fragment);
         }
     }
-    old.read(span) != new[(span.start - offset) as usize..(span.end - offset) as usize]
+    old.read(span) != new[span.indexes_from(*offset)]
 }

@@ -17,13 +17,13 @@ use rustc_hash::FxHashSet;
 use super::kinds::{
     change_kind, follows_ack, group_by_kind, neighbour_kinds, point_kinds, spread_order,
 };
-use super::simple::{LossSelectionRule, TearPosition, TornWriteCollateralLoss};
-use crate::crash::{Loss, StateKey};
+use super::simple::TearPosition::{End, Head, Middle, Tail};
+use super::simple::{AlsoLost, LossRule};
+use crate::crash::{Loss, StateKey, losses_by_op};
 use crate::durability::DurabilityPoints;
-use crate::scope::CrashPointAndLossScope;
+use crate::scope::CrashScope;
 use crate::similarity::SimilarityHash;
 use crate::timeline::Timeline;
-use crate::trace::Change;
 use crate::units::{CrashPoint, Inode, OpId};
 
 /// At every point of the floor, this many of the newest kinds of change are each lost alone.
@@ -36,7 +36,7 @@ const REPRESENTATIVES: usize = 2;
 /// The order of the floor's crashes, starting with the groups that expose the most bugs. A budget
 /// that is smaller than the floor reaches only the first groups.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum CoverageFloorPriority {
+enum Priority {
     AtAck,
     Newest,
     Extremes,
@@ -51,7 +51,7 @@ enum CoverageFloorPriority {
 /// The crashes that a run must try before it may pass, starting with the most likely to fail.
 #[derive(Clone, Debug, Default)]
 pub struct CoverageFloor {
-    pub(super) crashes: Vec<(CrashPoint, LossSelectionRule)>,
+    pub(super) crashes: Vec<(CrashPoint, LossRule)>,
 }
 
 /// The kinds of crash that earlier floors included. Recoveries from different states mostly repeat
@@ -72,7 +72,7 @@ impl CoverageFloor {
     /// Builds the floor of a trace, omitting the kinds in `covered` and adding its own to them.
     pub fn new(
         durability: &DurabilityPoints<'_>,
-        scope: &CrashPointAndLossScope,
+        scope: &CrashScope,
         covered: &mut CoveredCrashKinds,
     ) -> Self {
         let timeline = durability.timeline();
@@ -83,50 +83,44 @@ impl CoverageFloor {
             }
             for (nth, point) in points.into_iter().enumerate() {
                 let pending = scope.pending(durability, point);
+                let next = OpId(point.0);
                 let is_peak = follows_ack(timeline, point)
-                    || matches!(
-                        timeline.change(OpId(point.0)),
-                        Change::Sync { .. } | Change::SyncAll
-                    )
-                    || !scope.has_point(OpId(point.0).after());
+                    || timeline.is_sync(next)
+                    || !scope.has_point(next.after());
                 builder.add_whole_point(point, &pending);
                 builder.add_single_changes(point, &pending, is_peak, nth);
             }
         }
         builder.crashes.sort_by_key(|(priority, ..)| *priority);
-        Self {
-            crashes: builder.crashes.into_iter().map(|(_, point, loss)| (point, loss)).collect(),
-        }
+        let crashes = builder.crashes.into_iter().map(|(_, point, loss)| (point, loss));
+        Self { crashes: crashes.collect() }
+    }
+
+    /// Builds the floor of a trace, with every kind in it.
+    pub fn whole(durability: &DurabilityPoints<'_>, scope: &CrashScope) -> Self {
+        Self::new(durability, scope, &mut CoveredCrashKinds::default())
     }
 
     /// The floor of a run with an injected fault: nothing lost, everything lost and all data lost,
     /// both at the first acknowledgement after the fault and at the end.
-    pub fn after_fault(timeline: &Timeline, scope: &CrashPointAndLossScope) -> Self {
-        let after_fault =
-            timeline.first_fault().map_or(0, |fault| fault.after().0)..timeline.end().0;
-        let first_promise = after_fault
-            .map(CrashPoint)
-            .find(|&point| follows_ack(timeline, point) && scope.has_point(point));
+    pub fn after_fault(timeline: &Timeline, scope: &CrashScope) -> Self {
+        let start = timeline.first_fault().map_or(0, |fault| fault.after().0);
+        let mut later = (start..timeline.end().0).map(CrashPoint);
+        let first_promise = later.find(|&at| follows_ack(timeline, at) && scope.has_point(at));
         let points = [timeline.end()].into_iter().chain(first_promise);
-        let losses =
-            [LossSelectionRule::Nothing, LossSelectionRule::Everything, LossSelectionRule::Data];
+        let losses = [LossRule::Nothing, LossRule::Everything, LossRule::Data];
         Self { crashes: points.flat_map(|point| losses.map(|loss| (point, loss))).collect() }
     }
 
     /// The first and last crash point of each kind in `scope`.
-    pub fn crash_points(
-        durability: &DurabilityPoints<'_>,
-        scope: &CrashPointAndLossScope,
-    ) -> Vec<CrashPoint> {
-        Self::representative_points(durability, scope)
-            .into_iter()
-            .flat_map(|(_, points)| points)
-            .collect()
+    pub fn crash_points(durability: &DurabilityPoints<'_>, scope: &CrashScope) -> Vec<CrashPoint> {
+        let kinds = Self::representative_points(durability, scope);
+        kinds.into_iter().flat_map(|(_, points)| points).collect()
     }
 
     fn representative_points(
         durability: &DurabilityPoints<'_>,
-        scope: &CrashPointAndLossScope,
+        scope: &CrashScope,
     ) -> Vec<(SimilarityHash, Vec<CrashPoint>)> {
         let kinds = point_kinds(durability);
         let points = scope.points(durability.timeline());
@@ -141,7 +135,7 @@ impl CoverageFloor {
     pub fn states(
         &self,
         durability: &DurabilityPoints<'_>,
-        scope: &CrashPointAndLossScope,
+        scope: &CrashScope,
         should_stop: impl Fn() -> bool,
     ) -> CoverageFloorStates {
         let (mut states, mut seen) = (CoverageFloorStates::default(), FxHashSet::default());
@@ -163,60 +157,46 @@ impl CoverageFloor {
 struct CoverageFloorBuilder<'a> {
     timeline: &'a Timeline,
     covered: &'a mut CoveredCrashKinds,
-    crashes: Vec<(CoverageFloorPriority, CrashPoint, LossSelectionRule)>,
+    crashes: Vec<(Priority, CrashPoint, LossRule)>,
 }
 
 impl CoverageFloorBuilder<'_> {
     /// Adds the crashes that lose whole classes of `pending`, and those about the newest change.
     fn add_whole_point(&mut self, point: CrashPoint, pending: &[Loss]) {
         let (extremes, by_class) = match follows_ack(self.timeline, point) {
-            true => (CoverageFloorPriority::AtAck, CoverageFloorPriority::AtAck),
-            false => (CoverageFloorPriority::Extremes, CoverageFloorPriority::ByClass),
+            true => (Priority::AtAck, Priority::AtAck),
+            false => (Priority::Extremes, Priority::ByClass),
         };
-        let mut add = |priority: CoverageFloorPriority, loss: LossSelectionRule| {
-            self.crashes.push((priority, point, loss));
-        };
-        add(extremes, LossSelectionRule::Nothing);
+        let mut add = |priority, loss| self.crashes.push((priority, point, loss));
+        add(extremes, LossRule::Nothing);
         let Some(newest) = pending.last().map(|loss| loss.op) else { return };
-        add(extremes, LossSelectionRule::Everything);
-        for loss in [LossSelectionRule::Data, LossSelectionRule::Bytes, LossSelectionRule::Names] {
+        add(extremes, LossRule::Everything);
+        for loss in [LossRule::Data, LossRule::Bytes, LossRule::Names] {
             add(by_class, loss);
         }
         if Some(newest) != point.last_op() {
             return;
         }
-        add(CoverageFloorPriority::Newest, LossSelectionRule::AllBut(newest));
+        add(Priority::Newest, LossRule::AllBut(newest));
         let file = self.timeline.data(newest).map(|data| data.inode);
         if file.is_some() {
-            add(CoverageFloorPriority::Newest, LossSelectionRule::AllDataBut(newest));
+            add(Priority::Newest, LossRule::AllDataBut(newest));
         }
         let mut others: Vec<Inode> = Vec::new();
         for data in pending.iter().rev().filter_map(|loss| self.timeline.data(loss.op)) {
-            if Some(data.inode) != file
-                && others.len() < RECENT_FILES
-                && !others.contains(&data.inode)
-            {
+            let is_new = Some(data.inode) != file && !others.contains(&data.inode);
+            if is_new && others.len() < RECENT_FILES {
                 others.push(data.inode);
             }
         }
-        for tear in
-            [TearPosition::Tail, TearPosition::Middle, TearPosition::Head, TearPosition::End]
-        {
+        for tear in [Tail, Middle, Head, End] {
             if tear.loss(self.timeline, newest).is_none() {
                 continue;
             }
-            add(
-                CoverageFloorPriority::Torn,
-                LossSelectionRule::Torn(newest, tear, TornWriteCollateralLoss::None),
-            );
-            add(
-                CoverageFloorPriority::TornWithOthers,
-                LossSelectionRule::Torn(newest, tear, TornWriteCollateralLoss::All),
-            );
-            for &other in others.iter().filter(|_| tear == TearPosition::Tail) {
-                let loss =
-                    LossSelectionRule::Torn(newest, tear, TornWriteCollateralLoss::One(other));
-                add(CoverageFloorPriority::TornWithOthers, loss);
+            add(Priority::Torn, LossRule::Torn(newest, tear, AlsoLost::None));
+            add(Priority::TornWithOthers, LossRule::Torn(newest, tear, AlsoLost::All));
+            for &other in others.iter().filter(|_| tear == Tail) {
+                add(Priority::TornWithOthers, LossRule::Torn(newest, tear, AlsoLost::One(other)));
             }
         }
     }
@@ -231,15 +211,13 @@ impl CoverageFloorBuilder<'_> {
     ) {
         let timeline = self.timeline;
         let context = neighbour_kinds(timeline, point).combine(SimilarityHash(nth as u64));
-        let newest_first = pending.chunk_by(|a, b| a.op == b.op).rev().map(|parts| parts[0].op);
+        let newest_first = losses_by_op(pending).rev().map(|parts| parts[0].op);
         let kinds = group_by_kind(newest_first.map(|op| (change_kind(timeline, op), op)));
         let one_lost = match follows_ack(timeline, point) {
-            true => CoverageFloorPriority::OneLostAtAck,
-            false => CoverageFloorPriority::OneLost,
+            true => Priority::OneLostAtAck,
+            false => Priority::OneLost,
         };
-        let mut add = |priority: CoverageFloorPriority, loss: LossSelectionRule| {
-            self.crashes.push((priority, point, loss));
-        };
+        let mut add = |priority, loss| self.crashes.push((priority, point, loss));
         let count = if is_peak { kinds.len() } else { RECENT_KINDS };
         for changes in kinds.iter().take(count) {
             if !self.covered.0.insert(context.combine(change_kind(timeline, changes[0]))) {
@@ -247,43 +225,24 @@ impl CoverageFloorBuilder<'_> {
             }
             // Use the newest change of the kind, and at a peak also the oldest.
             for &op in changes.iter().take(if is_peak { REPRESENTATIVES } else { 1 }) {
-                add(one_lost, LossSelectionRule::Only(op));
+                add(one_lost, LossRule::Only(op));
                 if !is_peak {
                     continue;
                 }
-                add(CoverageFloorPriority::OneKept, LossSelectionRule::AllBut(op));
-                if TearPosition::Tail.loss(timeline, op).is_some() {
-                    add(
-                        CoverageFloorPriority::Torn,
-                        LossSelectionRule::Torn(
-                            op,
-                            TearPosition::Tail,
-                            TornWriteCollateralLoss::None,
-                        ),
-                    );
-                    let with_others = LossSelectionRule::Torn(
-                        op,
-                        TearPosition::Tail,
-                        TornWriteCollateralLoss::All,
-                    );
-                    add(CoverageFloorPriority::TornWithOthers, with_others);
+                add(Priority::OneKept, LossRule::AllBut(op));
+                if Tail.loss(timeline, op).is_some() {
+                    add(Priority::Torn, LossRule::Torn(op, Tail, AlsoLost::None));
+                    add(Priority::TornWithOthers, LossRule::Torn(op, Tail, AlsoLost::All));
                 }
                 // Programs often trust a record whose header and footer are intact.
-                if TearPosition::Middle.loss(timeline, op).is_some() {
-                    add(
-                        CoverageFloorPriority::Torn,
-                        LossSelectionRule::Torn(
-                            op,
-                            TearPosition::Middle,
-                            TornWriteCollateralLoss::None,
-                        ),
-                    );
+                if Middle.loss(timeline, op).is_some() {
+                    add(Priority::Torn, LossRule::Torn(op, Middle, AlsoLost::None));
                 }
             }
         }
         if is_peak && !pending.is_empty() {
-            for tear in [TearPosition::Tail, TearPosition::Middle, TearPosition::Head] {
-                add(CoverageFloorPriority::Torn, LossSelectionRule::AllTorn(tear));
+            for tear in [Tail, Middle, Head] {
+                add(Priority::Torn, LossRule::AllTorn(tear));
             }
         }
     }

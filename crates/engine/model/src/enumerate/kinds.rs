@@ -21,10 +21,8 @@ use crate::{ByteSpan, Inode};
 /// wrote. Those writes fail in different ways, so they are different kinds.
 pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> SimilarityHash {
     let site = timeline.info(op).stack_key;
-    let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
-    else {
-        return site;
-    };
+    let Some(data) = timeline.data(op) else { return site };
+    let Some(written) = data.written else { return site };
     let overwrites = !data.old_fragments.is_empty();
     let pattern = [
         overwrites,
@@ -32,9 +30,8 @@ pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> SimilarityHash {
         written.sectors().count > 1,
         overwrites && previous_write(timeline, data.inode, op) == Some(written),
     ];
-    site.combine(SimilarityHash(
-        pattern.into_iter().fold(0, |bits, has| bits << 1 | u64::from(has)),
-    ))
+    let bits = pattern.into_iter().fold(0, |bits, has| bits << 1 | u64::from(has));
+    site.combine(SimilarityHash(bits))
 }
 
 /// The range that the last change to `inode` before `op` wrote, if that change was a write.
@@ -93,10 +90,8 @@ pub(super) fn group_by_kind<T: Copy>(
         groups.resize_with(groups.len().max(number + 1), Vec::new);
         groups[number].push(item);
     }
-    groups
-        .iter()
-        .map(|group| spread_order(group.len()).map(|index| group[index]).collect())
-        .collect()
+    let spread = |group: &Vec<T>| spread_order(group.len()).map(|index| group[index]).collect();
+    groups.iter().map(spread).collect()
 }
 
 /// Yields `0..count` in an order whose every prefix is evenly spread: the first, the last, and then

@@ -7,8 +7,9 @@
 use std::ops::{ControlFlow, Range};
 
 use super::kinds::{change_kind, follows_ack, group_by_kind, point_kinds, spread_order};
-use super::simple::{LossSelectionRule, TearPosition, TornWriteCollateralLoss, partial_losses};
+use super::simple::{AlsoLost, LossRule, TearPosition, partial_losses};
 use super::{Flow, StateEnumerator, sample};
+use crate::crash::losses_by_op;
 use crate::units::CrashPoint;
 
 /// A family of simple losses that are tried together at a crash point.
@@ -26,53 +27,47 @@ enum LossPattern {
 
 /// Whether a crash point follows an acknowledgement.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum CrashPointAckClass {
+enum AckClass {
     AfterAck,
     Other,
 }
 
 /// The order of the patterns in each round. Patterns with only one or two states for each point
 /// come first, so that a small budget still reaches every point.
-const PATTERN_ORDER: [(LossPattern, CrashPointAckClass); 13] = [
-    (LossPattern::Extremes, CrashPointAckClass::AfterAck),
-    (LossPattern::ByClass, CrashPointAckClass::AfterAck),
-    (LossPattern::Newest, CrashPointAckClass::Other),
-    (LossPattern::Extremes, CrashPointAckClass::Other),
-    (LossPattern::OneLost, CrashPointAckClass::AfterAck),
-    (LossPattern::ByClass, CrashPointAckClass::Other),
-    (LossPattern::Torn, CrashPointAckClass::AfterAck),
-    (LossPattern::OneKept, CrashPointAckClass::AfterAck),
-    (LossPattern::OneLost, CrashPointAckClass::Other),
-    (LossPattern::Torn, CrashPointAckClass::Other),
-    (LossPattern::OneKept, CrashPointAckClass::Other),
-    (LossPattern::Random, CrashPointAckClass::AfterAck),
-    (LossPattern::Random, CrashPointAckClass::Other),
+const PATTERN_ORDER: [(LossPattern, AckClass); 13] = [
+    (LossPattern::Extremes, AckClass::AfterAck),
+    (LossPattern::ByClass, AckClass::AfterAck),
+    (LossPattern::Newest, AckClass::Other),
+    (LossPattern::Extremes, AckClass::Other),
+    (LossPattern::OneLost, AckClass::AfterAck),
+    (LossPattern::ByClass, AckClass::Other),
+    (LossPattern::Torn, AckClass::AfterAck),
+    (LossPattern::OneKept, AckClass::AfterAck),
+    (LossPattern::OneLost, AckClass::Other),
+    (LossPattern::Torn, AckClass::Other),
+    (LossPattern::OneKept, AckClass::Other),
+    (LossPattern::Random, AckClass::AfterAck),
+    (LossPattern::Random, AckClass::Other),
 ];
 
-pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_, '_>) -> Flow {
+pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_>) -> Flow {
     let timeline = enumerator.durability.timeline();
     let kinds = point_kinds(enumerator.durability);
     let classes =
         group_by_kind(enumerator.scope.points(timeline).map(|point| (kinds[point.index()], point)));
-    let (after_acks, ordinary): (Vec<&Vec<CrashPoint>>, Vec<&Vec<CrashPoint>>) =
-        spread_order(classes.len())
-            .map(|index| &classes[index])
-            .partition(|class| follows_ack(timeline, class[0]));
+    let spread = spread_order(classes.len()).map(|index| &classes[index]);
+    let (after_acks, ordinary): (Vec<_>, Vec<_>) =
+        spread.partition(|class| follows_ack(timeline, class[0]));
     let mut max_rank = 1;
     loop {
         let mut has_more = classes.iter().any(|class| class.len() > max_rank);
         for (pattern, point_class) in PATTERN_ORDER {
-            let group =
-                if point_class == CrashPointAckClass::AfterAck { &after_acks } else { &ordinary };
-            for (rank, &point) in
-                group.iter().flat_map(|class| class.iter().take(max_rank).enumerate())
-            {
-                has_more |= offer_pattern(
-                    enumerator,
-                    pattern,
-                    point,
-                    max_rank / 2 / (rank + 1)..max_rank / (rank + 1),
-                )?;
+            let group = if point_class == AckClass::AfterAck { &after_acks } else { &ordinary };
+            for class in group {
+                for (&point, rank) in class.iter().zip(1..=max_rank) {
+                    let ranks = max_rank / 2 / rank..max_rank / rank;
+                    has_more |= offer_pattern(enumerator, pattern, point, ranks)?;
+                }
             }
         }
         if !has_more {
@@ -85,22 +80,20 @@ pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_, '_>) -> Flow {
 /// Offers the states of `pattern` at `point`, for the changes whose rank is in `ranks`. Returns
 /// whether any change has a higher rank.
 fn offer_pattern(
-    enumerator: &mut StateEnumerator<'_, '_>,
+    enumerator: &mut StateEnumerator<'_>,
     pattern: LossPattern,
     point: CrashPoint,
     ranks: Range<usize>,
 ) -> ControlFlow<(), bool> {
-    let whole_point = matches!(
-        pattern,
-        LossPattern::Extremes | LossPattern::Newest | LossPattern::ByClass | LossPattern::Random
-    );
+    use LossPattern::{OneKept, OneLost, Torn};
+    let whole_point = !matches!(pattern, OneLost | OneKept | Torn);
     if whole_point && ranks.start > 0 {
         return ControlFlow::Continue(false);
     }
     let durability = enumerator.durability;
     let timeline = durability.timeline();
     let pending = enumerator.pending(point)?;
-    let simple = |loss: LossSelectionRule| loss.losses(durability, point, &pending);
+    let simple = |loss: LossRule| loss.losses(durability, point, &pending);
     let mut has_more = false;
     match pattern {
         LossPattern::Extremes => {
@@ -108,15 +101,14 @@ fn offer_pattern(
             enumerator.offer(point, &pending)?;
         }
         LossPattern::Newest => {
-            if let Some(op) = point.last_op().filter(|&op| pending.iter().any(|loss| loss.op == op))
+            if let Some(op) = point.last_op()
+                && pending.iter().any(|loss| loss.op == op)
             {
-                enumerator.offer(point, &simple(LossSelectionRule::AllBut(op)))?;
+                enumerator.offer(point, &simple(LossRule::AllBut(op)))?;
             }
         }
         LossPattern::ByClass => {
-            for loss in
-                [LossSelectionRule::Data, LossSelectionRule::Bytes, LossSelectionRule::Names]
-            {
+            for loss in [LossRule::Data, LossRule::Bytes, LossRule::Names] {
                 enumerator.offer(point, &simple(loss))?;
             }
         }
@@ -126,8 +118,8 @@ fn offer_pattern(
                 enumerator.offer(point, &losses)?;
             }
         }
-        LossPattern::OneLost | LossPattern::OneKept | LossPattern::Torn => {
-            let changes = pending.chunk_by(|a, b| a.op == b.op);
+        OneLost | OneKept | Torn => {
+            let changes = losses_by_op(&pending);
             let kinds =
                 group_by_kind(changes.map(|parts| (change_kind(timeline, parts[0].op), parts)));
             has_more = kinds.iter().any(|kind| kind.len() > ranks.end);
@@ -136,20 +128,18 @@ fn offer_pattern(
             {
                 let op = parts[0].op;
                 match pattern {
-                    LossPattern::OneLost => enumerator.offer(point, parts)?,
-                    LossPattern::OneKept => {
-                        enumerator.offer(point, &simple(LossSelectionRule::AllBut(op)))?;
+                    OneLost => enumerator.offer(point, parts)?,
+                    OneKept => {
+                        enumerator.offer(point, &simple(LossRule::AllBut(op)))?;
                         // A write is invisible if its file's name is lost, so also keep all names.
                         if timeline.data(op).is_some() {
-                            enumerator.offer(point, &simple(LossSelectionRule::AllDataBut(op)))?;
+                            enumerator.offer(point, &simple(LossRule::AllDataBut(op)))?;
                         }
                     }
                     _ => {
                         if TearPosition::Tail.loss(timeline, op).is_some() {
-                            for others in
-                                [TornWriteCollateralLoss::None, TornWriteCollateralLoss::All]
-                            {
-                                let torn = LossSelectionRule::Torn(op, TearPosition::Tail, others);
+                            for others in [AlsoLost::None, AlsoLost::All] {
+                                let torn = LossRule::Torn(op, TearPosition::Tail, others);
                                 enumerator.offer(point, &simple(torn))?;
                             }
                         }

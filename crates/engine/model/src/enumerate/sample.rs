@@ -2,7 +2,7 @@
 
 use brownout_base::Rng;
 
-use crate::crash::{Loss, LostPart};
+use crate::crash::{Loss, LostPart, losses_by_op};
 use crate::timeline::Timeline;
 use crate::units::ByteSpan;
 
@@ -11,7 +11,7 @@ const MAX_RUNS: u64 = 16;
 
 /// A random subset of `pending`, in which some operations are only partly lost.
 pub(super) fn random_losses(timeline: &Timeline, pending: &[Loss], random: &mut Rng) -> Vec<Loss> {
-    let ops: Vec<&[Loss]> = pending.chunk_by(|a, b| a.op == b.op).collect();
+    let ops: Vec<&[Loss]> = losses_by_op(pending).collect();
     // A lost name or size hides every change behind it, so dense losses alone give few states.
     let chosen: Vec<&[Loss]> = match random.pick(&[0, 0, 15, 40, 75]) {
         Some(&percent) if percent > 0 => {
@@ -38,11 +38,8 @@ pub(super) fn random_losses(timeline: &Timeline, pending: &[Loss], random: &mut 
                     lost.push(Loss { op, part: LostPart::SizeAfterZeroing(end) });
                 }
                 LostPart::Size(min_size) if random.chance(30) => {
-                    let appended = ByteSpan {
-                        start: min_size,
-                        end: timeline.data(op).map_or(0, |data| data.new_size),
-                    }
-                    .sectors();
+                    let new_size = timeline.data(op).map_or(0, |data| data.new_size);
+                    let appended = ByteSpan { start: min_size, end: new_size }.sectors();
                     let cut = appended.nth(random.below(appended.count)).span().start;
                     lost.push(Loss { op, part: LostPart::Size(cut.max(min_size)) });
                 }
@@ -63,10 +60,8 @@ fn random_sectors(span: ByteSpan, random: &mut Rng) -> Vec<ByteSpan> {
         _ => {
             let runs = sectors.count.min(MAX_RUNS);
             let edge = |run: u64| sectors.nth(sectors.count * run / runs).span().start;
-            (0..runs)
-                .filter(|_| random.chance(50))
-                .map(|run| ByteSpan { start: edge(run), end: edge(run + 1) })
-                .collect()
+            let lost = (0..runs).filter(|_| random.chance(50));
+            lost.map(|run| ByteSpan { start: edge(run), end: edge(run + 1) }).collect()
         }
     }
 }

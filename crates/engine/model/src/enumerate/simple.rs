@@ -1,9 +1,9 @@
 //! The simple losses: deterministic rules for choosing which pending changes a crash loses.
 
 use super::exhaustive::changes_sector;
-use crate::crash::{Loss, LostPart};
+use crate::crash::{Loss, LostPart, losses_by_op};
 use crate::durability::DurabilityPoints;
-use crate::timeline::{MetadataAtom, Timeline};
+use crate::timeline::{DataEffect, MetadataAtom, Timeline};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
 
 /// How many sectors from each end of a write are searched for one that the write changed.
@@ -11,7 +11,7 @@ const MAX_SECTORS_SEARCHED: usize = 2048;
 
 /// A rule for choosing the losses of a crash, which can be applied at any crash point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum LossSelectionRule {
+pub(super) enum LossRule {
     Nothing,
     Everything,
     /// All pending bytes and file sizes are lost. Names persist.
@@ -29,7 +29,7 @@ pub(super) enum LossSelectionRule {
     /// Every write that can be torn is torn.
     AllTorn(TearPosition),
     /// This write is torn, and the data of some other files is lost.
-    Torn(OpId, TearPosition, TornWriteCollateralLoss),
+    Torn(OpId, TearPosition, AlsoLost),
 }
 
 /// Which part of a torn write is lost.
@@ -49,13 +49,13 @@ pub(super) enum TearPosition {
 
 /// The files that lose their unsynced data while a write to another file is torn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum TornWriteCollateralLoss {
+pub(super) enum AlsoLost {
     None,
     One(Inode),
     All,
 }
 
-impl LossSelectionRule {
+impl LossRule {
     /// Selects this rule's losses from `pending`, the changes that are not durable at `point`.
     pub(super) fn losses(
         self,
@@ -78,14 +78,14 @@ impl LossSelectionRule {
             Self::Only(op) => select(&|loss| loss.op == op),
             Self::AllBut(op) => durability.all_but(op, pending, point),
             Self::AllDataBut(op) => durability.all_but(op, &select(&is_data), point),
-            Self::AllTorn(tear) => (pending.chunk_by(|a, b| a.op == b.op))
-                .filter_map(|parts| tear.loss(timeline, parts[0].op))
-                .collect(),
+            Self::AllTorn(tear) => {
+                losses_by_op(pending).filter_map(|parts| tear.loss(timeline, parts[0].op)).collect()
+            }
             Self::Torn(op, tear, others) => {
                 let mut losses = select(&|loss| match others {
-                    TornWriteCollateralLoss::None => false,
-                    TornWriteCollateralLoss::One(inode) => file(loss.op) == Some(inode),
-                    TornWriteCollateralLoss::All => is_data(loss) && file(loss.op) != file(op),
+                    AlsoLost::None => false,
+                    AlsoLost::One(inode) => file(loss.op) == Some(inode),
+                    AlsoLost::All => is_data(loss) && file(loss.op) != file(op),
                 });
                 losses.extend(tear.loss(timeline, op));
                 losses
@@ -100,8 +100,7 @@ impl TearPosition {
     /// Databases rewrite a whole page to change a few bytes. A tear is visible only if it separates
     /// two sectors that changed, so it is placed relative to the changed sectors.
     pub(super) fn loss(self, timeline: &Timeline, op: OpId) -> Option<Loss> {
-        let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
-        else {
+        let Some(data @ &DataEffect { written: Some(written), .. }) = timeline.data(op) else {
             return half_done(timeline, op).filter(|_| self == Self::Tail);
         };
         if data.is_untorn() {
@@ -147,31 +146,23 @@ pub(super) fn partial_losses(timeline: &Timeline, parts: &[Loss]) -> Vec<Vec<Los
         variants.extend(parts.iter().map(|&part| vec![part]));
     }
     let Some(data) = timeline.data(op) else { return variants };
-    if let Some(span) = data.zeroed_tail() {
-        variants.push(vec![Loss { op, part: LostPart::SizeAfterZeroing(span.end) }]);
-    }
-    variants
-        .extend(data.interrupted_sizes().map(|size| vec![Loss { op, part: LostPart::Size(size) }]));
+    let only = |part: LostPart| vec![Loss { op, part }];
+    variants.extend(data.zeroed_tail().map(|span| only(LostPart::SizeAfterZeroing(span.end))));
+    variants.extend(data.interrupted_sizes().map(|size| only(LostPart::Size(size))));
     let Some(written) = data.written else { return variants };
     let sectors = written.sectors();
     if sectors.count < 2 {
         return variants;
     }
-    let bytes = |span: ByteSpan| vec![Loss { op, part: LostPart::Bytes(span) }];
+    let bytes = |span: ByteSpan| only(LostPart::Bytes(span));
     let middle = sectors.nth(sectors.count / 2).span();
     let page = (written.start + 1).next_multiple_of(PAGE_BYTES);
-    let mut cuts = vec![
-        sectors.nth(1).span().start,
-        sectors.nth(sectors.count - 1).span().start,
-        middle.start,
-        page,
-    ];
-    cuts.retain(|&cut| cut < written.end);
-    for cut in cuts {
+    let [second, last] = [1, sectors.count - 1].map(|nth| sectors.nth(nth).span().start);
+    for cut in [second, last, middle.start, page].into_iter().filter(|&cut| cut < written.end) {
         variants.push(bytes(ByteSpan { start: cut, end: written.end }));
         variants.push(bytes(ByteSpan { start: written.start, end: cut }));
         if data.old_size < cut && data.resizes() {
-            variants.push(vec![Loss { op, part: LostPart::Size(cut) }]);
+            variants.push(only(LostPart::Size(cut)));
         }
     }
     variants.push(bytes(ByteSpan::at(middle.start, SECTOR_BYTES)));

@@ -20,16 +20,14 @@ fn mismatched_sectors(
     observed: &FileContent,
     spans: impl IntoIterator<Item = ByteSpan>,
 ) -> RangeSet<u64> {
+    let differs = |&sector: &ByteSpan| modelled.read(sector) != observed.read(sector);
     let sectors =
         spans.into_iter().flat_map(|span| span.widened(SECTOR_BYTES).chunks(SECTOR_BYTES));
-    sectors
-        .filter(|&sector| modelled.read(sector) != observed.read(sector))
-        .map(ByteSpan::range)
-        .collect()
+    sectors.filter(differs).map(ByteSpan::range).collect()
 }
 
 /// A pending write, and the offsets of its sectors in the file that a crash leaves.
-struct PendingWriteSpans {
+struct LocatedWrite {
     loss: Loss,
     spans: Vec<ByteSpan>,
     /// The shifts that map offsets in the crashed file back to the offsets of the write.
@@ -46,12 +44,7 @@ fn relocated(span: ByteSpan, shifts: &[ExtentShift]) -> Vec<ByteSpan> {
 impl DurabilityPoints<'_> {
     /// Maps `loss`, if it is part of a write to `inode`, to its offsets in the crashed file.
     /// Size changes before `first_lost` are assumed to be on disk, and later ones lost.
-    fn locate_write(
-        &self,
-        inode: Inode,
-        loss: Loss,
-        first_lost: OpId,
-    ) -> Option<PendingWriteSpans> {
+    fn locate_write(&self, inode: Inode, loss: Loss, first_lost: OpId) -> Option<LocatedWrite> {
         let span = loss.span()?.widened(SECTOR_BYTES);
         let timeline = self.timeline();
         let between = |first: OpId, end: OpId| {
@@ -61,7 +54,7 @@ impl DurabilityPoints<'_> {
         let lost_before = between(first_lost, loss.op).rev().map(ExtentShift::inverse);
         let shifts: Vec<ExtentShift> = lost_before.chain(between(loss.op, first_lost)).collect();
         let inverse_shifts = shifts.iter().rev().map(|shift| shift.inverse()).collect();
-        Some(PendingWriteSpans { loss, spans: relocated(span, &shifts), inverse_shifts })
+        Some(LocatedWrite { loss, spans: relocated(span, &shifts), inverse_shifts })
     }
 
     /// The ways to lose size changes in `pending` that leave a file of `size` bytes.
@@ -110,9 +103,8 @@ impl DurabilityPoints<'_> {
         }
         let content_without = |wanted: &[Loss]| {
             let mut lost = self.crash(point, wanted).lost;
-            lost.retain(|loss| {
-                self.timeline().data(loss.op).is_some_and(|data| data.inode == inode)
-            });
+            let file = |op: OpId| self.timeline().data(op).map(|data| data.inode);
+            lost.retain(|loss| file(loss.op) == Some(inode));
             lost.reverse();
             self.undo_data(live.clone(), inode, &lost, point)
         };
@@ -131,14 +123,11 @@ impl DurabilityPoints<'_> {
             let mut mismatched =
                 mismatched_sectors(&candidate, observed, candidate.differences(observed));
             let first_lost = wanted.iter().map(|loss| loss.op).min().unwrap_or(OpId(point.0));
-            let located: Vec<PendingWriteSpans> = pending
-                .iter()
-                .filter_map(|&loss| self.locate_write(inode, loss, first_lost))
-                .collect();
+            let locate = |&loss: &Loss| self.locate_write(inode, loss, first_lost);
+            let located: Vec<LocatedWrite> = pending.iter().filter_map(locate).collect();
             // Each mismatched sector loses its writes, newest first, until it matches.
-            for (index, PendingWriteSpans { loss, spans, inverse_shifts }) in
-                located.iter().enumerate().rev()
-            {
+            for (index, write) in located.iter().enumerate().rev() {
+                let LocatedWrite { loss, spans, inverse_shifts } = write;
                 for &span in spans {
                     let parts: Vec<ByteSpan> = mismatched
                         .overlapping(span.range())
@@ -160,11 +149,9 @@ impl DurabilityPoints<'_> {
             let sector = observed.read(ByteSpan::at(first.start, SECTOR_BYTES));
             let is_zero = sector.iter().rev().take(8).all(|&byte| byte == 0);
             let what = if is_zero { "zeros" } else { "unexpected data" };
-            problem = format!(
-                "has {what} at bytes {} to {}, which the model does not allow",
-                first.start,
-                first.end.min(observed.size()) - 1
-            );
+            let (start, last) = (first.start, first.end.min(observed.size()) - 1);
+            problem =
+                format!("has {what} at bytes {start} to {last}, which the model does not allow");
         }
         Err(problem)
     }

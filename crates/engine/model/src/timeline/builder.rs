@@ -6,9 +6,9 @@ use super::names::NameTracker;
 use super::{DataEffect, DentryUpdate, MetadataAtom, OpEffect, OpInfo, Timeline, TraceError};
 use crate::name::TreePath;
 use crate::shift::ExtentShift;
-use crate::similarity::{self, SimilarityHash};
+use crate::similarity;
 use crate::trace::{Change, Dentry, Op, Trace};
-use crate::tree::{FileTree, InvalidChange};
+use crate::tree::{FileTree, InvalidChange, require};
 use crate::units::{ByteSpan, Inode, OpId, PAGE_BYTES};
 
 /// More checkpoints make states faster to build, but each keeps its version of the pages alive.
@@ -101,12 +101,10 @@ impl TimelineBuilder {
     /// Validates the operation `id`, applies it to the tree, and records its ordering constraints.
     fn add_op(&mut self, trace: &Trace, id: OpId) -> Result<OpInfo, InvalidChange> {
         let op = &trace.ops[id.index()];
-        if op.origin.0 as usize >= trace.origins.len() {
-            return Err(InvalidChange("its origin is not in the trace's list of origins"));
-        }
-        if op.began > id.before() || op.ended < id.after() {
-            return Err(InvalidChange("it took effect before it began or after it ended"));
-        }
+        let has_origin = (op.origin.0 as usize) < trace.origins.len();
+        require(has_origin, "its origin is not in the trace's list of origins")?;
+        let is_timely = op.began <= id.before() && id.after() <= op.ended;
+        require(is_timely, "it took effect before it began or after it ended")?;
         let subject = self.subject(&op.change);
         let effect = self.effect(id, op).unwrap_or(OpEffect::None);
         self.tree.apply(&op.change)?;
@@ -122,10 +120,9 @@ impl TimelineBuilder {
                 new_path = Some(self.names.path_of(to));
                 self.names.path_of(from)
             }
-            Change::Ack { upto } if *upto < self.acked || *upto > trace.acks.len() => {
-                return Err(InvalidChange("it acknowledges output that does not exist"));
-            }
             Change::Ack { upto } => {
+                let exists = (self.acked..=trace.acks.len()).contains(upto);
+                require(exists, "it acknowledges output that does not exist")?;
                 self.acked = *upto;
                 TreePath::default()
             }
@@ -156,16 +153,8 @@ impl TimelineBuilder {
         }
         let path = self.paths.get(&path).cloned().unwrap_or(path);
         self.paths.insert(path.clone());
-        let unset = SimilarityHash::default();
-        Ok(OpInfo {
-            effect,
-            subject,
-            path,
-            new_path,
-            acked: self.acked,
-            line_key: unset,
-            stack_key: unset,
-        })
+        let (line_key, stack_key) = Default::default();
+        Ok(OpInfo { effect, subject, path, new_path, acked: self.acked, line_key, stack_key })
     }
 
     /// The inode that `change` is about to act on.
@@ -197,10 +186,8 @@ impl TimelineBuilder {
                 vec![update(main, to, Some(inode)), update(main, from, self.tree.entry(to))]
             }
             Change::Attr { .. } => {
-                return Some(OpEffect::Attrs {
-                    inode,
-                    before: self.tree.node(inode)?.attrs.clone(),
-                });
+                let before = self.tree.node(inode)?.attrs.clone();
+                return Some(OpEffect::Attrs { inode, before });
             }
             Change::Sync { .. } if self.tree.node(inode).is_some() => {
                 return Some(OpEffect::SyncedPaths(self.names.path_atoms(inode)));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{DentryUpdate, MetadataAtom};
 use crate::name::TreePath;
 use crate::trace::Dentry;
-use crate::tree::{FileTree, InvalidChange};
+use crate::tree::{FileTree, InvalidChange, require};
 use crate::units::Inode;
 
 /// The current names of one inode.
@@ -108,10 +108,8 @@ impl NameTracker {
             }
             // Without this, losing an earlier move could leave a directory inside itself.
             if update.after.is_some_and(|new| tree.is_dir(new)) && updates.len() > 1 {
-                earlier.extend(
-                    self.ancestors(update.dentry.dir)
-                        .filter_map(|dir| self.inodes[dir.index()].moved),
-                );
+                let above = self.ancestors(update.dentry.dir);
+                earlier.extend(above.filter_map(|dir| self.inodes[dir.index()].moved));
             }
             earlier.retain(|&atom| atom != update.atom);
             order.extend(earlier.into_iter().map(|atom| (atom, update.atom)));
@@ -120,12 +118,9 @@ impl NameTracker {
         for update in updates {
             let Some(new) = update.after else { continue };
             if tree.is_dir(new) {
-                if !self.is_unlinked(new) || self.ancestors(update.dentry.dir).any(|dir| dir == new)
-                {
-                    return Err(InvalidChange(
-                        "a directory would have two names or be inside itself",
-                    ));
-                }
+                let is_in_itself = self.ancestors(update.dentry.dir).any(|dir| dir == new);
+                let problem = "a directory would have two names or be inside itself";
+                require(self.is_unlinked(new) && !is_in_itself, problem)?;
                 let names = &mut self.inodes[new.index()];
                 if names.last_removed_path.is_some()
                     && let Some(earlier) = names.moved.replace(update.atom)

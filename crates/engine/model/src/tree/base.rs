@@ -33,19 +33,18 @@ pub(super) struct BaseInode {
 
 /// A tree's base, and the entries that may differ from it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct DentriesChangedFromBase {
+pub(super) struct DirtyDentries {
     base: Option<Arc<BaseTree>>,
     /// The dirty names in each directory of the base. Everything under any other name is unchanged
     /// and has no hard links.
     names: RedBlackTreeMapSync<Inode, RedBlackTreeSetSync<FileName>>,
 }
 
-impl DentriesChangedFromBase {
+impl DirtyDentries {
     /// The base, if `dir` is one of its directories.
     pub(super) fn base_of(&self, dir: Inode) -> Option<&BaseTree> {
-        self.base.as_deref().filter(|base| {
-            base.inodes.get(dir.index()).is_some_and(|base_inode| base_inode.entries.is_some())
-        })
+        let base = self.base.as_deref()?;
+        base.inodes.get(dir.index())?.entries.map(|_| base)
     }
 
     pub(super) fn names(&self, dir: Inode) -> impl Iterator<Item = &FileName> {
@@ -68,9 +67,8 @@ impl DentriesChangedFromBase {
     /// Marks every path to `inode` as dirty, because the inode is about to change.
     pub(super) fn mark_inode(&mut self, inode: Inode) {
         let Some(base) = self.base.clone() else { return };
-        for dentry in
-            base.inodes.get(inode.index()).into_iter().flat_map(|base_inode| &base_inode.dentries)
-        {
+        let Some(base_inode) = base.inodes.get(inode.index()) else { return };
+        for dentry in &base_inode.dentries {
             let mut next = Some(dentry);
             while let Some(dentry) = next.filter(|dentry| !self.is_dirty(dentry)) {
                 self.set_dirty(dentry, true);
@@ -94,23 +92,22 @@ impl DentriesChangedFromBase {
 impl FileTree {
     /// Makes this tree the base of the trees cloned from it. This affects only speed, not results.
     pub fn mark_as_base(&mut self) {
-        self.dirty = DentriesChangedFromBase::default();
+        self.dirty = DirtyDentries::default();
         let mut inodes = vec![BaseInode::default(); self.nodes.len()];
         for visit in self.hashed_walk() {
             let base_inode = &mut inodes[visit.inode.index()];
             base_inode.digest = visit.digest;
             base_inode.entries = self.is_dir(visit.inode).then_some(visit.entries);
-            base_inode
-                .dentries
-                .extend(visit.dentry.map(|(dir, name)| Dentry { dir, name: name.clone() }));
+            if let Some((dir, name)) = visit.dentry {
+                base_inode.dentries.push(Dentry { dir, name: name.clone() });
+            }
         }
-        let linked: Vec<Inode> = (0..inodes.len() as u32)
-            .map(Inode)
-            .filter(|inode| inodes[inode.index()].dentries.len() > 1)
-            .collect();
-        self.dirty.base = Some(Arc::new(BaseTree { tree: self.clone(), inodes }));
-        for inode in linked {
-            self.dirty.mark_inode(inode);
+        let base = Arc::new(BaseTree { tree: self.clone(), inodes });
+        self.dirty.base = Some(Arc::clone(&base));
+        for (base_inode, inode) in base.inodes.iter().zip(0..) {
+            if base_inode.dentries.len() > 1 {
+                self.dirty.mark_inode(Inode(inode));
+            }
         }
     }
 

@@ -57,30 +57,23 @@ impl FileTree {
 
     /// The root and every entry that may differ from the base, each after its parent directory.
     fn walk(&self) -> Vec<VisitedEntry<'_>> {
-        let root = VisitedEntry {
-            inode: Inode::ROOT,
-            dentry: None,
-            parent: 0,
-            path: 0,
+        let entry = |inode, dentry, parent, path| VisitedEntry {
+            inode,
+            dentry,
+            parent,
+            path,
             entries: 0,
             digest: 0,
         };
         let (mut walk, mut entered) = (Vec::with_capacity(SMALL_WALK), FxHashSet::default());
-        walk.push(root);
+        walk.push(entry(Inode::ROOT, None, 0, 0));
         for parent in 0.. {
             let Some(&VisitedEntry { inode: dir, path, .. }) = walk.get(parent) else { break };
             let is_new = |_: &&_| parent == 0 || (dir != Inode::ROOT && entered.insert(dir));
             let Some(entries) = self.entries(dir).filter(is_new) else { continue };
             let visit = |(name, &inode)| {
                 let path = xxh3_64_with_seed(FileName::as_bytes(name), path);
-                VisitedEntry {
-                    inode,
-                    dentry: Some((dir, name)),
-                    parent,
-                    path,
-                    entries: 0,
-                    digest: 0,
-                }
+                entry(inode, Some((dir, name)), parent, path)
             };
             match self.dirty.base_of(dir) {
                 None => walk.extend(entries.iter().map(visit)),

@@ -11,7 +11,7 @@ fn list(timeline: &Timeline, states: u64, seed: u64) -> (Vec<(Crash, StateKey)>,
     let mut listed = Vec::new();
     let coverage = enumerate_states(
         &DurabilityPoints::new(timeline, CrashRules::default()),
-        &CrashPointAndLossScope::default(),
+        &CrashScope::default(),
         StateBudget { states, seed: Seed(seed) },
         |crash, _, key| {
             listed.push((crash, key));
@@ -85,7 +85,7 @@ fn a_sample_keeps_each_change_alone_with_only_its_prerequisites() {
         let mut is_found = false;
         enumerate_states(
             &durability,
-            &CrashPointAndLossScope::default(),
+            &CrashScope::default(),
             StateBudget { states: 2000, seed: Seed(1) },
             |_, _, key| {
                 is_found |= key == wanted;

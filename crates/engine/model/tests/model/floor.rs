@@ -9,8 +9,7 @@ use crate::script::*;
 
 /// The trees of the floor. Also checks that an exploration lists them first, under any seed.
 fn floor_trees(script: &str) -> BTreeSet<String> {
-    let (timeline, scope) =
-        (Timeline::new(trace(script)).unwrap(), CrashPointAndLossScope::default());
+    let (timeline, scope) = (Timeline::new(trace(script)).unwrap(), CrashScope::default());
     let durability = DurabilityPoints::new(&timeline, CrashRules::default());
     let keys = CoverageFloor::new(&durability, &scope, &mut CoveredCrashKinds::default())
         .states(&durability, &scope, || false)
@@ -84,10 +83,8 @@ fn the_floor_does_not_grow_with_the_repeats_of_a_loop() {
 
 #[test]
 fn a_second_run_of_the_same_kind_adds_nothing() {
-    let (timeline, scope) = (
-        Timeline::new(trace("create a; write a 0 a 9")).unwrap(),
-        CrashPointAndLossScope::default(),
-    );
+    let (timeline, scope) =
+        (Timeline::new(trace("create a; write a 0 a 9")).unwrap(), CrashScope::default());
     let (durability, mut covered) =
         (DurabilityPoints::new(&timeline, CrashRules::default()), CoveredCrashKinds::default());
     let mut size = || {

@@ -7,7 +7,7 @@ use brownout_model::*;
 
 use crate::script::*;
 
-fn trees(timeline: &Timeline, scope: &CrashPointAndLossScope) -> BTreeSet<String> {
+fn trees(timeline: &Timeline, scope: &CrashScope) -> BTreeSet<String> {
     let mut trees = BTreeSet::new();
     let budget = StateBudget { states: 1000, seed: Seed(1) };
     let coverage = enumerate_states(
@@ -27,7 +27,7 @@ fn trees(timeline: &Timeline, scope: &CrashPointAndLossScope) -> BTreeSet<String
 fn a_phase_runs_from_one_printed_line_to_another() {
     let mut trace = trace("create a; sync; ack; create b; sync; ack; create c");
     trace.acks = "open\nshut\n".into();
-    let (timeline, mut scope) = (Timeline::new(trace).unwrap(), CrashPointAndLossScope::default());
+    let (timeline, mut scope) = (Timeline::new(trace).unwrap(), CrashScope::default());
     scope.keep_phases(&timeline, false, |line| line == b"open", |line| line == b"shut");
     assert_eq!(scope.points(&timeline).collect::<Vec<_>>(), [3, 4, 5, 6].map(CrashPoint));
     assert_eq!(trees(&timeline, &scope), ["a=", "a= b="].map(String::from).into());
@@ -38,7 +38,7 @@ fn only_the_chosen_paths_lose_anything_and_a_temporary_file_counts_as_its_target
     let timeline =
         Timeline::new(trace("create other; create tmp; write tmp 0 x 3; rename tmp f; ack"))
             .unwrap();
-    let mut scope = CrashPointAndLossScope::default();
+    let mut scope = CrashScope::default();
     scope.keep_paths(&DurabilityPoints::new(&timeline, CrashRules::default()), |path| {
         path.as_bytes() == b"f"
     });

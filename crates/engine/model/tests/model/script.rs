@@ -135,7 +135,7 @@ pub(crate) fn all_states(
     let mut states = Vec::new();
     let coverage = enumerate_states(
         &DurabilityPoints::new(timeline, rules.into()),
-        &CrashPointAndLossScope::default(),
+        &CrashScope::default(),
         StateBudget { states: 50_000, seed: Seed(1) },
         |crash, state, _| {
             states.push((crash, state));

@@ -5,15 +5,17 @@ use std::collections::{HashMap, HashSet};
 
 use brownout_model::{CrashPoint, DurabilityPoints, TreePath};
 
-use super::lifetimes::{FileDestructionKind, FileId, FileLifetime, FileLifetimes, FileSnapshot};
-use super::replacements::{self, ReplacementFileFinder};
-use super::{BuiltInRule, FileVersion, VersionFinalState};
+use super::lifetimes::Destruction::{Removed, RenamedOver, Truncated};
+use super::lifetimes::{FileId, FileLifetime, FileLifetimes, FileSnapshot};
+use super::replacements::Disposition::{self, Deleted, Kept, Replaced};
+use super::replacements::{ReplacementFinder, SnapshotId};
+use super::{BuiltInRule, FileVersion};
 use crate::CheckConfig;
 use crate::invariants::file_digests;
 
 /// Under which of a file's names a version counts as present in a crash state.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum AcceptedFileNames {
+enum AcceptedNames {
     /// Data that was durable is intact under any name that it has had, as in a backup.
     Any,
     /// A replacement counts only once it has left its temporary name.
@@ -23,11 +25,14 @@ enum AcceptedFileNames {
 /// Collects the file versions that the built-in rule refers to, and gives each an index.
 struct RuleBuilder<'a> {
     lifetimes: &'a FileLifetimes,
-    matcher: &'a ReplacementFileFinder<'a>,
-    dispositions: &'a [replacements::FileFinalState],
-    indexes: HashMap<(replacements::SnapshotId, AcceptedFileNames), usize>,
+    matcher: &'a ReplacementFinder<'a>,
+    dispositions: &'a [Disposition<SnapshotId>],
+    /// For each file that may replace another: its first snapshot that does, and whether it takes
+    /// over the other file's name.
+    replacements: HashMap<FileId, (usize, bool)>,
+    indexes: HashMap<(SnapshotId, AcceptedNames), usize>,
     /// The snapshot and the name policy for each index.
-    sources: Vec<(replacements::SnapshotId, AcceptedFileNames)>,
+    sources: Vec<(SnapshotId, AcceptedNames)>,
 }
 
 impl BuiltInRule {
@@ -40,28 +45,24 @@ impl BuiltInRule {
         let timeline = durability.timeline();
         let lifetimes = FileLifetimes::new(durability);
         let is_relevant = |file: &FileLifetime| {
-            !file.snapshots.is_empty()
-                && file.names.last().is_some_and(|(path, _)| !expendable(path))
+            !file.snapshots.is_empty() && file.last_path().is_some_and(|path| !expendable(path))
         };
-        let matcher = ReplacementFileFinder::new(&lifetimes, timeline, &is_relevant);
-        let relevant: Vec<FileId> =
-            (0..lifetimes.files.len()).filter(|&id| is_relevant(&lifetimes.files[id])).collect();
-        let dispositions: Vec<replacements::FileFinalState> =
-            (0..lifetimes.files.len()).map(|id| matcher.disposition(id)).collect();
+        let matcher = ReplacementFinder::new(&lifetimes, timeline, &is_relevant);
+        let ids = 0..lifetimes.files.len();
+        let relevant: Vec<_> =
+            ids.clone().filter(|&id| is_relevant(&lifetimes.files[id])).collect();
+        let dispositions: Vec<_> = ids.map(|id| matcher.disposition(id)).collect();
         let mut builder = RuleBuilder {
             lifetimes: &lifetimes,
             matcher: &matcher,
             dispositions: &dispositions,
+            replacements: replacements(&lifetimes.files, &dispositions),
             indexes: HashMap::new(),
             sources: Vec::new(),
         };
-        let replacements = builder.replacements();
-        let in_place: HashSet<FileId> = relevant
-            .iter()
-            .copied()
-            .filter(|&id| builder.is_overwritten(id, &replacements))
-            .collect();
-        let undecidable = builder.undecidable_reason(&relevant, &in_place, &replacements, config);
+        let in_place: HashSet<FileId> =
+            relevant.iter().copied().filter(|&id| builder.is_overwritten(id)).collect();
+        let undecidable = builder.undecidable_reason(&relevant, &in_place, config);
 
         let (mut durable, mut never_named, mut journals) = (Vec::new(), Vec::new(), Vec::new());
         for &id in relevant.iter().filter(|id| !in_place.contains(id)) {
@@ -69,41 +70,30 @@ impl BuiltInRule {
             let is_required = match &dispositions[id] {
                 // A program with its own recovery also removes and truncates files by its own
                 // rules.
-                replacements::FileFinalState::Replaced { candidates, .. } => {
-                    candidates.iter().all(|(other, _)| !in_place.contains(other))
-                        && (undecidable.is_none()
-                            || file
-                                .end
-                                .is_some_and(|(_, end)| end == FileDestructionKind::RenamedOver))
+                Replaced { by, .. } => {
+                    by.iter().all(|(other, _)| !in_place.contains(other))
+                        && (undecidable.is_none() || file.ends_by(RenamedOver))
                 }
                 // A recovery may finish the deletion.
-                replacements::FileFinalState::Deleted(_) => {
-                    undecidable.is_none() && !config.has_recovery
-                }
-                replacements::FileFinalState::Kept => undecidable.is_none(),
+                Deleted(_) => undecidable.is_none() && !config.has_recovery,
+                Kept => undecidable.is_none(),
             };
             if let Some((snapshot, from)) = builder.last_durable(file).filter(|_| is_required) {
-                durable.push((builder.index((id, snapshot), AcceptedFileNames::Any), from));
-            } else if let replacements::FileFinalState::Replaced { at, takes_name: true, .. } =
-                dispositions[id]
+                durable.push((builder.index((id, snapshot), AcceptedNames::Any), from));
+            } else if let Replaced { at, takes_name: true, .. } = dispositions[id]
                 && is_required
             {
                 let is_synced = |snapshot: &FileSnapshot| snapshot.durable_from <= at.before();
                 if let Some(snapshot) = file.snapshots.iter().rposition(is_synced) {
                     let FileSnapshot { at, durable_from, .. } = file.snapshots[snapshot];
-                    never_named.push((
-                        builder.index((id, snapshot), AcceptedFileNames::Any),
-                        durable_from.max(at),
-                    ));
+                    let index = builder.index((id, snapshot), AcceptedNames::Any);
+                    never_named.push((index, durable_from.max(at)));
                 }
             }
-            if let Some(&synced) =
-                file.syncs.first().filter(|_| builder.may_be_journal(id, &replacements))
-            {
+            if let Some(&synced) = file.syncs.first().filter(|_| builder.may_be_journal(id)) {
                 let snapshot =
-                    file.snapshots.partition_point(|snapshot| snapshot.at < synced.after());
-                let index = builder
-                    .index((id, snapshot.min(file.snapshots.len() - 1)), AcceptedFileNames::Any);
+                    file.first_snapshot_from(synced.after()).min(file.snapshots.len() - 1);
+                let index = builder.index((id, snapshot), AcceptedNames::Any);
                 journals.push((index, synced, file.end.map(|(op, _)| op)));
             }
         }
@@ -113,36 +103,30 @@ impl BuiltInRule {
     }
 }
 
-impl RuleBuilder<'_> {
-    /// For each file that may replace another: its first snapshot that does, and whether it takes
-    /// over the other file's name.
-    fn replacements(&self) -> HashMap<FileId, (usize, bool)> {
-        let mut found: HashMap<FileId, (usize, bool)> = HashMap::new();
-        for (file, disposition) in self.lifetimes.files.iter().zip(self.dispositions) {
-            let replacements::FileFinalState::Replaced { candidates, takes_name, .. } = disposition
-            else {
-                continue;
-            };
-            for &(id, snapshot) in candidates.iter().filter(|_| !file.snapshots.is_empty()) {
-                let entry = found.entry(id).or_insert((snapshot, false));
-                *entry = (entry.0.min(snapshot), entry.1 || (*takes_name && id == candidates[0].0));
-            }
+/// Computes [`RuleBuilder::replacements`] from the disposition of each of `files`.
+fn replacements(
+    files: &[FileLifetime],
+    dispositions: &[Disposition<SnapshotId>],
+) -> HashMap<FileId, (usize, bool)> {
+    let mut found: HashMap<FileId, (usize, bool)> = HashMap::new();
+    for (file, disposition) in files.iter().zip(dispositions) {
+        let Replaced { by, takes_name, .. } = disposition else { continue };
+        for &(id, snapshot) in by.iter().filter(|_| !file.snapshots.is_empty()) {
+            let entry = found.entry(id).or_insert((snapshot, false));
+            *entry = (entry.0.min(snapshot), entry.1 || (*takes_name && id == by[0].0));
         }
-        found
     }
+    found
+}
 
+impl RuleBuilder<'_> {
     /// The index of the last snapshot of `file` that is durable by `point`, and the point from
     /// which it is durable.
     fn durable_by(&self, file: &FileLifetime, point: CrashPoint) -> Option<(usize, CrashPoint)> {
         let named = self.lifetimes.name_durable_from[file.inode.0 as usize];
-        let since = |index: usize| {
-            let snapshot = &file.snapshots[index];
-            snapshot.durable_from.max(snapshot.at).max(named)
-        };
-        let durable = file
-            .snapshots
-            .partition_point(|snapshot| snapshot.durable_from.max(snapshot.at).max(named) <= point);
-        durable.checked_sub(1).map(|index| (index, since(index)))
+        let since = |snapshot: &FileSnapshot| snapshot.durable_from.max(snapshot.at).max(named);
+        let durable = file.snapshots.partition_point(|snapshot| since(snapshot) <= point);
+        durable.checked_sub(1).map(|index| (index, since(&file.snapshots[index])))
     }
 
     fn last_durable(&self, file: &FileLifetime) -> Option<(usize, CrashPoint)> {
@@ -152,26 +136,22 @@ impl RuleBuilder<'_> {
 
     /// Whether the file `id` is overwritten in place while its bytes are durable or are another
     /// file's replacement.
-    fn is_overwritten(&self, id: FileId, replacements: &HashMap<FileId, (usize, bool)>) -> bool {
+    fn is_overwritten(&self, id: FileId) -> bool {
         let file = &self.lifetimes.files[id];
         file.overwrites.iter().any(|&(op, offset)| {
             let durable = self.durable_by(file, op.before()).map(|(index, _)| index);
-            let replacing = replacements.get(&id).map(|&(index, _)| index);
+            let replacing = self.replacements.get(&id).map(|&(index, _)| index);
             let mut needed = durable.into_iter().chain(replacing).map(|at| &file.snapshots[at]);
             needed.any(|snapshot| snapshot.at <= op.before() && offset < snapshot.size)
         })
     }
 
     /// Whether the synced file `id` is used like a journal: appended to, or removed after use.
-    fn may_be_journal(&self, id: FileId, replacements: &HashMap<FileId, (usize, bool)>) -> bool {
+    fn may_be_journal(&self, id: FileId) -> bool {
         let file = &self.lifetimes.files[id];
-        let goes_with_dir = (file.names.last())
-            .is_some_and(|(path, _)| self.lifetimes.removed_dirs.contains_key(&path.parent()));
-        let is_transient = !goes_with_dir
-            && file.end.is_some_and(|(_, end)| {
-                matches!(end, FileDestructionKind::Removed | FileDestructionKind::Truncated)
-            });
-        let takes_name = replacements.get(&id).is_some_and(|&(_, takes_name)| takes_name);
+        let is_transient = (file.ends_by(Removed) || file.ends_by(Truncated))
+            && !self.lifetimes.dir_is_removed(file);
+        let takes_name = self.replacements.get(&id).is_some_and(|&(_, takes_name)| takes_name);
         !takes_name && (is_transient || file.created_at == CrashPoint(0) || file.syncs.len() > 1)
     }
 
@@ -180,13 +160,12 @@ impl RuleBuilder<'_> {
         &self,
         relevant: &[FileId],
         in_place: &HashSet<FileId>,
-        replacements: &HashMap<FileId, (usize, bool)>,
         config: &CheckConfig<'_>,
     ) -> Option<String> {
-        let files = &self.lifetimes.files;
+        let (files, replacements) = (&self.lifetimes.files, &self.replacements);
         let find = |wanted: &dyn Fn(FileId) -> bool| {
             let id = relevant.iter().copied().find(|&id| wanted(id))?;
-            files[id].names.last().map(|(path, _)| path)
+            files[id].last_path()
         };
         if let Some(path) = find(&|id| in_place.contains(&id)) {
             return Some(format!("the workload overwrites {path} in place"));
@@ -206,8 +185,8 @@ impl RuleBuilder<'_> {
         }
         let may_move_outside = |id: FileId| {
             config.writes_outside
-                && matches!(self.dispositions[id], replacements::FileFinalState::Deleted(_))
-                && self.matcher.was_read(&files[id])
+                && matches!(self.dispositions[id], Deleted(_))
+                && self.matcher.first_read(&files[id]).is_some()
                 && self.last_durable(&files[id]).is_some()
         };
         find(&may_move_outside).map(|path| {
@@ -216,7 +195,7 @@ impl RuleBuilder<'_> {
     }
 
     /// The index of `version` in the rule, which is assigned on first use.
-    fn index(&mut self, version: replacements::SnapshotId, names: AcceptedFileNames) -> usize {
+    fn index(&mut self, version: SnapshotId, names: AcceptedNames) -> usize {
         let next = self.sources.len();
         let index = *self.indexes.entry((version, names)).or_insert(next);
         if index == next {
@@ -230,25 +209,18 @@ impl RuleBuilder<'_> {
         let mut versions = Vec::new();
         while let Some(&((id, snapshot), names)) = self.sources.get(versions.len()) {
             let (file, matcher) = (&self.lifetimes.files[id], self.matcher);
-            let disposition = match &self.dispositions[id] {
-                replacements::FileFinalState::Kept => VersionFinalState::Kept,
-                replacements::FileFinalState::Deleted(op) => VersionFinalState::Deleted(*op),
-                replacements::FileFinalState::Replaced { at, candidates, takes_name, doubt } => {
-                    let by =
-                        candidates.iter().map(|&other| self.index(other, AcceptedFileNames::Final));
-                    VersionFinalState::Replaced {
-                        at: *at,
-                        by: by.collect(),
-                        takes_name: *takes_name,
-                        doubt: *doubt,
-                    }
+            let disposition = match self.dispositions[id] {
+                Kept => Kept,
+                Deleted(op) => Deleted(op),
+                Replaced { at, ref by, takes_name, doubt } => {
+                    let by = by.iter().map(|&other| self.index(other, AcceptedNames::Final));
+                    Replaced { at, by: by.collect(), takes_name, doubt }
                 }
             };
             let all_paths = || file.names.iter().map(|(path, _)| path);
             let is_final = |path: &&TreePath| matcher.is_final_name(file, path);
-            let path = all_paths().find(is_final).or(all_paths().next_back());
-            let paths =
-                all_paths().filter(|path| names == AcceptedFileNames::Any || is_final(path));
+            let path = all_paths().find(is_final).or(file.last_path());
+            let paths = all_paths().filter(|path| names == AcceptedNames::Any || is_final(path));
             versions.push(FileVersion {
                 size: file.snapshots[snapshot].size,
                 digest: file.snapshots[snapshot].digest,

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use brownout_model::{
-    Change, CrashPoint, Dentry, DurabilityPoints, ExtentShift, FileTree, Inode, InodeBody, OpId,
-    TreePath,
+    Change, CrashPoint, Dentry, DurabilityPoints, Inode, InodeBody, OpId, TreePath,
 };
+
+use crate::invariants::walk::FileWalk;
 
 /// An index into [`FileLifetimes::files`].
 pub(super) type FileId = usize;
@@ -23,7 +24,7 @@ pub(super) struct FileSnapshot {
 
 /// How a file is destroyed: removed, replaced by a rename, or truncated to zero.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum FileDestructionKind {
+pub(super) enum Destruction {
     Removed,
     RenamedOver,
     Truncated,
@@ -44,7 +45,7 @@ pub(super) struct FileLifetime {
     pub(super) overwrites: Vec<(OpId, u64)>,
     /// The syncs that named this file and followed a write to it.
     pub(super) syncs: Vec<OpId>,
-    pub(super) end: Option<(OpId, FileDestructionKind)>,
+    pub(super) end: Option<(OpId, Destruction)>,
     current_names: Vec<TreePath>,
     data_durable_from: CrashPoint,
 }
@@ -60,9 +61,22 @@ impl FileLifetime {
         self.snapshots.last().map(|snapshot| snapshot.digest)
     }
 
+    pub(super) fn last_path(&self) -> Option<&TreePath> {
+        self.names.last().map(|(path, _)| path)
+    }
+
+    pub(super) fn ends_by(&self, how: Destruction) -> bool {
+        self.end.is_some_and(|(_, end)| end == how)
+    }
+
+    /// The index of the first snapshot at or after `point`, or the number of snapshots if none is.
+    pub(super) fn first_snapshot_from(&self, point: CrashPoint) -> usize {
+        self.snapshots.partition_point(|snapshot| snapshot.at < point)
+    }
+
     /// Whether its last name is a name of `other` with a suffix, as `log.1.gz` is of `log`.
     pub(super) fn is_named_after(&self, other: &Self) -> bool {
-        let Some((own, _)) = self.names.last() else { return false };
+        let Some(own) = self.last_path() else { return false };
         other.names.iter().any(|(path, _)| {
             let suffix = last_component(own).strip_prefix(last_component(path));
             suffix.and_then(<[u8]>::first).is_some_and(u8::is_ascii_punctuation)
@@ -75,6 +89,7 @@ fn last_component(path: &TreePath) -> &[u8] {
 }
 
 /// The lifetimes of all the regular files in a trace.
+#[derive(Default)]
 pub(super) struct FileLifetimes {
     pub(super) files: Vec<FileLifetime>,
     /// The writes to all files, in order.
@@ -91,14 +106,12 @@ pub(super) struct FileLifetimes {
 /// Replays a trace one operation at a time to build its [`FileLifetimes`].
 struct LifetimeBuilder<'a> {
     durability: &'a DurabilityPoints<'a>,
-    tree: FileTree,
+    walk: FileWalk<'a>,
     now: CrashPoint,
     lifetimes: FileLifetimes,
     current: HashMap<Inode, FileId>,
     dir_paths: HashMap<Inode, TreePath>,
     last_holders: HashMap<TreePath, FileId>,
-    /// The files that have been written since their last snapshot.
-    dirty: HashSet<FileId>,
     /// Each directory entry that was made: the inode, its directory, and when it is durable.
     entries: Vec<(Inode, Inode, CrashPoint)>,
 }
@@ -109,19 +122,12 @@ impl FileLifetimes {
         let start = &timeline.trace().start;
         let mut builder = LifetimeBuilder {
             durability,
-            tree: start.clone(),
+            walk: FileWalk::new(timeline),
             now: CrashPoint(0),
-            lifetimes: Self {
-                files: Vec::new(),
-                writes: Vec::new(),
-                permanent_paths: HashSet::new(),
-                removed_dirs: HashMap::new(),
-                name_durable_from: Vec::new(),
-            },
+            lifetimes: Self::default(),
             current: HashMap::new(),
             dir_paths: HashMap::new(),
             last_holders: HashMap::new(),
-            dirty: HashSet::new(),
             entries: Vec::new(),
         };
         builder.attach(Inode::ROOT, TreePath::default(), true);
@@ -129,11 +135,16 @@ impl FileLifetimes {
             builder.apply(op);
         }
         builder.snapshot_all();
-        let LifetimeBuilder { tree, mut lifetimes, entries, .. } = builder;
+        let LifetimeBuilder { walk: FileWalk { tree, .. }, mut lifetimes, entries, .. } = builder;
         lifetimes.permanent_paths.extend(tree.paths().into_iter().map(|(path, ..)| path));
         lifetimes.name_durable_from =
             name_durability(start.next_inode(), tree.next_inode(), &entries);
         lifetimes
+    }
+
+    /// Whether the directory that last held `file` is removed.
+    pub(super) fn dir_is_removed(&self, file: &FileLifetime) -> bool {
+        file.last_path().is_some_and(|path| self.removed_dirs.contains_key(&path.parent()))
     }
 }
 
@@ -162,22 +173,10 @@ impl LifetimeBuilder<'_> {
     fn apply(&mut self, op: OpId) {
         let change = self.durability.timeline().change(op);
         self.now = op.after();
-        let (moved, replaced) = match change {
-            Change::Unlink { dentry: place } => (None, self.tree.entry(place)),
-            Change::Rename { from, to } | Change::Exchange { from, to } => {
-                (self.tree.entry(from), self.tree.entry(to))
-            }
-            _ => (None, None),
-        };
-        if let Change::Resize { inode, size: 0 } = change
-            && let Some(&id) = self.current.get(inode)
-        {
-            self.snapshot(id);
+        if let Change::Resize { inode, size: 0 } = change {
+            self.snapshot(*inode);
         }
-        // This cannot fail, because building the timeline has already applied every operation.
-        if self.tree.apply(change).is_err() {
-            return;
-        }
+        let [moved, replaced] = self.walk.apply(op);
         match change {
             Change::Create { inode, dentry: place, .. } => {
                 self.file_of(*inode);
@@ -186,11 +185,9 @@ impl LifetimeBuilder<'_> {
                 }
             }
             Change::Link { inode, dentry: place } => self.link(op, *inode, place, false),
-            Change::Unlink { dentry: place } => {
-                self.unlink(op, replaced, place, FileDestructionKind::Removed)
-            }
+            Change::Unlink { dentry } => self.unlink(op, moved, dentry, Destruction::Removed),
             Change::Rename { from, to } => {
-                self.unlink(op, replaced, to, FileDestructionKind::RenamedOver);
+                self.unlink(op, replaced, to, Destruction::RenamedOver);
                 self.rename(op, moved, from, to);
             }
             Change::Exchange { from, to } => {
@@ -201,18 +198,15 @@ impl LifetimeBuilder<'_> {
             Change::Resize { inode, size: offset } | Change::Write { inode, offset, .. } => {
                 self.write(op, *inode, *offset);
             }
-            Change::Zero { inode, span }
-            | Change::Shift {
-                inode,
-                shift: ExtentShift::Collapse(span) | ExtentShift::Insert(span),
-            } => self.write(op, *inode, span.start),
+            Change::Zero { inode, span } => self.write(op, *inode, span.start),
+            Change::Shift { inode, shift } => self.write(op, *inode, shift.span().start),
             Change::Sync { inode, .. } => {
                 if let Some(&id) = self.current.get(inode) {
                     let file = &mut self.lifetimes.files[id];
                     if file.writes.last() > file.syncs.last() {
                         file.syncs.push(op);
                     }
-                    self.snapshot(id);
+                    self.snapshot(*inode);
                 }
             }
             Change::SyncAll | Change::Ack { .. } => self.snapshot_all(),
@@ -226,7 +220,7 @@ impl LifetimeBuilder<'_> {
     /// The current lifetime of `inode`, which is started if needed. `None` unless it is a regular
     /// file.
     fn file_of(&mut self, inode: Inode) -> Option<FileId> {
-        self.tree.content(inode)?;
+        self.walk.tree.content(inode)?;
         let next = self.lifetimes.files.len();
         let id = *self.current.entry(inode).or_insert(next);
         if id == next {
@@ -243,7 +237,7 @@ impl LifetimeBuilder<'_> {
                 current_names: Vec::new(),
                 data_durable_from: self.now,
             });
-            self.dirty.insert(id);
+            self.walk.dirty.insert(inode);
         }
         Some(id)
     }
@@ -256,7 +250,8 @@ impl LifetimeBuilder<'_> {
     fn subtree(&self, inode: Inode, path: TreePath) -> Vec<(Inode, TreePath)> {
         let (mut all, mut next) = (vec![(inode, path)], 0);
         while let Some((inode, path)) = all.get(next).cloned() {
-            if let Some(InodeBody::Dir(entries)) = self.tree.node(inode).map(|node| &node.body) {
+            if let Some(InodeBody::Dir(entries)) = self.walk.tree.node(inode).map(|node| &node.body)
+            {
                 all.extend(entries.iter().map(|(name, child)| (*child, path.join(name))));
             }
             next += 1;
@@ -273,12 +268,12 @@ impl LifetimeBuilder<'_> {
 
     fn attach(&mut self, top: Inode, path: TreePath, is_permanent: bool) {
         for (inode, path) in self.subtree(top, path) {
-            if self.tree.is_dir(inode) {
+            if self.walk.tree.is_dir(inode) {
                 self.dir_paths.insert(inode, path);
                 continue;
             }
             let Some(id) = self.file_of(inode) else { continue };
-            self.snapshot(id);
+            self.snapshot(inode);
             let previous = self.last_holders.insert(path.clone(), id).filter(|&other| other != id);
             if let Some(previous) = previous {
                 let mut names = self.lifetimes.files[previous].names.iter_mut().rev();
@@ -301,31 +296,25 @@ impl LifetimeBuilder<'_> {
         let (Some(inode), old_path) = (moved, self.path_of(from)) else { return };
         self.link(op, inode, to, true);
         if let Some(path) = old_path {
-            self.detach(op, inode, path, FileDestructionKind::Removed);
+            self.detach(op, inode, path, Destruction::Removed);
         }
     }
 
-    fn unlink(
-        &mut self,
-        op: OpId,
-        removed: Option<Inode>,
-        place: &Dentry,
-        end: FileDestructionKind,
-    ) {
+    fn unlink(&mut self, op: OpId, removed: Option<Inode>, place: &Dentry, end: Destruction) {
         let Some((inode, path)) = removed.zip(self.path_of(place)) else { return };
-        if self.tree.is_dir(inode) {
+        if self.walk.tree.is_dir(inode) {
             self.lifetimes.removed_dirs.entry(path.clone()).or_default().push(op);
         }
         self.detach(op, inode, path, end);
     }
 
-    fn detach(&mut self, op: OpId, top: Inode, path: TreePath, end: FileDestructionKind) {
+    fn detach(&mut self, op: OpId, top: Inode, path: TreePath, end: Destruction) {
         for (inode, path) in self.subtree(top, path) {
             if self.dir_paths.get(&inode) == Some(&path) {
                 self.dir_paths.remove(&inode);
             }
             let Some(&id) = self.current.get(&inode) else { continue };
-            self.snapshot(id);
+            self.snapshot(inode);
             let file = &mut self.lifetimes.files[id];
             file.current_names.retain(|name| *name != path);
             if file.current_names.is_empty() {
@@ -338,7 +327,7 @@ impl LifetimeBuilder<'_> {
     fn truncate(&mut self, op: OpId, inode: Inode) {
         let Some(id) = self.current.remove(&inode) else { return };
         let file = &mut self.lifetimes.files[id];
-        file.end = Some((op, FileDestructionKind::Truncated));
+        file.end = Some((op, Destruction::Truncated));
         for path in std::mem::take(&mut file.current_names) {
             self.attach(inode, path, false);
         }
@@ -353,26 +342,20 @@ impl LifetimeBuilder<'_> {
         file.writes.push(op);
         file.data_durable_from = file.data_durable_from.max(self.durability.durable_from(op));
         self.lifetimes.writes.push((op, id));
-        self.dirty.insert(id);
     }
 
-    fn snapshot(&mut self, id: FileId) {
+    fn snapshot(&mut self, inode: Inode) {
+        let Some(content) = self.walk.snapshot(inode) else { return };
+        let Some(&id) = self.current.get(&inode).filter(|_| content.size() > 0) else { return };
         let file = &mut self.lifetimes.files[id];
-        let content = self.tree.content(file.inode).filter(|content| content.size() > 0);
-        if let Some(content) = content.filter(|_| self.dirty.contains(&id)) {
-            file.snapshots.push(FileSnapshot {
-                at: self.now,
-                size: content.size(),
-                digest: content.digest(),
-                durable_from: file.data_durable_from,
-            });
-        }
-        self.dirty.remove(&id);
+        let (size, digest, durable_from) =
+            (content.size(), content.digest(), file.data_durable_from);
+        file.snapshots.push(FileSnapshot { at: self.now, size, digest, durable_from });
     }
 
     fn snapshot_all(&mut self) {
-        for id in self.dirty.iter().copied().collect::<Vec<FileId>>() {
-            self.snapshot(id);
+        for inode in self.walk.dirty_inodes() {
+            self.snapshot(inode);
         }
     }
 }

@@ -3,9 +3,10 @@
 
 use std::collections::HashMap;
 
-use brownout_model::{Change, CrashPoint, Inode, OpId, Timeline, TreePath};
+use brownout_model::{CrashPoint, Inode, OpId, Timeline, TreePath};
 
-use super::lifetimes::{FileDestructionKind, FileId, FileLifetime, FileLifetimes};
+use super::lifetimes::Destruction::{Removed, RenamedOver, Truncated};
+use super::lifetimes::{FileId, FileLifetime, FileLifetimes};
 
 /// If more files than this may be the replacement of one file, the rule is undecidable.
 const MAX_CANDIDATES: usize = 64;
@@ -18,26 +19,32 @@ const STATUS_FILE_RATIO: u64 = 16;
 /// One snapshot of a file: the file's id, and an index into its snapshots.
 pub(super) type SnapshotId = (FileId, usize);
 
-/// Whether a file is kept, deleted or replaced by the end of the trace.
+/// Whether a file is kept, deleted or replaced by the end of the trace. `T` identifies a version.
 #[derive(Clone)]
-pub(super) enum FileFinalState {
+pub(super) enum Disposition<T> {
     /// The file still exists at the end of the trace.
     Kept,
     /// This operation deletes the file, and nothing replaces it.
     Deleted(OpId),
-    /// The operation `at` destroys the file, and one or more of `candidates` replace it.
+    /// The operation `at` destroys the file, and one or more of the candidates in `by` replace it.
     Replaced {
         at: OpId,
-        candidates: Vec<SnapshotId>,
+        by: Vec<T>,
         /// Whether the first candidate takes the file's name.
         takes_name: bool,
-        doubt: Option<UnprovenReplacementReason>,
+        doubt: Option<ReplacementDoubt>,
     },
+}
+
+impl<T> Disposition<T> {
+    pub(super) fn replacements(&self) -> &[T] {
+        if let Self::Replaced { by, .. } = self { by } else { &[] }
+    }
 }
 
 /// Why the trace cannot prove that the candidate files replace a destroyed file.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum UnprovenReplacementReason {
+pub(super) enum ReplacementDoubt {
     /// The recording does not say which files the workload read.
     ReadsUnknown,
     /// There are more than [`MAX_CANDIDATES`] candidates.
@@ -48,7 +55,7 @@ pub(super) enum UnprovenReplacementReason {
     RemovedTogether,
 }
 
-impl UnprovenReplacementReason {
+impl ReplacementDoubt {
     pub(super) fn describe(self) -> &'static str {
         match self {
             Self::ReadsUnknown => "this recording does not say whether the workload read it",
@@ -64,7 +71,7 @@ impl UnprovenReplacementReason {
 }
 
 /// Matches each destroyed file of a trace with the files that may replace it.
-pub(super) struct ReplacementFileFinder<'a> {
+pub(super) struct ReplacementFinder<'a> {
     lifetimes: &'a FileLifetimes,
     timeline: &'a Timeline,
     /// When each inode was first read. `None` if reads were not recorded.
@@ -73,30 +80,29 @@ pub(super) struct ReplacementFileFinder<'a> {
     is_relevant: &'a dyn Fn(&FileLifetime) -> bool,
 }
 
-impl<'a> ReplacementFileFinder<'a> {
+impl<'a> ReplacementFinder<'a> {
     pub(super) fn new(
         lifetimes: &'a FileLifetimes,
         timeline: &'a Timeline,
         is_relevant: &'a dyn Fn(&FileLifetime) -> bool,
     ) -> Self {
         let reads = timeline.trace().first_reads.as_ref();
-        let is_ack = |op: &OpId| matches!(timeline.change(*op), Change::Ack { .. });
         Self {
             lifetimes,
             timeline,
             first_reads: reads.map(|reads| reads.iter().copied().collect()),
-            acks: timeline.ops().filter(is_ack).collect(),
+            acks: timeline.ops().filter(|&op| timeline.is_ack(op)).collect(),
             is_relevant,
         }
     }
 
-    pub(super) fn disposition(&self, id: FileId) -> FileFinalState {
+    pub(super) fn disposition(&self, id: FileId) -> Disposition<SnapshotId> {
         let file = &self.lifetimes.files[id];
         let successor = self.name_successor(file);
         // A file that survives as a backup still counts as replaced once another file takes its
         // name.
         let Some(at) = file.end.map(|(op, _)| op).or(successor.and(file.name_taken_at)) else {
-            return FileFinalState::Kept;
+            return Disposition::Kept;
         };
         let mut files = match successor {
             Some(successor) => self.successor_or_archives(id, at, successor),
@@ -121,20 +127,20 @@ impl<'a> ReplacementFileFinder<'a> {
             first_write.is_some_and(|&write| self.has_ack_between(at, write))
         };
         let doubt = if !takes_name && self.first_reads.is_none() {
-            Some(UnprovenReplacementReason::ReadsUnknown)
+            Some(ReplacementDoubt::ReadsUnknown)
         } else if files.len() > MAX_CANDIDATES {
-            Some(UnprovenReplacementReason::TooManyCandidates)
+            Some(ReplacementDoubt::TooManyCandidates)
         } else if candidates.iter().all(begins_later) {
-            Some(UnprovenReplacementReason::AcknowledgedBetween)
+            Some(ReplacementDoubt::AcknowledgedBetween)
         } else if !takes_name && files.iter().all(|&other| self.is_removed_with(at, other)) {
-            Some(UnprovenReplacementReason::RemovedTogether)
+            Some(ReplacementDoubt::RemovedTogether)
         } else {
             None
         };
         match candidates.is_empty() {
-            true if file.end.is_none() => FileFinalState::Kept,
-            true => FileFinalState::Deleted(at),
-            false => FileFinalState::Replaced { at, candidates, takes_name, doubt },
+            true if file.end.is_none() => Disposition::Kept,
+            true => Disposition::Deleted(at),
+            false => Disposition::Replaced { at, by: candidates, takes_name, doubt },
         }
     }
 
@@ -146,18 +152,18 @@ impl<'a> ReplacementFileFinder<'a> {
     fn successor_or_archives(&self, id: FileId, end: OpId, successor: FileId) -> Vec<FileId> {
         let files = &self.lifetimes.files;
         let (file, new) = (&files[id], &files[successor]);
-        let Some((read, (_, how))) = self.first_read(file).zip(file.end) else {
+        let Some((read, _)) = self.first_read(file).zip(file.end) else {
             return vec![successor];
         };
+        let is_overwritten = file.ends_by(RenamedOver);
         let is_small = new.size().saturating_mul(2) < file.size();
-        let is_read_as_backup = how != FileDestructionKind::RenamedOver
-            && file.name_taken_at.is_some_and(|op| op.before() < read);
+        let is_read_as_backup =
+            !is_overwritten && file.name_taken_at.is_some_and(|op| op.before() < read);
         let begins_later = new.writes.first().is_some_and(|&write| write > end);
         let mut others = self.written_between(id, read, end);
         others.retain(|&other| {
             let candidate = &files[other];
-            let is_backup =
-                how == FileDestructionKind::RenamedOver && candidate.digest() == file.digest();
+            let is_backup = is_overwritten && candidate.digest() == file.digest();
             let may_hold_contents = is_read_as_backup
                 || (is_small && candidate.size() > new.size())
                 || (begins_later && candidate.is_named_after(file));
@@ -165,10 +171,7 @@ impl<'a> ReplacementFileFinder<'a> {
         });
         let is_archive = |other: &FileId| files[*other].is_named_after(file);
         let archives: Vec<FileId> = others.iter().copied().filter(is_archive).collect();
-        if how != FileDestructionKind::RenamedOver
-            && (is_small || is_read_as_backup)
-            && !archives.is_empty()
-        {
+        if !is_overwritten && (is_small || is_read_as_backup) && !archives.is_empty() {
             return archives;
         }
         [vec![successor], others].concat()
@@ -185,30 +188,25 @@ impl<'a> ReplacementFileFinder<'a> {
         if size.saturating_mul(STATUS_FILE_RATIO) < files[id].size()
             && !outputs.iter().any(|&other| files[other].is_named_after(&files[id]))
         {
-            let mut later = self.written_after(id, read.max(end.before()), end);
+            let writes = self.writes_from(read.max(end.before()));
+            let mut later = self.candidates_in(id, end, writes.iter());
             later.retain(|other| files[*other].size() > size && !outputs.contains(other));
             outputs.extend(later);
         }
         outputs
     }
 
-    /// Whether the workload read `file`.
-    pub(super) fn was_read(&self, file: &FileLifetime) -> bool {
-        self.first_read(file).is_some()
-    }
-
     /// Whether `path` is a permanent name of `file`, rather than a temporary one. In a directory
     /// that is later removed no name is permanent, so the file's last name counts instead.
     pub(super) fn is_final_name(&self, file: &FileLifetime, path: &TreePath) -> bool {
         self.lifetimes.permanent_paths.contains(path)
-            || (file.names.last().is_some_and(|(last, _)| last == path)
-                && self.lifetimes.removed_dirs.contains_key(&path.parent()))
+            || (file.last_path() == Some(path) && self.lifetimes.dir_is_removed(file))
     }
 
     /// The operation, at or after `end`, that removes the directory in which the workload created
     /// `file`.
     fn removal_of_own_dir(&self, file: &FileLifetime, end: OpId) -> Option<OpId> {
-        let (path, _) = file.names.last().filter(|_| file.created_at > CrashPoint(0))?;
+        let path = file.last_path().filter(|_| file.created_at > CrashPoint(0))?;
         let removals = self.lifetimes.removed_dirs.get(&path.parent())?;
         removals.get(removals.partition_point(|&removal| removal < end)).copied()
     }
@@ -217,9 +215,7 @@ impl<'a> ReplacementFileFinder<'a> {
     fn is_removed_with(&self, removal: OpId, other: FileId) -> bool {
         let origin = |op: OpId| self.timeline.trace().ops[op.index()].origin;
         let end = self.lifetimes.files[other].end;
-        end.is_some_and(|(op, end)| {
-            end == FileDestructionKind::Removed && origin(op) == origin(removal)
-        })
+        end.is_some_and(|(op, end)| end == Removed && origin(op) == origin(removal))
     }
 
     fn has_ack_between(&self, after: OpId, before: OpId) -> bool {
@@ -227,10 +223,11 @@ impl<'a> ReplacementFileFinder<'a> {
         next.is_some_and(|&ack| ack < before)
     }
 
-    fn first_read(&self, file: &FileLifetime) -> Option<CrashPoint> {
+    /// When the workload first read `file`, if it did.
+    pub(super) fn first_read(&self, file: &FileLifetime) -> Option<CrashPoint> {
         let Some(reads) = &self.first_reads else { return Some(file.created_at) };
         // A file that has lost its names can still be read through a descriptor.
-        let truncation = file.end.filter(|&(_, end)| end == FileDestructionKind::Truncated);
+        let truncation = file.end.filter(|&(_, end)| end == Truncated);
         let end = truncation.map_or(CrashPoint::NEVER, |(op, _)| op.before());
         reads.get(&file.inode).copied().filter(|read| (file.created_at..=end).contains(read))
     }
@@ -239,11 +236,9 @@ impl<'a> ReplacementFileFinder<'a> {
     fn name_successor(&self, file: &FileLifetime) -> Option<FileId> {
         let files = &self.lifetimes.files;
         let next = |file: &FileLifetime| {
-            let is_overwritten =
-                file.end.is_some_and(|(_, end)| end == FileDestructionKind::RenamedOver);
             let mut names = file.names.iter().rev();
             names.find_map(|(path, successor)| {
-                successor.filter(|_| is_overwritten || self.is_final_name(file, path))
+                successor.filter(|_| file.ends_by(RenamedOver) || self.is_final_name(file, path))
             })
         };
         let successors = std::iter::successors(next(file), |&successor| next(&files[successor]));
@@ -253,21 +248,14 @@ impl<'a> ReplacementFileFinder<'a> {
     /// The files that can replace the file `id` and were written between `read` and `end`, newest
     /// first.
     fn written_between(&self, id: FileId, read: CrashPoint, end: OpId) -> Vec<FileId> {
-        let writes = &self.lifetimes.writes[self.first_write_from(read)..];
-        self.candidates_in(
-            id,
-            end,
-            writes[..writes.partition_point(|&(op, _)| op < end)].iter().rev(),
-        )
+        let writes = self.writes_from(read);
+        let writes = &writes[..writes.partition_point(|&(op, _)| op < end)];
+        self.candidates_in(id, end, writes.iter().rev())
     }
 
-    /// The files that can replace the file `id` and were written after `point`, oldest first.
-    fn written_after(&self, id: FileId, point: CrashPoint, end: OpId) -> Vec<FileId> {
-        self.candidates_in(id, end, self.lifetimes.writes[self.first_write_from(point)..].iter())
-    }
-
-    fn first_write_from(&self, point: CrashPoint) -> usize {
-        self.lifetimes.writes.partition_point(|(op, _)| op.before() < point)
+    fn writes_from(&self, point: CrashPoint) -> &[(OpId, FileId)] {
+        let writes = &self.lifetimes.writes;
+        &writes[writes.partition_point(|(op, _)| op.before() < point)..]
     }
 
     /// The distinct files in `writes` that can replace the file `id`, which is destroyed at `end`.
@@ -303,7 +291,7 @@ impl<'a> ReplacementFileFinder<'a> {
         let file = &self.lifetimes.files[id];
         let count = file.writes.partition_point(|&write| !self.has_ack_between(at, write));
         let (first, last) = file.writes.first().zip(file.writes[..count].last())?;
-        let index = file.snapshots.partition_point(|snapshot| snapshot.at < last.after());
+        let index = file.first_snapshot_from(last.after());
         (*first < at && at < *last && index < file.snapshots.len()).then_some((id, index))
     }
 
@@ -316,8 +304,7 @@ impl<'a> ReplacementFileFinder<'a> {
         let file = &self.lifetimes.files[id];
         let earlier = &file.writes[..file.writes.partition_point(|&write| write < at)];
         let write = earlier.last().or(file.writes.first().filter(|_| !takes_name));
-        let complete_at = write.map_or(CrashPoint(0), |write| write.after());
-        let index = file.snapshots.partition_point(|snapshot| snapshot.at < complete_at);
+        let index = file.first_snapshot_from(write.map_or(CrashPoint(0), |write| write.after()));
         (index < file.snapshots.len()).then_some((id, index))
     }
 }
