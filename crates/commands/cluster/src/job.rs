@@ -148,7 +148,7 @@ fn copy_program(dir: &Path) -> io::Result<String> {
     let path = dir.join("brownout");
     // Keep an existing copy, because a task may be running it.
     if !path.try_exists()? {
-        brownout_sys::replace_file(&path, 0o755, File::open(brownout_sys::current_exe()?)?)?;
+        brownout_sys::replace_file(&path, 0o755, File::open(std::env::current_exe()?)?)?;
     }
     Ok(path.to_string_lossy().into_owned())
 }

@@ -46,7 +46,7 @@ impl EventSink for ExpectedFailureReporter {
 /// Tests the buggy and the fixed version of the demo program. `step_command` is the hidden
 /// subcommand that calls [`run_demo_step`].
 pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Result<(), Error> {
-    let program = brownout_sys::current_exe().map_err(Error::OwnProgram)?;
+    let program = std::env::current_exe().map_err(Error::OwnProgram)?;
     let command = |step: DemoStep| {
         UserCommand(vec![program.clone().into(), step_command.into(), step.name().into()])
     };

@@ -39,7 +39,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
         report("scratch", space.map_err(|error| error.to_string()), Status::CouldNotRun);
 
     let workload = UserCommand(vec![
-        brownout_sys::current_exe().map_err(Error::OwnProgram)?.into(),
+        std::env::current_exe().map_err(Error::OwnProgram)?.into(),
         "--version".into(),
     ]);
     let mut scenario =

@@ -71,7 +71,7 @@ impl<'a> GateAttempt<'a> {
         shell.timeout = gate.timeout.map(|time| time.0);
         let env = gate.env.iter().map(|(name, value)| (name.into(), value.into()));
         let mut context = ShellContext::new(shared.root);
-        if let Ok(path) = brownout_sys::current_exe() {
+        if let Ok(path) = std::env::current_exe() {
             context.env.push(("BROWNOUT".into(), path.into()));
         }
         context.env.extend(env);

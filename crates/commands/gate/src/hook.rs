@@ -34,7 +34,7 @@ fn hook_command(options: &GateOptions, top: &Path) -> Result<String, Error> {
     let file = std::path::absolute(&options.config).at(&options.config)?;
     let dir = file.with_file_name("").canonicalize().at(&file)?;
     let config = dir.strip_prefix(top).unwrap_or(&dir).join(file.file_name().unwrap_or_default());
-    let own_binary = brownout_sys::current_exe().at("/proc/self/exe".as_ref())?;
+    let own_binary = std::env::current_exe().at("/proc/self/exe".as_ref())?;
     let lane = options.lane.or(options.names.is_empty().then_some(GateLane::Quick));
     let budget = options
         .budget

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -10,7 +10,6 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use brownout_sys::{ProcessExit, helper_command, interrupt};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::parent::HEARTBEAT_INTERVAL;
@@ -126,13 +125,9 @@ impl LocalProcess {
         if !self.output.buffer().is_empty() {
             return Ok(true);
         }
-        let mut fds = vec![PollFd::new(self.output.get_ref(), PollFlags::IN)];
-        if wakes_on_interrupt && let Some(fd) = interrupt::poll_fd() {
-            fds.push(PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        }
-        let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
-        rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)))?;
-        Ok(!fds[0].revents().is_empty())
+        let interrupt = interrupt::poll_fd().filter(|_| wakes_on_interrupt);
+        let fds = [self.output.get_ref().as_fd()].into_iter().chain(interrupt);
+        Ok(brownout_sys::wait_readable(fds, timeout)?[0])
     }
 }
 

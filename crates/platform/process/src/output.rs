@@ -17,13 +17,11 @@ pub struct CapturedOutput {
 impl CapturedOutput {
     /// Returns the captured text, with a line in the middle that counts any omitted bytes.
     pub fn text(&self) -> String {
-        let gap = if self.skipped > 0 {
-            format!("\n[{} bytes omitted]\n", self.skipped)
-        } else {
-            String::new()
-        };
-        let bytes: Vec<u8> =
-            self.head.iter().chain(gap.as_bytes()).chain(&self.tail).copied().collect();
+        let mut bytes = self.head.clone();
+        if self.skipped > 0 {
+            bytes.extend(format!("\n[{} bytes omitted]\n", self.skipped).bytes());
+        }
+        bytes.extend(&self.tail);
         String::from_utf8_lossy(&bytes).trim_end().trim_start_matches(['\r', '\n']).to_owned()
     }
 

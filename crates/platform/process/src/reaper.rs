@@ -42,6 +42,9 @@ enum ReaperRequest {
 /// The reaper's answer, or the text of its error. Only a `Run` request has a result.
 type ReaperResponse = Result<Option<CommandResult>, String>;
 
+/// A [`ReaperResponse`] as the parent sees it, which includes a failure to get one.
+type ReaperReply = Result<Option<CommandResult>, ReaperError>;
+
 /// A file that receives the start of a command's output.
 #[derive(Debug, Serialize, Deserialize)]
 struct OutputLog {
@@ -208,11 +211,7 @@ impl Reaper {
         Ok(result.ok_or_else(|| io::Error::other("it sent no result"))?)
     }
 
-    fn request(
-        &mut self,
-        request: &ReaperRequest,
-        timeout: Duration,
-    ) -> Result<Option<CommandResult>, ReaperError> {
+    fn request(&mut self, request: &ReaperRequest, timeout: Duration) -> ReaperReply {
         if self.is_stuck {
             return Err(ReaperError::Unkillable);
         }
@@ -221,7 +220,7 @@ impl Reaper {
         self.wait_for_response()
     }
 
-    fn wait_for_response(&mut self) -> Result<Option<CommandResult>, ReaperError> {
+    fn wait_for_response(&mut self) -> ReaperReply {
         match self.process.wait_for_response()? {
             Ok(response) => response.map_err(ReaperError::RequestFailed),
             Err(ChildStopReason::Exited(exit)) => {

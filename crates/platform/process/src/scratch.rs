@@ -44,10 +44,8 @@ impl ScratchDir {
     /// anything other than an abandoned scratch directory is there.
     pub fn recreate(path: &Path) -> io::Result<Self> {
         if !has_scratch_name(path) {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
-                "the path is not named like a brownout scratch directory",
-            ));
+            let cause = "the path is not named like a brownout scratch directory";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
         remove_if_abandoned(path);
         fs::DirBuilder::new().mode(MODE).create(path)?;
@@ -110,21 +108,15 @@ const DIR_FLAGS: OFlags =
 /// Opens the directory `name` in scratch space, first giving its owner full access if necessary.
 /// Returns the descriptor and the new mode. Fails on a symbolic link or a mount point.
 pub fn open_dir_writable(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<(OwnedFd, u32)> {
-    let stat = rustix::fs::statx(
-        parent,
-        name,
-        AtFlags::SYMLINK_NOFOLLOW,
-        StatxFlags::MODE | StatxFlags::TYPE,
-    )?;
+    let wanted = StatxFlags::MODE | StatxFlags::TYPE;
+    let stat = rustix::fs::statx(parent, name, AtFlags::SYMLINK_NOFOLLOW, wanted)?;
     let mode = u32::from(stat.stx_mode);
     if mode & libc::S_IFMT != libc::S_IFDIR {
         return Err(Errno::NOTDIR.into());
     }
     if stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-        return Err(io::Error::new(
-            io::ErrorKind::CrossesDevices,
-            format!("{name:?} is a mount point"),
-        ));
+        let cause = format!("{name:?} is a mount point");
+        return Err(io::Error::new(io::ErrorKind::CrossesDevices, cause));
     }
     if mode & 0o700 != 0o700 {
         rustix::fs::chmodat(parent, name, Mode::from_raw_mode(mode | 0o700), AtFlags::empty())?;

@@ -54,15 +54,11 @@ impl fmt::Display for ProcessExit {
         let name = signal_hook::low_level::signal_name;
         match *self {
             // A shell reports that its command was killed by exiting with 128 plus the signal.
-            Self::Exited(status) => match name(status - 128) {
-                Some(signal) => {
-                    write!(
-                        out,
-                        "exited with status {status} (which is how a shell reports {signal})"
-                    )
-                }
-                None => write!(out, "exited with status {status}"),
-            },
+            Self::Exited(status) => {
+                write!(out, "exited with status {status}")?;
+                let Some(signal) = name(status - 128) else { return Ok(()) };
+                write!(out, " (which is how a shell reports {signal})")
+            }
             Self::Signalled(signal) => match name(signal) {
                 Some(signal) => write!(out, "was killed by {signal}"),
                 None => write!(out, "was killed by signal {signal}"),

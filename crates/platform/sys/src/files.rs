@@ -11,13 +11,22 @@ use rustix::io::Errno;
 
 /// An ioctl number that no Linux driver or filesystem uses. It encodes no argument size.
 pub const UNASSIGNED_IOCTL: u32 = 0xe77f;
+const FIFREEZE: u32 = 0xc004_5877;
+const FITHAW: u32 = 0xc004_5878;
 const FS_IOC_FIEMAP: u32 = 0xc020_660b;
 const FIEMAP_FLAG_SYNC: u32 = 1;
 const MAX_EXTENTS: usize = 256;
 const MAX_HANDLE_BYTES: usize = 128;
 
-pub(crate) fn check_errno(result: libc::c_int) -> io::Result<libc::c_int> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+/// Converts the negative result of a libc call into its `errno`.
+pub(crate) fn check_errno<T: Default + PartialOrd>(result: T) -> io::Result<T> {
+    if result < T::default() { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Issues the ioctl `request` with a null argument.
+pub(crate) fn plain_ioctl(fd: BorrowedFd<'_>, request: u32) -> io::Result<libc::c_int> {
+    // SAFETY: the argument is null, so no handler can reach this process's memory.
+    check_errno(unsafe { libc::ioctl(fd.as_raw_fd(), request as _, 0) })
 }
 
 /// Closes `fd` and returns any error from `close(2)`, which dropping it would ignore.
@@ -35,22 +44,17 @@ pub fn truncate(path: &str, size: i64) -> io::Result<()> {
 
 /// Freezes the filesystem that contains `fd`, with `FIFREEZE`.
 pub fn freeze(fd: BorrowedFd<'_>) -> io::Result<()> {
-    const FIFREEZE: u32 = 0xc004_5877;
-    // SAFETY: the request does not use its argument.
-    check_errno(unsafe { libc::ioctl(fd.as_raw_fd(), FIFREEZE as _, 0) }).map(drop)
+    plain_ioctl(fd, FIFREEZE).map(drop)
 }
 
 /// Thaws the frozen filesystem that contains `fd`, with `FITHAW`.
 pub fn thaw(fd: BorrowedFd<'_>) -> io::Result<()> {
-    const FITHAW: u32 = 0xc004_5878;
-    // SAFETY: the request does not use its argument.
-    check_errno(unsafe { libc::ioctl(fd.as_raw_fd(), FITHAW as _, 0) }).map(drop)
+    plain_ioctl(fd, FITHAW).map(drop)
 }
 
 /// Issues [`UNASSIGNED_IOCTL`] on `fd`, to see how a filesystem rejects an unknown ioctl.
 pub fn unassigned_ioctl(fd: BorrowedFd<'_>) -> io::Result<()> {
-    // SAFETY: the argument is null, so no handler can reach this process's memory.
-    check_errno(unsafe { libc::ioctl(fd.as_raw_fd(), UNASSIGNED_IOCTL as _, 0) }).map(drop)
+    plain_ioctl(fd, UNASSIGNED_IOCTL).map(drop)
 }
 
 /// One extent of a file, laid out as `struct fiemap_extent`.
@@ -188,8 +192,8 @@ impl RecordLock {
 
     fn fcntl(mut self, fd: BorrowedFd<'_>, command: libc::c_int) -> io::Result<libc::flock> {
         // SAFETY: each command that is used here takes a pointer to one `flock`.
-        check_errno(unsafe { libc::fcntl(fd.as_raw_fd(), command, &raw mut self.0) })
-            .map(|_| self.0)
+        check_errno(unsafe { libc::fcntl(fd.as_raw_fd(), command, &raw mut self.0) })?;
+        Ok(self.0)
     }
 
     /// Sets the lock for the open file description, with `F_OFD_SETLK`.
@@ -210,20 +214,15 @@ impl RecordLock {
         unsafe {
             let child = check_errno(libc::fork())?;
             if child == 0 {
-                libc::_exit(
-                    self.set_for_process(fd)
-                        .err()
-                        .and_then(|error| error.raw_os_error())
-                        .unwrap_or(0),
-                );
+                let errno = self.set_for_process(fd).err().and_then(|error| error.raw_os_error());
+                libc::_exit(errno.unwrap_or(0));
             }
             check_errno(libc::waitpid(child, &raw mut status, 0))?;
         }
         match (libc::WIFEXITED(status), libc::WEXITSTATUS(status)) {
             (true, 0) => Ok(()),
-            (exited, errno) => {
-                Err(io::Error::from_raw_os_error(if exited { errno } else { libc::EINTR }))
-            }
+            (true, errno) => Err(io::Error::from_raw_os_error(errno)),
+            (false, _) => Err(io::Error::from_raw_os_error(libc::EINTR)),
         }
     }
 

@@ -64,21 +64,12 @@ pub fn is_nearly_full(path: &Path, min_bytes: u64) -> io::Result<bool> {
     Ok(free < min_bytes || space.inodes == 0)
 }
 
-/// The path of the running brownout binary.
-pub fn current_exe() -> io::Result<PathBuf> {
-    std::env::current_exe()
-}
-
 /// Turns a "file not found" error into `None`, and passes every other error on.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    use io::ErrorKind::{NotADirectory, NotFound};
     match result {
-        Ok(value) => Ok(Some(value)),
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-        {
-            Ok(None)
-        }
-        Err(error) => Err(error),
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
+        result => result.map(Some),
     }
 }
 

@@ -16,10 +16,8 @@ static HANDLER_STATE: OnceLock<(Arc<AtomicBool>, UnixStream)> = OnceLock::new();
 pub fn install_handlers() -> io::Result<()> {
     let flag = Arc::new(AtomicBool::new(false));
     let (readable, writable) = UnixStream::pair()?;
-    for signal in [SIGINT, SIGTERM, SIGHUP]
-        .into_iter()
-        .filter(|&signal| signal != SIGHUP || !is_ignored(signal))
-    {
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
         signal_hook::flag::register(signal, Arc::clone(&flag))?;
         signal_hook::low_level::pipe::register(signal, writable.try_clone()?)?;
     }

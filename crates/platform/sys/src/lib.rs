@@ -50,15 +50,15 @@ pub use files::{
 };
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
-    BOOT_ID_FILE, FreeSpace, GUEST_KERNEL_ARG, current_exe, find_program, free_space, if_present,
-    is_guest, is_nearly_full, is_root, kernel_release, page_bytes,
+    BOOT_ID_FILE, FreeSpace, GUEST_KERNEL_ARG, find_program, free_space, if_present, is_guest,
+    is_nearly_full, is_root, kernel_release, page_bytes,
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;
 pub use mount_table::{MountEntry, find_mount, mount_table};
 pub use namespace::{BindMount, IsolationConfig, ProcessNamespaces, free_port, unshare_mounts};
 pub use path_error::{AtPath, PathError};
-pub use poll::{FAST_POLL, wait_until};
+pub use poll::{FAST_POLL, wait_readable, wait_until};
 pub use replace::{parent_dir, replace_file, sync_parent};
 pub use simd::with_avx2;
 pub use spawn::spawn_with_death_signal;

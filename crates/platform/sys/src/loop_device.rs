@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::FileMapping;
-use crate::files::check_errno;
+use crate::files::{check_errno, plain_ioctl};
 
 const LOOP_CTL_GET_FREE: u32 = 0x4c82;
 const LOOP_CONFIGURE: u32 = 0x4c0a;
@@ -32,6 +32,18 @@ struct LoopConfig {
 
 const _: () = assert!(size_of::<LoopConfig>() == 304);
 
+impl LoopConfig {
+    /// Opens the free loop device at `path`, and attaches it.
+    fn apply(&self, path: PathBuf) -> io::Result<BlockDevice> {
+        let file = File::options().read(true).write(true).open(&path)?;
+        // SAFETY: the request reads one `loop_config`, which `self` has the size and the layout of.
+        check_errno(unsafe {
+            libc::ioctl(file.as_raw_fd(), LOOP_CONFIGURE as _, &raw const *self)
+        })?;
+        Ok(BlockDevice { file, path })
+    }
+}
+
 /// Identifies one attachment of a loop device. A later attachment of the same `/dev/loopN` has a
 /// different id.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,11 +55,9 @@ pub struct LoopDeviceId {
 
 impl LoopDeviceId {
     fn current(number: i32) -> Self {
-        Self {
-            number,
-            // brownout: allow(error-as-fact) without diskseq, the device number alone is the id
-            diskseq: fs::read_to_string(format!("/sys/block/loop{number}/diskseq")).ok(),
-        }
+        // brownout: allow(error-as-fact) without diskseq, the device number alone is the id
+        let diskseq = fs::read_to_string(format!("/sys/block/loop{number}/diskseq")).ok();
+        Self { number, diskseq }
     }
 
     /// Whether this attachment of the loop device still exists.
@@ -84,24 +94,11 @@ impl BlockDevice {
         let config =
             LoopConfig { fd, block_size: 512, before_flags: [0; 13], flags, rest: [0; 30] };
         for _ in 0..MAX_ATTACH_ATTEMPTS {
-            // SAFETY: the request has no argument.
-            let number =
-                check_errno(unsafe { libc::ioctl(control.as_raw_fd(), LOOP_CTL_GET_FREE as _) })?;
-            let path = PathBuf::from(format!("/dev/loop{number}"));
-            let attached = File::options().read(true).write(true).open(&path).and_then(|device| {
-                // SAFETY: the request reads one `loop_config`, which `config` has the size and the
-                // layout of.
-                check_errno(unsafe {
-                    libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE as _, &raw const config)
-                })
-                .map(|_| device)
-            });
-            match attached {
+            let number = plain_ioctl(control.as_fd(), LOOP_CTL_GET_FREE)?;
+            match config.apply(format!("/dev/loop{number}").into()) {
                 // ENXIO means that the device is still detaching from its previous user.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::ENXIO)) => {}
-                attached => {
-                    return Ok((Self { file: attached?, path }, LoopDeviceId::current(number)));
-                }
+                device => return Ok((device?, LoopDeviceId::current(number))),
             }
         }
         Err(io::ErrorKind::ResourceBusy.into())
@@ -118,8 +115,7 @@ impl BlockDevice {
 
     /// Writes back the device's dirty pages, and drops its page cache.
     pub fn drop_cache(&self) -> io::Result<()> {
-        // SAFETY: the request has no argument.
-        check_errno(unsafe { libc::ioctl(self.file.as_raw_fd(), BLKFLSBUF as _, 0) })?;
+        plain_ioctl(self.file.as_fd(), BLKFLSBUF)?;
         // BLKFLSBUF keeps any page to which a driver has leaked a reference. Changing the block
         // size drops those pages too.
         let size = self.block_size_ioctl(BLKBSZGET, 0)?;

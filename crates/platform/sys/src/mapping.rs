@@ -9,6 +9,8 @@ use std::ptr::{self, NonNull};
 use rustix::mm::{MapFlags, MsyncFlags, ProtFlags, mmap, msync, munmap};
 use rustix::param::page_size;
 
+use crate::files::check_errno;
+
 /// An `mmap` of part of a file. Accessing a page past the end of the file raises `SIGBUS`.
 #[derive(Debug)]
 pub struct FileMapping {
@@ -34,18 +36,15 @@ impl FileMapping {
         let flags = if is_shared { MapFlags::SHARED } else { MapFlags::PRIVATE };
         // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
         let start = unsafe { mmap(ptr::null_mut(), len, access, flags, fd, offset) }?;
-        Ok(Self {
-            start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?,
-            len: len.next_multiple_of(page_size()),
-            is_writable,
-        })
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, len: len.next_multiple_of(page_size()), is_writable })
     }
 
     fn address(&self, offset: usize, len: usize) -> io::Result<*mut u8> {
-        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
-        is_inside
-            .then(|| self.start.as_ptr().wrapping_add(offset))
-            .ok_or_else(|| io::Error::from_raw_os_error(libc::EFAULT))
+        match offset.checked_add(len) {
+            Some(end) if end <= self.len => Ok(self.start.as_ptr().wrapping_add(offset)),
+            _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+        }
     }
 
     /// Copies `len` bytes out of the mapping, starting at `offset`.
@@ -73,11 +72,7 @@ impl FileMapping {
         let from = self.address(offset, 1)?;
         let (_reader, writer) = io::pipe()?;
         // SAFETY: `write(2)` only reads the address, and the kernel validates it.
-        if unsafe { libc::write(writer.as_raw_fd(), from.cast(), 1) } < 0 {
-            Err(io::Error::last_os_error())
-        } else {
-            Ok(())
-        }
+        check_errno(unsafe { libc::write(writer.as_raw_fd(), from.cast(), 1) }).map(drop)
     }
 
     /// Copies `page`, at most 4096 bytes, into the mapping at `offset`. The kernel does the copy,
@@ -89,10 +84,7 @@ impl FileMapping {
         drop(writer);
         // SAFETY: the target is inside the mapping, no reference to it exists, and the kernel
         // validates it.
-        match unsafe { libc::read(reader.as_raw_fd(), to.cast(), page.len()) } {
-            ..0 => Err(io::Error::last_os_error()),
-            _ => Ok(()),
-        }
+        check_errno(unsafe { libc::read(reader.as_raw_fd(), to.cast(), page.len()) }).map(drop)
     }
 
     /// Counts the mapped pages that are in the page cache.
@@ -104,9 +96,9 @@ impl FileMapping {
     pub(crate) fn residency(&self) -> io::Result<impl Iterator<Item = bool> + use<>> {
         let mut pages = vec![0_u8; self.len / page_size()];
         // SAFETY: the range is this mapping, and the call writes one byte for each of its pages.
-        if unsafe { libc::mincore(self.start.as_ptr().cast(), self.len, pages.as_mut_ptr()) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        check_errno(unsafe {
+            libc::mincore(self.start.as_ptr().cast(), self.len, pages.as_mut_ptr())
+        })?;
         Ok(pages.into_iter().map(|page| page & 1 == 1))
     }
 

@@ -13,6 +13,8 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 
+use crate::files::check_errno;
+
 /// The namespaces in which a reaper process runs its commands. The default is no isolation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct IsolationConfig {
@@ -91,7 +93,7 @@ fn bring_up_loopback() -> io::Result<()> {
         request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
         libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &raw const request)
     };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    check_errno(result).map(drop)
 }
 
 impl ProcessNamespaces {

@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
-use std::{fs, io};
+use std::{fs, io, slice};
 
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
@@ -69,15 +69,11 @@ struct MappedRange {
 
 impl AsRef<[u8]> for MappedRange {
     fn as_ref(&self) -> &[u8] {
+        let Range { start, end } = self.range;
         // SAFETY: the range is inside the mapping, which `self` keeps alive. The bytes do not
         // change: a spool's file is anonymous and written once. The other mapped files are sealed
         // evidence, and executables that a running program already relies on not to change.
-        unsafe {
-            std::slice::from_raw_parts(
-                self.mapping.as_ptr().add(self.range.start),
-                self.range.len(),
-            )
-        }
+        unsafe { slice::from_raw_parts(self.mapping.as_ptr().add(start), end - start) }
     }
 }
 

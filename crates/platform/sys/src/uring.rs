@@ -119,21 +119,15 @@ impl UringQueue {
                     _ => continue,
                 }
             };
-            let tag = (entry.user_data() % (1 << TAG_BITS)) as usize;
-            if let Some(request) = self
-                .slots
-                .get_mut(tag)
-                .and_then(|slot| slot.take_if(|request| request.id == entry.user_data()))
+            let id = entry.user_data();
+            let tag = (id % (1 << TAG_BITS)) as usize;
+            if let Some(slot) = self.slots.get_mut(tag)
+                && let Some(InFlightRequest { buffer, range, .. }) = slot.take_if(|it| it.id == id)
             {
                 self.in_flight -= 1;
                 let result = usize::try_from(entry.result())
                     .map_err(|_| io::Error::from_raw_os_error(-entry.result()));
-                return Ok(Some(UringCompletion {
-                    tag,
-                    buffer: request.buffer,
-                    range: request.range,
-                    result,
-                }));
+                return Ok(Some(UringCompletion { tag, buffer, range, result }));
             }
         }
         Ok(None)

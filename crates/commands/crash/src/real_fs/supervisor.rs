@@ -18,7 +18,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Starts brownout again with the same command line, and reports that child's events to `run`.
 pub(crate) fn run_in_child(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     let timeout = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
-    let mut command = Command::new(brownout_sys::current_exe().map_err(Error::OwnProgram)?);
+    let mut command = Command::new(std::env::current_exe().map_err(Error::OwnProgram)?);
     command.args(std::env::args_os().skip(1)).env(PARENT_VARIABLE, std::process::id().to_string());
     let mut kernel_log = Some(KernelLogWatch::follow());
     let process = LocalProcess::spawn_command(command, Some(timeout + KILL_TIMEOUT));

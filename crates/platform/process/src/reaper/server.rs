@@ -7,8 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use brownout_sys::{IsolationConfig, ProcessExit};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use brownout_sys::{IsolationConfig, ProcessExit, wait_readable};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use super::{CommandResult, CommandSpec, OutputLog, ReaperRequest, ReaperResponse, descendants};
@@ -64,11 +63,7 @@ impl OutputPipes {
     /// Waits up to `timeout` until a pipe or one of `others` is readable. Returns whether each of
     /// `others` is, followed by each pipe.
     fn poll(&self, others: &[BorrowedFd<'_>], timeout: Duration) -> io::Result<Vec<bool>> {
-        let fds = others.iter().copied().chain(self.0.iter().map(AsFd::as_fd));
-        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
-        rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)))?;
-        Ok(fds.iter().map(|fd| !fd.revents().is_empty()).collect())
+        wait_readable(others.iter().copied().chain(self.0.iter().map(AsFd::as_fd)), timeout)
     }
 
     /// Passes the contents of each `ready` pipe to `on_output`, and closes the pipes that have

@@ -3,9 +3,12 @@
 use std::io;
 
 use libc::{
-    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, SECCOMP_RET_ALLOW, sock_filter,
+    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, SECCOMP_RET_ALLOW,
+    SECCOMP_RET_ERRNO, sock_filter,
 };
 use serde::{Deserialize, Serialize};
+
+use crate::files::check_errno;
 
 #[cfg(target_arch = "x86_64")]
 const AUDIT_ARCH: u32 = 0xc000_003e;
@@ -59,29 +62,17 @@ fn compile(rules: &[SeccompRule]) -> Vec<sock_filter> {
         program.extend([skip_unless(BPF_JSET, X32_CALL_BIT, 1), stop(FOREIGN_ABI)]);
     }
     for rule in rules {
-        let (number, argument, test, value) = match *rule {
-            SeccompRule::Always(number) => {
-                program.extend([skip_unless(BPF_JEQ, number as u32, 1), stop(0)]);
-                continue;
-            }
-            SeccompRule::FakeSuccess(number) => {
-                program.extend([
-                    skip_unless(BPF_JEQ, number as u32, 1),
-                    op(BPF_RET, libc::SECCOMP_RET_ERRNO, 0, 0),
-                ]);
-                continue;
-            }
-            SeccompRule::AnyBit { number, argument, bits } => (number, argument, BPF_JSET, bits),
-            SeccompRule::Equal { number, argument, value } => (number, argument, BPF_JEQ, value),
+        let is_call = |skip: u8| skip_unless(BPF_JEQ, rule.number() as u32, skip);
+        let stop_if = |argument: u32, test: u32, value: u32| {
+            let argument = load(ARGUMENTS_OFFSET + 8 * argument);
+            vec![is_call(4), argument, skip_unless(test, value, 1), stop(0), load(NUMBER_OFFSET)]
         };
-        let argument = load(ARGUMENTS_OFFSET + 8 * argument);
-        program.extend([
-            skip_unless(BPF_JEQ, number as u32, 4),
-            argument,
-            skip_unless(test, value, 1),
-            stop(0),
-            load(NUMBER_OFFSET),
-        ]);
+        program.extend(match *rule {
+            SeccompRule::Always(_) => vec![is_call(1), stop(0)],
+            SeccompRule::FakeSuccess(_) => vec![is_call(1), op(BPF_RET, SECCOMP_RET_ERRNO, 0, 0)],
+            SeccompRule::AnyBit { argument, bits, .. } => stop_if(argument, BPF_JSET, bits),
+            SeccompRule::Equal { argument, value, .. } => stop_if(argument, BPF_JEQ, value),
+        });
     }
     program.push(op(BPF_RET, SECCOMP_RET_ALLOW, 0, 0));
     program
@@ -91,16 +82,10 @@ fn compile(rules: &[SeccompRule]) -> Vec<sock_filter> {
 pub(super) fn install(rules: &[SeccompRule]) -> io::Result<()> {
     let mut program = compile(rules);
     let header = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
     let attempt = || {
         // SAFETY: `header` describes `program`, and both outlive the call, which copies them.
-        let result = unsafe {
-            libc::prctl(
-                libc::PR_SET_SECCOMP,
-                libc::c_ulong::from(libc::SECCOMP_MODE_FILTER),
-                &raw const header,
-            )
-        };
-        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        check_errno(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const header) }).map(drop)
     };
     // Without root, a filter needs `no_new_privs`, which disables set-user-ID programs. So try
     // without it first.

@@ -58,10 +58,8 @@ pub fn launch(spec: LaunchSpec<'_>) -> Result<Tid, LaunchError> {
     let mut child = command.spawn().map_err(LaunchError::Spawn)?;
     let pid = Pid::from_child(&child);
     let stopped = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::UNTRACED));
-    if !stopped
-        .map_err(|error| LaunchError::Spawn(error.into()))?
-        .is_some_and(|(_, status)| status.stopped())
-    {
+    let stopped = stopped.map_err(|error| LaunchError::Spawn(error.into()))?;
+    if !stopped.is_some_and(|(_, status)| status.stopped()) {
         return Err(LaunchError::Spawn(io::Error::other("it exited immediately")));
     }
     let tid = Tid(pid.as_raw_nonzero().get());

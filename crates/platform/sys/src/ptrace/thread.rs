@@ -18,6 +18,7 @@ pub use self::aarch64::PendingCall;
 #[cfg(target_arch = "x86_64")]
 pub use self::x86_64::PendingCall;
 use super::filter::FOREIGN_ABI;
+use crate::files::check_errno;
 
 /// The id of a traced thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -86,7 +87,7 @@ impl Tid {
         let result: c_long = unsafe {
             libc::syscall(libc::SYS_ptrace, request.into(), c_long::from(self.0), address, data)
         };
-        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+        check_errno(result).map(drop)
     }
 
     pub(super) fn seize(self) -> io::Result<()> {
@@ -123,15 +124,9 @@ impl Tid {
 
     /// Reads the system call that the thread is entering.
     pub fn syscall(self) -> io::Result<Syscall> {
-        let mut info = SyscallInfo::default();
+        let (mut info, size) = (SyscallInfo::default(), size_of::<SyscallInfo>());
         // SAFETY: the kernel writes no more than the size given, and any bits are valid for `info`.
-        unsafe {
-            self.request(
-                PTRACE_GET_SYSCALL_INFO,
-                mem::size_of::<SyscallInfo>(),
-                &raw mut info as usize,
-            )
-        }?;
+        unsafe { self.request(PTRACE_GET_SYSCALL_INFO, size, &raw mut info as usize) }?;
         // 3 is PTRACE_SYSCALL_INFO_SECCOMP. Anything else means that the thread was killed, and is
         // now stopped at its exit.
         if info.header[0] as u8 != 3 {
@@ -148,8 +143,8 @@ impl Tid {
     pub fn event_tid(self) -> io::Result<Self> {
         let mut id: libc::c_ulong = 0;
         // SAFETY: the request writes one unsigned long.
-        unsafe { self.request(libc::PTRACE_GETEVENTMSG, 0, &raw mut id as usize) }
-            .map(|()| Self(id as i32))
+        unsafe { self.request(libc::PTRACE_GETEVENTMSG, 0, &raw mut id as usize) }?;
+        Ok(Self(id as i32))
     }
 
     /// Reads the register set whose ELF note type is `kind`.
@@ -199,7 +194,7 @@ impl Tid {
         // SAFETY: `local` is exactly `buffer`, and `remote` refers only to the tracee's memory.
         let read =
             unsafe { libc::process_vm_readv(self.0, &raw const local, 1, &raw const remote, 1, 0) };
-        usize::try_from(read).map_err(|_| io::Error::last_os_error())
+        Ok(check_errno(read)?.cast_unsigned())
     }
 
     /// Lets a newly launched tracee run, by sending SIGCONT.
