@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::Seed;
 use brownout_report::{command_line, random_seed};
-use brownout_sys::{AtPath, PathError};
+use brownout_sys::AtPath;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -63,21 +63,23 @@ pub struct ClusterJob {
 impl ClusterJob {
     /// Creates the job in its directory, or reopens it if the directory already holds the same job.
     pub fn open(options: ClusterOptions) -> Result<Self, Error> {
-        let unusable = |cause: io::Error| Error::from(PathError::new(&options.dir, cause));
-        fs::create_dir_all(&options.dir).map_err(unusable)?;
-        let dir = std::path::absolute(&options.dir).map_err(unusable)?;
+        let given = &options.dir;
+        fs::create_dir_all(given).at(given)?;
+        let dir = std::path::absolute(given).at(given)?;
         let path = dir.join(RECORD_FILE);
-        let is_empty = fs::read_dir(&dir).map_err(unusable)?.next().is_none();
+        let is_empty = fs::read_dir(&dir).at(given)?.next().is_none();
         let opened = File::options().read(true).append(true).create(is_empty).open(&path);
-        let mut file = opened.map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => Error::OtherJob(dir.clone()),
-            _ => unusable(cause),
-        })?;
+        let mut file = match opened {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                return Err(Error::OtherJob(dir));
+            }
+            opened => opened.at(given)?,
+        };
         // Ignore other errors, because some shared filesystems do not support locks.
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             return Err(Error::AlreadyRunning(dir));
         }
-        let mut text = io::read_to_string(&file).map_err(unusable)?;
+        let mut text = io::read_to_string(&file).at(given)?;
         if text.is_empty() {
             let record = StoredClusterJob {
                 schema: SCHEMA.to_owned(),
@@ -86,8 +88,8 @@ impl ClusterJob {
                 shards_count: options.shards,
                 seed: if options.needs_seed { Some(random_seed()?.0) } else { None },
             };
-            text = serde_json::to_string_pretty(&record).map_err(|cause| unusable(cause.into()))?;
-            writeln!(file, "{text}").and_then(|()| file.sync_all()).map_err(unusable)?;
+            text = serde_json::to_string_pretty(&record).at(given)?;
+            writeln!(file, "{text}").and_then(|()| file.sync_all()).at(given)?;
         }
         brownout_report::require_version(text.as_bytes(), SCHEMA, &path)?;
         let is_same = |record: &StoredClusterJob| {
@@ -95,7 +97,7 @@ impl ClusterJob {
         };
         let record = serde_json::from_str(&text).ok().filter(is_same);
         let record = record.ok_or_else(|| Error::OtherJob(dir.clone()))?;
-        if dir.join(MERGED_FILE).try_exists().map_err(unusable)? {
+        if dir.join(MERGED_FILE).try_exists().at(given)? {
             return Err(Error::AlreadyMerged(dir));
         }
         Ok(Self { options: ClusterOptions { dir, ..options }, record, _lock: file })

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Progress, Status};
-use brownout_report::{Run, require_complete_shard};
+use brownout_report::{Error as ReportError, Run, require_complete_shard};
 use brownout_sys::{AtPath, interrupt, wait_until};
 
 use crate::slurm::{self, SlurmTask};
@@ -80,8 +80,8 @@ fn log_tail(path: &Path) -> io::Result<String> {
 }
 
 /// Whether `cause` is an error that the shard itself printed in `log`.
-fn is_explained_by(cause: &brownout_report::Error, log: &str) -> bool {
-    let brownout_report::Error::UnfinishedShard(_, message) = cause else { return false };
+fn is_explained_by(cause: &ReportError, log: &str) -> bool {
+    let ReportError::UnfinishedShard(_, message) = cause else { return false };
     message.lines().last().is_some_and(|line| log.contains(line.trim()))
 }
 
@@ -95,9 +95,8 @@ impl ShardMonitor<'_> {
             }
             let last_contact = Instant::now();
             tasks = loop {
-                interruptible_sleep(
-                    (started.elapsed() / 20).clamp(Duration::from_millis(500), MAX_POLL_INTERVAL),
-                )?;
+                let interval = started.elapsed() / 20;
+                interruptible_sleep(interval.clamp(Duration::from_millis(500), MAX_POLL_INTERVAL))?;
                 match slurm::query_tasks(self.job) {
                     Err(error @ Error::Slurm(..))
                         if last_contact.elapsed() < CONTROLLER_TIMEOUT =>
@@ -135,13 +134,13 @@ impl ShardMonitor<'_> {
                 self.progress.advance();
                 continue;
             };
-            if submitted > 0 && self.may_be_delayed(shard, task, submitted, &cause) {
-                let ended = self.ended_at.entry(shard).or_insert_with(Instant::now);
-                if ended.elapsed() < VISIBILITY_TIMEOUT {
-                    *live.entry("ended, with evidence not yet visible".to_owned()).or_default() +=
-                        1;
-                    continue;
-                }
+            if submitted > 0
+                && self.may_be_delayed(shard, task, &cause)
+                && self.ended_at.entry(shard).or_insert_with(Instant::now).elapsed()
+                    < VISIBILITY_TIMEOUT
+            {
+                *live.entry("ended, with evidence not yet visible".to_owned()).or_default() += 1;
+                continue;
             }
             self.ended_at.remove(&shard);
             let how = match task {
@@ -154,9 +153,8 @@ impl ShardMonitor<'_> {
             }
             if submitted > 0 {
                 self.resubmitted += 1;
-                self.show_status(format!(
-                    "resubmitting shard {shard}, which did not finish: {how}"
-                ));
+                let line = format!("resubmitting shard {shard}, which did not finish: {how}");
+                self.show_status(line);
             }
             self.pending.insert(shard, submitted + 1);
             to_submit.push(shard);
@@ -175,13 +173,7 @@ impl ShardMonitor<'_> {
 
     /// Whether the shard may have finished, although its evidence looks incomplete from this
     /// machine. `cause` is what is wrong with the evidence.
-    fn may_be_delayed(
-        &self,
-        shard: u32,
-        task: Option<&SlurmTask>,
-        submitted: u32,
-        cause: &brownout_report::Error,
-    ) -> bool {
+    fn may_be_delayed(&self, shard: u32, task: Option<&SlurmTask>, cause: &ReportError) -> bool {
         if task.is_some_and(|task| task.state == "COMPLETED") {
             return true;
         }
@@ -193,11 +185,11 @@ impl ShardMonitor<'_> {
             Some("PASS" | "WARN" | "FAIL") => true,
             // The shard explained why it stopped, and its evidence says the same.
             Some(_) if is_explained_by(cause, &log) => false,
-            _ => submitted == self.job.options.max_attempts,
+            _ => self.pending[&shard] == self.job.options.max_attempts,
         }
     }
 
-    fn give_up(&mut self, shard: u32, how: &str, cause: &brownout_report::Error) {
+    fn give_up(&mut self, shard: u32, how: &str, cause: &ReportError) {
         self.pending.remove(&shard);
         self.failed += 1;
         let (log, attempts) = (self.job.log_path(shard), self.job.options.max_attempts);
@@ -217,9 +209,6 @@ impl ShardMonitor<'_> {
 
 fn interruptible_sleep(time: Duration) -> Result<(), Error> {
     let is_interrupted = || Ok::<_, Error>(interrupt::is_requested());
-    if wait_until(time, Duration::from_millis(50), is_interrupted)? {
-        Err(Error::Interrupted)
-    } else {
-        Ok(())
-    }
+    let was_interrupted = wait_until(time, Duration::from_millis(50), is_interrupted)?;
+    if was_interrupted { Err(Error::Interrupted) } else { Ok(()) }
 }

@@ -111,7 +111,12 @@ impl Check {
 
     /// Whether this check was carried over from an interrupted run by `--resume`.
     pub fn is_carried_over(&self) -> bool {
-        self.detail.notes.iter().any(|(label, _)| label == Self::EARLIER_LABEL)
+        self.note_text(Self::EARLIER_LABEL).is_some()
+    }
+
+    /// The text of the first note with `label`.
+    pub fn note_text(&self, label: &str) -> Option<&str> {
+        self.detail.notes.iter().find(|note| note.0 == label).map(|note| note.1.as_str())
     }
 
     /// Undoes the effect of an `--expect` entry, restoring the status that the command reported.

@@ -13,24 +13,17 @@ pub fn format_detail(excerpt: &[String], notes: &[(&str, &str)]) -> String {
     }
     let width = notes.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
     let margin = if excerpt.is_empty() { 6 } else { 2 };
-    text.extend(notes.iter().map(|(label, note)| {
-        format!(
-            "{:margin$}{:width$}  {}\n",
-            "",
-            escape_and_indent(label, 0),
-            escape_and_indent(note, margin + width + 2)
-        )
-    }));
+    for (label, note) in notes {
+        let note = escape_and_indent(note, margin + width + 2);
+        text += &format!("{:margin$}{:width$}  {note}\n", "", escape_and_indent(label, 0));
+    }
     text
 }
 
 /// Escapes control characters in `text` and indents every line but the first, so that a program's
 /// output cannot be mistaken for a line of brownout's own report.
 pub fn escape_and_indent(text: &str, indent: usize) -> String {
-    let lines: Vec<String> = text
-        .trim_end()
-        .lines()
-        .map(|line| printable(line.replace('\t', "    ").as_bytes()))
-        .collect();
+    let escape = |line: &str| printable(line.replace('\t', "    ").as_bytes());
+    let lines: Vec<String> = text.trim_end().lines().map(escape).collect();
     lines.join(&format!("\n{:indent$}", ""))
 }

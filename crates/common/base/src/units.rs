@@ -97,10 +97,8 @@ pub fn format_ratio(value: f64) -> String {
 
 /// Formats `bytes` exactly, in the largest unit that divides it.
 pub fn exact_size(bytes: u64) -> String {
-    let whole = BINARY
-        .iter()
-        .chain(&DECIMAL)
-        .filter(|(_, scale)| bytes > 0 && bytes.is_multiple_of(*scale));
+    let divides = |(_, scale): &&(&str, u64)| bytes > 0 && bytes.is_multiple_of(*scale);
+    let whole = BINARY.iter().chain(&DECIMAL).filter(divides);
     let (name, scale) = whole.max_by_key(|(_, scale)| *scale).unwrap_or(&("B", 1));
     format!("{}{name}", bytes / scale)
 }

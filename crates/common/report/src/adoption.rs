@@ -11,7 +11,7 @@ use std::path::Path;
 use brownout_base::{Check, Status, WarningKind, pluralize, printable};
 
 use self::stored_report::{StoredCheck, StoredReport};
-use crate::expectations::VERSION;
+use crate::expectations::{REASON_LABEL, STALE_ID_PREFIX, VERSION};
 use crate::{Error, Run, command_line};
 
 /// The terminal shows this many changes of each kind. The report files list all changes.
@@ -24,28 +24,23 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
     // A stale-expectation warning needs no entry: the new file simply omits the stale one.
     let needs_entry = |check: &&StoredCheck| {
         (check.has_failed() || check.status == Status::Warn)
-            && !check.id.starts_with("expectations/stale/")
+            && !check.id.starts_with(STALE_ID_PREFIX)
     };
     let mut groups: BTreeMap<(&str, &str), Vec<&StoredCheck>> = BTreeMap::new();
     for check in report.checks.iter().filter(needs_entry) {
-        let key = (
-            check.note(Check::CAUSE_LABEL).unwrap_or(&check.id),
-            check.note("because").unwrap_or_default(),
-        );
-        groups.entry(key).or_default().push(check);
+        let cause = check.note(Check::CAUSE_LABEL).unwrap_or(&check.id);
+        let reason = check.note(REASON_LABEL).unwrap_or_default();
+        groups.entry((cause, reason)).or_default().push(check);
     }
     let quoted = |text: &str| toml::Value::from(text).to_string();
     let mut text = format!("version = {VERSION}\n");
     for ((_, reason), checks) in &groups {
-        let ids: String = checks
-            .iter()
-            .map(|check| format!("  {},\n", quoted(&globset::escape(&check.id))))
-            .collect();
-        text += &format!(
-            "\n# {}\n[[expect]]\nreason = {}\nid = [\n{ids}]\n",
-            printable(checks[0].message.as_bytes()),
-            quoted(reason)
-        );
+        text += &format!("\n# {}\n", printable(checks[0].message.as_bytes()));
+        text += &format!("[[expect]]\nreason = {}\nid = [\n", quoted(reason));
+        for check in checks {
+            text += &format!("  {},\n", quoted(&globset::escape(&check.id)));
+        }
+        text += "]\n";
     }
     File::create_new(to).and_then(|mut file| file.write_all(text.as_bytes())).map_err(|cause| {
         match cause.kind() {
@@ -66,11 +61,10 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
     let could_not_run =
         report.checks.iter().filter(|check| check.status == Status::CouldNotRun).count();
     if could_not_run > 0 {
-        run.check(Check::warning(
-            "expectations/incomplete",
-            WarningKind::Information,
-            format!("{could_not_run} checks in that run could not run. Expectations cannot excuse such checks"),
-        ));
+        let message = format!(
+            "{could_not_run} checks in that run could not run. Expectations cannot excuse such checks"
+        );
+        run.check(Check::warning("expectations/incomplete", WarningKind::Information, message));
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The events from which every report is built. Evidence stores them as JSON, one on each line.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use brownout_base::{Check, Figure, Verdict};
 use serde::{Deserialize, Serialize};
@@ -43,6 +44,10 @@ pub(crate) enum StoredEvent {
 }
 
 impl StoredEvent {
+    pub(crate) fn note(label: &str, text: impl Display) -> Self {
+        Self::Note { label: label.to_owned(), text: text.to_string() }
+    }
+
     /// Serializes the event as one line of JSON, including the newline.
     pub(crate) fn to_json_line(&self) -> Vec<u8> {
         // Serialization fails only for maps with non-string keys, and events contain none.
@@ -75,7 +80,7 @@ pub(crate) struct ShardTrailer {
 }
 
 /// Describes how a run was started: its command line, seed and software versions.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct RunHeader {
     pub(crate) schema: String,
@@ -94,14 +99,7 @@ pub struct RunHeader {
 impl RunHeader {
     /// Creates a header for a run of which only the subcommand is known.
     pub(crate) fn for_command(command: &str) -> Self {
-        Self {
-            schema: SCHEMA.to_owned(),
-            command: command.to_owned(),
-            arguments: Vec::new(),
-            seed: None,
-            deny_warnings: false,
-            identities: BTreeMap::new(),
-        }
+        Self { schema: SCHEMA.to_owned(), command: command.to_owned(), ..Self::default() }
     }
 }
 

@@ -71,10 +71,7 @@ impl EventLog {
     }
 
     pub(crate) fn events(&self) -> io::Result<impl Iterator<Item = io::Result<StoredEvent>>> {
-        Ok(self
-            .json_lines()?
-            .lines()
-            .map(|line| StoredEvent::parse(&line?).map_err(io::Error::from)))
+        Ok(self.json_lines()?.lines().map(|line| Ok(StoredEvent::parse(&line?)?)))
     }
 
     pub(crate) fn has(&self, status: Status) -> bool {

@@ -96,16 +96,14 @@ impl Evidence {
             matches!((last, &seal), (StoredEvent::Finished { .. }, SealStatus::Absent))
         });
         let mut events = events.into_iter();
-        let Some(StoredEvent::Started(start)) = events.next() else {
+        let Some(StoredEvent::Started(header)) = events.next() else {
             return Err(damaged(format!("{EVENTS_FILE} has no start")));
         };
-        let seal = if let SealStatus::Present { sha256, .. } = seal { Some(sha256) } else { None };
-        Ok(Self {
-            dir: dir.to_owned(),
-            manifest_hash: seal,
-            header: start,
-            events: events.collect(),
-        })
+        let manifest_hash = match seal {
+            SealStatus::Present { sha256, .. } => Some(sha256),
+            SealStatus::Absent => None,
+        };
+        Ok(Self { dir: dir.to_owned(), manifest_hash, header, events: events.collect() })
     }
 
     /// Reads only the seed of the run in `dir`, without verifying the evidence.
@@ -210,10 +208,8 @@ impl Evidence {
             Ok(())
         };
         match copy() {
-            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => {
-                Err(Error::Write { path: to.to_owned(), cause })
-            }
-            _ => Ok(()),
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            copied => copied.map_err(Error::writing(to)),
         }
     }
 

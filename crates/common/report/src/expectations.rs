@@ -15,6 +15,10 @@ use crate::input::read_text_up_to;
 use crate::{ConfigError, Error, GlobIndex, OneOrMany, parse_toml};
 
 pub(crate) const VERSION: u32 = 1;
+/// The label of the note that holds the reason for which a check is excused.
+pub(crate) const REASON_LABEL: &str = "because";
+/// The start of the id of each warning about a stale entry.
+pub(crate) const STALE_ID_PREFIX: &str = "expectations/stale/";
 const MAX_FILE_MIB: u64 = 16;
 
 /// The TOML layout of an expectations file.
@@ -136,7 +140,7 @@ impl Expectations {
         }
         let Some(reason) = reason else { return check };
         check.excused = Some(std::mem::replace(&mut check.status, Status::Expected));
-        check.note("because", reason)
+        check.note(REASON_LABEL, reason)
     }
 
     pub(crate) fn mark_prefix_not_run(&mut self, prefix: &str) {
@@ -168,7 +172,7 @@ impl Expectations {
             let message = format!(
                 "stale expectation: no check matching {id:?} failed{how}. Remove the entry, or correct it"
             );
-            Check::warning(format!("expectations/stale/{id}"), WarningKind::StaleEntry, message)
+            Check::warning(format!("{STALE_ID_PREFIX}{id}"), WarningKind::StaleEntry, message)
                 .note("its reason", reason)
         };
         self.entries.iter().filter(|entry| !entry.used).map(warning).collect()

@@ -24,13 +24,8 @@ impl GlobIndex {
         let mut index = Self::default();
         for (position, glob) in globs.into_iter().enumerate() {
             let prefix = glob.split(WILDCARDS).next().unwrap_or(glob).to_ascii_lowercase();
-            index
-                .0
-                .entry(prefix.len())
-                .or_default()
-                .entry(prefix.into())
-                .or_default()
-                .push(position);
+            let same_length = index.0.entry(prefix.len()).or_default();
+            same_length.entry(prefix.into()).or_default().push(position);
         }
         index
     }

@@ -12,7 +12,7 @@ use brownout_base::{Check, Seed, Status, Verdict, abbreviated_list, pluralize};
 use crate::event::{ShardTrailer, StoredEvent};
 use crate::evidence::Evidence;
 use crate::results::{self, JobHeader, JobResults, RESULTS_FILE};
-use crate::run::{ERROR_CHECK_ID, IDLE_CHECK_ID};
+use crate::run::{ERROR_CHECK_ID, IDLE_CHECK_ID, RESUMED_LABEL, SHARD_LABEL};
 use crate::{Error, Run, RunOptions, Shard};
 
 /// The evidence of all the shards of one job, each verified to be complete and sealed.
@@ -46,7 +46,7 @@ pub fn merge<E: std::fmt::Display>(
         Err(error) => return Run::execute(options, |_| Err(error)),
     };
     options.command.clone_from(&shards.job.command);
-    options.seed = shards.job.seed.map(Seed);
+    options.seed = shards.seed();
     options.deny_warnings |= shards.evidence().any(|shard| shard.header().deny_warnings);
     Run::execute(options, |run| {
         shards.apply_to_run(run).map_err(|error| error.to_string())?;
@@ -185,15 +185,13 @@ impl ShardSet {
         }
         let seals: Vec<&str> = self.evidence().filter_map(Evidence::manifest_hash).collect();
         let shards = pluralize(seals.len() as u64, "shard");
-        run.note(
-            "merged",
-            format!("{shards}, from machines with Linux {}", self.kernels().join(", ")),
-        );
+        let kernels = self.kernels().join(", ");
+        run.note("merged", format!("{shards}, from machines with Linux {kernels}"));
         if run.has_evidence() {
             let path = run.evidence_dir()?.join("shards.txt");
             let line = |(seal, shard): (&&str, Shard)| format!("{seal}  {shard}\n");
             let text: String = seals.iter().zip(Shard::all(seals.len() as u32)).map(line).collect();
-            std::fs::write(&path, text).map_err(|cause| Error::Write { path, cause })?;
+            std::fs::write(&path, text).map_err(Error::writing(&path))?;
         }
         Ok(())
     }
@@ -235,7 +233,7 @@ impl ShardSet {
                 let is_forwarded = match event {
                     StoredEvent::Count { name, .. } => !(recomputed.count)(name),
                     StoredEvent::Note { label, .. } => {
-                        !matches!(label.as_str(), "shard" | "resumed")
+                        !matches!(label.as_str(), SHARD_LABEL | RESUMED_LABEL)
                             && !recomputed.notes.contains(&label.as_str())
                             && *first_shard_of_label.entry(label).or_insert(shard_index)
                                 == shard_index
@@ -273,15 +271,10 @@ impl ShardSet {
         Ok(())
     }
 
-    /// Reports an `event` from the shard at `shard_index`. For a finding, also copies that shard's
+    /// Reports an `event` from the shard with index `shard`. For a finding, also copies that shard's
     /// evidence into the merged evidence.
-    fn forward_event(
-        &self,
-        shard_index: usize,
-        event: StoredEvent,
-        run: &Run,
-    ) -> Result<(), Error> {
-        let (evidence, trailer) = &self.shards[shard_index];
+    fn forward_event(&self, shard: usize, event: StoredEvent, run: &Run) -> Result<(), Error> {
+        let (evidence, trailer) = &self.shards[shard];
         let relocate = |text: &str, to: &Path| text.replace(&trailer.dir, &to.to_string_lossy());
         match event {
             StoredEvent::Note { label, text } => run.note(&label, relocate(&text, evidence.dir())),
@@ -290,7 +283,7 @@ impl ShardSet {
             StoredEvent::Check(mut check) => {
                 let mut shard_dir = evidence.dir().to_owned();
                 if let Some(finding) = check.finding {
-                    let name = format!("shard-{}", shard_index + 1);
+                    let name = format!("shard-{}", shard + 1);
                     shard_dir = run.evidence_dir()?.join(&name);
                     evidence.copy_to(&shard_dir)?;
                     (check.origin, check.replay) = (Some((name, finding)), None);

@@ -44,9 +44,18 @@ impl ReportPaths {
     pub fn write_not_started(mut self, command: &str) -> Result<(), Error> {
         let message = "the run did not start: its command line was rejected, or it was killed. \
                        See what brownout printed, and run it again";
+        let check = Check { message: message.to_owned(), ..unfinished_check() };
+        self.write_placeholder(&RunHeader::for_command(command), check)
+    }
+
+    /// Writes a report that holds only `check` to each file.
+    pub(crate) fn write_placeholder(
+        &mut self,
+        header: &RunHeader,
+        check: Check,
+    ) -> Result<(), Error> {
         let mut log = EventLog::default();
-        log.push(&StoredEvent::Check(Check { message: message.to_owned(), ..unfinished_check() }));
-        let header = &RunHeader::for_command(command);
+        log.push(&StoredEvent::Check(check));
         self.write(&RunReport { header, log: &log, evidence: None })
     }
 
@@ -55,10 +64,8 @@ impl ReportPaths {
     pub(crate) fn write(&mut self, report: &RunReport<'_>) -> Result<(), Error> {
         let write = |slot: &mut Option<PathBuf>, render: RenderFn| {
             let Some(path) = slot.take() else { return Ok(()) };
-            let mut file = BufWriter::with_capacity(
-                1 << 16,
-                File::create(&path).map_err(Error::writing(&path))?,
-            );
+            let file = File::create(&path).map_err(Error::writing(&path))?;
+            let mut file = BufWriter::with_capacity(1 << 16, file);
             render(report, &mut file).and_then(|()| file.flush()).map_err(Error::writing(&path))?;
             *slot = Some(path);
             Ok(())

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::evidence::require_version;
-use crate::{Error, Run, Shard};
+use crate::{Error, Run, RunHeader, Shard};
 
 /// The name of the results file in an evidence directory.
 pub const RESULTS_FILE: &str = "results.jsonl";
@@ -69,20 +69,9 @@ pub(crate) struct JobHeader {
 }
 
 impl JobHeader {
-    pub(crate) fn new(
-        command: &str,
-        seed: Option<u64>,
-        shard: Option<Shard>,
-        config: Map<String, Value>,
-    ) -> Self {
-        Self {
-            schema: SCHEMA.to_owned(),
-            command: command.to_owned(),
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            seed,
-            shard,
-            config,
-        }
+    pub(crate) fn new(run: &RunHeader, shard: Option<Shard>, config: Map<String, Value>) -> Self {
+        let (schema, version) = (SCHEMA.to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+        Self { schema, command: run.command.clone(), version, seed: run.seed, shard, config }
     }
 
     /// Reads the job header from the evidence in `dir`. Returns `None` if the run never wrote one.
@@ -90,7 +79,7 @@ impl JobHeader {
         let (path, mut line) = (dir.join(RESULTS_FILE), Vec::new());
         match File::open(&path).and_then(|file| BufReader::new(file).read_until(b'\n', &mut line)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
-            read => read.map_err(|cause| Error::Read { path: path.clone(), cause })?,
+            read => read.map_err(Error::reading(&path))?,
         };
         require_version(&line, SCHEMA, &path)?;
         Ok(serde_json::from_slice(&line).ok().filter(|_| line.ends_with(b"\n")))
@@ -156,7 +145,7 @@ pub(crate) fn read<R: DeserializeOwned>(
             len += line.len() as u64;
         }
     };
-    read().map_err(|cause| Error::Read { path: path.clone(), cause })
+    read().map_err(Error::reading(&path))
 }
 
 /// Appends results to `results.jsonl`.
@@ -170,16 +159,15 @@ impl ResultsWriter {
     pub(crate) fn open(dir: &Path, len: u64) -> Result<Self, Error> {
         let path = dir.join(RESULTS_FILE);
         let file = File::options().append(true).create(true).open(&path);
-        match file.and_then(|file| file.set_len(len).map(|()| file)) {
-            Ok(file) => Ok(Self { path, file }),
-            Err(cause) => Err(Error::Write { path, cause }),
-        }
+        let file = file.map_err(Error::writing(&path))?;
+        file.set_len(len).map_err(Error::writing(&path))?;
+        Ok(Self { path, file })
     }
 
     pub(crate) fn append(&mut self, value: &impl Serialize) -> Result<(), Error> {
         let line = serde_json::to_string(value).map_err(io::Error::from);
         line.and_then(|line| self.file.write_all((line + "\n").as_bytes()))
-            .map_err(|cause| Error::Write { path: self.path.clone(), cause })
+            .map_err(Error::writing(&self.path))
     }
 }
 

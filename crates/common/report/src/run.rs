@@ -14,9 +14,9 @@ use brownout_base::{Check, Event, EventSink, Reporter, Seed, Status, Verdict};
 use parking_lot::{Mutex, MutexGuard};
 
 use self::child::parent_run;
-pub(crate) use self::sharding::IDLE_CHECK_ID;
 use self::sharding::ShardingState;
-use crate::event::{RunHeader, SCHEMA, StoredEvent};
+pub(crate) use self::sharding::{IDLE_CHECK_ID, RESUMED_LABEL, SHARD_LABEL};
+use crate::event::{RunHeader, StoredEvent};
 use crate::event_log::{EventLog, RunReport, unfinished_check};
 use crate::evidence::{EvidenceWriter, load_interrupted_run};
 use crate::expectations::Expectations;
@@ -94,6 +94,7 @@ impl EventSink for RunSink {
 }
 
 /// The mutable state behind a [`Run`].
+#[derive(Default)]
 struct RunState {
     header: RunHeader,
     log: EventLog,
@@ -125,41 +126,33 @@ impl Run {
         };
         terminal::print(&StoredEvent::Started(run.state().header.clone()), None);
         let prepared = run.state().prepare(&options).and(opened);
-        match prepared {
-            Ok(()) => run.report_error(body(&run)),
-            Err(error) => run.report_error(Err(error)),
-        }
+        run.call_body(prepared, body);
         run.state().finish()
     }
 
     fn new(options: &RunOptions) -> Self {
         let header = RunHeader {
-            schema: SCHEMA.to_owned(),
-            command: options.command.clone(),
             arguments: options.arguments.clone(),
             seed: options.seed.map(|seed| seed.0),
             deny_warnings: options.deny_warnings,
             identities: options.identities.clone(),
+            ..RunHeader::for_command(&options.command)
         };
-        let saves_results =
-            options.shard.is_some() || options.evidence.is_some() || options.resume.is_some();
-        let sink = Arc::new(RunSink(Mutex::new(RunState {
-            header,
-            log: EventLog::default(),
-            expectations: Expectations::default(),
-            outputs: options.outputs.clone(),
-            evidence: None,
-            sharding: ShardingState::new(options.shard, saves_results),
-            progress: ProgressDisplay::default(),
-            storage_error: None,
-            parent_evidence: None,
-        })));
+        let (outputs, sharding) = (options.outputs.clone(), ShardingState::new(options));
+        let state = RunState { header, outputs, sharding, ..RunState::default() };
+        let sink = Arc::new(RunSink(Mutex::new(state)));
         Self { reporter: Reporter::new(sink.clone()), sink }
     }
 
-    /// Reports the error in `result`, if there is one, as a could-not-run check.
-    fn report_error(&self, result: Result<(), impl Display>) {
-        if let Err(error) = result {
+    /// Calls `body` if the run was `prepared`, and reports an error from either as could-not-run.
+    fn call_body<E: Display>(
+        &self,
+        prepared: Result<(), Error>,
+        body: impl FnOnce(&Self) -> Result<(), E>,
+    ) {
+        if let Err(error) = prepared {
+            self.simple_check(ERROR_CHECK_ID, Status::CouldNotRun, error);
+        } else if let Err(error) = body(self) {
             self.simple_check(ERROR_CHECK_ID, Status::CouldNotRun, error);
         }
     }
@@ -255,9 +248,7 @@ impl RunState {
         }
         // Overwrite the report files first, so that an older report is never mistaken for this
         // run's.
-        let mut log = EventLog::default();
-        log.push(&StoredEvent::Check(unfinished_check()));
-        self.outputs.write(&RunReport { header: &self.header, log: &log, evidence: None })?;
+        self.outputs.write_placeholder(&self.header, unfinished_check())?;
         if let Some(path) = &options.expect {
             self.expectations = Expectations::load(path)?;
         }
@@ -269,15 +260,12 @@ impl RunState {
         if let Some((dir, earlier_checks)) = resume.zip(earlier_checks) {
             self.sharding.resume(dir, earlier_checks, &options.carried_over_prefixes)?;
         }
-        match evidence {
-            Some(dir) if !is_resumed => {
-                self.attach_evidence(EvidenceWriter::create(dir)?).map(drop)
-            }
-            Some(dir) if self.sharding.resumed.is_none() => {
-                self.attach_evidence(EvidenceWriter::reopen(dir)?).map(drop)
-            }
-            _ => Ok(()),
-        }
+        let writer = match evidence {
+            Some(dir) if !is_resumed => EvidenceWriter::create(dir)?,
+            Some(dir) if self.sharding.resumed.is_none() => EvidenceWriter::reopen(dir)?,
+            _ => return Ok(()),
+        };
+        self.attach_evidence(writer).map(drop)
     }
 
     fn evidence_dir(&mut self) -> Result<PathBuf, Error> {
@@ -324,18 +312,13 @@ impl RunState {
                 None => writer.append(&last.to_json_line()).and_then(|()| writer.seal()),
             };
             match sealed {
-                Ok(()) => terminal::print(
-                    &StoredEvent::Note {
-                        label: "evidence".to_owned(),
-                        text: writer.dir().display().to_string(),
-                    },
-                    None,
-                ),
-                Err(error) => self.emit(StoredEvent::Check(Check::new(
-                    "run/evidence",
-                    Status::CouldNotRun,
-                    error,
-                ))),
+                Ok(()) => {
+                    terminal::print(&StoredEvent::note("evidence", writer.dir().display()), None)
+                }
+                Err(error) => {
+                    let check = Check::new("run/evidence", Status::CouldNotRun, error);
+                    self.emit(StoredEvent::Check(check));
+                }
             }
         }
         write_reports_and_verdict(&self.header, &mut self.log, &mut self.outputs, dir.as_deref())

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use brownout_base::ensure;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
@@ -22,8 +23,9 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
 
 /// Like [`parse_time`], but rejects zero.
 pub fn parse_nonzero_time(text: &str) -> Result<Duration, String> {
-    let time = Some(parse_time(text)?).filter(|time| !time.is_zero());
-    time.ok_or_else(|| "the time must be greater than zero".to_owned())
+    let time = parse_time(text)?;
+    ensure!(!time.is_zero(), "the time must be greater than zero");
+    Ok(time)
 }
 
 /// Parses a size in bytes. K, M, G, T, KiB and so on are powers of 1024. kB, MB, GB and TB are

@@ -116,11 +116,7 @@ pub(crate) fn verify_seal(dir: &Path) -> Result<SealStatus, Error> {
     let text = match fs::read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let started = dir.join(EVENTS_FILE).try_exists().map_err(unreadable)?;
-            return if started {
-                Ok(SealStatus::Absent)
-            } else {
-                Err(Error::NotEvidence(dir.to_owned()))
-            };
+            return started.then_some(SealStatus::Absent).ok_or(Error::NotEvidence(dir.to_owned()));
         }
         read => read.map_err(Error::reading(&path))?,
     };
@@ -133,12 +129,8 @@ pub(crate) fn verify_seal(dir: &Path) -> Result<SealStatus, Error> {
             && manifest.to_json().is_ok_and(|written| written == text)
     };
     let Some(manifest) = serde_json::from_slice::<Manifest>(&text).ok().filter(is_canonical) else {
-        return Ok(SealStatus::Present {
-            sha256,
-            file_count: 0,
-            changed: vec![format!("{MANIFEST_FILE} has been modified")],
-            added: Vec::new(),
-        });
+        let changed = vec![format!("{MANIFEST_FILE} has been modified")];
+        return Ok(SealStatus::Present { sha256, file_count: 0, changed, added: Vec::new() });
     };
     let mut found = hash_files(dir).map_err(unreadable)?;
     let changed = manifest.files.iter().filter_map(|(name, sealed)| match found.remove(name) {

@@ -142,13 +142,14 @@ impl EvidenceWriter {
             fs::create_dir_all(parent)?;
             tempfile::Builder::new().prefix(&prefix).tempdir_in(parent).map(tempfile::TempDir::keep)
         };
-        let dir =
-            match cache_dir().map(|cache| new_in(&cache.join("evidence"), format!("{command}-"))) {
-                Some(Ok(dir)) => dir,
-                _ => new_in(&std::env::temp_dir(), format!("brownout-evidence-{command}-"))
-                    .map_err(|cause| Error::Write { path: std::env::temp_dir(), cause })?,
-            };
-        Self::create(&dir)
+        if let Some(cache) = cache_dir()
+            && let Ok(dir) = new_in(&cache.join("evidence"), format!("{command}-"))
+        {
+            return Self::create(&dir);
+        }
+        let temp = std::env::temp_dir();
+        let dir = new_in(&temp, format!("brownout-evidence-{command}-"));
+        Self::create(&dir.map_err(Error::writing(&temp))?)
     }
 
     pub(crate) fn dir(&self) -> &Path {

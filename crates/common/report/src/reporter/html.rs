@@ -145,9 +145,7 @@ fn status_summary(report: &RunReport<'_>) -> String {
     });
     match report.log.statuses.values().sum() {
         0 => "Nothing was checked".to_owned(),
-        all => {
-            format!("{}: {}", pluralize(all, "check"), parts.collect::<Vec<String>>().join(", "))
-        }
+        all => format!("{}: {}", pluralize(all, "check"), Vec::from_iter(parts).join(", ")),
     }
 }
 
@@ -164,20 +162,13 @@ fn advice(report: &RunReport<'_>, first: Option<&Check>) -> Markup {
         }
     };
     let first = first.filter(|check| check.status != Status::Expected);
-    let note = |check: &Check, wanted_label: &str| {
-        check
-            .detail
-            .notes
-            .iter()
-            .find(|(label, _)| label == wanted_label)
-            .map(|(_, said)| sanitize(said))
-    };
+
     html! {
         @if let Some(check) = first {
             p.lead { a href="#finding-1" { (sanitize(&check.message)) } }
             dl {
                 @for (label, title) in ADVICE {
-                    @if let Some(said) = note(check, label) { dt { (title) } dd { (said) } }
+                    @if let Some(said) = check.note_text(label) { dt { (title) } dd { (sanitize(said)) } }
                 }
                 @if let Some(command) = replay_command(check, report.evidence) {
                     dt { "Reproduce it" } dd { code { (sanitize(&command)) } }
@@ -202,9 +193,9 @@ fn card(report: &RunReport<'_>, check: &Check, index: usize) -> Markup {
     let detail = &check.detail;
     let mut notes = detail.notes.clone();
     notes.push(("id".to_owned(), check.id.clone()));
-    notes.extend(
-        replay_command(check, report.evidence).map(|command| ("reproduce".to_owned(), command)),
-    );
+    if let Some(command) = replay_command(check, report.evidence) {
+        notes.push(("reproduce".to_owned(), command));
+    }
     let excerpt: Vec<String> = detail.excerpt.iter().map(|line| sanitize(line)).collect();
     html! {
         details.card.(css_class(check.status)) id=(format!("finding-{}", index + 1)) open[index < OPEN_CARDS] {

@@ -86,17 +86,13 @@ impl StageBar {
         let due = self.bar.elapsed().as_secs() / LOG_INTERVAL_SECONDS;
         if self.logged_intervals < due && !io::stderr().is_terminal() {
             self.logged_intervals = due;
-            let left = self.bar.length().map(|total| {
-                format!("/{total}, {}", estimate(self.bar.elapsed(), self.bar.position(), total))
-            });
+            let done = self.bar.position();
+            let mut line = format!("{} {done}", self.bar.message());
+            if let Some(total) = self.bar.length() {
+                line += &format!("/{total}, {}", estimate(self.bar.elapsed(), done, total));
+            }
             // Failing to print progress must not stop the run.
-            let _ = writeln!(
-                io::stderr(),
-                "{} {}{}",
-                self.bar.message(),
-                self.bar.position(),
-                left.unwrap_or_default()
-            );
+            let _ = writeln!(io::stderr(), "{line}");
         }
     }
 }

@@ -3,10 +3,11 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use rustix::fs::{Mode, OFlags, fcntl_setfl};
+use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::termios::{OutputModes, tcdrain, tcgetattr};
 
 use crate::Error;
@@ -32,27 +33,18 @@ struct OpenOutputFile {
 impl SecondaryReportOutput {
     /// Opens the sink. Everything printed from now on is copied to it.
     pub(crate) fn open(&self) -> Result<(), Error> {
-        let open = || {
+        let open = || -> io::Result<OpenOutputFile> {
             // Without NONBLOCK, opening a port waits for a carrier.
-            let flags =
-                OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::NOCTTY | OFlags::CLOEXEC;
-            let file = File::from(rustix::fs::open(
-                &self.path,
-                flags | OFlags::NONBLOCK,
-                Mode::from(0o666),
-            )?);
+            let flags = (OFlags::NOCTTY | OFlags::NONBLOCK).bits().cast_signed();
+            let file =
+                File::options().append(true).create(true).custom_flags(flags).open(&self.path)?;
             fcntl_setfl(&file, OFlags::APPEND)?;
-            let is_raw = file.is_terminal()
-                && !tcgetattr(&file)?
-                    .output_modes
-                    .contains(OutputModes::OPOST | OutputModes::ONLCR);
-            Ok::<OpenOutputFile, io::Error>(OpenOutputFile {
-                file,
-                replaces_stdout: self.replaces_stdout,
-                line_end: if is_raw { "\r\n" } else { "\n" },
-            })
+            let adds_cr = OutputModes::OPOST | OutputModes::ONLCR;
+            let is_raw = file.is_terminal() && !tcgetattr(&file)?.output_modes.contains(adds_cr);
+            let line_end = if is_raw { "\r\n" } else { "\n" };
+            Ok(OpenOutputFile { file, replaces_stdout: self.replaces_stdout, line_end })
         };
-        let open = open().map_err(|cause| Error::Write { path: self.path.clone(), cause })?;
+        let open = open().map_err(Error::writing(&self.path))?;
         OPEN_SINK.get_or_init(|| open);
         Ok(())
     }

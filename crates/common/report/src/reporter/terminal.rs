@@ -25,10 +25,8 @@ pub(crate) fn print(event: &StoredEvent, evidence: Option<&Path>) {
         StoredEvent::Check(check) if check.quiet => return,
         StoredEvent::Check(check) => {
             let (style, label) = (style(check.status), check.status.label());
-            let head = format!(
-                "{style}{label}{style:#}  {}\n",
-                escape_and_indent(&check.message, label.len() + 2)
-            );
+            let message = escape_and_indent(&check.message, label.len() + 2);
+            let head = format!("{style}{label}{style:#}  {message}\n");
             let body = body(check, evidence);
             if check.detail.is_empty() || check.status == Status::Pass {
                 head + &body
@@ -85,10 +83,9 @@ pub(super) fn body(check: &Check, evidence: Option<&Path>) -> String {
     let mut notes: Vec<(&str, &str)> =
         check.detail.notes.iter().map(|(label, note)| (label.as_str(), note.as_str())).collect();
     // Show the id of any check that the user might want to list in an `--expect` file.
-    notes.extend(
-        matches!(check.status, Status::Fail | Status::Warn | Status::Expected)
-            .then_some(("id", check.id.as_str())),
-    );
+    if matches!(check.status, Status::Fail | Status::Warn | Status::Expected) {
+        notes.push(("id", &check.id));
+    }
     let reproduce = super::replay_command(check, evidence);
     notes.extend(reproduce.as_deref().map(|command| ("reproduce", command)));
     format_detail(&check.detail.excerpt, &notes)

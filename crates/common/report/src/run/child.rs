@@ -6,7 +6,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::{fs, io};
 
@@ -116,10 +116,7 @@ impl Run {
         body: impl FnOnce(&Self) -> Result<(), E>,
     ) -> Verdict {
         let prepared = self.state().prepare_child(parent, options);
-        match prepared {
-            Ok(()) => self.report_error(body(self)),
-            Err(error) => self.report_error(Err(error)),
-        }
+        self.call_body(prepared, body);
         parent.send(&RunMessage::Finished);
         let state = self.state();
         state.log.verdict(&state.header)
@@ -162,9 +159,8 @@ impl RunState {
             Some(reply) => reply.map(PathBuf::from).map_err(io::Error::other),
             None => Err(io::ErrorKind::UnexpectedEof.into()),
         });
-        let failed = |path: &Path, cause| Error::Write { path: path.to_owned(), cause };
-        let dir = dir.map_err(|cause| failed("the evidence directory".as_ref(), cause))?;
-        fs::create_dir_all(&dir).map_err(|cause| failed(&dir, cause))?;
+        let dir = dir.map_err(Error::writing("the evidence directory".as_ref()))?;
+        fs::create_dir_all(&dir).map_err(Error::writing(&dir))?;
         Ok(self.parent_evidence.insert(dir).clone())
     }
 

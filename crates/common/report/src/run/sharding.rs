@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Map;
 
 use super::child::{RunMessage, parent_run};
-use super::{Run, RunState};
+use super::{Run, RunOptions, RunState};
 use crate::event::StoredEvent;
 use crate::evidence::EvidenceWriter;
 use crate::expectations::Expectations;
@@ -19,8 +19,12 @@ use crate::{Error, Shard};
 
 /// The id of the warning that a shard reports when it has no work.
 pub(crate) const IDLE_CHECK_ID: &str = "shard/idle";
+/// The labels of the notes that describe one shard's run, which a merge drops.
+pub(crate) const SHARD_LABEL: &str = "shard";
+pub(crate) const RESUMED_LABEL: &str = "resumed";
 
 /// A run's state for `--shard` and `--resume`.
+#[derive(Default)]
 pub(super) struct ShardingState {
     pub(super) shard: Option<Shard>,
     /// The evidence directory being resumed, with its job header. The directory is not modified
@@ -34,8 +38,9 @@ pub(super) struct ShardingState {
 }
 
 impl ShardingState {
-    pub(super) fn new(shard: Option<Shard>, saves_results: bool) -> Self {
-        Self { shard, resumed: None, saves_results, results: None, carried_over: Vec::new() }
+    pub(super) fn new(RunOptions { shard, evidence, resume, .. }: &RunOptions) -> Self {
+        let saves_results = shard.is_some() || evidence.is_some() || resume.is_some();
+        Self { shard: *shard, saves_results, ..Self::default() }
     }
 
     /// Prepares to resume the run in `dir`, which had reported `earlier_checks`.
@@ -102,8 +107,7 @@ impl Run {
         if let Some(parent) = parent_run() {
             return state.forward_job_config(parent, config, visit);
         }
-        let job =
-            JobHeader::new(&state.header.command, state.header.seed, state.sharding.shard, config);
+        let job = JobHeader::new(&state.header, state.sharding.shard, config);
         let Some((dir, earlier)) = state.sharding.resumed.clone() else {
             let results = ResultsWriter::open(&state.evidence_dir()?, 0)?;
             return state.sharding.results.insert(results).append(&job);
@@ -124,11 +128,9 @@ impl Run {
 
         state.attach_evidence(writer)?;
         state.sharding.results = Some(ResultsWriter::open(&dir, len)?);
-        let text = format!(
-            "{} already saved. Units that failed are run again",
-            pluralize(count, "result")
-        );
-        state.emit(StoredEvent::Note { label: "resumed".to_owned(), text });
+        let saved = pluralize(count, "result");
+        let text = format!("{saved} already saved. Units that failed are run again");
+        state.emit(StoredEvent::note(RESUMED_LABEL, text));
         Ok(())
     }
 
@@ -184,20 +186,15 @@ impl RunState {
         let mut reported = HashSet::new();
         for mut check in std::mem::take(&mut self.sharding.carried_over) {
             // Several attempts may have reported the same check.
-            if !reported.insert((
-                check.id.clone(),
-                check.status.severity(),
-                self.expectations.excuses(&check),
-            )) {
+            let is_excused = self.expectations.excuses(&check);
+            if !reported.insert((check.id.clone(), check.status, is_excused)) {
                 continue;
             }
             // The files needed to replay the finding may have been overwritten since.
             (check.finding, check.replay) = (None, None);
             if !check.is_carried_over() {
-                check = check.note(
-                    Check::EARLIER_LABEL,
-                    "found before the run was resumed, and not seen again since",
-                );
+                let text = "found before the run was resumed, and not seen again since";
+                check = check.note(Check::EARLIER_LABEL, text);
             }
             let check = self.expectations.apply(check);
             self.emit(StoredEvent::Check(check));
@@ -210,6 +207,6 @@ impl RunState {
         let trailer = self.expectations.trailer(dir.unwrap_or_default());
         self.emit(StoredEvent::Shard(trailer));
         let text = format!("{shard}. Run `brownout merge` for the verdict of the whole job");
-        self.emit(StoredEvent::Note { label: "shard".to_owned(), text });
+        self.emit(StoredEvent::note(SHARD_LABEL, text));
     }
 }

@@ -1,6 +1,6 @@
 //! Draws a chart as SVG, followed by a table of the same numbers.
 
-use brownout_base::{Axis, Chart, MetricUnit, TableCell};
+use brownout_base::{Axis, Chart, MetricUnit};
 use maud::{Markup, html};
 
 use super::{figures, sanitize};
@@ -46,11 +46,8 @@ fn format_value(unit: MetricUnit, value: f64) -> String {
 /// Chooses at least two round tick values that span `low` to `high`.
 fn ticks(axis: &Axis, low: f64, high: f64) -> Vec<f64> {
     if axis.is_logarithmic {
-        let base: f64 = if matches!(axis.unit, MetricUnit::Bytes | MetricUnit::BytesPerSecond) {
-            2.0
-        } else {
-            10.0
-        };
+        let is_binary = matches!(axis.unit, MetricUnit::Bytes | MetricUnit::BytesPerSecond);
+        let base: f64 = if is_binary { 2.0 } else { 10.0 };
         let first = (low.log(base) + 1e-9).floor() as i32;
         let span = ((high.log(base) - 1e-9).ceil() as i32 - first).max(1) as usize;
         let stride = span.div_ceil(MAX_TICKS);
@@ -87,14 +84,16 @@ pub(super) fn draw(title: &str, Chart { axes, series, is_joined }: &Chart) -> Ma
         let [from, to] = FRAME[axis_index];
         ((from + (to - from) * (scaled(value) - low) / (high - low)) * 10.0).round() / 10.0
     };
-    let mut rows = vec![["Series", &axes[0].label, &axes[1].label].map(TableCell::from).to_vec()];
+    let mut rows = vec![figures::row(["Series", &axes[0].label, &axes[1].label])];
     let all_points =
         series.iter().flat_map(|(name, points)| points.iter().map(move |point| (name, point)));
-    rows.extend(all_points.take(MAX_TABLE_ROWS).map(|(name, [x, y])| {
-        [name.clone(), format_value(axes[0].unit, *x), format_value(axes[1].unit, *y)]
-            .map(TableCell::from)
-            .to_vec()
-    }));
+    for (name, &[x, y]) in all_points.take(MAX_TABLE_ROWS) {
+        rows.push(figures::row([
+            name,
+            &format_value(axes[0].unit, x),
+            &format_value(axes[1].unit, y),
+        ]));
+    }
     let series_class = |nth: usize| format!("series series-{}", nth % SERIES_STYLES);
     let dot = |nth: usize, x: f64, y: f64| match nth % 2 {
         0 => html!(circle cx=(x) cy=(y) r="3.5" {}),

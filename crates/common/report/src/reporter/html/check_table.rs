@@ -52,19 +52,20 @@ impl CheckTable {
         let notes: Vec<(&str, &str)> =
             detail.notes.iter().map(|(label, note)| (&**label, &**note)).collect();
         let detail_text = format_detail(&detail.excerpt, &notes).trim_matches('\n').to_owned();
-        let indices =
-            [sanitize(&check.message), sanitize(&expected), sanitize(&observed), detail_text].map(
-                |entry| {
-                    let next = self.texts.len();
-                    *self.texts.entry(entry).or_insert(next)
-                },
-            );
+        let texts =
+            [sanitize(&check.message), sanitize(&expected), sanitize(&observed), detail_text];
+        let indices = texts.map(|text| {
+            let next = self.texts.len();
+            *self.texts.entry(text).or_insert(next)
+        });
         self.rows.push((id, status, indices));
     }
 
     pub(super) fn render(self) -> io::Result<Markup> {
         let mut texts = vec![""; self.texts.len()];
-        self.texts.iter().for_each(|(entry, &index)| texts[index] = entry);
+        for (text, &index) in &self.texts {
+            texts[index] = text;
+        }
         // In JSON, `<` occurs only inside strings. Escaping it prevents a premature `</script>`.
         let data = serde_json::to_string(&(STATUSES.map(Status::label), texts, &self.rows))?
             .replace('<', "\\u003c");

@@ -29,6 +29,10 @@ pub(super) fn draw(Figure { title, caption, drawing }: &Figure) -> Markup {
     }
 }
 
+pub(super) fn row(cells: [&str; 3]) -> Vec<TableCell> {
+    cells.map(TableCell::from).into()
+}
+
 pub(super) fn table(title: &str, rows: &[Vec<TableCell>]) -> Markup {
     html! {
         div.scroll tabindex="0" role="region" aria-label=(title) { table {
@@ -53,12 +57,10 @@ fn sector_map(title: &str, [first, end]: [u64; 2], marks: &[([u64; 2], String)])
         }
     }
     let start = |cell: u64| first.saturating_add(cell.saturating_mul(cell_sectors));
-    let mut rows = vec![["First sector", "Sectors", "Finding"].map(TableCell::from).to_vec()];
-    rows.extend(marks.iter().take(MAX_MARKS_LISTED).map(|([from, to], id)| {
-        [from.to_string(), to.saturating_sub(*from).to_string(), id.clone()]
-            .map(TableCell::from)
-            .to_vec()
-    }));
+    let mut rows = vec![row(["First sector", "Sectors", "Finding"])];
+    for ([from, to], id) in marks.iter().take(MAX_MARKS_LISTED) {
+        rows.push(row([&from.to_string(), &to.saturating_sub(*from).to_string(), id]));
+    }
     let (margin, height) = (110, cells.div_ceil(MAP_COLUMNS) * MAP_CELL);
     let bad = cell_findings.iter().filter(|ids| !ids.is_empty()).count();
     html! {
