@@ -18,6 +18,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 pub(crate) use self::bench::BenchTask;
 use self::bench::{BenchArgs, ExportArgs};
+pub(crate) use self::common::cores;
 use self::common::{ReportArgs, ScratchArg, SeedAndJobsArgs};
 use self::crash::{CrashArgs, ProjectArgs, ReplayArgs};
 use self::fs::FsCommand;

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use brownout_base::Verdict;
 use brownout_bench::ExportOptions;
-use brownout_report::{Evidence, Run, ShardSet};
+use brownout_report::{Evidence, Run, RunOptions, ShardSet};
 
 use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, InternalCommand, MergeRecheckArgs};
 
@@ -150,14 +150,12 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
             })
         }
         Command::Expectations { from, to, reports } => {
-            Run::execute(reports.into_options("expectations"), |run| {
-                brownout_report::write_expectations(&from, &to, run)
-            })
+            let options = reports.into_options("expectations");
+            Run::execute(options, |run| brownout_report::write_expectations(&from, &to, run))
         }
         Command::Compare { before, after, reports } => {
-            Run::execute(reports.into_options("compare"), |run| {
-                brownout_report::compare(&before, &after, run)
-            })
+            let options = reports.into_options("compare");
+            Run::execute(options, |run| brownout_report::compare(&before, &after, run))
         }
         Command::Replay { args, guest } => {
             let (run, dir, options) = args.into_options();
@@ -208,9 +206,8 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
             })
         }
         Command::Demo { seed_and_jobs, reports } => {
-            let (seed, jobs) = seed_and_jobs.resolve()?;
-            let options =
-                brownout_report::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
+            let (seed, jobs) = seed_and_jobs.resolve(None, args::cores())?;
+            let options = RunOptions { seed: Some(seed), ..reports.into_options("demo") };
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
         }
     };
@@ -218,7 +215,7 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
 }
 
 fn merge(shards: &ShardSet, merge_args: MergeRecheckArgs, run: &Run) -> Result<(), AnyError> {
-    let (jobs, scratch) = merge_args.resolve();
+    let (jobs, scratch) = (merge_args.jobs.or_cores(), merge_args.scratch.scratch);
     match EvidenceCommand::of(shards.command()) {
         EvidenceCommand::Crash => brownout_crash::merge(shards, jobs, scratch, run)?,
         EvidenceCommand::Posix => brownout_posix::merge_posix(shards, run)?,

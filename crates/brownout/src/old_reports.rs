@@ -36,17 +36,32 @@ const SUMMARY_HEADER: &str = concat!(
     r"(pjdfstest:|prove log:) {6}.*\n([a-z ]+: .*\n)*",
     r"files: {10}[0-9]+ passed, [0-9]+ failed, [0-9]+ tested nothing, [0-9]+ not judged\n",
 );
+const JSON_HEADER: &str = r#"\{\n  "schema": "brownout\.report/[0-9]+",\n  "command": ""#;
+const JUNIT_HEADER: &str =
+    r#"<\?xml version="1\.0" encoding="UTF-8"\?>\n<testsuites name="brownout "#;
+const SARIF_HEADER: &str =
+    r#"\{\n  "\$schema": "https://json\.schemastore\.org/sarif-2\.1\.0\.json",\n"#;
 
-/// Each option that names a report file, with a regex for the start of that kind of report.
-const HEADERS: [(&str, &str); 8] = [
-    ("--json", r#"\{\n  "schema": "brownout\.report/[0-9]+",\n  "command": ""#),
-    ("--junit", r#"<\?xml version="1\.0" encoding="UTF-8"\?>\n<testsuites name="brownout "#),
-    ("--html", HTML_HEADER),
-    ("--sarif", r#"\{\n  "\$schema": "https://json\.schemastore\.org/sarif-2\.1\.0\.json",\n"#),
-    ("--markdown", MARKDOWN_HEADER),
-    ("--csv", CSV_HEADER),
-    ("--summary", SUMMARY_HEADER),
-    ("--report", SUMMARY_HEADER),
+/// The format of a report file.
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Json,
+    Junit,
+    Html,
+    Sarif,
+    Text,
+}
+
+/// Each option that names a report file, with its format and a regex for the start of the file.
+const HEADERS: [(&str, Format, &str); 8] = [
+    ("--json", Format::Json, JSON_HEADER),
+    ("--junit", Format::Junit, JUNIT_HEADER),
+    ("--html", Format::Html, HTML_HEADER),
+    ("--sarif", Format::Sarif, SARIF_HEADER),
+    ("--markdown", Format::Text, MARKDOWN_HEADER),
+    ("--csv", Format::Text, CSV_HEADER),
+    ("--summary", Format::Text, SUMMARY_HEADER),
+    ("--report", Format::Text, SUMMARY_HEADER),
 ];
 
 /// Overwrites each earlier report that `arguments` name. The first argument is the subcommand.
@@ -56,39 +71,39 @@ pub(crate) fn invalidate(arguments: &[OsString]) {
     while let Some(word) = words.next() {
         let mut parts = word.splitn(2, |&byte| byte == b'=');
         let name = parts.next().unwrap_or_default();
-        let Some((option, header)) = HEADERS.iter().find(|(it, _)| it.as_bytes() == name) else {
+        let Some(&(_, format, header)) = HEADERS.iter().find(|it| it.0.as_bytes() == name) else {
             continue;
         };
         if let Some(path) = parts.next().or_else(|| words.clone().next()) {
             // Ignore errors: a run that starts reports an unwritable file itself, and a run that
             // does not start exits with 2.
-            let _ = replace(&command, option, header, OsStr::from_bytes(path).as_ref());
+            let _ = replace(&command, format, header, OsStr::from_bytes(path).as_ref());
         }
     }
 }
 
-fn replace(command: &str, option: &str, header: &str, path: &Path) -> io::Result<()> {
+fn replace(command: &str, format: Format, header: &str, path: &Path) -> io::Result<()> {
     if !path.metadata()?.is_file() {
         return Ok(());
     }
     let mut head = Vec::new();
     fs::File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
     let header = Regex::new(&format!(r"\A(?:{header})")).map_err(io::Error::other)?;
-    if !header.is_match(&head) || (option == "--sarif" && !is_own_sarif(path)?) {
+    if !header.is_match(&head) || (format == Format::Sarif && !is_own_sarif(path)?) {
         return Ok(());
     }
     // These commands read other runs' JSON reports, and a misplaced `--json` could name an input.
-    let may_be_input = option == "--json"
+    let may_be_input = format == Format::Json
         && matches!(command, "compare" | "expectations")
         && !String::from_utf8_lossy(&head).contains(&format!("\"command\": \"{command}\""));
     if may_be_input {
         return Ok(());
     }
-    let outputs = match option {
-        "--json" => ReportPaths { json: Some(path.to_owned()), ..ReportPaths::default() },
-        "--junit" => ReportPaths { junit: Some(path.to_owned()), ..ReportPaths::default() },
-        "--html" => ReportPaths { html: Some(path.to_owned()), ..ReportPaths::default() },
-        _ => return fs::write(path, ""),
+    let outputs = match format {
+        Format::Json => ReportPaths { json: Some(path.to_owned()), ..ReportPaths::default() },
+        Format::Junit => ReportPaths { junit: Some(path.to_owned()), ..ReportPaths::default() },
+        Format::Html => ReportPaths { html: Some(path.to_owned()), ..ReportPaths::default() },
+        Format::Sarif | Format::Text => return fs::write(path, ""),
     };
     outputs.write_not_started(command).map_err(io::Error::other)
 }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use brownout_base::ensure;
 use brownout_bench::{
     AdHocComparisonOptions, BenchOptions, BenchSubject, BuiltInFamily, CaseSelection,
     ExportOptions, redact_arguments,
@@ -13,6 +14,11 @@ use clap::{ArgGroup, Args, value_parser};
 
 use super::GuestArgs;
 use super::common::{EvidenceArgs, ScratchArg};
+use crate::AnyError;
+
+const ON_COUNT_ERROR: &str = "give --on once or twice, each time with a directory or a filesystem";
+const ON_MISPLACED_ERROR: &str =
+    "--on applies only to `throughput` and `latency`. In a family file, set `on` in each arm";
 
 #[derive(Debug, Args)]
 #[command(
@@ -124,11 +130,8 @@ impl From<ExportArgs> for ExportOptions {
 
 fn parse_storage_size(text: &str) -> Result<u64, String> {
     let size = parse_size(text)?;
-    if size >= BuiltInFamily::MIN_SIZE_BYTES {
-        Ok(size)
-    } else {
-        Err("the size must be at least 8MiB".to_owned())
-    }
+    ensure!(size >= BuiltInFamily::MIN_SIZE_BYTES, "the size must be at least 8MiB");
+    Ok(size)
 }
 
 pub(crate) enum BenchTask {
@@ -139,11 +142,12 @@ pub(crate) enum BenchTask {
 impl BenchArgs {
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, Option<GuestCommand>, BenchTask), Box<dyn std::error::Error>> {
+    ) -> Result<(RunOptions, Option<GuestCommand>, BenchTask), AnyError> {
         let outputs = self.exports.markdown.iter().chain(&self.exports.csv).cloned().collect();
         let mut run = self.keeping.into_options("bench", None);
         redact_arguments(&mut run.arguments);
         let timeout = self.timeout.unwrap_or(Duration::from_secs(600));
+        let Self { prepare, cache, apply, .. } = self;
         let built_in = self.family.as_ref().and_then(|name| {
             BuiltInFamily::ALL.into_iter().find(|builtin| name.as_os_str() == builtin.name())
         });
@@ -151,36 +155,20 @@ impl BenchArgs {
             (Some(builtin), ..) if matches!(self.on.len(), 1 | 2) => {
                 BenchSubject::BuiltIn(builtin, self.on, self.size)
             }
-            (Some(_), ..) => {
-                return Err(
-                    "give --on once or twice, each time with a directory or a filesystem".into()
-                );
-            }
-            _ if !self.on.is_empty() => {
-                return Err(
-                    "--on applies only to `throughput` and `latency`. In a family file, set `on` in each arm"
-                        .into(),
-                );
-            }
+            (Some(_), ..) => return Err(ON_COUNT_ERROR.into()),
+            _ if !self.on.is_empty() => return Err(ON_MISPLACED_ERROR.into()),
             (None, Some(path), _) => BenchSubject::File(path),
             (None, None, Some((baseline, candidate))) => {
                 BenchSubject::Quick(AdHocComparisonOptions {
                     baseline,
                     candidate,
-                    prepare: self.prepare,
+                    prepare,
                     timeout,
                 })
             }
             (None, None, None) => {
-                return Ok((
-                    run,
-                    None,
-                    BenchTask::Prune {
-                        cache: self.cache,
-                        keep: self.keep_last.unwrap_or(2),
-                        apply: self.apply,
-                    },
-                ));
+                let keep = self.keep_last.unwrap_or(2);
+                return Ok((run, None, BenchTask::Prune { cache, keep, apply }));
             }
         };
         let selection = match (self.self_check, self.all, self.case.is_empty()) {
@@ -189,7 +177,7 @@ impl BenchArgs {
             (.., true) => CaseSelection::Unspecified,
             _ => CaseSelection::Cases(self.case),
         };
-        let Self { pairs, warmup, work, scratch, cache, cgroup, cgroup_parent, .. } = self;
+        let Self { pairs, warmup, work, scratch, cgroup, cgroup_parent, .. } = self;
         let options = BenchOptions {
             subject,
             selection,

@@ -1,7 +1,7 @@
 //! Groups of options that several commands share.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use brownout_base::Seed;
 use brownout_report::{Error, ReportPaths, RunOptions};
@@ -27,18 +27,13 @@ pub(crate) struct ReportArgs {
 impl ReportArgs {
     pub(crate) fn into_options(self, command: &str) -> RunOptions {
         let identities = [
-            ("brownout", env!("CARGO_PKG_VERSION").to_owned()),
-            ("kernel", brownout_sys::kernel_release()),
+            ("brownout".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
+            ("kernel".to_owned(), brownout_sys::kernel_release()),
         ];
         RunOptions {
             command: command.to_owned(),
-            arguments: std::env::args_os()
-                .map(|word| word.to_string_lossy().into_owned())
-                .collect(),
-            identities: identities
-                .into_iter()
-                .map(|(name, version)| (name.to_owned(), version))
-                .collect(),
+            arguments: std::env::args_os().map(|word| word.to_string_lossy().into()).collect(),
+            identities: identities.into(),
             deny_warnings: self.deny_warnings,
             outputs: ReportPaths { json: self.json, junit: self.junit, html: self.html },
             ..RunOptions::default()
@@ -101,21 +96,13 @@ pub(crate) struct SeedAndJobsArgs {
 }
 
 impl SeedAndJobsArgs {
-    /// Uses `seed` as the default if the user gave no `--seed`.
-    pub(crate) fn or_seed(self, seed: Option<Seed>) -> Self {
-        Self { seed: self.seed.or(seed.map(|seed| seed.0)), ..self }
-    }
-
-    pub(crate) fn resolve(self) -> Result<(Seed, NonZeroUsize), Error> {
-        self.resolve_with(cores())
-    }
-
-    /// Returns the seed and the number of jobs, for a command whose default is `default_jobs`.
-    pub(crate) fn resolve_with(
+    /// Returns the seed and the number of jobs, with the defaults `seed` and `jobs`.
+    pub(crate) fn resolve(
         self,
-        default_jobs: NonZeroUsize,
+        seed: Option<Seed>,
+        jobs: NonZeroUsize,
     ) -> Result<(Seed, NonZeroUsize), Error> {
-        Ok((seed_or_random(self.seed)?, self.jobs.or(default_jobs)))
+        Ok((seed_or_random(self.seed.map(Seed).or(seed))?, self.jobs.or(jobs)))
     }
 }
 
@@ -125,24 +112,16 @@ pub(crate) struct EvidenceArgs {
     reports: ReportArgs,
     /// Keep sealed evidence in this new directory [default: only for findings, in ~/.cache/brownout]
     #[arg(long, value_name = "DIR", help_heading = "Reports")]
-    evidence: Option<PathBuf>,
+    pub(super) evidence: Option<PathBuf>,
     /// TOML file of known failures to excuse, each with a reason
     #[arg(long, value_name = "FILE", help_heading = "Reports")]
     expect: Option<PathBuf>,
 }
 
 impl EvidenceArgs {
-    pub(crate) fn evidence(&self) -> Option<&Path> {
-        self.evidence.as_deref()
-    }
-
     pub(crate) fn into_options(self, command: &str, seed: Option<Seed>) -> RunOptions {
-        RunOptions {
-            seed,
-            evidence: self.evidence,
-            expect: self.expect,
-            ..self.reports.into_options(command)
-        }
+        let Self { reports, evidence, expect } = self;
+        RunOptions { seed, evidence, expect, ..reports.into_options(command) }
     }
 }
 
@@ -170,11 +149,8 @@ pub(crate) fn parse_globs(text: &str) -> Result<GlobsArg, String> {
 }
 
 /// Returns the `given` seed, or else a random one. A child run takes its parent's seed.
-pub(crate) fn seed_or_random(given: Option<u64>) -> Result<Seed, Error> {
-    given
-        .map(Seed)
-        .or_else(brownout_report::inherited_seed)
-        .map_or_else(brownout_report::random_seed, Ok)
+pub(crate) fn seed_or_random(given: Option<Seed>) -> Result<Seed, Error> {
+    given.or_else(brownout_report::inherited_seed).map_or_else(brownout_report::random_seed, Ok)
 }
 
 pub(crate) fn cores() -> NonZeroUsize {

@@ -13,9 +13,11 @@ use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_siz
 use clap::Args;
 
 use super::common::{
-    EvidenceArgs, GlobsArg, ReportArgs, ScratchArg, SeedAndJobsArgs, parse_globs, parse_percent,
+    EvidenceArgs, GlobsArg, ReportArgs, ScratchArg, SeedAndJobsArgs, cores, parse_globs,
+    parse_percent,
 };
 use super::sharding::ShardArgs;
+use crate::AnyError;
 
 const REAL_FS_HEADING: &str = "On a real filesystem";
 const ABOUT_CRASH: &str = "\
@@ -146,24 +148,15 @@ struct CheckArgs {
 }
 
 impl From<CheckArgs> for CheckOptions {
-    fn from(
-        CheckArgs { recover, serve, ready, check, allow_refusals, timeout, scratch }: CheckArgs,
-    ) -> Self {
-        Self {
-            recover,
-            server: serve.zip(ready),
-            check,
-            allowed_refusals: allow_refusals.concat(),
-            timeout,
-            scratch: scratch.scratch,
-        }
+    fn from(args: CheckArgs) -> Self {
+        let CheckArgs { recover, serve, ready, check, allow_refusals, timeout, scratch } = args;
+        let (server, allowed_refusals) = (serve.zip(ready), allow_refusals.concat());
+        Self { recover, server, check, allowed_refusals, timeout, scratch: scratch.scratch }
     }
 }
 
 impl CrashArgs {
-    pub(crate) fn into_options(
-        self,
-    ) -> Result<(RunOptions, CrashOptions), Box<dyn std::error::Error>> {
+    pub(crate) fn into_options(self) -> Result<(RunOptions, CrashOptions), AnyError> {
         let is_shard = self.sharding.is_shard();
         if is_shard && self.trace.is_none() {
             return Err("--shard needs --trace, because two recordings of a program can differ. Record once with --max-states 2 --min-coverage 0 --evidence DIR".into());
@@ -172,10 +165,8 @@ impl CrashArgs {
             return Err("--shard cannot be used with --max-time, because every shard must enumerate the same states. Use --max-states".into());
         }
         let recorded = self.trace.as_deref().filter(|_| is_shard).and_then(Evidence::read_seed);
-        let (seed, jobs) = self
-            .seed_and_jobs
-            .or_seed(self.sharding.default_seed(&self.evidence_args, recorded)?)
-            .resolve()?;
+        let seed = self.sharding.default_seed(&self.evidence_args, recorded)?;
+        let (seed, jobs) = self.seed_and_jobs.resolve(seed, cores())?;
         let mut explore = ExploreOptions {
             max_states: self.budget.max_states,
             max_time: self.budget.max_time,
@@ -231,8 +222,8 @@ pub(crate) struct ProjectArgs {
 
 impl ProjectArgs {
     pub(crate) fn into_options(self) -> Result<(RunOptions, ProjectOptions), Error> {
-        let ((seed, jobs), BudgetArgs { max_states, max_time, min_coverage }) =
-            (self.seed_and_jobs.resolve()?, self.budget);
+        let (seed, jobs) = self.seed_and_jobs.resolve(None, cores())?;
+        let BudgetArgs { max_states, max_time, min_coverage } = self.budget;
         let options = ProjectOptions {
             file: self.config,
             names: self.names,
@@ -269,11 +260,8 @@ pub(crate) struct ReplayArgs {
 
 impl ReplayArgs {
     pub(crate) fn into_options(self) -> (RunOptions, PathBuf, ReplayOptions) {
-        let options = ReplayOptions {
-            finding: self.finding,
-            keep_in: self.keep,
-            checking: self.checking.into(),
-        };
-        (self.reports.into_options("replay"), self.evidence, options)
+        let Self { evidence, finding, keep, checking, reports } = self;
+        let options = ReplayOptions { finding, keep_in: keep, checking: checking.into() };
+        (reports.into_options("replay"), evidence, options)
     }
 }

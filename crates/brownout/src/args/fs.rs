@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use brownout_base::ensure;
 use brownout_block::{DEFAULT_LATENCY, DiskFaults, FsSpec};
 use brownout_crash::PersistenceModel;
 use brownout_fs::{
@@ -11,7 +12,7 @@ use brownout_fs::{
     FsPlan, FsTask, FsWorkload, RoundtripPeer, TreeFileSource, WorkAssignment, WriteLogReplayTask,
     WriterInterruptionKind,
 };
-use brownout_report::{RunOptions, parse_nonzero_time, parse_size, parse_time};
+use brownout_report::{RunOptions, parse_nonzero_time, parse_size, parse_time, read_text};
 use clap::{Args, Subcommand, value_parser};
 
 use super::GuestArgs;
@@ -21,6 +22,7 @@ use super::sharding::ShardArgs;
 /// Mounting and unmounting mostly wait, so this many volumes share each core.
 const VOLUMES_PER_CORE: NonZeroUsize = NonZeroUsize::new(4).unwrap();
 const MAX_VOLUMES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const MAX_LATENCY: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum FsCommand {
@@ -240,15 +242,18 @@ pub(crate) struct FsCommonArgs {
 }
 
 fn parse_latency(text: &str) -> Result<Duration, String> {
-    let latency = Some(parse_time(text)?).filter(|time| *time <= Duration::from_secs(1));
-    latency.ok_or_else(|| "the latency must be at most 1s, such as 500us or 2ms".to_owned())
+    let latency = parse_time(text)?;
+    ensure!(latency <= MAX_LATENCY, "the latency must be at most 1s, such as 500us or 2ms");
+    Ok(latency)
 }
 
 fn parse_atomic_unit(text: &str) -> Result<u64, String> {
-    let is_unit = |bytes: &u64| bytes.is_power_of_two() && *bytes >= 512;
-    Some(parse_size(text)?)
-        .filter(is_unit)
-        .ok_or_else(|| "expected a power of two that is at least 512".to_owned())
+    let bytes = parse_size(text)?;
+    ensure!(
+        bytes.is_power_of_two() && bytes >= 512,
+        "expected a power of two that is at least 512"
+    );
+    Ok(bytes)
 }
 
 /// The second implementation for `fs matrix`: the `named` filesystem, or else the peer in the
@@ -256,10 +261,8 @@ fn parse_atomic_unit(text: &str) -> Result<u64, String> {
 fn matrix_peer(named: Option<String>, filesystem: &str) -> Result<Option<FsSpec>, Error> {
     let description = FsSpec::find(filesystem)?.description()?;
     let name = named.or(description.matrix_peer).or(description.peer);
-    Ok(name
-        .filter(|name| !name.eq_ignore_ascii_case("none"))
-        .map(|name| FsSpec::find(&name))
-        .transpose()?)
+    let name = name.filter(|name| !name.eq_ignore_ascii_case("none"));
+    Ok(name.as_deref().map(FsSpec::find).transpose()?)
 }
 
 impl FsWorkloadArgs {
@@ -269,23 +272,11 @@ impl FsWorkloadArgs {
 
     fn into_task(self, depth: u32) -> Result<FsCrashOptions, Error> {
         let limits = self.limits();
-        let workload = self
-            .workload
-            .map(|path| FsWorkload::try_from(brownout_report::read_text(&path)?))
-            .transpose()?;
-        let (model, latency) = (
-            self.model.map(|model| model.name().to_owned()),
-            self.latency.unwrap_or(DEFAULT_LATENCY),
-        );
-        Ok(FsCrashOptions {
-            max_states: self.max_states,
-            length: self.length,
-            workload,
-            model,
-            depth,
-            latency,
-            limits,
-        })
+        let Self { max_states, length, workload, model, latency, .. } = self;
+        let workload = workload.map(|path| FsWorkload::try_from(read_text(&path)?)).transpose()?;
+        let model = model.map(|model| model.name().to_owned());
+        let latency = latency.unwrap_or(DEFAULT_LATENCY);
+        Ok(FsCrashOptions { max_states, length, workload, model, depth, latency, limits })
     }
 }
 
@@ -334,18 +325,11 @@ impl FsCommand {
                 log: WriteLogArgs { log: Some(log), image, after, check },
                 common,
                 ..
-            } => (
-                "crash",
-                Ok(FsTask::Log(WriteLogReplayTask {
-                    log,
-                    image,
-                    after,
-                    check,
-                    max_states: workloads.max_states,
-                    limits: workloads.limits(),
-                })),
-                common,
-            ),
+            } => {
+                let (max_states, limits) = (workloads.max_states, workloads.limits());
+                let task = WriteLogReplayTask { log, image, after, check, max_states, limits };
+                ("crash", Ok(FsTask::Log(task)), common)
+            }
             Self::Crash { workloads, depth, common, .. } => {
                 ("crash", workloads.into_task(depth).map(FsTask::Crash), common)
             }
@@ -353,51 +337,36 @@ impl FsCommand {
                 ("errors", workloads.into_task(1).map(FsTask::Errors), common)
             }
             Self::Full { common } => ("full", Ok(FsTask::Full), common),
-            Self::Fixtures { common, manifests, image_dir, write, from } => (
-                "fixtures",
-                Ok(FsTask::Fixtures(FixturesTask { manifests, image_dir, save: write, from })),
-                common,
-            ),
-            Self::Roundtrip { peer, peer_read, peer_write, common } => {
-                let described = peer.map(|name| {
-                    FsSpec::find(&name).map(|found| {
-                        RoundtripPeer::Described(FsSpec {
-                            limit: common.timeout.unwrap_or(found.limit),
-                            ..found
-                        })
-                    })
-                });
-                let peer = described
-                    .or(peer_read
-                        .map(|read| Ok(RoundtripPeer::Commands { read, write: peer_write })));
-                ("roundtrip", peer.transpose().map(FsTask::Roundtrip).map_err(Error::from), common)
+            Self::Fixtures { common, manifests, image_dir, write, from } => {
+                let task = FixturesTask { manifests, image_dir, save: write, from };
+                ("fixtures", Ok(FsTask::Fixtures(task)), common)
             }
-            Self::Tree { files, from, common } => (
-                "tree",
-                Ok(FsTask::Tree(
-                    from.map_or(TreeFileSource::Generate(files), TreeFileSource::Copy),
-                )),
-                common,
-            ),
+            Self::Roundtrip { peer, peer_read, peer_write, common } => {
+                let peer =
+                    match peer {
+                        Some(name) => FsSpec::find(&name).map(|found| {
+                            let limit = common.timeout.unwrap_or(found.limit);
+                            Some(RoundtripPeer::Described(FsSpec { limit, ..found }))
+                        }),
+                        None => Ok(peer_read
+                            .map(|read| RoundtripPeer::Commands { read, write: peer_write })),
+                    };
+                ("roundtrip", peer.map(FsTask::Roundtrip).map_err(Error::from), common)
+            }
+            Self::Tree { files, from, common } => {
+                let source = from.map_or(TreeFileSource::Generate(files), TreeFileSource::Copy);
+                ("tree", Ok(FsTask::Tree(source)), common)
+            }
             Self::Run { common, words } => ("run", Ok(FsTask::Run(words)), common),
-            Self::Fuzz { images, index, write, checker, from, common, .. } => (
-                "fuzz",
-                Ok(FsTask::Fuzz(FsFuzzOptions {
-                    images,
-                    index,
-                    writes: write,
-                    checker,
-                    from,
-                    changes: None,
-                })),
-                common,
-            ),
-            Self::Matrix { cells, peer, common } => (
-                "matrix",
-                matrix_peer(peer, &common.filesystem)
-                    .map(|peer| FsTask::Matrix(FsMatrixOptions { cells, peer })),
-                common,
-            ),
+            Self::Fuzz { images, index, write, checker, from, common, .. } => {
+                let task =
+                    FsFuzzOptions { images, index, writes: write, checker, from, changes: None };
+                ("fuzz", Ok(FsTask::Fuzz(task)), common)
+            }
+            Self::Matrix { cells, peer, common } => {
+                let peer = matrix_peer(peer, &common.filesystem);
+                ("matrix", peer.map(|peer| FsTask::Matrix(FsMatrixOptions { cells, peer })), common)
+            }
             Self::Boot { common } => ("boot", Ok(FsTask::Boot), common),
             Self::Describe { .. } => {
                 return Err(Error::NothingToTest("`fs describe` does not run a test".to_owned()));
@@ -417,10 +386,8 @@ impl FsCommand {
             None if mostly_waits => cores().saturating_mul(VOLUMES_PER_CORE).min(MAX_VOLUMES),
             None => cores(),
         };
-        let (seed, jobs) = common
-            .effort
-            .or_seed(sharding.default_seed(&common.keeping, None)?)
-            .resolve_with(default_jobs)?;
+        let seed = sharding.default_seed(&common.keeping, None)?;
+        let (seed, jobs) = common.effort.resolve(seed, default_jobs)?;
         let options = task.and_then(|task| {
             let filesystem = FsSpec {
                 options: common.mount_options,
@@ -429,18 +396,11 @@ impl FsCommand {
                 hardware,
                 ..FsSpec::find(&common.filesystem)?
             };
-            Ok(FsOptions {
-                plan: FsPlan {
-                    filesystem,
-                    task,
-                    seed: seed.0,
-                    jobs: jobs.get(),
-                    guest,
-                    assignment: WorkAssignment::default(),
-                },
-                repeat: common.repeat.unwrap_or(repeat),
-                scratch: common.scratch.scratch,
-            })
+            let assignment = WorkAssignment::default();
+            let plan =
+                FsPlan { filesystem, task, seed: seed.0, jobs: jobs.get(), guest, assignment };
+            let repeat = common.repeat.unwrap_or(repeat);
+            Ok(FsOptions { plan, repeat, scratch: common.scratch.scratch })
         });
         let mut run =
             sharding.apply(common.keeping.into_options(&format!("fs {name}"), Some(seed)));

@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use brownout_base::ensure;
 use brownout_report::parse_size;
 use brownout_vm::{Accel, BugDetector, GuestCommand, GuestNeeds, GuestOptions};
 use clap::{Args, value_parser};
 
 fn memory(text: &str) -> Result<u64, String> {
-    let is_enough = |bytes: &u64| *bytes >= 256 << 20;
-    Some(parse_size(text)?).filter(is_enough).ok_or_else(|| "it must be at least 256M".to_owned())
+    let bytes = parse_size(text)?;
+    ensure!(bytes >= 256 << 20, "it must be at least 256M");
+    Ok(bytes)
 }
 
 #[derive(Debug, Args)]

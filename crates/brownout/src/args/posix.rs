@@ -17,6 +17,7 @@ use clap::Args;
 use super::GuestArgs;
 use super::common::{EvidenceArgs, FilterArgs, JobsArg, SeedAndJobsArgs, cores};
 use super::sharding::ShardArgs;
+use crate::AnyError;
 
 const POSIX_HELP: &str = "\
 The cases run in a new directory under DIR, and change nothing else. Cases that need root are
@@ -54,12 +55,9 @@ struct FsLocationArgs {
 
 impl FsLocationArgs {
     fn into_location(self, dir: PathBuf) -> FsLocation {
-        let commands = self.mount.map(|mount| MountCommands {
-            mount,
-            unmount: self.unmount,
-            timeout: self.mount_timeout,
-        });
-        FsLocation { dir, sandbox: self.sandbox, mount: commands, keep: self.keep }
+        let Self { mount, unmount, mount_timeout: timeout, sandbox, keep } = self;
+        let mount = mount.map(|mount| MountCommands { mount, unmount, timeout });
+        FsLocation { dir, sandbox, mount, keep }
     }
 }
 
@@ -121,10 +119,9 @@ impl PosixArgs {
 
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, Option<GuestCommand>, PosixOptionsAndFs), Box<dyn std::error::Error>>
-    {
-        let (seed, jobs) =
-            self.effort.or_seed(self.sharing.default_seed(&self.keeping, None)?).resolve()?;
+    ) -> Result<(RunOptions, Option<GuestCommand>, PosixOptionsAndFs), AnyError> {
+        let seed = self.sharing.default_seed(&self.keeping, None)?;
+        let (seed, jobs) = self.effort.resolve(seed, cores())?;
         let on = self.on.as_deref().map(FsSpec::find).transpose()?;
         let commands = self.location.mount.iter().chain(&self.location.unmount);
         let mut needs = GuestNeeds {
@@ -140,16 +137,11 @@ impl PosixArgs {
         }
         // Without `--on` or `--mount`, a guest would test its own scratch space.
         let has_no_mount = on.is_none() && self.location.mount.is_none();
-        needs.commands.extend(
-            self.dir
-                .iter()
-                .map(|dir| brownout_report::command_line([&*dir.to_string_lossy(), "umount"])),
-        );
-        let guest_command = self.guest.into_guest_command(
-            needs,
-            Vec::new(),
-            self.timeout.max(self.location.mount_timeout),
-        );
+        if let Some(dir) = &self.dir {
+            needs.commands.push(brownout_report::command_line([&*dir.to_string_lossy(), "umount"]));
+        }
+        let timeout = self.timeout.max(self.location.mount_timeout);
+        let guest_command = self.guest.into_guest_command(needs, Vec::new(), timeout);
         if has_no_mount && guest_command.is_some() {
             return Err(
                 "--kernel needs --on or --mount, because the guest cannot see this machine's mounts"
@@ -167,11 +159,8 @@ impl PosixArgs {
             jobs,
             seed,
         };
-        Ok((
-            self.sharing.apply(self.keeping.into_options("posix", Some(seed))),
-            guest_command,
-            (options, on),
-        ))
+        let run = self.sharing.apply(self.keeping.into_options("posix", Some(seed)));
+        Ok((run, guest_command, (options, on)))
     }
 }
 

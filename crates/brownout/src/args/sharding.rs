@@ -1,6 +1,5 @@
 //! The command line for dividing a job among runs: `--shard`, `--resume`, `merge` and `cluster`.
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use brownout_base::Seed;
@@ -10,6 +9,7 @@ use clap::{Args, Parser, value_parser};
 
 use super::common::{EvidenceArgs, JobsArg, ScratchArg};
 use super::{Cli, Command};
+use crate::AnyError;
 
 /// The default seed of a shard. It is fixed, because shards must agree without communicating.
 const DEFAULT_SHARD_SEED: Seed = Seed(1);
@@ -41,11 +41,11 @@ impl ShardArgs {
         report: &EvidenceArgs,
         recording: Option<Seed>,
     ) -> Result<Option<Seed>, Error> {
-        let earlier = report.evidence().filter(|_| self.resume).map(brownout_report::resumed_seed);
-        Ok(earlier
-            .transpose()?
-            .flatten()
-            .or(self.shard.map(|_| recording.unwrap_or(DEFAULT_SHARD_SEED))))
+        let resumed = match &report.evidence {
+            Some(dir) if self.resume => brownout_report::resumed_seed(dir)?,
+            _ => None,
+        };
+        Ok(resumed.or(self.shard.map(|_| recording.unwrap_or(DEFAULT_SHARD_SEED))))
     }
 
     pub(crate) fn apply(self, run: RunOptions) -> RunOptions {
@@ -62,15 +62,9 @@ impl ShardArgs {
 #[derive(Debug, Args)]
 pub(crate) struct MergeRecheckArgs {
     #[command(flatten)]
-    jobs: JobsArg,
+    pub(crate) jobs: JobsArg,
     #[command(flatten)]
-    scratch: ScratchArg,
-}
-
-impl MergeRecheckArgs {
-    pub(crate) fn resolve(self) -> (NonZeroUsize, Option<PathBuf>) {
-        (self.jobs.or_cores(), self.scratch.scratch)
-    }
+    pub(crate) scratch: ScratchArg,
 }
 
 #[derive(Debug, Args)]
@@ -130,7 +124,7 @@ pub(crate) struct ClusterArgs {
 }
 
 /// Checks that the command in `words` can be sharded, and returns the run options of one shard.
-fn shard_run_options(words: &[String]) -> Result<RunOptions, Box<dyn std::error::Error>> {
+fn shard_run_options(words: &[String]) -> Result<RunOptions, AnyError> {
     const RESERVED_FLAGS: [&str; 6] =
         ["--shard", "--resume", "--evidence", "--json", "--junit", "--html"];
     let unsupported = "only crash --trace, posix, pjdfstest, fs crash and fs fuzz can be split. Give one after --";
@@ -164,13 +158,10 @@ fn has_flag(words: &[String], flag: &str) -> bool {
 
 /// The opened job, and the options for its merge. An error in opening the job is kept, so that the
 /// run can report it.
-pub(crate) type ClusterJobAndMergeArgs =
-    (Result<ClusterJob, brownout_cluster::Error>, MergeRecheckArgs);
+type ClusterTask = (Result<ClusterJob, brownout_cluster::Error>, MergeRecheckArgs);
 
 impl ClusterArgs {
-    pub(crate) fn into_options(
-        mut self,
-    ) -> Result<(RunOptions, ClusterJobAndMergeArgs), Box<dyn std::error::Error>> {
+    pub(crate) fn into_options(mut self) -> Result<(RunOptions, ClusterTask), AnyError> {
         if self.words[0] == "brownout" {
             self.words.remove(0);
         }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use brownout_base::{Seed, ensure};
 use brownout_report::{RunOptions, SecondaryReportOutput, parse_nonzero_time};
 use brownout_soak::{
     CacheMode, EdgeCaseTestOptions, IoDialect, LbaRange, LoadOptions, QuirkSource, SoakMode,
@@ -14,6 +15,7 @@ use clap::{Args, ValueEnum, value_parser};
 
 use super::GuestArgs;
 use super::common::{EvidenceArgs, FilterArgs, seed_or_random};
+use crate::AnyError;
 
 const DEFAULT_WORKERS: u16 = 4;
 const EXAMPLES: &str = "\
@@ -43,16 +45,15 @@ fn parse_audit_interval(text: &str) -> Result<Duration, String> {
 }
 
 fn parse_transfer_size(text: &str) -> Result<u32, String> {
-    let bytes = u32::try_from(parse_count(text).or_else(|_| brownout_report::parse_size(text))?)
-        .ok()
-        .filter(|&bytes| bytes >= 512);
-    bytes.ok_or_else(|| "the size must be at least 512, and less than 4G".to_owned())
+    let bytes = parse_count(text).or_else(|_| brownout_report::parse_size(text))?;
+    ensure!((512..1 << 32).contains(&bytes), "the size must be at least 512, and less than 4G");
+    Ok(bytes as u32)
 }
 
 fn parse_positive(text: &str) -> Result<u64, String> {
-    Some(parse_count(text)?)
-        .filter(|&count| count > 0)
-        .ok_or_else(|| "the number must be greater than zero".to_owned())
+    let count = parse_count(text)?;
+    ensure!(count > 0, "the number must be greater than zero");
+    Ok(count)
 }
 
 #[derive(Debug, Args)]
@@ -236,22 +237,19 @@ pub(crate) struct SoakArgs {
 impl SoakArgs {
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, Option<GuestCommand>, SoakOptions), Box<dyn std::error::Error>> {
+    ) -> Result<(RunOptions, Option<GuestCommand>, SoakOptions), AnyError> {
         let Self { load, access, tests, known, power, .. } = self;
         let name = without_secret(&self.target.to_string_lossy());
         let address = TargetAddress::parse(&self.target)
             .map_err(|cause| format!("cannot use the target {name:?}: {cause}"))?;
-        let seed = seed_or_random(load.seed)?;
+        let seed = seed_or_random(load.seed.map(Seed))?;
         let commands = tests.hook.iter().map(|hook| hook.to_string_lossy().into_owned()).collect();
         let default_quirks = ["brownout.quirks", "devsoak.quirks"].map(PathBuf::from);
         let files =
             known.quirks.iter().chain(&known.fingerprint).chain(&default_quirks).cloned().collect();
         let needs = GuestNeeds { commands, files, ..GuestNeeds::default() };
-        let guest_command = self.guest.into_guest_command(
-            needs,
-            known.save_fingerprint.iter().cloned().collect(),
-            access.watchdog,
-        );
+        let outputs = known.save_fingerprint.iter().cloned().collect();
+        let guest_command = self.guest.into_guest_command(needs, outputs, access.watchdog);
         if guest_command.is_some()
             && !(name.starts_with("/dev/") && matches!(address, TargetAddress::Local(_)))
         {
@@ -262,9 +260,10 @@ impl SoakArgs {
         }
         let mut run = self.report.into_options("soak", Some(seed));
         let outputs = [&power.crumbs, &power.sink, &power.ledger, &known.save_fingerprint];
-        (outputs.into_iter().filter_map(Option::as_deref).chain(run.outputs.paths()))
-            .try_for_each(|output| address.check_output_path(output))?;
-        run.arguments.iter_mut().for_each(|word| *word = without_secret(word));
+        for output in outputs.into_iter().filter_map(Option::as_deref).chain(run.outputs.paths()) {
+            address.check_output_path(output)?;
+        }
+        run.arguments = run.arguments.iter().map(|word| without_secret(word)).collect();
         let sink = power.sink.filter(|_| power.output != Some(ReportDestination::Con));
         run.sink = sink.map(|path| SecondaryReportOutput {
             path,
