@@ -16,6 +16,13 @@ use crate::Error;
 #[derive(Debug)]
 pub struct ConfigError(pub usize, pub String);
 
+impl ConfigError {
+    /// Returns a closure for `map_err` that places an error's description at `value`.
+    pub fn at<T>(value: &Spanned<T>) -> impl FnOnce(String) -> Self {
+        move |cause| Self(value.span().start, cause)
+    }
+}
+
 impl From<toml::de::Error> for ConfigError {
     fn from(error: toml::de::Error) -> Self {
         let mut message = error.message().to_owned();
