@@ -46,11 +46,8 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
     }
     let mut measure_all = || {
         for case in plan.cases() {
-            measure_case(
-                &mut SampleRunner::new(&plan, &case, &mut workspace, &mut log),
-                &header,
-                run,
-            )?;
+            let mut runner = SampleRunner::new(&plan, &case, &mut workspace, &mut log);
+            measure_case(&mut runner, &header, run)?;
         }
         log.add(plan.custody_row(&header, &mut workspace.step_reaper)?)
     };
@@ -59,8 +56,9 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
     if finished.is_ok() {
         extra_checks.extend(workspace.close());
     }
+    let wants_admission = plan.form == FamilyOrigin::File && options.overrides().is_empty();
     let campaign = BenchCampaign { header, family: plan.family, rows: log.rows };
-    let admission = evaluate(&campaign, extra_checks, run);
+    let admission = evaluate(&campaign, extra_checks, wants_admission, run);
     report_charts(&campaign, run);
     finished.and(options.exports.write(&campaign, admission.as_ref()))
 }
@@ -134,12 +132,11 @@ fn measure_case(
     if !runner.acquire_fixture(header.source.as_ref().map(|source| source.commit.as_str()))? {
         return Ok(());
     }
-    if plan.family.steps().verify.is_some()
-        && runner
-            .take_sample(SampleStep::Control, ArmSide::Candidate, sampling.seeds[0], 0)?
-            .is_none()
-    {
-        return Ok(());
+    if plan.family.steps().verify.is_some() {
+        let seed = sampling.seeds[0];
+        if runner.take_sample(SampleStep::Control, ArmSide::Candidate, seed, 0)?.is_none() {
+            return Ok(());
+        }
     }
     for pair in 0..plan.warmup {
         if run_pair(runner, SampleStep::Warmup, pair, pair)? == PairResult::Fatal {

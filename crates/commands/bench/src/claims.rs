@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use brownout_base::{Check, MetricUnit, Status, ensure, exact_size};
-use brownout_report::{Evidence, Run};
+use brownout_report::{ConfigError, Evidence, Run, parse_toml};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -16,7 +16,7 @@ use self::sentence::{check_wording, fill_placeholders};
 use crate::comparison::{CaseSamples, ComparisonMethod, ComparisonResult};
 use crate::evaluate::{ADMISSION, BenchFailureClass};
 use crate::export::markdown_table;
-use crate::family::{ConfigError, FamilyItemId, NonEmptyText, parse_toml};
+use crate::family::{FamilyItemId, NonEmptyText};
 use crate::metrics::{DISK_BEFORE, LOGICAL_BEFORE, is_resource, is_work};
 use crate::records::{BenchCampaign, SampleRow};
 use crate::{Error, ExportOptions, custody};
@@ -90,20 +90,15 @@ impl ClaimsFile {
         let mut ids = BTreeSet::new();
         for spanned in &self.claims {
             let claim = spanned.get_ref();
-            let error = |cause: String| Err(ConfigError(spanned.span().start, cause));
-            if !ids.insert(&claim.id) {
-                return error(format!(
-                    "two claims have the id {:?}. Rename one of them",
-                    claim.id.0
-                ));
-            }
-            if !self.evidence.contains_key(&claim.evidence) {
-                return error(format!(
-                    "this claim cites [evidence.{}], which is missing. Add that table",
-                    claim.evidence.0
-                ));
-            }
+            self.validate_claim(claim, ids.insert(&claim.id)).map_err(ConfigError::at(spanned))?;
         }
+        Ok(())
+    }
+
+    fn validate_claim(&self, claim: &PublishedClaim, is_unique: bool) -> Result<(), String> {
+        ensure!(is_unique, "two claims have the id {:?}. Rename one of them", claim.id.0);
+        let (name, exists) = (&claim.evidence.0, self.evidence.contains_key(&claim.evidence));
+        ensure!(exists, "this claim cites [evidence.{name}], which is missing. Add that table");
         Ok(())
     }
 }
@@ -231,7 +226,7 @@ impl PublishedClaim {
             if subject.is_some_and(|subject| samples.case.has_id(subject)) {
                 let message = &check.message;
                 ensure!(
-                    !BenchFailureClass::Tolerated.is_class_of(check),
+                    !BenchFailureClass::Tolerated.is_stored_in(check),
                     "its case has a regression that was only tolerated: {message}"
                 );
                 ensure!(
@@ -285,7 +280,7 @@ fn is_published(sentence: &str, document: &Path) -> Result<bool, Error> {
 /// Checks every claim in the claims file at `path`. Writes the `exports` only if all claims hold.
 pub fn check_claims(path: &Path, exports: &ExportOptions, run: &Run) -> Result<(), Error> {
     let file: ClaimsFile =
-        parse_toml(&brownout_report::read_text(path)?, path, ClaimsFile::validate)?;
+        parse_toml(&brownout_report::read_text(path)?, path, true, ClaimsFile::validate)?;
     let (base_dir, mut loaded) = (path.parent().unwrap_or(path), BTreeMap::new());
     let heading = ["claim", "sentence", "case", "metric", "samples", "evidence", "manifest"];
     let mut table = vec![heading.map(str::to_owned).to_vec()];
@@ -333,7 +328,7 @@ mod tests {
     #[test]
     fn no_damaged_claim_panics() {
         let base_dir = brownout_testkit::sample_path("");
-        let parse = |text: &str| parse_toml(text, &base_dir, ClaimsFile::validate);
+        let parse = |text: &str| parse_toml(text, &base_dir, true, ClaimsFile::validate);
         let good = brownout_testkit::sample("claims.toml");
         let (_, reference) = parse(&good).unwrap().evidence.pop_first().unwrap();
         let loaded = reference.get_ref().open(&base_dir).unwrap();

@@ -132,10 +132,9 @@ pub(crate) fn arms_are_identical(
 ) -> bool {
     let digest = |word: &str| {
         let word = word.trim_matches(['"', '\'']);
-        let named = files
-            .iter()
-            .chain(programs)
-            .find(|(name, _)| name.trim_start_matches("./") == word.trim_start_matches("./"));
+        let mut all = files.iter().chain(programs);
+        let named =
+            all.find(|(name, _)| name.trim_start_matches("./") == word.trim_start_matches("./"));
         named.map_or(word, |(_, digest)| digest).to_owned()
     };
     let [baseline, candidate] = [ArmSide::Baseline, ArmSide::Candidate].map(|side| {
@@ -189,16 +188,13 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
         let message = "the benchmark's sources are no longer at the recorded path. Give the family's directory with --sources";
         (Status::Skipped, message.to_owned())
     } else if let changes @ [_, ..] = &changed_inputs(&header, &family_dir)?[..] {
-        (
-            Status::Warn,
-            format!("the evidence is stale: {}. Run the family again", changes.join("; ")),
-        )
+        let changes = changes.join("; ");
+        (Status::Warn, format!("the evidence is stale: {changes}. Run the family again"))
     } else {
         let count = header.files.len() + header.programs.len();
-        (
-            Status::Pass,
-            format!("all {count} sources and programs are unchanged since the benchmark ran"),
-        )
+        let message =
+            format!("all {count} sources and programs are unchanged since the benchmark ran");
+        (Status::Pass, message)
     };
     let identities: Vec<String> =
         header.identities.iter().map(|(name, identity)| format!("{name} was {identity}")).collect();

@@ -15,9 +15,8 @@ use self::BenchFailureClass::{
 use crate::comparison::CaseSamples;
 use crate::family::PageCacheState;
 use crate::metrics::WALL_TIME;
-use crate::records::{
-    BenchCampaign, FamilyOrigin, SampleFailure, SampleFailureKind, SampleRow, SampleStep,
-};
+use crate::records::SampleFailureKind::{Exhausted, Hard, Inauthentic, Unproved, Unready};
+use crate::records::{BenchCampaign, FamilyOrigin, SampleFailure, SampleRow, SampleStep};
 
 pub(crate) const ADMISSION: &str = "admission";
 /// The first component of a check id. The report gives each of these domains its own status.
@@ -27,7 +26,7 @@ const DOMAINS: [&str; 6] =
 const CLASS_NOTE: &str = "class";
 
 /// Why a benchmark check did not pass. It is stored in the evidence as the check's `class` note.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum BenchFailureClass {
     ValidDiagnostic,
     /// A missed performance gate, which is the only failure that can be waived.
@@ -56,16 +55,38 @@ impl BenchFailureClass {
         check.note(CLASS_NOTE, self.name())
     }
 
-    pub(crate) fn is_class_of(self, check: &Check) -> bool {
+    /// Whether a check that was read back from evidence has this class.
+    pub(crate) fn is_stored_in(self, check: &Check) -> bool {
         check.detail.notes.iter().any(|(label, text)| label == CLASS_NOTE && text == self.name())
     }
 }
 
+/// A check of a live run, with the class that decides whether it prevents admission.
+struct BenchCheck {
+    check: Check,
+    /// Set only for a gate's check. Any other check that does not pass prevents admission.
+    class: Option<BenchFailureClass>,
+}
+
+impl BenchCheck {
+    fn classified(check: Check, class: BenchFailureClass) -> Self {
+        Self { check: class.mark(check), class: Some(class) }
+    }
+}
+
+impl From<Check> for BenchCheck {
+    fn from(check: Check) -> Self {
+        Self { check, class: None }
+    }
+}
+
 /// Reports the checks and counts of `campaign`, together with `extra_checks` made elsewhere.
-/// Returns the admission check, which the quick form does not have.
+/// Returns the admission check, which the quick form does not have. `wants_admission` says whether
+/// the user asked for a run that can be admitted.
 pub(crate) fn evaluate(
     campaign: &BenchCampaign,
     extra_checks: Vec<Check>,
+    wants_admission: bool,
     run: &Run,
 ) -> Option<Check> {
     // A warning describes a measurement. The admission decides whether that can support a claim.
@@ -73,15 +94,16 @@ pub(crate) fn evaluate(
         |check: &Check| run.check(check.clone().with_warning_kind(WarningKind::Information));
     let is_quick = campaign.header.form == FamilyOrigin::Quick;
     let cases = campaign.samples();
-    let mut checks = Vec::new();
+    let mut checks: Vec<BenchCheck> = Vec::new();
     for samples in &cases {
         let is_complete = campaign.is_complete(samples);
-        checks.extend(fault_checks(samples, is_quick));
-        checks.push(results::add_to(completeness_check(campaign, samples), campaign, samples));
+        checks.extend(fault_checks(samples, is_quick).into_iter().map(BenchCheck::from));
+        checks
+            .push(results::add_to(completeness_check(campaign, samples), campaign, samples).into());
         if is_complete {
             checks.extend(gates::case_checks(samples));
         }
-        checks.extend(step_checks(samples, is_quick));
+        checks.extend(step_checks(samples, is_quick).into_iter().map(BenchCheck::from));
         if let (Some(memory), true) = (campaign.family.memory(), is_complete) {
             let kills = if memory.cgroup {
                 ", and no OOM kill"
@@ -89,19 +111,17 @@ pub(crate) fn evaluate(
                 ". Without a cgroup, OOM kills are not counted"
             };
             let message = format!("no swapping was seen{kills}");
-            checks.push(
-                case_check(samples, ["resource", "memory"], Status::Pass, &message).into_quiet(),
-            );
+            let check = case_check(samples, ["resource", "memory"], Status::Pass, &message);
+            checks.push(check.into_quiet().into());
         }
     }
     if !is_quick {
         checks.extend(gates::scaling_checks(campaign, &cases));
-        checks.push(custody_check(campaign));
+        checks.push(custody_check(campaign).into());
     }
-    checks.extend(extra_checks);
-    let with_waivers: Vec<(&Check, bool)> =
-        checks.iter().map(|check| (check, run.excuses(check))).collect();
-    for check in &checks {
+    checks.extend(extra_checks.into_iter().map(BenchCheck::from));
+    let with_waivers = Vec::from_iter(checks.iter().map(|it| (it, run.excuses(&it.check))));
+    for BenchCheck { check, .. } in &checks {
         report(check);
     }
     run.count("pairs_count", cases.iter().map(|case| case.valid.len() as u64).sum());
@@ -120,7 +140,7 @@ pub(crate) fn evaluate(
         }
         run.note(domain, domain_status(domain, &with_waivers));
     }
-    let admission = admission_check(campaign, &with_waivers);
+    let admission = admission_check(campaign, &with_waivers, wants_admission);
     report(&admission);
     Some(admission)
 }
@@ -169,24 +189,16 @@ fn fault_checks(samples: &CaseSamples<'_>, is_quick: bool) -> Vec<Check> {
     // be measured.
     let hard_status = if is_quick { Status::CouldNotRun } else { Status::Fail };
     let mut checks = Vec::new();
-    for (fault_class, id, status, class) in [
-        (
-            SampleFailureKind::Inauthentic,
-            ["samples", "authentic"],
-            Status::Fail,
-            Some(InvalidEvidence),
-        ),
-        (SampleFailureKind::Hard, ["samples", "ran"], hard_status, Some(HardFailure)),
-        (SampleFailureKind::Exhausted, ["resource", "memory"], Status::Fail, Some(HardFailure)),
-        (SampleFailureKind::Unready, ["samples", "ready"], Status::CouldNotRun, None),
+    for (kind, id, status, class) in [
+        (Inauthentic, ["samples", "authentic"], Status::Fail, Some(InvalidEvidence)),
+        (Hard, ["samples", "ran"], hard_status, Some(HardFailure)),
+        (Exhausted, ["resource", "memory"], Status::Fail, Some(HardFailure)),
+        (Unready, ["samples", "ready"], Status::CouldNotRun, None),
     ] {
-        if let Some((step, fault, output)) = faults.iter().find(|it| it.1.class == fault_class) {
+        if let Some((step, fault, output)) = faults.iter().find(|it| it.1.class == kind) {
             let check = case_check(samples, id, status, &format!("{step}: {}", fault.reason));
-            checks.push(
-                check
-                    .note("it said", output)
-                    .note(CLASS_NOTE, class.map_or("", BenchFailureClass::name)),
-            );
+            let class = class.map_or("", BenchFailureClass::name);
+            checks.push(check.note("it said", output).note(CLASS_NOTE, class));
         }
     }
     checks
@@ -199,29 +211,19 @@ fn completeness_check(campaign: &BenchCampaign, samples: &CaseSamples<'_>) -> Ch
     let noun = if samples.family.baseline.is_some() { "pair" } else { "sample" };
     let check = if campaign.is_complete(samples) {
         let cache = if samples.case.cache == PageCacheState::Cold { "proved cold" } else { "warm" };
-        case_check(
-            samples,
-            id,
-            Status::Pass,
-            &format!("{}, page cache {cache}", pluralize(count, noun)),
-        )
+        let message = format!("{}, page cache {cache}", pluralize(count, noun));
+        case_check(samples, id, Status::Pass, &message)
     } else {
         let needed = pluralize(campaign.header.pairs_count, &format!("valid {noun}"));
         let message = format!("the case has {count} of the {needed} that it needs");
         InvalidEvidence.mark(case_check(samples, id, Status::CouldNotRun, &message))
     };
     let mut faults = samples.invalid.iter().map(|(_, fault)| fault);
-    let Some(first) = faults.find(|fault| fault.class == SampleFailureKind::Unproved) else {
-        return check;
-    };
-    let invalid = pluralize(samples.invalid.len(), noun);
-    check.note(
-        "invalid",
-        format!(
-            "{invalid}, kept in the evidence but not counted. The first reason: {}",
-            first.reason
-        ),
-    )
+    let Some(first) = faults.find(|fault| fault.class == Unproved) else { return check };
+    let (invalid, reason) = (pluralize(samples.invalid.len(), noun), &first.reason);
+    let note =
+        format!("{invalid}, kept in the evidence but not counted. The first reason: {reason}");
+    check.note("invalid", note)
 }
 
 /// The checks for a case's verifier, the verifier's control and the clean-up.
@@ -242,7 +244,7 @@ fn step_checks(samples: &CaseSamples<'_>, is_quick: bool) -> Vec<Check> {
             let check =
                 |status| case_check(samples, id, status, &message).note("it said", &row.output);
             checks.push(match fault.class {
-                SampleFailureKind::Unready => check(Status::CouldNotRun),
+                Unready => check(Status::CouldNotRun),
                 _ if is_quick => check(Status::Warn),
                 _ => ValidFailure.mark(check(Status::Fail)),
             });
@@ -270,16 +272,16 @@ fn custody_check(campaign: &BenchCampaign) -> Check {
 
 /// The worst status among `checks`, ignoring passes and skips.
 fn worst_problem(checks: &[&Check]) -> Option<Status> {
-    let worst_first = [Status::Fail, Status::CouldNotRun, Status::Warn];
-    worst_first.into_iter().find(|&status| checks.iter().any(|check| check.status == status))
+    let worst = checks.iter().map(|check| check.status).max_by_key(|status| status.severity());
+    worst.filter(|status| status.severity() >= Status::Warn.severity())
 }
 
 /// The label of the worst status in `domain`. Each check is paired with whether it is waived.
-fn domain_status(domain: &str, with_waivers: &[(&Check, bool)]) -> &'static str {
+fn domain_status(domain: &str, with_waivers: &[(&BenchCheck, bool)]) -> &'static str {
     let in_domain =
-        with_waivers.iter().filter(|(check, _)| check.id.split('/').next() == Some(domain));
+        with_waivers.iter().filter(|(it, _)| it.check.id.split('/').next() == Some(domain));
     let unwaived: Vec<&Check> =
-        in_domain.clone().filter(|(_, is_waived)| !is_waived).map(|(check, _)| *check).collect();
+        in_domain.clone().filter(|(_, is_waived)| !is_waived).map(|(it, _)| &it.check).collect();
     match worst_problem(&unwaived) {
         Some(status) => status.label(),
         None if unwaived.len() < in_domain.count() => "WAIVED",
@@ -290,23 +292,22 @@ fn domain_status(domain: &str, with_waivers: &[(&Check, bool)]) -> &'static str 
 
 /// The check that says whether the run may support claims. A tolerated regression or a waived
 /// performance gate does not prevent admission.
-fn admission_check(campaign: &BenchCampaign, with_waivers: &[(&Check, bool)]) -> Check {
+fn admission_check(
+    campaign: &BenchCampaign,
+    with_waivers: &[(&BenchCheck, bool)],
+    wants_admission: bool,
+) -> Check {
     let BenchCampaign { header, family, .. } = campaign;
     if !header.exploratory.is_empty() {
-        // Warn only if the user asked for an admissible run. A reason that names an option shows
-        // that they did not.
-        let is_full_run = header.cases.len() == family.cases().len()
-            && header.form == FamilyOrigin::File
-            && !header.exploratory.iter().any(|why| why.starts_with("--"));
-        let status = if is_full_run { Status::Warn } else { Status::Skipped };
+        let status = if wants_admission { Status::Warn } else { Status::Skipped };
         let reasons = header.exploratory.join("; ");
         let message = format!("not admitted, because the run is exploratory: {reasons}");
         return ValidDiagnostic.mark(Check::new(ADMISSION, status, message));
     }
     let mut obstacles = Vec::new();
     let mut waiver_note = "";
-    for &(check, is_waived) in with_waivers {
-        let is_accepted = Tolerated.is_class_of(check) || is_waived && ValidNoGo.is_class_of(check);
+    for &(BenchCheck { check, class }, is_waived) in with_waivers {
+        let is_accepted = *class == Some(Tolerated) || is_waived && *class == Some(ValidNoGo);
         if !is_accepted && !matches!(check.status, Status::Pass | Status::Skipped) {
             obstacles.push(check);
             if is_waived {

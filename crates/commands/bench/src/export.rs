@@ -75,10 +75,8 @@ fn markdown(campaign: &BenchCampaign, admission: Option<&Check>) -> String {
     let mut add = |name: &str, value: &str| facts.push(vec![name.to_owned(), value.to_owned()]);
     add("property", "value");
     add("question", &family.claim.0);
-    add(
-        "admission",
-        admission.map_or("none: the run used the quick form, or was killed", |it| &it.message),
-    );
+    let no_admission = "none: the run used the quick form, or was killed";
+    add("admission", admission.map_or(no_admission, |check| &check.message));
     let no_treatment = "none: both arms are identical (A against A)";
     add("treatment", if header.is_same_twice { no_treatment } else { &family.treatment.0 });
     add("operation", &family.contract.operation.0);

@@ -10,9 +10,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use brownout_base::{ensure, exact_size};
-pub(crate) use brownout_report::ConfigError;
-use brownout_report::{ByteSize, PositiveDuration};
-use serde::de::DeserializeOwned;
+use brownout_report::{ByteSize, PositiveDuration, parse_toml};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
@@ -312,26 +310,12 @@ impl TryFrom<String> for NonEmptyText {
     }
 }
 
-/// Parses a TOML file that must declare `version = 1`, and validates it with `check`.
-pub(crate) fn parse_toml<T: DeserializeOwned>(
-    text: &str,
-    path: &Path,
-    check: impl FnOnce(&T) -> Result<(), ConfigError>,
-) -> Result<T, Error> {
-    Ok(brownout_report::parse_toml(text, path, true, check)?)
-}
-
 impl BenchFamily {
     /// Parses and validates a family. If `family_dir` is given, the files that the family names
     /// must exist there.
     pub(crate) fn parse(text: &str, path: &Path, family_dir: Option<&Path>) -> Result<Self, Error> {
-        parse_toml(text, path, |family: &Self| {
-            family.validate()?;
-            match family_dir {
-                Some(dir) => family.check_files(dir),
-                None => Ok(()),
-            }
-        })
+        let validate = |family: &Self| family.validate(family_dir);
+        Ok(parse_toml(text, path, true, validate)?)
     }
 
     pub(crate) fn cases(&self) -> Vec<BenchCase<'_>> {

@@ -3,13 +3,13 @@
 //! An entry consists of `KEY/data` and `KEY/entry.json`. It is built as `KEY.draft` and renamed
 //! into place, so it appears complete or not at all.
 
-use std::ffi::CString;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use brownout_base::{Check, MetricUnit, Status, pluralize};
+use brownout_dirtree::remove_all;
 use brownout_process::ReaperError;
 use brownout_report::Run;
 use brownout_sys::{AtPath, PathError, interrupt};
@@ -39,15 +39,6 @@ pub(crate) struct CachedFixture {
     /// Says whether the fixture was found in the cache, built, or rebuilt.
     pub(crate) origin: &'static str,
     _lock: File,
-}
-
-/// Removes the file or directory tree at `path`. A missing path is not an error.
-pub(crate) fn remove_if_present(path: &Path) -> io::Result<()> {
-    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
-    match brownout_process::remove_tree(rustix::fs::CWD, &path) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
-    }
 }
 
 /// The cache key of a fixture. It covers all the inputs of the fixture's command but not the
@@ -183,9 +174,9 @@ fn build_entry(
 ) -> Result<bool, Error> {
     let draft = entry.with_extension("draft");
     let data = draft.join(DATA_DIR);
-    remove_if_present(&draft).and_then(|()| fs::create_dir_all(&data)).at(&draft)?;
+    remove_all(&draft).and_then(|()| fs::create_dir_all(&data)).at(&draft)?;
     if !build(&data)? {
-        return Ok(remove_if_present(&draft).map(|()| false).at(&draft)?);
+        return remove_all(&draft).map(|()| false).at(&draft);
     }
     for item in walk(&data) {
         let item = item.at(&data)?;
@@ -209,7 +200,7 @@ fn build_entry(
     let finish = || -> io::Result<()> {
         fs::write(draft.join(INFO_FILE), serde_json::to_vec(&info)?)?;
         rustix::fs::syncfs(File::open(&draft)?)?;
-        remove_if_present(entry)?;
+        remove_all(entry)?;
         fs::rename(&draft, entry)
     };
     Ok(finish().map(|()| true).at(entry)?)
@@ -241,7 +232,7 @@ pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Resul
         }
         let bytes = allocated_bytes(path).at(path)?;
         if apply {
-            remove_if_present(path).at(path)?;
+            remove_all(path).at(path)?;
         }
         let size = MetricUnit::Bytes.format(bytes as f64);
         let used = humantime::format_rfc3339_seconds((*used).max(SystemTime::UNIX_EPOCH));

@@ -30,6 +30,19 @@ pub struct BenchOptions {
     pub exports: ExportOptions,
 }
 
+impl BenchOptions {
+    /// The options that override the family's plan, and so make the run exploratory.
+    pub(crate) fn overrides(&self) -> Vec<&'static str> {
+        let all = [
+            ("--case", matches!(self.selection, CaseSelection::Cases(_))),
+            ("--pairs", self.pairs.is_some()),
+            ("--warmup", self.warmup.is_some()),
+            ("--size", matches!(self.subject, BenchSubject::BuiltIn(_, _, Some(_)))),
+        ];
+        all.into_iter().filter(|(_, is_given)| *is_given).map(|(option, _)| option).collect()
+    }
+}
+
 /// What a benchmark run measures, which determines where its family comes from.
 #[derive(Clone, Debug)]
 pub enum BenchSubject {

@@ -35,8 +35,8 @@ fn parse_line(
     line: &str,
     reported: &mut MetricMap,
 ) -> Result<(), SampleFailure> {
-    let (name, rest) =
-        line.split_once(char::is_whitespace).map_or((line, ""), |(name, rest)| (name, rest.trim()));
+    let (name, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
+    let rest = rest.trim();
     let invalid_line = |what: &str| {
         let start: String = line.chars().take(100).collect();
         SampleFailureKind::Inauthentic.fault(format!("the command reported {start:?}, {what}"))

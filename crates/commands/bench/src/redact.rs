@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
+use brownout_report::compile_regex;
 use regex::{Captures, Regex};
 use toml::{Table, Value};
 
@@ -13,13 +14,8 @@ const MIN_SECRET_LEN: usize = 6;
 /// Matches the end of a variable or option name that suggests a secret.
 const SECRET_SUFFIX: &str = r"(?:password|passwd|passphrase|secret|token|credentials?|(?:api|access|secret|private)[_-]?key)";
 
-pub(crate) fn compile_regex(pattern: &str) -> Regex {
-    #[allow(clippy::expect_used, reason = "the patterns are constants, apart from escaped names")]
-    Regex::new(pattern).expect("a valid pattern")
-}
-
 static SECRET_NAME: LazyLock<Regex> =
-    LazyLock::new(|| compile_regex(&format!("(?i){SECRET_SUFFIX}$")));
+    LazyLock::new(|| compile_regex(&format!("(?i){SECRET_SUFFIX}\\z")));
 
 /// Patterns that find secrets in a command. Group 1 is the text before the secret, and group 2 is
 /// the secret. A shell variable such as `$TOKEN` does not match.
@@ -56,26 +52,21 @@ impl SecretRedactor {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
         let mut texts: Vec<String> = commands.map(str::to_owned).collect();
-        for (name, value) in
-            process_env.chain(env.map(|(name, value)| (name.clone(), value.clone())))
-        {
-            if this.is_secret(&name)
-                && (value.len() >= MIN_SECRET_LEN || this.names.contains(&name))
-            {
+        let env = env.map(|(name, value)| (name.clone(), value.clone()));
+        for (name, value) in process_env.chain(env) {
+            if this.is_secret(&name) && (value.len() >= MIN_SECRET_LEN || names.contains(&name)) {
                 this.values.insert(value);
             } else {
                 texts.push(value);
             }
         }
-        for (text, pattern) in texts
-            .iter()
-            .filter(|text| may_contain_secret(text))
-            .flat_map(|text| this.patterns.iter().map(move |pattern| (text, pattern)))
-        {
-            let found = pattern
-                .captures_iter(text)
-                .map(|found| found[2].trim_matches(['"', '\'']).to_owned());
-            this.values.extend(found.filter(|value| value.len() >= MIN_SECRET_LEN));
+        for text in texts.iter().filter(|text| may_contain_secret(text)) {
+            for found in this.patterns.iter().flat_map(|pattern| pattern.captures_iter(text)) {
+                let value = found[2].trim_matches(['"', '\'']);
+                if value.len() >= MIN_SECRET_LEN {
+                    this.values.insert(value.to_owned());
+                }
+            }
         }
         this.values.remove("");
         this
@@ -96,11 +87,11 @@ impl SecretRedactor {
         let mask = |found: &Captures<'_>| {
             format!("{}{MASK}{}", &found[1], found.get(3).map_or("", |end| end.as_str()))
         };
-        self.redact_output(
-            &self.patterns.iter().fold(text.to_owned(), |text, pattern| {
-                pattern.replace_all(&text, mask).into_owned()
-            }),
-        )
+        let mut text = text.to_owned();
+        for pattern in &self.patterns {
+            text = pattern.replace_all(&text, mask).into_owned();
+        }
+        self.redact_output(&text)
     }
 
     /// Masks the secrets in a family's TOML text. If there are any, the text is serialised again

@@ -84,10 +84,8 @@ impl StorageHarness {
     fn require_uncached(&mut self, file: &File) -> io::Result<bool> {
         let signs = signs_of_caching(file)?;
         if let Some(sign) = signs.first() {
-            self.report_metric(
-                "invalid",
-                format!("reads are at cache speed: {sign}. Use a directory on a disk"),
-            );
+            let reason = format!("reads are at cache speed: {sign}. Use a directory on a disk");
+            self.report_metric("invalid", reason);
         }
         Ok(signs.is_empty())
     }
@@ -99,11 +97,11 @@ fn time_each(
     offsets: &[u64],
     mut operation: impl FnMut(u64) -> io::Result<Instant>,
 ) -> io::Result<SortedValues> {
-    let times = offsets
-        .iter()
-        .map(|&offset| operation(offset).map(|started| started.elapsed().as_nanos() as f64));
-    SortedValues::new(times.collect::<io::Result<Vec<f64>>>()?)
-        .ok_or(io::ErrorKind::InvalidInput.into())
+    let mut times = Vec::with_capacity(offsets.len());
+    for &offset in offsets {
+        times.push(operation(offset)?.elapsed().as_nanos() as f64);
+    }
+    SortedValues::new(times).ok_or(io::ErrorKind::InvalidInput.into())
 }
 
 fn time_reads(file: &File, offsets: &[u64]) -> io::Result<SortedValues> {
@@ -138,29 +136,23 @@ pub(crate) fn tmpfs_control() -> Result<Check, Error> {
     let path = scratch.path().join("control");
     let probe = || {
         let file = File::create_new(&path)?;
-        BlockPattern::new()
-            .write(&file, 0, BuiltInFamily::MIN_SIZE_BYTES)
-            .and_then(|()| signs_of_caching(&file))
+        BlockPattern::new().write(&file, 0, BuiltInFamily::MIN_SIZE_BYTES)?;
+        signs_of_caching(&file)
     };
-    match probe().at(&path)?.join(", and ") {
-        signs if signs.is_empty() => Err(Error::CacheControlFailed),
-        signs => Ok(Check::new(
-            "control/tmpfs",
-            Status::Pass,
-            format!("reads from tmpfs were rightly detected as cached: {signs}"),
-        )),
+    let signs = probe().at(&path)?.join(", and ");
+    if signs.is_empty() {
+        return Err(Error::CacheControlFailed);
     }
+    let message = format!("reads from tmpfs were rightly detected as cached: {signs}");
+    Ok(Check::new("control/tmpfs", Status::Pass, message))
 }
 
 /// Runs one step of a built-in family, named by `part`. Its inputs come from the `BROWNOUT_`
 /// environment variables that every harness receives.
 pub fn run_harness(part: &str) -> io::Result<()> {
     let required_var = |name: &str| {
-        env::var_os(name).ok_or_else(|| {
-            io::Error::other(format!(
-                "{name} is not set. This subcommand is only for use by `brownout bench`"
-            ))
-        })
+        let remedy = "This subcommand is only for use by `brownout bench`";
+        env::var_os(name).ok_or_else(|| io::Error::other(format!("{name} is not set. {remedy}")))
     };
     let number =
         |name: &str| required_var(name)?.to_string_lossy().parse::<u64>().map_err(io::Error::other);

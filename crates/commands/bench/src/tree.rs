@@ -44,22 +44,20 @@ impl TreeDigest {
             mode_mask == ALL_MODE_BITS
                 || [".git", "__pycache__"].iter().all(|generated| entry.file_name() != *generated)
         };
-        for entry in
-            WalkDir::new(path).min_depth(1).sort_by_file_name().into_iter().filter_entry(is_source)
-        {
+        let entries = WalkDir::new(path).min_depth(1).sort_by_file_name();
+        for entry in entries.into_iter().filter_entry(is_source) {
             let entry = entry.at(path)?;
             let (entry_path, kind) = (entry.path(), entry.file_type());
-            let mode = entry.metadata().at(entry_path)?.mode() & (0o170_000 | mode_mask);
-            hash.update(
-                entry_path.strip_prefix(path).unwrap_or(entry_path).as_os_str().as_encoded_bytes(),
-            );
+            let mode =
+                entry.metadata().at(entry_path)?.mode() & (0o170_000 | mode_mask);
+            let name = entry_path.strip_prefix(path).unwrap_or(entry_path);
+            hash.update(name.as_os_str().as_encoded_bytes());
             hash.update(format!("\0{mode:o}\0"));
             if kind.is_file() {
                 hash.update(this.hash_file(entry_path).at(entry_path)?);
             } else if kind.is_symlink() {
-                hash.update(
-                    fs::read_link(entry_path).at(entry_path)?.as_os_str().as_encoded_bytes(),
-                );
+                let target = fs::read_link(entry_path).at(entry_path)?;
+                hash.update(target.as_os_str().as_encoded_bytes());
             }
             hash.update([0]);
         }

@@ -139,9 +139,8 @@ impl<'a> CampaignPlan<'a> {
             pluralize(self.pairs, "pair"),
             pluralize(self.family.gates().len(), "gate")
         );
-        run.check(
-            Check::new("family/valid", Status::Pass, message).note("cases", self.cases.join("\n")),
-        );
+        let check = Check::new("family/valid", Status::Pass, message);
+        run.check(check.note("cases", self.cases.join("\n")));
         Ok(())
     }
 
@@ -168,16 +167,14 @@ impl<'a> CampaignPlan<'a> {
         workspace: &mut BenchWorkspace,
         evidence: Option<&Path>,
     ) -> Result<CampaignHeader, Error> {
-        let options = self.options;
-        let reasons = [
-            (matches!(options.selection, CaseSelection::Cases(_)), "--case was given"),
-            (options.pairs.is_some(), "--pairs was given"),
-            (options.warmup.is_some(), "--warmup was given"),
-            (matches!(options.subject, BenchSubject::BuiltIn(_, _, Some(_))), "--size was given"),
-            (self.form == FamilyOrigin::Quick, "it uses the quick form"),
-            (brownout_sys::is_guest(), "it runs in a guest"),
-        ];
-        let reasons = reasons.into_iter().filter(|(applies, _)| *applies);
+        let overrides = self.options.overrides().into_iter();
+        let mut exploratory = Vec::from_iter(overrides.map(|option| format!("{option} was given")));
+        if self.form == FamilyOrigin::Quick {
+            exploratory.push("it uses the quick form".to_owned());
+        }
+        if brownout_sys::is_guest() {
+            exploratory.push("it runs in a guest".to_owned());
+        }
         let mut header = CampaignHeader {
             schema: records::SCHEMA.to_owned(),
             form: self.form,
@@ -190,7 +187,7 @@ impl<'a> CampaignPlan<'a> {
             identities: self.identities(&mut workspace.step_reaper)?,
             host: HostInfo::read(),
             is_same_twice: false,
-            exploratory: reasons.map(|(_, reason)| reason.to_owned()).collect(),
+            exploratory,
             cases: self.cases.clone(),
             pairs_count: self.pairs,
         };

@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use brownout_dirtree::remove_all;
 use brownout_process::{CommandResult, CommandSpec, Reaper, ReaperError};
 use brownout_record::{RecordError, SessionConfig, TracedProgram, count_io};
 use brownout_report::PositiveDuration;
@@ -16,7 +17,7 @@ use super::page_cache::set_page_cache;
 use super::plan::CampaignPlan;
 use super::workspace::BenchWorkspace;
 use crate::family::{ArmSide, BenchCase, MemorySamplingOptions, NonEmptyText};
-use crate::fixtures::{CachedFixture, FixtureCache, cache_key, remove_if_present};
+use crate::fixtures::{CachedFixture, FixtureCache, cache_key};
 use crate::metrics::{self, InstructionCounter, MemoryCgroup, MemoryWatcher};
 use crate::records::SampleFailureKind::{Exhausted, Failure, Hard, Inauthentic, Unready};
 use crate::records::{
@@ -165,9 +166,8 @@ impl<'a> SampleRunner<'a> {
     /// One of the family's commands, with the current sample's environment.
     fn command(&self, command: &NonEmptyText, timeout: PositiveDuration) -> CommandSpec {
         let mut spec = self.plan.shell_command(&command.0, timeout.0);
-        for (name, value) in
-            self.case.scenario.env.iter().chain(&self.plan.family.arm(self.side()).env)
-        {
+        let arm_env = &self.plan.family.arm(self.side()).env;
+        for (name, value) in self.case.scenario.env.iter().chain(arm_env) {
             set_var(&mut spec, name, value);
         }
         if let Some(dir) = self.dir() {
@@ -247,7 +247,7 @@ impl<'a> SampleRunner<'a> {
                 break result;
             }
             *use_reflink = false;
-            remove_if_present(dir).at(dir)?;
+            remove_all(dir).at(dir)?;
         };
         row.set_time(if *use_reflink { "reflink_ns" } else { "copy_ns" }, started.elapsed());
         row.output = result.output;
@@ -282,10 +282,8 @@ impl<'a> SampleRunner<'a> {
             .or(row.fault.take());
         if result.left_running && result.exit.is_success() {
             let reason = "the command left a process running, whose work was not timed. Make the command wait for it";
-            self.log.add(SampleRow {
-                fault: Some(Failure.fault(reason)),
-                ..self.row(SampleStep::Cleanup)
-            })?;
+            let fault = Some(Failure.fault(reason));
+            self.log.add(SampleRow { fault, ..self.row(SampleStep::Cleanup) })?;
         }
         Ok(())
     }
@@ -412,12 +410,11 @@ impl<'a> SampleRunner<'a> {
         }
         let Some(dir) = &self.dir() else { return Ok(()) };
         let started = Instant::now();
-        let removed = remove_if_present(dir);
+        let removed = remove_all(dir);
         row.set_time("remove_ns", started.elapsed());
         if let Err(cause) = &removed {
-            row.fault = Some(
-                Failure.fault(format!("the sample's directory could not be removed: {cause}")),
-            );
+            let reason = format!("the sample's directory could not be removed: {cause}");
+            row.fault = Some(Failure.fault(reason));
         }
         self.log.add(row).and(removed.at(dir).map_err(Error::from))
     }

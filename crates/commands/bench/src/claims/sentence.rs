@@ -1,40 +1,39 @@
 //! Checks the wording of a claim and fills in its placeholders. Every number in the sentence must
 //! come from the evidence.
 
-use std::sync::LazyLock;
-
-use brownout_base::{exact_size, format_ratio};
-use brownout_report::{ByteSize, parse_size};
+use brownout_base::{ensure, exact_size, format_ratio};
+use brownout_report::{ByteSize, LazyRegex, parse_size};
 use regex::Regex;
 
 use crate::comparison::MetricStats;
 use crate::family::BenchCase;
-use crate::redact::compile_regex;
 use crate::stats::SortedValues;
 
-static PLACEHOLDER: LazyLock<Regex> =
-    LazyLock::new(|| compile_regex(r"\{([^{}:]*)(?::([^{}]*))?\}"));
-static SIZE: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(
-        r"\b\d[\d,.]*[ -]?(?:[kKMGTP](?:i?B)?|B|(?:[a-z]{4})?bytes?)\b|\b(?:kilo|mega|giga|tera|peta)bytes?\b",
-    )
-});
-static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(
-        r"(?i)\b\d(?:[\d,.]*\d)?(?:%|×|x\b)?|\b(?:twice|half|double[ds]?|(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|[mb]illion)(?: times|-?fold))\b",
-    )
-});
-static EVERY_SIZE: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(r"(?i)\b(?:any|all|every|whatever the|regardless of(?: the)?) (?:file )?sizes?\b")
-});
-static IMPROVEMENT_WORD: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(
-        r"(?i)\b(?:faster|fastest|quicker|better|beats|fewer|less|speed-?up|improve\w*|outperform\w*)\b",
-    )
-});
-static STATISTIC_WORD: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(r"(?i)\b(?:median|average|mean|typical(?:ly)?|range|interval)\b")
-});
+static PLACEHOLDER: LazyRegex = LazyRegex::new(r"\{([^{}:]*)(?::([^{}]*))?\}");
+static SIZE: LazyRegex = LazyRegex::new(
+    r"\b\d[\d,.]*[ -]?(?:[kKMGTP](?:i?B)?|B|(?:[a-z]{4})?bytes?)\b|\b(?:kilo|mega|giga|tera|peta)bytes?\b",
+);
+static NUMBER: LazyRegex = LazyRegex::new(
+    r"(?i)\b\d(?:[\d,.]*\d)?(?:%|×|x\b)?|\b(?:twice|half|double[ds]?|(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|[mb]illion)(?: times|-?fold))\b",
+);
+static EVERY_SIZE: LazyRegex = LazyRegex::new(
+    r"(?i)\b(?:any|all|every|whatever the|regardless of(?: the)?) (?:file )?sizes?\b",
+);
+static IMPROVEMENT_WORD: LazyRegex = LazyRegex::new(
+    r"(?i)\b(?:faster|fastest|quicker|better|beats|fewer|less|speed-?up|improve\w*|outperform\w*)\b",
+);
+static STATISTIC_WORD: LazyRegex =
+    LazyRegex::new(r"(?i)\b(?:median|average|mean|typical(?:ly)?|range|interval)\b");
+
+fn all_matches<'t>(pattern: &Regex, text: &'t str) -> Vec<&'t str> {
+    pattern.find_iter(text).map(|found| found.as_str()).collect()
+}
+
+/// The matches of `pattern` in `prose` that are not also matches in `title`.
+fn matches_beyond<'t>(pattern: &Regex, prose: &'t str, title: &str) -> Vec<&'t str> {
+    let in_title = all_matches(pattern, title);
+    all_matches(pattern, prose).into_iter().filter(|words| !in_title.contains(words)).collect()
+}
 
 /// Refuses a sentence that asserts more than `stats` supports. Words from the scenario's title are
 /// allowed, because the title was fixed before the measurement.
@@ -46,36 +45,21 @@ pub(super) fn check_wording(
 ) -> Result<(), String> {
     let prose = PLACEHOLDER.replace_all(text, "_");
     let title = case.scenario.title.as_ref().map_or("", |title| &title.0);
-    let matches_in = |prose: &str, pattern: &Regex| -> Vec<String> {
-        let is_in_title =
-            |words: &str| pattern.find_iter(title).any(|in_title| in_title.as_str() == words);
-        pattern
-            .find_iter(prose)
-            .map(|found| found.as_str())
-            .filter(|words| !is_in_title(words))
-            .map(str::to_owned)
-            .collect()
-    };
-    let matches = |pattern: &Regex| matches_in(&prose, pattern);
-    let is_measured = |size: &String| {
-        case.size.is_some() && parse_size(&size.replace([',', '-'], "")).ok() == case.size
-    };
-    let is_scenario_size = |size: &String| {
-        parse_size(&size.replace([',', '-'], ""))
-            .is_ok_and(|size| case.scenario.sizes.contains(&ByteSize(size)))
-    };
-    let scenario_sizes =
-        SIZE.find_iter(&prose).map(|size| size.as_str().to_owned()).filter(is_scenario_size);
-    let sizes: Vec<String> = scenario_sizes.chain(matches(&SIZE)).collect();
-    if let Some(size) =
-        sizes.iter().find(|size| !is_measured(size)).or(matches(&EVERY_SIZE).first())
-    {
-        let measured = case
-            .size
-            .map_or("has no size".to_owned(), |size| format!("has the size {}", exact_size(size)));
+    let matches = |pattern: &Regex| matches_beyond(pattern, &prose, title);
+    let parse = |size: &str| parse_size(&size.replace([',', '-'], ""));
+    let mut sizes = all_matches(&SIZE, &prose);
+    sizes
+        .retain(|size| parse(size).is_ok_and(|size| case.scenario.sizes.contains(&ByteSize(size))));
+    sizes.extend(matches(&SIZE));
+    sizes.retain(|size| !parse(size).is_ok_and(|size| Some(size) == case.size));
+    if let Some(size) = sizes.first().or(matches(&EVERY_SIZE).first()) {
+        let measured = match case.size {
+            Some(size) => format!("has the size {}", exact_size(size)),
+            None => "has no size".to_owned(),
+        };
         return Err(format!("{size:?} is a size that was not measured: the case {measured}"));
     }
-    if let Some(words) = matches_in(&SIZE.replace_all(&prose, "_"), &NUMBER).first() {
+    if let Some(words) = matches_beyond(&NUMBER, &SIZE.replace_all(&prose, "_"), title).first() {
         return Err(format!(
             "{words:?} is a number that does not come from the evidence. Use {{ratio}}, {{candidate}} or {{baseline}}, or put the number in the scenario's title"
         ));
@@ -85,12 +69,11 @@ pub(super) fn check_wording(
             "{word:?} claims an improvement, which says = \"figures\" does not allow. Remove the word, or set says = \"better\""
         ));
     }
-    match STATISTIC_WORD.find(text).filter(|_| stats.candidate.len() == 1) {
-        Some(word) => {
-            Err(format!("the sentence says {:?}, but the case has only one sample", word.as_str()))
-        }
-        None => Ok(()),
+    if let Some(word) = all_matches(&STATISTIC_WORD, text).first() {
+        let is_single = stats.candidate.len() == 1;
+        ensure!(!is_single, "the sentence says {word:?}, but the case has only one sample");
     }
+    Ok(())
 }
 
 /// Replaces each `{NAME}` or `{NAME:UNIT}` placeholder in `text` with its measured value.
@@ -119,10 +102,8 @@ pub(super) fn fill_placeholders(
         }
     };
     let (mut filled, mut done) = (String::new(), 0);
-    for (placeholder, whole) in PLACEHOLDER
-        .captures_iter(text)
-        .filter_map(|placeholder| placeholder.get(0).map(|whole| (placeholder, whole)))
-    {
+    for placeholder in PLACEHOLDER.captures_iter(text) {
+        let Some(whole) = placeholder.get(0) else { continue };
         let value = value(&placeholder[1], placeholder.get(2).map(|unit| unit.as_str())).ok_or_else(|| {
             let placeholders = "{baseline} and {candidate} (each with an optional unit), {ratio}, {inverse}, {interval}, {range}, {pairs} and {size}";
             format!("the evidence has no value for {}. The placeholders are {placeholders}", whole.as_str())

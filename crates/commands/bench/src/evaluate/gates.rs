@@ -2,11 +2,18 @@
 
 use brownout_base::{Check, MetricUnit, Status, format_number, format_ratio};
 
+use super::BenchCheck;
 use super::BenchFailureClass::{InvalidEvidence, Tolerated, ValidFailure, ValidNoGo};
 use crate::comparison::{CaseSamples, ComparisonMethod, ComparisonResult, MetricStats};
 use crate::family::{GateBound, MetricGate, RegressionTolerance};
 use crate::records::BenchCampaign;
 use crate::{metrics, stats};
+
+const NO_DIFFERENCE: &str = "shows no significant difference";
+const INCONCLUSIVE: &str =
+    "shows no significant difference, but is too noisy to rule out a regression";
+const TOO_NOISY: &str =
+    "is too noisy to evaluate, because a planted threefold regression went undetected";
 
 /// Whether `gate` belongs to the `resource` domain. A lower bound on a harness's byte metric
 /// measures work done, so it is about performance. Any other bound on bytes limits space.
@@ -23,17 +30,17 @@ fn gate_check(gate: &MetricGate, subject: &str, status: Status, message: &str) -
 }
 
 /// Builds the check for a gate whose bound either `holds` or was missed.
-fn bound_check(gate: &MetricGate, subject: &str, holds: bool, message: &str) -> Check {
+fn bound_check(gate: &MetricGate, subject: &str, holds: bool, message: &str) -> BenchCheck {
     if holds {
-        return gate_check(gate, subject, Status::Pass, message);
+        return gate_check(gate, subject, Status::Pass, message).into();
     }
     let class = if is_resource_gate(gate) { ValidFailure } else { ValidNoGo };
-    class.mark(gate_check(gate, subject, Status::Fail, message))
+    BenchCheck::classified(gate_check(gate, subject, Status::Fail, message), class)
 }
 
-fn null_metric_check(gate: &MetricGate, subject: &str, reason: &str) -> Check {
+fn null_metric_check(gate: &MetricGate, subject: &str, reason: &str) -> BenchCheck {
     let message = format!("is null, but a gate needs its value: {reason}");
-    InvalidEvidence.mark(gate_check(gate, subject, Status::Fail, &message))
+    BenchCheck::classified(gate_check(gate, subject, Status::Fail, &message), InvalidEvidence)
 }
 
 /// The candidate's value to compare with a bound, and the verb for the message. Times and rates are
@@ -48,7 +55,7 @@ fn compared_value(stats: &MetricStats, is_ceiling: bool) -> (f64, &'static str) 
     }
 }
 
-pub(super) fn case_checks(samples: &CaseSamples<'_>) -> Vec<Check> {
+pub(super) fn case_checks(samples: &CaseSamples<'_>) -> Vec<BenchCheck> {
     let id = &samples.case.id;
     let evaluate = |gate: &MetricGate| {
         let stats = match samples.stats(&gate.metric) {
@@ -65,12 +72,8 @@ pub(super) fn case_checks(samples: &CaseSamples<'_>) -> Vec<Check> {
             GateBound::AtMost(bound) | GateBound::AtLeast(bound) => {
                 let (value, verb) = compared_value(&stats, is_ceiling);
                 let [found, allowed] = [value, bound].map(|value| gate.unit.format(value));
-                bound_check(
-                    gate,
-                    id,
-                    holds(value, bound),
-                    &format!("{verb} {found}, and {limit} {allowed}"),
-                )
+                let message = format!("{verb} {found}, and {limit} {allowed}");
+                bound_check(gate, id, holds(value, bound), &message)
             }
             GateBound::RatioAtMost(bound) | GateBound::RatioAtLeast(bound) => {
                 let [found, allowed] = [stats.format_ratio()?, format_ratio(bound)];
@@ -88,7 +91,7 @@ fn regression_check(
     gate: &MetricGate,
     stats: &MetricStats,
     tolerance: RegressionTolerance,
-) -> Option<Check> {
+) -> Option<BenchCheck> {
     let (better, worse) = match gate.unit {
         MetricUnit::Bytes | MetricUnit::Count => ("lower", "higher"),
         _ => ("faster", "slower"),
@@ -98,31 +101,27 @@ fn regression_check(
     let id = &samples.case.id;
     let check =
         |status, summary: &str| gate_check(gate, id, status, &format!("{summary}: {numbers}"));
-    let check = match stats.compare(tolerance)? {
+    let mut result = match stats.compare(tolerance)? {
         ComparisonResult::Regression => {
             bound_check(gate, id, false, &format!("is {worse}, a material regression: {numbers}"))
         }
-        ComparisonResult::Better => check(Status::Pass, &format!("is {better}")),
-        _ if stats.is_too_noisy(tolerance) => check(
-            Status::CouldNotRun,
-            "is too noisy to evaluate, because a planted threefold regression went undetected",
-        ),
-        ComparisonResult::NoDifference => check(Status::Pass, "shows no significant difference"),
+        ComparisonResult::Better => check(Status::Pass, &format!("is {better}")).into(),
+        _ if stats.is_too_noisy(tolerance) => check(Status::CouldNotRun, TOO_NOISY).into(),
+        ComparisonResult::NoDifference => check(Status::Pass, NO_DIFFERENCE).into(),
         ComparisonResult::Tolerated => {
-            Tolerated.mark(check(Status::Warn, &format!("is {worse} within tolerance")))
+            let check = check(Status::Warn, &format!("is {worse} within tolerance"));
+            BenchCheck::classified(check, Tolerated)
         }
-        ComparisonResult::Inconclusive => check(
-            Status::Warn,
-            "shows no significant difference, but is too noisy to rule out a regression",
-        ),
+        ComparisonResult::Inconclusive => check(Status::Warn, INCONCLUSIVE).into(),
     };
-    Some(match check.status {
-        Status::Pass => check,
+    result.check = match result.check.status {
+        Status::Pass => result.check,
         _ if stats.direction().is_none() && stats.method != ComparisonMethod::ThreePair => {
-            check.note("remedy", "take more pairs, or use a quieter machine")
+            result.check.note("remedy", "take more pairs, or use a quieter machine")
         }
-        _ => check.note("more work", increased_work(samples)),
-    })
+        _ => result.check.note("more work", increased_work(samples)),
+    };
+    Some(result)
 }
 
 /// One line for each work count that is higher in the candidate than in the baseline.
@@ -143,7 +142,10 @@ fn increased_work(samples: &CaseSamples<'_>) -> String {
 
 /// Evaluates the slope and spread gates. Such a gate is skipped unless every size of its scenario
 /// was measured.
-pub(super) fn scaling_checks(campaign: &BenchCampaign, cases: &[CaseSamples<'_>]) -> Vec<Check> {
+pub(super) fn scaling_checks(
+    campaign: &BenchCampaign,
+    cases: &[CaseSamples<'_>],
+) -> Vec<BenchCheck> {
     let mut checks = Vec::new();
     for group in cases.chunk_by(|one, other| one.case.scenario.id == other.case.scenario.id) {
         let scenario = group[0].case.scenario;
@@ -151,7 +153,7 @@ pub(super) fn scaling_checks(campaign: &BenchCampaign, cases: &[CaseSamples<'_>]
         for gate in campaign.family.gates_of(scenario).filter(|gate| gate.bound.is_across_sizes()) {
             checks.push(if measured < scenario.sizes.len() {
                 let message = "is not compared across sizes, because some sizes were not measured";
-                gate_check(gate, &scenario.id.0, Status::Skipped, message)
+                gate_check(gate, &scenario.id.0, Status::Skipped, message).into()
             } else {
                 scaling_check(gate, &scenario.id.0, group)
             });
@@ -160,7 +162,7 @@ pub(super) fn scaling_checks(campaign: &BenchCampaign, cases: &[CaseSamples<'_>]
     checks
 }
 
-fn scaling_check(gate: &MetricGate, id: &str, sizes: &[CaseSamples<'_>]) -> Check {
+fn scaling_check(gate: &MetricGate, id: &str, sizes: &[CaseSamples<'_>]) -> BenchCheck {
     let mut points = Vec::new();
     for samples in sizes {
         match samples.stats(&gate.metric) {

@@ -48,11 +48,8 @@ pub(super) fn add_to(
     let timed = timed.map_or(WALL_TIME, String::as_str);
     let raw_times = samples.stats(timed).map_or(Vec::new(), |stats| stats.raw);
     for (raw, side) in raw_times.iter().zip(family.sides()) {
-        let times: Vec<String> = raw
-            .iter()
-            .take(MAX_TIMES_SHOWN)
-            .map(|&time| MetricUnit::Nanoseconds.format(time))
-            .collect();
+        let format = |&time: &f64| MetricUnit::Nanoseconds.format(time);
+        let times: Vec<String> = raw.iter().take(MAX_TIMES_SHOWN).map(format).collect();
         let lines: Vec<String> = times.chunks(TIMES_PER_LINE).map(|line| line.join(", ")).collect();
         let more =
             if raw.len() > times.len() { "\nand more: --csv writes all of them" } else { "" };

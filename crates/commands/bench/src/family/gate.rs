@@ -67,32 +67,26 @@ struct RawBenchThreshold {
 }
 
 /// Parses a bound such as "3ms", "64MiB" or "200MB/s" into the base unit of its metric.
-fn parse_amount(
-    amount: Option<UnparsedMetricBound>,
-    unit: MetricUnit,
-) -> Result<Option<f64>, String> {
+fn parse_amount(amount: UnparsedMetricBound, unit: MetricUnit) -> Result<f64, String> {
     let text = match amount {
-        None => return Ok(None),
-        Some(UnparsedMetricBound::Raw(value)) => return Ok(Some(value)),
-        Some(UnparsedMetricBound::Text(text)) => text,
+        UnparsedMetricBound::Raw(value) => return Ok(value),
+        UnparsedMetricBound::Text(text) => text,
     };
-    Ok(Some(match unit {
+    match unit {
         MetricUnit::Nanoseconds => {
             let is_bare = text.trim().parse::<u64>().is_ok_and(|number| number > 0);
             ensure!(
                 !is_bare,
                 "{text:?} could be seconds or nanoseconds. Give its unit, as in \"3ms\""
             );
-            parse_time(&text)?.as_nanos() as f64
+            Ok(parse_time(&text)?.as_nanos() as f64)
         }
-        MetricUnit::Bytes => parse_size(&text)? as f64,
-        MetricUnit::BytesPerSecond => parse_size(text.trim_end_matches("/s"))? as f64,
+        MetricUnit::Bytes => Ok(parse_size(&text)? as f64),
+        MetricUnit::BytesPerSecond => Ok(parse_size(text.trim_end_matches("/s"))? as f64),
         _ => {
-            return Err(format!(
-                "{text:?} is a string, but this metric needs a number. Remove the quotes"
-            ));
+            Err(format!("{text:?} is a string, but this metric needs a number. Remove the quotes"))
         }
-    }))
+    }
 }
 
 impl TryFrom<RawBenchThreshold> for MetricGate {
@@ -103,7 +97,7 @@ impl TryFrom<RawBenchThreshold> for MetricGate {
         let unit = MetricUnit::of_metric(&metric).ok_or_else(|| {
             format!("{metric:?} does not end in _ns, _bytes, _count or _per_second")
         })?;
-        let amount = |amount| parse_amount(amount, unit);
+        let amount = |amount: Option<_>| amount.map(|it| parse_amount(it, unit)).transpose();
         ensure!(
             raw.allowance.is_none() || raw.regression_percent.is_some(),
             "allowance needs regression-percent. Add that key, or remove allowance"

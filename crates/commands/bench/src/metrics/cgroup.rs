@@ -92,12 +92,13 @@ impl MemoryCgroup {
     }
 
     fn find_version(&mut self) -> Result<(), Error> {
-        let present: io::Result<Vec<bool>> =
-            USAGE.iter().map(|(file, _)| self.dir.join(file).try_exists()).collect();
-        let version = present.map_err(|cause| self.error(cause))?.into_iter().position(|is| is);
-        self.version =
-            version.ok_or_else(|| self.error(io::Error::other("it has no memory controller")))?;
-        Ok(())
+        for (version, (file, _)) in USAGE.iter().enumerate() {
+            if self.dir.join(file).try_exists().map_err(|cause| self.error(cause))? {
+                self.version = version;
+                return Ok(());
+            }
+        }
+        Err(self.error(io::Error::other("it has no memory controller")))
     }
 
     /// Creates a cgroup inside `parent`, or inside brownout's own, and moves the process `pid` into
@@ -171,10 +172,8 @@ impl PeakCounter {
     pub(super) fn read(&self) -> Result<u64, String> {
         let mut text = [0; 32];
         let len = self.0.read_at(&mut text, 0).map_err(|cause| cause.to_string())?;
-        String::from_utf8_lossy(&text[..len])
-            .trim()
-            .parse()
-            .map_err(|_| "the cgroup's peak is not a number".to_owned())
+        let text = String::from_utf8_lossy(&text[..len]);
+        text.trim().parse().map_err(|_| "the cgroup's peak is not a number".to_owned())
     }
 }
 

@@ -1,5 +1,6 @@
 //! Counts user-space instructions with `perf_event_open`, on machines that have the counter.
 
+use brownout_base::ensure;
 use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter, ReadFormat};
 
@@ -41,12 +42,10 @@ impl InstructionCounter {
 
     pub(crate) fn read(mut self) -> Result<u64, String> {
         let read = self.counter.read_full().map_err(|cause| cause.to_string())?;
-        if read.time_running() < read.time_enabled() {
-            return Err(
-                "some instructions were missed: the counter was multiplexed, or a core has none"
-                    .to_owned(),
-            );
-        }
+        ensure!(
+            read.time_running() >= read.time_enabled(),
+            "some instructions were missed: the counter was multiplexed, or a core has none"
+        );
         Ok(read.count())
     }
 }

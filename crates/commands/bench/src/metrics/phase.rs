@@ -220,10 +220,8 @@ impl<'a> MemoryWatcher<'a> {
         if !phase.has_ended {
             Some("the command read $BROWNOUT_BEGIN but not $BROWNOUT_END".to_owned())
         } else if phase.observations < 3 {
-            Some(
-                "memory was never sampled inside the phase. Shorten memory.interval, or lengthen the phase"
-                    .to_owned(),
-            )
+            let remedy = "Shorten memory.interval, or lengthen the phase";
+            Some(format!("memory was never sampled inside the phase. {remedy}"))
         } else {
             let gap = MetricUnit::Nanoseconds.format(phase.max_gap.as_nanos() as f64);
             (phase.max_gap > self.options.most_gap.0)

@@ -81,12 +81,11 @@ impl BlockPattern {
             found.update(&chunk[..len]);
         }
         let [expected, found] = [expected, found].map(|hash| hash.digest128());
-        if found == expected {
-            Ok(())
-        } else {
-            Err(io::Error::other(format!(
+        if found != expected {
+            return Err(io::Error::other(format!(
                 "{path:?} has the hash {found:032x}, but the data that was written has the hash {expected:032x}"
-            )))
+            )));
         }
+        Ok(())
     }
 }
