@@ -111,7 +111,9 @@ impl<'a> GateAttempt<'a> {
         {
             check = check.into_warning(kind);
         }
-        let check = self.notes.iter().fold(check, |check, (label, text)| check.note(label, text));
+        for (label, text) in &self.notes {
+            check = check.note(label, text);
+        }
         GateReport { check, overrides: self.overrides }
     }
 

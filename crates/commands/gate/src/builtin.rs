@@ -63,10 +63,18 @@ impl BuiltinGateFindings {
 
     /// Adds the number of `items` to the report, and names the first few of them.
     fn note_items(&mut self, items: &[String], what: &str) {
-        self.note_count(
-            items.len(),
-            &format!("{what} ({})", abbreviated_lines(items, MAX_NAMED).join(", ")),
-        );
+        let names = abbreviated_lines(items, MAX_NAMED).join(", ");
+        self.note_count(items.len(), &format!("{what} ({names})"));
+    }
+
+    /// Records a problem on one line of `file`.
+    fn add_problem_at(&mut self, file: &Path, line: usize, problem: String) {
+        self.problems.insert(format!("{}:{line}: {problem}", file.display()));
+    }
+
+    /// Records a problem with `file`. The text continues a sentence that starts with its path.
+    fn add_problem(&mut self, file: &Path, problem: String) {
+        self.problems.insert(format!("{} {problem}", file.display()));
     }
 }
 

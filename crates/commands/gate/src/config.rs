@@ -211,16 +211,17 @@ impl GateConfig {
         let mut names = BTreeSet::new();
         for spanned in &self.gates {
             let gate = spanned.get_ref();
-            let checked = match names.insert(gate.name.to_lowercase()) {
-                false => Err("another gate has the same name. Rename one of them".to_owned()),
-                true if names.len() > MAX_GATES => {
-                    Err(format!("a configuration file may have at most {MAX_GATES} gates"))
-                }
-                true => gate.validate(),
+            let mut validate = || {
+                let is_unique = names.insert(gate.name.to_lowercase());
+                ensure!(is_unique, "another gate has the same name. Rename one of them");
+                ensure!(
+                    names.len() <= MAX_GATES,
+                    "a configuration file may have at most {MAX_GATES} gates"
+                );
+                gate.validate()
             };
-            checked.map_err(|cause| {
-                ConfigError(spanned.span().start, format!("the gate {:?}: {cause}", gate.name))
-            })?;
+            let in_gate = |cause| format!("the gate {:?}: {cause}", gate.name);
+            validate().map_err(in_gate).map_err(ConfigError::at(spanned))?;
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::error::if_present;
 use crate::matchers::{FromShorthand, StringOrFullForm};
 use crate::shell::{ShellContext, ShellRunner};
-use crate::tree::file_digests;
+use crate::tree::{entry_exists, file_digests};
 
 /// One control of a gate: a command that must fail, or a fault to plant in a scratch copy.
 #[derive(Default, Deserialize)]
@@ -126,20 +126,16 @@ impl ControlSpec {
         // git, or for an ignored file, this fails harmlessly.
         let add =
             r#"GIT_CEILING_DIRECTORIES=$2 git --literal-pathspecs add --intent-to-add -- "$1""#;
-        shell.run_unchecked(
-            add,
-            &ShellContext::new(&context.dir).with_arguments([&**file, scratch]),
-            false,
-        )?;
+        let context = ShellContext::new(&context.dir).with_arguments([&**file, scratch]);
+        shell.run_unchecked(add, &context, false)?;
         Ok(())
     }
 
     fn edit(&self, file: &Path, scratch: &Path, path: &Path) -> Result<(), Error> {
         for part in path.ancestors() {
-            if if_present(part, part.symlink_metadata())?.is_some() {
-                if !if_present(part, part.canonicalize())?
-                    .is_some_and(|real| real.starts_with(scratch))
-                {
+            if entry_exists(part)? {
+                let real = if_present(part, part.canonicalize())?;
+                if !real.is_some_and(|real| real.starts_with(scratch)) {
                     return Err(Error::OutsideCopy(file.to_owned()));
                 }
                 break;

@@ -115,17 +115,14 @@ pub(crate) fn evaluate(
         let checks = pluralize(made, "check");
         if made < *minimum || *is_exact && made > *minimum {
             let bound = if *is_exact { "exactly" } else { "at least" };
-            return Ok(GateResult::Failed(format!(
-                "made {checks}, but must make {bound} {minimum}"
-            )));
+            let why = format!("made {checks}, but must make {bound} {minimum}");
+            return Ok(GateResult::Failed(why));
         }
         facts.push(checks);
     }
-    if let Some(pattern) = gate.must_say.iter().find(|pattern| !pattern.regex.is_match(&text)) {
-        return Ok(GateResult::Failed(format!(
-            "printed nothing that matches the must-say pattern `{}`",
-            pattern.regex
-        )));
+    if let Some(regex) = gate.must_say.iter().map(|it| &it.regex).find(|it| !it.is_match(&text)) {
+        let why = format!("printed nothing that matches the must-say pattern `{regex}`");
+        return Ok(GateResult::Failed(why));
     }
     if let Some((baseline, recorded)) = gate.baseline.as_ref().zip(recorded) {
         facts.push(baseline.findings(output)?.summary(recorded));

@@ -53,6 +53,12 @@ fn hook_command(options: &GateOptions, top: &Path) -> Result<String, Error> {
     Ok(words.join(" ") + r#" ${BROWNOUT_SKIP:+--exclude "$BROWNOUT_SKIP"}"#)
 }
 
+/// Whether `hook` is one that brownout wrote, with no line added.
+fn is_ours(hook: &[u8]) -> bool {
+    let command = hook.strip_prefix(HOOK_PREFIX.as_bytes());
+    command.is_some_and(|command| !command.trim_ascii_end().contains(&b'\n'))
+}
+
 pub(crate) fn install(
     options: &GateOptions,
     root: &Path,
@@ -63,14 +69,10 @@ pub(crate) fn install(
     let (hooks, line) = (shell.git_path(top, "hooks")?, hook_command(options, top)?);
     let path = hooks.join("pre-push");
     let old = if_present(&path, path.symlink_metadata())?;
-    if let Some(metadata) = &old {
-        let text = if metadata.is_file() { fs::read(&path).at(&path)? } else { Vec::new() };
-        let is_ours = text
-            .strip_prefix(HOOK_PREFIX.as_bytes())
-            .is_some_and(|rest| !rest.trim_ascii_end().contains(&b'\n'));
-        if !is_ours {
-            return Err(Error::ForeignHook { path, line: line + " || exit" });
-        }
+    if let Some(metadata) = &old
+        && !(metadata.is_file() && is_ours(&fs::read(&path).at(&path)?))
+    {
+        return Err(Error::ForeignHook { path, line: line + " || exit" });
     }
     let write = || {
         fs::create_dir_all(&hooks)?;

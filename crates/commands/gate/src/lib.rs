@@ -27,6 +27,7 @@ mod matchers;
 mod run;
 mod script;
 mod shell;
+mod text;
 mod tools;
 mod tree;
 

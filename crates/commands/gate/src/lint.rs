@@ -71,10 +71,9 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
         source::lint(CONTROL, "control".as_ref()).map_or(Vec::new(), |linted| linted.findings);
     for rule in LintRule::CODE_RULES {
         if !control.iter().any(|finding| finding.rule == rule) {
-            let problem = format!(
-                "planted a violation of the rule {}, which the lint did not find",
-                rule.name()
-            );
+            let rule = rule.name();
+            let problem =
+                format!("planted a violation of the rule {rule}, which the lint did not find");
             return Err(Error::ControlDidNotFail(problem));
         }
     }
@@ -108,12 +107,9 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
         return Err(Error::NothingToLint(paths.join(", ")));
     }
     let failures = findings.iter().filter(|finding| finding.rule.status() == Status::Fail).count();
-    let summary = format!(
-        "{} in {} of {}",
-        pluralize(failures, "finding"),
-        pluralize(lines, "line"),
-        pluralize(linted_files, "file")
-    );
+    let found = pluralize(failures, "finding");
+    let summary =
+        format!("{found} in {} of {}", pluralize(lines, "line"), pluralize(linted_files, "file"));
     match failures + unlinted.len() {
         0 => run.check(Check::new("lint/files", Status::Pass, summary)),
         _ => run.note("summary", summary),

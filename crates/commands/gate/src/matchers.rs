@@ -6,7 +6,7 @@ use std::path::Path;
 
 use brownout_base::ensure;
 use globset::{GlobBuilder, GlobMatcher};
-use regex::{Regex, RegexBuilder};
+use regex::Regex;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -123,8 +123,7 @@ impl TryFrom<RawPattern> for OutputPattern {
 
 impl OutputPattern {
     pub(crate) fn new(pattern: &str, sample: String) -> Result<Self, String> {
-        let regex = RegexBuilder::new(pattern).multi_line(true).crlf(true).build();
-        let regex = regex
+        let regex = brownout_report::line_regex(pattern)
             .map_err(|error| format!("the pattern is not a valid regular expression: {error}"))?;
         ensure!(
             regex.is_match(&sample),
@@ -144,8 +143,8 @@ impl OutputPattern {
     }
 }
 
-/// Compiles one of brownout's own regular expressions, in multi-line mode.
-#[allow(clippy::expect_used, reason = "every pattern is a constant that the tests exercise")]
-pub(crate) fn compile_regex(pattern: &str) -> Regex {
-    RegexBuilder::new(pattern).multi_line(true).crlf(true).build().expect("a valid pattern")
+/// Whether `path` has one of `extensions`, in upper or lower case.
+pub(crate) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    extensions.iter().any(|known| extension.eq_ignore_ascii_case(known))
 }

@@ -124,9 +124,8 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     let mut summary = GateSummary::default();
     if let (Some(given), Some(configured)) = (options.budget, config.budget) {
         let [given, configured] = [given, configured.0].map(format_duration);
-        summary
-            .overrides
-            .insert(format!("--budget is {given}, instead of the configured {configured}"));
+        let text = format!("--budget is {given}, instead of the configured {configured}");
+        summary.overrides.insert(text);
     }
     for gate in skipped {
         let message = format!("{}: skipped by --exclude", gate.name);
@@ -156,11 +155,9 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
 
 fn list(gates: &[&GateSpec], run: &Run) {
     for gate in gates {
-        let (status, control) = if gate.is_qualified() {
-            (Status::Pass, "has a control")
-        } else {
-            (Status::Warn, "unqualified")
-        };
+        let is_qualified = gate.is_qualified();
+        let status = if is_qualified { Status::Pass } else { Status::Warn };
+        let control = if is_qualified { "has a control" } else { "unqualified" };
         let message = format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name());
         let check = Check::new(format!("list/{}", gate.name), status, message);
         run.check(check.with_warning_kind(WarningKind::Information));
@@ -222,9 +219,7 @@ impl GateRunner<'_> {
 
     /// Runs `gate` once for each repeat. Returns the worst result, with a note of the failure rate.
     fn run_repeatedly(&self, gate: &GateSpec, shell: &mut ShellRunner) -> GateReport {
-        let best_first = [Status::Pass, Status::Warn, Status::CouldNotRun, Status::Fail];
-        let rank =
-            |report: &GateReport| best_first.iter().position(|&it| it == report.check.status);
+        let rank = |report: &GateReport| report.check.status.severity();
         let (mut worst, mut statuses): (Option<GateReport>, Vec<Status>) = (None, Vec::new());
         let mut rounds = || -> Result<(), Error> {
             let mut definition = self.defining_files(gate)?;

@@ -20,6 +20,7 @@ use brownout_sys::AtPath;
 
 use self::probes::StatusProbe;
 use crate::Error;
+use crate::text::line_at;
 
 /// The status of a command that SIGPIPE killed, which means only that its reader had read enough.
 const SIGPIPE_STATUS: u8 = 141;
@@ -67,7 +68,7 @@ impl<'a> ProbedScript<'a> {
         scratch: &Path,
     ) -> Result<Self, Error> {
         let statements =
-            syntax::parse(script).map_err(|offset| Error::ShellSyntax(line_of(script, offset)))?;
+            syntax::parse(script).map_err(|offset| Error::ShellSyntax(line_at(script, offset)))?;
         let (mut text, probes) = probes::insert(script, &statements, policy);
         let records = scratch.join("statuses");
         if !probes.is_empty() {
@@ -121,12 +122,9 @@ impl<'a> ProbedScript<'a> {
         advice: Option<&'static str>,
     ) -> IgnoredFailure {
         let command = self.original[probe.span.clone()].lines().next().unwrap_or_default();
-        let line = line_of(self.original, probe.span.start);
-        IgnoredFailure {
-            description: format!("`{command}` on line {line} exited with {status}"),
-            status,
-            advice,
-        }
+        let line = line_at(self.original, probe.span.start);
+        let description = format!("`{command}` on line {line} exited with {status}");
+        IgnoredFailure { description, status, advice }
     }
 }
 
@@ -140,8 +138,4 @@ fn mentions_broken_pipe(output: &Path) -> Result<bool, Error> {
     let bytes = fs::read(output).at(output)?;
     let text = String::from_utf8_lossy(&bytes).to_ascii_lowercase();
     Ok(BROKEN_PIPE_MESSAGES.iter().any(|message| text.contains(message)))
-}
-
-fn line_of(script: &str, offset: usize) -> usize {
-    1 + script[..offset].matches('\n').count()
 }

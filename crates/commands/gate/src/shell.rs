@@ -75,11 +75,6 @@ impl ShellOutput {
     pub(crate) fn text(&self) -> String {
         strip_ansi(&self.bytes)
     }
-
-    /// Whether a signal killed the shell, or a command whose status the shell returned.
-    pub(crate) fn has_crashed(&self) -> bool {
-        matches!(self.exit, ProcessExit::Signalled(_) | ProcessExit::Exited(129..160))
-    }
 }
 
 /// Runs shell commands for one worker thread, with its own reaper and scratch directory.

@@ -2,16 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use brownout_base::ensure;
-use brownout_report::sha256_of;
+use brownout_report::{LazyRegex, sha256_of};
 use brownout_sys::{AtPath, find_program};
-use regex::Regex;
 use serde::Deserialize;
 
 use crate::Error;
-use crate::matchers::{FromShorthand, compile_regex};
+use crate::matchers::FromShorthand;
 use crate::shell::{ShellContext, ShellRunner};
 
 /// An entry in a gate's `needs`: a program, where to look for it, and what it is pinned to.
@@ -32,7 +30,7 @@ pub(crate) struct ToolSpec {
 
 impl FromShorthand for ToolSpec {
     fn from_shorthand(text: &str) -> Result<Self, String> {
-        Ok(Self { tool: text.to_owned(), ..Self::default() })
+        Ok(Self::named(text))
     }
 }
 
@@ -50,9 +48,8 @@ pub(crate) struct ResolvedTool {
 /// Whether the first version number in `line` matches `pin`. The pin `3.18` also matches `3.18.2`,
 /// but not a pre-release.
 fn matches_version(line: &str, pin: &str) -> bool {
-    static DOTTED: LazyLock<Regex> = LazyLock::new(|| {
-        compile_regex(r"(?-u)\d+(?:\.\d+)+(?:-?(?i:alpha|beta|rc|pre|dev|nightly)[\w.]*)?")
-    });
+    static DOTTED: LazyRegex =
+        LazyRegex::new(r"(?-u)\d+(?:\.\d+)+(?:-?(?i:alpha|beta|rc|pre|dev|nightly)[\w.]*)?");
     let pin = pin.strip_prefix('v').unwrap_or(pin);
     match DOTTED.find(line).map(|found| found.as_str()) {
         Some(found) => {
@@ -130,9 +127,9 @@ impl ToolSpec {
         let on_path = self.find_on_path(context).map(|path| (path, how.to_owned()));
         let all: Vec<(PathBuf, String)> = searched.chain(on_path).collect();
         if all.is_empty() {
-            let dirs = self.search.iter().map(|dir| format!(", nor in {dir:?}"));
+            let dirs: String = self.search.iter().map(|dir| format!(", nor in {dir:?}")).collect();
             let first = if self.tool.contains('/') { "an executable file" } else { "on PATH" };
-            return Err(missing(dirs.fold(first.to_owned(), |all, dir| all + &dir)));
+            return Err(missing(format!("{first}{dirs}")));
         }
         Ok((all, false))
     }

@@ -30,11 +30,19 @@ pub(crate) struct RepoTree {
     planted: BTreeMap<PathBuf, Vec<u8>>,
 }
 
+/// Whether `path` names a directory entry, which may be a dangling symlink.
+pub(crate) fn entry_exists(path: &Path) -> Result<bool, Error> {
+    Ok(if_present(path, path.symlink_metadata())?.is_some())
+}
+
+pub(crate) fn is_not_found(error: &walkdir::Error) -> bool {
+    error.io_error().is_some_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
+}
+
 /// The root of the git work tree that contains the absolute path `dir`, if there is one.
 pub(crate) fn git_root(dir: &Path) -> Result<Option<&Path>, Error> {
     for top in dir.ancestors() {
-        let marker = top.join(".git");
-        if if_present(&marker, marker.symlink_metadata())?.is_some() {
+        if entry_exists(&top.join(".git"))? {
             return Ok(Some(top));
         }
     }
@@ -45,11 +53,8 @@ pub(crate) fn git_root(dir: &Path) -> Result<Option<&Path>, Error> {
 fn walk(root: &Path, start: &Path, files: &mut BTreeSet<PathBuf>) -> Result<(), Error> {
     let entries = WalkDir::new(start).follow_root_links(false).same_file_system(true).into_iter();
     for entry in entries.filter_entry(|entry| entry.file_name() != ".git") {
-        let was_deleted = |error: &walkdir::Error| {
-            error.io_error().is_some_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
-        };
         let entry = match entry {
-            Err(error) if error.depth() > 0 && was_deleted(&error) => continue,
+            Err(error) if error.depth() > 0 && is_not_found(&error) => continue,
             entry => entry?,
         };
         if entry.file_type().is_file() || entry.file_type().is_symlink() {
@@ -64,14 +69,11 @@ impl RepoTree {
         let mut files = BTreeSet::new();
         if git_root(root)?.is_some() {
             let arguments = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"];
-            for name in shell
-                .git(root, &arguments)?
-                .split(|&byte| byte == 0)
-                .filter(|name| !name.is_empty())
-            {
+            let names = shell.git(root, &arguments)?;
+            for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
                 let path = root.join(OsStr::from_bytes(name));
                 // git also lists deleted files, and lists a submodule as a single name.
-                if if_present(&path, path.symlink_metadata())?.is_some() {
+                if entry_exists(&path)? {
                     walk(root, &path, &mut files)?;
                 }
             }
@@ -102,15 +104,13 @@ impl RepoTree {
     /// silently narrow the gate.
     pub(crate) fn select(&self, globs: &PathGlobs) -> Result<Vec<&Path>, Error> {
         let files: Vec<&Path> = self.files().filter(|path| globs.matches(path)).collect();
-        match globs.included.iter().find(|glob| !files.iter().any(|path| covers(glob, path))) {
-            Some(glob) => {
-                Err(Error::NothingToCheck(format!("no file matches {:?}", glob.glob().glob())))
-            }
-            None if files.is_empty() => {
-                Err(Error::NothingToCheck("the globs match no files".to_owned()))
-            }
-            None => Ok(files),
-        }
+        let reason =
+            match globs.included.iter().find(|glob| !files.iter().any(|path| covers(glob, path))) {
+                Some(glob) => format!("no file matches {:?}", glob.glob().glob()),
+                None if files.is_empty() => "the globs match no files".to_owned(),
+                None => return Ok(files),
+            };
+        Err(Error::NothingToCheck(reason))
     }
 
     pub(crate) fn bytes(&self, path: &Path) -> Result<Cow<'_, [u8]>, Error> {

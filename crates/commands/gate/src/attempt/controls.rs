@@ -69,11 +69,8 @@ impl GateAttempt<'_> {
             // A gate that fails in any copy would seem to detect every fault, so try an unchanged
             // copy first. That copy is not reused, because the gate may leave files in it.
             if control.says.is_none() && !has_failed {
-                self.require_clean_pass(
-                    control,
-                    self.context.arguments.clone(),
-                    Error::BrokenCopy,
-                )?;
+                let files = self.context.arguments.clone();
+                self.require_clean_pass(control, files, Error::BrokenCopy)?;
             }
             let (_scratch, context) = self.copy_with_fault(control)?;
             let run = self.run_control(control, &context)?;
@@ -97,7 +94,7 @@ impl GateAttempt<'_> {
             (_, Some(says)) if is_planted && gate_output.text().contains(says) => {
                 format!("expects {says:?}, which the gate also prints with nothing planted")
             }
-            (_, None) if output.has_crashed() => format!(
+            (_, None) if output.exit.is_abnormal() => format!(
                 "{}, and has no `says` to show that the planted fault was the cause",
                 output.exit
             ),
@@ -167,10 +164,8 @@ impl GateAttempt<'_> {
             }
             policy => policy,
         };
-        let output = self
-            .shell
-            .run(command, policy, context, gate.reads_output())
-            .map_err(Error::in_control)?;
+        let output = self.shell.run(command, policy, context, gate.reads_output());
+        let output = output.map_err(Error::in_control)?;
         let known = self.known_findings.as_ref();
         let failure = match control.run {
             Some(_) => explicit_failure(gate, &output, known),

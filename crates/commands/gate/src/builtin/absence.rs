@@ -4,14 +4,16 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+use brownout_report::{LazyRegex, compile_regex};
 use regex::Regex;
 use serde::Deserialize;
 
-use super::prose::{count_newlines, sentences, split_code_blocks, without_comments};
+use super::prose::{sentences, split_code_blocks, without_comments};
 use super::{BuiltinGate, BuiltinGateFindings, PLANTED, PlantedFault, first_match};
 use crate::Error;
-use crate::matchers::{PathGlobs, StringOrFullForm, compile_regex};
+use crate::matchers::{PathGlobs, StringOrFullForm};
 use crate::shell::ShellRunner;
+use crate::text::line_at;
 use crate::tree::RepoTree;
 
 /// Matches phrases such as "is not implemented". Only the present tense counts, because a statement
@@ -26,25 +28,27 @@ const DENIAL: &str = concat!(
 /// Matches a symbol in prose: a code span, a call such as `open()`, or a member such as `->open`.
 const NAME: &str = r"`[^`\n]+`|(?:->)?\w+\(\)|->\w+";
 
-static ANY_DENIAL: LazyLock<Regex> = LazyLock::new(|| compile_regex(DENIAL));
-static NAMES: LazyLock<Regex> = LazyLock::new(|| compile_regex(NAME));
+static ANY_DENIAL: LazyRegex = LazyRegex::new(DENIAL);
+static NAMES: LazyRegex = LazyRegex::new(NAME);
 static CLAIM: LazyLock<Regex> = LazyLock::new(|| {
     compile_regex(&format!(
         r"((?:(?:{NAME})(?:,\s+|,?\s+and\s+))*(?:{NAME}))\s+(?:(?:function|method|type|macro|call)s?\s+)?{DENIAL}"
     ))
 });
-static SYMBOL: LazyLock<Regex> =
-    LazyLock::new(|| compile_regex(r"\A`?(->)?(?:(\w+)(?:::|\.))*([A-Za-z_]\w*)(?:\(.*\))?`?\z"));
-static DEFINITION: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(concat!(
-        r"\b(?:fn|def|function|fun|func(?: \([^)]*\))?|class|trait|interface|macro_rules!)[ \t]+(?<name>\w+)",
-        r"|\b(?:struct|enum|union|type)[ \t]+(?<type>\w+)(?:\s*[{<(=]|[ \t]+(?:struct|interface)\b)",
-        r"|^[ \t]*pub(?:\([^)]*\))? struct (?<unit>\w+);|^[ \t]*#[ \t]*define[ \t]+(?<macro>\w+)",
-        r"|^[ \t]*\.(?<member>\w+)\s*=",
-        // A function in a C-like language or in the shell: a name, its parameters, and a body.
-        r"|^[ \t]*(?<before>(?:[\w:<>\[\],]+[ \t*&]+)*)(?:\w+::)*(?<call>\w+)[ \t]*\((?:[^(){};]|\([^(){};]*\))*\)[\w\s,]*\{",
-    ))
-});
+static SYMBOL: LazyRegex =
+    LazyRegex::new(r"\A`?(->)?(?:(\w+)(?:::|\.))*([A-Za-z_]\w*)(?:\(.*\))?`?\z");
+static DEFINITION: LazyRegex = LazyRegex::new(concat!(
+    r"\b(?:fn|def|function|fun|func(?: \([^)]*\))?|class|trait|interface|macro_rules!)[ \t]+(?<name>\w+)",
+    r"|\b(?:struct|enum|union|type)[ \t]+(?<type>\w+)(?:\s*[{<(=]|[ \t]+(?:struct|interface)\b)",
+    r"|^[ \t]*pub(?:\([^)]*\))? struct (?<unit>\w+);|^[ \t]*#[ \t]*define[ \t]+(?<macro>\w+)",
+    r"|^[ \t]*\.(?<member>\w+)\s*=",
+    // A function in a C-like language or in the shell: a name, its parameters, and a body.
+    r"|^[ \t]*(?<before>(?:[\w:<>\[\],]+[ \t*&]+)*)(?:\w+::)*(?<call>\w+)[ \t]*\((?:[^(){};]|\([^(){};]*\))*\)[\w\s,]*\{",
+));
+/// The groups of [`DEFINITION`] that capture the defined name.
+const NAME_GROUPS: [&str; 6] = ["name", "type", "unit", "macro", "member", "call"];
+/// Words that show that a match of [`DEFINITION`] is a statement.
+const STATEMENT_WORDS: [&str; 7] = ["if", "while", "match", "for", "switch", "return", "else"];
 
 /// The built-in gate that fails when a document calls a symbol unimplemented but the sources define
 /// it.
@@ -89,11 +93,8 @@ impl UnimplementedClaimGate {
                         let location =
                             format!("{}:{}", doc.display(), sentence.line(names.start()));
                         let owner = symbol.get(2).map(|owner| owner.as_str().to_owned());
-                        let claim = NotImplementedClaim {
-                            location,
-                            owner,
-                            is_member: symbol.get(1).is_some(),
-                        };
+                        let is_member = symbol.get(1).is_some();
+                        let claim = NotImplementedClaim { location, owner, is_member };
                         claims.entry(symbol[3].to_owned()).or_default().push(claim);
                     }
                 }
@@ -117,17 +118,11 @@ impl BuiltinGate for UnimplementedClaimGate {
             }
             let code = without_comments(source, &text);
             for found in DEFINITION.captures_iter(&code) {
-                let is_statement = |word: &str| {
-                    ["if", "while", "match", "for", "switch", "return", "else"].contains(&word)
-                };
                 let before = found.name("before").map_or("", |before| before.as_str());
-                let name = ["name", "type", "unit", "macro", "member", "call"]
-                    .iter()
-                    .find_map(|group| found.name(group));
-                let Some(name) = name.filter(|_| !before.split_whitespace().any(is_statement))
-                else {
-                    continue;
-                };
+                let is_statement =
+                    before.split_whitespace().any(|word| STATEMENT_WORDS.contains(&word));
+                let name = NAME_GROUPS.iter().find_map(|group| found.name(group));
+                let Some(name) = name.filter(|_| !is_statement) else { continue };
                 let is_owned = |owner: &String| {
                     code.contains(owner) || source.to_string_lossy().contains(owner)
                 };
@@ -136,12 +131,11 @@ impl BuiltinGate for UnimplementedClaimGate {
                         && claim.owner.iter().all(is_owned)
                 };
                 for claim in claims.get(name.as_str()).into_iter().flatten().filter(applies) {
-                    let line = 1 + count_newlines(&code[..name.start()]);
+                    let definition =
+                        format!("{}:{}", source.display(), line_at(&code, name.start()));
+                    let (location, name) = (&claim.location, name.as_str());
                     scan.problems.insert(format!(
-                        "{} says that {} is not there, and {}:{line} defines it",
-                        claim.location,
-                        name.as_str(),
-                        source.display()
+                        "{location} says that {name} is not there, and {definition} defines it"
                     ));
                 }
             }

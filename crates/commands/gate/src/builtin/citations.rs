@@ -5,38 +5,33 @@ use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
-use std::sync::LazyLock;
 
 use brownout_base::pluralize;
-use regex::Regex;
+use brownout_report::LazyRegex;
+use regex::Captures;
 use serde::Deserialize;
 
 use super::prose::{sentences, split_code_blocks};
 use super::{BuiltinGate, BuiltinGateFindings, PLANTED, PlantedFault, first_match};
 use crate::Error;
-use crate::matchers::{PathGlobs, StringOrFullForm, compile_regex};
+use crate::matchers::{PathGlobs, StringOrFullForm};
 use crate::shell::ShellRunner;
+use crate::text::identifiers;
 use crate::tree::RepoTree;
 
 /// Matches a citation such as `io.c:3-5`. URLs are matched first, so that a port is not mistaken
 /// for a line number.
-static CITATION: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(
-        r"\w+://\S+|([\w./+-]*\w)(?::|#L)((?:[0-9]+(?:[-–]L?[0-9]+)?,)*[0-9]+(?:[-–]L?[0-9]+)?)\b",
-    )
-});
+static CITATION: LazyRegex = LazyRegex::new(
+    r"\w+://\S+|([\w./+-]*\w)(?::|#L)((?:[0-9]+(?:[-–]L?[0-9]+)?,)*[0-9]+(?:[-–]L?[0-9]+)?)\b",
+);
 /// Matches a possible symbol in prose: a code span, or a bare word that ends in `()` or has an
 /// underscore.
-static MENTION: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(
-        r"`([^`]+)`|(?:^|[\s|(])(\w+\(\)|[[:alpha:]]\w*_[[:alpha:]]\w*)(?:[\s|),;:]|\.\s|\.?$)",
-    )
-});
-static SYMBOL: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(
-        r"\A(?:(?:pub|async|unsafe|const|static|fn|def|func|struct|enum|trait|class|type|int|void|#define) )*(?:\w*(?:::|->|\.))*([A-Za-z_]\w*)!?(?:(?:::)?<.*>)?(?:\(.*\))?\z",
-    )
-});
+static MENTION: LazyRegex = LazyRegex::new(
+    r"`([^`]+)`|(?:^|[\s|(])(\w+\(\)|[[:alpha:]]\w*_[[:alpha:]]\w*)(?:[\s|),;:]|\.\s|\.?$)",
+);
+static SYMBOL: LazyRegex = LazyRegex::new(
+    r"\A(?:(?:pub|async|unsafe|const|static|fn|def|func|struct|enum|trait|class|type|int|void|#define) )*(?:\w*(?:::|->|\.))*([A-Za-z_]\w*)!?(?:(?:::)?<.*>)?(?:\(.*\))?\z",
+);
 
 /// Words so common in source code that finding one on a cited line proves nothing.
 const KEYWORDS: &str = "bool char const def else enum false fn for if int let long mut None NULL null pub return \
@@ -82,6 +77,14 @@ impl<'a> FileIndex<'a> {
         }) || cited.file_name().is_some_and(|name| self.by_name.contains_key(name))
     }
 
+    /// The citations in `text`. Group 1 of each is the path, and group 2 the list of lines.
+    fn citations<'t>(&self, text: &'t str) -> Vec<Captures<'t>> {
+        let names_file = |found: &Captures<'_>| {
+            found.get(1).is_some_and(|path| self.looks_like_file(path.as_str().as_ref()))
+        };
+        CITATION.captures_iter(text).filter(names_file).collect()
+    }
+
     /// Finds the file that `cited` names: relative to the root, relative to `doc`, or by a unique
     /// suffix.
     fn resolve(&self, cited: &Path, doc: &Path) -> Result<&'a Path, String> {
@@ -121,16 +124,12 @@ impl<'a> FileIndex<'a> {
                 slot.insert(self.tree.text(file)?.lines().map(str::to_owned).collect())
             }
         };
-        let Some(cited) =
-            first.checked_sub(1).filter(|_| first <= last).and_then(|start| lines.get(start..last))
-        else {
-            return Ok(Some(format!(
-                "is outside the file, which has {}",
-                pluralize(lines.len(), "line")
-            )));
-        };
+        if first == 0 || first > last || last > lines.len() {
+            let length = pluralize(lines.len(), "line");
+            return Ok(Some(format!("is outside the file, which has {length}")));
+        }
         let has_symbol = |line: &String| contains_word(line, symbols);
-        if symbols.is_empty() || cited.iter().any(has_symbol) {
+        if symbols.is_empty() || lines[first - 1..last].iter().any(has_symbol) {
             return Ok(None);
         }
         let nearest = (1_usize..)
@@ -153,24 +152,21 @@ impl<'a> FileIndex<'a> {
         !symbols.is_empty() && !symbols.iter().any(is_anchor)
     }
 
-    /// The symbols that `sentence` names, each with its byte offset.
-    fn symbols<'s>(&self, sentence: &'s str) -> Vec<(usize, &'s str)> {
+    /// The symbols that `sentence` names, in order.
+    fn symbols<'s>(&self, sentence: &'s str) -> Vec<&'s str> {
         let mentions =
             MENTION.captures_iter(sentence).filter_map(|found| found.get(1).or(found.get(2)));
         mentions
             .filter(|mention| !self.looks_like_file(mention.as_str().as_ref()))
-            .filter_map(|mention| {
-                Some((mention.start(), SYMBOL.captures(mention.as_str())?.get(1)?.as_str()))
-            })
-            .filter(|(_, symbol)| !KEYWORDS.split(' ').any(|keyword| keyword == *symbol))
+            .filter_map(|mention| Some(SYMBOL.captures(mention.as_str())?.get(1)?.as_str()))
+            .filter(|symbol| !KEYWORDS.split(' ').any(|keyword| keyword == *symbol))
             .collect()
     }
 }
 
 /// Whether `line` contains one of `symbols` as a whole word.
 fn contains_word(line: &str, symbols: &[&str]) -> bool {
-    line.split(|character: char| !character.is_alphanumeric() && character != '_')
-        .any(|word| symbols.contains(&word))
+    identifiers(line).any(|word| symbols.contains(&word))
 }
 
 /// The first and last line of each part of a list such as `3,7-9`.
@@ -187,16 +183,9 @@ impl BuiltinGate for CitationsGate {
         let (mut checked, mut unnamed, mut ignored, mut weak) = (0, 0, 0, Vec::new());
         for doc in tree.select(&self.docs)? {
             let (prose, code) = split_code_blocks(&tree.text(doc)?);
-            let is_citation = |found: &regex::Captures<'_>, index: &FileIndex<'_>| {
-                found.get(1).is_some_and(|path| index.looks_like_file(path.as_str().as_ref()))
-            };
-            ignored +=
-                CITATION.captures_iter(&code).filter(|found| is_citation(found, &index)).count();
+            ignored += index.citations(&code).len();
             for sentence in sentences(&prose) {
-                let citations: Vec<_> = CITATION
-                    .captures_iter(sentence.text)
-                    .filter(|found| is_citation(found, &index))
-                    .collect();
+                let citations = index.citations(sentence.text);
                 let named =
                     if citations.is_empty() { Vec::new() } else { index.symbols(sentence.text) };
                 for (position, found) in citations.iter().enumerate() {
@@ -206,31 +195,23 @@ impl BuiltinGate for CitationsGate {
                         continue;
                     }
                     // If there are as many symbols as citations, pair them in order.
-                    let candidates = if named.len() == citations.len() {
-                        &named[position..=position]
-                    } else {
-                        &named[..]
-                    };
-                    let symbols: Vec<&str> = candidates.iter().map(|&(_, symbol)| symbol).collect();
+                    let is_paired = named.len() == citations.len();
+                    let symbols = if is_paired { &named[position..=position] } else { &named[..] };
                     let file = index.resolve(cited, doc);
                     let problem = match file.clone() {
                         Ok(file) => ranges(&found[2])
-                            .find_map(|lines| index.find_problem(file, lines, &symbols).transpose())
+                            .find_map(|lines| index.find_problem(file, lines, symbols).transpose())
                             .transpose()?,
                         Err(problem) => Some(problem),
                     };
                     let line = sentence.line(found.get(0).map_or(0, |whole| whole.start()));
                     if let (Ok(file), None) = (file, &problem)
-                        && ranges(&found[2]).any(|lines| index.is_weak(file, lines, &symbols))
+                        && ranges(&found[2]).any(|lines| index.is_weak(file, lines, symbols))
                     {
                         weak.push(format!("{}:{line}", doc.display()));
                     }
                     if let Some(problem) = problem {
-                        scan.problems.insert(format!(
-                            "{}:{line}: {} {problem}",
-                            doc.display(),
-                            &found[0]
-                        ));
+                        scan.add_problem_at(doc, line, format!("{} {problem}", &found[0]));
                     }
                     checked += 1;
                     unnamed += usize::from(symbols.is_empty());

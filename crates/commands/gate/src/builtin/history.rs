@@ -3,28 +3,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::sync::LazyLock;
 
 use brownout_base::ensure;
-use regex::Regex;
+use brownout_report::LazyRegex;
 use serde::Deserialize;
 
-use super::prose::count_newlines;
 use super::{BuiltinGate, BuiltinGateFindings, PLANTED, PlantedFault};
 use crate::Error;
-use crate::matchers::{OutputPattern, PathGlobs, StringOrFullForm, compile_regex};
+use crate::matchers::{OutputPattern, PathGlobs, StringOrFullForm};
 use crate::shell::ShellRunner;
+use crate::text::line_at;
 use crate::tree::{RepoTree, git_root};
 
 /// Matches a version number at the start of a heading or a table row.
-static RELEASE: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(
-        r"(?i)\A(?:#+|\|)?[ \t]*[*`\[]*(?:[a-z][\w-]* )?v?([0-9]+(?:\.[0-9]+)+(?:-[a-z][\w.]*)?)\b",
-    )
-});
-static COMMIT: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(r"\w+://[^\s)]+?/commit/|\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b")
-});
+static RELEASE: LazyRegex = LazyRegex::new(
+    r"(?i)\A(?:#+|\|)?[ \t]*[*`\[]*(?:[a-z][\w-]* )?v?([0-9]+(?:\.[0-9]+)+(?:-[a-z][\w.]*)?)\b",
+);
+static COMMIT: LazyRegex =
+    LazyRegex::new(r"\w+://[^\s)]+?/commit/|\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b");
 
 /// The built-in gate that checks a changelog against git history and stated versions.
 #[derive(Deserialize)]
@@ -156,19 +152,16 @@ impl ChangelogGate {
                     statements += 1;
                     let version = stated.as_str().trim_end_matches('.');
                     if version != newest {
-                        let line = 1 + count_newlines(&text[..stated.start()]);
-                        scan.problems.insert(format!(
-                            "{}:{line}: the version here is {version}, but the newest release is {newest}",
-                            file.display()
-                        ));
+                        let problem = format!(
+                            "the version here is {version}, but the newest release is {newest}"
+                        );
+                        scan.add_problem_at(file, line_at(&text, stated.start()), problem);
                     }
                 }
             }
             if statements == before {
-                return Err(Error::NothingToCheck(format!(
-                    "no file states a version that matches `{}`",
-                    pattern.regex
-                )));
+                let reason = format!("no file states a version that matches `{}`", pattern.regex);
+                return Err(Error::NothingToCheck(reason));
             }
         }
         scan.count_checked(statements, "stated version")
@@ -179,7 +172,6 @@ impl BuiltinGate for ChangelogGate {
     fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<BuiltinGateFindings, Error> {
         let mut scan = BuiltinGateFindings::default();
         let text = tree.text(&self.changelog)?;
-        let name = self.changelog.display();
         let cited: Vec<(usize, &str, String)> = (1..)
             .zip(text.lines())
             .flat_map(|(number, line)| commit_hashes(line).map(move |hash| (number, line, hash)))
@@ -204,29 +196,24 @@ impl BuiltinGate for ChangelogGate {
                     }
                     _ => continue,
                 };
-                scan.problems.insert(format!("{name}:{number}: {hash} {problem}"));
+                scan.add_problem_at(&self.changelog, number, format!("{hash} {problem}"));
             }
             let oldest = log.iter().rposition(|(hash, _)| named.contains(hash)).unwrap_or(0);
             let unnamed = log[..oldest].iter().filter(|(hash, _)| !named.contains(hash));
             without_row.extend(unnamed.map(|(hash, _)| hash.chars().take(7).collect::<String>()));
         }
         for number in rows_without_commit(&text) {
-            scan.problems.insert(format!(
-                "{name}:{number}: this row has no commit, but other rows of its table have one"
-            ));
+            let problem = "this row has no commit, but other rows of its table have one";
+            scan.add_problem_at(&self.changelog, number, problem.to_owned());
         }
         let mut entries: BTreeMap<&str, usize> = BTreeMap::new();
-        for (number, line) in
-            (1..).zip(text.lines()).filter(|(_, line)| line.starts_with(['#', '|']))
-        {
-            let Some(version) = RELEASE.captures(line).and_then(|found| found.get(1)) else {
-                continue;
-            };
-            let version = version.as_str();
-            if let Some(earlier) = entries.insert(version, number) {
-                scan.problems.insert(format!(
-                    "{name}:{number}: line {earlier} has the version {version} too"
-                ));
+        for (number, line) in (1..).zip(text.lines()) {
+            if line.starts_with(['#', '|'])
+                && let Some(version) = RELEASE.captures(line).and_then(|found| found.get(1))
+                && let Some(earlier) = entries.insert(version.as_str(), number)
+            {
+                let problem = format!("line {earlier} has the version {} too", version.as_str());
+                scan.add_problem_at(&self.changelog, number, problem);
             }
         }
         if !self.versions.is_empty() {

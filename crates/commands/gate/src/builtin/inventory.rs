@@ -5,15 +5,15 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 
+use brownout_base::ensure;
 use serde::Deserialize;
 
 use super::prose::without_comments;
 use super::{BuiltinGate, BuiltinGateFindings, PlantedFault, with_new_file};
 use crate::Error;
-use crate::error::if_present;
-use crate::matchers::{PathGlobs, StringOrFullForm};
+use crate::matchers::{PathGlobs, StringOrFullForm, has_extension};
 use crate::shell::ShellRunner;
-use crate::tree::RepoTree;
+use crate::tree::{RepoTree, entry_exists};
 
 /// The built-in gate that checks file lists and test runners for missing and stale entries.
 #[derive(Deserialize)]
@@ -35,11 +35,14 @@ fn is_path_char(character: char) -> bool {
 }
 
 fn is_prose(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| {
-        ["md", "txt", "rst", "adoc", "csv", "html"]
-            .iter()
-            .any(|known| extension.eq_ignore_ascii_case(known))
-    })
+    has_extension(path, &["md", "txt", "rst", "adoc", "csv", "html"])
+}
+
+/// The words of `text`, without Markdown's bold markers. A glob or a variable stays in one
+/// word, so that it can be rejected as a path.
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|character| !is_path_char(character) && !"*?%${}<>".contains(character))
+        .map(|word| word.trim_start_matches("**").trim_end_matches("**"))
 }
 
 /// Every suffix of `path` that consists of whole components, longest first.
@@ -75,6 +78,11 @@ impl<'a> SuffixIndex<'a> {
         if self.by_stem { path.with_extension("") } else { path.to_owned() }
     }
 
+    /// The files that the path suffix `path` may name.
+    fn lookup(&self, path: &Path) -> &[&'a Path] {
+        self.by_suffix.get(path).map_or(&[], Vec::as_slice)
+    }
+
     /// The files that `text` names. `dir` is the directory of the file that contains `text`.
     fn named_in(&self, text: &str, dir: &Path) -> HashSet<&'a Path> {
         let mut named: HashSet<&Path> = self.unusual.iter().copied().collect();
@@ -93,11 +101,10 @@ impl<'a> SuffixIndex<'a> {
             }
             let word = self.key(word);
             let exact_matches = |path: &Path| -> Vec<&'a Path> {
-                let files = self.by_suffix.get(path).into_iter().flatten();
-                files.copied().filter(|file| self.key(file) == path).collect()
+                self.lookup(path).iter().copied().filter(|file| self.key(file) == path).collect()
             };
             let Some(normalized) = path_suffixes(&word).next() else { continue };
-            let same_suffix = self.by_suffix.get(&normalized).map_or(&[][..], Vec::as_slice);
+            let same_suffix = self.lookup(&normalized);
             let is_unique =
                 same_suffix.windows(2).all(|pair| self.key(pair[0]) == self.key(pair[1]));
             let relative = exact_matches(&dir.join(&normalized));
@@ -126,13 +133,9 @@ fn missing_paths(
     file_index: &SuffixIndex<'_>,
     tree: &RepoTree,
 ) -> Vec<PathBuf> {
-    // Keep a glob or a variable in one word, so that it is then rejected as a path.
-    let words = text.split(|character| !is_path_char(character) && !"*?%${}<>".contains(character));
-    let words = words
-        .map(|word| word.trim_start_matches("**").trim_end_matches("**").trim_end_matches('.'))
-        .filter(|word| {
-            word.chars().all(is_path_char) && !word.starts_with('/') && !word.contains("..")
-        });
+    let words = words(text).map(|word| word.trim_end_matches('.')).filter(|word| {
+        word.chars().all(is_path_char) && !word.starts_with('/') && !word.contains("..")
+    });
     let exists = |path: &Path| {
         file_index.by_suffix.contains_key(&file_index.key(path))
             || tree.files().any(|file| file.starts_with(path))
@@ -155,10 +158,7 @@ fn stale_entries(
 ) -> Result<Vec<PathBuf>, Error> {
     let is_prose = is_prose(list);
     let entries_of = |line: &'_ str| -> Vec<PathBuf> {
-        let words =
-            line.split(|character| !is_path_char(character) && !"*?%${}<>".contains(character));
-        let words = words.map(|word| word.trim_start_matches("**").trim_end_matches("**"));
-        let words = words.filter(|word| word.contains(char::is_alphabetic));
+        let words = words(line).filter(|word| word.contains(char::is_alphabetic));
         let words = words.take(if is_prose { 1 } else { usize::MAX });
         let words = words.filter(|word| word.chars().all(is_path_char) && !word.contains(".."));
         words.filter_map(|word| path_suffixes(word.trim_end_matches('.').as_ref()).next()).collect()
@@ -183,16 +183,12 @@ fn stale_entries(
                 .filter(|other| {
                     (other.parent(), other.extension()) == (entry.parent(), entry.extension())
                 })
-                .filter_map(|other| file_index.by_suffix.get(&file_index.key(other))?.first());
+                .filter_map(|other| file_index.lookup(&file_index.key(other)).first());
             let Some(member) = members.next() else { continue };
             let mut path = member.with_file_name(entry.file_name().unwrap_or_default());
             path.set_extension(member.extension().unwrap_or_default());
             let is_generated = !is_prose && text.matches(&*name.to_string_lossy()).nth(1).is_some();
-            let ignored = tree.root.join(&path);
-            if globs.matches(&path)
-                && !is_generated
-                && if_present(&ignored, ignored.symlink_metadata())?.is_none()
-            {
+            if globs.matches(&path) && !is_generated && !entry_exists(&tree.root.join(&path))? {
                 stale.push(path);
             }
         }
@@ -204,11 +200,11 @@ impl BuiltinGate for FileListSyncGate {
     fn validate(&self) -> Result<(), String> {
         let [files, lists, tests, runners] =
             [&self.files, &self.lists, &self.tests, &self.runners].map(Option::is_some);
-        if files == lists && tests == runners && (files || tests) {
-            return Ok(());
-        }
-        Err("an inventory needs `files` with `lists`, or `tests` with `runners`, or all four"
-            .to_owned())
+        ensure!(
+            files == lists && tests == runners && (files || tests),
+            "an inventory needs `files` with `lists`, or `tests` with `runners`, or all four"
+        );
+        Ok(())
     }
 
     fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<BuiltinGateFindings, Error> {
@@ -223,20 +219,16 @@ impl BuiltinGate for FileListSyncGate {
                 let text = if is_prose(list) { text } else { without_comments(list, &text) };
                 let named = file_index.named_in(&text, list.parent().unwrap_or(list));
                 for file in files.iter().filter(|&&file| file != list && !named.contains(file)) {
-                    scan.problems.insert(format!(
-                        "{} does not list {}",
-                        list.display(),
-                        file.display()
-                    ));
+                    scan.add_problem(list, format!("does not list {}", file.display()));
                 }
                 let mut stale = stale_entries(list, &text, globs, &file_index, tree)?;
                 // Code may name a file that it generates.
                 if is_prose(list) {
                     stale.extend(missing_paths(&text, globs, &file_index, tree));
                 }
-                scan.problems.extend(stale.iter().map(|file| {
-                    format!("{} lists {}, which is not in the tree", list.display(), file.display())
-                }));
+                for file in stale.iter().map(|file| file.display()) {
+                    scan.add_problem(list, format!("lists {file}, which is not in the tree"));
+                }
             }
         }
         if let Some((tests, runners)) = self.tests.as_ref().zip(self.runners.as_ref()) {

@@ -2,20 +2,18 @@
 //! comments.
 
 use std::path::Path;
-use std::sync::LazyLock;
 
-use regex::Regex;
+use brownout_report::LazyRegex;
 
-use crate::matchers::compile_regex;
+use crate::matchers::has_extension;
+use crate::text::count_newlines;
 
 /// Matches a sentence boundary: a blank line, a full stop, or the start of a row, item or heading.
-static BOUNDARY: LazyLock<Regex> = LazyLock::new(|| {
-    compile_regex(r"\n[ \t\r]*\n|[.!?]\s|\|[ \t]*$|^[ \t]*(?:[|#]|[-*+] |\d+\. )")
-});
-static C_COMMENT: LazyLock<Regex> =
-    LazyLock::new(|| compile_regex(r#""(?:[^"\\\n]|\\.)*"|'\\?.'|(//.*|/\*(?s:.*?)\*/)"#));
-static HASH_COMMENT: LazyLock<Regex> =
-    LazyLock::new(|| compile_regex(r#""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|((?:^|[ \t])#.*)"#));
+static BOUNDARY: LazyRegex =
+    LazyRegex::new(r"\n[ \t\r]*\n|[.!?]\s|\|[ \t]*$|^[ \t]*(?:[|#]|[-*+] |\d+\. )");
+static C_COMMENT: LazyRegex = LazyRegex::new(r#""(?:[^"\\\n]|\\.)*"|'\\?.'|(//.*|/\*(?s:.*?)\*/)"#);
+static HASH_COMMENT: LazyRegex =
+    LazyRegex::new(r#""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|((?:^|[ \t])#.*)"#);
 
 /// One sentence of a document, which may span lines, or one row of a table.
 pub(super) struct Sentence<'a> {
@@ -30,21 +28,15 @@ impl Sentence<'_> {
     }
 }
 
-pub(super) fn count_newlines(text: &str) -> usize {
-    text.bytes().filter(|&byte| byte == b'\n').count()
-}
-
 pub(super) fn sentences(text: &str) -> Vec<Sentence<'_>> {
     let (mut sentences, mut start, mut first_line, mut is_row) = (Vec::new(), 0, 1, false);
     let ends = BOUNDARY.find_iter(text).filter_map(|found| {
-        let is_stop = found.as_str().starts_with(['.', '!', '?']);
-        if is_stop
-            && ["e.g", "i.e", " cf", " vs"].iter().any(|word| text[..found.start()].ends_with(word))
-        {
-            return None;
-        }
+        let (before, is_stop) =
+            (&text[..found.start()], found.as_str().starts_with(['.', '!', '?']));
         if !is_stop {
-            is_row = found.as_str().ends_with('|') && text[..found.start()].ends_with('\n');
+            is_row = found.as_str().ends_with('|') && before.ends_with('\n');
+        } else if ["e.g", "i.e", " cf", " vs"].iter().any(|word| before.ends_with(word)) {
+            return None;
         }
         // This match may consume the first newline of a blank line, but the sentence ends here
         // anyway.
@@ -80,9 +72,7 @@ pub(super) fn without_comments(path: &Path, text: &str) -> String {
         "c", "h", "cc", "cpp", "cxx", "hpp", "rs", "go", "java", "js", "ts", "kt", "swift", "zig",
         "cs", "scala",
     ];
-    let is_c_style = path
-        .extension()
-        .is_some_and(|end| C_STYLE_EXTENSIONS.iter().any(|known| end.eq_ignore_ascii_case(known)));
+    let is_c_style = has_extension(path, &C_STYLE_EXTENSIONS);
     let keep = |found: &regex::Captures<'_>| match found.get(1) {
         Some(comment) => "\n".repeat(count_newlines(comment.as_str())),
         None => found[0].to_owned(),

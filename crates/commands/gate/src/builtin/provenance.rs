@@ -15,7 +15,7 @@ use crate::Error;
 use crate::error::if_present;
 use crate::matchers::{PathGlobs, StringOrFullForm};
 use crate::shell::ShellRunner;
-use crate::tree::RepoTree;
+use crate::tree::{RepoTree, entry_exists};
 
 /// The built-in gate that checks a table of where each file came from.
 #[derive(Deserialize)]
@@ -101,9 +101,9 @@ impl ProvenanceGate {
     ) -> Result<Option<String>, Error> {
         let (hash, origin) = (tree.sha256(&row.file)?, &row.origin);
         if !row.sha256.is_empty() && !row.sha256.eq_ignore_ascii_case(&hash) {
-            return Ok(Some(format!(
-                "is marked as carried, but differs from the sha256 of {origin}"
-            )));
+            let difference =
+                format!("is marked as carried, but differs from the sha256 of {origin}");
+            return Ok(Some(difference));
         }
         let Some(dir) = &self.originals else { return Ok(None) };
         Ok(match original_sha256(&tree.root, dir, row, shell)? {
@@ -125,8 +125,8 @@ fn original_sha256(
     let dir = root.join(originals);
     let first = if_present(&dir, dir.read_dir())?.and_then(|mut entries| entries.next());
     first.ok_or_else(|| Error::NoOriginals(dir.clone()))?.at(&dir)?;
-    let (path, git) = (dir.join(&row.origin), dir.join(".git"));
-    if !row.commit.is_empty() && if_present(&git, git.symlink_metadata())?.is_some() {
+    let path = dir.join(&row.origin);
+    if !row.commit.is_empty() && entry_exists(&dir.join(".git"))? {
         let object = format!("{}:{}", row.commit, row.origin);
         let arguments = ["cat-file", "blob", "--end-of-options", &object];
         return Ok(Some(hex::encode(Sha256::digest(shell.git(&dir, &arguments)?))));
@@ -158,14 +158,10 @@ impl BuiltinGate for ProvenanceGate {
                     None => continue,
                 },
             };
-            scan.problems.insert(format!("{} {problem}", row.file.display()));
+            scan.add_problem(&row.file, problem);
         }
         for file in files.iter().filter(|file| !listed.contains(*file)) {
-            scan.problems.insert(format!(
-                "{} has no row in {}",
-                file.display(),
-                self.table.display()
-            ));
+            scan.add_problem(file, format!("has no row in {}", self.table.display()));
         }
         scan.count_checked(files.len(), "file")?;
         let carried = rows.iter().filter(|row| row.kind == OriginKind::Carried).count();

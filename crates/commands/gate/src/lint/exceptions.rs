@@ -2,17 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::LazyLock;
 
+use brownout_base::ensure;
+use brownout_report::LazyRegex;
 use proc_macro2::{TokenStream, TokenTree};
-use regex::Regex;
 
-use super::finding::{LineIndex, LintFixAdvice, LintRule, RuleViolation};
-use crate::matchers::compile_regex;
+use super::finding::{FixAdvice, LineIndex, LintRule, RuleViolation};
 
-static COMMENT: LazyLock<Regex> =
-    LazyLock::new(|| compile_regex(r"(?i-u)//[ \t]*brownout(?:-lint)?:[ \t]*allow\b"));
-static PARTS: LazyLock<Regex> = LazyLock::new(|| compile_regex(r"\A\s*\(([^)]*)\)\W*(.*)"));
+static COMMENT: LazyRegex = LazyRegex::new(r"(?i-u)//[ \t]*brownout(?:-lint)?:[ \t]*allow\b");
+static PARTS: LazyRegex = LazyRegex::new(r"\A\s*\(([^)]*)\)\W*(.*)");
 
 pub(super) fn any_in(text: &str) -> bool {
     COMMENT.is_match(text)
@@ -43,11 +41,15 @@ fn parse_rules(text: &str) -> Result<Vec<LintRule>, String> {
         known.ok_or_else(|| format!("there is no rule {:?}", name.trim()))
     };
     let rules = parts[1].split(',').map(rule).collect::<Result<_, _>>()?;
-    if parts[2].trim().is_empty() {
-        Err("this exception gives no reason".to_owned())
-    } else {
-        Ok(rules)
-    }
+    ensure!(!parts[2].trim().is_empty(), "this exception gives no reason");
+    Ok(rules)
+}
+
+/// One rule that an exception comment names.
+struct Exception {
+    rule: LintRule,
+    comment: Range<usize>,
+    is_used: bool,
 }
 
 /// Removes the violations that exceptions cover, and returns how many were removed. Adds a
@@ -57,23 +59,17 @@ pub(super) fn apply(
     mut ignored: Vec<Range<usize>>,
     violations: &mut Vec<RuleViolation>,
 ) -> usize {
-    let violation =
-        |rule: LintRule, range: Range<usize>, message: String, help: String| RuleViolation {
-            rule,
-            statement_start: range.start,
-            range,
-            function: "comment".to_owned(),
-            message,
-            help: LintFixAdvice::new(help),
-        };
+    let violation = |rule, range: Range<usize>, message, help: &str| {
+        let (function, help) = ("comment".to_owned(), FixAdvice::new(help));
+        RuleViolation { rule, statement_start: range.start, range, function, message, help }
+    };
     let line = |number: usize| lines.range(number).map(|range| lines.text[range].trim());
     ignored.sort_by_key(|range| range.start);
     let mut ignored = ignored.into_iter().peekable();
     let mut ignored_until = 0;
     let mut malformed = Vec::new();
-    // Maps each covered line to its exceptions: the rule, the comment's range, and whether it was
-    // used.
-    let mut exceptions: BTreeMap<usize, Vec<(LintRule, Range<usize>, bool)>> = BTreeMap::new();
+    // The exceptions, by the line that they cover.
+    let mut exceptions: BTreeMap<usize, Vec<Exception>> = BTreeMap::new();
     let mut covered = 0;
     for found in COMMENT.find_iter(lines.text) {
         while let Some(range) = ignored.next_if(|range| range.start <= found.start()) {
@@ -90,16 +86,16 @@ pub(super) fn apply(
             covered += 1;
         }
         match parse_rules(text) {
-            Ok(rules) => exceptions
-                .entry(covered)
-                .or_default()
-                .extend(rules.into_iter().map(|rule| (rule, range.clone(), false))),
+            Ok(rules) => {
+                let exception = |rule| Exception { rule, comment: range.clone(), is_used: false };
+                exceptions.entry(covered).or_default().extend(rules.into_iter().map(exception));
+            }
             Err(why) => {
                 let help = format!(
                     "write `// brownout: allow(RULE) REASON`, where RULE is one of {}",
                     LintRule::CODE_RULES.map(LintRule::name).join(", ")
                 );
-                malformed.push(violation(LintRule::BadException, range, why, help));
+                malformed.push(violation(LintRule::BadException, range, why, &help));
             }
         }
     }
@@ -109,27 +105,23 @@ pub(super) fn apply(
         let last = lines.number(violation.range.end);
         let first = lines.number(violation.statement_start).min(violation_line);
         // An exception on an earlier line of the statement covers only one finding.
-        let near = exceptions
-            .range_mut(first..=last)
-            .rev()
-            .flat_map(|(&line, all)| all.iter_mut().map(move |one| (line, one)));
-        let mut matching = near.filter(|(line, (rule, _, is_used))| {
-            *rule == violation.rule && (*line >= violation_line || !*is_used)
-        });
-        let Some((_, (.., is_used))) = matching.next() else { return true };
-        *is_used = true;
-        false
+        for (&line, on_line) in exceptions.range_mut(first..=last).rev() {
+            for exception in on_line {
+                if exception.rule == violation.rule
+                    && (line >= violation_line || !exception.is_used)
+                {
+                    exception.is_used = true;
+                    return false;
+                }
+            }
+        }
+        true
     });
     let suppressed = before - violations.len();
-    let unused = exceptions.into_values().flatten().filter(|(.., is_used)| !is_used);
-    for (rule, range, _) in unused {
-        let message = format!("this exception for {} is not used", rule.name());
-        violations.push(violation(
-            LintRule::UnusedException,
-            range,
-            message,
-            "remove the comment".to_owned(),
-        ));
+    for unused in exceptions.into_values().flatten().filter(|exception| !exception.is_used) {
+        let message = format!("this exception for {} is not used", unused.rule.name());
+        let help = "remove the comment";
+        violations.push(violation(LintRule::UnusedException, unused.comment, message, help));
     }
     violations.extend(malformed);
     suppressed

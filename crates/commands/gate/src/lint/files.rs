@@ -11,7 +11,8 @@ use super::{LintOptions, PathSet, display_path};
 use crate::Error;
 use crate::config::{DEFAULT_CONFIG, GateConfig};
 use crate::error::if_present;
-use crate::matchers::PathGlobs;
+use crate::matchers::{PathGlobs, has_extension};
+use crate::tree::is_not_found;
 
 /// A Rust file to lint.
 pub(super) struct LintFile {
@@ -43,9 +44,7 @@ fn walk(start: &Path, listing: &mut LintFileSet) -> Vec<(PathBuf, bool)> {
     let mut found = Vec::new();
     let mut tests: Option<PathBuf> = None;
     while let Some(entry) = entries.next() {
-        let is_rust = |path: &Path| {
-            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("rs"))
-        };
+        let is_rust = |path: &Path| has_extension(path, &["rs"]);
         let mut visit = |entry: DirEntry| -> Result<(), Error> {
             let (path, is_named) = (entry.path(), entry.depth() == 0);
             let is_test = tests.as_ref().is_some_and(|dir| path.starts_with(dir));
@@ -67,11 +66,7 @@ fn walk(start: &Path, listing: &mut LintFileSet) -> Vec<(PathBuf, bool)> {
             Ok(())
         };
         let is_dangling = |error: &walkdir::Error| {
-            error.depth() > 0
-                && !error.path().is_some_and(is_rust)
-                && error
-                    .io_error()
-                    .is_some_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+            error.depth() > 0 && !error.path().is_some_and(is_rust) && is_not_found(error)
         };
         match entry {
             Err(error) if error.loop_ancestor().is_some() || is_dangling(&error) => {}
@@ -110,10 +105,8 @@ pub(super) fn list(options: &LintOptions) -> Result<LintFileSet, Error> {
     for start in &options.paths {
         let (errors_before, found) = (listing.unreadable.len(), walk(start, &mut listing));
         if found.is_empty() && listing.unreadable.len() == errors_before {
-            listing.unreadable.push((
-                display_path(start),
-                Error::NothingToLint(format!("{start:?}")).to_string(),
-            ));
+            let reason = Error::NothingToLint(format!("{start:?}")).to_string();
+            listing.unreadable.push((display_path(start), reason));
         }
         for (path, is_test) in found {
             let canonical = path.canonicalize().at(&path)?;

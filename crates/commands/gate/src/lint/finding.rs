@@ -69,17 +69,17 @@ pub(super) struct RuleViolation {
     pub(super) statement_start: usize,
     pub(super) function: String,
     pub(super) message: String,
-    pub(super) help: LintFixAdvice,
+    pub(super) help: FixAdvice,
 }
 
 /// Advice on how to fix a lint violation.
-pub(super) struct LintFixAdvice {
+pub(super) struct FixAdvice {
     pub(super) text: String,
     /// A suggested fix: the byte range to replace, and its replacement.
     pub(super) fix: Option<(Range<usize>, String)>,
 }
 
-impl LintFixAdvice {
+impl FixAdvice {
     pub(super) fn new(text: impl Into<String>) -> Self {
         Self { text: text.into(), fix: None }
     }

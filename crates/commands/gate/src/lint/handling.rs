@@ -3,7 +3,9 @@
 use syn::visit::{self, Visit};
 use syn::{Block, Expr, Ident, Lit, Macro, Pat, Stmt};
 
-use super::infer::{is_call_of, is_one_of, last_segments, strip_wrappers};
+use self::ErrorPatternCoverage::{All, Partial};
+use super::infer::{ends_with_one_of, is_call_of, is_one_of, last_segments, strip_wrappers};
+use crate::text::identifiers;
 
 const PANIC_MACROS: [&str; 7] =
     ["panic", "bail", "unreachable", "todo", "unimplemented", "assert", "ensure"];
@@ -20,29 +22,22 @@ pub(super) enum ErrorPatternCoverage<'a> {
 }
 
 pub(super) fn error_coverage(pattern: &Pat) -> ErrorPatternCoverage<'_> {
+    let is_variant = |name: &Ident| name.to_string().starts_with(char::is_uppercase);
     match pattern {
-        Pat::Wild(_) | Pat::Rest(_) => ErrorPatternCoverage::All(None),
-        Pat::Ident(name)
-            if name.subpat.is_none()
-                && name
-                    .ident
-                    .to_string()
-                    .starts_with(|character: char| !character.is_uppercase()) =>
-        {
-            ErrorPatternCoverage::All(Some(&name.ident))
+        Pat::Wild(_) | Pat::Rest(_) => All(None),
+        Pat::Ident(name) if name.subpat.is_none() && !is_variant(&name.ident) => {
+            All(Some(&name.ident))
         }
         Pat::Paren(inner) => error_coverage(&inner.pat),
         Pat::Reference(inner) => error_coverage(&inner.pat),
         Pat::Or(all) => {
             let mut cases = all.cases.iter().map(error_coverage);
-            cases
-                .find(|case| matches!(case, ErrorPatternCoverage::All(_)))
-                .unwrap_or(ErrorPatternCoverage::Partial)
+            cases.find(|case| matches!(case, All(_))).unwrap_or(Partial)
         }
         Pat::TupleStruct(variant) if variant.path.is_ident("Err") => {
-            variant.elems.first().map_or(ErrorPatternCoverage::Partial, error_coverage)
+            variant.elems.first().map_or(Partial, error_coverage)
         }
-        _ => ErrorPatternCoverage::Partial,
+        _ => Partial,
     }
 }
 
@@ -79,19 +74,16 @@ fn is_fallback(expr: &Expr) -> bool {
         Expr::Call(call) => {
             last_segments(&call.func).is_some_and(|(_, name)| match call.args.first() {
                 // Returning a partial result, as in `Ok(names)`, also reports success.
-                Some(inner) if name == "Ok" => {
-                    is_fallback(inner)
-                        || last_segments(inner).is_some_and(|(owner, _)| owner.is_none())
-                }
+                Some(inner) if name == "Ok" => is_fallback(inner) || is_bare_name(inner),
                 // `create` would truncate the file that could not be opened.
                 Some(_) => is_absence(name) || name == "create",
                 None => is_one_of(name, &EMPTY_CONSTRUCTORS),
             })
         }
         Expr::Macro(call) => call.mac.path.is_ident("vec") && call.mac.tokens.is_empty(),
-        Expr::Return(exit) => exit.expr.as_deref().is_none_or(|value| {
-            is_fallback(value) || last_segments(value).is_some_and(|(owner, _)| owner.is_none())
-        }),
+        Expr::Return(exit) => {
+            exit.expr.as_deref().is_none_or(|value| is_fallback(value) || is_bare_name(value))
+        }
         Expr::Continue(_) | Expr::Break(_) => true,
         Expr::Assign(assignment) => {
             matches!(&*assignment.right, Expr::Lit(syn::ExprLit { lit: Lit::Bool(word), .. }) if !word.value)
@@ -99,6 +91,10 @@ fn is_fallback(expr: &Expr) -> bool {
         Expr::Block(inner) => ends_in_fallback(&inner.block),
         _ => false,
     }
+}
+
+fn is_bare_name(expr: &Expr) -> bool {
+    matches!(last_segments(expr), Some((None, _)))
 }
 
 fn ends_in_fallback(block: &Block) -> bool {
@@ -133,14 +129,11 @@ impl<'ast> Visit<'ast> for HandlingFinder<'_> {
     /// A macro that only logs the error does not count, because the code then continues as if there
     /// were none.
     fn visit_macro(&mut self, call: &'ast Macro) {
-        let words = call.tokens.to_string();
-        let mut words =
-            words.split(|character: char| !character.is_alphanumeric() && character != '_');
-        let uses_error = |word: &str| {
-            !is_macro_in(call, &LOG_MACROS) && self.error.is_some_and(|error| error == word)
-        };
+        let is_log = is_macro_in(call, &LOG_MACROS);
+        let uses_error = |word: &str| !is_log && self.error.is_some_and(|error| error == word);
         self.is_handled |= is_macro_in(call, &PANIC_MACROS)
-            || words.any(|word| word == "NotFound" || uses_error(word));
+            || identifiers(&call.tokens.to_string())
+                .any(|word| word == "NotFound" || uses_error(word));
     }
 }
 
@@ -172,7 +165,7 @@ fn always_falls_back(body: &Expr, error: Option<&Ident>) -> bool {
 }
 
 pub(super) fn is_macro_in(call: &Macro, names: &[&str]) -> bool {
-    call.path.segments.last().is_some_and(|last| is_one_of(&last.ident, names))
+    ends_with_one_of(&call.path, names)
 }
 
 /// Whether `statement` returns the result called `name` to the caller, directly or with `?`.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use syn::{
     Expr, ExprCall, ExprMethodCall, GenericArgument, Ident, Item, Member, Pat, PathArguments,
-    ReturnType, Stmt, Type,
+    ReturnType, Stmt, Type, UseTree,
 };
 
 use self::ValueKind::{
@@ -154,6 +154,11 @@ pub(super) fn is_one_of(name: &Ident, names: &[&str]) -> bool {
     names.iter().any(|known| name == known)
 }
 
+/// Whether the last segment of `path` is one of `names`.
+pub(super) fn ends_with_one_of(path: &syn::Path, names: &[&str]) -> bool {
+    path.segments.last().is_some_and(|last| is_one_of(&last.ident, names))
+}
+
 /// Strips parentheses, borrows, `.await` and single-expression blocks from `expr`.
 pub(super) fn strip_wrappers(mut expr: &Expr) -> &Expr {
     loop {
@@ -195,6 +200,8 @@ pub(super) fn kind_of_type(ty: &Type) -> ValueKind {
             _ => None,
         };
         let name = last.ident.to_string();
+        let is_filesystem =
+            ["Fs", "FS", "Vfs", "FileSystem", "Filesystem"].iter().any(|end| name.ends_with(end));
         match (name.as_str(), inner.unwrap_or_default()) {
             ("Path" | "PathBuf" | "Utf8Path" | "Utf8PathBuf", _) => ValueKind::Path,
             ("Metadata" | "FileType", _) => Metadata,
@@ -206,12 +213,7 @@ pub(super) fn kind_of_type(ty: &Type) -> ValueKind {
             ("Result", Entries) => ReadDirResult,
             ("Arc" | "Rc" | "Box" | "Cow" | "AsRef", inner)
             | ("Option", inner @ ValueKind::Path) => inner,
-            _ if ["Fs", "FS", "Vfs", "FileSystem", "Filesystem"]
-                .iter()
-                .any(|suffix| name.ends_with(suffix)) =>
-            {
-                Filesystem
-            }
+            _ if is_filesystem => Filesystem,
             _ => Unknown,
         }
     };
@@ -257,10 +259,10 @@ fn sync_kind(name: &Ident) -> ValueKind {
 /// The inferred kinds of the locals, fields and functions that are in scope.
 #[derive(Default)]
 pub(super) struct SymbolTable {
-    /// The kinds bound to each local name, with the innermost binding last.
-    locals: HashMap<Ident, Vec<ValueKind>>,
-    /// The local names in the order of their binding, so that a scope can be unwound.
-    bound: Vec<Ident>,
+    /// The kind of the innermost binding of each local name.
+    locals: HashMap<Ident, ValueKind>,
+    /// Each binding in order, with the kind that it shadows, so that a scope can be unwound.
+    bound: Vec<(Ident, Option<ValueKind>)>,
     fields: HashMap<Ident, ValueKind>,
     /// The kind that each of the file's functions returns, and whether it is a `Result`.
     functions: HashMap<Ident, (ValueKind, bool)>,
@@ -296,13 +298,11 @@ impl SymbolTable {
         }
     }
 
-    fn import(&mut self, tree: &syn::UseTree, is_fs_call: bool) {
+    fn import(&mut self, tree: &UseTree, is_fs: bool) {
         match tree {
-            syn::UseTree::Path(path) => self.import(&path.tree, path.ident == "fs"),
-            syn::UseTree::Group(group) => {
-                group.items.iter().for_each(|tree| self.import(tree, is_fs_call))
-            }
-            syn::UseTree::Name(name) if is_fs_call && !self.imported.contains(&name.ident) => {
+            UseTree::Path(path) => self.import(&path.tree, path.ident == "fs"),
+            UseTree::Group(group) => group.items.iter().for_each(|tree| self.import(tree, is_fs)),
+            UseTree::Name(name) if is_fs && !self.imported.contains(&name.ident) => {
                 self.imported.push(name.ident.clone())
             }
             _ => {}
@@ -313,7 +313,7 @@ impl SymbolTable {
         let returned = match &signature.output {
             ReturnType::Type(_, ty) => (
                 kind_of_type(ty),
-                matches!(&**ty, Type::Path(ty) if ty.path.segments.last().is_some_and(|last| last.ident == "Result")),
+                matches!(&**ty, Type::Path(ty) if ends_with_one_of(&ty.path, &["Result"])),
             ),
             ReturnType::Default => (Unknown, false),
         };
@@ -332,8 +332,11 @@ impl SymbolTable {
 
     /// Forgets the locals that were bound since [`Self::depth`] returned `depth`.
     pub(super) fn leave(&mut self, depth: usize) {
-        for name in self.bound.drain(depth..) {
-            self.locals.get_mut(&name).and_then(Vec::pop);
+        for (name, shadowed) in self.bound.drain(depth..).rev() {
+            match shadowed {
+                Some(kind) => self.locals.insert(name, kind),
+                None => self.locals.remove(&name),
+            };
         }
     }
 
@@ -345,16 +348,16 @@ impl SymbolTable {
         match pattern {
             Pat::Tuple(tuple) => unknown(&tuple.elems),
             Pat::Slice(slice) => unknown(&slice.elems),
-            Pat::Ident(name) => {
-                self.locals.entry(name.ident.clone()).or_default().push(kind);
-                self.bound.push(name.ident.clone());
+            // A binding of unknown kind matters only if it may shadow another. Hashing an `Ident`
+            // allocates, so skip the rest.
+            Pat::Ident(name) if kind != Unknown || !self.locals.is_empty() => {
+                let shadowed = self.locals.insert(name.ident.clone(), kind);
+                self.bound.push((name.ident.clone(), shadowed));
             }
-            Pat::Type(typed) => self.bind(
-                &typed.pat,
-                Some(kind_of_type(&typed.ty))
-                    .filter(|&declared| declared != Unknown)
-                    .unwrap_or(kind),
-            ),
+            Pat::Type(typed) => match kind_of_type(&typed.ty) {
+                Unknown => self.bind(&typed.pat, kind),
+                declared => self.bind(&typed.pat, declared),
+            },
             Pat::Reference(inner) => self.bind(&inner.pat, kind),
             Pat::Paren(inner) => self.bind(&inner.pat, kind),
             Pat::Guard(inner) => self.bind(&inner.pat, kind),
@@ -380,13 +383,12 @@ impl SymbolTable {
     /// limit, a long chain would take quadratic time.
     fn kind_within(&self, expr: &Expr, reach: u8) -> ValueKind {
         let Some(reach) = reach.checked_sub(1) else { return Unknown };
-        let or_name = |known: Option<&ValueKind>, name: &Ident| {
-            known.copied().filter(|&known| known != Unknown).unwrap_or_else(|| kind_of_name(name))
+        let local_kind = |name: &Ident| match self.locals.get(name) {
+            None | Some(Unknown) => kind_of_name(name),
+            Some(&known) => known,
         };
         match strip_wrappers(expr) {
-            Expr::Path(path) => path.path.get_ident().map_or(Unknown, |name| {
-                or_name(self.locals.get(name).and_then(|all| all.last()), name)
-            }),
+            Expr::Path(path) => path.path.get_ident().map_or(Unknown, local_kind),
             Expr::Field(syn::ExprField { member: Member::Named(name), .. }) => {
                 self.fields.get(name).copied().unwrap_or_else(|| kind_of_name(name))
             }
@@ -394,16 +396,8 @@ impl SymbolTable {
             Expr::Call(call) => self.call_kind(call, reach),
             Expr::MethodCall(call) => self.method_kind(call, reach),
             // `match read_dir(..) { Ok(entries) => entries, Err(..) => return .. }`
-            Expr::Match(match_expr) => {
-                let unwraps_ok = |arm: &syn::Arm| {
-                    matches!(&arm.pat, Pat::TupleStruct(ok) if ok.path.is_ident("Ok"))
-                        && matches!(&*arm.body, Expr::Path(path) if path.path.get_ident().is_some())
-                };
-                if match_expr.arms.iter().any(unwraps_ok) {
-                    self.kind_within(&match_expr.expr, reach).unwrapped()
-                } else {
-                    Unknown
-                }
+            Expr::Match(branch) if branch.arms.iter().any(unwraps_ok) => {
+                self.kind_within(&branch.expr, reach).unwrapped()
             }
             _ => Unknown,
         }
@@ -443,11 +437,7 @@ impl SymbolTable {
         if has_owner(&["WalkDir"]) {
             return Entries;
         }
-        let has_path = || {
-            call.args
-                .first()
-                .is_some_and(|first| self.kind_within(first, reach.min(4)) == ValueKind::Path)
-        };
+        let has_path = || self.first_argument_kind(call.args.first(), reach) == ValueKind::Path;
         let is_fs_call = has_owner(&["fs", "fs_err", "File", "Path", "unistd", "stat"])
             || owner.is_none() && self.imported.contains(name)
             || is_one_of(name, &QUERIES)
@@ -456,10 +446,13 @@ impl SymbolTable {
         self.function_kind(name, is_fs_call)
     }
 
+    fn first_argument_kind(&self, first: Option<&Expr>, reach: u8) -> ValueKind {
+        first.map_or(Unknown, |first| self.kind_within(first, reach.min(4)))
+    }
+
     fn method_kind(&self, call: &ExprMethodCall, reach: u8) -> ValueKind {
         let (name, receiver) = (&call.method, self.kind_within(&call.receiver, reach));
-        let argument =
-            || call.args.first().map_or(Unknown, |first| self.kind_within(first, reach.min(4)));
+        let has_path = || self.first_argument_kind(call.args.first(), reach) == ValueKind::Path;
         let closure = || match call.args.first() {
             Some(Expr::Closure(closure)) => self.kind_within(&closure.body, reach.min(4)),
             Some(function) => last_segments(function).map_or(Unknown, |(_, name)| sync_kind(name)),
@@ -500,12 +493,18 @@ impl SymbolTable {
             Filesystem => self.function_kind(name, true),
             _ if name == "open" && is_open_options(&call.receiver) => QueryResult,
             _ if name == "canonicalize" && receiver != ValueKind::Path => Unknown,
-            _ => self.function_kind(
-                name,
-                (is_one_of(name, &QUERIES) || name == "exists") && argument() == ValueKind::Path,
-            ),
+            _ if is_one_of(name, &QUERIES) || name == "exists" => {
+                self.function_kind(name, has_path())
+            }
+            _ => self.function_kind(name, false),
         }
     }
+}
+
+/// Whether `arm` has the form `Ok(..) => name`.
+fn unwraps_ok(arm: &syn::Arm) -> bool {
+    matches!(&arm.pat, Pat::TupleStruct(ok) if ok.path.is_ident("Ok"))
+        && matches!(&*arm.body, Expr::Path(path) if path.path.get_ident().is_some())
 }
 
 /// Whether `expr` builds `OpenOptions` that do not create the file.

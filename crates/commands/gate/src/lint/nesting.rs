@@ -24,7 +24,8 @@ struct TokenNestingState {
 /// The first line at which `tokens` nest too deeply, if there is one.
 pub(super) fn first_too_deep_line(text: &str, tokens: &TokenStream) -> Option<usize> {
     // The scan copies every token, so skip it for a file that is too small to nest deeply.
-    if text.len() < MAX_DEPTH && text.matches('!').count() < MAX_BRACKET_DEPTH {
+    let bangs = || text.bytes().filter(|&byte| byte == b'!').count();
+    if text.len() < MAX_DEPTH && bangs() < MAX_BRACKET_DEPTH {
         return None;
     }
     let level = |tokens: TokenStream, base: usize| TokenNestingState {

@@ -8,6 +8,7 @@ use proc_macro2::TokenStream;
 use super::files::ModuleDeclaration;
 use super::finding::{LineIndex, LintFinding};
 use super::{exceptions, nesting, visitor};
+use crate::text::count_newlines;
 
 const MAX_FILE_MIB: u64 = 32;
 const MAX_FINDINGS: usize = 10_000;
@@ -45,12 +46,8 @@ pub(super) fn lint(text: &str, path: &Path) -> Result<FileLintResult, String> {
         text.strip_prefix("#!").is_some_and(|rest| !rest.trim_start().starts_with('['));
     let tokens: Result<TokenStream, _> =
         if has_shebang { text.replacen("#!", "//", 1).parse() } else { text.parse() };
-    let tokens = tokens.map_err(|error| {
-        parse_error(syn::Error::new(
-            error.span(),
-            "a delimiter is unmatched, or a token is malformed",
-        ))
-    })?;
+    let malformed = "a delimiter is unmatched, or a token is malformed";
+    let tokens = tokens.map_err(|error| parse_error(syn::Error::new(error.span(), malformed)))?;
     let literals = exceptions::any_in(text).then(|| exceptions::literal_ranges(&tokens));
     if let Some(line) = nesting::first_too_deep_line(text, &tokens) {
         return Err(format!(
@@ -58,13 +55,10 @@ pub(super) fn lint(text: &str, path: &Path) -> Result<FileLintResult, String> {
         ));
     }
     let file: syn::File = syn::parse2(tokens).map_err(parse_error)?;
-    let visitor::LintWalkResult { mut violations, modules, tests } = visitor::visit(&file, text);
-    let mut linted = FileLintResult {
-        findings: Vec::new(),
-        modules,
-        lines: text.lines().count(),
-        suppressed: 0,
-    };
+    let walk = visitor::visit(&file, text, literals.is_some());
+    let visitor::LintWalkResult { mut violations, modules, tests } = walk;
+    let lines = count_newlines(text) + usize::from(!text.is_empty() && !text.ends_with('\n'));
+    let mut linted = FileLintResult { findings: Vec::new(), modules, lines, suppressed: 0 };
     ensure!(
         violations.len() <= MAX_FINDINGS,
         "{name} has over {MAX_FINDINGS} findings. If it is generated, exclude it"

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use proc_macro2::{Delimiter, Span, TokenStream, TokenTree};
+use syn::ext::IdentExt;
 use syn::parse::Parser;
 use syn::punctuated::Punctuated;
 use syn::spanned::Spanned;
@@ -16,36 +17,29 @@ use syn::{Attribute, Block, Expr, FnArg, Ident, Meta, Pat, Stmt, Token};
 use super::files::ModuleDeclaration;
 use super::finding::RuleViolation;
 use super::handling::{is_macro_in, propagates};
-use super::infer::{SymbolTable, ValueKind, is_one_of};
+use super::infer::{SymbolTable, ValueKind, ends_with_one_of, is_one_of};
 
 /// What one walk over a Rust file's syntax tree collected.
 #[derive(Default)]
 pub(super) struct LintWalkResult {
     pub(super) violations: Vec<RuleViolation>,
     pub(super) modules: Vec<ModuleDeclaration>,
-    /// The byte range of each piece of test code.
+    /// The byte range of each piece of test code. It is empty if the file has no exceptions.
     pub(super) tests: Vec<Range<usize>>,
 }
 
-pub(super) fn visit(file: &syn::File, text: &str) -> LintWalkResult {
-    let mut visitor = LintVisitor {
-        text,
-        result: LintWalkResult::default(),
-        symbols: SymbolTable::default(),
-        function: None,
-        statement: None,
-        module_path: PathBuf::new(),
-        is_test: false,
-        fallible_calls: Vec::new(),
-    };
+pub(super) fn visit(file: &syn::File, text: &str, has_exceptions: bool) -> LintWalkResult {
+    let mut visitor = LintVisitor { text, has_exceptions, ..LintVisitor::default() };
     visitor.symbols.declare(&file.items);
     visitor.with_attributes(&file.attrs, file, |visitor| visit::visit_file(visitor, file));
     visitor.result
 }
 
 /// The syntax visitor that applies the lint's rules to one file.
+#[derive(Default)]
 struct LintVisitor<'a> {
     text: &'a str,
+    has_exceptions: bool,
     result: LintWalkResult,
     symbols: SymbolTable,
     function: Option<Ident>,
@@ -74,12 +68,17 @@ fn is_test_only(condition: &Meta) -> bool {
 
 fn is_test(attributes: &[Attribute]) -> bool {
     attributes.iter().any(|attribute| {
-        let is_marked =
-            attribute.path().segments.last().is_some_and(|last| {
-                is_one_of(&last.ident, &["test", "rstest", "test_case", "bench"])
-            });
+        let markers = ["test", "rstest", "test_case", "bench"];
+        let is_marked = ends_with_one_of(attribute.path(), &markers);
         is_marked || attribute.path().is_ident("cfg") && is_test_only(&attribute.meta)
     })
+}
+
+/// The value of `attribute`, if it is `#[path = ".."]`.
+fn path_attribute(attribute: &Attribute) -> Option<String> {
+    let Meta::NameValue(pair) = &attribute.meta else { return None };
+    let Expr::Lit(syn::ExprLit { lit: syn::Lit::Str(text), .. }) = &pair.value else { return None };
+    pair.path.is_ident("path").then(|| text.value())
 }
 
 /// The first token of `expr`. This avoids `Spanned::span`, which converts the whole expression to
@@ -122,7 +121,7 @@ impl LintVisitor<'_> {
         let was_test = self.is_test;
         if !was_test && is_test(attributes) {
             self.is_test = true;
-            if super::exceptions::any_in(self.text) {
+            if self.has_exceptions {
                 self.result.tests.push(whole.span().byte_range());
             }
         }
@@ -182,9 +181,8 @@ impl LintVisitor<'_> {
         }
     }
 
-    /// Visits a call's argument. If the argument is a closure, its first parameter is given `kind`.
-    fn visit_argument(&mut self, expr: &Expr, kind: ValueKind) {
-        let Expr::Closure(closure) = expr else { return self.visit_expr(expr) };
+    /// Visits a closure whose first parameter has the given `kind`.
+    fn visit_closure(&mut self, closure: &syn::ExprClosure, kind: ValueKind) {
         self.scoped(|this| {
             let kinds = [kind].into_iter().chain(std::iter::repeat(ValueKind::Unknown));
             for (input, kind) in closure.inputs.iter().zip(kinds) {
@@ -214,24 +212,13 @@ impl<'ast> Visit<'ast> for LintVisitor<'_> {
     }
 
     fn visit_item_mod(&mut self, module: &'ast syn::ItemMod) {
-        let named = module.attrs.iter().find_map(|attribute| match &attribute.meta {
-            Meta::NameValue(syn::MetaNameValue {
-                path,
-                value: Expr::Lit(syn::ExprLit { lit: syn::Lit::Str(text), .. }),
-                ..
-            }) if path.is_ident("path") => Some(text.value()),
-            _ => None,
-        });
+        let named = module.attrs.iter().find_map(path_attribute);
         let has_path = named.is_some();
-        let path = self
-            .module_path
-            .join(named.unwrap_or_else(|| syn::ext::IdentExt::unraw(&module.ident).to_string()));
+        let name = named.unwrap_or_else(|| module.ident.unraw().to_string());
+        let path = self.module_path.join(name);
         let Some((_, items)) = &module.content else {
-            return self.result.modules.push(ModuleDeclaration {
-                path,
-                has_path,
-                is_test: self.is_test,
-            });
+            let declaration = ModuleDeclaration { path, has_path, is_test: self.is_test };
+            return self.result.modules.push(declaration);
         };
         let outer = std::mem::replace(&mut self.module_path, path);
         items.iter().for_each(|item| self.visit_item(item));
@@ -308,14 +295,16 @@ impl<'ast> Visit<'ast> for LintVisitor<'_> {
             result if is_one_of(&call.method, &unwrapping) => result.unwrapped(),
             _ => ValueKind::Unknown,
         };
-        call.args.iter().for_each(|argument| self.visit_argument(argument, parameter_kind));
+        for argument in &call.args {
+            match argument {
+                Expr::Closure(closure) => self.visit_closure(closure, parameter_kind),
+                other => self.visit_expr(other),
+            }
+        }
     }
 
     fn visit_expr_closure(&mut self, closure: &'ast syn::ExprClosure) {
-        self.scoped(|this| {
-            closure.inputs.iter().for_each(|input| this.symbols.bind(input, ValueKind::Unknown));
-            this.visit_expr(&closure.body);
-        });
+        self.visit_closure(closure, ValueKind::Unknown);
     }
 
     fn visit_expr_let(&mut self, let_expr: &'ast syn::ExprLet) {

@@ -7,8 +7,10 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 
-use super::ScriptFailureScope;
+use self::ExitStatusSignificance::{Ambiguous, Check, Condition, Ignored};
+use super::ScriptFailureScope::{self, AnyStatement, LastStatement};
 use super::syntax::{self, ShellCommand, ShellPipeline, ShellStatement};
+use crate::text::identifiers;
 
 /// Through how many levels of calls a function inherits the context of its callers.
 const MAX_CALL_DEPTH: usize = 8;
@@ -18,6 +20,8 @@ const AND_ADVICE: &str =
     "If the left side of `&&` is a condition, write `if`. If it is a check, add `|| exit 1`";
 const GENERAL_ADVICE: &str = "If it is a check, make it a statement of its own with `|| exit 1`. \
     If not, write `{ COMMAND || true; }`";
+
+type CommandTest<'a> = &'a dyn Fn(&ShellCommand<'_>) -> bool;
 
 /// A command in a gate's shell script whose exit status is recorded.
 pub(super) struct StatusProbe {
@@ -75,7 +79,7 @@ pub(super) fn insert<'a>(
     let mut pass = ProbeInserter { script, ..ProbeInserter::default() };
     for _ in 0..MAX_CALL_DEPTH {
         pass = ProbeInserter { script, known_calls: pass.calls, ..ProbeInserter::default() };
-        pass.walk_list(statements, ExitStatusSignificance::Check, false, policy);
+        pass.walk_list(statements, Check, false, policy);
         if pass.calls == pass.known_calls {
             break;
         }
@@ -122,33 +126,28 @@ impl<'a> ProbeInserter<'a> {
             let next = statements.get(index + 1);
             match first_words(statement) {
                 ["set", flags, ..] if flags.starts_with('+') && flags.contains('e') => {
-                    current = ExitStatusSignificance::Ignored;
+                    current = Ignored
                 }
                 ["set", flags, ..] if flags.starts_with('-') && flags.contains('e') => {
-                    current = outer;
+                    current = outer
                 }
                 _ => {}
             }
             let is_exempt = match policy {
-                ScriptFailureScope::AnyStatement => false,
-                ScriptFailureScope::LastStatement { checker } => {
+                AnyStatement => false,
+                LastStatement { checker } => {
                     let text = &self.script[statement.span.clone()];
                     next.is_none() || checker.is_some_and(|name| text.contains(name))
                 }
             };
-            let context = if is_exempt { ExitStatusSignificance::Ignored } else { current };
+            let context = if is_exempt { Ignored } else { current };
             let next_start = next.map_or("", |next| self.start_of(next));
             if statement.is_background {
                 self.walk_job(statement, &statements[index + 1..], context);
             } else if next_start.contains("PIPESTATUS") {
-                self.walk_statement(statement, None, ExitStatusSignificance::Ignored, false);
+                self.walk_statement(statement, None, Ignored, false);
             } else if next.is_some_and(|next| self.reads_status(next)) {
-                self.walk_statement(
-                    statement,
-                    next,
-                    context.min(ExitStatusSignificance::Ambiguous),
-                    false,
-                );
+                self.walk_statement(statement, next, context.min(Ambiguous), false);
             } else {
                 self.walk_statement(statement, next, context, is_dropped || next.is_some());
             }
@@ -183,8 +182,8 @@ impl<'a> ProbeInserter<'a> {
         let is_managed = after.contains("$!")
             || after.contains("${!}")
             || ["jobs -p", "kill %", "wait %"].iter().any(|text| self.script.contains(text));
-        if is_managed || context == ExitStatusSignificance::Ignored {
-            return self.walk_statement(job, None, ExitStatusSignificance::Ignored, false);
+        if is_managed || context == Ignored {
+            return self.walk_statement(job, None, Ignored, false);
         }
         let is_unclear = ends_with_and(job);
         let index = self.add_probe(&job.span, context, is_unclear.then_some(AND_ADVICE));
@@ -200,26 +199,18 @@ impl<'a> ProbeInserter<'a> {
         is_dropped: bool,
     ) {
         let Some((last, earlier)) = statement.pipelines.split_last() else { return };
-        let is_dropped = is_dropped && context != ExitStatusSignificance::Ignored;
+        let is_dropped = is_dropped && context != Ignored;
         let is_and_dropped = is_dropped && !earlier.is_empty() && !last.follows_or;
         // The context of each pipeline depends on those to its right.
         let mut contexts = vec![context; earlier.len()];
-        let mut limit = if is_and_dropped {
-            ExitStatusSignificance::Ambiguous
-        } else {
-            ExitStatusSignificance::Check
-        };
+        let mut limit = if is_and_dropped { Ambiguous } else { Check };
         for (index, right) in statement.pipelines[1..].iter().enumerate().rev() {
             limit = match right.follows_or {
-                false if self.runs(right, &|it| self.exits(it) || changes_shell_state(it)) => {
-                    limit.min(ExitStatusSignificance::Condition)
-                }
+                false if self.is_not_a_check(right) => limit.min(Condition),
                 false => limit,
-                true if self.runs(right, &|it| self.exits(it)) => ExitStatusSignificance::Check,
-                true if matches!(first_words_of(right), ["true" | ":"]) => {
-                    ExitStatusSignificance::Ignored
-                }
-                true => ExitStatusSignificance::Ambiguous,
+                true if self.runs(right, &|it| self.exits(it)) => Check,
+                true if matches!(first_words_of(right), ["true" | ":"]) => Ignored,
+                true => Ambiguous,
             };
             contexts[index] = context.min(limit);
         }
@@ -239,7 +230,7 @@ impl<'a> ProbeInserter<'a> {
         if needs_braces {
             self.insertions.push((last.span.end, "; }".to_owned()));
         }
-        if is_and_dropped && !self.runs(last, &|it| self.exits(it) || changes_shell_state(it)) {
+        if is_and_dropped && !self.is_not_a_check(last) {
             let index = self.add_probe(&statement.span, context, Some(AND_ADVICE));
             self.record_failure(statement.span.end, index);
         }
@@ -282,14 +273,10 @@ impl<'a> ProbeInserter<'a> {
         context: ExitStatusSignificance,
         is_dropped: bool,
     ) {
-        let context = if pipeline.is_negated {
-            context.min(ExitStatusSignificance::Condition)
-        } else {
-            context
-        };
+        let context = if pipeline.is_negated { context.min(Condition) } else { context };
         let Some((last, earlier)) = pipeline.commands.split_last() else { return };
         let is_dropped = is_dropped && !pipeline.is_negated;
-        if earlier.is_empty() || context <= ExitStatusSignificance::Condition {
+        if earlier.is_empty() || context <= Condition {
             for command in earlier {
                 self.walk_command(command, context, false);
             }
@@ -331,41 +318,24 @@ impl<'a> ProbeInserter<'a> {
             self.note_calls(command, context);
         }
         for condition in &command.conditions {
-            self.walk_list(
-                condition,
-                context.min(ExitStatusSignificance::Condition),
-                false,
-                ScriptFailureScope::AnyStatement,
-            );
+            self.walk_list(condition, context.min(Condition), false, AnyStatement);
         }
         for body in &command.bodies {
-            self.walk_list(
-                body,
-                context,
-                is_dropped || command.is_loop,
-                ScriptFailureScope::AnyStatement,
-            );
+            self.walk_list(body, context, is_dropped || command.is_loop, AnyStatement);
         }
     }
 
     /// Notes the context of each function that `command` may call.
     fn note_calls(&mut self, command: &ShellCommand<'a>, context: ExitStatusSignificance) {
-        let Some(&name) =
-            command.words.iter().find(|word| !word.contains('=')).or(command.words.first())
-        else {
-            return;
-        };
+        let name = command.words.iter().find(|word| !word.contains('='));
+        let Some(&name) = name.or(command.words.first()) else { return };
         // The text of a trap or of a command substitution keeps the shell's own rules.
         let is_code = |word: &&&str| name == "trap" || word.contains("$(") || word.contains('`');
-        let mentioned = command.words.iter().filter(is_code).flat_map(|word| {
-            word.split(|character: char| !character.is_alphanumeric() && character != '_')
-        });
-        for (name, context) in
-            mentioned.map(|it| (it, ExitStatusSignificance::Ignored)).chain([(name, context)])
-        {
+        let mentioned = command.words.iter().filter(is_code).flat_map(|word| identifiers(word));
+        for (name, context) in mentioned.map(|it| (it, Ignored)).chain([(name, context)]) {
             let known = self.calls.entry(name).or_insert(context);
             if *known != context {
-                *known = context.max(*known).min(ExitStatusSignificance::Ambiguous);
+                *known = context.max(*known).min(Ambiguous);
             }
         }
     }
@@ -377,16 +347,18 @@ impl<'a> ProbeInserter<'a> {
         })
     }
 
+    /// Whether `pipeline` only exits or changes the shell's state. The left side of an `&&` before
+    /// it is then a condition.
+    fn is_not_a_check(&self, pipeline: &ShellPipeline<'_>) -> bool {
+        self.runs(pipeline, &|command| self.exits(command) || changes_shell_state(command))
+    }
+
     /// Whether `pipeline` is a single command that passes `test`, or a group that contains one.
-    fn runs(&self, pipeline: &ShellPipeline<'_>, test: &dyn Fn(&ShellCommand<'_>) -> bool) -> bool {
+    fn runs(&self, pipeline: &ShellPipeline<'_>, test: CommandTest<'_>) -> bool {
         matches!(&pipeline.commands[..], [only] if self.contains(only, test))
     }
 
-    fn contains(
-        &self,
-        command: &ShellCommand<'_>,
-        test: &dyn Fn(&ShellCommand<'_>) -> bool,
-    ) -> bool {
+    fn contains(&self, command: &ShellCommand<'_>, test: CommandTest<'_>) -> bool {
         match &command.bodies[..] {
             [] => test(command),
             [body] if command.conditions.is_empty() && !command.is_loop => body.iter().any(
@@ -405,7 +377,7 @@ impl<'a> ProbeInserter<'a> {
         self.probes.push(StatusProbe {
             span: span.clone(),
             is_evaluated: true,
-            advice: advice.or((context != ExitStatusSignificance::Check).then_some(GENERAL_ADVICE)),
+            advice: advice.or((context != Check).then_some(GENERAL_ADVICE)),
             harmless_status: 0,
             pipe: self.pipe,
         });

@@ -187,11 +187,8 @@ impl<'a> ShellParser<'a> {
             let mut statements = Vec::new();
             loop {
                 parser.skip_lines();
-                let rest = parser.rest();
-                if rest.is_empty()
-                    || rest.starts_with([')', ';'])
-                    || CLOSERS.contains(&parser.peek_word())
-                {
+                let is_end = parser.rest().is_empty() || parser.rest().starts_with([')', ';']);
+                if is_end || CLOSERS.contains(&parser.peek_word()) {
                     return Some(statements);
                 }
                 statements.push(parser.statement()?);
@@ -223,12 +220,8 @@ impl<'a> ShellParser<'a> {
             self.skip_lines();
             commands.push(self.command()?);
         }
-        Some(ShellPipeline {
-            span: start..commands.last()?.span.end,
-            is_negated,
-            follows_or,
-            commands,
-        })
+        let span = start..commands.last()?.span.end;
+        Some(ShellPipeline { span, is_negated, follows_or, commands })
     }
 
     /// Parses a command with its redirections, and skips the blanks after it.

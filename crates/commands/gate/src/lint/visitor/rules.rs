@@ -9,10 +9,10 @@ use super::LintVisitor;
 use crate::lint::finding::LintRule::{
     DiscardedSync, DroppedEntries, ErrorAsFact, Exists, WildcardError,
 };
-use crate::lint::finding::{LintFixAdvice, LintRule, RuleViolation};
+use crate::lint::finding::{FixAdvice, LintRule, RuleViolation};
+use crate::lint::handling::ErrorPatternCoverage::{All, Partial};
 use crate::lint::handling::{
-    ErrorPatternCoverage, ends_in_error, error_coverage, handles_error, is_ok_pattern,
-    swallows_error,
+    ends_in_error, error_coverage, handles_error, is_ok_pattern, swallows_error,
 };
 use crate::lint::infer::{ValueKind, is_call_of, is_one_of, last_segments, strip_wrappers};
 
@@ -51,14 +51,14 @@ fn call_range(call: &ExprMethodCall) -> Range<usize> {
 }
 
 /// Advice to replace `.name(arguments)` in a method call.
-fn replace_call(call: &ExprMethodCall, text: &str, replacement: &str) -> LintFixAdvice {
-    LintFixAdvice { text: text.to_owned(), fix: Some((call_range(call), replacement.to_owned())) }
+fn replace_call(call: &ExprMethodCall, text: &str, replacement: &str) -> FixAdvice {
+    FixAdvice { text: text.to_owned(), fix: Some((call_range(call), replacement.to_owned())) }
 }
 
 /// Advice to match on `subject` with the arm `ok_arm`, and to yield `absent` only for `NotFound`.
-fn match_instead(subject: &str, ok_arm: &str, absent: &str) -> LintFixAdvice {
+fn match_instead(subject: &str, ok_arm: &str, absent: &str) -> FixAdvice {
     let arms = format!("{ok_arm}, {NOT_FOUND_ARM} => {absent}, Err(error) => return Err(error)");
-    LintFixAdvice::new(format!("{PROPAGATE_HELP}:\nmatch {subject} {{ {arms} }}"))
+    FixAdvice::new(format!("{PROPAGATE_HELP}:\nmatch {subject} {{ {arms} }}"))
 }
 
 fn byte_range(node: &impl Spanned) -> Range<usize> {
@@ -81,13 +81,7 @@ fn let_expressions(condition: &Expr) -> Vec<&syn::ExprLet> {
 }
 
 impl LintVisitor<'_> {
-    fn report(
-        &mut self,
-        rule: LintRule,
-        range: Range<usize>,
-        message: String,
-        help: LintFixAdvice,
-    ) {
+    fn report(&mut self, rule: LintRule, range: Range<usize>, message: String, help: FixAdvice) {
         if !self.is_test {
             let statement_start = self.statement.map_or(range.start, |it| it.byte_range().start);
             let function = self.function.as_ref().map_or("item".to_owned(), ToString::to_string);
@@ -102,7 +96,7 @@ impl LintVisitor<'_> {
         rule: LintRule,
         call: &ExprMethodCall,
         problem: &str,
-        help: LintFixAdvice,
+        help: FixAdvice,
     ) {
         self.report(rule, call_range(call), format!("`{}()` {problem}", call.method), help);
     }
@@ -135,7 +129,7 @@ impl LintVisitor<'_> {
                 {
                     let message = format!("`{name}` takes a failed look at a path for an answer");
                     let help = "use `Path::try_exists` or `fs::metadata`, and propagate its error";
-                    self.report(Exists, byte_range(expr), message, LintFixAdvice::new(help));
+                    self.report(Exists, byte_range(expr), message, FixAdvice::new(help));
                 }
             }
             Expr::Call(call) if is_call_of(expr, &["drop"]) => {
@@ -200,15 +194,15 @@ impl LintVisitor<'_> {
     /// `result.unwrap_or(..)`.
     fn check_error_eraser(&mut self, call: &ExprMethodCall) {
         let (name, kind) = (&call.method, self.symbols.kind_of(&call.receiver));
+        if kind == ValueKind::Unknown {
+            return;
+        }
         if is_one_of(name, &["unwrap_or_else", "map_or_else", "or_else"]) {
             let Some(Expr::Closure(fallback)) = call.args.first() else { return };
-            let error = fallback.inputs.first().and_then(|input| {
-                if let ErrorPatternCoverage::All(name) = error_coverage(input) {
-                    name
-                } else {
-                    None
-                }
-            });
+            let error = match fallback.inputs.first().map(error_coverage) {
+                Some(All(name)) => name,
+                _ => None,
+            };
             if handles_error(&fallback.body, error)
                 || name == "or_else" && !swallows_error(&fallback.body, error)
             {
@@ -223,13 +217,9 @@ impl LintVisitor<'_> {
                 if name == "is_err"
                     || name == "map_or" && call.args.first().is_some_and(is_true) => {}
             ValueKind::EntryResult => {
-                let help = if name == "ok" { propagate } else { LintFixAdvice::new(PROPAGATE) };
-                self.report_call(
-                    DroppedEntries,
-                    call,
-                    "drops an entry that could not be read",
-                    help,
-                );
+                let help = if name == "ok" { propagate } else { FixAdvice::new(PROPAGATE) };
+                let problem = "drops an entry that could not be read";
+                self.report_call(DroppedEntries, call, problem, help);
             }
             _ if kind.is_sync() && name.to_string().starts_with("unwrap_or") => {
                 self.report_discarded_sync(call_range(call), propagate)
@@ -266,24 +256,22 @@ impl LintVisitor<'_> {
                 is_one_of(name, &["ok", "is_ok", "identity", "into_iter"])
             }),
         };
-        let (problem, help) = match drops_errors.then(|| self.symbols.kind_of(&call.receiver)) {
+        match drops_errors.then(|| self.symbols.kind_of(&call.receiver)) {
             Some(ValueKind::Entries) => {
                 let fix = ".collect::<Result<Vec<_>, _>>()?.into_iter()";
-                (
-                    "drops the entries that could not be read",
-                    replace_call(call, "propagate the first error", fix),
-                )
+                let help = replace_call(call, "propagate the first error", fix);
+                let problem = "drops the entries that could not be read";
+                self.report_call(DroppedEntries, call, problem, help);
             }
-            Some(ValueKind::ReadDirResult) => (
-                "takes a directory that could not be read for an empty one",
-                LintFixAdvice::new(PROPAGATE_HELP),
-            ),
-            _ => return,
-        };
-        self.report_call(DroppedEntries, call, problem, help);
+            Some(ValueKind::ReadDirResult) => {
+                let problem = "takes a directory that could not be read for an empty one";
+                self.report_call(DroppedEntries, call, problem, FixAdvice::new(PROPAGATE_HELP));
+            }
+            _ => {}
+        }
     }
 
-    fn report_discarded_sync(&mut self, range: Range<usize>, help: LintFixAdvice) {
+    fn report_discarded_sync(&mut self, range: Range<usize>, help: FixAdvice) {
         self.report(DiscardedSync, range, "the result of a sync is discarded".to_owned(), help);
     }
 
@@ -310,7 +298,7 @@ impl LintVisitor<'_> {
             _ => self.symbols.kind_of(result),
         };
         if kind == ValueKind::SyncResult || kind == ValueKind::MaybeSync && is_explicit {
-            let help = LintFixAdvice::new(format!("{PROPAGATE}: `{}?;`", self.source_text(result)));
+            let help = FixAdvice::new(format!("{PROPAGATE}: `{}?;`", self.source_text(result)));
             self.report_discarded_sync(byte_range(value), help);
         }
     }
@@ -343,7 +331,7 @@ impl LintVisitor<'_> {
         what: &str,
         fix: Option<(Range<usize>, String)>,
     ) {
-        let propagate = LintFixAdvice::new("propagate the error with `?`");
+        let propagate = FixAdvice::new("propagate the error with `?`");
         if kind == ValueKind::EntryResult {
             let message = format!("{what} drops an entry that could not be read");
             self.report(DroppedEntries, range, message, propagate);
@@ -355,11 +343,15 @@ impl LintVisitor<'_> {
                 text += &format!(":\n{NOT_FOUND_ARM} => ..,\nErr(error) => return Err(error),");
             }
             let message = format!("{what} takes every error for absence or success");
-            self.report(WildcardError, range, message, LintFixAdvice { text, fix });
+            self.report(WildcardError, range, message, FixAdvice { text, fix });
         }
     }
 
     fn check_match(&mut self, branch: &syn::ExprMatch) {
+        let kind = self.symbols.kind_of(&branch.expr);
+        if kind == ValueKind::Unknown {
+            return;
+        }
         // An arm that matches both NotFound and PermissionDenied treats an unreadable path as a
         // missing one.
         let is_too_wide = |arm: &&syn::Arm| {
@@ -368,21 +360,17 @@ impl LintVisitor<'_> {
                 && !pattern.replace("matches!", "").contains('!')
                 && swallows_error(&arm.body, None)
         };
-        let kind = self.symbols.kind_of(&branch.expr);
         if let Some(arm) = branch.arms.iter().find(is_too_wide) {
             self.report_branch(kind, byte_range(&arm.pat), "this arm", None);
         }
         let first = branch.arms.iter().find_map(|arm| match error_coverage(&arm.pat) {
-            ErrorPatternCoverage::All(error) => Some((arm, error)),
-            ErrorPatternCoverage::Partial => None,
+            All(error) => Some((arm, error)),
+            Partial => None,
         });
         let Some((arm, error)) = first else { return };
         let matches_result =
             |arm: &syn::Arm| is_ok_pattern(&arm.pat) || self.source_text(&arm.pat).contains("Err(");
-        if kind == ValueKind::Unknown
-            || !swallows_error(&arm.body, error)
-            || !branch.arms.iter().any(matches_result)
-        {
+        if !swallows_error(&arm.body, error) || !branch.arms.iter().any(matches_result) {
             return;
         }
         // A sync error counts as handled if the arm yields false or binds the error, as it does to
@@ -425,7 +413,7 @@ impl LintVisitor<'_> {
                 (kind.is_observation() || kind == ValueKind::EntryResult)
                     && other.is_none_or(|other| swallows_error(other, None))
             } else {
-                matches!(error_coverage(&let_expr.pat), ErrorPatternCoverage::All(None))
+                matches!(error_coverage(&let_expr.pat), All(None))
                     && kind.is_observation()
                     && !ends_in_error(&branch.then_branch)
             };
@@ -438,16 +426,10 @@ impl LintVisitor<'_> {
     /// Checks `matches!(subject, pattern)`.
     pub(super) fn check_matches_macro(&mut self, subject: &Expr, pattern: &Pat, is_guarded: bool) {
         if self.symbols.kind_of(subject).is_observation()
-            && (is_ok_pattern(pattern)
-                || !is_guarded && matches!(error_coverage(pattern), ErrorPatternCoverage::All(_)))
+            && (is_ok_pattern(pattern) || !is_guarded && matches!(error_coverage(pattern), All(_)))
         {
             let message = "`matches!` takes a failed observation for a fact".to_owned();
-            self.report(
-                ErrorAsFact,
-                byte_range(pattern),
-                message,
-                LintFixAdvice::new(PROPAGATE_HELP),
-            );
+            self.report(ErrorAsFact, byte_range(pattern), message, FixAdvice::new(PROPAGATE_HELP));
         }
     }
 }
