@@ -232,8 +232,7 @@ pub(super) fn kind_of_type(ty: &Type) -> ValueKind {
 }
 
 /// The kind that a name such as `log_path` suggests, when nothing else is known about the value.
-fn kind_of_name(name: &Ident) -> ValueKind {
-    let name = name.to_string();
+fn kind_of_name(name: &str) -> ValueKind {
     match name.rsplit('_').next() {
         Some("path" | "dir" | "directory") => ValueKind::Path,
         Some("paths" | "dirs") => Paths,
@@ -242,11 +241,10 @@ fn kind_of_name(name: &Ident) -> ValueKind {
     }
 }
 
-fn sync_kind(name: &Ident) -> ValueKind {
-    if is_one_of(name, &SYNCS) {
+fn sync_kind(name: &str) -> ValueKind {
+    if SYNCS.contains(&name) {
         return SyncResult;
     }
-    let name = name.to_string();
     let mentions_storage = |rest: &str| {
         ["dir", "parent", "file", "wal", "disk"].iter().any(|word| rest.contains(word))
     };
@@ -263,9 +261,10 @@ pub(super) struct SymbolTable {
     locals: HashMap<Ident, ValueKind>,
     /// Each binding in order, with the kind that it shadows, so that a scope can be unwound.
     bound: Vec<(Ident, Option<ValueKind>)>,
-    fields: HashMap<Ident, ValueKind>,
+    /// The keys are strings, because an `Ident` is formatted again each time that it is hashed.
+    fields: HashMap<String, ValueKind>,
     /// The kind that each of the file's functions returns, and whether it is a `Result`.
-    functions: HashMap<Ident, (ValueKind, bool)>,
+    functions: HashMap<String, (ValueKind, bool)>,
     /// The names imported from a module called `fs`.
     imported: Vec<Ident>,
 }
@@ -277,9 +276,9 @@ impl SymbolTable {
             match item {
                 Item::Struct(item) => {
                     for field in &item.fields {
-                        let Some(name) = field.ident.clone() else { continue };
+                        let Some(name) = &field.ident else { continue };
                         let kind = kind_of_type(&field.ty);
-                        let known = self.fields.entry(name).or_insert(kind);
+                        let known = self.fields.entry(name.to_string()).or_insert(kind);
                         *known = if *known == kind { kind } else { Unknown };
                     }
                 }
@@ -317,13 +316,13 @@ impl SymbolTable {
             ),
             ReturnType::Default => (Unknown, false),
         };
-        let known = self.functions.entry(signature.ident.clone()).or_insert(returned);
+        let known = self.functions.entry(signature.ident.to_string()).or_insert(returned);
         *known = (if known.0 == returned.0 { returned.0 } else { Unknown }, known.1 || returned.1);
     }
 
     /// Whether this file defines a function called `name`.
     pub(super) fn has_function(&self, name: &Ident) -> bool {
-        self.functions.contains_key(name)
+        self.functions.contains_key(&name.to_string())
     }
 
     pub(super) fn depth(&self) -> usize {
@@ -384,13 +383,14 @@ impl SymbolTable {
     fn kind_within(&self, expr: &Expr, reach: u8) -> ValueKind {
         let Some(reach) = reach.checked_sub(1) else { return Unknown };
         let local_kind = |name: &Ident| match self.locals.get(name) {
-            None | Some(Unknown) => kind_of_name(name),
+            None | Some(Unknown) => kind_of_name(&name.to_string()),
             Some(&known) => known,
         };
         match strip_wrappers(expr) {
             Expr::Path(path) => path.path.get_ident().map_or(Unknown, local_kind),
             Expr::Field(syn::ExprField { member: Member::Named(name), .. }) => {
-                self.fields.get(name).copied().unwrap_or_else(|| kind_of_name(name))
+                let name = name.to_string();
+                self.fields.get(&name).copied().unwrap_or_else(|| kind_of_name(&name))
             }
             Expr::Try(inner) => self.kind_within(&inner.expr, reach).unwrapped(),
             Expr::Call(call) => self.call_kind(call, reach),
@@ -406,7 +406,8 @@ impl SymbolTable {
     /// The kind that a call to `name` returns. `is_fs_call` says whether it is known to be a
     /// filesystem call.
     fn function_kind(&self, name: &Ident, is_fs_call: bool) -> ValueKind {
-        match (sync_kind(name), self.functions.get(name)) {
+        let text = name.to_string();
+        match (sync_kind(&text), self.functions.get(&text)) {
             _ if name == "read_dir" => ReadDirResult,
             _ if is_one_of(name, &RESOLVERS) => ResolveResult,
             _ if is_fs_call && (is_one_of(name, &QUERIES) || is_one_of(name, &READERS)) => {
@@ -441,7 +442,7 @@ impl SymbolTable {
         let is_fs_call = has_owner(&["fs", "fs_err", "File", "Path", "unistd", "stat"])
             || owner.is_none() && self.imported.contains(name)
             || is_one_of(name, &QUERIES)
-                && (owner.is_none() && !self.functions.contains_key(name) && !call.args.is_empty()
+                && (owner.is_none() && !self.has_function(name) && !call.args.is_empty()
                     || has_path());
         self.function_kind(name, is_fs_call)
     }
@@ -455,7 +456,9 @@ impl SymbolTable {
         let has_path = || self.first_argument_kind(call.args.first(), reach) == ValueKind::Path;
         let closure = || match call.args.first() {
             Some(Expr::Closure(closure)) => self.kind_within(&closure.body, reach.min(4)),
-            Some(function) => last_segments(function).map_or(Unknown, |(_, name)| sync_kind(name)),
+            Some(function) => {
+                last_segments(function).map_or(Unknown, |(_, name)| sync_kind(&name.to_string()))
+            }
             None => Unknown,
         };
         let is_result = !matches!(
@@ -486,7 +489,10 @@ impl SymbolTable {
             ValueKind::Path if name == "parent" => receiver,
             // A `metadata()` that this file defines without a `Result` is only a getter.
             _ if is_one_of(name, &["metadata", "symlink_metadata", "try_exists"])
-                && self.functions.get(name).is_none_or(|&(_, is_fallible)| is_fallible) =>
+                && self
+                    .functions
+                    .get(&name.to_string())
+                    .is_none_or(|&(_, is_result)| is_result) =>
             {
                 QueryResult
             }
