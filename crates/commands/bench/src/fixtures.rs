@@ -135,11 +135,8 @@ impl FixtureCache {
                     return Ok(Some(CachedFixture { data, info, origin, _lock: lock }));
                 }
                 if is_built {
-                    return Err(PathError::new(
-                        &entry,
-                        io::Error::other("the fixture changed right after it was built"),
-                    )
-                    .into());
+                    let cause = io::Error::other("the fixture changed right after it was built");
+                    return Err(PathError::new(&entry, cause).into());
                 }
                 lock.unlock().at(&entry)?;
                 if lock_acquired(lock.try_lock(), &entry)? {
@@ -176,7 +173,8 @@ fn build_entry(
     let data = draft.join(DATA_DIR);
     remove_all(&draft).and_then(|()| fs::create_dir_all(&data)).at(&draft)?;
     if !build(&data)? {
-        return remove_all(&draft).map(|()| false).at(&draft);
+        remove_all(&draft).at(&draft)?;
+        return Ok(false);
     }
     for item in walk(&data) {
         let item = item.at(&data)?;

@@ -48,8 +48,7 @@ impl TreeDigest {
         for entry in entries.into_iter().filter_entry(is_source) {
             let entry = entry.at(path)?;
             let (entry_path, kind) = (entry.path(), entry.file_type());
-            let mode =
-                entry.metadata().at(entry_path)?.mode() & (0o170_000 | mode_mask);
+            let mode = entry.metadata().at(entry_path)?.mode() & (0o170_000 | mode_mask);
             let name = entry_path.strip_prefix(path).unwrap_or(entry_path);
             hash.update(name.as_os_str().as_encoded_bytes());
             hash.update(format!("\0{mode:o}\0"));
