@@ -9,7 +9,7 @@ use std::ffi::OsStr;
 use std::fmt;
 use std::mem::discriminant;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 
@@ -132,8 +132,7 @@ impl ManifestParser {
 
     fn parse_path(&self, path: &[u8]) -> Result<PathBuf, String> {
         let path = self.decode(path);
-        let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if path.as_os_str().is_empty() || !path.components().all(is_plain) {
+        if path.as_os_str().is_empty() || !brownout_sys::is_plain_relative(&path) {
             return Err("the path must be relative to the volume's root, with no `..`".to_owned());
         }
         let rest = path.strip_prefix(".").ok().filter(|rest| !rest.as_os_str().is_empty());

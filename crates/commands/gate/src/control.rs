@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use brownout_sys::AtPath;
 use serde::Deserialize;
@@ -54,9 +54,6 @@ impl FromShorthand for NegativeControlList {
 impl ControlSpec {
     pub(crate) fn validate(&self) -> Result<(), String> {
         let edits = [&self.append, &self.write, &self.replace].into_iter().flatten().count();
-        let is_inside = |path: &PathBuf| {
-            path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-        };
         let texts = [&self.run, &self.says, &self.plant, &self.replace];
         let problem = if edits != usize::from(self.file.is_some())
             || self.replace.is_some() != self.with.is_some()
@@ -66,7 +63,7 @@ impl ControlSpec {
             "a control may have `file` or `plant`, but not both"
         } else if !self.plants_fault() && self.run.is_none() {
             "a control needs `run`, `file` or `plant`"
-        } else if !self.file.iter().all(is_inside) {
+        } else if !self.file.as_deref().is_none_or(brownout_sys::is_plain_relative) {
             "a control's file must be relative to the root, with no `..`"
         } else if texts.into_iter().flatten().any(|text| text.trim().is_empty()) {
             "the control's `run`, `says`, `plant` or `replace` is empty. Give it a value"

@@ -1,7 +1,7 @@
 //! Manages the filesystem under test: mounts it, creates the sandbox, remounts it after a failure,
 //! and cleans up.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use brownout_base::Status;
@@ -114,9 +114,8 @@ impl FsUnderTest {
 
 impl PosixWorkspace {
     pub(crate) fn new(location: &FsLocation, timeout: Duration) -> Result<Self, Error> {
-        let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         if let Some(sandbox) =
-            location.sandbox.as_ref().filter(|dir| !dir.components().all(is_inside))
+            location.sandbox.as_ref().filter(|dir| !brownout_sys::is_plain_relative(dir))
         {
             return Err(Error::SandboxOutside(sandbox.clone()));
         }

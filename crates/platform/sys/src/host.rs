@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
@@ -62,6 +62,11 @@ pub fn is_nearly_full(path: &Path, min_bytes: u64) -> io::Result<bool> {
     let space = free_space(path)?;
     let free = if is_root() { space.bytes } else { space.unreserved_bytes };
     Ok(free < min_bytes || space.inodes == 0)
+}
+
+/// Whether `path` is relative and has no `..`. Symlinks are not examined.
+pub fn is_plain_relative(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 /// Turns a "file not found" error into `None`, and passes every other error on.

@@ -51,7 +51,7 @@ pub use files::{
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
     BOOT_ID_FILE, FreeSpace, GUEST_KERNEL_ARG, find_program, free_space, if_present, is_guest,
-    is_nearly_full, is_root, kernel_release, page_bytes,
+    is_nearly_full, is_plain_relative, is_root, kernel_release, page_bytes,
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;

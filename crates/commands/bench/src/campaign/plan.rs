@@ -74,8 +74,7 @@ impl<'a> CampaignPlan<'a> {
             ),
         };
         let file = (form == FamilyOrigin::File).then_some(path);
-        let parent = file.and_then(Path::parent).filter(|parent| *parent != Path::new(""));
-        let family_dir = parent.unwrap_or(".".as_ref());
+        let family_dir = file.map_or(".".as_ref(), brownout_sys::parent_dir);
         let family_dir = family_dir.canonicalize().at(family_dir)?;
         let family = BenchFamily::parse(&text, path, Some(&family_dir))?;
         let sampling = family.sampling();

@@ -3,10 +3,11 @@
 //! Each `check_` function checks one table or value. `validate` adds its place in the file.
 
 use std::collections::BTreeSet;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use brownout_base::{MetricUnit, ensure};
 use brownout_report::ConfigError;
+use brownout_sys::is_plain_relative;
 use toml::Spanned;
 
 use super::{
@@ -41,9 +42,7 @@ fn check_env(env: &EnvVars) -> Result<(), String> {
 }
 
 fn check_disk_path(path: &Path) -> Result<(), String> {
-    let is_inside =
-        path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    ensure!(is_inside, "this must be a path inside the sample's directory");
+    ensure!(is_plain_relative(path), "this must be a path inside the sample's directory");
     Ok(())
 }
 
