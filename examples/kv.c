@@ -1,8 +1,16 @@
-/* The steps of a crash test of RocksDB. It runs in brownout's data directory. */
-#include <rocksdb/c.h>
+/* The steps of a crash test of LevelDB or, with -DROCKSDB, of RocksDB. Their C APIs differ only in
+ * the prefix of each name. The program runs in brownout's data directory. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#ifdef ROCKSDB
+#include <rocksdb/c.h>
+#define DB(name) rocksdb_##name
+#else
+#include <leveldb/c.h>
+#define DB(name) leveldb_##name
+#endif
 
 enum { ENTRIES = 6, KEY_SIZE = 16, VALUE_SIZE = 700 };
 
@@ -14,10 +22,14 @@ static void require_success(const char *action) {
   exit(1);
 }
 
-static rocksdb_t *open_store(int create) {
-  rocksdb_options_t *options = rocksdb_options_create();
-  rocksdb_options_set_create_if_missing(options, create);
-  rocksdb_t *db = rocksdb_open(options, "db", &error);
+static DB(t) *open_store(int create) {
+  DB(options_t) *options = DB(options_create)();
+  DB(options_set_create_if_missing)(options, create);
+#ifndef ROCKSDB
+  /* Paranoid checks are off, as in LevelDB's defaults, unless $PARANOID is set. */
+  DB(options_set_paranoid_checks)(options, getenv("PARANOID") != NULL);
+#endif
+  DB(t) *db = DB(open)(options, "db", &error);
   require_success("open");
   return db;
 }
@@ -29,16 +41,16 @@ static void make_entry(int id, char *key, char *value) {
 }
 
 /* A line is printed once a synchronous write has returned. */
-static void write_entries(rocksdb_t *db) {
-  rocksdb_writeoptions_t *options = rocksdb_writeoptions_create();
-  rocksdb_writeoptions_set_sync(options, 1);
+static void write_entries(DB(t) *db) {
+  DB(writeoptions_t) *options = DB(writeoptions_create)();
+  DB(writeoptions_set_sync)(options, 1);
   for (int id = 1; id <= ENTRIES; id++) {
     char key[KEY_SIZE], value[VALUE_SIZE];
     make_entry(id, key, value);
-    rocksdb_put(db, options, key, strlen(key), value, VALUE_SIZE, &error);
+    DB(put)(db, options, key, strlen(key), value, VALUE_SIZE, &error);
     require_success("put");
     printf("wrote %d\n", id);
-    if (id % 2 == 0 && id < ENTRIES) rocksdb_compact_range(db, NULL, 0, NULL, 0);
+    if (id % 2 == 0 && id < ENTRIES) DB(compact_range)(db, NULL, 0, NULL, 0);
   }
 }
 
@@ -56,20 +68,20 @@ static int count_acknowledged(void) {
 }
 
 /* Every acknowledged entry must be present, and every present entry must be intact. */
-static int check_entries(rocksdb_t *db) {
+static int check_entries(DB(t) *db) {
   int acknowledged = count_acknowledged();
-  rocksdb_readoptions_t *options = rocksdb_readoptions_create();
+  DB(readoptions_t) *options = DB(readoptions_create)();
   for (int id = 1; id <= ENTRIES; id++) {
     char key[KEY_SIZE], value[VALUE_SIZE];
     size_t size;
     make_entry(id, key, value);
-    char *found = rocksdb_get(db, options, key, strlen(key), &size, &error);
+    char *found = DB(get)(db, options, key, strlen(key), &size, &error);
     require_success("get");
     if (found ? size != VALUE_SIZE || memcmp(found, value, size) : id <= acknowledged) {
       printf("%d writes acknowledged, %s is %s\n", acknowledged, key, found ? "damaged" : "missing");
       return 1;
     }
-    rocksdb_free(found);
+    DB(free)(found);
   }
   return 0;
 }
@@ -81,9 +93,9 @@ int main(int argc, char **argv) {
     fputs("usage: kv open|write|check\n", stderr);
     return 2;
   }
-  rocksdb_t *db = open_store(!checking);
+  DB(t) *db = open_store(!checking);
   if (writing) write_entries(db);
   int status = checking ? check_entries(db) : 0;
-  rocksdb_close(db);
+  DB(close)(db);
   return status;
 }
