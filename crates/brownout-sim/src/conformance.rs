@@ -40,7 +40,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use self::fixture::{CaseError, CaseFixture};
+use self::fixture::{CaseError, CaseResult, Fixture};
 pub use self::results::{Case, Results, Status};
 use crate::{Call, Fs};
 
@@ -49,7 +49,7 @@ type CrashHook<'a, F> = Box<dyn Fn(&F, u64) -> io::Result<F> + 'a>;
 type InjectFaultHook<'a, F> = Box<dyn Fn(&F, Call, &Path, io::ErrorKind) -> io::Result<()> + 'a>;
 
 /// A conformance case: its id, and the function that runs it.
-type CaseFn<F> = (&'static str, fn(&CaseFixture<'_, F>) -> Result<(), CaseError>);
+type CaseFn<F> = (&'static str, fn(&Fixture<'_, F>) -> CaseResult);
 
 /// The conformance cases, with the hooks that run them on one backend.
 #[must_use = "nothing is tested until `run` is called"]
@@ -103,33 +103,25 @@ impl<'a, F: Fs> Suite<'a, F> {
     pub fn run(&self) -> Results {
         let all: Vec<CaseFn<F>> =
             [files::cases(), names::cases(), crashes::cases(), failures::cases()].concat();
+        let ids: Vec<&str> = all.iter().map(|(id, _)| *id).collect();
         for prefix in &self.only {
-            let ids: Vec<&str> = all.iter().map(|(id, _)| *id).collect();
-            assert!(
-                ids.iter().any(|id| id.starts_with(prefix)),
-                "no case begins with {prefix:?}. The ids are {}",
-                ids.join(", ")
-            );
+            let is_known = ids.iter().any(|id| id.starts_with(prefix));
+            assert!(is_known, "no case begins with {prefix:?}. The ids are {}", ids.join(", "));
         }
-        let is_chosen = |id: &str| {
+        let is_chosen = |(id, _): &CaseFn<F>| {
             self.only.is_empty() || self.only.iter().any(|prefix| id.starts_with(prefix))
         };
-        Results(
-            all.into_iter()
-                .filter(|(id, _)| is_chosen(id))
-                .map(|case| self.run_case(case))
-                .collect(),
-        )
+        Results(all.into_iter().filter(is_chosen).map(|case| self.run_case(case)).collect())
     }
 
     fn run_case(&self, (id, case): CaseFn<F>) -> Case {
-        let (status, message) =
-            match catch_unwind(AssertUnwindSafe(|| case(&CaseFixture::new(self)?))) {
-                Ok(Ok(())) => (Status::Pass, String::new()),
-                Ok(Err(CaseError::Unsupported(why))) => (Status::Unsupported, why),
-                Ok(Err(CaseError::Fail(why))) => (Status::Fail, why),
-                Err(_) => (Status::Fail, "the backend panicked".to_owned()),
-            };
+        let (status, message) = match catch_unwind(AssertUnwindSafe(|| case(&Fixture::new(self)?)))
+        {
+            Ok(Ok(())) => (Status::Pass, String::new()),
+            Ok(Err(CaseError::Unsupported(why))) => (Status::Unsupported, why),
+            Ok(Err(CaseError::Fail(why))) => (Status::Fail, why),
+            Err(_) => (Status::Fail, "the backend panicked".to_owned()),
+        };
         Case { id, status, message }
     }
 }

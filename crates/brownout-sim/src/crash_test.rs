@@ -128,13 +128,9 @@ impl<'a, T> CrashTest<'a, T> {
         check: impl Fn(T, &SimFs) -> StepResult<O> + Sync + 'a,
     ) -> Self {
         let check = Box::new(move |recovered: T, fs: &SimFs| check(recovered, fs).map(Into::into));
+        let (workload, recover) = (Box::new(workload), Box::new(recover));
         Self {
-            steps: UserSteps {
-                setup: None,
-                workload: Box::new(workload),
-                recover: Box::new(recover),
-                check,
-            },
+            steps: UserSteps { setup: None, workload, recover, check },
             settings: SimConfig::default(),
             seed: None,
             options: ExploreOptions {

@@ -56,9 +56,8 @@ impl Fs for RealFs {
 
     fn read_dir(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
         let entry = |entry: io::Result<fs::DirEntry>| {
-            entry.and_then(|entry| {
-                Ok(DirEntry::new(entry.file_name(), file_type(entry.file_type()?)))
-            })
+            let entry = entry?;
+            Ok(DirEntry::new(entry.file_name(), file_type(entry.file_type()?)))
         };
         fs::read_dir(path)?.map(entry).collect()
     }

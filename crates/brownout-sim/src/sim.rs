@@ -19,6 +19,7 @@ mod test_hooks;
 mod walk;
 
 use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::panic::Location;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
@@ -28,12 +29,11 @@ use brownout_model::{
     Attrs, Change, CrashScope, DurabilityPoints, FileTree, StateBudget, VisitResult,
     enumerate_states, random_crash,
 };
+use bytes::Bytes;
 
 use self::disk::SimDisk;
 pub use self::fault::{Fault, FaultKind, Injection};
 pub use self::file::SimFile;
-use self::history::OpHistory;
-use self::projection::DentryIndexedTree;
 pub use self::settings::Model;
 pub(crate) use self::settings::SimConfig;
 pub(crate) use self::walk::os_string;
@@ -87,15 +87,21 @@ struct SharedDisk {
     unlocked: Condvar,
 }
 
+/// Locks `mutex`. No user code runs under the library's locks, so a panic cannot leave the data
+/// half updated.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A hash of `value` that is the same in every run.
+fn repeatable_hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+}
+
 impl SimFs {
     /// Creates an empty filesystem, with [`Model::Posix`] and the seed 0.
     pub fn new() -> Self {
-        let tree = FileTree::new(Attrs::default());
-        Self::from_disk(SimDisk::new(
-            tree.clone(),
-            OpHistory::new(DentryIndexedTree::new(tree)),
-            SimConfig::default(),
-        ))
+        Self::with_contents(&FileTree::new(Attrs::default()), &Bytes::new(), SimConfig::default())
     }
 
     /// Sets which states a crash may leave. Call this before making any change.
@@ -213,10 +219,8 @@ impl SimFs {
     pub fn crash(&self, how: Crash) -> Self {
         let mut disk = self.disk();
         let projection = disk.project();
-        let (durability, now) = (
-            DurabilityPoints::new(&projection.timeline, disk.settings.rules()),
-            projection.timeline.end(),
-        );
+        let durability = DurabilityPoints::new(&projection.timeline, disk.settings.rules());
+        let now = projection.timeline.end();
         let crash = match how {
             Crash::LoseAll => durability.crash(now, &durability.pending(now)),
             Crash::LoseNothing => durability.crash(now, &[]),
@@ -244,15 +248,11 @@ impl SimFs {
         let (projection, mut states) = (disk.project(), Vec::new());
         let budget = StateBudget { states: most as u64, seed: Seed(disk.settings.seed) };
         let durability = DurabilityPoints::new(&projection.timeline, disk.settings.rules());
-        enumerate_states(
-            &durability,
-            &CrashScope::default().at_end(&projection.timeline),
-            budget,
-            |_, state, _| {
-                states.push(Self::from_disk(disk.after_crash(projection.restore(&state.tree))));
-                VisitResult::New
-            },
-        );
+        let scope = CrashScope::default().at_end(&projection.timeline);
+        enumerate_states(&durability, &scope, budget, |_, state, _| {
+            states.push(Self::from_disk(disk.after_crash(projection.restore(&state.tree))));
+            VisitResult::New
+        });
         states
     }
 
@@ -271,8 +271,7 @@ impl SimFs {
     }
 
     fn disk(&self) -> MutexGuard<'_, SimDisk> {
-        // No user code runs under this lock, so a panic cannot leave the state half updated.
-        self.0.disk.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.disk)
     }
 
     /// Starts one of the user's filesystem calls. Unwinds if the current step has exceeded its
@@ -305,8 +304,7 @@ impl fmt::Debug for SimFs {
             Some(content) => format!("{} bytes", content.size()),
             None => if tree.is_dir(inode) { "directory" } else { "symbolic link" }.to_owned(),
         };
-        out.debug_map()
-            .entries(paths.into_iter().map(|(path, _, inode)| (path, describe(inode))))
-            .finish()
+        let entries = paths.into_iter().map(|(path, _, inode)| (path, describe(inode)));
+        out.debug_map().entries(entries).finish()
     }
 }

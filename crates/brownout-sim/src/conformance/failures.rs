@@ -3,14 +3,14 @@
 use std::io::{self, ErrorKind};
 
 use super::CaseFn;
-use super::fixture::{CaseError, CaseFixture, expect_eq};
+use super::fixture::{CaseError, CaseResult, Fixture, expect_eq, expect_failure};
 use crate::{Call, File, Fs};
 
 pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
     vec![
-        ("observe/denied", |fixture| presence(fixture, ErrorKind::PermissionDenied)),
-        ("observe/interrupted", |fixture| presence(fixture, ErrorKind::Interrupted)),
-        ("observe/timed-out", |fixture| presence(fixture, ErrorKind::TimedOut)),
+        ("observe/denied", |case| presence(case, ErrorKind::PermissionDenied)),
+        ("observe/interrupted", |case| presence(case, ErrorKind::Interrupted)),
+        ("observe/timed-out", |case| presence(case, ErrorKind::TimedOut)),
         ("observe/failed-link-check", link_check),
         ("observe/failed-open", open),
         ("observe/failed-listing", listing),
@@ -22,87 +22,65 @@ pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
 }
 
 /// Creates the file `f`, and makes the next `call` on `name` fail.
-fn arm<F: Fs>(
-    fixture: &CaseFixture<'_, F>,
-    call: Call,
-    name: &str,
-    kind: ErrorKind,
-) -> Result<(), CaseError> {
-    fixture.fs.publish(fixture.path("f"), "old")?;
-    fixture.fail_next(call, name, kind)
+fn arm<F: Fs>(case: &Fixture<'_, F>, call: Call, name: &str, kind: ErrorKind) -> CaseResult {
+    case.publish("f", "old")?;
+    case.fail_next(call, name, kind)
 }
 
 /// Verifies that a failed lookup gave an error other than "not found". If the lookup succeeded, the
 /// fault did not reach it and the case is unsupported.
-fn expect_lookup_error(result: io::Result<bool>) -> Result<(), CaseError> {
+fn expect_lookup_error(result: io::Result<bool>) -> CaseResult {
     match result {
-        Ok(true) => Err(CaseError::Unsupported("the injected fault caused no error".to_owned())),
+        Ok(true) => Err(CaseError::unsupported("the injected fault caused no error")),
         Err(error) if error.kind() != ErrorKind::NotFound => Ok(()),
         _ => Err(CaseError::Fail("a lookup that failed reported the file as absent".to_owned())),
     }
 }
 
-fn presence<F: Fs>(fixture: &CaseFixture<'_, F>, kind: ErrorKind) -> Result<(), CaseError> {
-    arm(fixture, Call::Metadata, "f", kind)?;
-    expect_lookup_error(fixture.fs.exists(fixture.path("f")))?;
-    fixture.fail_next(Call::Metadata, "f", kind)?;
-    expect_lookup_error(fixture.fs.metadata(fixture.path("f")).map(|_| true))?;
-    expect_eq("the file exists after the fault", fixture.fs.exists(fixture.path("f"))?, true)
+fn presence<F: Fs>(case: &Fixture<'_, F>, kind: ErrorKind) -> CaseResult {
+    arm(case, Call::Metadata, "f", kind)?;
+    expect_lookup_error(case.fs.exists(case.path("f")))?;
+    case.fail_next(Call::Metadata, "f", kind)?;
+    expect_lookup_error(case.fs.metadata(case.path("f")).map(|_| true))?;
+    expect_eq("the file exists after the fault", case.fs.exists(case.path("f"))?, true)
 }
 
-fn link_check<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    arm(fixture, Call::Metadata, "f", ErrorKind::PermissionDenied)?;
-    expect_lookup_error(fixture.fs.symlink_metadata(fixture.path("f")).map(|_| true))
+fn link_check<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    arm(case, Call::Metadata, "f", ErrorKind::PermissionDenied)?;
+    expect_lookup_error(case.fs.symlink_metadata(case.path("f")).map(|_| true))
 }
 
-fn open<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    arm(fixture, Call::Open, "f", ErrorKind::PermissionDenied)?;
-    expect_lookup_error(fixture.fs.read(fixture.path("f")).map(|bytes| bytes == b"old"))
+fn open<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    arm(case, Call::Open, "f", ErrorKind::PermissionDenied)?;
+    expect_lookup_error(case.fs.read(case.path("f")).map(|bytes| bytes == b"old"))
 }
 
-fn listing<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    arm(fixture, Call::ReadDir, "", ErrorKind::Other)?;
-    expect_lookup_error(fixture.names().map(|names| names == ["f"]))
+fn listing<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    arm(case, Call::ReadDir, "", ErrorKind::Other)?;
+    expect_lookup_error(case.names().map(|names| names == ["f"]))
 }
 
-fn remove<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    arm(fixture, Call::RemoveFile, "f", ErrorKind::PermissionDenied)?;
-    expect_lookup_error(
-        fixture
-            .fs
-            .remove_file(fixture.path("f"))
-            .and_then(|()| fixture.text("f"))
-            .map(|left| left.is_none()),
-    )
+fn remove<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    arm(case, Call::RemoveFile, "f", ErrorKind::PermissionDenied)?;
+    let left = case.fs.remove_file(case.path("f")).and_then(|()| case.text("f"));
+    expect_lookup_error(left.map(|left| left.is_none()))
 }
 
-fn sync<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    arm(fixture, Call::SyncFile, "f", ErrorKind::Other)?;
-    let file = fixture.fs.create(fixture.path("f"))?;
+fn sync<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    arm(case, Call::SyncFile, "f", ErrorKind::Other)?;
+    let file = case.fs.create(case.path("f"))?;
     file.write_all_at(b"new", 0)?;
-    expect_eq("the sync reports its failure", file.sync_all().is_err(), true)
+    expect_failure("the sync reports its failure", file.sync_all())
 }
 
-fn sync_dir<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    if !fixture.fs.contract().syncs_directories {
-        return Err(CaseError::Unsupported(
-            "the backend's contract has no directory sync".to_owned(),
-        ));
-    }
-    arm(fixture, Call::SyncDir, "", ErrorKind::Other)?;
-    expect_eq(
-        "a publish reports that its directory sync failed",
-        fixture.fs.publish(fixture.path("f"), "new").is_err(),
-        true,
-    )
+fn sync_dir<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.require_dir_sync()?;
+    arm(case, Call::SyncDir, "", ErrorKind::Other)?;
+    expect_failure("a publish reports that its directory sync failed", case.publish("f", "new"))
 }
 
-fn publish<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    arm(fixture, Call::Rename, "f", ErrorKind::Other)?;
-    expect_eq(
-        "a publish reports that its rename failed",
-        fixture.fs.publish(fixture.path("f"), "new").is_err(),
-        true,
-    )?;
-    fixture.expect_contents("f", Some("old"))
+fn publish<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    arm(case, Call::Rename, "f", ErrorKind::Other)?;
+    expect_failure("a publish reports that its rename failed", case.publish("f", "new"))?;
+    case.expect_contents("f", Some("old"))
 }

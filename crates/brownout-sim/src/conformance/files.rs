@@ -1,10 +1,11 @@
 //! Conformance cases for reads, writes and locks on open files.
 
 use std::fs::TryLockError;
-use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::io::ErrorKind::{AlreadyExists, NotFound};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use super::CaseFn;
-use super::fixture::{CaseError, CaseFixture, expect_eq, expect_error};
+use super::fixture::{CaseResult, Fixture, expect_eq, expect_error};
 use crate::{File, Fs, OpenOptions};
 
 pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
@@ -19,8 +20,8 @@ pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
     ]
 }
 
-fn positioned<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let (file, mut bytes) = (fixture.fs.create_new(fixture.path("f"))?, [1; 5]);
+fn positioned<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let (file, mut bytes) = (case.fs.create_new(case.path("f"))?, [1; 5]);
     file.write_all_at(b"xyz", 2)?;
     file.write_all_at(b"Y", 3)?;
     file.read_exact_at(&mut bytes, 0)?;
@@ -28,8 +29,8 @@ fn positioned<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
     expect_eq("the bytes read at the end", file.read_at(&mut bytes, 5)?, 0)
 }
 
-fn streamed<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let (mut file, mut rest) = (fixture.fs.create_new(fixture.path("f"))?, String::new());
+fn streamed<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let (mut file, mut rest) = (case.fs.create_new(case.path("f"))?, String::new());
     file.write_all(b"one ")?;
     file.write_all(b"two")?;
     expect_eq("the position", file.seek(SeekFrom::End(-5))?, 2)?;
@@ -37,46 +38,37 @@ fn streamed<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
     expect_eq("the rest of the file", rest, "e two")
 }
 
-fn append<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let open =
-        || fixture.fs.open_with(fixture.path("f"), OpenOptions::new().append(true).create(true));
+fn append<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let open = || case.fs.open_with(case.path("f"), OpenOptions::new().append(true).create(true));
     let mut files = [open()?, open()?];
     for (turn, text) in ["a", "b", "c"].into_iter().enumerate() {
         files[turn % 2].write_all(text.as_bytes())?;
     }
-    fixture.expect_contents("f", Some("abc"))
+    case.expect_contents("f", Some("abc"))
 }
 
-fn size<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let file = fixture.fs.create_new(fixture.path("f"))?;
+fn size<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let file = case.fs.create_new(case.path("f"))?;
     file.write_all_at(b"abcd", 0)?;
     file.set_len(1)?;
     file.set_len(3)?;
-    expect_eq("the sizes", [file.size()?, fixture.fs.metadata(fixture.path("f"))?.len()], [3; 2])?;
-    fixture.expect_contents("f", Some("a\0\0"))
+    expect_eq("the sizes", [file.size()?, case.fs.metadata(case.path("f"))?.len()], [3; 2])?;
+    case.expect_contents("f", Some("a\0\0"))
 }
 
-fn create<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    expect_error(
-        "opening a missing file",
-        fixture.fs.open(fixture.path("f")),
-        ErrorKind::NotFound,
-    )?;
-    expect_error(
-        "creating in a missing directory",
-        fixture.fs.create(fixture.path("d/f")),
-        ErrorKind::NotFound,
-    )?;
-    fixture.fs.write(fixture.path("f"), "old")?;
+fn create<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    expect_error("opening a missing file", case.fs.open(case.path("f")), NotFound)?;
+    expect_error("creating in a missing directory", case.fs.create(case.path("d/f")), NotFound)?;
+    case.fs.write(case.path("f"), "old")?;
     expect_error(
         "`create_new` on an existing file",
-        fixture.fs.create_new(fixture.path("f")),
-        ErrorKind::AlreadyExists,
+        case.fs.create_new(case.path("f")),
+        AlreadyExists,
     )?;
-    fixture.fs.open_with(fixture.path("f"), OpenOptions::new().write(true).create(true))?;
-    fixture.expect_contents("f", Some("old"))?;
-    fixture.fs.create(fixture.path("f"))?;
-    fixture.expect_contents("f", Some(""))
+    case.fs.open_with(case.path("f"), OpenOptions::new().write(true).create(true))?;
+    case.expect_contents("f", Some("old"))?;
+    case.fs.create(case.path("f"))?;
+    case.expect_contents("f", Some(""))
 }
 
 fn is_taken(result: Result<(), TryLockError>) -> io::Result<bool> {
@@ -86,30 +78,23 @@ fn is_taken(result: Result<(), TryLockError>) -> io::Result<bool> {
     }
 }
 
-fn exclusive<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let (holder, other) =
-        (fixture.fs.create(fixture.path("f"))?, fixture.fs.open(fixture.path("f"))?);
+fn exclusive<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let (holder, other) = (case.fs.create(case.path("f"))?, case.fs.open(case.path("f"))?);
     holder.lock()?;
-    expect_eq(
-        "taking a lock that is held",
-        [is_taken(other.try_lock())?, is_taken(other.try_lock_shared())?],
-        [false; 2],
-    )?;
+    let taken = [is_taken(other.try_lock())?, is_taken(other.try_lock_shared())?];
+    expect_eq("taking a lock that is held", taken, [false; 2])?;
     drop(holder);
     expect_eq("taking a lock after its holder is closed", is_taken(other.try_lock())?, true)
 }
 
-fn shared<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let writer = fixture.fs.create(fixture.path("f"))?;
-    let readers = [fixture.fs.open(fixture.path("f"))?, fixture.fs.open(fixture.path("f"))?];
+fn shared<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let writer = case.fs.create(case.path("f"))?;
+    let readers = [case.fs.open(case.path("f"))?, case.fs.open(case.path("f"))?];
     readers[0].lock_shared()?;
     expect_eq("sharing a lock", is_taken(readers[1].try_lock_shared())?, true)?;
     for reader in &readers {
-        expect_eq(
-            "locking exclusively while a shared lock is held",
-            is_taken(writer.try_lock())?,
-            false,
-        )?;
+        let taken = is_taken(writer.try_lock())?;
+        expect_eq("locking exclusively while a shared lock is held", taken, false)?;
         reader.unlock()?;
     }
     expect_eq("locking exclusively once the file is unlocked", is_taken(writer.try_lock())?, true)

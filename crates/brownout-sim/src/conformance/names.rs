@@ -1,10 +1,11 @@
 //! Conformance cases for creating, renaming and removing names, with no crash or fault.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::ErrorKind::{AlreadyExists, DirectoryNotEmpty, NotFound};
+use std::io::{Read, Write};
 use std::path::Path;
 
 use super::CaseFn;
-use super::fixture::{CaseError, CaseFixture, expect_eq, expect_error};
+use super::fixture::{CaseResult, Fixture, expect_eq, expect_error, expect_failure};
 use crate::{FileType, Fs};
 
 pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
@@ -27,180 +28,133 @@ pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
     ]
 }
 
-fn entries<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.create_dir_all(fixture.path("d/e"))?;
-    fixture.fs.write(fixture.path("dd"), "")?;
-    expect_eq("the listing", fixture.names()?, ["d", "dd"])?;
+fn entries<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.create_dir_all(case.path("d/e"))?;
+    case.fs.write(case.path("dd"), "")?;
+    expect_eq("the listing", case.names()?, ["d", "dd"])?;
     let types: Vec<FileType> =
-        fixture.fs.read_dir(fixture.path("d"))?.iter().map(|entry| entry.file_type()).collect();
+        case.fs.read_dir(case.path("d"))?.iter().map(|entry| entry.file_type()).collect();
     expect_eq("the types in d", types, [FileType::Dir])?;
-    expect_error(
-        "listing a missing directory",
-        fixture.fs.read_dir(fixture.path("x")),
-        ErrorKind::NotFound,
-    )
+    expect_error("listing a missing directory", case.fs.read_dir(case.path("x")), NotFound)
 }
 
-fn hard_link<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.write(fixture.path("a"), "old")?;
-    fixture.fs.hard_link(fixture.path("a"), fixture.path("b"))?;
-    expect_error(
-        "linking to a name that is taken",
-        fixture.fs.hard_link(fixture.path("a"), fixture.path("b")),
-        ErrorKind::AlreadyExists,
-    )?;
-    fixture.fs.write(fixture.path("a"), "new")?;
-    fixture.fs.remove_file(fixture.path("a"))?;
-    fixture.expect_contents("b", Some("new"))
+fn hard_link<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.write(case.path("a"), "old")?;
+    case.fs.hard_link(case.path("a"), case.path("b"))?;
+    let again = case.fs.hard_link(case.path("a"), case.path("b"));
+    expect_error("linking to a name that is taken", again, AlreadyExists)?;
+    case.fs.write(case.path("a"), "new")?;
+    case.fs.remove_file(case.path("a"))?;
+    case.expect_contents("b", Some("new"))
 }
 
-fn symlink<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let (fs, link) = (&fixture.fs, fixture.path("link"));
+fn symlink<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let (fs, link) = (&case.fs, case.path("link"));
     fs.symlink("f", &link)?;
     expect_eq("the target", fs.read_link(&link)?, Path::new("f"))?;
-    expect_eq(
-        "a dangling link, followed and not",
-        [fs.exists(&link)?, fs.symlink_metadata(&link)?.is_symlink()],
-        [false, true],
-    )?;
-    fs.write(fixture.path("f"), "data")?;
-    fixture.expect_contents("link", Some("data"))?;
+    let found = [fs.exists(&link)?, fs.symlink_metadata(&link)?.is_symlink()];
+    expect_eq("a dangling link, followed and not", found, [false, true])?;
+    fs.write(case.path("f"), "data")?;
+    case.expect_contents("link", Some("data"))?;
     fs.remove_file(&link)?;
-    fixture.expect_contents("f", Some("data"))
+    case.expect_contents("f", Some("data"))
 }
 
-fn moves<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.create_dir(fixture.path("d"))?;
-    let mut file = fixture.fs.create(fixture.path("a"))?;
-    fixture.fs.rename(fixture.path("a"), fixture.path("d/b"))?;
+fn moves<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.create_dir(case.path("d"))?;
+    let mut file = case.fs.create(case.path("a"))?;
+    case.rename("a", "d/b")?;
     file.write_all(b"data")?;
-    fixture.expect_contents("a", None)?;
-    fixture.expect_contents("d/b", Some("data"))
+    case.expect_contents("a", None)?;
+    case.expect_contents("d/b", Some("data"))
 }
 
-fn onto_itself<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.write(fixture.path("a"), "data")?;
-    fixture.fs.rename(fixture.path("a"), fixture.path("a"))?;
-    fixture.expect_contents("a", Some("data"))
+fn onto_itself<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.write(case.path("a"), "data")?;
+    case.rename("a", "a")?;
+    case.expect_contents("a", Some("data"))
 }
 
-fn missing_source<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.write(fixture.path("b"), "data")?;
-    expect_error(
-        "renaming a missing file",
-        fixture.fs.rename(fixture.path("a"), fixture.path("b")),
-        ErrorKind::NotFound,
-    )?;
-    expect_error(
-        "renaming into a missing directory",
-        fixture.fs.rename(fixture.path("b"), fixture.path("d/b")),
-        ErrorKind::NotFound,
-    )?;
-    fixture.expect_contents("b", Some("data"))
+fn missing_source<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.write(case.path("b"), "data")?;
+    expect_error("renaming a missing file", case.rename("a", "b"), NotFound)?;
+    expect_error("renaming into a missing directory", case.rename("b", "d/b"), NotFound)?;
+    case.expect_contents("b", Some("data"))
 }
 
-fn directory<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.create_dir(fixture.path("d"))?;
-    fixture.fs.write(fixture.path("d/f"), "data")?;
-    fixture.fs.rename(fixture.path("d"), fixture.path("e"))?;
-    expect_eq(
-        "moving a directory into itself fails",
-        fixture.fs.rename(fixture.path("e"), fixture.path("e/e")).is_err(),
-        true,
-    )?;
-    expect_eq("the listing", fixture.names()?, ["e"])?;
-    fixture.expect_contents("e/f", Some("data"))
+fn directory<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.create_dir(case.path("d"))?;
+    case.fs.write(case.path("d/f"), "data")?;
+    case.rename("d", "e")?;
+    expect_failure("moving a directory into itself fails", case.rename("e", "e/e"))?;
+    expect_eq("the listing", case.names()?, ["e"])?;
+    case.expect_contents("e/f", Some("data"))
 }
 
-fn rename_over<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.write(fixture.path("a"), "new")?;
-    fixture.fs.write(fixture.path("b"), "older")?;
-    let (mut reader, mut text) = (fixture.fs.open(fixture.path("b"))?, String::new());
-    fixture.fs.rename(fixture.path("a"), fixture.path("b"))?;
+fn rename_over<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.write(case.path("a"), "new")?;
+    case.fs.write(case.path("b"), "older")?;
+    let (mut reader, mut text) = (case.fs.open(case.path("b"))?, String::new());
+    case.rename("a", "b")?;
     reader.read_to_string(&mut text)?;
     expect_eq("what a handle on the replaced file reads", text, "older")?;
-    expect_eq("the listing", fixture.names()?, ["b"])?;
-    fixture.expect_contents("b", Some("new"))
+    expect_eq("the listing", case.names()?, ["b"])?;
+    case.expect_contents("b", Some("new"))
 }
 
-fn publish<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.publish(fixture.path("f"), "old")?;
-    let mut staged = fixture.fs.stage(fixture.path("f"))?;
+fn publish<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.publish("f", "old")?;
+    let mut staged = case.fs.stage(case.path("f"))?;
     staged.write_all(b"new")?;
-    fixture.expect_contents("f", Some("old"))?;
+    case.expect_contents("f", Some("old"))?;
     staged.publish()?;
-    expect_eq("the listing", fixture.names()?, ["f"])?;
-    fixture.expect_contents("f", Some("new"))
+    expect_eq("the listing", case.names()?, ["f"])?;
+    case.expect_contents("f", Some("new"))
 }
 
-fn abandoned<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.publish(fixture.path("f"), "old")?;
-    fixture.fs.stage(fixture.path("f"))?.write_all(b"new")?;
-    expect_eq("the listing", fixture.names()?, ["f"])?;
-    fixture.expect_contents("f", Some("old"))
+fn abandoned<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.publish("f", "old")?;
+    case.fs.stage(case.path("f"))?.write_all(b"new")?;
+    expect_eq("the listing", case.names()?, ["f"])?;
+    case.expect_contents("f", Some("old"))
 }
 
-fn removes<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.write(fixture.path("f"), "data")?;
-    fixture.fs.remove_file(fixture.path("f"))?;
-    fixture.expect_contents("f", None)?;
-    expect_error(
-        "removing a file twice",
-        fixture.fs.remove_file(fixture.path("f")),
-        ErrorKind::NotFound,
-    )
+fn removes<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.write(case.path("f"), "data")?;
+    case.fs.remove_file(case.path("f"))?;
+    case.expect_contents("f", None)?;
+    expect_error("removing a file twice", case.fs.remove_file(case.path("f")), NotFound)
 }
 
-fn open_file<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    let mut file = fixture.fs.create(fixture.path("f"))?;
-    fixture.fs.remove_file(fixture.path("f"))?;
-    fixture.fs.write(fixture.path("f"), "new")?;
+fn open_file<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    let mut file = case.fs.create(case.path("f"))?;
+    case.fs.remove_file(case.path("f"))?;
+    case.fs.write(case.path("f"), "new")?;
     file.write_all(b"written to the removed file")?;
-    fixture.expect_contents("f", Some("new"))
+    case.expect_contents("f", Some("new"))
 }
 
-fn remove_dir<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.create_dir_all(fixture.path("d/e"))?;
-    expect_error(
-        "removing a directory that is not empty",
-        fixture.fs.remove_dir(fixture.path("d")),
-        ErrorKind::DirectoryNotEmpty,
-    )?;
-    expect_eq(
-        "removing a directory as a file fails",
-        fixture.fs.remove_file(fixture.path("d/e")).is_err(),
-        true,
-    )?;
-    fixture.fs.remove_dir(fixture.path("d/e"))?;
-    fixture.fs.remove_dir(fixture.path("d"))?;
-    expect_eq("the listing", fixture.names()?, [""; 0])
+fn remove_dir<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.create_dir_all(case.path("d/e"))?;
+    let removed = case.fs.remove_dir(case.path("d"));
+    expect_error("removing a directory that is not empty", removed, DirectoryNotEmpty)?;
+    expect_failure("removing a directory as a file fails", case.fs.remove_file(case.path("d/e")))?;
+    case.fs.remove_dir(case.path("d/e"))?;
+    case.fs.remove_dir(case.path("d"))?;
+    expect_eq("the listing", case.names()?, [""; 0])
 }
 
-fn sync_dir<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.write(fixture.path("f"), "")?;
-    fixture.fs.sync_dir(fixture.path("."))?;
-    expect_eq(
-        "syncing a file as a directory fails",
-        fixture.fs.sync_dir(fixture.path("f")).is_err(),
-        true,
-    )?;
-    expect_error(
-        "syncing a missing directory",
-        fixture.fs.sync_dir(fixture.path("d")),
-        ErrorKind::NotFound,
-    )
+fn sync_dir<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.write(case.path("f"), "")?;
+    case.fs.sync_dir(case.path("."))?;
+    expect_failure("syncing a file as a directory fails", case.fs.sync_dir(case.path("f")))?;
+    expect_error("syncing a missing directory", case.fs.sync_dir(case.path("d")), NotFound)
 }
 
-fn absent<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
-    fixture.fs.write(fixture.path("f"), "")?;
-    expect_eq(
-        "whether an existing and a missing file exist",
-        [fixture.fs.exists(fixture.path("f"))?, fixture.fs.exists(fixture.path("g"))?],
-        [true, false],
-    )?;
-    expect_error(
-        "the metadata of a missing file",
-        fixture.fs.symlink_metadata(fixture.path("g")),
-        ErrorKind::NotFound,
-    )
+fn absent<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
+    case.fs.write(case.path("f"), "")?;
+    let found = [case.fs.exists(case.path("f"))?, case.fs.exists(case.path("g"))?];
+    expect_eq("whether an existing and a missing file exist", found, [true, false])?;
+    let missing = case.fs.symlink_metadata(case.path("g"));
+    expect_error("the metadata of a missing file", missing, NotFound)
 }

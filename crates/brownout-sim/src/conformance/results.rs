@@ -45,10 +45,8 @@ impl Results {
     /// Panics unless every case passed.
     #[track_caller]
     pub fn assert_all_pass(&self) {
-        assert!(
-            self.0.iter().all(|case| case.status == Status::Pass),
-            "not every case passed:\n{self}"
-        );
+        let all_pass = self.0.iter().all(|case| case.status == Status::Pass);
+        assert!(all_pass, "not every case passed:\n{self}");
     }
 
     /// Panics if a case failed, or if none passed. Unsupported cases are allowed.

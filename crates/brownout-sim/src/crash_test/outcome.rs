@@ -41,14 +41,13 @@ impl Outcome {
         found: &[T],
         acknowledged: usize,
     ) -> StepResult<Self> {
-        if let Some((index, unexpected)) =
-            found.iter().enumerate().find(|(index, item)| planned.get(*index) != Some(item))
-        {
-            let planned =
-                planned.get(index).map_or("nothing".to_owned(), |item| format!("{item:?}"));
-            return Err(
-                format!("item {} is {unexpected:?}, but {planned} was written", index + 1).into()
-            );
+        for (index, item) in found.iter().enumerate() {
+            let written = match planned.get(index) {
+                Some(written) if written == item => continue,
+                Some(written) => format!("{written:?}"),
+                None => "nothing".to_owned(),
+            };
+            return Err(format!("item {} is {item:?}, but {written} was written", index + 1).into());
         }
         match found.len() {
             present if present < acknowledged => {

@@ -1,13 +1,13 @@
 //! Builds a [`Report`] from what the explorer reports.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use brownout_base::{Check, Event, EventSink, Status, escape_and_indent, format_detail};
 use brownout_explore::{FindingReport, Rejection, Reproducer};
 
 use super::{Finding, IllegalNamespace, Report, Verdict};
 use crate::Model;
-use crate::sim::{SimConfig, os_string};
+use crate::sim::{SimConfig, lock, os_string};
 
 const WINDOWS_FIX: &str = "there is no directory sync on Windows. Sync a file once it has its \
                            final name, and let the recovery expect removed files to reappear";
@@ -15,6 +15,8 @@ const WINDOWS_FIX: &str = "there is no directory sync on Windows. Sync a file on
 /// Collects the explorer's checks, notes and findings into a [`Report`].
 pub(super) struct ReportBuilder {
     report: Mutex<Report>,
+    /// The status of each check so far. It starts with a pass, as the report's verdict does.
+    statuses: Mutex<Vec<Status>>,
     pub(super) settings: SimConfig,
     /// The command that repeats the test.
     pub(super) replay: String,
@@ -37,11 +39,8 @@ impl ReportBuilder {
             findings: Vec::new(),
             counts: Vec::new(),
         });
-        Self { report, settings, replay, has_explicit_faults }
-    }
-
-    fn report(&self) -> MutexGuard<'_, Report> {
-        self.report.lock().unwrap_or_else(PoisonError::into_inner)
+        let statuses = Mutex::new(vec![Status::Pass]);
+        Self { report, statuses, settings, replay, has_explicit_faults }
     }
 
     /// The text of `check` in the report.
@@ -76,40 +75,32 @@ impl ReportBuilder {
             settings: self.settings,
             crashed: input.map(|input| (input.tree, input.acks)),
         };
-        self.report().findings.push(finding);
+        lock(&self.report).findings.push(finding);
         check
     }
 
     fn add_check(&self, check: &Check) {
-        if !self.has_explicit_faults
-            && check.id == "inject/kinds"
-            && check.status == Status::Skipped
-        {
+        let is_unused_kind = check.id == "inject/kinds" && check.status == Status::Skipped;
+        if is_unused_kind && !self.has_explicit_faults {
             return;
         }
-        let verdict = match check.status {
-            Status::Pass | Status::Skipped | Status::Expected => Verdict::Pass,
-            Status::Warn => Verdict::Warn,
-            Status::CouldNotRun => Verdict::CouldNotRun,
-            Status::Fail => Verdict::Fail,
-        };
-        let (text, mut report) = (self.format(check), self.report());
-        report.text += &if check.detail.is_empty() { text } else { format!("\n{text}\n") };
-        report.verdict = std::cmp::max_by_key(report.verdict, verdict, |verdict| *verdict as u8);
+        let text = self.format(check);
+        lock(&self.report).text +=
+            &if check.detail.is_empty() { text } else { format!("\n{text}\n") };
+        lock(&self.statuses).push(check.status);
     }
 
     pub(super) fn finish(&self, deny_warnings: bool) -> Report {
-        let mut report = self.report().clone();
-        if deny_warnings && report.verdict == Verdict::Warn {
-            report.verdict = Verdict::Fail;
-        }
-        let status = match report.verdict {
-            Verdict::Pass => Status::Pass,
-            Verdict::Warn => Status::Warn,
-            Verdict::CouldNotRun => Status::CouldNotRun,
-            Verdict::Fail => Status::Fail,
+        let mut report = lock(&self.report).clone();
+        let statuses = lock(&self.statuses).clone().into_iter();
+        let verdict = brownout_base::Verdict::from_statuses(statuses, deny_warnings);
+        report.verdict = match verdict {
+            brownout_base::Verdict::Pass => Verdict::Pass,
+            brownout_base::Verdict::Warn => Verdict::Warn,
+            brownout_base::Verdict::CouldNotRun => Verdict::CouldNotRun,
+            brownout_base::Verdict::Fail => Verdict::Fail,
         };
-        report.text += &format!("brownout: RESULT {}\n", status.label());
+        report.text += &format!("brownout: RESULT {}\n", verdict.status().label());
         report
     }
 }
@@ -123,14 +114,14 @@ impl EventSink for ReportBuilder {
                     text = text.replace("under btrfs", "under windows");
                 }
                 let text = escape_and_indent(&text, label.len() + 8);
-                self.report().text += &format!("      {label}: {text}\n");
+                lock(&self.report).text += &format!("      {label}: {text}\n");
             }
-            Event::Count { name, value } => self.report().counts.push((name, value)),
+            Event::Count { name, value } => lock(&self.report).counts.push((name, value)),
             _ => {}
         }
     }
 
     fn has_failed(&self) -> bool {
-        self.report().verdict == Verdict::Fail
+        lock(&self.statuses).contains(&Status::Fail)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use brownout_base::{Check, Reporter, Seed, Status, WarningKind};
+use brownout_base::{Check, Reporter, Seed, Status, WarningKind, ensure};
 use brownout_explore::{
     CheckConfig, CheckKind, Checker, DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig, ExploreOptions,
     FileRoleOptions, GlobList, MAX_DEPTH, Rejection, Runner, RunnerSpecificMessage, WorkloadRun,
@@ -42,7 +42,7 @@ pub(super) fn run_test<T>(test: &CrashTest<'_, T>) -> Report {
     };
     let builder = Arc::new(ReportBuilder::new(settings, replay, test.has_explicit_faults));
     let reporter = Reporter::new(builder.clone());
-    let result = seed.and_then(|_| validate(test)).and_then(|()| {
+    let result = seed.and_then(|_| Ok(validate(test)?)).and_then(|()| {
         let heartbeats: Vec<_> = (0..test.jobs).map(|_| RunnerHeartbeat::default()).collect();
         let (heartbeats, builder) = (&heartbeats, &*builder);
         thread::scope(|scope| {
@@ -68,25 +68,19 @@ fn choose_seed(fixed: Option<u64>) -> Result<u64, CannotRun> {
     Ok(seed.map_err(|_| format!("{SEED_VARIABLE} is {given:?}. {remedy}"))?)
 }
 
-fn validate<T>(test: &CrashTest<'_, T>) -> Result<(), CannotRun> {
+fn validate<T>(test: &CrashTest<'_, T>) -> Result<(), String> {
     let ExploreOptions { max_states, max_time, min_coverage, depth, .. } = test.options;
-    let is_time = |time: Duration| !time.is_zero() && time <= MAX_TIME;
-    let rules = [
-        (depth.is_none_or(|depth| (1..=MAX_DEPTH).contains(&depth)), "`depth` must be from 1 to 8"),
-        (min_coverage.is_none_or(|percent| percent <= 100), "`min_coverage` must be at most 100"),
-        (max_states != Some(0), "`max_states` must be at least 1"),
-        (max_time.is_none_or(is_time), "`max_time` must be more than zero, and at most a year"),
-        (test.timeout.is_none_or(is_time), "`timeout` must be more than zero, and at most a year"),
-        ((1..=MAX_JOBS).contains(&test.jobs), "`jobs` must be from 1 to 1,024"),
-        (
-            test.roles.generations.iter().all(|globs| !globs.is_empty()),
-            "a `generation` must have at least one glob",
-        ),
-    ];
-    match rules.into_iter().find(|(holds, _)| !holds) {
-        Some((_, rule)) => Err(rule.into()),
-        None => Ok(()),
+    ensure!((1..=MAX_DEPTH).contains(&depth.unwrap_or(1)), "`depth` must be from 1 to 8");
+    ensure!(min_coverage.unwrap_or(100) <= 100, "`min_coverage` must be at most 100");
+    ensure!(max_states != Some(0), "`max_states` must be at least 1");
+    for (name, time) in [("max_time", max_time), ("timeout", test.timeout)] {
+        let is_valid = time.is_none_or(|time| !time.is_zero() && time <= MAX_TIME);
+        ensure!(is_valid, "`{name}` must be more than zero, and at most a year");
     }
+    ensure!((1..=MAX_JOBS).contains(&test.jobs), "`jobs` must be from 1 to 1,024");
+    let have_globs = test.roles.generations.iter().all(|globs| !globs.is_empty());
+    ensure!(have_globs, "a `generation` must have at least one glob");
+    Ok(())
 }
 
 fn must_succeed(rejection: Rejection) -> CannotRun {
@@ -103,17 +97,11 @@ fn record_and_explore<T>(
     builder: &ReportBuilder,
     reporter: &Reporter,
 ) -> Result<(), CannotRun> {
-    let allowed_refusals = &GlobList::new(&test.allowed_refusals)?;
+    let allowed = &GlobList::new(&test.allowed_refusals)?;
     let (steps, observed, started) =
         (&test.steps, &ObservedClosureUsage::default(), Instant::now());
-    let new_runner = |heartbeat| ClosureRunner {
-        steps,
-        builder,
-        allowed_refusals,
-        observed,
-        heartbeat,
-        started,
-    };
+    let new_runner =
+        |heartbeat| ClosureRunner { steps, builder, allowed, observed, heartbeat, started };
     let mut runners: Vec<_> = heartbeats.iter().map(new_runner).collect();
     let timeout = test.timeout.unwrap_or_default().max(DEFAULT_WORKLOAD_TIMEOUT);
     let mut start = runners[0].set_up(timeout).map_err(|error| must_succeed(error.rejection))?;
@@ -130,11 +118,8 @@ fn record_and_explore<T>(
         let message = "the filesystem is still in use one second after the workload returned, and \
                        later changes to it are not tested. Join the workload's threads and drop \
                        its files. Every point is crashed, so a clean shutdown hides nothing";
-        reporter.check(Check::warning(
-            "recording/left-running",
-            WarningKind::AllowedBehaviour,
-            message,
-        ));
+        let kind = WarningKind::AllowedBehaviour;
+        reporter.check(Check::warning("recording/left-running", kind, message));
     }
     let timeline = Arc::new(Timeline::new(recording.trace)?);
     if !timeline.has_changes() {

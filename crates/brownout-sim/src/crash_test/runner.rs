@@ -45,7 +45,7 @@ pub(super) struct ClosureRunner<'a, T> {
     pub(super) steps: &'a UserSteps<'a, T>,
     pub(super) builder: &'a ReportBuilder,
     /// The types of refusal that are allowed.
-    pub(super) allowed_refusals: &'a GlobList,
+    pub(super) allowed: &'a GlobList,
     pub(super) observed: &'a ObservedClosureUsage,
     pub(super) heartbeat: &'a RunnerHeartbeat,
     /// When this runner's latest run began.
@@ -90,14 +90,9 @@ impl<T> ClosureRunner<'_, T> {
     pub(super) fn set_up(&mut self, timeout: Duration) -> Result<FileTree, Box<StepError>> {
         let empty = FileTree::new(Attrs::default());
         let Some(setup) = &self.steps.setup else { return Ok(empty) };
-        let fs = self.new_fs(
-            &empty,
-            &Bytes::new(),
-            CrashTestStep::Setup,
-            RecorderFaultMode::Plain,
-            timeout,
-        );
-        self.heartbeat.during(None, || run_step(CrashTestStep::Setup, &fs, || setup(&fs)))?;
+        let step = CrashTestStep::Setup;
+        let fs = self.new_fs(&empty, &Bytes::new(), step, RecorderFaultMode::Plain, timeout);
+        self.heartbeat.during(None, || run_step(step, &fs, || setup(&fs)))?;
         Ok(fs.tree())
     }
 
@@ -119,10 +114,8 @@ impl<T> ClosureRunner<'_, T> {
             std::thread::sleep(Duration::from_micros(200));
         }
         let (elapsed, left_processes) = (self.started.elapsed(), fs.is_shared());
-        (
-            WorkloadRun { recording: fs.recording(), failure, left_processes, elapsed },
-            fs.read_counts(),
-        )
+        let run = WorkloadRun { recording: fs.recording(), failure, left_processes, elapsed };
+        (run, fs.read_counts())
     }
 
     fn recovery_fs(
@@ -141,8 +134,8 @@ impl<T> ClosureRunner<'_, T> {
     fn result_of_error(&self, error: StepError) -> CheckResult {
         match error.refusal {
             Some(kind) => {
-                let forbidden = (!self.allowed_refusals.matches_text(kind.as_bytes()))
-                    .then_some("`allow_refusals`");
+                let is_allowed = self.allowed.matches_text(kind.as_bytes());
+                let forbidden = (!is_allowed).then_some("`allow_refusals`");
                 CheckResult::from_outcome(Some(RecoveryOutcome::Refused(kind)), forbidden)
             }
             None => error.rejection.into(),
@@ -192,9 +185,8 @@ impl<T> Runner for ClosureRunner<'_, T> {
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         let fs = self.recovery_fs(input, RecorderFaultMode::Plain, timeout);
-        Ok(self
-            .heartbeat
-            .during(None, || self.check_recovered(self.recover(&fs), &fs, input, mode)))
+        let run = || self.check_recovered(self.recover(&fs), &fs, input, mode);
+        Ok(self.heartbeat.during(None, run))
     }
 
     fn observe_reads(

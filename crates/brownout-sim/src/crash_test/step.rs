@@ -51,17 +51,15 @@ pub(super) fn run_step<R>(
     let result =
         panic::catch_unwind(AssertUnwindSafe(|| body().map_err(|error| step_error(step, &*error))));
     IN_STEP.set(outer);
-    let (kind, description, output) = match (fs.exceeded_limit(), result) {
+    let rejection = match (fs.exceeded_limit(), result) {
         // A step that exceeded a limit has hung, even if it or another thread caught the unwinding.
-        (Some(exceeded), _) => (FailureKind::Hung, exceeded, String::new()),
+        (Some(limit), _) => Rejection::from_failure(step, FailureKind::Hung, limit, String::new()),
         (None, Ok(result)) => return result,
-        (None, Err(panic)) => (
-            FailureKind::Aborted,
-            format!("panicked{}", PANICKED_AT.take()),
-            panic_message(&*panic),
-        ),
+        (None, Err(panic)) => {
+            let description = format!("panicked{}", PANICKED_AT.take());
+            Rejection::from_failure(step, FailureKind::Aborted, description, panic_message(&*panic))
+        }
     };
-    let rejection = Rejection::from_failure(step, kind, description, output);
     Err(Box::new(StepError { rejection, refusal: None }))
 }
 

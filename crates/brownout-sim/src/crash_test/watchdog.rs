@@ -1,10 +1,12 @@
 //! Reports on stderr a step that has blocked for over a minute, since its thread cannot be stopped.
 
 use std::io::Write;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
+
+use crate::sim::lock;
 
 const WATCHDOG_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -20,18 +22,15 @@ pub(super) struct RunnerHeartbeat {
 impl RunnerHeartbeat {
     /// Calls `run` with the watchdog watching. `description` is given for a run with a fault.
     pub(super) fn during<R>(&self, description: Option<String>, run: impl FnOnce() -> R) -> R {
-        let describe = |text: Option<String>| {
-            *self.description.lock().unwrap_or_else(PoisonError::into_inner) = text
-        };
         let (has_fault, beats) = (description.is_some(), self.beats.load(Ordering::Relaxed));
         if has_fault {
-            describe(description);
+            *lock(&self.description) = description;
         }
         self.beats.store(beats + 1, Ordering::Relaxed);
         let output = run();
         self.beats.store(beats + 2, Ordering::Relaxed);
         if has_fault {
-            describe(None);
+            *lock(&self.description) = None;
         }
         output
     }
@@ -45,8 +44,7 @@ pub(super) fn watch(heartbeats: &[RunnerHeartbeat], done: &Receiver<()>, replay:
         for (heartbeat, last) in heartbeats.iter().zip(&mut last) {
             let beats = heartbeat.beats.load(Ordering::Relaxed);
             if std::mem::replace(last, beats) == beats && beats % 2 == 1 {
-                let run =
-                    heartbeat.description.lock().unwrap_or_else(PoisonError::into_inner).clone();
+                let run = lock(&heartbeat.description).clone();
                 let run = run.unwrap_or("a step with no fault".to_owned());
                 // If stderr cannot be written, there is nowhere else to report that.
                 let _ = writeln!(

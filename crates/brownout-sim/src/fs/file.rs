@@ -69,10 +69,8 @@ pub trait File: Read + Write + Seek + Debug + Send + Sync {
     fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let mut done = 0;
         while done < buffer.len() {
-            done += bytes_moved(
-                self.read_at(&mut buffer[done..], offset + done as u64),
-                ErrorKind::UnexpectedEof,
-            )?;
+            let read = self.read_at(&mut buffer[done..], offset + done as u64);
+            done += bytes_moved(read, ErrorKind::UnexpectedEof)?;
         }
         Ok(())
     }
@@ -82,10 +80,8 @@ pub trait File: Read + Write + Seek + Debug + Send + Sync {
     fn write_all_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
         let mut done = 0;
         while done < bytes.len() {
-            done += bytes_moved(
-                self.write_at(&bytes[done..], offset + done as u64),
-                ErrorKind::WriteZero,
-            )?;
+            let written = self.write_at(&bytes[done..], offset + done as u64);
+            done += bytes_moved(written, ErrorKind::WriteZero)?;
         }
         Ok(())
     }

@@ -44,28 +44,26 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
     #[track_caller]
     pub(super) fn new(fs: &'a F, path: &Path) -> io::Result<Self> {
         let Some(name) = path.file_name() else {
-            return Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                format!("{path:?} cannot be staged: give the path of a file"),
-            ));
+            let message = format!("{path:?} cannot be staged: give the path of a file");
+            return Err(io::Error::new(ErrorKind::InvalidInput, message));
         };
         for number in 0..MAX_TEMPORARY_NAMES {
             let mut name = name.to_owned();
             name.push(format!(".{number}.tmp"));
             let temporary = path.with_file_name(name);
-            match fs.create_new(&temporary) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                file => {
-                    return Ok(Self {
-                        fs,
-                        file: file?,
-                        path: path.to_owned(),
-                        temporary,
-                        is_renamed: false,
-                        has_failed_write: false,
-                    });
-                }
-            }
+            let file = match fs.create_new(&temporary) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => continue,
+                file => file?,
+            };
+            let path = path.to_owned();
+            return Ok(Self {
+                fs,
+                file,
+                path,
+                temporary,
+                is_renamed: false,
+                has_failed_write: false,
+            });
         }
         let message = format!(
             "{path:?} has {MAX_TEMPORARY_NAMES} temporary files beside it: remove those that crashes have left"

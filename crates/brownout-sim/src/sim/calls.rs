@@ -1,6 +1,5 @@
 //! The [`SimFs`] calls that take paths. Each checks for errors in the same order as Linux.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
@@ -14,9 +13,8 @@ use super::disk::{CallTarget, SimDisk};
 use super::errors::{
     EBUSY, EEXIST, EINVAL, EISDIR, ENOENT, ENOTDIR, ENOTEMPTY, EPERM, SimErrno, fail_if,
 };
-use super::fault::InjectedEffect;
 use super::walk::{FollowSymlink, PathLookup, bytes_of, lookup, os_string, resolve, validate_path};
-use super::{Model, SimFile, SimFs};
+use super::{Model, SimFile, SimFs, repeatable_hash};
 use crate::{Call, Contract, DirEntry, FileType, Fs, Metadata, OpenOptions};
 
 pub(super) fn metadata_of(tree: &FileTree, inode: Inode) -> Metadata {
@@ -53,12 +51,9 @@ fn validate_options(options: &OpenOptions) -> io::Result<()> {
 
 impl SimDisk {
     fn create(&mut self, call: &'static str, place: Dentry, kind: InodeKind) -> io::Result<Inode> {
-        let inode = self.tree.next_inode();
-        self.apply(
-            call,
-            Change::Create { inode, dentry: Some(place), kind, attrs: Attrs::default() },
-        )
-        .map(|()| inode)
+        let (inode, attrs) = (self.tree.next_inode(), Attrs::default());
+        self.apply(call, Change::Create { inode, dentry: Some(place), kind, attrs })?;
+        Ok(inode)
     }
 
     fn open(&mut self, path: &[u8], options: &OpenOptions) -> io::Result<(Inode, Vec<u8>)> {
@@ -72,14 +67,12 @@ impl SimDisk {
         let resolved = resolve(&self.tree, path, follow);
         let is_new = creates && resolved.as_ref().is_ok_and(|resolved| resolved.inode.is_none());
         self.read_counts.opens += 1;
-        self.inject_error(Call::Open, "open", CallTarget::Path(path), usize::from(is_new))?;
+        self.inject(Call::Open, "open", CallTarget::Path(path), usize::from(is_new))?;
         let resolved = resolved?;
         fail_if(creates && resolved.has_slash && resolved.is_name(), EISDIR)?;
         if is_new {
-            return Ok((
-                self.create("create", new_dentry(&resolved, false)?, InodeKind::File)?,
-                resolved.path(),
-            ));
+            let inode = self.create("create", new_dentry(&resolved, false)?, InodeKind::File)?;
+            return Ok((inode, resolved.path()));
         }
         fail_if(options.create_new, EEXIST)?;
         let inode = resolved.existing_inode(&self.tree)?;
@@ -91,12 +84,12 @@ impl SimDisk {
     }
 
     fn stat(&mut self, path: &Path, follow: FollowSymlink) -> io::Result<Metadata> {
-        self.inject_error(Call::Metadata, "stat", CallTarget::Path(bytes_of(path)), 0)?;
+        self.inject(Call::Metadata, "stat", CallTarget::Path(bytes_of(path)), 0)?;
         Ok(metadata_of(&self.tree, lookup(&self.tree, bytes_of(path), follow)?))
     }
 
     fn rename(&mut self, from: &[u8], to: &[u8]) -> io::Result<()> {
-        self.inject_error(Call::Rename, "rename", CallTarget::Paths(to, from), 1)?;
+        self.inject(Call::Rename, "rename", CallTarget::Paths(to, from), 1)?;
         let tree = &self.tree;
         let (source, target) =
             (resolve(tree, from, FollowSymlink::Never)?, resolve(tree, to, FollowSymlink::Never)?);
@@ -126,20 +119,17 @@ impl SimDisk {
         let call = if self.tree.is_dir(inode) { Call::SyncDir } else { Call::SyncFile };
         let name = if scope == SyncScope::Data { "fdatasync" } else { "fsync" };
         let does_nothing = call == Call::SyncDir && self.settings.model == Model::Windows;
-        let effect = if does_nothing {
-            Some(InjectedEffect::Lie)
-        } else {
-            self.try_inject(call, name, target, 0)
-        };
-        let Some(effect) = effect else { return self.apply(name, Change::Sync { inode, scope }) };
-        let Some(error) = effect.error() else {
+        if does_nothing {
             return self.apply(name, Change::SyncHint { inode });
+        }
+        let error = match self.inject(call, name, target, 0) {
+            Ok(None) => return self.apply(name, Change::Sync { inode, scope }),
+            Ok(Some(_lie)) => return self.apply(name, Change::SyncHint { inode }),
+            Err(error) => error,
         };
         // These errors reject the call before any writeback, so no dirty pages are dropped.
-        if !matches!(
-            error.kind(),
-            ErrorKind::Interrupted | ErrorKind::PermissionDenied | ErrorKind::OutOfMemory
-        ) {
+        let early = [ErrorKind::Interrupted, ErrorKind::PermissionDenied, ErrorKind::OutOfMemory];
+        if !early.contains(&error.kind()) {
             self.record(name, Change::FailedSync { inode, span: ByteSpan::ALL });
         }
         Err(error)
@@ -168,26 +158,22 @@ impl Fs for SimFs {
 
     fn read_dir(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
         let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
-        disk.inject_error(Call::ReadDir, "readdir", CallTarget::Path(path), 0)?;
+        disk.inject(Call::ReadDir, "readdir", CallTarget::Path(path), 0)?;
         let (tree, dir) = (&disk.tree, lookup(&disk.tree, path, FollowSymlink::Always)?);
         fail_if(!tree.is_dir(dir), ENOTDIR)?;
         let entry = |name: &FileName| {
-            Some(DirEntry::new(
-                os_string(name.as_bytes()),
-                metadata_of(tree, tree.child(dir, name)?).file_type(),
-            ))
+            let file_type = metadata_of(tree, tree.child(dir, name)?).file_type();
+            Some(DirEntry::new(os_string(name.as_bytes()), file_type))
         };
         let mut entries: Vec<DirEntry> = tree.names(dir).filter_map(entry).collect();
         // Real directories are in hash order too, and a program must not rely on any order.
-        entries.sort_by_cached_key(|entry| {
-            BuildHasherDefault::<DefaultHasher>::new().hash_one(entry.file_name())
-        });
+        entries.sort_by_cached_key(|entry| repeatable_hash(entry.file_name()));
         Ok(entries)
     }
 
     fn read_link(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
         let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
-        disk.inject_error(Call::ReadLink, "readlink", CallTarget::Path(path), 0)?;
+        disk.inject(Call::ReadLink, "readlink", CallTarget::Path(path), 0)?;
         match disk.tree.node(lookup(&disk.tree, path, FollowSymlink::IfSlash)?) {
             Some(InodeState { body: InodeBody::Symlink(target), .. }) => {
                 Ok(os_string(target).into())
@@ -198,7 +184,7 @@ impl Fs for SimFs {
 
     fn create_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
-        disk.inject_error(Call::CreateDir, "mkdir", CallTarget::Path(path), 1)?;
+        disk.inject(Call::CreateDir, "mkdir", CallTarget::Path(path), 1)?;
         let place = new_dentry(&resolve(&disk.tree, path, FollowSymlink::Never)?, true)?;
         disk.create("mkdir", place, InodeKind::Dir).map(drop)
     }
@@ -211,7 +197,7 @@ impl Fs for SimFs {
     fn hard_link(&self, original: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
         let (original, link, mut disk) =
             (bytes_of(original.as_ref()), bytes_of(link.as_ref()), self.begin_call()?);
-        disk.inject_error(Call::HardLink, "link", CallTarget::Paths(link, original), 1)?;
+        disk.inject(Call::HardLink, "link", CallTarget::Paths(link, original), 1)?;
         let inode = lookup(&disk.tree, original, FollowSymlink::IfSlash)?;
         let place = new_dentry(&resolve(&disk.tree, link, FollowSymlink::Never)?, false)?;
         fail_if(disk.tree.is_dir(inode), EPERM)?;
@@ -221,7 +207,7 @@ impl Fs for SimFs {
     fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
         let (target, link, mut disk) =
             (bytes_of(target.as_ref()), bytes_of(link.as_ref()), self.begin_call()?);
-        disk.inject_error(Call::Symlink, "symlink", CallTarget::Path(link), 1)?;
+        disk.inject(Call::Symlink, "symlink", CallTarget::Path(link), 1)?;
         validate_path(target)?;
         let place = new_dentry(&resolve(&disk.tree, link, FollowSymlink::Never)?, false)?;
         disk.create("symlink", place, InodeKind::Symlink(Bytes::copy_from_slice(target))).map(drop)
@@ -229,7 +215,7 @@ impl Fs for SimFs {
 
     fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
-        disk.inject_error(Call::RemoveFile, "unlink", CallTarget::Path(path), 0)?;
+        disk.inject(Call::RemoveFile, "unlink", CallTarget::Path(path), 0)?;
         let resolved = resolve(&disk.tree, path, FollowSymlink::Never)?;
         let inode = resolved.existing_inode(&disk.tree)?;
         let place = resolved.dentry().filter(|_| !disk.tree.is_dir(inode)).ok_or(EISDIR)?;
@@ -238,7 +224,7 @@ impl Fs for SimFs {
 
     fn remove_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
-        disk.inject_error(Call::RemoveDir, "rmdir", CallTarget::Path(path), 0)?;
+        disk.inject(Call::RemoveDir, "rmdir", CallTarget::Path(path), 0)?;
         let resolved = resolve(&disk.tree, path, FollowSymlink::Never)?;
         let place = resolved.dentry().ok_or(match &*resolved.last {
             b".." => ENOTEMPTY,
@@ -258,10 +244,7 @@ impl Fs for SimFs {
     }
 
     fn contract(&self) -> Contract {
-        if self.disk().settings.model == Model::Windows {
-            Contract::WINDOWS
-        } else {
-            Contract::POSIX
-        }
+        let is_windows = self.disk().settings.model == Model::Windows;
+        if is_windows { Contract::WINDOWS } else { Contract::POSIX }
     }
 }

@@ -47,11 +47,16 @@ pub(super) struct SimDisk {
     compact_at: CrashPoint,
 }
 
+/// The length at which `history` is next compacted.
+fn next_compaction(history: &OpHistory) -> CrashPoint {
+    CrashPoint(history.now().0.saturating_mul(2).max(MIN_COMPACTED_OPS))
+}
+
 impl SimDisk {
     pub(super) fn new(tree: FileTree, history: OpHistory, settings: SimConfig) -> Self {
         Self {
             tree,
-            compact_at: CrashPoint(history.now().0.saturating_mul(2).max(MIN_COMPACTED_OPS)),
+            compact_at: next_compaction(&history),
             history,
             acks: AckLog::default(),
             settings,
@@ -90,11 +95,7 @@ impl SimDisk {
     /// Adds `change` to the history.
     pub(super) fn record(&mut self, call: &'static str, change: Change) {
         if let Some(limits) = &mut self.limits {
-            limits.count_change(if let Change::Write { data, .. } = &change {
-                data.len() as u64
-            } else {
-                0
-            });
+            limits.count_change(&change);
         }
         self.history.push(LoggedOp { change, call, caller: self.caller });
         if self.history.now() >= self.compact_at && self.step.is_none() {
@@ -119,10 +120,8 @@ impl SimDisk {
         let (mut compacted, entries) =
             (OpHistory::new(self.history.start.clone()), self.history.entries());
         for entry in &entries[..upto.index()] {
-            if let Some(unlinked) = compacted
-                .start
-                .replay(&entry.change)
-                .filter(|&unlinked| !self.handles.is_open(unlinked))
+            if let Some(unlinked) = compacted.start.replay(&entry.change)
+                && !self.handles.is_open(unlinked)
             {
                 compacted.start.tree.set_content(unlinked, FileContent::default());
                 self.tree.set_content(unlinked, FileContent::default());
@@ -131,61 +130,45 @@ impl SimDisk {
         for &entry in &entries[upto.index()..] {
             compacted.push(entry.clone());
         }
-        self.compact_at = CrashPoint(compacted.now().0.saturating_mul(2).max(MIN_COMPACTED_OPS));
+        self.compact_at = next_compaction(&compacted);
         self.history = compacted;
     }
 
-    /// The effect of an injected fault on the current call, if one fires. `name` is the call's name
-    /// in reports, and `len` is how many bytes it would move or names it would create.
-    pub(super) fn try_inject(
+    /// Applies any fault that fires on the current call: returns its error, or else its effect on
+    /// the call. `name` is the call's name in reports, and `len` is how many bytes it would move or
+    /// names it would create.
+    pub(super) fn inject(
         &mut self,
         call: Call,
         name: &'static str,
         target: CallTarget<'_>,
         len: usize,
-    ) -> Option<InjectedEffect> {
+    ) -> io::Result<Option<InjectedEffect>> {
         if self.injector.is_idle() {
-            return None;
+            return Ok(None);
         }
+        let canonical = |path: &[u8]| walk::canonical_path(&self.tree, path);
         let (path, source) = match target {
-            CallTarget::Path(path) => (walk::canonical_path(&self.tree, path), None),
-            CallTarget::Paths(to, from) => {
-                (walk::canonical_path(&self.tree, to), Some(walk::canonical_path(&self.tree, from)))
-            }
+            CallTarget::Path(path) => (canonical(path), None),
+            CallTarget::Paths(to, from) => (canonical(to), Some(canonical(from))),
             CallTarget::Handle(id) => (TreePath::new(self.handles.path(id)), None),
         };
         let by_name = !matches!(target, CallTarget::Handle(_));
-        let pending = SimCall {
-            call,
-            name,
-            path,
-            source,
-            by_name,
-            len,
-            caller: self.caller,
-            point: self.history.now(),
-        };
-        let (effect, record) = self.injector.inject(pending)?;
+        let (caller, point) = (self.caller, self.history.now());
+        let pending = SimCall { call, name, path, source, by_name, len, caller, point };
+        let Some((effect, record)) = self.injector.inject(pending) else { return Ok(None) };
         if let Some(limits) = &mut self.limits {
             limits.count_fault();
         }
         if let Some(change) = record {
             self.record(name, change);
         }
-        Some(effect)
-    }
-
-    /// Like [`Self::try_inject`], for a call on which a fault can only cause an error.
-    pub(super) fn inject_error(
-        &mut self,
-        call: Call,
-        name: &'static str,
-        target: CallTarget<'_>,
-        len: usize,
-    ) -> io::Result<()> {
-        match self.try_inject(call, name, target, len).and_then(InjectedEffect::error) {
-            Some(error) => Err(error),
-            None => Ok(()),
+        match effect {
+            InjectedEffect::Errno(errno) => Err(errno.into()),
+            InjectedEffect::Error(kind) => {
+                Err(io::Error::new(kind, format!("injected fault: {kind}")))
+            }
+            effect => Ok(Some(effect)),
         }
     }
 }

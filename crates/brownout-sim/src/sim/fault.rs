@@ -1,6 +1,6 @@
 //! The faults that a user can inject into a [`SimFs`](super::SimFs).
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -8,6 +8,7 @@ use brownout_explore::GlobList;
 use brownout_model::FaultKind as Kind;
 
 use super::errors::{EACCES, EDQUOT, EINTR, EIO, ENOMEM, ENOSPC, SimErrno};
+use super::injector::possible_faults;
 use crate::Call;
 
 /// A way in which a real filesystem call can go wrong. These are the kinds of `brownout crash
@@ -83,15 +84,6 @@ impl InjectedEffect {
             Kind::LyingFileSync | Kind::LyingDirSync => Self::Lie,
         }
     }
-
-    /// The error that the call returns, if this effect makes it fail without doing anything.
-    pub(super) fn error(self) -> Option<io::Error> {
-        match self {
-            Self::Errno(errno) => Some(errno.into()),
-            Self::Error(kind) => Some(io::Error::new(kind, format!("injected fault: {kind}"))),
-            _ => None,
-        }
-    }
 }
 
 /// A fault for [`SimFs::inject`](crate::SimFs::inject): what goes wrong, and in which calls.
@@ -122,15 +114,8 @@ pub struct Fault {
 
 impl Fault {
     fn with(effect: InjectedEffect, kind: Option<Kind>) -> Self {
-        Self {
-            effect,
-            kind,
-            calls: Vec::new(),
-            paths: Vec::new(),
-            first: 1,
-            chance: 1.0,
-            lasting: false,
-        }
+        let (calls, paths) = (Vec::new(), Vec::new());
+        Self { effect, kind, calls, paths, first: 1, chance: 1.0, lasting: false }
     }
 
     /// Creates a fault of `kind`, which applies to the calls that can really go wrong in that way.
@@ -162,9 +147,8 @@ impl Fault {
     /// If `call` cannot go wrong in this way, so that the fault could never fire.
     #[track_caller]
     pub fn on(mut self, call: Call) -> Self {
-        let is_possible = self
-            .kind
-            .is_none_or(|kind| super::injector::possible_faults(call, true, 2).contains(kind));
+        let is_possible =
+            self.kind.is_none_or(|kind| possible_faults(call, true, 2).contains(kind));
         assert!(
             is_possible,
             "{call:?} never has this fault. Choose another call, or use `Fault::error`, which \

@@ -55,11 +55,7 @@ impl SimFile {
         }
         let offset = if self.options.append { self.len(&disk) } else { offset };
         fail_if(offset + bytes.len() as u64 > MAX_FILE_BYTES, EFBIG)?;
-        let effect =
-            disk.try_inject(Call::Write, "write", CallTarget::Handle(self.id), bytes.len());
-        if let Some(error) = effect.and_then(InjectedEffect::error) {
-            return Err(error);
-        }
+        let effect = disk.inject(Call::Write, "write", CallTarget::Handle(self.id), bytes.len())?;
         let half = bytes.len() / 2;
         let len = match effect {
             Some(InjectedEffect::Short) => half,
@@ -70,14 +66,8 @@ impl SimFile {
                 .unwrap_or(half),
             _ => bytes.len(),
         };
-        disk.apply(
-            "write",
-            Change::Write {
-                inode: self.inode,
-                offset,
-                data: Bytes::copy_from_slice(&bytes[..len]),
-            },
-        )?;
+        let data = Bytes::copy_from_slice(&bytes[..len]);
+        disk.apply("write", Change::Write { inode: self.inode, offset, data })?;
         fail_if(effect == Some(InjectedEffect::Torn), EIO)?;
         Ok((offset + len as u64, len))
     }
@@ -86,7 +76,7 @@ impl SimFile {
     #[track_caller]
     fn try_acquire(&self, wanted: SimLock) -> Result<(), TryLockError> {
         let mut disk = self.fs.begin_call().map_err(TryLockError::Error)?;
-        disk.inject_error(Call::Lock, "flock", CallTarget::Handle(self.id), 0)
+        disk.inject(Call::Lock, "flock", CallTarget::Handle(self.id), 0)
             .map_err(TryLockError::Error)?;
         self.fs.0.unlocked.notify_all();
         disk.handles.set_lock(self.id, Some(wanted)).then_some(()).ok_or(TryLockError::WouldBlock)
@@ -126,10 +116,7 @@ impl File for SimFile {
         fail_if(!self.options.read, EBADF)?;
         let content = disk.tree.content(self.inode).ok_or(EISDIR)?.clone();
         let len = content.size().saturating_sub(offset).min(buffer.len() as u64) as usize;
-        let effect = disk.try_inject(Call::Read, "read", CallTarget::Handle(self.id), len);
-        if let Some(error) = effect.and_then(InjectedEffect::error) {
-            return Err(error);
-        }
+        let effect = disk.inject(Call::Read, "read", CallTarget::Handle(self.id), len)?;
         let filled =
             &mut buffer[..if effect == Some(InjectedEffect::Short) { len / 2 } else { len }];
         filled.fill(0);
@@ -148,15 +135,15 @@ impl File for SimFile {
 
     fn size(&self) -> io::Result<u64> {
         let mut disk = self.fs.begin_call()?;
-        disk.inject_error(Call::Metadata, "stat", CallTarget::Handle(self.id), 0)
-            .map(|()| self.len(&disk))
+        disk.inject(Call::Metadata, "stat", CallTarget::Handle(self.id), 0)?;
+        Ok(self.len(&disk))
     }
 
     fn set_len(&self, size: u64) -> io::Result<()> {
         let mut disk = self.fs.begin_call()?;
         fail_if(size > MAX_OFFSET || !self.is_writable(), EINVAL)?;
         fail_if(size > MAX_FILE_BYTES, EFBIG)?;
-        disk.inject_error(Call::SetLen, "truncate", CallTarget::Handle(self.id), 0)?;
+        disk.inject(Call::SetLen, "truncate", CallTarget::Handle(self.id), 0)?;
         disk.apply("truncate", Change::Resize { inode: self.inode, size })
     }
 

@@ -56,9 +56,10 @@ impl HandleTable {
     }
 
     pub(super) fn rename(&mut self, from: &[u8], to: &[u8]) {
-        for handle in self.slots.iter_mut().flatten().filter(|handle| handle.path.starts_with(from))
-        {
-            handle.path = [to, &handle.path[from.len()..]].concat();
+        for handle in self.slots.iter_mut().flatten() {
+            if let Some(rest) = handle.path.strip_prefix(from) {
+                handle.path = [to, rest].concat();
+            }
         }
     }
 
@@ -66,12 +67,9 @@ impl HandleTable {
     /// `flock`, the handle loses its previous lock either way.
     pub(super) fn set_lock(&mut self, id: HandleId, wanted: Option<SimLock>) -> bool {
         let Some(mut handle) = self.slots[id.0].take() else { return false };
-        let conflicts = |other: &OpenHandle| {
-            other.inode == handle.inode
-                && other
-                    .lock
-                    .zip(wanted)
-                    .is_some_and(|locks| locks != (SimLock::Shared, SimLock::Shared))
+        let conflicts = |other: &OpenHandle| match (other.lock, wanted) {
+            (None, _) | (_, None) | (Some(SimLock::Shared), Some(SimLock::Shared)) => false,
+            _ => other.inode == handle.inode,
         };
         let is_free = !self.slots.iter().flatten().any(conflicts);
         handle.lock = wanted.filter(|_| is_free);

@@ -41,10 +41,8 @@ fn frame(caller: &Location<'_>) -> StackFrame {
     let hidden =
         if file.has_root() { file.components().count().saturating_sub(PARTS_SHOWN) } else { 0 };
     let shown: PathBuf = file.components().skip(hidden).collect();
-    StackFrame {
-        address: format!("{}:{}", shown.display(), caller.line()),
-        ..StackFrame::default()
-    }
+    let address = format!("{}:{}", shown.display(), caller.line());
+    StackFrame { address, ..StackFrame::default() }
 }
 
 impl OpHistory {
@@ -104,10 +102,7 @@ impl AckLog {
 
     pub(super) fn lines(&self) -> Vec<String> {
         let inherited = String::from_utf8_lossy(&self.inherited);
-        inherited
-            .split_terminator('\n')
-            .map(str::to_owned)
-            .chain(oldest_first(&self.recent).into_iter().cloned())
-            .collect()
+        let recent = oldest_first(&self.recent).into_iter().cloned();
+        inherited.split_terminator('\n').map(str::to_owned).chain(recent).collect()
     }
 }

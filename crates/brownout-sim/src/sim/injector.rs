@@ -1,7 +1,6 @@
 //! Decides which calls fail. It applies the faults that the user armed, and the single fault that a
 //! crash test is injecting into this run.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,9 +13,13 @@ use brownout_model::{
 };
 
 use super::fault::{Fault, InjectedEffect, Injection, InjectionState};
+use super::repeatable_hash;
 use crate::Call;
 
 const CHANCE_STEPS: u64 = 1 << 53;
+
+/// The effect of a fault that has fired, and the record of it for the trace.
+type FiredFault = (InjectedEffect, Option<Change>);
 
 /// A filesystem call that is about to be made, and that a fault may hit.
 pub(super) struct SimCall {
@@ -68,9 +71,7 @@ impl ArmedFault {
     fn should_fire(&mut self, pending: &SimCall, kinds: FaultKindSet) -> bool {
         let Fault { kind: kind_filter, calls, paths, first, chance, .. } = &self.fault;
         let is_named = |path: &TreePath| {
-            paths
-                .iter()
-                .any(|globs| globs.matches_path(path) || globs.matches_text(path.as_bytes()))
+            paths.iter().any(|glob| glob.matches_path(path) || glob.matches_text(path.as_bytes()))
         };
         let fits = kind_filter.is_none_or(|kind| kinds.contains(kind))
             && (calls.is_empty() || calls.contains(&pending.call))
@@ -94,29 +95,20 @@ pub(super) struct FaultRequest {
 impl FaultRequest {
     /// Returns `None` unless `mode` lists fault sites or injects a fault.
     pub(super) fn new(mode: RecorderFaultMode, process: &str) -> Option<Box<Self>> {
-        matches!(mode, RecorderFaultMode::ListFaultSites | RecorderFaultMode::Inject(_)).then(
-            || {
-                Box::new(Self {
-                    mode,
-                    process: process.into(),
-                    fault_sites: Vec::new(),
-                    trigger: FaultTrigger::default(),
-                })
-            },
-        )
+        if !matches!(mode, RecorderFaultMode::ListFaultSites | RecorderFaultMode::Inject(_)) {
+            return None;
+        }
+        let (process, trigger) = (process.into(), FaultTrigger::default());
+        Some(Box::new(Self { mode, process, fault_sites: Vec::new(), trigger }))
     }
 
-    fn inject(
-        &mut self,
-        pending: &SimCall,
-        kinds: FaultKindSet,
-    ) -> Option<(InjectedEffect, Option<Change>)> {
+    fn inject(&mut self, pending: &SimCall, kinds: FaultKindSet) -> Option<FiredFault> {
         let site = || FaultSite {
             process: Arc::clone(&self.process),
             call: pending.name,
             path: Some((pending.path.clone(), path_shape(&pending.path).into())),
             kinds,
-            callers: BuildHasherDefault::<DefaultHasher>::new().hash_one(pending.caller),
+            callers: repeatable_hash(pending.caller),
             point: pending.point,
         };
         let fault = match &self.mode {
@@ -156,16 +148,14 @@ impl FaultInjector {
 
     pub(super) fn arm(&mut self, fault: Fault, seed: Seed) -> Injection {
         self.armed_count += 1;
-        let (state, random) = (
-            Arc::<InjectionState>::default(),
-            Rng::new(seed, &format!("fault {}", self.armed_count)),
-        );
+        let state = Arc::<InjectionState>::default();
+        let random = Rng::new(seed, &format!("fault {}", self.armed_count));
         self.armed.push(ArmedFault { fault, state: Arc::clone(&state), random, matched: 0 });
         Injection(state)
     }
 
-    /// The effect of the fault that hits `pending`, if any, and the record of it for the trace.
-    pub(super) fn inject(&mut self, pending: SimCall) -> Option<(InjectedEffect, Option<Change>)> {
+    /// The fault that hits `pending`, if any.
+    pub(super) fn inject(&mut self, pending: SimCall) -> Option<FiredFault> {
         let kinds = possible_faults(pending.call, pending.by_name, pending.len);
         let mut fired = self.request.as_mut().and_then(|request| request.inject(&pending, kinds));
         self.armed.retain(|armed| !armed.state.is_disarmed.load(Ordering::SeqCst));

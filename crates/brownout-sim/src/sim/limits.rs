@@ -3,6 +3,8 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use brownout_model::Change;
+
 const MAX_CALLS: u64 = 2_000_000;
 const MAX_CHANGES: u64 = 1_000_000;
 const MAX_WRITTEN_BYTES: u64 = 1 << 30;
@@ -37,8 +39,11 @@ impl EndlessLoopDetector {
         self.exceeded.is_none()
     }
 
-    pub(super) fn count_change(&mut self, written_bytes: u64) {
-        (self.changes, self.written_bytes) = (self.changes + 1, self.written_bytes + written_bytes);
+    pub(super) fn count_change(&mut self, change: &Change) {
+        self.changes += 1;
+        if let Change::Write { data, .. } = change {
+            self.written_bytes += data.len() as u64;
+        }
         self.require(self.changes <= MAX_CHANGES, "1,000,000 operations");
         self.require(self.written_bytes <= MAX_WRITTEN_BYTES, "1 GiB of writes");
     }

@@ -41,11 +41,10 @@ impl SimFs {
     /// The filesystem that a restarted process would find: the same files, no more durable than
     /// before, and no locks.
     pub(crate) fn restarted(&self, timeout: Duration) -> Self {
-        let disk = self.disk();
-        let mut next = disk.successor(disk.tree.clone(), disk.history.clone());
-        next.step = disk.step;
-        next.limits = Some(EndlessLoopDetector::new(Instant::now(), timeout));
-        Self::from_disk(next)
+        let next = self.fork();
+        next.disk().step = self.disk().step;
+        next.disk().limits = Some(EndlessLoopDetector::new(Instant::now(), timeout));
+        next
     }
 
     /// Whether this filesystem has a clone or an open file.

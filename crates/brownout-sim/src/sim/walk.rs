@@ -66,12 +66,8 @@ pub(super) fn resolve<'a>(
     follow: FollowSymlink,
 ) -> Result<PathLookup<'a>, SimErrno> {
     validate_path(path)?;
-    let mut resolved = PathLookup {
-        parents: Vec::new(),
-        last: Cow::Borrowed(b""),
-        inode: Some(Inode::ROOT),
-        has_slash: false,
-    };
+    let (parents, last) = (Vec::new(), Cow::default());
+    let mut resolved = PathLookup { parents, last, inode: Some(Inode::ROOT), has_slash: false };
     let (mut rest, mut at, mut links) = (Cow::Borrowed(path), 0, 0);
     loop {
         let Some(start) = (at..rest.len()).find(|&index| !is_slash(&rest[index])) else {

@@ -50,10 +50,8 @@ impl<F> Counted<F> {
 
     /// The counts of all filesystem work so far.
     pub fn receipt(&self) -> Receipt {
-        Receipt {
-            file_counts: self.counters.0.each_ref().map(|count| count.load(Ordering::Relaxed)),
-            allocated: None,
-        }
+        let file_counts = self.counters.0.each_ref().map(|count| count.load(Ordering::Relaxed));
+        Receipt { file_counts, allocated: None }
     }
 
     /// Runs `work`, and returns its output with a receipt for what was done while it ran.
@@ -63,13 +61,8 @@ impl<F> Counted<F> {
     pub fn measure<T>(&self, work: impl FnOnce() -> T) -> (T, Receipt) {
         let before = self.receipt().file_counts;
         let ((output, allocated), after) = (allocator::measure(work), self.receipt().file_counts);
-        (
-            output,
-            Receipt {
-                file_counts: std::array::from_fn(|index| after[index] - before[index]),
-                allocated,
-            },
-        )
+        let file_counts = std::array::from_fn(|index| after[index] - before[index]);
+        (output, Receipt { file_counts, allocated })
     }
 }
 
@@ -87,10 +80,8 @@ impl<F: Fs> Fs for Counted<F> {
 
     fn open_with(&self, path: impl AsRef<Path>, options: OpenOptions) -> io::Result<Self::File> {
         let _pause = self.counters.call(Work::Opens);
-        Ok(CountedFile {
-            file: self.fs.open_with(path, options)?,
-            counters: Arc::clone(&self.counters),
-        })
+        let file = self.fs.open_with(path, options)?;
+        Ok(CountedFile { file, counters: Arc::clone(&self.counters) })
     }
 
     fn contract(&self) -> Contract {

@@ -77,10 +77,10 @@ impl Receipt {
     }
 
     fn nth(&self, index: usize) -> Option<u64> {
-        self.file_counts
-            .get(index)
-            .copied()
-            .or_else(|| Some(self.allocated?[index - FILE_WORK_KINDS]))
+        match index.checked_sub(FILE_WORK_KINDS) {
+            None => Some(self.file_counts[index]),
+            Some(index) => Some(self.allocated?[index]),
+        }
     }
 
     fn entries(&self) -> impl Iterator<Item = (&'static str, Option<u64>)> {
@@ -121,9 +121,8 @@ impl Receipt {
 
 impl fmt::Debug for Receipt {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_map()
-            .entries(self.entries().filter_map(|(name, count)| Some((name, count?))))
-            .finish()
+        let counted = self.entries().filter_map(|(name, count)| Some((name, count?)));
+        out.debug_map().entries(counted).finish()
     }
 }
 
