@@ -9,12 +9,8 @@ use crate::{Error, FsSpec, ImageDisk, MountSandbox, Volume};
 
 impl Volume {
     /// Creates an unformatted volume on a disk of `size` bytes in memory, for mounting images.
-    pub fn in_memory(
-        sandbox: &MountSandbox,
-        filesystem: &FsSpec,
-        size: u64,
-    ) -> Result<Self, Error> {
-        Self::new(sandbox, filesystem, vec![ImageDisk::in_memory(sandbox, size)?])
+    pub fn in_memory(sandbox: &MountSandbox, spec: &FsSpec, size: u64) -> Result<Self, Error> {
+        Self::new(sandbox, spec, vec![ImageDisk::in_memory(sandbox, size)?])
     }
 
     /// Mounts `image`, which makes the filesystem recover, calls `inspect`, and unmounts the image.

@@ -64,16 +64,6 @@ pub struct BlockTrace {
     flushed_images: Vec<(usize, FileContent)>,
 }
 
-fn apply(image: &mut FileContent, entry: &WriteLogEntry, part: ByteSpan) {
-    match entry {
-        WriteLogEntry::Write { offset, data, .. } => image.write(
-            part.start,
-            &data.slice((part.start - offset) as usize..(part.end - offset) as usize),
-        ),
-        _ => image.zero(part),
-    }
-}
-
 impl BlockTrace {
     /// Creates a trace whose writes tear only at multiples of `unit`. Unless `may_reorder` is set,
     /// writes persist whole and in order.
@@ -82,7 +72,7 @@ impl BlockTrace {
         let mut flushed_images = vec![(0, start)];
         for (index, entry) in log.entries.iter().enumerate() {
             if let Some(span) = entry.span() {
-                apply(&mut image, entry, span);
+                entry.apply(&mut image, span);
             } else if *entry == WriteLogEntry::Flush {
                 flushed_images.push((index + 1, image.clone()));
             }
@@ -94,15 +84,23 @@ impl BlockTrace {
         (from..to).filter_map(|index| Some((index, self.log.entries[index].span()?))).collect()
     }
 
+    /// The writes between the last flush and `crash`.
+    fn unflushed(&self, crash: &BlockCrash) -> Vec<(usize, ByteSpan)> {
+        self.writes(crash.flushed, crash.end)
+    }
+
+    /// The last of [`Self::flushed_images`] that holds no entry from `end` on.
+    fn last_flush(&self, end: usize) -> &(usize, FileContent) {
+        &self.flushed_images[self.flushed_images.partition_point(|(first, _)| *first <= end) - 1]
+    }
+
     fn is_fua(&self, index: usize) -> bool {
         matches!(self.log.entries[index], WriteLogEntry::Write { is_fua: true, .. })
     }
 
     /// The crash just before entry `end` that loses every write that the disk may lose.
     pub fn minimal_crash(&self, end: usize) -> BlockCrash {
-        let flushed = self.flushed_images
-            [self.flushed_images.partition_point(|(first, _)| *first <= end) - 1]
-            .0;
+        let flushed = self.last_flush(end).0;
         let mut persisted = self.writes(flushed, end);
         let last = persisted.iter().rposition(|&(index, _)| self.is_fua(index));
         if self.may_reorder {
@@ -121,19 +119,16 @@ impl BlockTrace {
 
     /// Builds the disk image that `crash` leaves.
     pub fn image(&self, crash: &BlockCrash) -> FileContent {
-        let mut image = self.flushed_images
-            [self.flushed_images.partition_point(|(first, _)| *first < crash.flushed)]
-        .1
-        .clone();
+        let mut image = self.last_flush(crash.flushed).1.clone();
         for &(index, part) in &crash.persisted {
-            apply(&mut image, &self.log.entries[index], part);
+            self.log.entries[index].apply(&mut image, part);
         }
         image
     }
 
     /// Lists the writes in flight at `crash`, as (log index, number of bytes that persisted).
     pub fn in_flight(&self, crash: &BlockCrash) -> Vec<(usize, u64)> {
-        let writes = self.writes(crash.flushed, crash.end).into_iter();
+        let writes = self.unflushed(crash).into_iter();
         writes.map(|(index, _)| (index, crash.parts_of(index).map(ByteSpan::len).sum())).collect()
     }
 
@@ -142,7 +137,7 @@ impl BlockTrace {
     fn is_possible(&self, crash: &BlockCrash) -> bool {
         let has =
             |index, byte| crash.parts_of(index).any(|part| (part.start..part.end).contains(&byte));
-        self.writes(crash.flushed, crash.end).windows(2).all(|pair| {
+        self.unflushed(crash).windows(2).all(|pair| {
             let ((first, left), (second, right)) = (pair[0], pair[1]);
             left.end != right.start
                 || left.end.is_multiple_of(self.atomic_unit)
@@ -182,7 +177,7 @@ impl BlockTrace {
     /// Returns the `minimal` crash plus a random selection of its writes in flight, with at most
     /// one write torn.
     fn random_crash(&self, minimal: &BlockCrash, random: &mut Rng) -> BlockCrash {
-        let writes = self.writes(minimal.flushed, minimal.end);
+        let writes = self.unflushed(minimal);
         // Patterns: 0 keeps a prefix, 1 and 2 lose one write, 3 keeps one, 4 tears one, 5 keeps a
         // random subset, and 6 keeps a random subset and tears one.
         let (chosen, mut persisted) = (random.below(writes.len() as u64) as usize, Vec::new());
@@ -216,10 +211,8 @@ impl BlockTrace {
         let is_end = |&end: &usize| {
             end == entries.len() || entries[end] == WriteLogEntry::Flush || self.is_fua(end)
         };
-        (first.min(entries.len())..=entries.len())
-            .filter(is_end)
-            .map(|end| self.minimal_crash(end))
-            .collect()
+        let ends = (first.min(entries.len())..=entries.len()).filter(is_end);
+        ends.map(|end| self.minimal_crash(end)).collect()
     }
 
     /// Samples up to `max` distinct crashes that end at entry `first` or later.
@@ -228,9 +221,7 @@ impl BlockTrace {
     /// are too many of the first kind, they get two thirds of the budget.
     pub fn sample_crashes(&self, first: usize, max: usize, random: &mut Rng) -> Vec<BlockCrash> {
         let (entries, mut minimal) = (&self.log.entries, self.flush_crashes(first));
-        let has_choice = |crash: &&BlockCrash| {
-            self.writes(crash.flushed, crash.end).len() > crash.persisted.len()
-        };
+        let has_choice = |crash: &&BlockCrash| self.unflushed(crash).len() > crash.persisted.len();
         let variable: Vec<BlockCrash> = minimal.iter().filter(has_choice).cloned().collect();
         for index in 0..minimal.len() {
             let other = index + random.below((minimal.len() - index) as u64) as usize;
@@ -245,7 +236,7 @@ impl BlockTrace {
             let drawn = self.random_crash(crash, random);
             // A crash that keeps every write has the same image as the crash after the next flush.
             let equals_next_flush = entries.get(drawn.end) == Some(&WriteLogEntry::Flush)
-                && drawn.persisted == self.writes(drawn.flushed, drawn.end);
+                && drawn.persisted == self.unflushed(&drawn);
             if !equals_next_flush && self.is_possible(&drawn) && seen.insert(drawn.clone()) {
                 crashes.push(drawn);
                 repeats = 0;

@@ -4,6 +4,7 @@
 
 use std::path::Path;
 
+use brownout_base::ensure;
 use brownout_model::{ByteSpan, PersistenceModel};
 use brownout_report::{ByteSize, parse_choice, parse_toml};
 use rustix::io::Errno;
@@ -97,7 +98,7 @@ pub struct MultiDeviceCommands {
 
 /// A parsed filesystem description: the commands that make, mount and check one filesystem type,
 /// and the guarantees that it gives.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "docs/descriptions.md documents each field")]
 pub struct FsDescription {
@@ -122,9 +123,9 @@ pub struct FsDescription {
     pub repair: Option<String>,
     modules: Vec<String>,
     pub(crate) package: Option<String>,
-    #[serde(deserialize_with = "size")]
+    #[serde(default = "default_minimum_size", deserialize_with = "size")]
     pub minimum_size: u64,
-    #[serde(deserialize_with = "size")]
+    #[serde(default = "default_atomic_unit", deserialize_with = "size")]
     pub atomic_unit: u64,
     pub headers: Vec<SuperblockLocation>,
     pub redundant_headers: Vec<SuperblockLocation>,
@@ -138,6 +139,7 @@ pub struct FsDescription {
     lacks: Vec<FsCapability>,
     pub root_reserve: bool,
     pub userspace: bool,
+    #[serde(default = "default_mounts_clones")]
     pub mounts_clones: bool,
     pub peer: Option<String>,
     pub matrix_peer: Option<String>,
@@ -146,44 +148,16 @@ pub struct FsDescription {
     pub devices: Option<MultiDeviceCommands>,
 }
 
-impl Default for FsDescription {
-    fn default() -> Self {
-        Self {
-            _version: 0,
-            name: String::new(),
-            fs_type: None,
-            options: String::new(),
-            mkfs: None,
-            pack: None,
-            mount: None,
-            unmount: None,
-            check: None,
-            reclaim: None,
-            needs_reclaim: false,
-            checks_before_recovery: false,
-            after_write_error: Vec::new(),
-            corruption_errors: Vec::new(),
-            repair: None,
-            modules: Vec::new(),
-            package: None,
-            minimum_size: 64 << 20,
-            atomic_unit: 4096,
-            headers: Vec::new(),
-            redundant_headers: Vec::new(),
-            checksums: Vec::new(),
-            drops_flushes: false,
-            model: PersistenceModel::Posix,
-            lacks: Vec::new(),
-            root_reserve: false,
-            userspace: false,
-            mounts_clones: true,
-            peer: None,
-            matrix_peer: None,
-            untried: false,
-            subvolumes: None,
-            devices: None,
-        }
-    }
+fn default_minimum_size() -> u64 {
+    64 << 20
+}
+
+fn default_atomic_unit() -> u64 {
+    4096
+}
+
+fn default_mounts_clones() -> bool {
+    true
 }
 
 fn size<'d, D: Deserializer<'d>>(input: D) -> Result<u64, D::Error> {
@@ -224,45 +198,36 @@ impl FsDescription {
             }
             Err(error) => return Err(error.to_string()),
         };
-        let has_valid_length = |header: &SuperblockLocation| (1..=1 << 20).contains(&header.length);
-        let rules = [
-            (this.name.is_empty(), "it needs a `name`"),
-            (
-                this.fs_type.is_none() && this.mount.is_none(),
-                "it needs a `type` or a `mount` command",
-            ),
-            (
-                this.mkfs.is_some() == this.pack.is_some(),
-                "it needs exactly one of `mkfs` and, for a read-only filesystem, `pack`",
-            ),
-            (
-                this.check.is_some() && this.headers.is_empty(),
-                "`check` needs `headers`, which brownout damages to test the checker",
-            ),
-            (this.needs_reclaim && this.reclaim.is_none(), "`needs-reclaim` needs `reclaim`"),
-            (this.redundant_headers.len() == 1, "`redundant-headers` needs at least two entries"),
-            (
-                !this.headers.iter().chain(&this.redundant_headers).all(has_valid_length),
-                "a header's length must be from 1 to 1M",
-            ),
-            (
-                !this.atomic_unit.is_power_of_two() || this.atomic_unit < 512,
-                "`atomic-unit` must be a power of two, and at least 512",
-            ),
-            (this.minimum_size < 1 << 20, "`minimum-size` must be at least 1M"),
-            (
-                this.userspace && this.mount.is_none(),
-                "a `userspace` driver needs a `mount` command",
-            ),
-            (
-                this.devices.as_ref().is_some_and(|devices| !(2..=16).contains(&devices.count)),
-                "`devices.count` must be from 2 to 16",
-            ),
-        ];
-        match rules.into_iter().find(|(is_broken, _)| *is_broken) {
-            Some((_, cause)) => Err(cause.to_owned()),
-            None => Ok(this),
+        ensure!(!this.name.is_empty(), "it needs a `name`");
+        let has_mount = this.mount.is_some();
+        ensure!(this.fs_type.is_some() || has_mount, "it needs a `type` or a `mount` command");
+        ensure!(
+            this.mkfs.is_some() != this.pack.is_some(),
+            "it needs exactly one of `mkfs` and, for a read-only filesystem, `pack`"
+        );
+        ensure!(
+            this.check.is_none() || !this.headers.is_empty(),
+            "`check` needs `headers`, which brownout damages to test the checker"
+        );
+        ensure!(!this.needs_reclaim || this.reclaim.is_some(), "`needs-reclaim` needs `reclaim`");
+        ensure!(
+            this.redundant_headers.len() != 1,
+            "`redundant-headers` needs at least two entries"
+        );
+        for header in this.headers.iter().chain(&this.redundant_headers) {
+            ensure!(
+                (1..=1 << 20).contains(&header.length),
+                "a header's length must be from 1 to 1M"
+            );
         }
+        let is_valid_unit = this.atomic_unit.is_power_of_two() && this.atomic_unit >= 512;
+        ensure!(is_valid_unit, "`atomic-unit` must be a power of two, and at least 512");
+        ensure!(this.minimum_size >= 1 << 20, "`minimum-size` must be at least 1M");
+        ensure!(!this.userspace || has_mount, "a `userspace` driver needs a `mount` command");
+        if let Some(devices) = &this.devices {
+            ensure!((2..=16).contains(&devices.count), "`devices.count` must be from 2 to 16");
+        }
+        Ok(this)
     }
 
     /// Whether the filesystem has `capability`, which is assumed unless `lacks` lists it.

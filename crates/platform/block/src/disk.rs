@@ -47,31 +47,37 @@ pub(crate) fn punch_hole(file: &File, span: ByteSpan) -> io::Result<()> {
     Ok(fallocate(file, flags, span.start, span.len())?)
 }
 
-/// Reads `file` into memory. Holes and all-zero pages take no space.
-pub fn read_image(file: &File) -> io::Result<FileContent> {
-    let (size, mut content, mut stored) = (file.metadata()?.len(), FileContent::default(), 0);
-    let extents = data_extents(file, size)?.into_iter();
+/// Reads the parts of `file` in `spans`, and passes each chunk to `consume` with its offset.
+fn read_chunks(
+    file: &File,
+    spans: impl IntoIterator<Item = ByteSpan>,
+    mut consume: impl FnMut(&[u8], u64) -> io::Result<()>,
+) -> io::Result<()> {
     let mut bytes = Vec::new();
-    for chunk in extents
-        .filter_map(|extent| extent.widened(PAGE_BYTES).overlap(ByteSpan::at(0, size)))
-        .flat_map(|extent| extent.chunks(CHUNK_BYTES))
-    {
+    for chunk in spans.into_iter().flat_map(|span| span.chunks(CHUNK_BYTES)) {
         bytes.resize(chunk.len() as usize, 0);
         file.read_exact_at(&mut bytes, chunk.start)?;
-        for (page, offset) in
-            bytes.chunks(PAGE_BYTES as usize).zip((chunk.start..).step_by(PAGE_BYTES as usize))
-        {
-            if page != &[0; PAGE_BYTES as usize][..page.len()] {
+        consume(&bytes, chunk.start)?;
+    }
+    Ok(())
+}
+
+/// Reads `file` into memory. Holes and all-zero pages take no space.
+pub fn read_image(file: &File) -> io::Result<FileContent> {
+    const PAGE: usize = PAGE_BYTES as usize;
+    let (size, mut content, mut stored) = (file.metadata()?.len(), FileContent::default(), 0);
+    let whole_pages = |extent: ByteSpan| extent.widened(PAGE_BYTES).overlap(ByteSpan::at(0, size));
+    let spans = data_extents(file, size)?.into_iter().filter_map(whole_pages);
+    read_chunks(file, spans, |bytes, start| {
+        for (page, offset) in bytes.chunks(PAGE).zip((start..).step_by(PAGE)) {
+            if page != &[0; PAGE][..page.len()] {
                 content.write(offset, &Bytes::copy_from_slice(page));
                 stored += PAGE_BYTES;
             }
         }
-        if stored > MAX_STORED_BYTES {
-            return Err(io::Error::other(
-                "the image has more than 8 GiB of data, which is the limit",
-            ));
-        }
-    }
+        let too_large = "the image has more than 8 GiB of data, which is the limit";
+        if stored > MAX_STORED_BYTES { Err(io::Error::other(too_large)) } else { Ok(()) }
+    })?;
     content.set_size(size);
     Ok(content)
 }
@@ -93,13 +99,7 @@ pub fn replace_image(content: &FileContent, file: &File) -> io::Result<()> {
 pub fn copy_image(from: &File, to: &File) -> io::Result<()> {
     let size = from.metadata()?.len();
     to.set_len(size)?;
-    let mut bytes = Vec::new();
-    for chunk in data_extents(from, size)?.into_iter().flat_map(|run| run.chunks(CHUNK_BYTES)) {
-        bytes.resize(chunk.len() as usize, 0);
-        from.read_exact_at(&mut bytes, chunk.start)?;
-        to.write_all_at(&bytes, chunk.start)?;
-    }
-    Ok(())
+    read_chunks(from, data_extents(from, size)?, |bytes, offset| to.write_all_at(bytes, offset))
 }
 
 impl ImageDisk {
@@ -115,16 +115,9 @@ impl ImageDisk {
     }
 
     /// Attaches a loop device to the existing file `image`.
-    pub fn from_file(
-        sandbox: &MountSandbox,
-        image: File,
-        is_read_only: bool,
-    ) -> Result<Self, Error> {
-        Ok(Self {
-            device: sandbox.attach_loop(&image, is_read_only)?,
-            size: image.metadata()?.len(),
-            image,
-        })
+    pub fn from_file(sandbox: &MountSandbox, image: File, read_only: bool) -> Result<Self, Error> {
+        let device = sandbox.attach_loop(&image, read_only)?;
+        Ok(Self { device, size: image.metadata()?.len(), image })
     }
 
     /// Inside a guest, opens the `size`-byte disk at `path` that the host provides.

@@ -80,3 +80,9 @@ pub enum Error {
     #[error("the block write log cannot be used: {0}")]
     BadLog(String),
 }
+
+impl Error {
+    pub(crate) fn step_failed(step: &'static str, detail: impl ToString) -> Self {
+        Self::StepFailed { step, detail: detail.to_string() }
+    }
+}

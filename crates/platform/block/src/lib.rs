@@ -22,6 +22,7 @@ mod damage;
 mod description;
 mod disk;
 mod doctor;
+mod drained_file;
 mod error;
 pub mod kernel;
 mod log;

@@ -6,8 +6,8 @@
 
 use std::fmt;
 
-use brownout_base::printable;
-use brownout_model::ByteSpan;
+use brownout_base::{ensure, printable};
+use brownout_model::{ByteSpan, FileContent};
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::Error;
@@ -47,6 +47,14 @@ impl WriteLogEntry {
             Self::Discard(span) => Some(*span),
             _ => None,
         }
+    }
+
+    /// Applies to `image` the bytes `part` of this write or discard, which must be within its
+    /// [span](Self::span).
+    pub fn apply(&self, image: &mut FileContent, part: ByteSpan) {
+        let Self::Write { offset, data, .. } = self else { return image.zero(part) };
+        let within = (part.start - offset) as usize..(part.end - offset) as usize;
+        image.write(part.start, &data.slice(within));
     }
 
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
@@ -99,37 +107,37 @@ pub struct WriteLog {
 impl WriteLog {
     /// Parses a log from dm-log-writes or QEMU's `blklogwrites`, for a device of `size` bytes.
     pub fn parse(bytes: &Bytes, size: u64) -> Result<Self, Error> {
+        Self::read_with_header(bytes, size).map_err(Error::BadLog)
+    }
+
+    fn read_with_header(bytes: &Bytes, size: u64) -> Result<Self, String> {
         let mut header = bytes.clone();
-        let mut word = || header.try_get_u64_le().unwrap_or(0);
-        let [magic, version, count] = [word(), word(), word()];
-        let sector_bytes = word() as u32 as usize;
-        let invalid = |cause: String| Err(Error::BadLog(cause));
-        if magic != MAGIC {
-            return invalid("it does not start with the dm-log-writes header. If it is compressed, decompress it".to_owned());
-        }
-        if version != VERSION
-            || !sector_bytes.is_power_of_two()
-            || !(SECTOR_BYTES..=bytes.len()).contains(&sector_bytes)
-        {
-            return invalid(format!(
-                "it has version {version} and a sector size of {sector_bytes}. Only version 1, \
-                 with a power-of-two sector size from 512, is supported"
-            ));
-        }
+        let [magic, version, count, sector] =
+            [(); 4].map(|()| header.try_get_u64_le().unwrap_or(0));
+        ensure!(
+            magic == MAGIC,
+            "it does not start with the dm-log-writes header. If it is compressed, decompress it"
+        );
+        let sector = sector as u32 as usize;
+        ensure!(
+            version == VERSION
+                && sector.is_power_of_two()
+                && (SECTOR_BYTES..=bytes.len()).contains(&sector),
+            "it has version {version} and a sector size of {sector}. Only version 1, with a \
+         power-of-two sector size from 512, is supported"
+        );
         let flags = FLUSH | FUA | DISCARD | MARK | METADATA;
-        let (log, found) =
-            Self::read(bytes.slice(sector_bytes..), sector_bytes, count, size, flags)?;
-        if found != count {
-            return invalid(format!(
-                "it ends after {found} of its {count} entries. Copy the whole file"
-            ));
-        }
+        let (log, found) = Self::read(bytes.slice(sector..), sector, count, size, flags)?;
+        ensure!(
+            found == count,
+            "it ends after {found} of its {count} entries. Copy the whole file"
+        );
         Ok(log)
     }
 
     /// Parses the headerless log that a [`BlockRecorder`](crate::BlockRecorder) writes.
     pub(crate) fn from_recorder(bytes: Bytes, size: u64) -> Result<Self, Error> {
-        Self::read(bytes, SECTOR_BYTES, u64::MAX, size, u64::MAX).map(|(log, _)| log)
+        Ok(Self::read(bytes, SECTOR_BYTES, u64::MAX, size, u64::MAX).map_err(Error::BadLog)?.0)
     }
 
     /// Parses up to `max_entries` entries. Returns the log and the number of entries parsed.
@@ -139,7 +147,7 @@ impl WriteLog {
         max_entries: u64,
         size: u64,
         known_flags: u64,
-    ) -> Result<(Self, u64), Error> {
+    ) -> Result<(Self, u64), String> {
         let (mut log, mut found, total_len) = (Self::default(), 0, rest.len());
         while found < max_entries && rest.len() >= sector_bytes {
             let mut head = rest.split_to(sector_bytes);
@@ -150,12 +158,11 @@ impl WriteLog {
             } else {
                 ByteSpan::from(bytes(sector)..bytes(sector.saturating_add(sectors)))
             };
-            if flags & !known_flags != 0 || span.end > size {
-                return Err(Error::BadLog(format!(
-                    "entry {} has unknown flags, or ends past the image's {size} bytes. Give the image that the log was recorded on",
-                    found + 1
-                )));
-            }
+            ensure!(
+                flags & !known_flags == 0 && span.end <= size,
+                "entry {} has unknown flags, or ends past the image's {size} bytes. Give the image that the log was recorded on",
+                found + 1
+            );
             let entry = match flags {
                 _ if flags & MARK != 0 => {
                     Some(WriteLogEntry::Mark(head.slice(..head.len().min(mark_len as usize))))

@@ -102,9 +102,8 @@ impl BlockRecorder {
     pub fn log(&self) -> Result<WriteLog, Error> {
         let len = self.position();
         if len >= MAX_LOG_BYTES {
-            return Err(Error::BadLog(
-                "it has reached the limit of 8 GiB. Use a workload that writes less".to_owned(),
-            ));
+            let cause = "it has reached the limit of 8 GiB. Use a workload that writes less";
+            return Err(Error::BadLog(cause.to_owned()));
         }
         let mut bytes = vec![0; len as usize];
         self.log.read_exact_at(&mut bytes, 0)?;

@@ -39,10 +39,7 @@ impl RecordingVolume {
         File::create_new(&probe)
             .and_then(|mut file| file.write_all(b"probe").and_then(|()| file.sync_all()))
             .and_then(|()| fs::remove_file(&probe))
-            .map_err(|cause| Error::StepFailed {
-                step: "first write",
-                detail: cause.to_string(),
-            })?;
+            .map_err(|cause| Error::step_failed("first write", cause))?;
         let log = recorder.log()?;
         let fsync_flushes = log.entries[log.count_at(before)..].contains(&WriteLogEntry::Flush);
         Ok(Self { volume, recorder, fsync_flushes })

@@ -81,13 +81,9 @@ impl MountSandbox {
         shared_path(&self.parent_namespace)
     }
 
-    pub(crate) fn attach_loop(
-        &self,
-        file: &File,
-        is_read_only: bool,
-    ) -> Result<BlockDevice, Error> {
+    pub(crate) fn attach_loop(&self, file: &File, read_only: bool) -> Result<BlockDevice, Error> {
         let (device, id) =
-            BlockDevice::attach_loop(file.as_fd(), is_read_only).map_err(Error::Loop)?;
+            BlockDevice::attach_loop(file.as_fd(), read_only).map_err(Error::Loop)?;
         (self.on_attach)(&id);
         Ok(device)
     }

@@ -91,10 +91,9 @@ impl FsSpec {
     pub fn validate_size(&self) -> Result<(), Error> {
         let min_bytes = self.description()?.minimum_size;
         if self.size.is_some_and(|size| size < min_bytes) {
-            Err(Error::BelowMinimum(min_bytes))
-        } else {
-            Ok(())
+            return Err(Error::BelowMinimum(min_bytes));
         }
+        Ok(())
     }
 
     /// Parses the description, and applies the user's mount options and disk faults to it.

@@ -13,6 +13,7 @@ use brownout_process::{CommandSpec, Reaper};
 use brownout_sys::{IsolationConfig, ProcessExit};
 
 pub use self::mounting::MountRequest;
+use crate::description::MultiDeviceCommands;
 use crate::{
     CommandMount, DiskFaults, Error, FsDescription, FsSpec, ImageDisk, MountSandbox, VOLUME_LABEL,
     checker,
@@ -43,11 +44,11 @@ impl Volume {
     /// Creates a volume on `disks`, without formatting or mounting it.
     pub fn new(
         sandbox: &MountSandbox,
-        filesystem: &FsSpec,
+        spec: &FsSpec,
         disks: Vec<ImageDisk>,
     ) -> Result<Self, Error> {
-        let description = filesystem.description()?;
-        if filesystem.hardware != DiskFaults::default() && !description.may_mount_damaged() {
+        let description = spec.description()?;
+        if spec.hardware != DiskFaults::default() && !description.may_mount_damaged() {
             return Err(Error::NeedsGuest);
         }
 
@@ -58,7 +59,7 @@ impl Volume {
             disks,
             dir: sandbox.make_dir("mount")?,
             scratch_stem: sandbox.unique_path("daemon"),
-            timeout: filesystem.limit,
+            timeout: spec.limit,
             last_exit: None,
             quotes_kernel_log: true,
             is_mounted: false,
@@ -74,11 +75,8 @@ impl Volume {
     ) -> Result<Self, Error> {
         let mut this = Self::new(sandbox, filesystem, Vec::new())?;
         this.pack_into(tree, image)?;
-        this.disks.push(ImageDisk::from_file(
-            sandbox,
-            File::options().read(true).write(true).open(image)?,
-            false,
-        )?);
+        let image = File::options().read(true).write(true).open(image)?;
+        this.disks.push(ImageDisk::from_file(sandbox, image, false)?);
         Ok(this)
     }
 
@@ -96,56 +94,48 @@ impl Volume {
         self.run("pack", &script, &env).map(drop)
     }
 
-    /// The device paths of the volume's disks.
-    fn devices(&self) -> Vec<String> {
-        self.disks.iter().map(|disk| disk.device.path.display().to_string()).collect()
+    /// The commands for a filesystem that spans several devices, if this volume has several.
+    fn multi_device(&self) -> Option<&MultiDeviceCommands> {
+        self.description.devices.as_ref().filter(|_| self.disks.len() > 1)
     }
 
     fn command_spec(&self, script: &str, env: &[(&str, OsString)]) -> CommandSpec {
-        let devices = self.devices();
+        let path = |disk: &ImageDisk| disk.device.path.display().to_string();
+        let devices: Vec<String> = self.disks.iter().map(path).collect();
         let base_env = [
             ("BROWNOUT_DEVICE", devices.first().cloned().unwrap_or_default().into()),
             ("BROWNOUT_DEVICES", devices.join(" ").into()),
             ("BROWNOUT_DIR", self.dir.clone().into()),
             ("BROWNOUT_LABEL", VOLUME_LABEL.into()),
         ];
+        let env = base_env.iter().chain(env).map(|(name, value)| (name.into(), value.clone()));
         CommandSpec {
             argv: ["sh", "-c", script].map(OsString::from).into(),
             cwd: ".".into(),
-            env: base_env
-                .iter()
-                .chain(env)
-                .map(|(name, value)| (name.into(), value.clone()))
-                .collect(),
+            env: env.collect(),
             timeout: self.timeout,
             keep_daemons: false,
         }
     }
 
+    /// Records how the command for `step` ended, and returns its `output` if it succeeded.
     fn evaluate(
         &mut self,
         step: &'static str,
         exit: ProcessExit,
         output: String,
     ) -> Result<String, Error> {
-        let trimmed = output.trim().to_owned();
         self.last_exit = Some(exit);
-        match exit {
-            ProcessExit::Exited(0) => Ok(output),
-            ProcessExit::Exited(126 | 127) => Err(Error::MissingProgram {
-                step,
-                package: self
-                    .description
-                    .package
-                    .clone()
-                    .unwrap_or("the program, or correct the command".to_owned()),
-                output: trimmed,
-            }),
-            _ => Err(Error::StepFailed {
-                step,
-                detail: format!("its command {exit}\n{trimmed}").trim_end().to_owned(),
-            }),
+        if exit.is_success() {
+            return Ok(output);
         }
+        let output = output.trim().to_owned();
+        if let ProcessExit::Exited(126 | 127) = exit {
+            let unknown = "the program, or correct the command";
+            let package = self.description.package.as_deref().unwrap_or(unknown).to_owned();
+            return Err(Error::MissingProgram { step, package, output });
+        }
+        Err(Error::step_failed(step, format!("its command {exit}\n{output}").trim_end()))
     }
 
     /// Runs the shell `script` with the volume's `BROWNOUT_*` variables and `env`, and returns its
@@ -162,15 +152,10 @@ impl Volume {
 
     /// Formats the disks with an empty filesystem.
     pub fn format(&mut self) -> Result<(), Error> {
-        let multi_device = self
-            .description
-            .devices
-            .as_ref()
-            .filter(|_| self.disks.len() > 1)
-            .map(|devices| devices.mkfs.clone());
-        let script = multi_device
-            .or(self.description.mkfs.clone())
-            .ok_or_else(|| Error::ReadOnly(self.description.name.clone()))?;
+        let multi_device = self.multi_device().map(|devices| devices.mkfs.clone());
+        let Some(script) = multi_device.or(self.description.mkfs.clone()) else {
+            return Err(Error::ReadOnly(self.description.name.clone()));
+        };
         self.run("mkfs", &script, &[])?;
         self.disks.iter().try_for_each(ImageDisk::flush_cache)
     }
@@ -186,17 +171,9 @@ impl Volume {
         let Some(script) = self.description.check.clone() else { return Ok(()) };
         // The output is matched against English phrases, so turn translation off.
         let output = self.run("check", &script, &[("LC_ALL", "C".into())])?;
-        match checker::reported_damage(&script, &output) {
-            Some(line) => Err(Error::StepFailed {
-                step: "check",
-                detail: format!(
-                    "its command exited with status 0, but reported damage: {}\n{}",
-                    line.trim(),
-                    output.trim()
-                ),
-            }),
-            None => Ok(()),
-        }
+        let Some(line) = checker::reported_damage(&script, &output) else { return Ok(()) };
+        let problem = "its command exited with status 0, but reported damage";
+        Err(Error::step_failed("check", format!("{problem}: {}\n{}", line.trim(), output.trim())))
     }
 
     /// Tests the checker itself. It must accept this volume without changing it, and must reject a
@@ -216,22 +193,20 @@ impl Volume {
             }
         }
         let description = self.description.clone();
-        description
-            .verify_checker_rejects(&before, |_, images| self.checker_accepts(sandbox, images))
+        description.verify_checker_rejects(&before, |_, images| {
+            let mut copies = Vec::new();
+            for image in images {
+                let copy = ImageDisk::in_memory(sandbox, image.size())?;
+                copy.load(&image)?;
+                copies.push(copy);
+            }
+            self.checker_accepts(copies)
+        })
     }
 
-    /// Whether the checker accepts temporary disks that hold `images`.
-    fn checker_accepts(
-        &mut self,
-        sandbox: &MountSandbox,
-        images: Vec<FileContent>,
-    ) -> Result<bool, Error> {
-        let copy = |image: &FileContent| {
-            let copy = ImageDisk::in_memory(sandbox, image.size())?;
-            copy.load(image).map(|()| copy)
-        };
-        let copies = images.iter().map(copy).collect::<Result<_, Error>>()?;
-        let originals = std::mem::replace(&mut self.disks, copies);
+    /// Whether the checker accepts `disks` in place of the volume's own.
+    fn checker_accepts(&mut self, disks: Vec<ImageDisk>) -> Result<bool, Error> {
+        let originals = std::mem::replace(&mut self.disks, disks);
         let checked = self.run_checker();
         self.disks = originals;
         match checked {

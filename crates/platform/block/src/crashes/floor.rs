@@ -26,9 +26,7 @@ impl BlockTrace {
         let mut flushes = self.flush_crashes(first);
         flushes.rotate_right(1);
         let stride = flushes.len().div_ceil(MAX_FLUSHES);
-        let in_flight = |crash: &BlockCrash| {
-            self.writes(crash.flushed, crash.end).len() - crash.persisted.len()
-        };
+        let in_flight = |crash: &BlockCrash| self.unflushed(crash).len() - crash.persisted.len();
         let (mut crashes, mut by_kind) = (Vec::new(), BTreeMap::<K, Vec<&BlockCrash>>::new());
         for (index, crash) in flushes.iter().enumerate() {
             let same_kind = by_kind.entry(kind_of(crash)).or_default();
@@ -49,7 +47,7 @@ impl BlockTrace {
     /// Returns the `minimal` crash plus some, but not all, of its writes in flight. With reordering
     /// the last writes persist, like a commit record ahead of its data. Otherwise the first do.
     fn partial_crash(&self, minimal: &BlockCrash) -> Option<BlockCrash> {
-        let writes = self.writes(minimal.flushed, minimal.end);
+        let writes = self.unflushed(minimal);
         (1..writes.len()).rev().find_map(|split| {
             let arrived = if self.may_reorder { &writes[split..] } else { &writes[..split] };
             let mut persisted = [&minimal.persisted[..], arrived].concat();
@@ -65,21 +63,19 @@ impl BlockTrace {
     /// Returns the crash in which every write in flight persists, except the first half of one
     /// write.
     fn torn_crash(&self, minimal: &BlockCrash) -> Option<BlockCrash> {
-        let writes = self.writes(minimal.flushed, minimal.end);
+        let writes = self.unflushed(minimal);
         writes.iter().enumerate().find_map(|(position, &(index, span))| {
             let mut persisted = writes.clone();
-            persisted[position].1 =
-                ByteSpan { start: self.tear_point(index, span)?, end: span.end };
+            persisted[position].1.start = self.tear_point(index, span)?;
             Some(BlockCrash { persisted, ..*minimal }).filter(|crash| self.is_possible(crash))
         })
     }
 
     /// Returns the `minimal` crash plus the first half of one write in flight.
     fn torn_crash_with_losses(&self, minimal: &BlockCrash) -> Option<BlockCrash> {
-        self.writes(minimal.flushed, minimal.end).into_iter().find_map(|(index, span)| {
+        self.unflushed(minimal).into_iter().find_map(|(index, span)| {
             let mut persisted = minimal.persisted.clone();
-            persisted
-                .push((index, ByteSpan { start: span.start, end: self.tear_point(index, span)? }));
+            persisted.push((index, ByteSpan { end: self.tear_point(index, span)?, ..span }));
             persisted.sort_unstable();
             Some(BlockCrash { persisted, ..*minimal }).filter(|crash| self.is_possible(crash))
         })

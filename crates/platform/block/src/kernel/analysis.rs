@@ -14,6 +14,7 @@ pub const KERNEL_ID_PREFIX: &str = "kernel/";
 const MAX_REPORT_US: u64 = 5_000_000;
 const MAX_REPORTS: usize = 64;
 const MAX_QUOTED_LINES: usize = 60;
+pub(super) const REBOOT_REMEDY: &str = "reboot, or use --kernel to run in a guest";
 
 /// What has been found so far in the host's kernel log.
 #[derive(Clone, Default)]
@@ -103,10 +104,7 @@ impl LogAnalysis {
     pub(super) fn into_checks(mut self) -> Vec<Check> {
         self.end_report();
         if let Some(line) = self.classifier.gap.take() {
-            self.note_blind_spot(
-                format!("the kernel logged: {line}"),
-                "reboot, or use --kernel to run in a guest",
-            );
+            self.note_blind_spot(format!("the kernel logged: {line}"), REBOOT_REMEDY);
         }
         let (mut checks, mut unrelated) = (Vec::new(), Vec::new());
         for (report, attribution) in &self.reports {
@@ -140,9 +138,8 @@ impl LogAnalysis {
         checks.sort_by_key(|check| check.status != Status::Fail);
         if let Some((cause, remedy)) = &self.blind_spot {
             let message = format!("a kernel bug may have been missed: {cause}");
-            checks.push(
-                Check::new(KERNEL_LOG_CHECK_ID, Status::CouldNotRun, message).note("next", remedy),
-            );
+            let check = Check::new(KERNEL_LOG_CHECK_ID, Status::CouldNotRun, message);
+            checks.push(check.note("next", remedy));
         }
         if checks.is_empty() {
             let warnings = pluralize(self.warnings, "warning or error message");

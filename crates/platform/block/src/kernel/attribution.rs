@@ -35,9 +35,8 @@ pub(super) enum KernelBugCause {
 }
 
 pub(super) fn attribute(report: &KernelReport) -> KernelBugCause {
-    if report.kind == BugKind::Warning
-        && (is_notice(report) || is_outside_storage(&report.headline))
-    {
+    let is_warning = report.kind == BugKind::Warning;
+    if is_warning && (is_notice(report) || is_outside_storage(&report.headline)) {
         return KernelBugCause::Unrelated;
     }
     let older = task_id(report).and_then(older_process);
@@ -80,7 +79,7 @@ mod tests {
 
     fn attribution_of(kind: BugKind, text: &str) -> KernelBugCause {
         let trace: Vec<String> = text.lines().map(str::to_owned).collect();
-        attribute(&KernelReport::new(kind, trace[0].clone(), trace, "unknown"))
+        attribute(&KernelReport::new(kind, &trace[0].clone(), trace, "unknown"))
     }
 
     #[test]

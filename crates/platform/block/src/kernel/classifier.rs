@@ -17,20 +17,13 @@ const GAP_MESSAGES: [&str; 2] =
 /// Prefixes that normally start a report, but inside an oops only continue that oops.
 const OOPS_CONTINUATIONS: [&str; 3] = ["Oops: ", "invalid opcode: ", "Internal error: "];
 
-/// A kernel bug report whose last line has not been read yet.
-#[derive(Clone, Debug)]
-struct PartialReport {
-    kind: BugKind,
-    headline: String,
-    trace: Vec<String>,
-}
-
 /// Turns the lines of a kernel's log into [`KernelReport`]s.
 #[derive(Clone, Debug, Default)]
 pub struct LogClassifier {
     /// The lines since the last "cut here", which belong to the next report if that starts soon.
     preface: Option<Vec<String>>,
-    partial: Option<PartialReport>,
+    /// The report whose last line has not been read yet.
+    partial: Option<KernelReport>,
     reports: Vec<KernelReport>,
     /// The id of the test case that is running. Each new report is labelled with it.
     pub case: Option<String>,
@@ -63,11 +56,7 @@ impl LogClassifier {
         if !continues_oops && let Some(pattern) = patterns::find(line) {
             self.end_report();
             let trace = self.preface.take().unwrap_or_default();
-            self.partial = Some(PartialReport {
-                kind: pattern.kind.clone(),
-                headline: line.to_owned(),
-                trace,
-            });
+            self.partial = Some(KernelReport::new(pattern.kind.clone(), line, trace, "unknown"));
         }
         if let Some(partial) = &mut self.partial
             && partial.trace.len() < MAX_TRACE_LINES
@@ -93,8 +82,9 @@ impl LogClassifier {
 
     /// Finishes the report that is being read, if any.
     pub fn end_report(&mut self) {
-        if let Some(PartialReport { kind, headline, trace }) = self.partial.take() {
-            self.add(KernelReport::new(kind, headline, trace, "unknown"));
+        if let Some(KernelReport { kind, headline, trace, .. }) = self.partial.take() {
+            // The location is found again, now that the trace is complete.
+            self.add(KernelReport::new(kind, &headline, trace, "unknown"));
         }
     }
 
@@ -114,12 +104,7 @@ impl LogClassifier {
         self.end_report();
         if !self.explains_lockdep {
             let headline = "lockdep turned itself off, so locking was not checked after that";
-            self.add(KernelReport::new(
-                BugKind::Lockdep,
-                headline.to_owned(),
-                Vec::new(),
-                "debug_locks",
-            ));
+            self.add(KernelReport::new(BugKind::Lockdep, headline, Vec::new(), "debug_locks"));
         }
     }
 

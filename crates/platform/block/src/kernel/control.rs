@@ -1,6 +1,6 @@
 //! The negative control for the log classifier: a fake bug report for each pattern.
 
-use super::patterns::PATTERNS;
+use super::patterns::{PATTERNS, ReportPattern};
 use super::{BugKind, KernelReport};
 
 /// Every planted line contains this text, which distinguishes it from real kernel output.
@@ -16,13 +16,11 @@ pub struct PlantedReport {
 impl PlantedReport {
     /// Returns one planted report for each pattern.
     pub fn all() -> Vec<Self> {
-        let numbered = PATTERNS.iter().enumerate();
-        numbered
-            .map(|(index, pattern)| Self {
-                kind: pattern.kind.clone(),
-                headline: format!("{} {PLANTED_MARK}_{index}+0x0/0x1", pattern.example),
-            })
-            .collect()
+        let plant = |(index, pattern): (usize, &ReportPattern)| Self {
+            kind: pattern.kind.clone(),
+            headline: format!("{} {PLANTED_MARK}_{index}+0x0/0x1", pattern.example),
+        };
+        PATTERNS.iter().enumerate().map(plant).collect()
     }
 
     /// The lines to log. The first separates this report from the previous one.

@@ -1,9 +1,10 @@
 //! Reads `/dev/kmsg`, in the format of the kernel's `Documentation/ABI/testing/dev-kmsg`.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
 /// The log level `KERN_WARNING`. Lower levels are more severe.
 pub(super) const WARNING: u32 = 4;
@@ -48,19 +49,13 @@ pub(super) enum KmsgRead {
     End,
 }
 
-pub(super) fn read(mut file: &File) -> io::Result<KmsgRead> {
+pub(super) fn read(file: &File) -> io::Result<KmsgRead> {
     let mut buffer = [0; MAX_RECORD_BYTES];
-    loop {
-        return match file.read(&mut buffer) {
-            Ok(0) => Ok(KmsgRead::End),
-            Ok(len) => Ok(KmsgRead::Text(String::from_utf8_lossy(&buffer[..len]).into_owned())),
-            Err(error) => match error.kind() {
-                ErrorKind::Interrupted => continue,
-                ErrorKind::WouldBlock => Ok(KmsgRead::End),
-                ErrorKind::BrokenPipe => Ok(KmsgRead::Overrun),
-                _ => Err(error),
-            },
-        };
+    match rustix::io::retry_on_intr(|| rustix::io::read(file, &mut buffer)) {
+        Ok(0) | Err(Errno::AGAIN) => Ok(KmsgRead::End),
+        Ok(len) => Ok(KmsgRead::Text(String::from_utf8_lossy(&buffer[..len]).into_owned())),
+        Err(Errno::PIPE) => Ok(KmsgRead::Overrun),
+        Err(errno) => Err(errno.into()),
     }
 }
 

@@ -61,9 +61,7 @@ pub(super) const PATTERNS: &[ReportPattern] = &[
 
 /// The pattern that matches `line`, if the line starts a report.
 pub(super) fn find(line: &str) -> Option<&'static ReportPattern> {
-    PATTERNS
-        .iter()
-        .find(|pattern| line.starts_with(pattern.prefix) && line.contains(pattern.substring))
+    PATTERNS.iter().find(|known| line.starts_with(known.prefix) && line.contains(known.substring))
 }
 
 #[cfg(test)]

@@ -86,14 +86,21 @@ pub fn parse_frame(line: &str) -> Option<(&str, u64, Option<&str>)> {
 impl KernelReport {
     /// Creates a kernel report. Its location is the first function in `trace` that is not generic,
     /// or else `fallback`.
-    pub fn new(kind: BugKind, headline: String, trace: Vec<String>, fallback: &str) -> Self {
+    pub fn new(kind: BugKind, headline: &str, trace: Vec<String>, fallback: &str) -> Self {
         let is_generic = |name: &&str| {
             let name = name.trim_start_matches('_');
             GENERIC_FUNCTIONS.split(' ').any(|prefix| name.starts_with(prefix))
         };
         let mut functions = trace.iter().filter_map(|line| parse_frame(line)?.0.split('.').next());
         let location = functions.find(|name| !is_generic(name)).unwrap_or(fallback).to_owned();
-        Self { kind, location, headline, trace, is_from_kernel: true, case: None }
+        Self {
+            kind,
+            location,
+            headline: headline.to_owned(),
+            trace,
+            is_from_kernel: true,
+            case: None,
+        }
     }
 
     /// Creates a report about a userspace process, such as a FUSE daemon or a checker.

@@ -7,63 +7,42 @@ use std::time::Duration;
 
 use brownout_base::{Check, Status};
 use brownout_report::Run;
-use parking_lot::{Mutex, MutexGuard};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::LockdepState;
-use super::analysis::{KERNEL_LOG_CHECK_ID, LogAnalysis};
+use super::analysis::{KERNEL_LOG_CHECK_ID, LogAnalysis, REBOOT_REMEDY};
 use super::kmsg::{self, KmsgRead};
+use crate::drained_file::{Drain, DrainedFile};
 
-/// How long the reading thread waits for a record before it checks whether the watch has ended.
-const POLL_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
-/// The reading thread pauses for this long, so that it reads a flood of records in batches.
-const BATCH_INTERVAL: Duration = Duration::from_millis(2);
 const NO_LOG_REMEDY: &str = "run as root where /dev/kmsg is the kernel's log, as with \
                          `docker run --privileged`, or use --kernel to run in a guest";
 
-/// The open `/dev/kmsg` and its analysis, shared with the thread that keeps reading it.
-struct KmsgReader {
-    file: File,
-    analysis: Mutex<LogAnalysis>,
+/// Opens the log at its end, and keeps reading it in the background. Otherwise a flood of routine
+/// messages could overwrite a report.
+fn start_reading() -> io::Result<Arc<DrainedFile<LogAnalysis>>> {
+    let mut file = kmsg::open()?;
+    // A kernel's log is never empty. Some containers put /dev/null in its place.
+    if matches!(kmsg::read(&file)?, KmsgRead::End) {
+        return Err(io::Error::other("the file is empty, so it is not the real kernel log"));
+    }
+    file.seek(SeekFrom::End(0))?;
+    DrainedFile::start(file, LogAnalysis::new())
 }
 
-impl KmsgReader {
-    /// Opens the log at its end, and starts a thread that reads it until the reader is dropped.
-    /// Without that thread, a flood of routine messages could overwrite a report.
-    fn start() -> io::Result<Arc<Self>> {
-        let mut file = kmsg::open()?;
-        // A kernel's log is never empty. Some containers put /dev/null in its place.
-        if matches!(kmsg::read(&file)?, KmsgRead::End) {
-            return Err(io::Error::other("the file is empty, so it is not the real kernel log"));
-        }
-        file.seek(SeekFrom::End(0))?;
-        let reader = Arc::new(Self { file, analysis: Mutex::new(LogAnalysis::new()) });
-        let weak = Arc::downgrade(&reader);
-        std::thread::Builder::new().spawn(move || {
-            while let Some(reader) = weak.upgrade() {
-                // If `poll` fails, the read that follows reports the error.
-                let _ = poll(&mut [PollFd::new(&reader.file, PollFlags::IN)], Some(&POLL_TIMEOUT));
-                drop(reader.catch_up());
-                std::thread::sleep(BATCH_INTERVAL);
-            }
-        })?;
-        Ok(reader)
-    }
+impl Drain for LogAnalysis {
+    const PAUSE: Duration = Duration::from_millis(2);
 
-    /// Reads every record that is waiting, and returns the locked analysis.
-    fn catch_up(&self) -> MutexGuard<'_, LogAnalysis> {
-        let mut analysis = self.analysis.lock();
+    fn read_from(&mut self, file: &File) {
         loop {
-            match kmsg::read(&self.file) {
-                Ok(KmsgRead::Text(text)) => analysis.push_records(&text),
-                Ok(KmsgRead::Overrun) => analysis.note_blind_spot(
+            match kmsg::read(file) {
+                Ok(KmsgRead::Text(text)) => self.push_records(&text),
+                Ok(KmsgRead::Overrun) => self.note_blind_spot(
                     "the kernel log overflowed before it was read".to_owned(),
                     "run the test again, or boot with log_buf_len=16M",
                 ),
-                Ok(KmsgRead::End) => return analysis,
+                Ok(KmsgRead::End) => return,
                 Err(error) => {
-                    analysis.note_blind_spot(format!("reading /dev/kmsg: {error}"), NO_LOG_REMEDY);
-                    return analysis;
+                    return self
+                        .note_blind_spot(format!("reading /dev/kmsg: {error}"), NO_LOG_REMEDY);
                 }
             }
         }
@@ -75,7 +54,7 @@ impl KmsgReader {
 /// A bug report fails the check, and so does lockdep turning itself off. If a report may have been
 /// missed, the check is could-not-run.
 pub struct KernelLogWatch {
-    reader: io::Result<Arc<KmsgReader>>,
+    reader: io::Result<Arc<DrainedFile<LogAnalysis>>>,
     /// Whether the verdict depends on the log. It does when brownout mounts the volume under test.
     is_required: bool,
     was_lockdep_running: bool,
@@ -96,7 +75,7 @@ impl KernelLogWatch {
     }
 
     fn start(is_required: bool) -> Self {
-        let (reader, lockdep) = (KmsgReader::start(), LockdepState::read());
+        let (reader, lockdep) = (start_reading(), LockdepState::read());
         let was_lockdep_running = matches!(lockdep, Ok(LockdepState::Running));
         let lockdep_problem = match lockdep {
             Ok(LockdepState::Running | LockdepState::Absent) => None,
@@ -106,7 +85,7 @@ impl KernelLogWatch {
             Err(error) => Some(format!("the state of lockdep cannot be read: {error}")),
         };
         if let (Ok(reader), Some(cause), true) = (&reader, lockdep_problem, is_required) {
-            reader.catch_up().note_blind_spot(cause, "reboot, or use --kernel to run in a guest");
+            reader.catch_up().note_blind_spot(cause, REBOOT_REMEDY);
         }
         Self { reader, is_required, was_lockdep_running, last_alert: None }
     }
@@ -162,14 +141,6 @@ impl KernelLogWatch {
         }
         counts.push(("kernel_bugs_count", bugs as u64));
         (checks, counts)
-    }
-
-    /// Like [`Self::finish`], but returns only the most severe check, with the others as a note.
-    pub fn finish_with_worst(self) -> (Check, Vec<(&'static str, u64)>) {
-        let (mut checks, counts) = self.finish();
-        let worst = checks.remove(0);
-        let others: Vec<&str> = checks.iter().map(|check| check.message.as_str()).collect();
-        (worst.note("also", others.join("\n")), counts)
     }
 
     /// Stops watching, and reports the checks and counts to `run`.

@@ -151,9 +151,8 @@ impl Filesystem for RecorderServer {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        if FallocateFlags::from_bits_retain(mode.cast_unsigned())
-            .intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE)
-        {
+        let zeroing = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
+        if FallocateFlags::from_bits_retain(mode.cast_unsigned()).intersects(zeroing) {
             self.perform_and_reply(WriteLogEntry::Discard(ByteSpan::at(offset, len)), reply);
         } else {
             reply.error(Errno::EOPNOTSUPP);

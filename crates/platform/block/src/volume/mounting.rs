@@ -60,25 +60,18 @@ impl Volume {
         let description = &self.description;
         let mode = if request.is_read_only || !description.is_writable() { "ro" } else { "rw" };
         let options = format!("{mode},{}", description.options).trim_end_matches(',').to_owned();
-        let subvolume = description
-            .subvolumes
-            .as_ref()
-            .filter(|_| !request.subvolume.is_empty())
-            .map(|subvolumes| &subvolumes.mount);
-        let multi_device = description
-            .devices
-            .as_ref()
-            .filter(|_| self.disks.len() > 1)
-            .map(|devices| &devices.mount);
+        let subvolumes = description.subvolumes.as_ref().filter(|_| !request.subvolume.is_empty());
+        let subvolume = subvolumes.map(|commands| &commands.mount);
+        let multi_device = self.multi_device().map(|commands| &commands.mount);
         let by_label = request.label.and(description.fs_type.as_deref()).map(|fs_type| {
             let mount = brownout_report::command_line(["mount", "-t", fs_type]);
             format!(r#"{mount} -o "$BROWNOUT_OPTIONS" "LABEL=$BROWNOUT_LABEL" "$BROWNOUT_DIR""#)
         });
-        let mounted =
-            match subvolume.or(multi_device).or(description.mount.as_ref()).cloned().or(by_label) {
-                Some(script) => self.mount_by_script(&script, &options, request),
-                None => self.mount_directly(&options),
-            };
+        let script = subvolume.or(multi_device).or(description.mount.as_ref()).cloned();
+        let mounted = match script.or(by_label) {
+            Some(script) => self.mount_by_script(&script, &options, request),
+            None => self.mount_directly(&options),
+        };
         self.is_mounted = mounted.is_ok() || self.has_mount();
         if mounted.is_err() {
             self.force_unmount();
@@ -91,7 +84,7 @@ impl Volume {
         let name = self.disks[0].device.path.file_name().unwrap_or_default().to_string_lossy();
         let quoted =
             if self.quotes_kernel_log { kernel::device_warnings(&name) } else { Vec::new() };
-        Error::StepFailed { step, detail: [vec![cause.to_string()], quoted].concat().join("\n") }
+        Error::step_failed(step, [vec![cause.to_string()], quoted].concat().join("\n"))
     }
 
     fn mount_directly(&self, options: &str) -> Result<(), Error> {
@@ -105,10 +98,10 @@ impl Volume {
         }
         let data = CString::new(data.join(",")).map_err(|error| self.step_error("mount", error))?;
         match mount(&self.disks[0].device.path, &self.dir, fs_type, flags, data.as_c_str()) {
-            Err(Errno::NODEV) => Err(Error::NoDriver(fs_type.to_owned())),
-            mounted => mounted.map_err(|errno| {
-                self.step_error("mount", format!("{errno}, with the options {options}"))
-            }),
+            Err(errno) => {
+                Err(self.step_error("mount", format!("{errno}, with the options {options}")))
+            }
+            Ok(()) => Ok(()),
         }
     }
 
@@ -157,10 +150,8 @@ impl Volume {
         output.push(&mount.log.take());
         let printed = self.evaluate("mount", exit, output.text())?;
         self.note_killed_daemon()?;
-        Err(self.step_error(
-            "mount",
-            format!("its command mounted nothing at \"$BROWNOUT_DIR\"\n{printed}").trim_end(),
-        ))
+        let cause = format!("its command mounted nothing at \"$BROWNOUT_DIR\"\n{printed}");
+        Err(self.step_error("mount", cause.trim_end()))
     }
 
     /// Unmounts the volume, and waits until the driver has released the disks. On failure the mount
