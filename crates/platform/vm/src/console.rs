@@ -6,6 +6,7 @@
 pub(crate) mod symbolize;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use brownout_block::kernel::{CASE_LOG_PREFIX, LogClassifier, MAX_TRACE_LINES, PLANTED_MARK};
 
@@ -29,12 +30,9 @@ pub(crate) struct GuestConsole {
 
 /// Removes the timestamp and caller id that the kernel may put at the start of `line`.
 fn strip_timestamp(line: &str) -> &str {
-    let is_stamp = |stamp: &str| stamp.chars().all(|letter| " .0123456789TC".contains(letter));
     let mut rest = line;
-    while let Some((_, after)) = rest
-        .strip_prefix('[')
-        .and_then(|rest| rest.split_once(']'))
-        .filter(|(stamp, _)| is_stamp(stamp))
+    while let Some((stamp, after)) = rest.strip_prefix('[').and_then(|rest| rest.split_once(']'))
+        && stamp.chars().all(|letter| " .0123456789TC".contains(letter))
     {
         rest = after;
     }
@@ -79,36 +77,31 @@ impl GuestConsole {
         self.is_watched = true;
     }
 
+    /// Returns the log's lines in `range`, without their timestamps.
+    fn lines(&self, range: Range<usize>) -> Vec<String> {
+        self.log.range(range).map(|line| strip_timestamp(line).to_owned()).collect()
+    }
+
     /// Returns the lines after the last line that contains `text`.
     pub(crate) fn lines_after(&self, text: &str) -> Vec<String> {
-        let from = self
-            .log
-            .iter()
-            .rposition(|line| line.contains(text))
-            .map_or(self.log.len(), |at| at + 1);
-        self.log
-            .range(from..)
-            .take(MAX_TRACE_LINES)
-            .map(|line| strip_timestamp(line).to_owned())
-            .collect()
+        let Some(at) = self.log.iter().rposition(|line| line.contains(text)) else {
+            return Vec::new();
+        };
+        self.lines(at + 1..self.log.len().min(at + 1 + MAX_TRACE_LINES))
     }
 
     /// Returns up to eight of the last lines between the last two marks.
     pub(crate) fn lines_between_marks(&self) -> Vec<String> {
         let end = self.log.len().saturating_sub(self.lines_since_marks.0);
-        let lines =
-            self.log.range(end.saturating_sub(self.lines_since_marks.1.min(MAX_QUOTED_LINES))..end);
-        lines.map(|line| strip_timestamp(line).to_owned()).collect()
+        self.lines(end.saturating_sub(self.lines_since_marks.1.min(MAX_QUOTED_LINES))..end)
     }
 
     /// Returns the last eight lines of the console, or the eight that end at the first panic.
     pub(crate) fn tail(&self) -> String {
         let panic = self.log.iter().position(|line| line.contains("Kernel panic"));
         let end = panic.map_or(self.log.len(), |at| at + 1);
-        let lines = self.log.range(end.saturating_sub(8)..end).map(|line| strip_timestamp(line));
-        Some(lines.collect::<Vec<&str>>().join("\n"))
-            .filter(|text| !text.is_empty())
-            .unwrap_or("none".to_owned())
+        let text = self.lines(end.saturating_sub(MAX_QUOTED_LINES)..end).join("\n");
+        if text.is_empty() { "none".to_owned() } else { text }
     }
 }
 

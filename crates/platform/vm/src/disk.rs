@@ -75,15 +75,13 @@ impl GuestDiskContents {
             }
             _ => false,
         };
-        match &entry {
-            WriteLogEntry::Write { offset, data, .. } => self.current.write(*offset, data),
-            WriteLogEntry::Discard(span) => self.current.zero(*span),
-            _ if self.is_stopped => return false,
-            _ => {
+        let Some(span) = entry.span() else {
+            if !self.is_stopped {
                 (self.flushed, self.unflushed) = (self.current.clone(), Vec::new());
-                return true;
             }
-        }
+            return !self.is_stopped;
+        };
+        entry.apply(&mut self.current, span);
         self.unflushed.push(entry);
         !self.is_stopped
     }
@@ -101,11 +99,8 @@ impl GuestDisk {
     /// Resets the disk, and loads `image` into it. A running VM still sees the size that it booted
     /// with.
     pub fn load(&self, image: &FileContent) {
-        *self.state.lock() = GuestDiskContents {
-            flushed: image.clone(),
-            current: image.clone(),
-            ..GuestDiskContents::default()
-        };
+        let (flushed, current) = (image.clone(), image.clone());
+        *self.state.lock() = GuestDiskContents { flushed, current, ..GuestDiskContents::default() };
     }
 
     /// The disk's current contents, including unflushed writes.
@@ -155,11 +150,10 @@ impl GuestDisk {
             let entry = match command {
                 _ if span.end > size => return Err(io::ErrorKind::InvalidData.into()),
                 READ if len <= MAX_REQUEST_BYTES => None,
-                WRITE => Some(WriteLogEntry::Write {
-                    offset,
-                    data: receive(&mut from, len)?,
-                    is_fua: false,
-                }),
+                WRITE => {
+                    let data = receive(&mut from, len)?;
+                    Some(WriteLogEntry::Write { offset, data, is_fua: false })
+                }
                 WRITE_ZEROES => Some(WriteLogEntry::Discard(span)),
                 FLUSH => Some(WriteLogEntry::Flush),
                 _ => return Ok(()),
@@ -174,9 +168,8 @@ impl GuestDisk {
             }
             if command == READ {
                 reply.extend(state.current.read(span));
-                state
-                    .pages_read
-                    .extend(span.widened(PAGE_BYTES).chunks(PAGE_BYTES).map(|page| page.start));
+                let pages = span.widened(PAGE_BYTES).chunks(PAGE_BYTES);
+                state.pages_read.extend(pages.map(|page| page.start));
             }
             drop(state);
             self.requests.fetch_add(1, Ordering::Relaxed);
@@ -196,10 +189,8 @@ impl GuestDisk {
         if option != OPTION_GO {
             return reply(REPLY_UNSUPPORTED, &[]).map(|()| false);
         }
-        reply(
-            REPLY_INFO,
-            &[&[0, 0], &size.to_be_bytes()[..], &TRANSMISSION_FLAGS.to_be_bytes()].concat(),
-        )?;
+        let export = [&[0, 0], &size.to_be_bytes()[..], &TRANSMISSION_FLAGS.to_be_bytes()].concat();
+        reply(REPLY_INFO, &export)?;
         reply(REPLY_ACK, &[]).map(|()| true)
     }
 }

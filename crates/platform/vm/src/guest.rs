@@ -171,10 +171,8 @@ impl PreparedGuest {
             }
         }
         drop(history);
-        let missing =
-            self.options.required_detectors.iter().find(|detector| !self.has_detector(**detector));
-        match missing {
-            Some(detector) => Err(Error::NoDetector(detector.name())),
+        match self.options.required_detectors.iter().find(|wanted| !self.has_detector(**wanted)) {
+            Some(missing) => Err(Error::NoDetector(missing.name())),
             None => Ok(()),
         }
     }
@@ -266,10 +264,8 @@ impl PreparedGuest {
         let how = if history.accel == Some(Accel::Kvm) { "with KVM" } else { "under emulation" };
         let boots = pluralize(history.boot_times.len() as u64, "boot");
         let (release, ready) = (&self.kernel.release, self.prepare_time + first);
-        run.note(
-            "guest",
-            format!("Linux {release} {how}: {boots}, the first ready in {ready:.1?}"),
-        );
+        let text = format!("Linux {release} {how}: {boots}, the first ready in {ready:.1?}");
+        run.note("guest", text);
         run.note("sha256", &self.hashes);
         if !lacking.is_empty() {
             let names = lacking.join(", ");

@@ -17,9 +17,7 @@ use walkdir::WalkDir;
 
 use self::child::InitChildren;
 use crate::initramfs::GUEST_PROGRAM;
-use crate::protocol::{
-    GuestRequest, GuestResponse, INIT_CONFIG, InitConfig, LOCKDEP_STOPPED, MARK_PREFIX,
-};
+use crate::protocol::{GuestRequest, GuestResponse, InitConfig, LOCKDEP_STOPPED, MARK_PREFIX};
 use crate::transfer;
 
 /// The hidden subcommand that runs as the guest's init process.
@@ -58,7 +56,7 @@ pub fn send_to_host(line: String) -> io::Result<()> {
 /// error.
 pub fn init() -> io::Result<()> {
     require_pid_1()?;
-    let config: InitConfig = serde_json::from_slice(&fs::read(INIT_CONFIG)?)?;
+    let config = InitConfig::read()?;
     system::prepare(&config)?;
     send(&GuestResponse::Ready(system::detectors()?))?;
     serve(&config)

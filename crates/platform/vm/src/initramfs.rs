@@ -18,7 +18,7 @@ use object::read::elf::{ElfFile64, ProgramHeader};
 use self::file_set::FileSet;
 use crate::modules::KernelModule;
 use crate::protocol::{INIT_CONFIG, InitConfig};
-use crate::{Error, GuestNeeds};
+use crate::{Error, GuestNeeds, kernel};
 
 /// The path of the brownout binary inside a guest.
 pub(crate) const GUEST_PROGRAM: &str = "/.brownout/brownout";
@@ -50,7 +50,7 @@ fn without_debug_information(program: Bytes) -> Bytes {
 /// Inside a guest, installs brownout and its libraries on the volume mounted at `root`, with
 /// brownout as `/sbin/init`.
 pub fn install_self(root: &Path) -> io::Result<()> {
-    let config: InitConfig = serde_json::from_slice(&fs::read(INIT_CONFIG)?)?;
+    let config = InitConfig::read()?;
     let libraries = config.libraries.iter().map(|library| (library.as_path(), library.as_path()));
     for (from, to) in libraries.chain([(Path::new(GUEST_PROGRAM), Path::new("/sbin/init"))]) {
         let to = root.join(to.strip_prefix("/").unwrap_or(to));
@@ -69,35 +69,31 @@ pub(crate) fn own_libraries() -> Result<Vec<PathBuf>, Error> {
 
 struct CpioWriter {
     out: BufWriter<File>,
-    remaining: u64,
+    used_bytes: u64,
     max_bytes: u64,
     entries: u32,
 }
 
 impl CpioWriter {
-    /// Adds one entry. Its mtime is zero, which lets the guest tell host files from files that it
-    /// wrote.
-    fn add_with(
-        &mut self,
-        path: &Path,
-        mode: u32,
-        data: &[u8],
-        customize: impl FnOnce(NewcBuilder) -> NewcBuilder,
-    ) -> Result<(), Error> {
-        self.remaining = self
-            .remaining
-            .checked_sub(data.len() as u64 + 512)
-            .ok_or(Error::TooLarge(self.max_bytes >> 20))?;
-        self.entries += 1;
+    /// The header of the next entry. Its mtime is zero, which lets the guest tell host files from
+    /// files that it wrote.
+    fn header(&self, path: &Path, mode: u32) -> Result<NewcBuilder, Error> {
         let not_text = || PathError::new(path, io::Error::other("its name is not UTF-8"));
-        let entry =
-            NewcBuilder::new(path.to_str().ok_or_else(not_text)?).mode(mode).ino(self.entries);
-        let mut writer = customize(entry).write(&mut self.out, data.len() as u32);
+        Ok(NewcBuilder::new(path.to_str().ok_or_else(not_text)?).mode(mode).ino(self.entries + 1))
+    }
+
+    fn write(&mut self, header: NewcBuilder, data: &[u8]) -> Result<(), Error> {
+        self.used_bytes += data.len() as u64 + 512;
+        if self.used_bytes > self.max_bytes {
+            return Err(Error::TooLarge(self.max_bytes >> 20));
+        }
+        self.entries += 1;
+        let mut writer = header.write(&mut self.out, data.len() as u32);
         Ok(writer.write_all(data).and_then(|()| writer.finish()).map(drop)?)
     }
 
     fn add(&mut self, path: impl AsRef<Path>, mode: u32, data: &[u8]) -> Result<(), Error> {
-        self.add_with(path.as_ref(), mode, data, |entry| entry)
+        self.write(self.header(path.as_ref(), mode)?, data)
     }
 }
 
@@ -123,27 +119,19 @@ impl Initramfs {
         }
 
         // The cpio format stores sizes in 32 bits.
-        let (limit, file) = (max_bytes.min(u32::MAX.into()), brownout_block::memory_file(0)?);
-        let mut archive = CpioWriter {
-            out: BufWriter::new(file),
-            remaining: limit,
-            max_bytes: limit,
-            entries: 0,
-        };
+        let max_bytes = max_bytes.min(u32::MAX.into());
+        let out = BufWriter::new(brownout_block::memory_file(0)?);
+        let mut archive = CpioWriter { out, used_bytes: 0, max_bytes, entries: 0 };
         let system_dirs = ["/dev", "/etc", "/proc", "/sys", "/root", "/run"];
         for dir in ["/.brownout", "/.brownout/modules", GUEST_SCRATCH].iter().chain(&system_dirs) {
             archive.add(dir, DIRECTORY | 0o755, &[])?;
         }
         archive.add("/tmp", DIRECTORY | 0o1777, &[])?;
-        archive.add_with("/dev/console".as_ref(), CHAR_DEVICE | 0o600, &[], |node| {
-            node.rdev_major(5).rdev_minor(1)
-        })?;
+        let console = archive.header("/dev/console".as_ref(), CHAR_DEVICE | 0o600)?;
+        archive.write(console.rdev_major(5).rdev_minor(1), &[])?;
         archive.add("/etc/mtab", LINK | 0o777, b"/proc/self/mounts")?;
-        archive.add(
-            INIT_CONFIG,
-            FILE | 0o644,
-            &serde_json::to_vec(config).map_err(io::Error::from)?,
-        )?;
+        let settings = serde_json::to_vec(config).map_err(io::Error::from)?;
+        archive.add(INIT_CONFIG, FILE | 0o644, &settings)?;
         let program = brownout_sys::map_file(&File::open(OWN_EXE)?)?;
         archive.add(GUEST_PROGRAM, FILE | 0o755, &without_debug_information(program))?;
         for module in modules {
@@ -162,8 +150,7 @@ impl Initramfs {
                 if metadata.len() > (metadata.blocks() * 1024).max(1 << 20) {
                     sparse.push(path.clone());
                 } else {
-                    let mapped = File::open(&path).and_then(|file| brownout_sys::map_file(&file));
-                    data = mapped.at(&path)?;
+                    data = kernel::map(&path)?;
                 }
             }
             // The kernel unpacks entries with the same inode and a link count above 1 as hard
@@ -171,7 +158,7 @@ impl Initramfs {
             let links = if metadata.is_file() { metadata.nlink().min(2) as u32 } else { 1 };
             // A test that switches to another user must still be able to reach the programs.
             let mode = metadata.mode() | if metadata.is_dir() { 0o111 } else { 0 };
-            archive.add_with(&path, mode, &data, |entry| entry.ino(inode).nlink(links))?;
+            archive.write(archive.header(&path, mode)?.ino(inode).nlink(links), &data)?;
         }
         let out = cpio::newc::trailer(archive.out)?;
         Ok(Self { archive: out.into_inner().map_err(io::IntoInnerError::into_error)?, sparse })

@@ -13,7 +13,7 @@ use object::read::elf::{ElfFile64, ProgramHeader};
 use crate::{Error, tool};
 
 const DEB_MAGIC: &[u8] = b"!<arch>\n";
-const ELF_MAGIC: &[u8] = b"\x7fELF";
+pub(crate) const ELF_MAGIC: &[u8] = b"\x7fELF";
 /// `XEN_ELFNOTE_PHYS32_ENTRY`, with which QEMU can start an ELF kernel.
 const PVH_ENTRY: u32 = 18;
 /// This and the next three constants are offsets in a bzImage, from the x86 boot protocol.
@@ -68,11 +68,15 @@ pub(crate) fn path_exists(path: &Path) -> Result<bool, Error> {
 }
 
 fn first_existing(paths: impl IntoIterator<Item = PathBuf>) -> Result<Option<PathBuf>, Error> {
-    let there = |path: PathBuf| path_exists(&path).map(|is| is.then_some(path)).transpose();
-    paths.into_iter().find_map(there).transpose()
+    for path in paths {
+        if path_exists(&path)? {
+            return Ok(Some(path));
+        }
+    }
+    Ok(None)
 }
 
-fn map(path: &Path) -> Result<Bytes, Error> {
+pub(crate) fn map(path: &Path) -> Result<Bytes, Error> {
     Ok(File::open(path).and_then(|file| map_file(&file)).at(path)?)
 }
 
@@ -102,10 +106,8 @@ fn parse_bzimage(bytes: &[u8]) -> Option<(String, &[u8])> {
     let payload = bytes.get(start..start + len as usize)?;
     // The payload ends with the uncompressed size. Only gzip has that as part of its own format.
     let size_bytes = if payload.starts_with(b"\x1f\x8b") { 0 } else { 4 };
-    Some((
-        release_at(bytes.get(version..)?)?,
-        payload.get(..payload.len().checked_sub(size_bytes)?)?,
-    ))
+    let compressed = payload.get(..payload.len().checked_sub(size_bytes)?)?;
+    Some((release_at(bytes.get(version..)?)?, compressed))
 }
 
 fn release_at(text: &[u8]) -> Option<String> {
@@ -121,6 +123,13 @@ fn has_pvh_entry(bytes: &[u8]) -> bool {
     lists
         .flat_map(|mut notes| std::iter::from_fn(move || notes.next().ok()?))
         .any(|note| note.name() == b"Xen" && note.n_type(endian).0 == PVH_ENTRY)
+}
+
+/// Maps the ELF kernel, if there is one. Also returns whether it was built with KASAN.
+fn map_elf(elf: Option<&Path>) -> Result<(Bytes, bool), Error> {
+    let bytes = elf.map_or(Ok(Bytes::new()), map)?;
+    let has_kasan = memmem::find(&bytes, KASAN_MESSAGE.as_bytes()).is_some();
+    Ok((bytes, has_kasan))
 }
 
 impl KernelImage {
@@ -155,8 +164,7 @@ impl KernelImage {
     fn from_source_tree(tree: &Path, image: &Path) -> Result<Self, Error> {
         let this = Self::open(image)?;
         let elf = first_existing([tree.join("vmlinux")])?.or(this.elf.clone());
-        let bytes = elf.as_deref().map_or(Ok(Bytes::new()), map)?;
-        let has_kasan = memmem::find(&bytes, KASAN_MESSAGE.as_bytes()).is_some();
+        let (bytes, has_kasan) = map_elf(elf.as_deref())?;
         Ok(Self { elf, bytes, has_kasan, module_root: Some(tree.to_owned()), ..this })
     }
 
@@ -176,21 +184,15 @@ impl KernelImage {
             })?;
             (release, first_existing([dir.join("vmlinux")])?)
         };
-        let bytes = elf.as_deref().map_or(Ok(Bytes::new()), map)?;
+        let (bytes, has_kasan) = map_elf(elf.as_deref())?;
         let beside = image.parent().unwrap_or(image).join("..");
         let roots = [beside.join("lib"), beside.join("usr/lib"), "/lib".into()];
-        let has_kasan = memmem::find(&bytes, KASAN_MESSAGE.as_bytes()).is_some();
         // A KASAN kernel cannot boot through PVH: its entry code is instrumented, and runs before
         // the shadow memory exists.
         let is_direct = has_pvh_entry(&bytes) && !has_kasan;
-        Ok(Self {
-            image: elf.clone().filter(|_| is_direct).unwrap_or(image.to_owned()),
-            module_root: first_existing(roots.map(|lib| lib.join("modules").join(&release)))?,
-            elf,
-            release,
-            has_kasan,
-            bytes,
-        })
+        let image = elf.clone().filter(|_| is_direct).unwrap_or(image.to_owned());
+        let module_root = first_existing(roots.map(|lib| lib.join("modules").join(&release)))?;
+        Ok(Self { image, elf, release, has_kasan, module_root, bytes })
     }
 
     /// Whether the uncompressed kernel contains `text`.

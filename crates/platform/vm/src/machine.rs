@@ -14,6 +14,7 @@ use brownout_process::{ChildStopReason, LOG_VARIABLE, PollResult, SubprocessErro
 use brownout_sys::{AtPath, interrupt};
 
 use self::hang_detector::{HangDetector, HangKind, HangLimits};
+use self::qemu::VmEvent::Response;
 use self::qemu::{QemuProcess, VmEvent};
 use crate::protocol::{GuestRequest, GuestResponse};
 use crate::{Accel, BugDetector, Error, GuestDisk, KernelReport, PreparedGuest, transfer};
@@ -91,14 +92,12 @@ impl<'g> Vm<'g> {
             let event = this.poll_event();
             let is_console_empty = this.qemu.console().log.is_empty();
             let has_failed = this.is_down() || matches!(event, Err(Error::Qemu(..)));
-            if is_kvm_probe
-                && is_console_empty
-                && (has_failed || started.elapsed() > KVM_PROBE_TIMEOUT)
-            {
+            let is_overdue = started.elapsed() > KVM_PROBE_TIMEOUT;
+            if is_kvm_probe && is_console_empty && (has_failed || is_overdue) {
                 return Ok(None);
             }
             match event? {
-                Some(VmEvent::Response(GuestResponse::Ready(detectors))) => break detectors,
+                Some(Response(GuestResponse::Ready(detectors))) => break detectors,
                 _ if this.is_down() => {
                     let has_hung =
                         this.take_reports().iter().any(|report| report.kind == BugKind::Hang);
@@ -120,13 +119,9 @@ impl<'g> Vm<'g> {
                 Ok::<(), Error>(())
             })?;
         }
-        this.qemu.send(GuestRequest::LoadModules(
-            guest.options.before_load.clone(),
-            guest.drivers.clone(),
-        ));
-        this.wait_for(|event| {
-            matches!(event, VmEvent::Response(GuestResponse::Done)).then_some(())
-        })?;
+        let script = guest.options.before_load.clone();
+        this.qemu.send(GuestRequest::LoadModules(script, guest.drivers.clone()));
+        this.wait_for(|event| matches!(event, Response(GuestResponse::Done)).then_some(()))?;
         guest.note_boot(started.elapsed());
         Ok(Some(this))
     }
@@ -165,22 +160,17 @@ impl<'g> Vm<'g> {
                 console.classifier.end_report();
                 if !console.classifier.has_panicked {
                     let trace = console.tail().lines().map(str::to_owned).collect();
-                    let headline =
-                        "the guest turned off or restarted, with no panic message".to_owned();
-                    console.classifier.add(KernelReport::new(
-                        BugKind::Reset,
-                        headline,
-                        trace,
-                        "unknown",
-                    ));
+                    let headline = "the guest turned off or restarted, with no panic message";
+                    let report = KernelReport::new(BugKind::Reset, headline, trace, "unknown");
+                    console.classifier.add(report);
                 }
             }
-            Ok(VmEvent::Response(GuestResponse::Failed(message))) => {
+            Ok(Response(GuestResponse::Failed(message))) => {
                 // Wait, because the kernel's explanation may not have reached the console yet.
                 std::thread::sleep(CONSOLE_SETTLE_TIME);
                 return Err(Error::InGuest(message, self.qemu.console().tail()));
             }
-            Ok(VmEvent::Response(GuestResponse::Heartbeat)) => self.on_heartbeat()?,
+            Ok(Response(GuestResponse::Heartbeat)) => self.on_heartbeat()?,
             Ok(event) => {
                 self.hang_detector = HangDetector::default();
                 return Ok(Some(event));
@@ -218,7 +208,7 @@ impl<'g> Vm<'g> {
         };
         let headline = format!("the guest hung: it {symptom}");
         let blocked_tasks = self.run_sysrq(b'w', "Show Blocked State");
-        let mut report = KernelReport::new(BugKind::Hang, headline, blocked_tasks, location);
+        let mut report = KernelReport::new(BugKind::Hang, &headline, blocked_tasks, location);
         // A busy loop is sampled at a different function each time, so this trace sets no location.
         if kind == HangKind::Busy {
             report.trace.extend(self.run_sysrq(b'l', "Show backtrace of all active CPUs"));
@@ -260,10 +250,10 @@ impl<'g> Vm<'g> {
     /// Like [`Self::poll_event`], but puts the command's output and exit in the backlog.
     fn poll_and_queue_output(&mut self) -> Result<Option<VmEvent>, Error> {
         match self.poll_event()? {
-            Some(VmEvent::Response(GuestResponse::Line(line))) => {
+            Some(Response(GuestResponse::Line(line))) => {
                 self.backlog.push_back(PollResult::Line(line))
             }
-            Some(VmEvent::Response(GuestResponse::Exited(exit))) => {
+            Some(Response(GuestResponse::Exited(exit))) => {
                 self.state = VmState::Ready;
                 self.backlog.push_back(PollResult::Stopped(ChildStopReason::Exited(exit)));
             }
@@ -322,9 +312,7 @@ impl<'g> Vm<'g> {
         self.marks += 1;
         let mark = self.marks;
         self.qemu.send(GuestRequest::Mark(mark));
-        self.wait_for(|event| {
-            matches!(event, VmEvent::Mark(shown) if shown == mark).then_some(())
-        })?;
+        self.wait_for(|event| matches!(event, VmEvent::Mark(seen) if seen == mark).then_some(()))?;
         Ok(self.take_reports())
     }
 
@@ -348,10 +336,10 @@ impl<'g> Vm<'g> {
     ) -> Result<bool, Error> {
         self.qemu.send(GuestRequest::Fetch(from.to_owned()));
         let fetched = self.wait_for(|event| match event {
-            VmEvent::Response(GuestResponse::Chunk(chunk)) if wants(&chunk.path) => {
+            Response(GuestResponse::Chunk(chunk)) if wants(&chunk.path) => {
                 chunk.write_under(to).err().map(Err)
             }
-            VmEvent::Response(GuestResponse::Done) => Some(Ok(())),
+            Response(GuestResponse::Done) => Some(Ok(())),
             _ => None,
         })?;
         Ok(fetched.transpose().at(to)?.is_some())
@@ -388,14 +376,14 @@ impl<'g> Vm<'g> {
         self.timeout = INIT_TIMEOUT;
         self.qemu.send(GuestRequest::UnloadModules(self.guest.removable.clone()));
         let unloaded = self.wait_for(|event| match event {
-            VmEvent::Response(GuestResponse::Unloaded(result)) => Some(result),
+            Response(GuestResponse::Unloaded(result)) => Some(result),
             _ => None,
         })?;
         let unloaded = unloaded.unwrap_or_default();
         let mut reports = self.wait_for_reports()?;
         for (name, cause) in unloaded.stuck {
             let headline = format!("the module {name} cannot be removed: {cause}");
-            reports.push(KernelReport::new(BugKind::Rmmod, headline, Vec::new(), &name));
+            reports.push(KernelReport::new(BugKind::Rmmod, &headline, Vec::new(), &name));
         }
         let mut console = self.qemu.console();
         for line in unloaded.leaks.lines() {

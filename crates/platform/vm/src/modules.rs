@@ -14,10 +14,6 @@ use crate::kernel::KernelImage;
 use crate::protocol::ModuleSpec;
 use crate::{Error, tool};
 
-/// Undeclared dependencies: the first module is useless without the second, which is loaded after
-/// it.
-const COMPANIONS: [(&str, &str); 1] = [("scsi_mod", "sd_mod")];
-
 /// A decompressed kernel module.
 pub(crate) struct KernelModule {
     pub(crate) spec: ModuleSpec,
@@ -114,11 +110,9 @@ impl<'a> ModuleResolver<'a> {
             };
             let mut aliases = HashMap::new();
             for (module, path) in self.files.iter().filter(|(_, path)| is_generic(path)) {
-                let modinfo = read(path)?.1;
-                aliases.extend(
-                    values(&modinfo, "alias")
-                        .map(|alias| (alias.replace('-', "_"), module.clone())),
-                );
+                for alias in values(&read(path)?.1, "alias") {
+                    aliases.insert(alias.replace('-', "_"), module.clone());
+                }
             }
             self.aliases = Some(aliases);
         }
@@ -149,10 +143,12 @@ impl<'a> ModuleResolver<'a> {
             self.add(&wanted)?;
         }
         let parameters = self.parameters.get(&name).cloned().unwrap_or_default();
-        let companion = COMPANIONS.iter().find(|(module, _)| *module == name);
+        let is_scsi = name == "scsi_mod";
         self.load_order.push(KernelModule { spec: ModuleSpec { name, parameters }, path, bytes });
-        if let Some((_, companion)) = companion {
-            self.add(companion)?;
+        // The SCSI core is useless without the disk driver, but does not declare it as a
+        // dependency.
+        if is_scsi {
+            self.add("sd_mod")?;
         }
         Ok(())
     }

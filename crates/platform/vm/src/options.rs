@@ -1,6 +1,6 @@
 //! The user's options for a guest, and the things that a test needs inside it.
 
-use std::io::ErrorKind;
+use std::io::ErrorKind::{IsADirectory, NotFound};
 use std::path::{Path, PathBuf};
 
 use brownout_block::{FsDescription, FsSpec};
@@ -58,11 +58,7 @@ impl GuestOptions {
     pub fn identity(&self) -> Result<serde_json::Value, Error> {
         let modules = self.modules.iter().filter_map(|module| module.split_whitespace().next());
         let hash = |path: &Path| match brownout_report::sha256_of(path) {
-            Err(error)
-                if [ErrorKind::NotFound, ErrorKind::IsADirectory].contains(&error.kind()) =>
-            {
-                Ok(None)
-            }
+            Err(error) if matches!(error.kind(), NotFound | IsADirectory) => Ok(None),
             hashed => hashed.map(Some).at(path),
         };
         let hashes = [self.kernel.as_path()].into_iter().chain(modules.map(Path::new)).map(hash);

@@ -1,6 +1,7 @@
 //! The messages between the host and the guest's init. Each is one line of JSON over virtio-serial.
 
 use std::path::PathBuf;
+use std::{fs, io};
 
 use brownout_sys::ProcessExit;
 use serde::{Deserialize, Serialize};
@@ -36,6 +37,13 @@ pub(crate) struct InitConfig {
     pub(crate) libraries: Vec<PathBuf>,
     pub(crate) cwd: PathBuf,
     pub(crate) path: Vec<PathBuf>,
+}
+
+impl InitConfig {
+    /// Inside a guest, reads the settings from the initramfs.
+    pub(crate) fn read() -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(INIT_CONFIG)?)?)
+    }
 }
 
 /// A request from the host to the guest's init.

@@ -1,6 +1,5 @@
 //! Finds and runs the host programs that prepare a guest, such as QEMU, `ldd` and `xz`.
 
-use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
@@ -70,12 +69,9 @@ pub(crate) fn unpack(
 /// Decompresses `bytes`, which were read from `path`. Returns `None` if they are not xz, zstd or
 /// gzip.
 pub(crate) fn decompress(bytes: &[u8], path: &Path) -> Result<Option<Vec<u8>>, Error> {
-    let Some(&(_, program, package)) =
-        DECOMPRESSORS.iter().find(|(magic, ..)| bytes.starts_with(magic))
-    else {
-        return Ok(None);
-    };
-    let mut input: File = memory_file(0)?;
+    let format = DECOMPRESSORS.iter().find(|(magic, ..)| bytes.starts_with(magic));
+    let Some(&(_, program, package)) = format else { return Ok(None) };
+    let mut input = memory_file(0)?;
     input.write_all(bytes).and_then(|()| input.rewind())?;
     let mut command = command(program, package)?;
     command.arg("-dc").stdin(input);

@@ -41,10 +41,8 @@ impl FileChunk {
     /// crafted image may have compromised the guest.
     pub(crate) fn write_under(&self, root: &Path) -> io::Result<File> {
         if !self.path.components().all(|part| matches!(part, Component::Normal(_))) {
-            return Err(io::Error::other(format!(
-                "{:?} is outside the destination directory",
-                self.path
-            )));
+            let cause = format!("{:?} is outside the destination directory", self.path);
+            return Err(io::Error::other(cause));
         }
         let path: PathBuf = root.components().chain(self.path.components()).collect();
         fs::create_dir_all(path.with_file_name(""))?;

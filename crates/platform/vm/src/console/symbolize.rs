@@ -3,13 +3,12 @@
 //! This needs debug information in the kernel or module. On any error the trace is left unchanged.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::Path;
 
 use brownout_block::kernel::parse_frame;
 use object::{Object, ObjectSection, ObjectSymbol};
 
-use crate::tool;
+use crate::{kernel, tool};
 
 /// A stack frame to look up: its line's index in the trace, its function, and the offset in the
 /// function.
@@ -27,7 +26,7 @@ fn locate<'f>(elf: &object::File<'f>, name: &str) -> Option<(&'f str, u64)> {
 /// Appends source locations to the `wanted` frames, which are all in the ELF file at `path`.
 fn annotate_from_file(trace: &mut [String], path: &Path, wanted: &[TraceFrame]) -> Option<()> {
     // brownout: allow(error-as-fact) source locations are optional
-    let bytes = File::open(path).and_then(|file| brownout_sys::map_file(&file)).ok()?;
+    let bytes = kernel::map(path).ok()?;
     let elf = object::File::parse(&*bytes).ok().filter(Object::has_debug_symbols)?;
     // In a module every section starts at zero, so an address alone is ambiguous.
     let mut sections: BTreeMap<&str, Vec<(usize, u64)>> = BTreeMap::new();
@@ -41,11 +40,10 @@ fn annotate_from_file(trace: &mut [String], path: &Path, wanted: &[TraceFrame]) 
         command.arg("-e").arg(path).args(["-j", section]);
         command.args(frames.iter().map(|(_, at)| format!("{at:#x}")));
         let output = tool::output(command).ok()?;
-        for ((index, _), location) in
-            frames.iter().zip(String::from_utf8_lossy(&output.stdout).lines())
-        {
-            let location = location.split(" (discriminator").next().unwrap_or_default();
-            if !location.starts_with("??") && !location.ends_with(":?") && !location.ends_with(":0")
+        let locations = String::from_utf8_lossy(&output.stdout);
+        for ((index, _), line) in frames.iter().zip(locations.lines()) {
+            let location = line.split(" (discriminator").next().unwrap_or_default();
+            if !(location.starts_with("??") || location.ends_with(":?") || location.ends_with(":0"))
             {
                 trace[*index] += &format!("  {location}");
             }

@@ -90,9 +90,8 @@ pub(super) fn wait_for_disks() -> io::Result<()> {
 pub(super) fn detectors() -> io::Result<BugDetectorStates> {
     let mut detectors = BugDetectorStates::default();
     // A timeout of zero turns the detector off, and only the user sets that.
-    if if_present(fs::read_to_string(HUNG_TASK_TIMEOUT))?
-        .is_some_and(|timeout| timeout.trim() != "0")
-    {
+    let timeout = if_present(fs::read_to_string(HUNG_TASK_TIMEOUT))?;
+    if timeout.is_some_and(|timeout| timeout.trim() != "0") {
         detectors.running.push(BugDetector::HungTask);
     }
     if write_kmemleak("scan=off")? {
@@ -110,13 +109,13 @@ pub(super) fn detectors() -> io::Result<BugDetectorStates> {
 
 /// Writes `command` to kmemleak's control file. Returns false if kmemleak is absent or disabled.
 fn write_kmemleak(command: &str) -> io::Result<bool> {
-    match if_present(File::options().write(true).open(KMEMLEAK))? {
-        Some(mut file) => match io::Write::write_all(&mut file, command.as_bytes()) {
-            // kmemleak is built in, but disabled.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
-            result => result.map(|()| true),
-        },
-        None => Ok(false),
+    let Some(mut file) = if_present(File::options().write(true).open(KMEMLEAK))? else {
+        return Ok(false);
+    };
+    match io::Write::write_all(&mut file, command.as_bytes()) {
+        // kmemleak is built in, but disabled.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
+        result => result.map(|()| true),
     }
 }
 

@@ -38,8 +38,7 @@ pub(super) fn libraries(programs: &[PathBuf]) -> Result<Vec<PathBuf>, Error> {
         let text = String::from_utf8_lossy(&output.stdout);
         let paths =
             text.lines().filter_map(|line| line.rsplit_once(" (0x")?.0.rsplit(" => ").next());
-        found
-            .extend(paths.map(|path| PathBuf::from(path.trim())).filter(|path| path.is_absolute()));
+        found.extend(paths.map(str::trim).filter(|path| path.starts_with('/')).map(PathBuf::from));
     }
     Ok(found.into_iter().collect())
 }
@@ -53,14 +52,15 @@ fn words(script: &str) -> BTreeSet<String> {
     bare.chain(quoted).filter(|word| (1..256).contains(&word.len())).collect()
 }
 
+/// Whether a file of this type can be copied into a guest.
+fn is_copyable(metadata: &Metadata) -> bool {
+    metadata.is_dir() || metadata.is_file() || metadata.is_symlink()
+}
+
 impl FileSet {
     pub(super) fn new(cwd: &Path, extra_dir: &Path) -> Result<Self, Error> {
-        let mut this = Self {
-            cwd: cwd.to_owned(),
-            extra_dir: extra_dir.to_owned(),
-            entries: BTreeMap::new(),
-            programs: BTreeSet::new(),
-        };
+        let (entries, programs) = Default::default();
+        let mut this = Self { cwd: cwd.into(), extra_dir: extra_dir.into(), entries, programs };
         this.add(cwd).map(|_| this)
     }
 
@@ -85,11 +85,7 @@ impl FileSet {
                 return Ok(None);
             }
             let found = if_present(fs::symlink_metadata(&real))?;
-            let Some(metadata) =
-                found.filter(|found| found.is_dir() || found.is_file() || found.is_symlink())
-            else {
-                return Ok(None);
-            };
+            let Some(metadata) = found.filter(is_copyable) else { return Ok(None) };
             let is_link = metadata.is_symlink();
             self.entries.insert(real.clone(), metadata);
             if is_link {
@@ -104,23 +100,17 @@ impl FileSet {
     /// Adds `path` and everything under it.
     pub(super) fn add_tree(&mut self, path: &Path) -> Result<(), Error> {
         let Some(root) = self.add(path)? else {
-            return if crate::kernel::path_exists(path)? {
-                Err(Error::NotCopyable(path.to_owned()))
-            } else {
-                Ok(())
-            };
+            let exists = crate::kernel::path_exists(path)?;
+            return if exists { Err(Error::NotCopyable(path.to_owned())) } else { Ok(()) };
         };
         for entry in WalkDir::new(&root).same_file_system(true) {
             let entry = entry.at(path)?;
             let metadata = entry.metadata().at(path)?;
             if self.entries.len() > MAX_FILES {
-                return Err(PathError::new(
-                    path,
-                    io::Error::other("it contains over a million files"),
-                )
-                .into());
+                let cause = io::Error::other("it contains over a million files");
+                return Err(PathError::new(path, cause).into());
             }
-            if metadata.is_dir() || metadata.is_file() || metadata.is_symlink() {
+            if is_copyable(&metadata) {
                 let is_file = metadata.is_file();
                 self.entries.insert(entry.path().to_owned(), metadata);
                 if is_file {
@@ -154,7 +144,7 @@ impl FileSet {
         let mut start = Vec::new();
         let mut file = File::open(real).at(real)?;
         file.by_ref().take(4).read_to_end(&mut start).at(real)?;
-        if start.starts_with(b"\x7fELF") {
+        if start.starts_with(crate::kernel::ELF_MAGIC) {
             self.programs.insert(real.to_owned());
         } else if start.starts_with(b"#!") && self.programs.insert(real.to_owned()) {
             file.take(MAX_SCRIPT_BYTES).read_to_end(&mut start).at(real)?;
