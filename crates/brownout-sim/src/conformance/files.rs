@@ -60,11 +60,8 @@ fn create<F: Fs>(case: &Fixture<'_, F>) -> CaseResult {
     expect_error("opening a missing file", case.fs.open(case.path("f")), NotFound)?;
     expect_error("creating in a missing directory", case.fs.create(case.path("d/f")), NotFound)?;
     case.fs.write(case.path("f"), "old")?;
-    expect_error(
-        "`create_new` on an existing file",
-        case.fs.create_new(case.path("f")),
-        AlreadyExists,
-    )?;
+    let again = case.fs.create_new(case.path("f"));
+    expect_error("`create_new` on an existing file", again, AlreadyExists)?;
     case.fs.open_with(case.path("f"), OpenOptions::new().write(true).create(true))?;
     case.expect_contents("f", Some("old"))?;
     case.fs.create(case.path("f"))?;

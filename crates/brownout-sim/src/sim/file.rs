@@ -57,13 +57,11 @@ impl SimFile {
         fail_if(offset + bytes.len() as u64 > MAX_FILE_BYTES, EFBIG)?;
         let effect = disk.inject(Call::Write, "write", CallTarget::Handle(self.id), bytes.len())?;
         let half = bytes.len() / 2;
+        let past_boundary = ((offset + half as u64) % SECTOR_BYTES) as usize;
         let len = match effect {
-            Some(InjectedEffect::Short) => half,
             // Tear at the last sector boundary before the middle of the write, if there is one.
-            Some(InjectedEffect::Torn) => half
-                .checked_sub(((offset + half as u64) % SECTOR_BYTES) as usize)
-                .filter(|&len| len > 0)
-                .unwrap_or(half),
+            Some(InjectedEffect::Torn) if past_boundary < half => half - past_boundary,
+            Some(InjectedEffect::Torn | InjectedEffect::Short) => half,
             _ => bytes.len(),
         };
         let data = Bytes::copy_from_slice(&bytes[..len]);

@@ -56,19 +56,13 @@ impl DentryIndexedTree {
 
     /// Replays `change` on this tree. Returns the inode that it leaves with no name, if any.
     pub(super) fn replay(&mut self, change: &Change) -> Option<Inode> {
-        let before: Vec<(Dentry, Option<Inode>)> = change
-            .dentries()
-            .into_iter()
-            .map(|place| (place.clone(), self.tree.entry(place)))
-            .collect();
+        let with_inode = |place: &Dentry| (place.clone(), self.tree.entry(place));
+        let before: Vec<_> = change.dentries().into_iter().map(with_inode).collect();
         self.tree.apply(change).ok()?;
         for (place, inode) in &before {
             self.update_index(place, *inode, self.tree.entry(place));
         }
-        before
-            .into_iter()
-            .filter_map(|(_, inode)| inode)
-            .find(|&inode| self.dentries(inode).is_empty())
+        before.iter().find_map(|(_, inode)| inode.filter(|&inode| self.dentries(inode).is_empty()))
     }
 }
 
@@ -99,12 +93,10 @@ impl TouchedInodesTrace {
         for change in &changes {
             live.replay(change);
             wanted.extend(change.inode());
-            wanted.extend(
-                change
-                    .dentries()
-                    .into_iter()
-                    .flat_map(|place| [place.dir].into_iter().chain(start.tree.entry(place))),
-            );
+            for place in change.dentries() {
+                wanted.push(place.dir);
+                wanted.extend(start.tree.entry(place));
+            }
         }
         let mut touched = BTreeSet::new();
         while let Some(inode) = wanted.pop() {
@@ -116,21 +108,17 @@ impl TouchedInodesTrace {
         let small: HashMap<Inode, Inode> = inodes.iter().copied().zip((0..).map(Inode)).collect();
         let tree = reduced_tree(start, &inodes, &small).expect("the names are those of a tree");
         let mut trace = Trace { origins: vec![OpOrigin::default()], ..Trace::new(tree) };
-        let mut touched_places = BTreeSet::new();
+        let mut dentries = BTreeSet::new();
         for mut change in changes {
             change.renumber(|inode| small[&inode]);
-            touched_places.extend(change.dentries().into_iter().cloned());
-            trace.push(
-                if matches!(change, Change::Ack { .. }) { Change::Ack { upto: 0 } } else { change },
-                OpOriginId(0),
-            );
+            dentries.extend(change.dentries().into_iter().cloned());
+            if let Change::Ack { upto } = &mut change {
+                *upto = 0;
+            }
+            trace.push(change, OpOriginId(0));
         }
-        Self {
-            timeline: Timeline::new(trace).expect("the history is consistent"),
-            inodes,
-            dentries: touched_places,
-            live,
-        }
+        let timeline = Timeline::new(trace).expect("the history is consistent");
+        Self { timeline, inodes, dentries, live }
     }
 
     /// The whole tree after a crash, given the `crashed` state of the reduced tree.
@@ -163,15 +151,9 @@ fn reduced_tree(
     for (inode, node) in old() {
         // Give each directory a unique mode. Otherwise two that differ only in omitted entries
         // would compare equal.
-        let attrs =
-            Attrs { mode: if start.tree.is_dir(inode) { inode.0 } else { 0 }, ..Attrs::default() };
-        tree.apply(&Change::Create {
-            inode: small[&inode],
-            dentry: None,
-            kind: node.kind(),
-            attrs,
-        })
-        .ok()?;
+        let mode = if start.tree.is_dir(inode) { inode.0 } else { 0 };
+        let (attrs, kind) = (Attrs { mode, ..Attrs::default() }, node.kind());
+        tree.apply(&Change::Create { inode: small[&inode], dentry: None, kind, attrs }).ok()?;
         if let Some(content) = start.tree.content(inode) {
             tree.set_content(small[&inode], content.clone());
         }

@@ -210,15 +210,11 @@ impl FsDescription {
             "`check` needs `headers`, which brownout damages to test the checker"
         );
         ensure!(!this.needs_reclaim || this.reclaim.is_some(), "`needs-reclaim` needs `reclaim`");
-        ensure!(
-            this.redundant_headers.len() != 1,
-            "`redundant-headers` needs at least two entries"
-        );
-        for header in this.headers.iter().chain(&this.redundant_headers) {
-            ensure!(
-                (1..=1 << 20).contains(&header.length),
-                "a header's length must be from 1 to 1M"
-            );
+        let copies = this.redundant_headers.len();
+        ensure!(copies != 1, "`redundant-headers` needs at least two entries");
+        for SuperblockLocation { length, .. } in this.headers.iter().chain(&this.redundant_headers)
+        {
+            ensure!((1..=1 << 20).contains(length), "a header's length must be from 1 to 1M");
         }
         let is_valid_unit = this.atomic_unit.is_power_of_two() && this.atomic_unit >= 512;
         ensure!(is_valid_unit, "`atomic-unit` must be a power of two, and at least 512");

@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::Status;
 use brownout_process::ReaperError;
 use brownout_report::Run;
 
@@ -27,7 +27,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
             return Err(ReaperError::Interrupted.into());
         }
         let message = format!("{what} cannot run on this machine's kernel: {error}");
-        run.check(Check::new(format!("doctor/{id}"), Status::Skipped, message));
+        run.simple_check(format!("doctor/{id}"), Status::Skipped, message);
         Ok(())
     };
     let result = crate::create_scratch(&parent).and_then(|scratch| {
@@ -36,7 +36,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
             match attempt(&sandbox, name) {
                 Ok(()) => {
                     let message = format!("{name} volumes can be created, mounted and recorded");
-                    run.check(Check::new(format!("doctor/{name}"), Status::Pass, message));
+                    run.simple_check(format!("doctor/{name}"), Status::Pass, message);
                 }
                 Err(error) => report_skip(name, &format!("`fs` on {name}"), error)?,
             }

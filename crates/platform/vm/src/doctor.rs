@@ -1,6 +1,6 @@
 //! The `doctor` check for `--kernel`. It does not test KVM, because that takes a real boot.
 
-use brownout_base::{Check, Status};
+use brownout_base::Status;
 use brownout_report::Run;
 
 use crate::tool;
@@ -12,5 +12,5 @@ pub fn doctor(run: &Run) {
         Ok(qemu) => (Status::Pass, format!("--kernel will use {}", qemu.get_program().display())),
         Err(error) => (Status::Skipped, format!("--kernel cannot be used: {error}")),
     };
-    run.check(Check::new("doctor/qemu", status, message));
+    run.simple_check("doctor/qemu", status, message);
 }
