@@ -41,8 +41,8 @@ impl Drain for LogAnalysis {
                 ),
                 Ok(KmsgRead::End) => return,
                 Err(error) => {
-                    return self
-                        .note_blind_spot(format!("reading /dev/kmsg: {error}"), NO_LOG_REMEDY);
+                    self.note_blind_spot(format!("reading /dev/kmsg: {error}"), NO_LOG_REMEDY);
+                    return;
                 }
             }
         }

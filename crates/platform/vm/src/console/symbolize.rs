@@ -3,12 +3,13 @@
 //! This needs debug information in the kernel or module. On any error the trace is left unchanged.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 
 use brownout_block::kernel::parse_frame;
 use object::{Object, ObjectSection, ObjectSymbol};
 
-use crate::{kernel, tool};
+use crate::tool;
 
 /// A stack frame to look up: its line's index in the trace, its function, and the offset in the
 /// function.
@@ -26,7 +27,7 @@ fn locate<'f>(elf: &object::File<'f>, name: &str) -> Option<(&'f str, u64)> {
 /// Appends source locations to the `wanted` frames, which are all in the ELF file at `path`.
 fn annotate_from_file(trace: &mut [String], path: &Path, wanted: &[TraceFrame]) -> Option<()> {
     // brownout: allow(error-as-fact) source locations are optional
-    let bytes = kernel::map(path).ok()?;
+    let bytes = File::open(path).and_then(|file| brownout_sys::map_file(&file)).ok()?;
     let elf = object::File::parse(&*bytes).ok().filter(Object::has_debug_symbols)?;
     // In a module every section starts at zero, so an address alone is ambiguous.
     let mut sections: BTreeMap<&str, Vec<(usize, u64)>> = BTreeMap::new();
