@@ -201,13 +201,10 @@ impl FileContent {
 
     /// Copies the bytes from `offset` into `zeros`, which must be zeroed: holes are skipped.
     pub fn copy_into_zeroed(&self, offset: u64, zeros: &mut [u8]) {
-        self.visit_fragments(
-            ByteSpan::at(offset, zeros.len() as u64),
-            |start, fragment, inside| {
-                zeros[(start - offset) as usize..][..inside.len()]
-                    .copy_from_slice(&fragment[inside]);
-            },
-        );
+        let span = ByteSpan::at(offset, zeros.len() as u64);
+        self.visit_fragments(span, |start, fragment, inside| {
+            zeros[(start - offset) as usize..][..inside.len()].copy_from_slice(&fragment[inside]);
+        });
     }
 
     /// Calls `visit` for the part of each fragment that is in `span`, with that part's offset

@@ -304,22 +304,6 @@ pub fn diagnose<O: Oracle>(
     diagnosis
 }
 
-/// The models under which `crash` still leaves a rejected state.
-fn possible_on<O: Oracle>(
-    crash: &Crash,
-    evaluator: &mut StateEvaluator<'_, O>,
-) -> Result<Vec<PersistenceModel>, O::Error> {
-    let base = evaluator.durability;
-    let mut models = Vec::new();
-    for model in PersistenceModel::ALL {
-        let other = DurabilityPoints::new(base.timeline(), CrashRules { model, ..base.rules() });
-        if evaluator.rejection(&other.crash(crash.point, &crash.lost))?.is_some() {
-            models.push(model);
-        }
-    }
-    Ok(models)
-}
-
 impl<O: Oracle> Diagnoser<'_, O> {
     /// The index of the unexplained failure with the fewest losses.
     fn simplest(&self) -> Option<usize> {
@@ -340,7 +324,7 @@ impl<O: Oracle> Diagnoser<'_, O> {
             } else {
                 self.shrinks_left -= 1;
                 let crash = shrink::shrink(failure, &self.fixes, &mut self.evaluator)?;
-                let cause = cause::root_cause(&crash, &mut self.evaluator)?;
+                let cause = self.evaluator.root_cause(&crash)?;
                 let index = self.add_to_finding(crash, cause)?;
                 self.unexplained.remove(simplest);
                 self.drop_fixed()?;
@@ -408,7 +392,7 @@ impl<O: Oracle> Diagnoser<'_, O> {
         let finding = &mut self.findings[index];
         finding.missing_syncs.extend(syncs.iter().map(|sync| (sync.after, sync.inode)));
         if is_new {
-            finding.possible_on = possible_on(&finding.crash, &mut self.evaluator)?;
+            finding.possible_on = self.evaluator.possible_on(&finding.crash)?;
         }
         Ok(Some(index))
     }

@@ -191,10 +191,10 @@ impl StateEnumerator<'_> {
 
     fn run(&mut self, floor: &CoverageFloor) -> Flow {
         self.offer_floor(floor)?;
-        patterns::offer_all(self)?;
+        self.offer_patterns()?;
         self.coverage.patterns_complete = true;
-        let peaks = exhaustive::peaks(self)?;
-        let large_peaks = exhaustive::offer_affordable(self, peaks, |enumerator| {
+        let peaks = self.peaks()?;
+        let large_peaks = self.offer_affordable(peaks, |enumerator| {
             enumerator.states_left().saturating_add(1).saturating_mul(COMBINATIONS_PER_STATE)
         })?;
         // When few combinations remain, listing them in order is cheaper than drawing duplicates.
@@ -217,7 +217,7 @@ impl StateEnumerator<'_> {
         }
         // Sampling has stopped finding new states and budget remains, so list every state of the
         // crash points that still fit in the budget.
-        exhaustive::offer_affordable(self, large_peaks, |all| all.work_left / WORK_PER_CANDIDATE)?;
+        self.offer_affordable(large_peaks, |enumerator| enumerator.work_left / WORK_PER_CANDIDATE)?;
         Flow::Continue(())
     }
 

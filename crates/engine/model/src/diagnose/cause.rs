@@ -3,7 +3,7 @@
 use super::evaluator::StateEvaluator;
 use super::{Oracle, RootCause};
 use crate::crash::Crash;
-use crate::durability::AddedSync;
+use crate::durability::{AddedSync, CrashRules, DurabilityPoints, PersistenceModel};
 use crate::similarity::{SimilarityHash, path_shape, stable_path, verb};
 use crate::timeline::Timeline;
 use crate::units::{CrashPoint, OpId};
@@ -11,41 +11,51 @@ use crate::units::{CrashPoint, OpId};
 /// The end of a rejected range of points is searched linearly this far, and then by bisection.
 const LINEAR_SEARCH_POINTS: u32 = 16;
 
-/// The root cause of `crash`, which must already be shrunk.
-pub(super) fn root_cause<O: Oracle>(
-    crash: &Crash,
-    evaluator: &mut StateEvaluator<'_, O>,
-) -> Result<RootCause, O::Error> {
-    // Shrinking showed that the same losses pass one point earlier, so the last operation is what
-    // exposes the problem.
-    let Some(trigger) = crash.point.last_op() else { return Ok(RootCause::BadStart) };
-    Ok(match crash.lost.first() {
-        None => RootCause::NotAtomic {
-            first: trigger,
-            last: next_accepted(crash.point, evaluator)?.and_then(CrashPoint::last_op),
-        },
-        Some(loss) if loss.op == trigger => RootCause::Torn(trigger),
-        Some(&loss) => RootCause::NotDurable { loss, trigger },
-    })
-}
+impl<O: Oracle> StateEvaluator<'_, O> {
+    /// The root cause of `crash`, which must already be shrunk.
+    pub(super) fn root_cause(&mut self, crash: &Crash) -> Result<RootCause, O::Error> {
+        // Shrinking showed that the same losses pass one point earlier, so the last operation is what
+        // exposes the problem.
+        let Some(trigger) = crash.point.last_op() else { return Ok(RootCause::BadStart) };
+        Ok(match crash.lost.first() {
+            None => RootCause::NotAtomic {
+                first: trigger,
+                last: self.next_accepted(crash.point)?.and_then(CrashPoint::last_op),
+            },
+            Some(loss) if loss.op == trigger => RootCause::Torn(trigger),
+            Some(&loss) => RootCause::NotDurable { loss, trigger },
+        })
+    }
 
-/// Finds a point after `rejected` at which the state, with nothing lost, becomes acceptable again.
-fn next_accepted<O: Oracle>(
-    rejected: CrashPoint,
-    evaluator: &mut StateEvaluator<'_, O>,
-) -> Result<Option<CrashPoint>, O::Error> {
-    let end = evaluator.durability.timeline().end();
-    let mut passes = |point| Ok(evaluator.rejection(&Crash { point, lost: Vec::new() })?.is_none());
-    if !passes(end)? {
-        return Ok(None);
-    }
-    let linear_end = end.0.min(rejected.0 + LINEAR_SEARCH_POINTS);
-    for point in (rejected.0 + 1..=linear_end).map(CrashPoint) {
-        if passes(point)? {
-            return Ok(Some(point));
+    /// Finds a point after `rejected` at which the state, with nothing lost, becomes acceptable again.
+    fn next_accepted(&mut self, rejected: CrashPoint) -> Result<Option<CrashPoint>, O::Error> {
+        let end = self.durability.timeline().end();
+        let mut passes = |point| Ok(self.rejection(&Crash { point, lost: Vec::new() })?.is_none());
+        if !passes(end)? {
+            return Ok(None);
         }
+        let linear_end = end.0.min(rejected.0 + LINEAR_SEARCH_POINTS);
+        for point in (rejected.0 + 1..=linear_end).map(CrashPoint) {
+            if passes(point)? {
+                return Ok(Some(point));
+            }
+        }
+        CrashPoint(linear_end).bisect(end, passes).map(Some)
     }
-    CrashPoint(linear_end).bisect(end, passes).map(Some)
+
+    /// The models under which `crash` still leaves a rejected state.
+    pub(super) fn possible_on(&mut self, crash: &Crash) -> Result<Vec<PersistenceModel>, O::Error> {
+        let base = self.durability;
+        let mut models = Vec::new();
+        for model in PersistenceModel::ALL {
+            let other =
+                DurabilityPoints::new(base.timeline(), CrashRules { model, ..base.rules() });
+            if self.rejection(&other.crash(crash.point, &crash.lost))?.is_some() {
+                models.push(model);
+            }
+        }
+        Ok(models)
+    }
 }
 
 /// A key that is equal for causes that one change to the program would remove.

@@ -24,7 +24,7 @@ pub(super) struct Fixes<'a> {
 
 impl<'a> Fixes<'a> {
     pub(super) fn new(base: &'a DurabilityPoints<'a>) -> Self {
-        let (syncs, atomic) = Default::default();
+        let (syncs, atomic) = (Vec::new(), BTreeMap::new());
         Self { base, syncs, synced: None, atomic, rejected_from: None, start_rejected: false }
     }
 

@@ -113,54 +113,55 @@ pub(super) struct Peak {
     point_count: u64,
 }
 
-/// Every peak in the scope, starting with those that have the fewest combinations.
-pub(super) fn peaks(enumerator: &mut StateEnumerator<'_>) -> ControlFlow<(), Vec<Peak>> {
-    let (durability, scope) = (enumerator.durability, enumerator.scope);
-    let (mut peaks, mut point_count) = (Vec::new(), 0);
-    for point in scope.points(durability.timeline()) {
-        point_count += 1;
-        let next = OpId(point.0);
-        if durability.is_peak(point) || !scope.has_point(next.after()) || !scope.may_lose(next) {
-            let combinations = loss_space(durability, point, &enumerator.pending(point)?)
-                .map_or(u64::MAX, |space| space.combinations());
-            peaks.push(Peak { combinations, point, point_count });
-            point_count = 0;
-        }
-    }
-    peaks.sort_unstable();
-    ControlFlow::Continue(peaks)
-}
-
-/// Lists every state of each peak that has fewer combinations than `affordable` returns. Returns
-/// the other peaks.
-pub(super) fn offer_affordable(
-    enumerator: &mut StateEnumerator<'_>,
-    mut peaks: Vec<Peak>,
-    affordable: fn(&StateEnumerator<'_>) -> u64,
-) -> ControlFlow<(), Vec<Peak>> {
-    let durability = enumerator.durability;
-    let mut done = 0;
-    while let Some(peak) = peaks.get(done).filter(|peak| peak.combinations < affordable(enumerator))
-    {
-        let Some(space) = loss_space(durability, peak.point, &enumerator.pending(peak.point)?)
-        else {
-            break;
-        };
-        let radices: Vec<u64> = space.files.iter().map(FileVersions::combinations).collect();
-        let mut losses = Vec::new();
-        for combination in 0..space.combinations() {
-            losses.clear();
-            let mut rest = select_losses(&space.metadata, combination, &mut losses);
-            for (file, radix) in space.files.iter().zip(&radices) {
-                file.select(rest % radix, &mut losses);
-                rest /= radix;
+impl StateEnumerator<'_> {
+    /// Every peak in the scope, starting with those that have the fewest combinations.
+    pub(super) fn peaks(&mut self) -> ControlFlow<(), Vec<Peak>> {
+        let (durability, scope) = (self.durability, self.scope);
+        let (mut peaks, mut point_count) = (Vec::new(), 0);
+        for point in scope.points(durability.timeline()) {
+            point_count += 1;
+            let next = OpId(point.0);
+            if durability.is_peak(point) || !scope.has_point(next.after()) || !scope.may_lose(next)
+            {
+                let combinations = loss_space(durability, point, &self.pending(point)?)
+                    .map_or(u64::MAX, |space| space.combinations());
+                peaks.push(Peak { combinations, point, point_count });
+                point_count = 0;
             }
-            enumerator.offer(peak.point, &losses)?;
         }
-        enumerator.coverage.points_exhausted += peak.point_count;
-        done += 1;
+        peaks.sort_unstable();
+        ControlFlow::Continue(peaks)
     }
-    ControlFlow::Continue(peaks.split_off(done))
+
+    /// Lists every state of each peak that has fewer combinations than `affordable` returns. Returns
+    /// the other peaks.
+    pub(super) fn offer_affordable(
+        &mut self,
+        mut peaks: Vec<Peak>,
+        affordable: fn(&Self) -> u64,
+    ) -> ControlFlow<(), Vec<Peak>> {
+        let durability = self.durability;
+        let mut done = 0;
+        while let Some(peak) = peaks.get(done).filter(|peak| peak.combinations < affordable(self)) {
+            let Some(space) = loss_space(durability, peak.point, &self.pending(peak.point)?) else {
+                break;
+            };
+            let radices: Vec<u64> = space.files.iter().map(FileVersions::combinations).collect();
+            let mut losses = Vec::new();
+            for combination in 0..space.combinations() {
+                losses.clear();
+                let mut rest = select_losses(&space.metadata, combination, &mut losses);
+                for (file, radix) in space.files.iter().zip(&radices) {
+                    file.select(rest % radix, &mut losses);
+                    rest /= radix;
+                }
+                self.offer(peak.point, &losses)?;
+            }
+            self.coverage.points_exhausted += peak.point_count;
+            done += 1;
+        }
+        ControlFlow::Continue(peaks.split_off(done))
+    }
 }
 
 fn count_combinations(choices: &Choices) -> u64 {

@@ -50,106 +50,108 @@ const PATTERN_ORDER: [(LossPattern, AckClass); 13] = [
     (LossPattern::Random, AckClass::Other),
 ];
 
-pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_>) -> Flow {
-    let timeline = enumerator.durability.timeline();
-    let kinds = point_kinds(enumerator.durability);
-    let classes =
-        group_by_kind(enumerator.scope.points(timeline).map(|point| (kinds[point.index()], point)));
-    let spread = spread_order(classes.len()).map(|index| &classes[index]);
-    let (after_acks, ordinary): (Vec<_>, Vec<_>) =
-        spread.partition(|class| follows_ack(timeline, class[0]));
-    let mut max_rank = 1;
-    loop {
-        let mut has_more = classes.iter().any(|class| class.len() > max_rank);
-        for (pattern, point_class) in PATTERN_ORDER {
-            let group = if point_class == AckClass::AfterAck { &after_acks } else { &ordinary };
-            for class in group {
-                for (&point, rank) in class.iter().zip(1..=max_rank) {
-                    let ranks = max_rank / 2 / rank..max_rank / rank;
-                    has_more |= offer_pattern(enumerator, pattern, point, ranks)?;
+impl StateEnumerator<'_> {
+    pub(super) fn offer_patterns(&mut self) -> Flow {
+        let timeline = self.durability.timeline();
+        let kinds = point_kinds(self.durability);
+        let classes =
+            group_by_kind(self.scope.points(timeline).map(|point| (kinds[point.index()], point)));
+        let spread = spread_order(classes.len()).map(|index| &classes[index]);
+        let (after_acks, ordinary): (Vec<_>, Vec<_>) =
+            spread.partition(|class| follows_ack(timeline, class[0]));
+        let mut max_rank = 1;
+        loop {
+            let mut has_more = classes.iter().any(|class| class.len() > max_rank);
+            for (pattern, point_class) in PATTERN_ORDER {
+                let group = if point_class == AckClass::AfterAck { &after_acks } else { &ordinary };
+                for class in group {
+                    for (&point, rank) in class.iter().zip(1..=max_rank) {
+                        let ranks = max_rank / 2 / rank..max_rank / rank;
+                        has_more |= self.offer_pattern(pattern, point, ranks)?;
+                    }
                 }
             }
+            if !has_more {
+                return Flow::Continue(());
+            }
+            max_rank *= 2;
         }
-        if !has_more {
-            return Flow::Continue(());
-        }
-        max_rank *= 2;
     }
-}
 
-/// Offers the states of `pattern` at `point`, for the changes whose rank is in `ranks`. Returns
-/// whether any change has a higher rank.
-fn offer_pattern(
-    enumerator: &mut StateEnumerator<'_>,
-    pattern: LossPattern,
-    point: CrashPoint,
-    ranks: Range<usize>,
-) -> ControlFlow<(), bool> {
-    use LossPattern::{OneKept, OneLost, Torn};
-    let whole_point = !matches!(pattern, OneLost | OneKept | Torn);
-    if whole_point && ranks.start > 0 {
-        return ControlFlow::Continue(false);
-    }
-    let durability = enumerator.durability;
-    let timeline = durability.timeline();
-    let pending = enumerator.pending(point)?;
-    let simple = |loss: LossRule| loss.losses(durability, point, &pending);
-    let mut has_more = false;
-    match pattern {
-        LossPattern::Extremes => {
-            enumerator.offer(point, &[])?;
-            enumerator.offer(point, &pending)?;
+    /// Offers the states of `pattern` at `point`, for the changes whose rank is in `ranks`. Returns
+    /// whether any change has a higher rank.
+    fn offer_pattern(
+        &mut self,
+        pattern: LossPattern,
+        point: CrashPoint,
+        ranks: Range<usize>,
+    ) -> ControlFlow<(), bool> {
+        use LossPattern::{OneKept, OneLost, Torn};
+        let whole_point = !matches!(pattern, OneLost | OneKept | Torn);
+        if whole_point && ranks.start > 0 {
+            return ControlFlow::Continue(false);
         }
-        LossPattern::Newest => {
-            if let Some(op) = point.last_op()
-                && pending.iter().any(|loss| loss.op == op)
-            {
-                enumerator.offer(point, &simple(LossRule::AllBut(op)))?;
+        let durability = self.durability;
+        let timeline = durability.timeline();
+        let pending = self.pending(point)?;
+        let simple = |loss: LossRule| loss.losses(durability, point, &pending);
+        let mut has_more = false;
+        match pattern {
+            LossPattern::Extremes => {
+                self.offer(point, &[])?;
+                self.offer(point, &pending)?;
             }
-        }
-        LossPattern::ByClass => {
-            for loss in [LossRule::Data, LossRule::Bytes, LossRule::Names] {
-                enumerator.offer(point, &simple(loss))?;
+            LossPattern::Newest => {
+                if let Some(op) = point.last_op()
+                    && pending.iter().any(|loss| loss.op == op)
+                {
+                    self.offer(point, &simple(LossRule::AllBut(op)))?;
+                }
             }
-        }
-        LossPattern::Random => {
-            for _ in 0..pending.len().saturating_sub(1).min(2) {
-                let losses = sample::random_losses(timeline, &pending, &mut enumerator.random);
-                enumerator.offer(point, &losses)?;
+            LossPattern::ByClass => {
+                for loss in [LossRule::Data, LossRule::Bytes, LossRule::Names] {
+                    self.offer(point, &simple(loss))?;
+                }
             }
-        }
-        OneLost | OneKept | Torn => {
-            let changes = losses_by_op(&pending);
-            let kinds =
-                group_by_kind(changes.map(|parts| (change_kind(timeline, parts[0].op), parts)));
-            has_more = kinds.iter().any(|kind| kind.len() > ranks.end);
-            for &parts in
-                kinds.iter().flat_map(|kind| kind.iter().take(ranks.end).skip(ranks.start))
-            {
-                let op = parts[0].op;
-                match pattern {
-                    OneLost => enumerator.offer(point, parts)?,
-                    OneKept => {
-                        enumerator.offer(point, &simple(LossRule::AllBut(op)))?;
-                        // A write is invisible if its file's name is lost, so also keep all names.
-                        if timeline.data(op).is_some() {
-                            enumerator.offer(point, &simple(LossRule::AllDataBut(op)))?;
-                        }
-                    }
-                    _ => {
-                        if TearPosition::Tail.loss(timeline, op).is_some() {
-                            for others in [AlsoLost::None, AlsoLost::All] {
-                                let torn = LossRule::Torn(op, TearPosition::Tail, others);
-                                enumerator.offer(point, &simple(torn))?;
+            LossPattern::Random => {
+                for _ in 0..pending.len().saturating_sub(1).min(2) {
+                    let losses = sample::random_losses(timeline, &pending, &mut self.random);
+                    self.offer(point, &losses)?;
+                }
+            }
+            OneLost | OneKept | Torn => {
+                let changes = losses_by_op(&pending);
+                let kinds =
+                    group_by_kind(changes.map(|parts| (change_kind(timeline, parts[0].op), parts)));
+                has_more = kinds.iter().any(|kind| kind.len() > ranks.end);
+                for &parts in
+                    kinds.iter().flat_map(|kind| kind.iter().take(ranks.end).skip(ranks.start))
+                {
+                    let op = parts[0].op;
+                    match pattern {
+                        OneLost => self.offer(point, parts)?,
+                        OneKept => {
+                            self.offer(point, &simple(LossRule::AllBut(op)))?;
+                            // A write is invisible if its file's name is lost, so also keep all names.
+                            if timeline.data(op).is_some() {
+                                self.offer(point, &simple(LossRule::AllDataBut(op)))?;
                             }
                         }
-                        for losses in partial_losses(timeline, parts) {
-                            enumerator.offer(point, &losses)?;
+                        _ => {
+                            if TearPosition::Tail.loss(timeline, op).is_some() {
+                                for others in [AlsoLost::None, AlsoLost::All] {
+                                    let torn = LossRule::Torn(op, TearPosition::Tail, others);
+                                    self.offer(point, &simple(torn))?;
+                                }
+                            }
+                            for losses in partial_losses(timeline, parts) {
+                                self.offer(point, &losses)?;
+                            }
                         }
                     }
                 }
             }
         }
+        ControlFlow::Continue(has_more)
     }
-    ControlFlow::Continue(has_more)
 }
