@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 pub(crate) use self::oracle::CheckerOracle;
 use crate::{
     CheckConfig, CheckInput, CheckInputKey, CheckResult, CheckStepsMode, EarlierResults, Error,
-    RecoveryOutcome, Rejection, Runner, RunnerSpecificMessage,
+    RecoveryOutcome, Rejection, Result, Runner, RunnerSpecificMessage,
 };
 
 /// The default time limit for a step on the uncrashed state, before its usual time is known.
@@ -142,7 +142,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Borrows one runner, to run a step with nothing else running.
-    pub(crate) fn runner(&mut self) -> Result<&mut dyn Runner, Error> {
+    pub(crate) fn runner(&mut self) -> Result<&mut dyn Runner> {
         if self.is_run_expired() { Err(Error::OutOfTime) } else { Ok(&mut *self.runners[0]) }
     }
 
@@ -156,7 +156,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Checks `input` once, with nothing else running and without using the cache.
-    pub(crate) fn check_once(&mut self, input: &CheckInput) -> Result<CheckResult, Error> {
+    pub(crate) fn check_once(&mut self, input: &CheckInput) -> Result<CheckResult> {
         let timeout = self.step_timeout;
         self.runner()?.check(input, CheckStepsMode::Full, timeout)
     }
@@ -168,7 +168,7 @@ impl<'a> Checker<'a> {
         input: &CheckInput,
         outcome: Option<&RecoveryOutcome>,
         rejection: &Rejection,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let is_suspect = !self.counts.flakes.is_empty() && !rejection.is_hang();
         let rechecks = if is_suspect { FLAKY_RECHECKS } else { 1 };
         for _ in 0..rechecks {
@@ -214,8 +214,8 @@ impl<'a> Checker<'a> {
         &mut self,
         items: &[T],
         should_stop: impl Fn() -> bool + Sync,
-        work: impl Fn(&mut dyn Runner, &T) -> Result<R, Error> + Sync,
-    ) -> Result<Vec<Result<R, Error>>, Error> {
+        work: impl Fn(&mut dyn Runner, &T) -> Result<R> + Sync,
+    ) -> Result<Vec<Result<R>>> {
         let started = Instant::now();
         let run_item = |runner: &mut &'a mut dyn Runner, item: &T| {
             if has_passed(self.run_deadline) {
@@ -239,8 +239,8 @@ impl<'a> Checker<'a> {
         &mut self,
         deadline: Option<Instant>,
         items: &[T],
-        work: impl Fn(&mut dyn Runner, &T) -> Result<R, Error> + Sync,
-    ) -> Result<Vec<R>, Error> {
+        work: impl Fn(&mut dyn Runner, &T) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
         let mut finished = Vec::new();
         let mut is_late = false;
         for result in self.run_parallel(items, || has_passed(deadline), work)? {

@@ -14,8 +14,8 @@ use self::damage::{emptied, garbled, slightly_damaged, zeroed};
 use crate::checker::hang_timeout;
 use crate::invariants::RuleResult;
 use crate::{
-    CheckInput, CheckKind, CheckStepsMode, Checker, CrashTestStep, Error, FileDigests, FileRole,
-    Invariants, Rejection, RunnerSpecificMessage, file_digests,
+    CheckInput, CheckKind, CheckStepsMode, Checker, CrashTestStep, FileDigests, FileRole,
+    Invariants, Rejection, Result, RunnerSpecificMessage, file_digests,
 };
 
 /// The first kind of damage that was detected. It decides which further controls are needed.
@@ -43,14 +43,14 @@ pub(crate) struct ControlRunner<'a, 'b> {
 impl Checker<'_> {
     /// Runs and reports the controls. Returns the invariants for the crash states, or `None` if a
     /// control failed and the run cannot go on.
-    pub fn run_controls(&mut self, timeline: &Timeline) -> Result<Option<Arc<Invariants>>, Error> {
+    pub fn run_controls(&mut self, timeline: &Timeline) -> Result<Option<Arc<Invariants>>> {
         let mut controls = ControlRunner::new(self, timeline)?;
         Ok(controls.run()?.then_some(controls.invariants))
     }
 }
 
 impl<'a, 'b> ControlRunner<'a, 'b> {
-    pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Timeline) -> Result<Self, Error> {
+    pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Timeline) -> Result<Self> {
         let mut invariants = Invariants::new(timeline, checker.config.roles)?;
         if !checker.config.has_check() {
             invariants.add_rule(timeline, &checker.config);
@@ -59,7 +59,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     }
 
     /// Runs and reports the controls, and returns whether the run can go on.
-    pub(crate) fn run(&mut self) -> Result<bool, Error> {
+    pub(crate) fn run(&mut self) -> Result<bool> {
         let reporter = self.checker.reporter;
         if !self.rule_requires_data() || !self.accepts_uncrashed()? {
             return Ok(false);
@@ -93,16 +93,16 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     }
 
     /// Whether any step rejects or refuses `tree`.
-    fn is_noticed(&mut self, tree: FileTree) -> Result<bool, Error> {
+    fn is_noticed(&mut self, tree: FileTree) -> Result<bool> {
         Ok(self.checker.check_once(&self.input(tree))?.is_rejected_or_refused())
     }
 
     /// Whether the check itself rejects `input`. The recovery may refuse damaged data or start
     /// afresh, and neither shows that the check can fail.
-    fn check_rejects(&mut self, input: CheckInput) -> Result<bool, Error> {
+    fn check_rejects(&mut self, input: CheckInput) -> Result<bool> {
         let can_run_alone = self.checker.config.kind == CheckKind::Command { can_run_alone: true };
         let timeout = self.checker.step_timeout;
-        let mut rejects = |mode| -> Result<bool, Error> {
+        let mut rejects = |mode| -> Result<bool> {
             Ok(self.checker.runner()?.check(&input, mode, timeout)?.is_rejected_or_refused())
         };
         Ok(rejects(CheckStepsMode::IgnoreRecoveryFailure)?
@@ -125,7 +125,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
 
     /// Verifies that the uncrashed result passes, and derives the step timeout from how long that
     /// took, unless the user has set one.
-    fn accepts_uncrashed(&mut self) -> Result<bool, Error> {
+    fn accepts_uncrashed(&mut self) -> Result<bool> {
         const ID: &str = "control/uncrashed";
         let reporter = self.checker.reporter;
         let result = self.checker.check_once(&self.input(self.last.clone()))?;
@@ -167,7 +167,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     }
 
     /// Tries damaged trees until one is rejected. Returns its kind, and the message that says so.
-    fn find_detected_damage(&mut self) -> Result<Option<(DetectedDamage, String)>, Error> {
+    fn find_detected_damage(&mut self) -> Result<Option<(DetectedDamage, String)>> {
         use DetectedDamage::{Garbage, OnlyByRoles, Other, StartingTree};
         let (trace, last) = (self.timeline.trace(), self.last.clone());
         let rejects =
@@ -226,7 +226,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     }
 
     /// Reports a check that does not look at the contents of the files that the workload wrote.
-    fn verify_reads_contents(&mut self, detected: DetectedDamage) -> Result<(), Error> {
+    fn verify_reads_contents(&mut self, detected: DetectedDamage) -> Result<()> {
         let mut written = HashSet::new();
         for op in self.timeline.ops() {
             if let Change::Write { inode, .. } = self.timeline.change(op) {
@@ -260,7 +260,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     }
 
     /// Notes a check that would accept the loss of everything that the workload did.
-    fn note_integrity_only(&mut self, detected: DetectedDamage) -> Result<(), Error> {
+    fn note_integrity_only(&mut self, detected: DetectedDamage) -> Result<()> {
         let start = &self.timeline.trace().start;
         if detected != DetectedDamage::StartingTree
             && start.digest() != self.last.digest()
@@ -275,7 +275,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
 
     /// Learns the default contents of authority files: what the recovery creates in an empty
     /// directory, and what it creates for a missing file, unless that restores the real contents.
-    fn learn_defaults(&mut self) -> Result<(), Error> {
+    fn learn_defaults(&mut self) -> Result<()> {
         const AUTHORITIES: [FileRole; 2] = [FileRole::MutableAuthority, FileRole::SecretAuthority];
         let roles = &self.invariants.roles;
         if !AUTHORITIES.into_iter().any(|role| roles.uses_role(role)) {

@@ -1,5 +1,7 @@
 //! The errors that stop the explorer.
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 type BoxedError = Box<dyn std::error::Error + Send + Sync>;
 
 /// An error that stops the explorer. Each message gives the cause and the remedy.

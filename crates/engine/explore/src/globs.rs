@@ -3,7 +3,7 @@
 use brownout_model::TreePath;
 use globset::{Candidate, GlobBuilder, GlobSet};
 
-use crate::Error;
+use crate::Result;
 
 /// A set of globs that matches if any of them does. A `*` also matches `/`.
 #[derive(Clone, Debug)]
@@ -11,15 +11,15 @@ pub struct GlobList(GlobSet);
 
 impl GlobList {
     /// Globs for paths in the data directory.
-    pub fn new<'a>(globs: impl IntoIterator<Item = &'a String>) -> Result<Self, Error> {
+    pub fn new<'a>(globs: impl IntoIterator<Item = &'a String>) -> Result<Self> {
         Self::build(globs.into_iter().map(|glob| glob.trim_start_matches("./").trim_matches('/')))
     }
 
-    pub(crate) fn for_lines(glob: &str) -> Result<Self, Error> {
+    pub(crate) fn for_lines(glob: &str) -> Result<Self> {
         Self::build([glob.trim()].into_iter())
     }
 
-    fn build<'a>(globs: impl Iterator<Item = &'a str>) -> Result<Self, Error> {
+    fn build<'a>(globs: impl Iterator<Item = &'a str>) -> Result<Self> {
         let globs = globs.map(|glob| GlobBuilder::new(glob).backslash_escape(true).build());
         Ok(Self(GlobSet::new(globs.collect::<Result<Vec<_>, _>>()?)?))
     }

@@ -19,7 +19,7 @@ pub(crate) use self::history::changed_shapes;
 pub(crate) use self::roles::RoleMap;
 use self::rule::BuiltInRule;
 pub(crate) use self::rule::RuleResult;
-use crate::{CheckConfig, CheckResult, CrashTestStep, Error, FileRoleOptions, Rejection};
+use crate::{CheckConfig, CheckResult, CrashTestStep, FileRoleOptions, Rejection, Result};
 
 /// The content digests of regular files, by path.
 pub type FileDigests = BTreeMap<TreePath, u128>;
@@ -60,7 +60,7 @@ pub struct Invariants {
 impl Invariants {
     /// The invariants that `roles` imply for the crash states of `timeline`. Fails if a glob
     /// matches no file, or if a file has two roles.
-    pub fn new(timeline: &Timeline, roles: &FileRoleOptions) -> Result<Self, Error> {
+    pub fn new(timeline: &Timeline, roles: &FileRoleOptions) -> Result<Self> {
         let roles = Arc::new(RoleMap::new(roles, timeline)?);
         let history = ContentHistory::new(timeline, &roles);
         Ok(Self { roles, rule: None, history, varying_shapes: BTreeSet::new() })

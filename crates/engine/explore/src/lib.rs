@@ -41,6 +41,7 @@ pub use config::{
     MAX_DEPTH,
 };
 pub use error::Error;
+use error::Result;
 pub use execution::{CheckInput, CheckInputKey, CrashState, RecordedExecution, Reproducer};
 pub use explain::{describe_origin, op_row, trace_listing};
 pub use findings::{FindingReport, fault_clause};

@@ -5,7 +5,7 @@ use brownout_model::{FileTree, RecorderFaultMode};
 use crate::checker::hang_timeout;
 use crate::stages::{MAX_FAULT_RETRIES, run_recovery_with_fault, run_workload_with_fault};
 use crate::{
-    Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Error, RecoveryOutcome, Rejection, Reproducer,
+    Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, RecoveryOutcome, Rejection, Reproducer, Result,
 };
 
 /// What happened when a finding was replayed.
@@ -21,11 +21,7 @@ pub enum ReplayResult {
 impl Checker<'_> {
     /// Runs the steps that `reproducer` needs, and injects its fault if it has one. `start` holds
     /// the files that the workload starts from.
-    pub fn replay(
-        &mut self,
-        reproducer: &Reproducer,
-        start: &FileTree,
-    ) -> Result<ReplayResult, Error> {
+    pub fn replay(&mut self, reproducer: &Reproducer, start: &FileTree) -> Result<ReplayResult> {
         let mut was_hit = true;
         let rejection = match reproducer {
             Reproducer::Crash(state) => {
@@ -78,7 +74,7 @@ impl Checker<'_> {
     }
 
     /// The outcome of recovering from `state` with no fault or crash.
-    fn plain_outcome(&mut self, state: &CrashState) -> Result<Option<RecoveryOutcome>, Error> {
+    fn plain_outcome(&mut self, state: &CrashState) -> Result<Option<RecoveryOutcome>> {
         Ok(self.check_once(&state.input)?.outcome)
     }
 }

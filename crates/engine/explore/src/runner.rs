@@ -7,7 +7,7 @@ use brownout_base::Check;
 use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Trace};
 
 use crate::{
-    CheckInput, CheckResult, CrashTestStep, Error, FileDigests, FindingReport, Rejection,
+    CheckInput, CheckResult, CrashTestStep, FileDigests, FindingReport, Rejection, Result,
     SavedResult,
 };
 
@@ -103,7 +103,7 @@ pub trait Runner: Send {
         input: &CheckInput,
         mode: CheckStepsMode,
         timeout: Duration,
-    ) -> Result<CheckResult, Error>;
+    ) -> Result<CheckResult>;
 
     /// Stops tracing in [`CheckStepsMode::Monitored`] from now on. Returns whether a tracer was in
     /// use.
@@ -112,21 +112,13 @@ pub trait Runner: Send {
     }
 
     /// Runs the recovery and the check on `input`, to find out what else they read.
-    fn observe_reads(
-        &mut self,
-        input: &CheckInput,
-        timeout: Duration,
-    ) -> Result<ObservedReads, Error>;
+    fn observe_reads(&mut self, input: &CheckInput, timeout: Duration) -> Result<ObservedReads>;
 
     /// How long the slowest step took on the last state that was checked.
     fn slowest_step(&self) -> Duration;
 
     /// Recovers from `input`, and returns the digests of the files that have roles.
-    fn recovered_files(
-        &mut self,
-        input: &CheckInput,
-        timeout: Duration,
-    ) -> Result<FileDigests, Error>;
+    fn recovered_files(&mut self, input: &CheckInput, timeout: Duration) -> Result<FileDigests>;
 
     /// Runs and records the workload again, on the files of `start`.
     fn rerun_workload(
@@ -134,7 +126,7 @@ pub trait Runner: Send {
         start: &FileTree,
         mode: RecorderFaultMode,
         timeout: Duration,
-    ) -> Result<WorkloadRun, Error>;
+    ) -> Result<WorkloadRun>;
 
     /// Records a recovery from `input`, on which the recovery has already succeeded once.
     fn record_recovery(
@@ -142,7 +134,7 @@ pub trait Runner: Send {
         input: &CheckInput,
         mode: RecorderFaultMode,
         timeout: Duration,
-    ) -> Result<RecordedRun, Error>;
+    ) -> Result<RecordedRun>;
 
     /// Recovers from `input` with `fault` injected, and checks the result. If the recovery fails,
     /// it is run again with no fault before the check.
@@ -151,7 +143,7 @@ pub trait Runner: Send {
         input: &CheckInput,
         fault: &Fault,
         timeout: Duration,
-    ) -> Result<FaultedRecovery, Error>;
+    ) -> Result<FaultedRecovery>;
 
     /// Saves whatever is needed to run the steps of `finding` again, and returns the check that the
     /// explorer should report for it.

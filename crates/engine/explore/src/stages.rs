@@ -52,8 +52,8 @@ use crate::controls::ControlRunner;
 use crate::execution::NextStageStateQueue;
 use crate::{
     CheckInputKey, Checker, CrashState, EarlierResults, Error, ExploreOptions, FileRole,
-    FindingReport, Invariants, RecordedExecution, Rejection, Reproducer, SavedResult, findings,
-    receipt,
+    FindingReport, Invariants, RecordedExecution, Rejection, Reproducer, Result, SavedResult,
+    findings, receipt,
 };
 
 /// The crashes to try in one execution: those of `floor`, and then others within `scope`.
@@ -145,7 +145,7 @@ pub fn explore<'a>(
     timeline: &Arc<Timeline>,
     mut checker: Checker<'a>,
     config: ExploreConfig<'a>,
-) -> Result<bool, Error> {
+) -> Result<bool> {
     let (reporter, options) = (checker.reporter, config.options);
     receipt::report(timeline, checker.config.read_counts, reporter);
     if !checker.config.has_check() {
@@ -224,7 +224,7 @@ pub fn explore<'a>(
 fn run_all_controls(
     timeline: &Timeline,
     checker: &mut Checker<'_>,
-) -> Result<Option<Arc<Invariants>>, Error> {
+) -> Result<Option<Arc<Invariants>>> {
     let mut controls = ControlRunner::new(checker, timeline)?;
     match controls.run().and_then(|passed| Ok(passed && controls.verify_inputs()?)) {
         Err(Error::OutOfTime) => {
@@ -243,7 +243,7 @@ fn run_all_controls(
 impl Explorer<'_> {
     /// Runs every stage. Under a user's limit the stages run twice: first only for their coverage
     /// floors, and then for their shares of the budget.
-    fn run_stages(&mut self, depth: u32, frontier_limit: usize) -> Result<(), Error> {
+    fn run_stages(&mut self, depth: u32, frontier_limit: usize) -> Result<()> {
         let injects = !self.config.options.inject.is_empty();
         let passes = if self.budget.must_try_floors_first() { 2 } else { 1 };
         let (mut first, mut accepted) = match self.config.real_crashes {
@@ -283,7 +283,7 @@ impl Explorer<'_> {
 
     /// Runs this shard's part of the first stage. The later stages cannot be sharded, because each
     /// run that they record depends on all earlier results.
-    fn run_shard(&mut self, has_later_stages: bool) -> Result<(), Error> {
+    fn run_shard(&mut self, has_later_stages: bool) -> Result<()> {
         let mut stage = self.plan_first_crash();
         self.run_first_crash(&mut stage)?;
         // The budget covers the whole job, so count the states that the other shards check.
@@ -407,7 +407,7 @@ impl Explorer<'_> {
 
     /// Returns the error that stopped a diagnosis, or that occurred while confirming a finding.
     /// Running out of time is not an error here, since each stage stops by itself.
-    fn propagate_error(&mut self, stopped: Option<Error>) -> Result<(), Error> {
+    fn propagate_error(&mut self, stopped: Option<Error>) -> Result<()> {
         match stopped.or(self.deferred_error.take()) {
             None | Some(Error::OutOfTime) => Ok(()),
             Some(error) => Err(error),

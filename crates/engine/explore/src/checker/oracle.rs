@@ -11,7 +11,7 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 use super::{Checker, has_passed, part_of_time};
 use crate::{
     CheckInput, CheckInputKey, CheckStepsMode, ConfirmedResult, Error, RecordedExecution,
-    Rejection, Runner, SavedResult,
+    Rejection, Result, Runner, SavedResult,
 };
 
 /// Evaluates the crash states of one execution for the model's diagnosis, using the [`Checker`].
@@ -28,7 +28,7 @@ impl Oracle for CheckerOracle<'_, '_> {
         &mut self,
         states: &[&(StateKey, State)],
         phase: DiagnosePhase,
-    ) -> Result<Vec<Option<Rejection>>, Error> {
+    ) -> Result<Vec<Option<Rejection>>> {
         let keys: Vec<CheckInputKey> =
             states.iter().map(|(key, _)| self.execution.key_of(*key)).collect();
         // A lying sync voids the acknowledgements, so states that differ only in them share a key.
@@ -80,7 +80,7 @@ impl Checker<'_> {
         execution: &RecordedExecution,
         states: &[(CheckInputKey, &State)],
         phase: DiagnosePhase,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.show_progress(phase, states.len());
         let is_exploring = phase == DiagnosePhase::Exploring;
         // Once hangs are known to be real, a state that hangs is not retried with a longer timeout.
@@ -188,7 +188,7 @@ fn check_and_confirm(
     runner: &mut dyn Runner,
     input: &CheckInput,
     limits: &RecheckLimits,
-) -> Result<ConfirmedResult, Error> {
+) -> Result<ConfirmedResult> {
     let first = runner.check(input, CheckStepsMode::Monitored, limits.timeout)?;
     let is_hang = first.is_hang();
     if first.rejection.is_none() || (is_hang && !limits.retries_hangs) {

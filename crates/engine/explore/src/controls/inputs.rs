@@ -9,11 +9,11 @@ use brownout_model::{CrashPoint, FileTree};
 
 use super::ControlRunner;
 use super::damage::{emptied, garbled};
-use crate::{Error, ObservedReads, RunnerSpecificMessage};
+use crate::{ObservedReads, Result, RunnerSpecificMessage};
 
 impl ControlRunner<'_, '_> {
     /// Observes what the recovery and the check read. Returns whether their results can be trusted.
-    pub(crate) fn verify_inputs(&mut self) -> Result<bool, Error> {
+    pub(crate) fn verify_inputs(&mut self) -> Result<bool> {
         let (config, timeline) = (self.checker.config, self.timeline);
         // A banner that is printed before the first change acknowledges nothing.
         let mut after_change = timeline.ops().skip_while(|&op| !timeline.changes_tree(op));
@@ -65,7 +65,7 @@ impl ControlRunner<'_, '_> {
         Ok(false)
     }
 
-    fn observe_reads(&mut self, tree: FileTree) -> Result<ObservedReads, Error> {
+    fn observe_reads(&mut self, tree: FileTree) -> Result<ObservedReads> {
         let input = self.input(tree);
         let timeout = self.checker.step_timeout.saturating_mul(2);
         self.checker.runner()?.observe_reads(&input, timeout)

@@ -58,8 +58,8 @@ pub(crate) fn describe_last_intact(
 ) -> String {
     let timeline = &execution.timeline;
     let durability = DurabilityPoints::new(timeline, checker.config.rules);
-    let point = match last_safe_point(&durability, crash, &mut CheckerOracle { checker, execution })
-    {
+    let mut oracle = CheckerOracle { checker, execution };
+    let point = match last_safe_point(&durability, crash, &mut oracle) {
         Ok(Some(point)) => point,
         Ok(None) => return "never in this run".to_owned(),
         Err(_) => return String::new(),

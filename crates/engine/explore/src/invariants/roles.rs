@@ -7,7 +7,7 @@ use brownout_model::{Change, FileTree, Timeline, TreePath};
 
 use super::{permanent_paths, touched_paths};
 use crate::globs::GlobList;
-use crate::{Error, FileRole, FileRoleOptions};
+use crate::{Error, FileRole, FileRoleOptions, Result};
 
 /// Maps each path to its role, such as source of truth or cache, and to its generations.
 #[derive(Default)]
@@ -18,13 +18,13 @@ pub(crate) struct RoleMap {
 
 impl RoleMap {
     /// Fails if a glob matches no path in `timeline`, or if a file has two roles.
-    pub(crate) fn new(options: &FileRoleOptions, timeline: &Timeline) -> Result<Self, Error> {
+    pub(crate) fn new(options: &FileRoleOptions, timeline: &Timeline) -> Result<Self> {
         let roles = options.roles.iter().map(|(role, glob)| Ok((*role, GlobList::new([glob])?)));
         let generations =
             options.generations.iter().map(|globs| Ok((globs.join(","), GlobList::new(globs)?)));
         let role_map = Self {
-            roles: roles.collect::<Result<_, Error>>()?,
-            generations: generations.collect::<Result<_, Error>>()?,
+            roles: roles.collect::<Result<_>>()?,
+            generations: generations.collect::<Result<_>>()?,
         };
         if role_map.is_empty() {
             return Ok(role_map);

@@ -6,7 +6,7 @@ use brownout_base::{Check, Status, abbreviated_list, pluralize};
 
 use super::{Explorer, FloorUnit};
 use crate::findings::describe_history;
-use crate::{CrashState, Error, FindingReport, RecoveryOutcome, Reproducer};
+use crate::{CrashState, Error, FindingReport, RecoveryOutcome, Reproducer, Result};
 
 /// The maximum number of crash states that are checked again without their caches.
 pub(super) const MAX_CACHE_STATES: usize = 16;
@@ -15,10 +15,7 @@ const UNIT: FloorUnit = FloorUnit::StatesWithoutCaches;
 impl Explorer<'_> {
     /// Removes the derived caches from some accepted states. Each must still pass, with the same
     /// outcome.
-    pub(super) fn check_without_caches(
-        &mut self,
-        frontier: &[Arc<CrashState>],
-    ) -> Result<(), Error> {
+    pub(super) fn check_without_caches(&mut self, frontier: &[Arc<CrashState>]) -> Result<()> {
         let stripped: Vec<_> = (frontier.iter())
             .filter(|state| !state.execution.has_lying_sync())
             .filter(|state| !state.outcome.as_ref().is_some_and(RecoveryOutcome::is_refusal))
@@ -29,7 +26,7 @@ impl Explorer<'_> {
         let total = stripped.len() as u64;
         self.floor.part(UNIT).required = total;
         for (state, (input, removed)) in stripped {
-            let mut check_once = || -> Result<_, Error> {
+            let mut check_once = || -> Result<_> {
                 let result = self.checker.check_once(&input)?;
                 Ok(result.strict_rejection_against(state.outcome.as_ref()))
             };

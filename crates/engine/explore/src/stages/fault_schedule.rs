@@ -10,7 +10,7 @@ use super::fault_plan::PlannedFault;
 use super::workload_faults::WorkloadBaseline;
 use super::{Explorer, FloorUnit};
 use crate::checker::StageCounts;
-use crate::{CheckInputKey, CrashTestStep, Error, Rejection, findings};
+use crate::{CheckInputKey, CrashTestStep, Error, Rejection, Result, findings};
 
 /// While filling a batch, at most this many times its size in faults may be postponed.
 const LOOKAHEAD: usize = 4;
@@ -171,8 +171,8 @@ impl FaultSchedule {
 /// fault, such a run is taken to be an endless loop.
 pub(super) fn limit_as_rejection<T>(
     step: CrashTestStep,
-    result: Result<T, Error>,
-) -> Result<Result<T, Rejection>, Error> {
+    result: Result<T>,
+) -> Result<Result<T, Rejection>> {
     match result {
         Err(Error::LimitExceeded { limit, .. }) => {
             Ok(Err(Rejection::new(step, format!("it kept running until it exceeded {limit}"))))

@@ -7,7 +7,7 @@ use brownout_model::{Change, CoverageFloor, CrashScope, Finding, OpId, RootCause
 
 use super::fault_plan::PlannedFault;
 use super::{CrashPlan, Explorer};
-use crate::{CheckInput, CrashState, Error, RecordedExecution, Rejection, findings};
+use crate::{CheckInput, CrashState, RecordedExecution, Rejection, Result, findings};
 
 /// How many crash states each run with a fault passes on to the recovery stages.
 const FRONTIER_STATES_PER_RUN: usize = 3;
@@ -22,7 +22,7 @@ impl Explorer<'_> {
         execution: &Arc<RecordedExecution>,
         mut scope: CrashScope,
         attempt: &PlannedFault,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let (timeline, id) = (&execution.timeline, attempt.finding_id());
         let allowance = self.faults.schedule.state_allowance(attempt, self.budget.share());
         let last_state = self.checker.counts.explored + allowance;
@@ -62,7 +62,7 @@ impl Explorer<'_> {
         id: &str,
         plan: &CrashPlan,
         states: u64,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let checked = self.checker.counts.checked;
         let diagnosis = self.diagnose(execution, self.diagnose_options(plan, states));
         let is_new = |finding: &&Finding<Rejection>| {

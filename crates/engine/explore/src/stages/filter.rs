@@ -8,7 +8,7 @@ use brownout_model::{CrashRules, CrashScope, DurabilityPoints, FaultSite, Timeli
 
 use crate::globs::GlobList;
 use crate::invariants::touched_paths;
-use crate::{Error, ExploreOptions};
+use crate::{Error, ExploreOptions, Result};
 
 /// Restricts crashes and faults to the phase of the workload and the paths that the user chose.
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub(super) struct CrashFilter {
 }
 
 /// The globs for the phase marker `glob`, which must match a line of the workload's output.
-fn phase_marker(option: &str, glob: &str, timeline: &Timeline) -> Result<GlobList, Error> {
+fn phase_marker(option: &str, glob: &str, timeline: &Timeline) -> Result<GlobList> {
     let lines = timeline.trace().acks.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
     let lines = lines.filter(|line| !line.is_empty());
     let globs = GlobList::for_lines(glob)?;
@@ -43,7 +43,7 @@ impl CrashFilter {
         options: &ExploreOptions,
         timeline: &Timeline,
         rules: CrashRules,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let mut filter = Self { rules, ..Self::default() };
         let changed = || touched_paths(timeline).filter(|path| !path.as_bytes().is_empty());
         for glob in &options.paths {

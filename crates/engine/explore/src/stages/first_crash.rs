@@ -9,7 +9,7 @@ use super::budget::DEFAULT_STATES;
 use super::{CrashPlan, Diagnosis, Explorer, FloorUnit};
 use crate::checker::StageCounts;
 use crate::invariants::not_durable_at_exit;
-use crate::{Error, ShardSummary};
+use crate::{Result, ShardSummary};
 
 const UNIT: FloorUnit = FloorUnit::CrashStates;
 
@@ -48,7 +48,7 @@ impl Explorer<'_> {
         FirstCrashStage { plan, floor_states, coverage, ..FirstCrashStage::default() }
     }
 
-    pub(super) fn run_first_crash(&mut self, stage: &mut FirstCrashStage) -> Result<(), Error> {
+    pub(super) fn run_first_crash(&mut self, stage: &mut FirstCrashStage) -> Result<()> {
         if stage.is_reported {
             return Ok(());
         }
@@ -105,7 +105,7 @@ impl Explorer<'_> {
     }
 
     /// Tries only the coverage floor, in the first pass of a run with a limit.
-    fn try_first_floor(&mut self, stage: &mut FirstCrashStage) -> Result<(), Error> {
+    fn try_first_floor(&mut self, stage: &mut FirstCrashStage) -> Result<()> {
         let is_timed = self.budget.deadline().is_some();
         // Under `--max-time`, a failure pauses the exploration so that it can be explained. If the
         // user expects that failure, the rest of the floor is still needed.
@@ -129,7 +129,7 @@ impl Explorer<'_> {
     ///
     /// Enumeration needs a number of states, so a share of time is spent in rounds that double in
     /// size.
-    fn spend_first_share(&mut self, stage: &mut FirstCrashStage) -> Result<(), Error> {
+    fn spend_first_share(&mut self, stage: &mut FirstCrashStage) -> Result<()> {
         let is_timed = self.budget.deadline().is_some();
         let mut round = if is_timed { DEFAULT_STATES } else { u64::MAX };
         // A fix must be verified on all states, so a shard leaves that to the merge.
@@ -149,16 +149,13 @@ impl Explorer<'_> {
             }
         }
         self.report_first_stage(stage);
-        last.map_or(Ok(()), |diagnosis| self.report_first_findings(diagnosis))
+        let Some(diagnosis) = last else { return Ok(()) };
+        self.report_first_findings(diagnosis)
     }
 
     /// For a merge: diagnoses the failures in the shards' `summary`, and counts the shards' states
     /// as explored.
-    fn merge_shards(
-        &mut self,
-        stage: &mut FirstCrashStage,
-        summary: &ShardSummary,
-    ) -> Result<(), Error> {
+    fn merge_shards(&mut self, stage: &mut FirstCrashStage, summary: &ShardSummary) -> Result<()> {
         let (base, states) = (Arc::clone(&self.base), summary.coverage.states);
         let durability = self.durability(&base);
         let failures =
@@ -183,7 +180,7 @@ impl Explorer<'_> {
         self.report_first_findings(diagnosis)
     }
 
-    fn report_first_findings(&mut self, diagnosis: Diagnosis) -> Result<(), Error> {
+    fn report_first_findings(&mut self, diagnosis: Diagnosis) -> Result<()> {
         self.checker.clear_progress();
         let base = Arc::clone(&self.base);
         for finding in &diagnosis.findings {

@@ -10,7 +10,7 @@ use brownout_model::{CoverageFloor, Crash, DiagnoseOptions, RecorderFaultMode, T
 use super::fault_schedule::batch_size;
 use super::{CrashPlan, Explorer, FloorUnit};
 use crate::checker::StageCounts;
-use crate::{CheckInputKey, CrashState, Error, RecordedExecution, findings};
+use crate::{CheckInputKey, CrashState, RecordedExecution, Result, findings};
 
 /// A recovery that takes a new code path may use one part in this many of the remaining states.
 const NEW_PATH_DIVISOR: u64 = 6;
@@ -46,7 +46,7 @@ impl Explorer<'_> {
         &mut self,
         frontier: &[Arc<CrashState>],
         level: u32,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let floor_size = self.floor_prefix(frontier);
         let mut stage = self.later_crashes.remove(&level).unwrap_or_else(|| {
             self.floor.part(FloorUnit::Recoveries).required += floor_size as u64;
@@ -97,7 +97,7 @@ impl Explorer<'_> {
         execution: &Arc<RecordedExecution>,
         is_in_floor: bool,
         remaining: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let Some(key) = execution.recovers_from.as_ref().map(|state| state.input.key()) else {
             return Ok(());
         };

@@ -13,7 +13,7 @@ use super::filter::CrashFilter;
 use super::{CrashPlan, Explorer, FloorUnit, all_pass_message};
 use crate::checker::{CheckerOracle, StageCounts};
 use crate::explain::describe_op;
-use crate::{CheckInputKey, Error, ExploreOptions, FindingReport};
+use crate::{CheckInputKey, ExploreOptions, FindingReport, Result};
 
 /// The state that a real filesystem left after one simulated power cut.
 pub struct RealFsCrashState {
@@ -43,7 +43,7 @@ pub fn floor_points(
     timeline: &Timeline,
     rules: CrashRules,
     options: &ExploreOptions,
-) -> Result<Vec<CrashPoint>, Error> {
+) -> Result<Vec<CrashPoint>> {
     let scope = CrashFilter::new(options, timeline, rules)?.workload_scope(timeline);
     Ok(CoverageFloor::crash_points(&DurabilityPoints::new(timeline, rules), &scope))
 }
@@ -68,7 +68,7 @@ impl Explorer<'_> {
     pub(super) fn run_real_crashes(
         &mut self,
         real: MountedCrashImageStates<'_>,
-    ) -> Result<Vec<Crash>, Error> {
+    ) -> Result<Vec<Crash>> {
         // The images were already chosen within the budget, so all of their states are checked.
         self.begin_stage(StageCounts::default());
         self.checker.stage_deadline = self.budget.deadline();
@@ -180,7 +180,7 @@ impl Explorer<'_> {
         &mut self,
         real: MountedCrashImageStates<'_>,
         unexplained: &[&ChosenState<'_>],
-    ) -> Result<Option<FindingReport>, Error> {
+    ) -> Result<Option<FindingReport>> {
         let states: Vec<_> =
             unexplained.iter().map(|chosen| (chosen.state.key(), chosen.state.clone())).collect();
         let mut oracle = CheckerOracle { checker: &mut self.checker, execution: &self.base };

@@ -15,8 +15,8 @@ use super::{Explorer, FloorUnit};
 use crate::checker::{StageCounts, has_passed, part_of_time};
 use crate::findings::{FailedRecovery, INTACT_BEFORE_RECOVERY, describe_last_intact};
 use crate::{
-    CheckResult, CrashState, CrashTestStep, Error, FaultedRecovery, FindingReport,
-    RecordedExecution, Rejection, Reproducer, Runner,
+    CheckResult, CrashState, CrashTestStep, FaultedRecovery, FindingReport, RecordedExecution,
+    Rejection, Reproducer, Result, Runner,
 };
 
 /// Recoveries are scanned for fault sites in batches of this size.
@@ -35,7 +35,7 @@ pub(crate) fn run_recovery_with_fault(
     state: &CrashState,
     fault: &Fault,
     timeout: Duration,
-) -> Result<Result<FaultedRecovery, Rejection>, Error> {
+) -> Result<Result<FaultedRecovery, Rejection>> {
     let run = runner.recover_with_fault(&state.input, fault, timeout);
     limit_as_rejection(CrashTestStep::Recovery, run)
 }
@@ -48,7 +48,7 @@ fn scan_recovery(
     kinds: &[FaultKind],
     filter: &CrashFilter,
     timeout: Duration,
-) -> Result<(Vec<PlannedFault>, u64), Error> {
+) -> Result<(Vec<PlannedFault>, u64)> {
     let tree = &state.input.tree;
     let mut record =
         || runner.record_recovery(&state.input, RecorderFaultMode::ListFaultSites, timeout);
@@ -75,7 +75,7 @@ impl Explorer<'_> {
         frontier: &[Arc<CrashState>],
         level: u32,
         also_crash: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         if frontier.is_empty() && !self.faults.paused.contains_key(&level) {
             self.begin_stage(StageCounts::default());
             if !self.budget.is_floor_only {
@@ -121,7 +121,7 @@ impl Explorer<'_> {
         &mut self,
         execution: &Arc<RecordedExecution>,
         attempt: &PlannedFault,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         // Every site gets a fault before states are spent on crashing. But a lying sync has no
         // visible effect without a crash.
         let is_lying_sync = attempt.fault.kind.is_lying_sync();
@@ -143,7 +143,7 @@ impl Explorer<'_> {
         frontier: &[Arc<CrashState>],
         floor_size: usize,
         also_crash: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         // A lying sync has no effect unless the power fails after it.
         let mut kinds = self.config.options.inject.clone();
         kinds.retain(|kind| also_crash || !kind.is_lying_sync());
@@ -204,7 +204,7 @@ impl Explorer<'_> {
         attempt: &PlannedFault,
         state: &Arc<CrashState>,
         run: Result<FaultedRecovery, Rejection>,
-    ) -> Result<Option<Arc<RecordedExecution>>, Error> {
+    ) -> Result<Option<Arc<RecordedExecution>>> {
         let (trace, hit, reported_error, result) = match run {
             Ok(FaultedRecovery { recording, reported_error, result }) => {
                 self.longest_recovery = self.longest_recovery.max(Some(recording.trace.ops.len()));
@@ -253,7 +253,7 @@ impl Explorer<'_> {
         state: &CrashState,
         fault: &Fault,
         rejection: &Rejection,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let timeout = self.checker.step_timeout.saturating_mul(2);
         let is_hang = rejection.is_hang();
         let retries = if is_hang { 1 } else { MAX_FAULT_RETRIES };

@@ -16,7 +16,8 @@ use crate::checker::{hang_timeout, has_passed};
 use crate::invariants::changed_shapes;
 use crate::{
     CrashTestStep, DEFAULT_WORKLOAD_TIMEOUT, Error, FindingReport, RecordedExecution, Rejection,
-    Reproducer, Runner, RunnerSpecificMessage, WorkloadRun, fault_clause, file_digests, findings,
+    Reproducer, Result, Runner, RunnerSpecificMessage, WorkloadRun, fault_clause, file_digests,
+    findings,
 };
 
 /// The maximum number of distinct lines kept for the note on output that appears only under a
@@ -32,7 +33,7 @@ pub(crate) fn run_workload_with_fault(
     fault: &Fault,
     timeout: Duration,
     deadline: Option<Instant>,
-) -> Result<Result<WorkloadRun, Rejection>, Error> {
+) -> Result<Result<WorkloadRun, Rejection>> {
     let mut once = |timeout: Duration| {
         let mode = RecorderFaultMode::Inject(fault.clone());
         limit_as_rejection(CrashTestStep::Workload, runner.rerun_workload(start, mode, timeout))
@@ -62,7 +63,7 @@ pub(super) struct WorkloadBaseline {
 }
 
 impl Explorer<'_> {
-    pub(super) fn run_workload_faults(&mut self) -> Result<(), Error> {
+    pub(super) fn run_workload_faults(&mut self) -> Result<()> {
         let is_first_pass = self.begin_fault_stage(0);
         self.checker.start_progress("injecting faults");
         if is_first_pass {
@@ -88,7 +89,7 @@ impl Explorer<'_> {
     }
 
     /// Runs the workload twice with no fault. Returns `None` if `--max-time` expires first.
-    fn measure_baseline(&mut self) -> Result<Option<WorkloadBaseline>, Error> {
+    fn measure_baseline(&mut self) -> Result<Option<WorkloadBaseline>> {
         let RecordedExecution { timeline: first, invariants, .. } = &*self.base;
         let max_timeout = self.config.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
         let start = &first.trace().start;
@@ -151,7 +152,7 @@ impl Explorer<'_> {
         self.faults.schedule.refill(planned, sites);
     }
 
-    fn inject_into_workload(&mut self, baseline: &WorkloadBaseline) -> Result<(), Error> {
+    fn inject_into_workload(&mut self, baseline: &WorkloadBaseline) -> Result<()> {
         let timeline = Arc::clone(&self.base.timeline);
         let (start, end) = (&timeline.trace().start, self.checker.run_deadline);
         while let Some(batch) = self.next_faults(batch_size(Some(timeline.end().index()))) {
@@ -181,7 +182,7 @@ impl Explorer<'_> {
         attempt: &PlannedFault,
         run: Result<WorkloadRun, Rejection>,
         baseline: &WorkloadBaseline,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let WorkloadRun { recording, failure, left_processes, .. } = match run {
             Ok(WorkloadRun { recording, failure: Some(hang), .. }) if hang.is_hang() => {
                 self.report_hang(attempt, recording.fault_hit, hang);
