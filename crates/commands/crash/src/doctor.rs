@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use brownout_base::{Check, Status, WarningKind};
-use brownout_dirtree::{DirModifyPolicy, snapshot};
+use brownout_dirtree::{DirOwner, snapshot};
 use brownout_explore::WorkloadRun;
 use brownout_model::RecorderFaultMode;
 use brownout_process::ReaperError;
@@ -55,8 +55,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     ready &= report("shell", shell, Status::CouldNotRun);
 
     let record = || {
-        let start =
-            snapshot(workspace.data_dir(), DirModifyPolicy::Brownout, &mut workspace.spool())?;
+        let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
         let mut runner = CommandRunner::in_place(&workspace, &scenario)?;
         runner.record_workload(start, Stdio::null(), RecorderFaultMode::Baseline, TIMEOUT)
     };

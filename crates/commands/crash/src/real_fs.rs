@@ -18,7 +18,7 @@ use brownout_block::{
     BlockCrash, BlockTrace, CrashImagePool, DEFAULT_LATENCY, FsSpec, MountSandbox, RecordingVolume,
     Volume, write_image,
 };
-use brownout_dirtree::{DirModifyPolicy, snapshot};
+use brownout_dirtree::{DirOwner, snapshot};
 use brownout_explore::{MountedCrashImageStates, RealFsCrashState, floor_points};
 use brownout_model::{
     Change, CrashPoint, CrashReachability, CrashRules, DurabilityPoints, FileContent, FileTree,
@@ -216,7 +216,7 @@ impl WorkloadBlockLog {
             other => other.into(),
         };
         let read_tree = |volume: &mut Volume| {
-            snapshot(&volume.dir.join(DATA_DIR), DirModifyPolicy::Brownout, &mut workspace.spool())
+            snapshot(&volume.dir.join(DATA_DIR), DirOwner::Brownout, &mut workspace.spool())
         };
         let image = self.block_trace.image(crash);
         let (read, unmounted) = volume.inspect_image(&image, read_tree).map_err(classify)?;

@@ -9,7 +9,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use brownout_base::{Reporter, Status, abbreviated_list, printable};
-use brownout_dirtree::{DirMirror, DirModifyPolicy, snapshot};
+use brownout_dirtree::{DirMirror, DirOwner, snapshot};
 use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
 use brownout_model::{Change, InodeBody, InodeKind, InodeState, RecorderFaultMode, Timeline};
 use brownout_record::{ChangesOutsideDataDir, OpPositionSampler};
@@ -33,7 +33,7 @@ pub(crate) fn copy_start_tree(
     from: &Path,
     to: &Path,
 ) -> Result<(), Error> {
-    let mut tree = snapshot(from, DirModifyPolicy::User, &mut workspace.spool())?.tree;
+    let mut tree = snapshot(from, DirOwner::User, &mut workspace.spool())?.tree;
     let mut copy = || -> io::Result<()> {
         let original = from.canonicalize()?;
         for (_, dentry, inode) in tree.paths() {
@@ -130,7 +130,7 @@ pub(crate) fn record_workload(
         add(CaveatKind::ReadyTooSoon, text);
     }
     let old_mounts = mount_points(workspace)?;
-    let start = snapshot(workspace.data_dir(), DirModifyPolicy::Brownout, &mut workspace.spool())?;
+    let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
     let WorkloadRun { recording, failure, left_processes, elapsed } =
         runner.record_workload(start, stdin, RecorderFaultMode::Baseline, timeout)?;
     drop(progress);

@@ -12,7 +12,7 @@ use brownout_model::{
 };
 
 use crate::walk::{Result, read_pages, walk};
-use crate::{DirModifyPolicy, FileIdentity, WalkEntry};
+use crate::{DirOwner, FileIdentity, WalkEntry};
 
 /// The mode bits to compare. A write can clear the set-id bits without any call that we record.
 const COMPARED_MODE: u32 = 0o1777;
@@ -41,7 +41,7 @@ pub fn file_digests(
     wanted: impl Fn(&TreePath) -> bool,
 ) -> Result<BTreeMap<TreePath, u128>> {
     let mut digests = BTreeMap::new();
-    walk(dir, DirModifyPolicy::Brownout, false, &mut |path, metadata| {
+    walk(dir, DirOwner::Brownout, false, &mut |path, metadata| {
         let inside = TreePath::new(path.strip_prefix(dir).unwrap_or(path).as_os_str().as_bytes());
         if wanted(&inside) {
             digests.insert(inside, file_digest(path, metadata)?);
@@ -60,7 +60,7 @@ pub fn first_difference(
     recorded: &FileTree,
     since: i64,
 ) -> Result<Option<TreeDifference>> {
-    let real = walk(dir, DirModifyPolicy::Brownout, false, &mut |path, metadata| {
+    let real = walk(dir, DirOwner::Brownout, false, &mut |path, metadata| {
         // The kernel's clock for file timestamps is coarse and lags, so allow one second.
         let is_recent = metadata.ctime() >= since / 1_000_000_000 - 1;
         Ok(if is_recent { Some(file_digest(path, metadata)?) } else { None })

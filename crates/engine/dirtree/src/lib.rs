@@ -22,4 +22,4 @@ pub use inode::{
 };
 pub use mirror::{DirMirror, WrittenRanges, remove_all};
 pub use snapshot::{DirSnapshot, read_all, snapshot, snapshot_known_tree};
-pub use walk::{DirModifyPolicy, SnapshotError, WalkEntry};
+pub use walk::{DirOwner, SnapshotError, WalkEntry};

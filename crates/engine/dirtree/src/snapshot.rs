@@ -9,7 +9,7 @@ use brownout_sys::ByteSpool;
 use rustix::io::Errno;
 
 use crate::walk::{Result, read_pages, walk};
-use crate::{DirModifyPolicy, FileIdentity, SnapshotError, WalkEntry};
+use crate::{DirOwner, FileIdentity, SnapshotError, WalkEntry};
 
 /// The tree that a real directory holds, and the tree's inode for each real file.
 #[derive(Debug)]
@@ -23,7 +23,7 @@ pub struct DirSnapshot {
 /// Reads `path` and everything under it, parents first. File contents are stored in `spool`.
 pub fn read_all(
     path: &Path,
-    owner: DirModifyPolicy,
+    owner: DirOwner,
     spool: &mut ByteSpool,
 ) -> Result<Vec<WalkEntry<FileContent>>> {
     walk(path, owner, true, &mut |path, metadata| {
@@ -41,10 +41,10 @@ pub fn read_all(
 }
 
 /// Reads `dir` into a tree, which is marked as the base for the trees derived from it.
-pub fn snapshot(dir: &Path, owner: DirModifyPolicy, spool: &mut ByteSpool) -> Result<DirSnapshot> {
+pub fn snapshot(dir: &Path, owner: DirOwner, spool: &mut ByteSpool) -> Result<DirSnapshot> {
     let invalid = SnapshotError::unreadable(dir);
     // The user may name their directory through a symlink. A scratch directory is never one.
-    let path = if owner == DirModifyPolicy::User { dir.join(".") } else { dir.to_owned() };
+    let path = if owner == DirOwner::User { dir.join(".") } else { dir.to_owned() };
     let mut entries = read_all(&path, owner, spool)?.into_iter();
     let root = entries.next().filter(|root| root.kind == InodeKind::Dir);
     let root = root.ok_or_else(|| invalid(Errno::NOTDIR.into()))?;
@@ -76,7 +76,7 @@ pub fn snapshot(dir: &Path, owner: DirModifyPolicy, spool: &mut ByteSpool) -> Re
 pub fn snapshot_known_tree(dir: &Path, tree: FileTree) -> Result<DirSnapshot> {
     let (mut inodes, mut visited) = (HashMap::new(), Vec::<Option<Inode>>::new());
     for WalkEntry { parent, metadata, .. } in
-        walk(dir, DirModifyPolicy::Brownout, false, &mut |_, _| Ok(()))?
+        walk(dir, DirOwner::Brownout, false, &mut |_, _| Ok(()))?
     {
         let inode =
             parent.map_or(Some(Inode::ROOT), |(dir, name)| tree.child(visited[dir]?, &name));

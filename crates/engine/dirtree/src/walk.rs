@@ -17,7 +17,7 @@ const CHUNK_BYTES: u64 = 1 << 20;
 
 /// Whether a directory belongs to brownout or to the user, which decides if it may be modified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DirModifyPolicy {
+pub enum DirOwner {
     /// Scratch space. An unreadable file's mode is relaxed while the file is read.
     Brownout,
     /// The user's directory, which is only ever read.
@@ -71,7 +71,7 @@ type FileReader<'a, T> = &'a mut dyn FnMut(&Path, &Metadata) -> Result<T>;
 /// regular file. Sync flags are read only if `reads_flags`, since that takes opening each inode.
 pub(crate) fn walk<T: Default>(
     path: &Path,
-    owner: DirModifyPolicy,
+    owner: DirOwner,
     reads_flags: bool,
     read: FileReader<'_, T>,
 ) -> Result<Vec<WalkEntry<T>>> {
@@ -103,7 +103,7 @@ pub(crate) fn read_pages(
 }
 
 struct DirWalker<'a, T> {
-    owner: DirModifyPolicy,
+    owner: DirOwner,
     read: FileReader<'a, T>,
     reads_flags: bool,
     entries: Vec<WalkEntry<T>>,
@@ -130,7 +130,7 @@ impl<T: Default> DirWalker<'_, T> {
             Some(left) => self.bytes_left = left,
         }
         let needed = if metadata.is_dir() { 0o500 } else { 0o400 };
-        let is_unreadable = self.owner == DirModifyPolicy::Brownout
+        let is_unreadable = self.owner == DirOwner::Brownout
             && !brownout_sys::is_root()
             && metadata.mode() & needed != needed;
         if is_unreadable {

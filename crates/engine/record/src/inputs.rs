@@ -14,7 +14,7 @@ use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use crate::error::Result;
 use crate::session::SyscallHandler;
-use crate::syscalls::{self, CopySource, DecodedCall, PathArg};
+use crate::syscalls::{self, Call, CopySource, PathArg};
 use crate::tracee::{Tracee, if_exists, own_fd_path};
 use crate::{PtraceSession, SessionConfig, SyscallObserverSession, TracedProgram};
 
@@ -71,17 +71,15 @@ impl WatchedPathTracker {
             .filter(|path| self.watched.contains(path)))
     }
 
-    fn record_use(&mut self, tracee: Tracee, call: DecodedCall) -> io::Result<()> {
+    fn record_use(&mut self, tracee: Tracee, call: Call) -> io::Result<()> {
         match call {
-            DecodedCall::ListDir(fd) => self.listed.extend(self.watched_fd(tracee, fd)?),
-            DecodedCall::Read { fd, .. }
-            | DecodedCall::Copy { from: CopySource { fd, .. }, .. }
-            | DecodedCall::MapShared { fd, .. }
-            | DecodedCall::MapPrivate(fd) => self.read.extend(self.watched_fd(tracee, fd)?),
-            DecodedCall::Inspect(target) => {
-                self.inspected.extend(self.watched_path(tracee, target.at)?)
-            }
-            DecodedCall::Open { at, flags } => {
+            Call::ListDir(fd) => self.listed.extend(self.watched_fd(tracee, fd)?),
+            Call::Read { fd, .. }
+            | Call::Copy { from: CopySource { fd, .. }, .. }
+            | Call::MapShared { fd, .. }
+            | Call::MapPrivate(fd) => self.read.extend(self.watched_fd(tracee, fd)?),
+            Call::Inspect(target) => self.inspected.extend(self.watched_path(tracee, target.at)?),
+            Call::Open { at, flags } => {
                 let Some(path) = self.watched_path(tracee, at)? else { return Ok(()) };
                 // After truncating a file, a program can read back only what it wrote itself.
                 if flags & libc::O_TRUNC != 0 {
@@ -93,7 +91,7 @@ impl WatchedPathTracker {
                     self.inspected.insert(path);
                 }
             }
-            DecodedCall::Unlink(at) | DecodedCall::Rename { to: at, .. } => {
+            Call::Unlink(at) | Call::Rename { to: at, .. } => {
                 if let Some(path) = self.watched_path(tracee, at)? {
                     self.watched.remove(&path);
                     self.written.insert(path);

@@ -11,7 +11,7 @@ use brownout_sys::ptrace::{Registers, SeccompRule, Syscall, Tid};
 
 use crate::error::Result;
 use crate::session::SyscallHandler;
-use crate::syscalls::{self, DecodedCall};
+use crate::syscalls::{self, Call};
 use crate::tracee::{Tracee, if_exists};
 use crate::{PtraceSession, RecordError, SessionConfig, TracedProgram};
 
@@ -81,31 +81,31 @@ impl SyscallHandler for IoCounter {
         let reads = |fd: i32| files.get(tracee, fd, false).map(|file| file.is_some());
 
         let call = syscalls::decode(&syscall).map(|(_, call)| call);
-        let is_open = matches!(call, Some(DecodedCall::Open { .. } | DecodedCall::Openat2 { .. }));
+        let is_open = matches!(call, Some(Call::Open { .. } | Call::Openat2 { .. }));
         if is_open || syscall.number == Some(libc::SYS_open_by_handle_at) {
             counts.opens += u64::from(reads(result as i32)?);
         }
         let mut written = None;
         match call {
-            Some(DecodedCall::Read { fd, .. }) if reads(fd)? => counts.read_bytes += result,
-            Some(DecodedCall::Write { fd, flags, .. }) => written = Some((fd, flags)),
-            Some(DecodedCall::Copy { fd, from, .. }) => {
+            Some(Call::Read { fd, .. }) if reads(fd)? => counts.read_bytes += result,
+            Some(Call::Write { fd, flags, .. }) => written = Some((fd, flags)),
+            Some(Call::Copy { fd, from, .. }) => {
                 counts.read_bytes += if reads(from.fd)? { result } else { 0 };
                 written = Some((fd, 0));
             }
-            Some(DecodedCall::MapShared { fd, .. } | DecodedCall::MapPrivate(fd)) if reads(fd)? => {
+            Some(Call::MapShared { fd, .. } | Call::MapPrivate(fd)) if reads(fd)? => {
                 counts.mapped_bytes += syscall.arguments[1]
             }
-            Some(DecodedCall::Sync { fd, .. }) => match files.get(tracee, fd, true)? {
+            Some(Call::Sync { fd, .. }) => match files.get(tracee, fd, true)? {
                 Some(file) if file.is_dir() => counts.directory_syncs += 1,
                 file => counts.file_syncs += u64::from(file.is_some()),
             },
-            Some(DecodedCall::Msync(_)) => counts.file_syncs += 1,
-            Some(DecodedCall::SyncAll | DecodedCall::Syncfs(_)) => counts.filesystem_syncs += 1,
-            Some(DecodedCall::Rename { .. }) => counts.renames += 1,
-            Some(DecodedCall::Unlink(_)) => counts.removes += 1,
-            Some(DecodedCall::IoUringSetup) => counts.uncounted_api = Some("io_uring"),
-            Some(DecodedCall::IoSubmit { .. }) => counts.uncounted_api = Some("io_submit"),
+            Some(Call::Msync(_)) => counts.file_syncs += 1,
+            Some(Call::SyncAll | Call::Syncfs(_)) => counts.filesystem_syncs += 1,
+            Some(Call::Rename { .. }) => counts.renames += 1,
+            Some(Call::Unlink(_)) => counts.removes += 1,
+            Some(Call::IoUringSetup) => counts.uncounted_api = Some("io_uring"),
+            Some(Call::IoSubmit { .. }) => counts.uncounted_api = Some("io_submit"),
             _ => {}
         }
         if let Some((fd, flags)) = written

@@ -29,13 +29,13 @@ use brownout_model::{
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::data::PendingData;
-use self::inject::{ExitAction, FaultInjectionMethod, InjectorState};
+use self::inject::{ExitAction, Injection, InjectorState};
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::outside::OutsideChangeTracker;
 use crate::session::SyscallHandler;
 use crate::stacks::{CallStackInterner, RawStack};
-use crate::syscalls::{self, DecodedCall, UserBuffer};
+use crate::syscalls::{self, Call, UserBuffer};
 use crate::tracee::{FdInfo, Tracee, if_exists};
 use crate::{RecordError, Recording};
 
@@ -47,7 +47,7 @@ const MAX_PREFETCH_BYTES: u64 = 1 << 20;
 
 /// The change that a running system call will have made if it succeeds.
 pub(crate) enum PendingChange {
-    Name(names::InFlightDentryCall),
+    Name(names::PendingName),
     Data(PendingData),
     Attr(attrs::PendingAttr),
     Sync(syncs::PendingSync),
@@ -76,13 +76,13 @@ pub(crate) struct RecorderStopSignals {
 
 /// A system call that has returned: its tracee, its name and the registers that hold its result.
 #[derive(Clone, Copy)]
-struct SyscallReturn {
+struct CallExit {
     tracee: Tracee,
     call: &'static str,
     registers: Registers,
 }
 
-impl SyscallReturn {
+impl CallExit {
     /// The same call, under the name that the trace gives to one of its effects.
     fn named(self, call: &'static str) -> Self {
         Self { call, ..self }
@@ -178,12 +178,8 @@ impl SyscallRecorder {
     }
 
     /// The change that `call` will have made to the data directory if it succeeds.
-    fn pending_change(
-        &mut self,
-        tracee: Tracee,
-        call: DecodedCall,
-    ) -> Result<Option<PendingChange>> {
-        use DecodedCall::*;
+    fn pending_change(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingChange>> {
+        use Call::*;
         self.poll_aio()?;
         Ok(match call {
             Open { .. }
@@ -250,14 +246,14 @@ impl SyscallRecorder {
         let (tracee, registers) = (Tracee(tid), tid.registers()?);
         tid.resume_until_return()?;
         if let UserBuffer::Contiguous { len: len @ ..=MAX_PREFETCH_BYTES, .. } = *source {
-            let origin = self.origin(SyscallReturn { tracee, call, registers })?;
+            let origin = self.origin(CallExit { tracee, call, registers })?;
             *prefetched = Some((origin, tracee.read_buffer(*source, len)?));
         }
         Ok(())
     }
 
     /// Logs what a call did, now that it has returned.
-    fn log_change(&mut self, exit: SyscallReturn, change: PendingChange) -> Result<()> {
+    fn log_change(&mut self, exit: CallExit, change: PendingChange) -> Result<()> {
         match change {
             PendingChange::Sync(change) => self.exit_sync(exit, change),
             PendingChange::Aio(change) => self.exit_aio(exit, change),
@@ -274,19 +270,19 @@ impl SyscallRecorder {
     }
 
     /// The origin of a change, including its stack, which a finding may need to show.
-    fn origin(&mut self, exit: SyscallReturn) -> io::Result<CallOrigin> {
+    fn origin(&mut self, exit: CallExit) -> io::Result<CallOrigin> {
         self.writer_tasks.insert(exit.tracee.0);
         let stack = self.origins.stack(exit.tracee, exit.registers)?;
         self.origins.intern(exit.tracee, exit.call, stack)
     }
 
     /// The origin of an operation that findings never blame, so its stack is not unwound.
-    fn origin_without_stack(&mut self, exit: SyscallReturn) -> io::Result<CallOrigin> {
+    fn origin_without_stack(&mut self, exit: CallExit) -> io::Result<CallOrigin> {
         self.origins.intern(exit.tracee, exit.call, RawStack::default())
     }
 
     /// Logs `change` as an effect of the call `exit`.
-    fn log_call(&mut self, exit: SyscallReturn, change: Change) -> Result<&mut Op> {
+    fn log_call(&mut self, exit: CallExit, change: Change) -> Result<&mut Op> {
         let origin = self.origin(exit)?;
         self.log.push(change, origin)
     }
@@ -327,8 +323,8 @@ impl SyscallHandler for SyscallRecorder {
             _ => injection = self.inject(tracee, name, call, syscall.arguments)?,
         }
         let exit_action = match injection {
-            Some(FaultInjectionMethod::Altered(exit_action)) => Some(exit_action),
-            Some(FaultInjectionMethod::Skipped(exit)) => {
+            Some(Injection::Altered(exit_action)) => Some(exit_action),
+            Some(Injection::Skipped(exit)) => {
                 // A failed sync drops dirty pages, which must be logged. A lying sync does nothing.
                 if let Some(change) = change.filter(|_| exit.has_failed()) {
                     self.log_change(exit, change)?;
@@ -341,7 +337,7 @@ impl SyscallHandler for SyscallRecorder {
                     && let Some(registers) = if_exists(tid.registers())?
                     && if_exists(tid.skip_call(0))?.is_some()
                 {
-                    let entry = SyscallReturn { tracee, call: name, registers };
+                    let entry = CallExit { tracee, call: name, registers };
                     self.log_change(entry.with_result(0), change)?;
                 }
                 return Ok(None);
@@ -353,7 +349,7 @@ impl SyscallHandler for SyscallRecorder {
     }
 
     fn on_exit(&mut self, tid: Tid, running: RunningCall, registers: Registers) -> Result<()> {
-        let exit = SyscallReturn { tracee: Tracee(tid), call: running.call, registers };
+        let exit = CallExit { tracee: Tracee(tid), call: running.call, registers };
         if let Some(action) = running.exit_action {
             if_exists(action.apply(exit))?;
         }

@@ -1,6 +1,6 @@
 //! The table of system calls that change or inspect files, and how to decode their arguments.
 //!
-//! Decoding is pure, and a [`DecodedCall`] says nothing about how the request was made. The entries
+//! Decoding is pure, and a [`Call`] says nothing about how the request was made. The entries
 //! of an AIO submission decode to the same type.
 
 use std::collections::HashMap;
@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use brownout_model::{ByteSpan, RecorderFaultMode, SyncScope};
 use brownout_sys::ptrace::{SeccompRule, Syscall};
 
-use self::DecodedCall::*;
+use self::Call::*;
 use crate::numbers::*;
 
 /// A path argument: a pointer to the string, and the directory descriptor for a relative path.
@@ -70,7 +70,7 @@ pub(crate) enum AttrKind {
 
 /// A system call with its arguments decoded. Calls with the same effect share a variant.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum DecodedCall {
+pub(crate) enum Call {
     Open {
         at: PathArg,
         flags: i32,
@@ -172,7 +172,7 @@ struct SyscallSpec {
     decode: Decoder,
 }
 
-type Decoder = fn(&[u64; 6]) -> DecodedCall;
+type Decoder = fn(&[u64; 6]) -> Call;
 
 /// The bit that distinguishes `O_TMPFILE` from `O_DIRECTORY`, which it includes.
 pub(crate) const TMPFILE_BIT: i32 = O_TMPFILE & !O_DIRECTORY;
@@ -232,7 +232,7 @@ pub(crate) fn seccomp_rules(mode: &RecorderFaultMode) -> Vec<SeccompRule> {
 
 /// The name and the decoded arguments of `syscall`. It is `None` for a 32-bit call, and for a call
 /// that is not in the table, at which the tracee's own filter can stop it too.
-pub(crate) fn decode(syscall: &Syscall) -> Option<(&'static str, DecodedCall)> {
+pub(crate) fn decode(syscall: &Syscall) -> Option<(&'static str, Call)> {
     static BY_NUMBER: LazyLock<HashMap<i64, &SyscallSpec>> = LazyLock::new(|| {
         let specs = [MODIFYING_CALLS, READ_CALLS, FAULT_ONLY_CALLS].into_iter().flatten();
         specs.map(|spec| (spec.rule.number(), spec)).collect()
@@ -248,7 +248,7 @@ pub(crate) fn decode(syscall: &Syscall) -> Option<(&'static str, DecodedCall)> {
 }
 
 /// Decodes a `struct iocb` that writes or syncs a file, assuming a little-endian machine.
-pub(crate) fn decode_iocb(iocb: [u64; 8]) -> Option<DecodedCall> {
+pub(crate) fn decode_iocb(iocb: [u64; 8]) -> Option<Call> {
     const PWRITE: u16 = 1;
     const FSYNC: u16 = 2;
     const FDSYNC: u16 = 3;

@@ -11,7 +11,7 @@ use brownout_sys::ptrace::{Registers, SeccompRule, Syscall, Tid};
 
 use crate::error::Result;
 use crate::session::SyscallHandler;
-use crate::syscalls::{self, DecodedCall, FileArg};
+use crate::syscalls::{self, Call, FileArg};
 use crate::tracee::{Tracee, if_exists};
 use crate::{PtraceSession, SessionConfig, SyscallObserverSession, TracedProgram};
 
@@ -51,11 +51,11 @@ impl WriteTracker {
         }
     }
 
-    fn track_call(&mut self, tracee: Tracee, call: DecodedCall) -> io::Result<Option<CursorWrite>> {
+    fn track_call(&mut self, tracee: Tracee, call: Call) -> io::Result<Option<CursorWrite>> {
         let from = |start: u64| ByteSpan { start, end: u64::MAX };
         let file = |fd: i32| tracee.stat_fd(fd);
         match call {
-            DecodedCall::Write { fd, source, offset, flags } => {
+            Call::Write { fd, source, offset, flags } => {
                 let Some(file) = file(fd)?.filter(fs::Metadata::is_file) else { return Ok(None) };
                 let Some(open) = tracee.fd_info(fd)? else { return Ok(None) };
                 if open.flags & libc::O_APPEND != 0 || flags & libc::RWF_APPEND != 0 {
@@ -66,25 +66,21 @@ impl WriteTracker {
                 // Another thread may move the position first, so it is read again at exit.
                 return Ok(offset.is_none().then_some(CursorWrite { fd, start }));
             }
-            DecodedCall::Resize { target, size } => {
-                self.add_range(tracee.stat_file(target)?, from(size))
-            }
-            DecodedCall::Fallocate { fd, mode, span } => {
+            Call::Resize { target, size } => self.add_range(tracee.stat_file(target)?, from(size)),
+            Call::Fallocate { fd, mode, span } => {
                 let shifts =
                     mode & (libc::FALLOC_FL_COLLAPSE_RANGE | libc::FALLOC_FL_INSERT_RANGE) != 0;
                 self.add_range(file(fd)?, if shifts { from(span.start) } else { span });
             }
-            DecodedCall::Open { at, flags } if flags & libc::O_TRUNC != 0 => {
+            Call::Open { at, flags } if flags & libc::O_TRUNC != 0 => {
                 self.add_range(tracee.stat_file(FileArg { at, follow: true })?, from(0))
             }
-            DecodedCall::MapShared { fd, .. }
+            Call::MapShared { fd, .. }
                 if !tracee.fd_info(fd)?.is_some_and(|open| open.is_read_write()) => {}
-            DecodedCall::MapShared { fd, .. }
-            | DecodedCall::Copy { fd, .. }
-            | DecodedCall::Reflink(fd, _) => self.add_range(file(fd)?, from(0)),
-            DecodedCall::Openat2 { .. }
-            | DecodedCall::IoSubmit { .. }
-            | DecodedCall::IoUringSetup => self.0 = None,
+            Call::MapShared { fd, .. } | Call::Copy { fd, .. } | Call::Reflink(fd, _) => {
+                self.add_range(file(fd)?, from(0))
+            }
+            Call::Openat2 { .. } | Call::IoSubmit { .. } | Call::IoUringSetup => self.0 = None,
             _ => {}
         }
         Ok(None)

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 use std::{env, fs};
 
-use brownout_dirtree::{DirModifyPolicy, FileIdentity, snapshot};
+use brownout_dirtree::{DirOwner, FileIdentity, snapshot};
 use brownout_model::{
     CallSelector, Change, Fault, FaultKind, PathMatch, RecorderFaultMode, TreePath,
 };
@@ -55,7 +55,7 @@ fn run(session: &PtraceSession) {
 
 fn record(dir: &Path, script: &str, mode: RecorderFaultMode) -> RecordSession {
     let mut spool = ByteSpool::new(dir.parent().unwrap());
-    let start = snapshot(dir, DirModifyPolicy::Brownout, &mut spool).unwrap();
+    let start = snapshot(dir, DirOwner::Brownout, &mut spool).unwrap();
     let programs = vec![TracedProgram { acknowledges: true, ..shell(script) }];
     let recorder =
         RecordSession::start(config(dir), programs, dir, start, spool, mode, None).unwrap();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brownout_base::printable;
-use brownout_dirtree::{DirModifyPolicy, file_digests, snapshot};
+use brownout_dirtree::{DirOwner, file_digests, snapshot};
 use brownout_explore::{
     CheckInput, CheckResult, CheckStepsMode, CrashTestStep, FailureKind, FileDigests, GlobList,
     ObservedReads, RecoveryOutcome, Rejection,
@@ -24,13 +24,13 @@ const SERVER_EXIT_TIMEOUT: Duration = Duration::from_millis(20);
 /// The index of each command among a ptrace session's programs. `None` means that the command is
 /// not run in the session.
 #[derive(Clone, Copy, Default)]
-pub(super) struct TracedCommandIndices {
+pub(super) struct TracedCommands {
     recover: Option<usize>,
     server: Option<usize>,
     check: Option<usize>,
 }
 
-impl TracedCommandIndices {
+impl TracedCommands {
     /// Adds the recovery and the server to `programs`, and the check command too if `with_check`.
     pub(super) fn add(
         commands: &CheckCommands,
@@ -57,7 +57,7 @@ impl TracedCommandIndices {
 #[derive(Clone, Copy, Default)]
 pub(super) struct TracedCommandRouting<'a> {
     session: Option<&'a PtraceSession>,
-    ids: TracedCommandIndices,
+    ids: TracedCommands,
 }
 
 impl<'a> TracedCommandRouting<'a> {
@@ -92,7 +92,7 @@ impl CommandRunner<'_> {
             return self.recover_and_check(input, TracedCommandRouting::default(), mode, timeout);
         }
         let (mut programs, env) = (Vec::new(), self.check_env());
-        let ids = TracedCommandIndices::add(commands, is_monitored, &mut programs);
+        let ids = TracedCommands::add(commands, is_monitored, &mut programs);
         let traced = track_writes(self.session_config(&env), programs, is_monitored)?;
         let result =
             self.recover_and_check(input, ids.in_session(&traced.session), mode, timeout)?;
@@ -120,7 +120,7 @@ impl CommandRunner<'_> {
     ) -> Result<ObservedReads, Error> {
         self.prepare_state(input)?;
         let (mut programs, env) = (Vec::new(), self.check_env());
-        let ids = TracedCommandIndices::add(&self.scenario.commands, true, &mut programs);
+        let ids = TracedCommands::add(&self.scenario.commands, true, &mut programs);
         let acks = self.dir.join("acks").canonicalize();
         let acks = acks.map_err(|cause| self.workspace.scratch_error(cause))?;
         let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
@@ -248,11 +248,8 @@ impl CommandRunner<'_> {
             };
         }
         if commands.check.is_none() && !result.is_rejected_or_refused() {
-            let recovered = snapshot(
-                self.mirror.root(),
-                DirModifyPolicy::Brownout,
-                &mut self.workspace.spool(),
-            )?;
+            let recovered =
+                snapshot(self.mirror.root(), DirOwner::Brownout, &mut self.workspace.spool())?;
             let by_rule = invariants.apply_rule(&recovered.tree, input.epoch);
             result = CheckResult { outcome: result.outcome, ..by_rule };
         }

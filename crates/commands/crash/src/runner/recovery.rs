@@ -9,7 +9,7 @@ use brownout_model::{Fault, RecorderFaultMode};
 use brownout_record::{PtraceSession, Recording};
 
 use super::CommandRunner;
-use super::checking::{TracedCommandIndices, TracedCommandRouting};
+use super::checking::{TracedCommandRouting, TracedCommands};
 use super::explorer::to_recorded_run;
 use crate::Error;
 
@@ -24,7 +24,7 @@ impl CommandRunner<'_> {
     ) -> Result<Result<Recording, Rejection>, Error> {
         self.prepare_state(input)?;
         let mut programs = Vec::new();
-        let ids = TracedCommandIndices::add(&self.scenario.commands, false, &mut programs);
+        let ids = TracedCommands::add(&self.scenario.commands, false, &mut programs);
         let start = self.snapshot_of(&input.tree)?;
         let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;
         let result = self.recover(ids.in_session(&recorder.session), timeout)?;
@@ -50,7 +50,7 @@ impl CommandRunner<'_> {
         self.prepare_state(input)?;
         let commands = &self.scenario.commands;
         let mut programs = Vec::new();
-        let ids = [(); 2].map(|()| TracedCommandIndices::add(commands, false, &mut programs));
+        let ids = [(); 2].map(|()| TracedCommands::add(commands, false, &mut programs));
         let (start, mode) =
             (self.snapshot_of(&input.tree)?, RecorderFaultMode::Inject(fault.clone()));
         let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use brownout_block::{BlockCrash, BlockTrace, RecordingVolume, Volume};
-use brownout_dirtree::{DirModifyPolicy, SnapshotError, snapshot};
+use brownout_dirtree::{DirOwner, SnapshotError, snapshot};
 use brownout_model::{Attrs, FileContent, FileTree, PersistenceModel};
 use brownout_process::heartbeat;
 use brownout_sys::ByteSpool;
@@ -76,7 +76,7 @@ pub(super) fn completed_ops(crash: &BlockCrash, op_ends: &[usize]) -> RangeInclu
 }
 
 pub(super) fn read_tree(engine: &EngineTaskContext, dir: &Path) -> Result<FileTree, Error> {
-    match snapshot(dir, DirModifyPolicy::Brownout, &mut ByteSpool::new(engine.sandbox.dir())) {
+    match snapshot(dir, DirOwner::Brownout, &mut ByteSpool::new(engine.sandbox.dir())) {
         Ok(snapshot) => Ok(snapshot.tree),
         Err(SnapshotError::Spool { cause, .. }) => Err(engine.scratch_error(cause)),
         Err(SnapshotError::Read { path, cause }) => {

@@ -6,12 +6,10 @@ use brownout_process::ScratchDir;
 use brownout_sys::ByteSpool;
 
 use super::*;
-use crate::{DirModifyPolicy, snapshot};
+use crate::{DirOwner, snapshot};
 
 fn read_tree(dir: &Path) -> FileTree {
-    snapshot(dir, DirModifyPolicy::Brownout, &mut ByteSpool::new(&std::env::temp_dir()))
-        .unwrap()
-        .tree
+    snapshot(dir, DirOwner::Brownout, &mut ByteSpool::new(&std::env::temp_dir())).unwrap().tree
 }
 
 fn sample_tree(dir: &Path) -> FileTree {

@@ -15,10 +15,10 @@ use brownout_sys::ptrace::Tid;
 use self::ring::AioCompletionKey;
 pub(super) use self::ring::AioRing;
 use super::data::WriteTarget;
-use super::{SyscallRecorder, SyscallReturn};
+use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
-use crate::syscalls::{DecodedCall, decode_iocb};
+use crate::syscalls::{Call, decode_iocb};
 use crate::tracee::{Tracee, if_exists};
 
 /// The completion also signals an eventfd.
@@ -109,8 +109,7 @@ impl SyscallRecorder {
 
     /// What the request `iocb` will do to the data directory.
     fn decode_request(&mut self, tracee: Tracee, iocb: [u64; 8]) -> Result<Option<AioRequest>> {
-        let Some(call @ (DecodedCall::Write { fd, .. } | DecodedCall::Sync { fd, .. })) =
-            decode_iocb(iocb)
+        let Some(call @ (Call::Write { fd, .. } | Call::Sync { fd, .. })) = decode_iocb(iocb)
         else {
             return Ok(None);
         };
@@ -120,10 +119,10 @@ impl SyscallRecorder {
             return Ok(None);
         };
         self.log_stores(None)?;
-        if let DecodedCall::Sync { scope, .. } = call {
+        if let Call::Sync { scope, .. } = call {
             return Ok(Some(AioRequest::Sync(Change::Sync { inode, scope })));
         }
-        let DecodedCall::Write { source, offset, flags, .. } = call else { return Ok(None) };
+        let Call::Write { source, offset, flags, .. } = call else { return Ok(None) };
         let data = if_exists(tracee.read_buffer(source, MAX_RW_COUNT))?;
         let write = self.write_target(tracee, fd, inode, offset, flags)?.zip(data);
         // The log cannot hold a write past `MAX_FILE_BYTES`. If it succeeds, verification fails.
@@ -134,7 +133,7 @@ impl SyscallRecorder {
     }
 
     /// Logs what an `io_submit` or an `io_destroy` did, whether or not it succeeded.
-    pub(super) fn exit_aio(&mut self, exit: SyscallReturn, pending: PendingAio) -> Result<()> {
+    pub(super) fn exit_aio(&mut self, exit: CallExit, pending: PendingAio) -> Result<()> {
         let (id, submissions) = match pending {
             PendingAio::Submit(id, submissions) => (id, submissions),
             PendingAio::Destroy(id) => {

@@ -11,7 +11,7 @@ use brownout_dirtree::{basic_attrs, mtime_nanos, read_sync_flags, read_xattrs};
 use brownout_model::{AttrChange, Attrs, Change, Inode};
 use rustix::fs::{Mode, OFlags};
 
-use super::{SyscallRecorder, SyscallReturn};
+use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::syscalls::{AttrKind, FileArg};
 use crate::tracee::{Tracee, own_fd_path};
@@ -49,7 +49,7 @@ impl SyscallRecorder {
         Ok(Some(pending))
     }
 
-    pub(super) fn exit_attr(&mut self, exit: SyscallReturn, pending: PendingAttr) -> Result<()> {
+    pub(super) fn exit_attr(&mut self, exit: CallExit, pending: PendingAttr) -> Result<()> {
         let PendingAttr { inode, path, follow, kind, _held } = pending;
         let Some(metadata) = exit.tracee.stat(&path, follow)? else { return Ok(()) };
         let Some(old) = self.log.tree().node(inode).map(|node| &node.attrs) else { return Ok(()) };

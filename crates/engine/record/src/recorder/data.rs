@@ -7,10 +7,10 @@ use brownout_dirtree::FileIdentity;
 use brownout_model::{Atomicity, ByteSpan, Change, ExtentShift, Inode, SyncScope};
 
 use super::mappings::log_differences;
-use super::{SyscallRecorder, SyscallReturn};
+use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
-use crate::syscalls::{DecodedCall, UserBuffer};
+use crate::syscalls::{Call, UserBuffer};
 use crate::tracee::{Tracee, if_exists};
 
 /// The inode and offset of a write, and whether the write is synchronous or atomic.
@@ -66,19 +66,15 @@ impl PendingData {
 }
 
 impl SyscallRecorder {
-    pub(super) fn enter_data(
-        &mut self,
-        tracee: Tracee,
-        call: DecodedCall,
-    ) -> Result<Option<PendingData>> {
+    pub(super) fn enter_data(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingData>> {
         let target = match call {
-            DecodedCall::Write { fd, .. }
-            | DecodedCall::Copy { fd, .. }
-            | DecodedCall::Reflink(fd, _)
-            | DecodedCall::Fallocate { fd, .. } => {
+            Call::Write { fd, .. }
+            | Call::Copy { fd, .. }
+            | Call::Reflink(fd, _)
+            | Call::Fallocate { fd, .. } => {
                 tracee.stat_fd(fd)?.map(|metadata| (metadata, tracee.fd_path(fd)))
             }
-            DecodedCall::Resize { target, .. } => {
+            Call::Resize { target, .. } => {
                 tracee.resolve_file(target)?.map(|(metadata, path, _)| (metadata, path))
             }
             _ => None,
@@ -87,14 +83,14 @@ impl SyscallRecorder {
         if Some(FileIdentity::from(&metadata)) == self.stdout {
             self.log_stores(None)?;
             return Ok(match call {
-                DecodedCall::Write { .. } => Some(PendingData::Acknowledge { may_block: false }),
-                DecodedCall::Copy { .. } => Some(PendingData::Acknowledge { may_block: true }),
+                Call::Write { .. } => Some(PendingData::Acknowledge { may_block: false }),
+                Call::Copy { .. } => Some(PendingData::Acknowledge { may_block: true }),
                 _ => None,
             });
         }
         let Some(inode) = self.log.inode(&metadata).filter(|_| metadata.is_file()) else {
             let synced = match call {
-                DecodedCall::Write { fd, flags, .. } if metadata.is_file() => {
+                Call::Write { fd, flags, .. } if metadata.is_file() => {
                     self.fd_info(tracee, fd)?.is_some_and(|fd_info| fd_info.syncs_write(flags))
                 }
                 _ => false,
@@ -104,20 +100,20 @@ impl SyscallRecorder {
         };
         self.log_stores(Some(inode))?;
         Ok(match call {
-            DecodedCall::Write { fd, source, offset, flags } => self
+            Call::Write { fd, source, offset, flags } => self
                 .write_target(tracee, fd, inode, offset, flags)?
                 .map(|to| PendingData::Write { to, source, prefetched: None }),
-            DecodedCall::Copy { fd, pointer, may_block, .. } => {
+            Call::Copy { fd, pointer, may_block, .. } => {
                 let to = self.write_target(tracee, fd, inode, tracee.read_word(pointer)?, 0)?;
                 // `copy_file_range` may share blocks instead of writing, and then syncs nothing.
                 let to = to.map(|to| WriteTarget { synced: to.synced && may_block, ..to });
                 to.map(|to| PendingData::Copy { to, fd, may_block })
             }
-            DecodedCall::Fallocate { fd, mode, span } => {
+            Call::Fallocate { fd, mode, span } => {
                 Some(PendingData::Fallocate { inode, fd, mode, span })
             }
-            DecodedCall::Reflink(fd, _) => Some(PendingData::Reflink { inode, fd }),
-            DecodedCall::Resize { size, .. } => Some(PendingData::Resize { inode, size }),
+            Call::Reflink(fd, _) => Some(PendingData::Reflink { inode, fd }),
+            Call::Resize { size, .. } => Some(PendingData::Resize { inode, size }),
             _ => None,
         })
     }
@@ -146,7 +142,7 @@ impl SyscallRecorder {
         Ok(Some(WriteTarget { inode, offset, appends, synced, atomicity }))
     }
 
-    pub(super) fn exit_data(&mut self, exit: SyscallReturn, pending: PendingData) -> Result<()> {
+    pub(super) fn exit_data(&mut self, exit: CallExit, pending: PendingData) -> Result<()> {
         let len = exit.value();
         match pending {
             PendingData::Acknowledge { .. }
@@ -193,11 +189,7 @@ impl SyscallRecorder {
 
     /// Logs what a failed call did before it failed. `fallocate` and the clone ioctls work extent
     /// by extent, and keep what they have done when the disk fills.
-    pub(super) fn exit_failed_data(
-        &mut self,
-        exit: SyscallReturn,
-        pending: &PendingData,
-    ) -> Result<()> {
+    pub(super) fn exit_failed_data(&mut self, exit: CallExit, pending: &PendingData) -> Result<()> {
         let (inode, fd, changes_bytes) = match *pending {
             PendingData::Fallocate { inode, fd, mode, .. } => {
                 (inode, fd, mode & !libc::FALLOC_FL_KEEP_SIZE != 0)
@@ -224,7 +216,7 @@ impl SyscallRecorder {
     /// Logs a successful `fallocate`.
     fn log_fallocate(
         &mut self,
-        exit: SyscallReturn,
+        exit: CallExit,
         inode: Inode,
         mode: i32,
         span: ByteSpan,
@@ -247,7 +239,7 @@ impl SyscallRecorder {
     }
 
     /// Logs that the file grew to `size` block by block, unless it was already that long.
-    fn log_growth(&mut self, exit: SyscallReturn, inode: Inode, size: u64) -> Result<()> {
+    fn log_growth(&mut self, exit: CallExit, inode: Inode, size: u64) -> Result<()> {
         if size > self.log.size(inode) {
             self.log_call(exit, Change::Resize { inode, size })?.atomicity = Atomicity::Stepwise;
         }
@@ -256,7 +248,7 @@ impl SyscallRecorder {
 
     fn log_write(
         &mut self,
-        exit: SyscallReturn,
+        exit: CallExit,
         origin: CallOrigin,
         to: WriteTarget,
         data: &[u8],
@@ -270,12 +262,7 @@ impl SyscallRecorder {
     }
 
     /// Logs a `truncate`, an `ftruncate` or an `O_TRUNC`.
-    pub(super) fn log_truncate(
-        &mut self,
-        exit: SyscallReturn,
-        inode: Inode,
-        size: u64,
-    ) -> Result<()> {
+    pub(super) fn log_truncate(&mut self, exit: CallExit, inode: Inode, size: u64) -> Result<()> {
         let shrinks = size < self.log.size(inode);
         self.log_resize(exit.named("truncate"), inode, size)?;
         // `chattr +S` syncs the size of a file that is made shorter.
@@ -285,12 +272,7 @@ impl SyscallRecorder {
         Ok(())
     }
 
-    pub(super) fn log_resize(
-        &mut self,
-        exit: SyscallReturn,
-        inode: Inode,
-        size: u64,
-    ) -> Result<()> {
+    pub(super) fn log_resize(&mut self, exit: CallExit, inode: Inode, size: u64) -> Result<()> {
         if size != self.log.size(inode) {
             self.log_call(exit, Change::Resize { inode, size })?;
         }

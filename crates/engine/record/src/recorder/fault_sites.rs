@@ -11,8 +11,8 @@ use brownout_model::FaultKind::{self, *};
 use brownout_model::{FaultKindSet, PAGE_BYTES, TreePath};
 
 use super::SyscallRecorder;
-use crate::syscalls::DecodedCall::*;
-use crate::syscalls::{AttrKind, DecodedCall, FileArg, PathArg, TMPFILE_BIT};
+use crate::syscalls::Call::*;
+use crate::syscalls::{AttrKind, Call, FileArg, PathArg, TMPFILE_BIT};
 use crate::tracee::Tracee;
 
 /// A system call that could be given a fault, and the kinds of fault that it can have.
@@ -25,7 +25,7 @@ pub(super) struct FaultCandidate {
 }
 
 /// The errors that `call` can return, whatever file it acts on.
-fn possible_errors(call: DecodedCall) -> &'static [FaultKind] {
+fn possible_errors(call: Call) -> &'static [FaultKind] {
     match call {
         Open { .. } | Openat2 { .. } | Read { .. } => &[Eio, Eintr, Enomem],
         Write { .. } | Sync { .. } | Close(_) => &[Eio, Enospc, Edquot, Eintr],
@@ -52,7 +52,7 @@ impl SyscallRecorder {
     pub(super) fn fault_candidate(
         &mut self,
         tracee: Tracee,
-        call: DecodedCall,
+        call: Call,
     ) -> io::Result<Option<FaultCandidate>> {
         let mut kinds = possible_errors(call).to_vec();
         let mut add = |applies: bool, kind: FaultKind| {

@@ -10,10 +10,10 @@ use brownout_model::{
 };
 
 use super::fault_sites::FaultCandidate;
-use super::{SyscallRecorder, SyscallReturn};
+use super::{CallExit, SyscallRecorder};
 use crate::RecordError;
 use crate::error::Result;
-use crate::syscalls::{DecodedCall, UserBuffer};
+use crate::syscalls::{Call, UserBuffer};
 use crate::tracee::{Tracee, if_exists};
 
 const MAX_FAULT_SITES: usize = 2_000_000;
@@ -27,9 +27,9 @@ pub(super) struct InjectorState {
 }
 
 /// How a fault was injected into a call at its entry.
-pub(super) enum FaultInjectionMethod {
+pub(super) enum Injection {
     /// The call is skipped, and returns this result.
-    Skipped(SyscallReturn),
+    Skipped(CallExit),
     /// The call runs, and needs this action when it returns.
     Altered(ExitAction),
 }
@@ -50,10 +50,10 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         name: &'static str,
-        call: DecodedCall,
+        call: Call,
         arguments: [u64; 6],
-    ) -> Result<Option<FaultInjectionMethod>> {
-        let is_allocation = matches!(call, DecodedCall::Brk(_) | DecodedCall::MapMemory);
+    ) -> Result<Option<Injection>> {
+        let is_allocation = matches!(call, Call::Brk(_) | Call::MapMemory);
         // An anonymous `mmap` shares its entry in the table with the mapping of a file.
         let name = if is_allocation { "allocate" } else { name };
         let mut is_disk_full = false;
@@ -83,18 +83,13 @@ impl SyscallRecorder {
             return Ok(None);
         };
         let needs_space = site.kinds.contains(fault.kind)
-            && matches!(
-                call,
-                DecodedCall::Write { .. }
-                    | DecodedCall::Copy { .. }
-                    | DecodedCall::Fallocate { .. }
-            );
+            && matches!(call, Call::Write { .. } | Call::Copy { .. } | Call::Fallocate { .. });
         let is_match = fault.matches(&site) || (is_disk_full && needs_space);
         if !is_match || !self.injector.trigger.fires(fault) {
             return Ok(None);
         }
         let kind = fault.kind;
-        let entering = SyscallReturn { tracee, call: name, registers };
+        let entering = CallExit { tracee, call: name, registers };
         if self.injector.trigger.should_log(fault) {
             tracing::debug!(fault = kind.name(), call = name, path = ?candidate.path, "injecting");
             self.log_call(entering, Change::Fault { path: candidate.path, effect: kind.effect() })?;
@@ -134,30 +129,30 @@ fn errno(kind: FaultKind) -> i32 {
 
 /// Alters the call that the tracee is entering, so that it has a fault of this `kind`.
 fn alter_call(
-    entering: SyscallReturn,
+    entering: CallExit,
     kind: FaultKind,
-    call: DecodedCall,
+    call: Call,
     arguments: [u64; 6],
     short_len: u64,
-) -> io::Result<FaultInjectionMethod> {
+) -> io::Result<Injection> {
     let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
     let mut iovec_len = None;
     let (index, changed) = match (kind, call) {
         // Linux closes the descriptor even when `close` reports an error.
-        (_, DecodedCall::Close(_)) => {
-            return Ok(FaultInjectionMethod::Altered(ExitAction::SetResult(result)));
+        (_, Call::Close(_)) => {
+            return Ok(Injection::Altered(ExitAction::SetResult(result)));
         }
-        (FaultKind::CorruptRead, DecodedCall::Read { into, .. }) => {
-            return Ok(FaultInjectionMethod::Altered(ExitAction::Corrupt(into)));
+        (FaultKind::CorruptRead, Call::Read { into, .. }) => {
+            return Ok(Injection::Altered(ExitAction::Corrupt(into)));
         }
         // `brk` fails by returning the old break, which is also its answer for the address 0.
-        (_, DecodedCall::Brk(_)) => (0, 0),
-        (FaultKind::ShortRead | FaultKind::ShortWrite, DecodedCall::Copy { from, .. }) => {
+        (_, Call::Brk(_)) => (0, 0),
+        (FaultKind::ShortRead | FaultKind::ShortWrite, Call::Copy { from, .. }) => {
             (from.len_argument, short_len)
         }
         (
             FaultKind::ShortRead | FaultKind::ShortWrite,
-            DecodedCall::Read { into: source, .. } | DecodedCall::Write { source, .. },
+            Call::Read { into: source, .. } | Call::Write { source, .. },
         ) => {
             if let UserBuffer::Iovec { pointer, .. } = source {
                 let (index, [_, len], before) = iovec_at(tracee, source, short_len - 1)?;
@@ -171,15 +166,11 @@ fn alter_call(
         }
         _ => {
             tracee.0.skip_call(result)?;
-            return Ok(FaultInjectionMethod::Skipped(entering.with_result(result)));
+            return Ok(Injection::Skipped(entering.with_result(result)));
         }
     };
     tracee.0.set_argument(index, changed)?;
-    Ok(FaultInjectionMethod::Altered(ExitAction::Restore {
-        index,
-        argument: arguments[index],
-        iovec_len,
-    }))
+    Ok(Injection::Altered(ExitAction::Restore { index, argument: arguments[index], iovec_len }))
 }
 
 /// The `iovec` of `source` that holds byte `at`: its index, its value, and the bytes before it.
@@ -195,7 +186,7 @@ fn iovec_at(tracee: Tracee, source: UserBuffer, at: u64) -> io::Result<(u64, [u6
 }
 
 impl ExitAction {
-    pub(super) fn apply(self, exit: SyscallReturn) -> io::Result<()> {
+    pub(super) fn apply(self, exit: CallExit) -> io::Result<()> {
         let tid = exit.tracee.0;
         match self {
             Self::Restore { index, argument, iovec_len } => {

@@ -16,9 +16,9 @@ use brownout_dirtree::data_extents;
 use brownout_model::{ByteSpan, FileContent, Inode, SECTOR_BYTES};
 use rangemap::RangeSet;
 
-pub(super) use self::outside::OutsideFileSyncSnapshots;
 use self::outside::OutsideMappings;
-use super::{SyscallRecorder, SyscallReturn};
+pub(super) use self::outside::SyncedCopies;
+use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::tracee::{FdInfo, Tracee, if_exists};
@@ -110,7 +110,7 @@ impl SyscallRecorder {
         })
     }
 
-    pub(super) fn exit_map(&mut self, exit: SyscallReturn, pending: PendingMap) -> Result<()> {
+    pub(super) fn exit_map(&mut self, exit: CallExit, pending: PendingMap) -> Result<()> {
         let file_key = exit.tracee.mapping_at(exit.value())?.map(|mapping| mapping.file_key);
         let (inode, file, writable) = match pending {
             PendingMap::Inside { inode, file, writable } => (inode, file, writable),

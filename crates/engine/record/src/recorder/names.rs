@@ -5,15 +5,13 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use brownout_dirtree::{
-    DirModifyPolicy, WalkEntry, basic_attrs, kind_of, read_all, read_sync_flags,
-};
+use brownout_dirtree::{DirOwner, WalkEntry, basic_attrs, kind_of, read_all, read_sync_flags};
 use brownout_model::{Attrs, Change, Dentry, FileName, Inode, InodeKind, SyncScope};
 
-use super::{SyscallRecorder, SyscallReturn};
+use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
-use crate::syscalls::{DecodedCall, MODIFYING_OPEN_FLAGS, PathArg, TMPFILE_BIT};
+use crate::syscalls::{Call, MODIFYING_OPEN_FLAGS, PathArg, TMPFILE_BIT};
 use crate::tracee::{Tracee, if_exists};
 
 /// A file that is moved in is logged as writes of at most this size.
@@ -27,7 +25,7 @@ pub(crate) struct ResolvedName {
 }
 
 /// A running call that changes directory entries, or an `open` that may do so.
-pub(crate) enum InFlightDentryCall {
+pub(crate) enum PendingName {
     Create(ResolvedName),
     CreateUnnamed {
         inside: bool,
@@ -48,7 +46,7 @@ pub(crate) enum InFlightDentryCall {
     },
 }
 
-impl InFlightDentryCall {
+impl PendingName {
     fn changes_data_dir(&self) -> bool {
         match self {
             Self::Create(to) | Self::MakeNode(to) | Self::Link { to, .. } | Self::Unlink(to) => {
@@ -81,17 +79,13 @@ impl SyscallRecorder {
         tracee.path(at)?.map(|path| self.resolve_name(tracee, path)).transpose()
     }
 
-    pub(super) fn enter_name(
-        &mut self,
-        tracee: Tracee,
-        call: DecodedCall,
-    ) -> Result<Option<InFlightDentryCall>> {
+    pub(super) fn enter_name(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingName>> {
         let pending = match call {
-            DecodedCall::Open { flags, .. } if flags & MODIFYING_OPEN_FLAGS == 0 => None,
-            DecodedCall::Open { at, flags } => {
+            Call::Open { flags, .. } if flags & MODIFYING_OPEN_FLAGS == 0 => None,
+            Call::Open { at, flags } => {
                 self.enter_open(tracee, tracee.followed_path(at)?, flags)?
             }
-            DecodedCall::Openat2 { at, how } => match if_exists(tracee.read_words(how))? {
+            Call::Openat2 { at, how } => match if_exists(tracee.read_words(how))? {
                 Some([flags, _, resolve]) if flags as i32 & MODIFYING_OPEN_FLAGS != 0 => {
                     let path = if resolve & libc::RESOLVE_IN_ROOT == 0 {
                         tracee.followed_path(at)
@@ -102,29 +96,25 @@ impl SyscallRecorder {
                 }
                 _ => None,
             },
-            DecodedCall::MakeNode(at) => {
-                self.resolve_name_at(tracee, at)?.map(InFlightDentryCall::MakeNode)
-            }
-            DecodedCall::Bind { pointer, len } => match socket_path(tracee, pointer, len)? {
-                Some(path) => Some(InFlightDentryCall::MakeNode(self.resolve_name(tracee, path)?)),
+            Call::MakeNode(at) => self.resolve_name_at(tracee, at)?.map(PendingName::MakeNode),
+            Call::Bind { pointer, len } => match socket_path(tracee, pointer, len)? {
+                Some(path) => Some(PendingName::MakeNode(self.resolve_name(tracee, path)?)),
                 None => None,
             },
-            DecodedCall::Link { from, to } => {
+            Call::Link { from, to } => {
                 let inode = tracee.stat_file(from)?.and_then(|file| self.log.inode(&file));
-                self.resolve_name_at(tracee, to)?.map(|to| InFlightDentryCall::Link { inode, to })
+                self.resolve_name_at(tracee, to)?.map(|to| PendingName::Link { inode, to })
             }
-            DecodedCall::Unlink(at) => {
-                self.resolve_name_at(tracee, at)?.map(InFlightDentryCall::Unlink)
-            }
-            DecodedCall::Rename { from, to, flags } => {
+            Call::Unlink(at) => self.resolve_name_at(tracee, at)?.map(PendingName::Unlink),
+            Call::Rename { from, to, flags } => {
                 let exchange = flags & libc::RENAME_EXCHANGE != 0;
                 let names =
                     self.resolve_name_at(tracee, from)?.zip(self.resolve_name_at(tracee, to)?);
-                names.map(|(from, to)| InFlightDentryCall::Rename { from, to, exchange })
+                names.map(|(from, to)| PendingName::Rename { from, to, exchange })
             }
             _ => None,
         };
-        if pending.as_ref().is_some_and(InFlightDentryCall::changes_data_dir) {
+        if pending.as_ref().is_some_and(PendingName::changes_data_dir) {
             self.log_stores(None)?;
         }
         Ok(pending)
@@ -135,35 +125,31 @@ impl SyscallRecorder {
         tracee: Tracee,
         path: Option<PathBuf>,
         flags: i32,
-    ) -> io::Result<Option<InFlightDentryCall>> {
+    ) -> io::Result<Option<PendingName>> {
         let Some(path) = path.filter(|_| flags & libc::O_PATH == 0) else {
             return Ok(None);
         };
         Ok(match tracee.stat(&path, true)? {
             Some(dir) if flags & TMPFILE_BIT != 0 => {
-                Some(InFlightDentryCall::CreateUnnamed { inside: self.log.inode(&dir).is_some() })
+                Some(PendingName::CreateUnnamed { inside: self.log.inode(&dir).is_some() })
             }
             Some(file) if file.is_file() && flags & libc::O_TRUNC != 0 => {
                 let inode = self.log.inode(&file);
                 if inode.is_none() {
                     self.outside.record_write(&file, &path, false);
                 }
-                Some(inode.map_or(InFlightDentryCall::Reopen, InFlightDentryCall::Truncate))
+                Some(inode.map_or(PendingName::Reopen, PendingName::Truncate))
             }
             None if flags & libc::O_CREAT != 0 => {
-                Some(InFlightDentryCall::Create(self.resolve_name(tracee, path)?))
+                Some(PendingName::Create(self.resolve_name(tracee, path)?))
             }
             // Opening a FIFO can block on another process, so the call must not run exclusively.
             Some(special) if !special.is_file() && flags & libc::O_EXCL == 0 => None,
-            _ => Some(InFlightDentryCall::Reopen),
+            _ => Some(PendingName::Reopen),
         })
     }
 
-    pub(super) fn exit_name(
-        &mut self,
-        exit: SyscallReturn,
-        pending: InFlightDentryCall,
-    ) -> Result<()> {
+    pub(super) fn exit_name(&mut self, exit: CallExit, pending: PendingName) -> Result<()> {
         let first = self.log.now();
         self.log_name(exit, pending)?;
         self.track_moved_out()?;
@@ -177,12 +163,12 @@ impl SyscallRecorder {
         Ok(())
     }
 
-    fn log_name(&mut self, exit: SyscallReturn, pending: InFlightDentryCall) -> Result<()> {
+    fn log_name(&mut self, exit: CallExit, pending: PendingName) -> Result<()> {
         match pending {
-            InFlightDentryCall::Reopen => {}
-            InFlightDentryCall::Create(name) => self.log_new_entry(exit.named("create"), name)?,
-            InFlightDentryCall::MakeNode(name) => self.log_new_entry(exit, name)?,
-            InFlightDentryCall::CreateUnnamed { inside } => {
+            PendingName::Reopen => {}
+            PendingName::Create(name) => self.log_new_entry(exit.named("create"), name)?,
+            PendingName::MakeNode(name) => self.log_new_entry(exit, name)?,
+            PendingName::CreateUnnamed { inside } => {
                 let path = exit.tracee.fd_path(exit.value() as i32);
                 match if_exists(fs::metadata(&path))? {
                     Some(file) if inside => {
@@ -192,15 +178,15 @@ impl SyscallRecorder {
                     None => {}
                 }
             }
-            InFlightDentryCall::Truncate(inode) => self.log_truncate(exit, inode, 0)?,
-            InFlightDentryCall::Link { inode, to } => match inode.zip(to.dentry.clone()) {
+            PendingName::Truncate(inode) => self.log_truncate(exit, inode, 0)?,
+            PendingName::Link { inode, to } => match inode.zip(to.dentry.clone()) {
                 Some((inode, dentry)) => {
                     self.log_call(exit, Change::Link { inode, dentry })?;
                 }
                 None => self.log_move_in(exit, to)?,
             },
-            InFlightDentryCall::Unlink(name) => self.log_removal(exit, name)?,
-            InFlightDentryCall::Rename { from, to, exchange } => {
+            PendingName::Unlink(name) => self.log_removal(exit, name)?,
+            PendingName::Rename { from, to, exchange } => {
                 let Some((from, to)) = from.dentry.clone().zip(to.dentry.clone()) else {
                     if exchange {
                         self.log_move_in(exit, from)?
@@ -225,7 +211,7 @@ impl SyscallRecorder {
     }
 
     /// Logs the creation of the inode that is now at `path`, if that is in the data directory.
-    fn log_new_entry(&mut self, exit: SyscallReturn, name: ResolvedName) -> Result<()> {
+    fn log_new_entry(&mut self, exit: CallExit, name: ResolvedName) -> Result<()> {
         let ResolvedName { path, dentry } = name;
         let Some(metadata) = exit.tracee.stat(&path, false)? else { return Ok(()) };
         if dentry.is_none() {
@@ -239,7 +225,7 @@ impl SyscallRecorder {
 
     fn log_create(
         &mut self,
-        exit: SyscallReturn,
+        exit: CallExit,
         path: &Path,
         metadata: &Metadata,
         dentry: Option<Dentry>,
@@ -257,7 +243,7 @@ impl SyscallRecorder {
     }
 
     /// Logs that a name was unlinked, or was renamed to somewhere outside the data directory.
-    fn log_removal(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<()> {
+    fn log_removal(&mut self, exit: CallExit, named: ResolvedName) -> Result<()> {
         match named.dentry {
             Some(dentry) => self.log_call(exit, Change::Unlink { dentry }).map(drop),
             None => {
@@ -268,7 +254,7 @@ impl SyscallRecorder {
     }
 
     /// Logs that a file from outside the data directory was linked or renamed to `named`.
-    fn log_move_in(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<()> {
+    fn log_move_in(&mut self, exit: CallExit, named: ResolvedName) -> Result<()> {
         let Some(dentry) = named.dentry else {
             self.outside.record_name_change(&named.path);
             return Ok(());
@@ -304,10 +290,10 @@ impl SyscallRecorder {
 
     /// Logs the creation of the file or tree at `path`, which came from outside the data directory,
     /// without a name for its root. Each inode is as durable as the workload had made it outside.
-    fn import(&mut self, exit: SyscallReturn, path: &Path, origin: CallOrigin) -> Result<Inode> {
+    fn import(&mut self, exit: CallExit, path: &Path, origin: CallOrigin) -> Result<Inode> {
         let (mut inodes, mut clean, mut mapped) = (Vec::new(), Vec::new(), Vec::new());
         for WalkEntry { parent, metadata, kind, attrs, content } in
-            read_all(path, DirModifyPolicy::Brownout, &mut self.log.spool)?
+            read_all(path, DirOwner::Brownout, &mut self.log.spool)?
         {
             let dentry = parent.map(|(dir, name)| Dentry { dir: inodes[dir], name });
             if let Some(inode) = self.log.inode(&metadata) {

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::{PendingChange, SyscallRecorder};
-use crate::syscalls::{DecodedCall, FileArg, ReflinkSource};
+use crate::syscalls::{Call, FileArg, ReflinkSource};
 use crate::tracee::Tracee;
 
 impl SyscallRecorder {
@@ -11,12 +11,12 @@ impl SyscallRecorder {
     pub(super) fn count_read(
         &mut self,
         tracee: Tracee,
-        call: DecodedCall,
+        call: Call,
 
         change: Option<&PendingChange>,
     ) -> io::Result<()> {
         self.record_first_read(tracee, call)?;
-        if let DecodedCall::Open { at, .. } | DecodedCall::Openat2 { at, .. } = call {
+        if let Call::Open { at, .. } | Call::Openat2 { at, .. } = call {
             let inside = matches!(change, Some(PendingChange::Name(change)) if change.creates_inside())
                 || tracee
                     .stat_file(FileArg { at, follow: true })?
@@ -31,14 +31,14 @@ impl SyscallRecorder {
 
     /// Records when a file is first read, by any means. The built-in rule uses this to pair a
     /// source file with the file that is written next.
-    fn record_first_read(&mut self, tracee: Tracee, call: DecodedCall) -> io::Result<()> {
+    fn record_first_read(&mut self, tracee: Tracee, call: Call) -> io::Result<()> {
         let fd = match call {
-            DecodedCall::Read { fd, .. }
-            | DecodedCall::MapShared { fd, .. }
-            | DecodedCall::MapPrivate(fd)
-            | DecodedCall::Reflink(_, ReflinkSource::Fd(fd)) => fd,
-            DecodedCall::Copy { from, .. } => from.fd,
-            DecodedCall::Reflink(_, ReflinkSource::Range(address)) => {
+            Call::Read { fd, .. }
+            | Call::MapShared { fd, .. }
+            | Call::MapPrivate(fd)
+            | Call::Reflink(_, ReflinkSource::Fd(fd)) => fd,
+            Call::Copy { from, .. } => from.fd,
+            Call::Reflink(_, ReflinkSource::Range(address)) => {
                 tracee.read_word(address)?.map_or(-1, |fd| fd as i32)
             }
             _ => return Ok(()),
@@ -54,17 +54,17 @@ impl SyscallRecorder {
     pub(super) fn expected_read_len(
         &mut self,
         tracee: Tracee,
-        call: DecodedCall,
+        call: Call,
     ) -> io::Result<Option<u64>> {
         let fd = match call {
-            DecodedCall::Read { fd, .. } => fd,
-            DecodedCall::Copy { from, .. } => from.fd,
+            Call::Read { fd, .. } => fd,
+            Call::Copy { from, .. } => from.fd,
             _ => return Ok(None),
         };
         let Some(file) = self.data_file(tracee, fd)? else { return Ok(None) };
         let (len, offset) = match call {
-            DecodedCall::Read { into, offset, .. } => (tracee.length(into)?, offset),
-            DecodedCall::Copy { from, .. } => (from.len, tracee.read_word(from.pointer)?),
+            Call::Read { into, offset, .. } => (tracee.length(into)?, offset),
+            Call::Copy { from, .. } => (from.len, tracee.read_word(from.pointer)?),
             _ => (0, None),
         };
         let offset = match offset {

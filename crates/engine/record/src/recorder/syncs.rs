@@ -6,11 +6,11 @@ use std::os::unix::fs::MetadataExt;
 
 use brownout_model::{ByteSpan, Change, CrashPoint, Inode, RecorderFaultMode, SyncScope};
 
-use super::mappings::OutsideFileSyncSnapshots;
-use super::{SyscallRecorder, SyscallReturn};
+use super::mappings::SyncedCopies;
+use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
-use crate::syscalls::DecodedCall;
+use crate::syscalls::Call;
 use crate::tracee::Tracee;
 
 /// A running sync call.
@@ -23,19 +23,15 @@ pub(crate) struct PendingSync {
     /// For `sync_file_range`, the range whose dirty pages are dropped if the call fails.
     awaited: Option<ByteSpan>,
     /// What the call makes durable in mapped files outside the data directory.
-    copies: OutsideFileSyncSnapshots,
+    copies: SyncedCopies,
 }
 
 impl SyscallRecorder {
-    pub(super) fn enter_sync(
-        &mut self,
-        tracee: Tracee,
-        call: DecodedCall,
-    ) -> Result<Option<PendingSync>> {
+    pub(super) fn enter_sync(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingSync>> {
         let metadata = match call {
-            DecodedCall::Sync { fd, .. }
-            | DecodedCall::Syncfs(fd)
-            | DecodedCall::SyncFileRange { fd, .. } => tracee.stat_fd(fd)?,
+            Call::Sync { fd, .. } | Call::Syncfs(fd) | Call::SyncFileRange { fd, .. } => {
+                tracee.stat_fd(fd)?
+            }
             _ => None,
         };
         let inode = metadata.as_ref().and_then(|metadata| self.log.inode(metadata));
@@ -49,23 +45,23 @@ impl SyscallRecorder {
         };
         let is_on_device = metadata.as_ref().is_some_and(|file| file.dev() == self.device);
         match (call, inode) {
-            (DecodedCall::Sync { .. }, None) => {
+            (Call::Sync { .. }, None) => {
                 return Ok(Some(PendingSync { outside: metadata, ..pending }));
             }
-            (DecodedCall::Sync { scope, .. }, Some(inode)) => {
+            (Call::Sync { scope, .. }, Some(inode)) => {
                 pending.changes.push(Change::Sync { inode, scope })
             }
-            (DecodedCall::SyncFileRange { awaited, .. }, Some(inode)) => {
+            (Call::SyncFileRange { awaited, .. }, Some(inode)) => {
                 pending.changes.push(Change::SyncHint { inode });
                 pending.awaited = awaited;
             }
-            (DecodedCall::Msync(addresses), _) => {
+            (Call::Msync(addresses), _) => {
                 for (inode, span) in self.mapped.files_at(tracee, addresses)? {
                     pending.changes.push(Change::Sync { inode, scope: SyncScope::Range(span) });
                 }
             }
-            (DecodedCall::SyncFileRange { .. }, None) => {}
-            (DecodedCall::Syncfs(_), None) if !is_on_device => {}
+            (Call::SyncFileRange { .. }, None) => {}
+            (Call::Syncfs(_), None) if !is_on_device => {}
             _ => {
                 self.outside.mark_all_synced();
                 pending.changes.push(Change::SyncAll);
@@ -81,8 +77,8 @@ impl SyscallRecorder {
     /// Whether `call` can be logged without being run: a sync of scratch space that is sure to
     /// succeed, in any recording but the first. There are thousands of those, and real syncs are
     /// slow.
-    pub(super) fn can_skip_sync(&mut self, tracee: Tracee, call: DecodedCall) -> io::Result<bool> {
-        let DecodedCall::Sync { fd, .. } = call else { return Ok(false) };
+    pub(super) fn can_skip_sync(&mut self, tracee: Tracee, call: Call) -> io::Result<bool> {
+        let Call::Sync { fd, .. } = call else { return Ok(false) };
         let is_ours =
             |file: Metadata| (file.is_file() || file.is_dir()) && self.log.inode(&file).is_some();
         Ok(!matches!(self.mode, RecorderFaultMode::Baseline)
@@ -90,7 +86,7 @@ impl SyscallRecorder {
             && self.fd_info(tracee, fd)?.is_some_and(|fd_info| fd_info.flags & libc::O_PATH == 0))
     }
 
-    pub(super) fn exit_sync(&mut self, exit: SyscallReturn, pending: PendingSync) -> Result<()> {
+    pub(super) fn exit_sync(&mut self, exit: CallExit, pending: PendingSync) -> Result<()> {
         let PendingSync { changes, began, outside, awaited, copies } = pending;
         if !exit.has_failed() {
             self.commit_copies(copies);
@@ -115,7 +111,7 @@ impl SyscallRecorder {
     /// Logs a sync that the kernel makes unasked, because of `O_SYNC` or an inode flag.
     pub(super) fn log_implicit_sync(
         &mut self,
-        exit: SyscallReturn,
+        exit: CallExit,
         inode: Inode,
         scope: SyncScope,
     ) -> Result<()> {

@@ -1,6 +1,6 @@
 use super::*;
 
-fn decoded(number: i64, arguments: [u64; 6]) -> Option<DecodedCall> {
+fn decoded(number: i64, arguments: [u64; 6]) -> Option<Call> {
     decode(&Syscall { number: Some(number), arguments, instruction: 0 }).map(|(_, call)| call)
 }
 

@@ -17,8 +17,8 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 use super::{MappedFile, differing_runs, log_differences};
 use crate::error::Result;
 use crate::op_log::OpLog;
-use crate::recorder::{SyscallRecorder, SyscallReturn};
-use crate::syscalls::DecodedCall;
+use crate::recorder::{CallExit, SyscallRecorder};
+use crate::syscalls::Call;
 use crate::tracee::{Tracee, if_exists, own_fd_path};
 
 /// A larger file is not copied when it is mapped, so all of it counts as unsynced until a sync.
@@ -36,7 +36,7 @@ pub(crate) struct OutsideMapping {
 pub(super) type OutsideMappings = HashMap<FileIdentity, OutsideMapping>;
 
 /// The durable contents that some outside files will have if the running sync succeeds.
-pub(crate) type OutsideFileSyncSnapshots = Vec<(FileIdentity, FileContent)>;
+pub(crate) type SyncedCopies = Vec<(FileIdentity, FileContent)>;
 
 /// A copy of `durable`, with `span` replaced by what `file` holds there now.
 fn with_synced(
@@ -106,20 +106,20 @@ impl SyscallRecorder {
     pub(crate) fn copy_before_sync(
         &mut self,
         tracee: Tracee,
-        call: DecodedCall,
+        call: Call,
         target: Option<&Metadata>,
-    ) -> Result<OutsideFileSyncSnapshots> {
+    ) -> Result<SyncedCopies> {
         let mut copies = Vec::new();
         let ranges = match call {
             _ if self.mapped.outside.is_empty() => return Ok(copies),
-            DecodedCall::Msync(addresses) => tracee.shared_ranges(addresses)?,
+            Call::Msync(addresses) => tracee.shared_ranges(addresses)?,
             _ => Vec::new(),
         };
         for (&identity, outside) in &self.mapped.outside {
             let is_whole = match call {
-                DecodedCall::Sync { .. } => target.map(FileIdentity::from) == Some(identity),
-                DecodedCall::Syncfs(_) => target.is_some_and(|file| file.dev() == self.device),
-                _ => matches!(call, DecodedCall::SyncAll),
+                Call::Sync { .. } => target.map(FileIdentity::from) == Some(identity),
+                Call::Syncfs(_) => target.is_some_and(|file| file.dev() == self.device),
+                _ => matches!(call, Call::SyncAll),
             };
             let own = ranges.iter().filter(|(name, _)| *name == outside.file_key);
             let mut copy = None;
@@ -135,7 +135,7 @@ impl SyscallRecorder {
     }
 
     /// Marks `copies` as durable, because the sync for which they were taken has succeeded.
-    pub(crate) fn commit_copies(&mut self, copies: OutsideFileSyncSnapshots) {
+    pub(crate) fn commit_copies(&mut self, copies: SyncedCopies) {
         for (identity, copy) in copies {
             if let Some(outside) = self.mapped.outside.get_mut(&identity) {
                 outside.durable = copy;
@@ -152,7 +152,7 @@ impl SyscallRecorder {
     /// contents, and tracks its further stores.
     pub(in crate::recorder) fn track_moved_in(
         &mut self,
-        exit: SyscallReturn,
+        exit: CallExit,
         inode: Inode,
         moved_in: OutsideMapping,
     ) -> Result<()> {
