@@ -49,16 +49,8 @@ fn step(timeline: &Timeline, op: OpId, lost: &[Loss]) -> TimelineStep {
             path => path.to_string(),
         },
     };
-    let fate = Some(fate).filter(|fate| !fate.is_empty());
-    TimelineStep {
-        number: op.after().0,
-        kind,
-        lane,
-        call,
-        object,
-        who: describe_origin(timeline, op),
-        fate,
-    }
+    let (who, fate) = (describe_origin(timeline, op), Some(fate).filter(|fate| !fate.is_empty()));
+    TimelineStep { number: op.after().0, kind, lane, call, object, who, fate }
 }
 
 fn lookup<'a>(tree: &'a FileTree, path: &TreePath) -> Option<&'a InodeState> {
@@ -79,12 +71,13 @@ fn describe(node: Option<&InodeState>) -> String {
     }
 }
 
+/// The caption of a figure that shows `shown` of `total` items. It is empty if none is left out.
+fn showing(shown: usize, total: usize, items: &str) -> String {
+    if shown == total { String::new() } else { format!("Showing {shown} of {total} {items}.") }
+}
+
 fn table(title: &str, heading: &[&str], mut rows: Vec<Vec<TableCell>>, total: usize) -> Figure {
-    let caption = if total > rows.len() {
-        format!("Showing {} of {total} paths.", rows.len())
-    } else {
-        String::new()
-    };
+    let caption = showing(rows.len(), total, "paths");
     rows.insert(0, heading.iter().copied().map(TableCell::from).collect());
     Figure::new(title, FigureData::Table(rows)).with_caption(caption)
 }
@@ -95,66 +88,45 @@ pub(crate) fn trace_figures(timeline: &Timeline, prefix: &str) -> [Figure; 2] {
     let (total, mut paths) = (timeline.end().index(), BTreeMap::<&TreePath, [u64; 3]>::new());
     for op in timeline.ops() {
         let kinds = [TimelineStepKind::Data, TimelineStepKind::Name, TimelineStepKind::Sync];
-        let Some(column) = kinds.iter().position(|known| *known == step_kind(timeline.change(op)))
-        else {
-            continue;
-        };
+        let kind = step_kind(timeline.change(op));
+        let Some(column) = kinds.iter().position(|known| *known == kind) else { continue };
         for path in [timeline.path(op)].into_iter().chain(timeline.new_path(op)) {
             paths.entry(path).or_default()[column] += 1;
         }
     }
     let trees = [timeline.trace().start.clone(), timeline.tree_at(timeline.end())];
     let rows = paths.iter().take(MAX_PATHS).map(|(path, counts)| {
-        let states = trees.iter().map(|tree| describe(lookup(tree, path)));
-        [path.to_string()]
-            .into_iter()
-            .chain(states)
-            .chain(counts.map(|count| count.to_string()))
-            .map(TableCell::from)
-            .collect()
+        let mut row = vec![TableCell::from(path.to_string())];
+        row.extend(trees.iter().map(|tree| describe(lookup(tree, path)).into()));
+        row.extend(counts.map(|count| count.to_string().into()));
+        row
     });
-    let caption = if total > MAX_STEPS {
-        format!(
+    let mut trace =
+        Figure::new(format!("{prefix}The trace"), FigureData::Timeline { steps, crash: None });
+    if total > MAX_STEPS {
+        trace.caption = format!(
             "The first {MAX_STEPS} of {total} operations. The file trace.txt in the evidence lists them all."
-        )
-    } else {
-        String::new()
-    };
+        );
+    }
     let heading = ["Path", "At the start", "At the end", "Data changes", "Name changes", "Syncs"];
-    [
-        Figure::new(format!("{prefix}The trace"), FigureData::Timeline { steps, crash: None })
-            .with_caption(caption),
-        table(
-            &format!("{prefix}The paths that the trace touches"),
-            &heading,
-            rows.collect(),
-            paths.len(),
-        ),
-    ]
+    let title = format!("{prefix}The paths that the trace touches");
+    [trace, table(&title, &heading, rows.collect(), paths.len())]
 }
 
 fn crash_timeline(state: &CrashState) -> Figure {
     let (timeline, point) = (&state.execution.timeline, state.crash.point.0);
     let lost: BTreeMap<OpId, &[Loss]> =
         state.crash.lost.chunk_by(|a, b| a.op == b.op).map(|parts| (parts[0].op, parts)).collect();
-    let near = (point.saturating_sub(OPS_BEFORE_CRASH)
-        ..timeline.end().0.min(point.saturating_add(OPS_AFTER_CRASH)))
-        .map(OpId);
+    let end = timeline.end().0.min(point.saturating_add(OPS_AFTER_CRASH));
+    let near = (point.saturating_sub(OPS_BEFORE_CRASH)..end).map(OpId);
     let shown: BTreeSet<OpId> =
         near.chain(lost.keys().copied().take(MAX_LOST_OPS)).chain(timeline.first_fault()).collect();
     let steps =
         shown.iter().map(|op| step(timeline, *op, lost.get(op).copied().unwrap_or_default()));
     let run = if state.execution.recovers_from.is_some() { "recovery" } else { "workload" };
-    let figure = Figure::new(
-        format!("The crash of the {run}"),
-        FigureData::Timeline { steps: steps.collect(), crash: Some(point) },
-    );
-    let total = timeline.end().index();
-    if shown.len() == total {
-        figure
-    } else {
-        figure.with_caption(format!("Showing {} of {total} operations.", shown.len()))
-    }
+    let drawing = FigureData::Timeline { steps: steps.collect(), crash: Some(point) };
+    let caption = showing(shown.len(), timeline.end().index(), "operations");
+    Figure::new(format!("The crash of the {run}"), drawing).with_caption(caption)
 }
 
 fn difference(before: Option<&InodeState>, after: Option<&InodeState>) -> String {
@@ -166,14 +138,12 @@ fn difference(before: Option<&InodeState>, after: Option<&InodeState>) -> String
             Some(InodeState { body: InodeBody::File(new), .. }),
         ) if old.digest() != new.digest() => match &old.differences(new)[..] {
             [] => "different size".to_owned(),
-            spans => format!(
-                "different bytes within {}",
-                abbreviated_list(spans.iter().map(|span| format!(
-                    "{}..{}",
-                    span.start,
-                    span.end.min(old.size().max(new.size()))
-                )))
-            ),
+            spans => {
+                let size = old.size().max(new.size());
+                let ranges =
+                    spans.iter().map(|span| format!("{}..{}", span.start, span.end.min(size)));
+                format!("different bytes within {}", abbreviated_list(ranges))
+            }
         },
         _ if describe(before) != describe(after) => "changed".to_owned(),
         (Some(old), Some(new)) if old.attrs != new.attrs => "different attributes".to_owned(),
@@ -192,12 +162,8 @@ fn tree_comparison(state: &CrashState) -> Figure {
     let mut compared: Vec<_> = paths.iter().map(compare).collect();
     compared.sort_by_key(|(.., difference)| difference.is_empty());
     let rows = compared.into_iter().take(MAX_PATHS).map(|(path, before, after, difference)| {
-        vec![
-            path.to_string().into(),
-            describe(before).into(),
-            describe(after).into(),
-            TableCell::colored(difference, Status::Fail),
-        ]
+        let [path, before, after] = [path.to_string(), describe(before), describe(after)];
+        vec![path.into(), before.into(), after.into(), TableCell::colored(difference, Status::Fail)]
     });
     let heading = ["Path", "Before: as the program saw it", "After: as left on disk", "Difference"];
     table("The tree before and after the crash", &heading, rows.collect(), paths.len())

@@ -47,9 +47,8 @@ pub fn run_demo_step(step: DemoStep) -> io::Result<()> {
 }
 
 fn ledger(version: usize) -> String {
-    (1..=40)
-        .map(|account| format!("account {account} holds {}\n", 100 * version + account))
-        .collect()
+    let line = |account| format!("account {account} holds {}\n", 100 * version + account);
+    (1..=40_usize).map(line).collect()
 }
 
 #[inline(never)]
