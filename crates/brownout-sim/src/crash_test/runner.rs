@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use brownout_base::Check;
 use brownout_explore::{
     CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Error, FaultedRecovery, FileDigests,
-    FindingReport, GlobList, ObservedReads, RecordedRun, RecoveryOutcome, Runner,
-    RunnerSpecificMessage, WorkloadRun, fault_clause,
+    FindingReport, GlobList, ObservedReads, RecoveryOutcome, Runner, RunnerSpecificMessage,
+    WorkloadRun, fault_clause,
 };
-use brownout_model::{Attrs, DataDirReadCounts, Fault, FileTree, RecorderFaultMode};
+use brownout_model::{Attrs, DataDirReadCounts, Fault, FileTree, RecordedRun, RecorderFaultMode};
 use bytes::Bytes;
 
 use super::report_builder::ReportBuilder;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_explore::{CrashTestStep, RecordedRun};
-use brownout_model::{DataDirReadCounts, FileTree, RecorderFaultMode};
+use brownout_explore::CrashTestStep;
+use brownout_model::{DataDirReadCounts, FileTree, RecordedRun, RecorderFaultMode};
 use bytes::Bytes;
 
 use super::disk::SimDisk;

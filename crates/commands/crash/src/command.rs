@@ -13,25 +13,6 @@ const SHELL: &str = "/bin/sh";
 pub(crate) struct UserCommand(pub(crate) Vec<OsString>);
 
 impl UserCommand {
-    /// Builds a command from `argv`, making the program's path absolute if `resolver` finds it.
-    pub(crate) fn program(argv: &[OsString], resolver: ProgramResolver<'_>) -> Self {
-        let mut argv = argv.to_vec();
-        if let Some(path) = argv.first().and_then(|program| resolver.resolve(program)) {
-            argv[0] = path.into();
-        }
-        Self(argv)
-    }
-
-    /// Builds a `sh -c` command, resolving the script's first word as [`Self::program`] does.
-    pub(crate) fn shell(script: &OsStr, resolver: ProgramResolver<'_>) -> Self {
-        let resolved = script.to_str().and_then(|script| {
-            let first = script.split_whitespace().next()?;
-            let path = resolver.resolve(first.as_ref())?;
-            Some(script.replacen(first, &command_line([path.to_str()?]), 1).into())
-        });
-        Self(vec![SHELL.into(), "-c".into(), resolved.unwrap_or_else(|| script.to_owned())])
-    }
-
     /// The command as the user would type it.
     pub(crate) fn display(&self) -> String {
         match self.0.as_slice() {
@@ -70,6 +51,30 @@ pub(crate) struct ProgramResolver<'a> {
 }
 
 impl ProgramResolver<'_> {
+    /// Builds a command from `argv`, making the program's path absolute if it is the user's file.
+    pub(crate) fn program(self, argv: &[OsString]) -> UserCommand {
+        let mut argv = argv.to_vec();
+        if let Some(path) = argv.first().and_then(|program| self.resolve(program)) {
+            argv[0] = path.into();
+        }
+        UserCommand(argv)
+    }
+
+    /// Builds a `sh -c` command, resolving the script's first word as [`Self::program`] does.
+    pub(crate) fn shell(self, script: &OsStr) -> UserCommand {
+        let resolved = script.to_str().and_then(|script| {
+            let first = script.split_whitespace().next()?;
+            let path = self.resolve(first.as_ref())?;
+            Some(script.replacen(first, &command_line([path.to_str()?]), 1).into())
+        });
+        UserCommand(vec![SHELL.into(), "-c".into(), resolved.unwrap_or_else(|| script.to_owned())])
+    }
+
+    /// Builds the `--serve` and `--ready` commands from their scripts.
+    pub(crate) fn server(self, (serve, ready): &(OsString, OsString)) -> ServerCommands {
+        ServerCommands { serve: self.shell(serve), ready: self.shell(ready) }
+    }
+
     fn resolve(self, program: &OsStr) -> Option<PathBuf> {
         let path = Path::new(program);
         let found = self.base_dir.unwrap_or(Path::new("")).join(program);
@@ -87,18 +92,6 @@ impl ProgramResolver<'_> {
 pub(crate) struct ServerCommands {
     pub(crate) serve: UserCommand,
     pub(crate) ready: UserCommand,
-}
-
-impl ServerCommands {
-    pub(crate) fn new(
-        (serve, ready): &(OsString, OsString),
-        resolver: ProgramResolver<'_>,
-    ) -> Self {
-        Self {
-            serve: UserCommand::shell(serve, resolver),
-            ready: UserCommand::shell(ready, resolver),
-        }
-    }
 }
 
 /// The user's commands that recover and check a crash state. With no check command, the built-in

@@ -8,15 +8,15 @@ use brownout_report::Run;
 
 use crate::evidence::FindingWriter;
 use crate::prepare::{PreparedTest, prepare};
-use crate::real_fs::{self, RealFsCrashStates};
+use crate::real_fs::{self, RealFsCrashStates, WorkloadBlockLog};
 use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
 use crate::sharding::{self, ResultWriter};
 use crate::stored::TraceEvidenceWriter;
-use crate::{CrashOptions, Error, FileRole, figures};
+use crate::{CrashOptions, FileRole, Result, figures};
 
 /// Records the workload or loads a stored recording, and reports what a power loss can do to it.
-pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
+pub fn crash(options: &CrashOptions, run: &Run) -> Result<()> {
     if options.on.is_some() && !run.is_child() {
         return real_fs::run_in_child(options, run);
     }
@@ -28,29 +28,27 @@ pub(crate) fn crash_with(
     options: &CrashOptions,
     merged: Option<EarlierResults>,
     run: &Run,
-) -> Result<(), Error> {
+) -> Result<()> {
     let reporter = &scenario_reporter(run, options.name.as_deref());
     reporter.count("states_checked_count", 0);
-    let test = prepare(options, run, reporter)?;
-    let images = match &test.blocks {
-        Some(blocks) => Some(blocks.mount_images(&test, options, reporter)?),
-        None => None,
-    };
+    let test = prepare(options, run)?;
+    let mount_images = |blocks: &WorkloadBlockLog| blocks.mount_images(&test, options, reporter);
+    let images = test.blocks.as_ref().map(mount_images).transpose()?;
     run.report_unmounted();
     let PreparedTest { workspace, blocks, timeline, scenario, ready_at } = test;
     let timeline = Arc::new(timeline);
     let mut archive = TraceEvidenceWriter::new(run, options.name.as_deref(), &scenario, &timeline);
     // Only the first shard stores the recording, and does so before any result that depends on it.
     let stores_trace = run.saves_results() && run.shard().is_none_or(|shard| shard.index() == 1);
-    if (stores_trace || (run.has_evidence() && run.shard().is_none()))
-        && run.resumed_dir().is_none()
-    {
+    let keeps_evidence = run.has_evidence() && run.shard().is_none();
+    if (stores_trace || keeps_evidence) && run.resumed_dir().is_none() {
         archive.save_first()?;
     }
     let earlier = if merged.is_some() { merged } else { sharding::open_results(options, run)? };
     let shard = run.shard().filter(|_| earlier.is_some());
-    if stores_trace && !archive.is_saved() {
-        archive.resume(run.evidence_dir()?);
+    if stores_trace && archive.dir.is_none() {
+        // The interrupted run has already stored the recording.
+        archive.dir = Some(run.evidence_dir()?);
     }
     let title = options.name.as_ref().map_or(String::new(), |name| format!("{name}: "));
     for figure in figures::trace_figures(&timeline, &title) {
@@ -84,7 +82,7 @@ pub(crate) fn crash_with(
     explore(&timeline, Checker::new(&mut runners, check_config, reporter), config)?;
     let has_secrets =
         scenario.roles.roles.iter().any(|(role, _)| *role == FileRole::SecretAuthority);
-    if has_secrets && evidence.archive.lock().is_saved() {
+    if has_secrets && evidence.archive.lock().dir.is_some() {
         let text = "the evidence contains every file in the data directory, including the \
                     secret-authority files";
         run.note("secrets", text);

@@ -17,11 +17,11 @@ use brownout_report::Run;
 
 pub use self::ledger::{DemoStep, run_demo_step};
 use crate::command::{CheckCommands, UserCommand};
-use crate::recording::{FirstRecording, record_workload, run_setup};
+use crate::recording::{record_workload, run_setup};
 use crate::runner::CommandRunner;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
-use crate::{Error, ExploreOptions};
+use crate::{Error, ExploreOptions, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -45,13 +45,13 @@ impl EventSink for ExpectedFailureReporter {
 
 /// Tests the buggy and the fixed version of the demo program. `step_command` is the hidden
 /// subcommand that calls [`run_demo_step`].
-pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Result<(), Error> {
+pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Result<()> {
     let program = std::env::current_exe().map_err(Error::OwnProgram)?;
     let command = |step: DemoStep| {
         UserCommand(vec![program.clone().into(), step_command.into(), step.name().into()])
     };
     // Returns whether the controls passed.
-    let test = |step: DemoStep, reporter: &Reporter| -> Result<bool, Error> {
+    let test = |step: DemoStep, reporter: &Reporter| -> Result<bool> {
         let workspace = CrashWorkspace::new(None)?;
         let check = Some(command(DemoStep::Check));
         let mut scenario = Scenario {
@@ -61,7 +61,7 @@ pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
             ..Scenario::default()
         };
         run_setup(&workspace, &scenario, &command(DemoStep::Setup), TIMEOUT)?;
-        let FirstRecording { timeline, .. } =
+        let (timeline, _) =
             record_workload(&workspace, &mut scenario, Stdio::null(), TIMEOUT, None, reporter)?;
         let options = ExploreOptions::default();
         let mut runners = CommandRunner::pool(&workspace, &scenario, &timeline, jobs, false, run)?;
@@ -87,9 +87,7 @@ pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
 
     run.note("fix", "the same program, with an fsync of the directory after the rename");
     test(DemoStep::SaveDurably, &run.with_id_prefix("demo/fix"))?;
-    run.note(
-        "next",
-        "test a program of your own: brownout crash --setup CMD --check CMD -- PROGRAM",
-    );
+    let text = "test a program of your own: brownout crash --setup CMD --check CMD -- PROGRAM";
+    run.note("next", text);
     Ok(())
 }

@@ -5,24 +5,23 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use brownout_base::{Check, Status, WarningKind};
-use brownout_dirtree::{DirOwner, snapshot};
 use brownout_explore::WorkloadRun;
 use brownout_model::RecorderFaultMode;
 use brownout_process::ReaperError;
 use brownout_report::Run;
 
-use crate::Error;
 use crate::command::{ProgramResolver, UserCommand};
 use crate::recording::run_setup;
 use crate::runner::CommandRunner;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
+use crate::{Error, Result};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Tests each requirement of `crash`. A missing one is could-not-run if it stops `crash` from
 /// working, and a warning if it only makes `crash` slower.
-pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
+pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<()> {
     let report = |id: &str, result: Result<String, String>, on_failure: Status| {
         let (status, message) =
             result.map_or_else(|remedy| (on_failure, remedy), |message| (Status::Pass, message));
@@ -32,20 +31,17 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     };
     let workspace = CrashWorkspace::new(scratch)?;
     let parent = workspace.data_dir().ancestors().nth(2).unwrap_or(workspace.data_dir()).display();
-    let space = workspace
-        .require_free_space()
-        .map(|()| format!("scratch space can be created in {parent}"));
-    let mut ready =
-        report("scratch", space.map_err(|error| error.to_string()), Status::CouldNotRun);
+    let space = match workspace.require_free_space() {
+        Ok(()) => Ok(format!("scratch space can be created in {parent}")),
+        Err(error) => Err(error.to_string()),
+    };
+    let mut ready = report("scratch", space, Status::CouldNotRun);
 
-    let workload = UserCommand(vec![
-        std::env::current_exe().map_err(Error::OwnProgram)?.into(),
-        "--version".into(),
-    ]);
+    let program = std::env::current_exe().map_err(Error::OwnProgram)?;
+    let workload = UserCommand(vec![program.into(), "--version".into()]);
     let mut scenario =
         Scenario { workload, data_dir: workspace.data_dir().to_owned(), ..Scenario::default() };
-    let resolver = ProgramResolver { base_dir: None, in_data: &|_| true };
-    let exit = UserCommand::shell("exit 0".as_ref(), resolver);
+    let exit = ProgramResolver { base_dir: None, in_data: &|_| true }.shell("exit 0".as_ref());
     let shell = match run_setup(&workspace, &scenario, &exit, TIMEOUT) {
         Ok(()) => {
             Ok("commands can be run with /bin/sh, and killed with all their descendants".into())
@@ -55,12 +51,14 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     ready &= report("shell", shell, Status::CouldNotRun);
 
     let record = || {
-        let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
+        let start = workspace.snapshot(workspace.data_dir())?;
         let mut runner = CommandRunner::in_place(&workspace, &scenario)?;
         runner.record_workload(start, Stdio::null(), RecorderFaultMode::Baseline, TIMEOUT)
     };
     let traced = match record() {
-        Ok(WorkloadRun { recording, failure: None, .. }) if !recording.trace.ops.is_empty() => {
+        Ok((WorkloadRun { recording, failure: None, .. }, _))
+            if !recording.trace.ops.is_empty() =>
+        {
             Ok("programs can be recorded: ptrace, seccomp and a terminal all work".to_owned())
         }
         Ok(_) => Err(

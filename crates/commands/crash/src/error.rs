@@ -8,6 +8,8 @@ use brownout_process::{ReaperError, SubprocessError};
 use brownout_record::RecordError;
 use brownout_sys::ProcessExit;
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// An error that stops a crash test. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "each variant's message documents it")]

@@ -37,6 +37,7 @@ pub use crash::crash;
 pub use demo::{DemoStep, demo, run_demo_step};
 pub use doctor::doctor;
 pub use error::Error;
+use error::Result;
 pub use options::{
     ANY_REFUSAL, CheckOptions, CrashOptions, InjectItem, RealFsOptions, ReplayOptions, TraceSource,
     parse_role,

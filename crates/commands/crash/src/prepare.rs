@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Reporter, Status};
+use brownout_base::Status;
 use brownout_explore::DEFAULT_WORKLOAD_TIMEOUT;
 use brownout_model::Timeline;
 use brownout_process::{ScratchDir, heartbeat};
@@ -13,13 +13,13 @@ use brownout_report::{Run, sha256_of};
 use brownout_sys::{find_program, interrupt};
 
 use crate::caveat::CaveatKind;
-use crate::command::{ProgramResolver, ServerCommands, UserCommand};
+use crate::command::{ProgramResolver, UserCommand};
 use crate::real_fs::{WorkloadBlockLog, WorkloadVolume};
-use crate::recording::{FirstRecording, copy_start_tree, record_workload, run_setup};
-use crate::scenario::Scenario;
+use crate::recording::{copy_start_tree, record_workload, run_setup};
+use crate::scenario::{Scenario, scenario_reporter};
 use crate::stdin::StdinRecorder;
 use crate::workspace::CrashWorkspace;
-use crate::{CheckOptions, CrashOptions, Error, FileRoleOptions, TraceSource, stored};
+use crate::{CheckOptions, CrashOptions, Error, FileRoleOptions, Result, TraceSource, stored};
 
 /// A recording that is ready to explore, with the workspace and scenario that belong to it.
 pub(crate) struct PreparedTest {
@@ -34,20 +34,16 @@ pub(crate) struct PreparedTest {
 }
 
 /// Records or loads the trace, and applies `options` to its scenario.
-pub(crate) fn prepare(
-    options: &CrashOptions,
-    run: &Run,
-    reporter: &Reporter,
-) -> Result<PreparedTest, Error> {
+pub(crate) fn prepare(options: &CrashOptions, run: &Run) -> Result<PreparedTest> {
     let mut test = match (&options.source, run.resumed_dir()) {
-        (TraceSource::Stored(dir), _) => load_recording(dir, options, run, reporter)?,
+        (TraceSource::Stored(dir), _) => load_recording(dir, options, run)?,
         // A resumed run must reuse its recording, because a new one would have different states.
-        (_, Some(dir)) => load_recording(&dir, options, run, reporter)?,
+        (_, Some(dir)) => load_recording(&dir, options, run)?,
         (TraceSource::Workload(argv), None) => {
-            record(&|resolver| UserCommand::program(argv, resolver), options, run, reporter)?
+            record(options, run, |resolver| resolver.program(argv))?
         }
         (TraceSource::Script(script), None) => {
-            record(&|resolver| UserCommand::shell(script, resolver), options, run, reporter)?
+            record(options, run, |resolver| resolver.shell(script))?
         }
     };
     let mut checking = options.checking.clone();
@@ -72,11 +68,11 @@ pub(crate) fn prepare(
 
 /// Creates a workspace, runs the set-up, and records the workload.
 fn record(
-    workload: &dyn Fn(ProgramResolver<'_>) -> UserCommand,
     options: &CrashOptions,
     run: &Run,
-    reporter: &Reporter,
-) -> Result<PreparedTest, Error> {
+    workload: impl FnOnce(ProgramResolver<'_>) -> UserCommand,
+) -> Result<PreparedTest> {
+    let reporter = &scenario_reporter(run, options.name.as_deref());
     let workspace = CrashWorkspace::new(options.checking.scratch.as_deref())?;
     let data_dir = workspace.data_dir();
     let timeout = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
@@ -100,10 +96,10 @@ fn record(
     }
     heartbeat();
     if let Some(setup) = &options.setup {
-        run_setup(&workspace, &scenario, &UserCommand::shell(setup, resolver), timeout)?;
+        run_setup(&workspace, &scenario, &resolver.shell(setup), timeout)?;
     }
     scenario.workload = workload(resolver);
-    scenario.commands.server = server.map(|server| ServerCommands::new(server, resolver));
+    scenario.commands.server = server.map(|server| resolver.server(server));
     let program = scenario.workload.0.first().and_then(|name| find_program(name, data_dir));
     // The hash is optional: the program may be execute-only, or missing, which recording reports.
     scenario.program_sha256 = program.and_then(|path| sha256_of(&path).ok());
@@ -115,7 +111,7 @@ fn record(
     };
     heartbeat();
     let clock = volume.as_mut().map(WorkloadVolume::start_recording).transpose()?;
-    let FirstRecording { timeline, clock_values } =
+    let (timeline, clock_values) =
         record_workload(&workspace, &mut scenario, stdin, timeout, clock, reporter)?;
     let blocks = volume.map(|volume| volume.finish(&timeline, &clock_values)).transpose()?;
     scenario.stdin = stdin_recorder.into_bytes()?;
@@ -129,7 +125,7 @@ fn wait_for_workspace(
     timeline: &Timeline,
     scratch: Option<&Path>,
     run: &Run,
-) -> Result<CrashWorkspace, Error> {
+) -> Result<CrashWorkspace> {
     /// Retries allowed while the path seems free. Another run may be creating or removing it.
     const MAX_RETRIES: u32 = 10;
     let mut retries = MAX_RETRIES;
@@ -152,12 +148,8 @@ fn wait_for_workspace(
 }
 
 /// Loads the stored recording in `dir`, and reports its caveats again.
-fn load_recording(
-    dir: &Path,
-    options: &CrashOptions,
-    run: &Run,
-    reporter: &Reporter,
-) -> Result<PreparedTest, Error> {
+fn load_recording(dir: &Path, options: &CrashOptions, run: &Run) -> Result<PreparedTest> {
+    let reporter = &scenario_reporter(run, options.name.as_deref());
     let CheckOptions { recover, server, check, scratch, .. } = &options.checking;
     let (timeline, mut scenario) = stored::open(dir)?;
     let workspace = wait_for_workspace(&mut scenario, &timeline, scratch.as_deref(), run)?;

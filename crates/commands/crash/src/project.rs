@@ -10,7 +10,7 @@ use brownout_base::{Seed, Status, abbreviated_list};
 use brownout_report::{Run, nearest_name};
 
 use crate::scenario::scenario_reporter;
-use crate::{CrashOptions, Error, crash};
+use crate::{CrashOptions, Error, Result, crash};
 
 /// How much effort `brownout run` spends on each scenario.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +59,7 @@ pub struct ProjectOptions {
 }
 
 /// Runs the selected scenarios in file order. An error in one scenario does not stop the others.
-pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<(), Error> {
+pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<()> {
     let scenarios = file::read_scenarios(options)?;
     let name_of = |scenario: &CrashOptions| scenario.name.clone().unwrap_or_default();
     let names: Vec<String> = scenarios.iter().map(name_of).collect();

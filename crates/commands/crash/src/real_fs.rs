@@ -18,7 +18,6 @@ use brownout_block::{
     BlockCrash, BlockTrace, CrashImagePool, DEFAULT_LATENCY, FsSpec, MountSandbox, RecordingVolume,
     Volume, write_image,
 };
-use brownout_dirtree::{DirOwner, snapshot};
 use brownout_explore::{MountedCrashImageStates, RealFsCrashState, floor_points};
 use brownout_model::{
     Change, CrashPoint, CrashReachability, CrashRules, DurabilityPoints, FileContent, FileTree,
@@ -34,7 +33,7 @@ use rustix::mount::{UnmountFlags, mount_bind, unmount};
 pub(crate) use self::supervisor::run_in_child;
 use crate::prepare::PreparedTest;
 use crate::workspace::CrashWorkspace;
-use crate::{CrashOptions, Error, RealFsOptions};
+use crate::{CrashOptions, Error, RealFsOptions, Result};
 
 const DEFAULT_SIZE: u64 = 1 << 30;
 /// The default number of crash images. It is lower than the default number of modelled states,
@@ -96,25 +95,18 @@ impl RealFsCrashStates {
 
 impl WorkloadVolume {
     /// Creates and mounts a new volume. [`Self::bind`] then attaches it to the data directory.
-    pub(crate) fn new(workspace: &CrashWorkspace, options: &RealFsOptions) -> Result<Self, Error> {
-        let filesystem = FsSpec {
-            options: options.mount_options.clone(),
-            size: options.size,
-            ..FsSpec::find(&options.filesystem)?
-        };
+    pub(crate) fn new(workspace: &CrashWorkspace, options: &RealFsOptions) -> Result<Self> {
+        let (size, mount_options) = (options.size, options.mount_options.clone());
+        let filesystem =
+            FsSpec { options: mount_options, size, ..FsSpec::find(&options.filesystem)? };
         filesystem.validate_size()?;
         let size = filesystem.size_for(&filesystem.description()?, DEFAULT_SIZE);
         let sandbox = MountSandbox::enter(workspace.root(), |_| {})?;
         let recording = RecordingVolume::create(&sandbox, &filesystem, size, DEFAULT_LATENCY)?;
         fs::create_dir(recording.volume.dir.join(DATA_DIR))
             .map_err(|cause| workspace.scratch_error(cause))?;
-        Ok(Self {
-            sandbox,
-            filesystem,
-            recording,
-            bind_mount: BindMountGuard(workspace.data_dir().to_owned()),
-            start: FileContent::default(),
-        })
+        let bind_mount = BindMountGuard(workspace.data_dir().to_owned());
+        Ok(Self { sandbox, filesystem, recording, bind_mount, start: FileContent::default() })
     }
 
     /// The directory on the volume that holds the data.
@@ -123,19 +115,19 @@ impl WorkloadVolume {
     }
 
     /// Bind-mounts the volume's data over the data directory.
-    pub(crate) fn bind(&self) -> Result<(), Error> {
+    pub(crate) fn bind(&self) -> Result<()> {
         Ok(mount_bind(self.data_dir(), &self.bind_mount.0)
             .map_err(|cause| self.sandbox.scratch_error(cause.into()))?)
     }
 
-    fn close(&mut self) -> Result<FileContent, Error> {
+    fn close(&mut self) -> Result<FileContent> {
         drop(BindMountGuard(self.bind_mount.0.clone()));
         Ok(self.recording.unmount()?)
     }
 
     /// Makes the current contents durable and starts logging. Returns a clock that reads the
     /// position in the block log.
-    pub(crate) fn start_recording(&mut self) -> Result<OpPositionSampler, Error> {
+    pub(crate) fn start_recording(&mut self) -> Result<OpPositionSampler> {
         self.start = self.close()?;
         self.recording.mount_image(&self.start)?;
         self.bind()?;
@@ -149,15 +141,13 @@ impl WorkloadVolume {
         mut self,
         timeline: &Timeline,
         clock_values: &[u64],
-    ) -> Result<WorkloadBlockLog, Error> {
+    ) -> Result<WorkloadBlockLog> {
         let stamp = |point: CrashPoint| point.last_op().map_or(0, |op| clock_values[op.index()]);
         let is_sync =
             |&op: &OpId| matches!(timeline.change(op), Change::Sync { .. } | Change::SyncAll);
         // A synchronous write's sync has the same clock value as the write.
-        let syncs = timeline
-            .ops()
-            .filter(is_sync)
-            .map(|op| (stamp(timeline.trace().ops[op.index()].began), stamp(op.after())));
+        let began = |op: OpId| timeline.trace().ops[op.index()].began;
+        let syncs = timeline.ops().filter(is_sync).map(|op| (stamp(began(op)), stamp(op.after())));
         // Also cover power failures after the workload: when another program's sync has committed
         // the journal, and during the remaining writeback.
         File::create_new(self.recording.volume.dir.join("bystander"))
@@ -210,14 +200,12 @@ impl WorkloadBlockLog {
         workspace: &CrashWorkspace,
         volume: &mut Volume,
         crash: &BlockCrash,
-    ) -> Result<FileTree, Error> {
+    ) -> Result<FileTree> {
         let classify = |error: brownout_block::Error| match error {
             brownout_block::Error::StepFailed { .. } => Error::FsRecoveryFailed(error.to_string()),
             other => other.into(),
         };
-        let read_tree = |volume: &mut Volume| {
-            snapshot(&volume.dir.join(DATA_DIR), DirOwner::Brownout, &mut workspace.spool())
-        };
+        let read_tree = |volume: &mut Volume| workspace.snapshot(&volume.dir.join(DATA_DIR));
         let image = self.block_trace.image(crash);
         let (read, unmounted) = volume.inspect_image(&image, read_tree).map_err(classify)?;
         unmounted.map_err(classify)?;
@@ -231,7 +219,7 @@ impl WorkloadBlockLog {
         timeline: &Timeline,
         rules: CrashRules,
         options: &CrashOptions,
-    ) -> Result<(Vec<BlockCrash>, usize), Error> {
+    ) -> Result<(Vec<BlockCrash>, usize)> {
         let explore = &options.explore;
         let points = floor_points(timeline, rules, explore)?;
         let mut crashes = floor::crashes(&self.block_trace, &self.log_positions, &points);
@@ -254,7 +242,7 @@ impl WorkloadBlockLog {
         test: &PreparedTest,
         options: &CrashOptions,
         reporter: &Reporter,
-    ) -> Result<RealFsCrashStates, Error> {
+    ) -> Result<RealFsCrashStates> {
         let PreparedTest { workspace, timeline, scenario, ready_at, .. } = test;
         let (crashes, floor_size) = self.choose_crashes(timeline, scenario.rules, options)?;
         let durability = DurabilityPoints::new(timeline, scenario.rules);

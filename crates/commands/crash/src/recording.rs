@@ -11,15 +11,15 @@ use std::time::Duration;
 use brownout_base::{Reporter, Status, abbreviated_list, printable};
 use brownout_dirtree::{DirMirror, DirOwner, snapshot};
 use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
-use brownout_model::{Change, InodeBody, InodeKind, InodeState, RecorderFaultMode, Timeline};
+use brownout_model::{Change, InodeBody, InodeKind, RecorderFaultMode, Timeline};
 use brownout_record::{ChangesOutsideDataDir, OpPositionSampler};
 
-use crate::Error;
 use crate::caveat::{CaveatKind, RecordingCaveat, acks_are_batched, acks_come_late};
 use crate::command::UserCommand;
 use crate::runner::{CommandRunner, LINGER_TIMEOUT, rejection};
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
+use crate::{Error, Result};
 
 /// The timeout for the `--ready` probe that checks that no server is answering yet.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,36 +28,24 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 ///
 /// An absolute symlink into `from` is redirected into the data directory. Otherwise the workload
 /// could write to the user's original through that link.
-pub(crate) fn copy_start_tree(
-    workspace: &CrashWorkspace,
-    from: &Path,
-    to: &Path,
-) -> Result<(), Error> {
+pub(crate) fn copy_start_tree(workspace: &CrashWorkspace, from: &Path, to: &Path) -> Result<()> {
     let mut tree = snapshot(from, DirOwner::User, &mut workspace.spool())?.tree;
     let mut copy = || -> io::Result<()> {
         let original = from.canonicalize()?;
         for (_, dentry, inode) in tree.paths() {
-            let Some(InodeState { body: InodeBody::Symlink(target), attrs, .. }) =
-                tree.node(inode).cloned()
-            else {
-                continue;
-            };
-            let target = Path::new(OsStr::from_bytes(&target));
+            let Some(node) = tree.node(inode) else { continue };
+            let InodeBody::Symlink(target) = &node.body else { continue };
+            let target = Path::new(OsStr::from_bytes(target));
             let top = target
                 .ancestors()
                 .filter(|dir| dir.is_absolute())
                 // brownout: allow(error-as-fact) `from` resolves, so this is another directory
                 .find(|dir| dir.canonicalize().is_ok_and(|dir| dir == original));
             let Some(rest) = top.and_then(|top| target.strip_prefix(top).ok()) else { continue };
-            let kind = InodeKind::Symlink(
-                workspace.data_dir().join(rest).into_os_string().into_encoded_bytes().into(),
-            );
-            let link = Change::Create {
-                inode: tree.next_inode(),
-                dentry: Some(dentry.clone()),
-                kind,
-                attrs: (*attrs).clone(),
-            };
+            let target = workspace.data_dir().join(rest).into_os_string().into_encoded_bytes();
+            let (kind, attrs) = (InodeKind::Symlink(target.into()), (*node.attrs).clone());
+            let inode = tree.next_inode();
+            let link = Change::Create { inode, dentry: Some(dentry.clone()), kind, attrs };
             tree.apply(&Change::Unlink { dentry })
                 .and_then(|()| tree.apply(&link))
                 .map_err(io::Error::other)?;
@@ -73,7 +61,7 @@ pub(crate) fn run_setup(
     scenario: &Scenario,
     setup: &UserCommand,
     timeout: Duration,
-) -> Result<(), Error> {
+) -> Result<()> {
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
     let (exit, output) = runner.run(setup, scenario.environment(), timeout, false)?;
     if exit.is_success() {
@@ -99,15 +87,9 @@ fn command_error(failure: Rejection, command: &UserCommand) -> Error {
     failure.into_error(format!("{remedy}{hint}")).into()
 }
 
-/// The trace of the first run of the workload.
-pub(crate) struct FirstRecording {
-    pub(crate) timeline: Timeline,
-    /// The block recorder's clock value at each operation. Used only with `--on`.
-    pub(crate) clock_values: Vec<u64>,
-}
-
 /// Records the workload in the data directory. Adds to `scenario` what the recording shows about
-/// the workload, and reports the recording's caveats.
+/// the workload, and reports the recording's caveats. Returns the trace, and the value of `clock`
+/// at each operation.
 pub(crate) fn record_workload(
     workspace: &CrashWorkspace,
     scenario: &mut Scenario,
@@ -115,7 +97,7 @@ pub(crate) fn record_workload(
     timeout: Duration,
     clock: Option<OpPositionSampler>,
     reporter: &Reporter,
-) -> Result<FirstRecording, Error> {
+) -> Result<(Timeline, Vec<u64>)> {
     let progress = reporter.progress("recording", None);
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
     runner.clock = clock;
@@ -130,8 +112,8 @@ pub(crate) fn record_workload(
         add(CaveatKind::ReadyTooSoon, text);
     }
     let old_mounts = mount_points(workspace)?;
-    let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
-    let WorkloadRun { recording, failure, left_processes, elapsed } =
+    let start = workspace.snapshot(workspace.data_dir())?;
+    let (WorkloadRun { recording, failure, left_processes, elapsed }, details) =
         runner.record_workload(start, stdin, RecorderFaultMode::Baseline, timeout)?;
     drop(progress);
     if let Some(failure) = failure {
@@ -140,7 +122,7 @@ pub(crate) fn record_workload(
         return Err(command_error(failure, command));
     }
     let timeline = Timeline::new(recording.trace)?;
-    let ChangesOutsideDataDir { mut remaining, transient, filled_dirs } = recording.outside;
+    let ChangesOutsideDataDir { mut remaining, transient, filled_dirs } = details.outside;
     // Files under a mount that the server created are a view of its data, not outside data.
     let server_mounts = match server {
         Some(_) => &mount_points(workspace)? - &old_mounts,
@@ -165,7 +147,7 @@ pub(crate) fn record_workload(
     reporter.simple_check("recording", Status::Pass, message);
     reporter.count("recording_ns", elapsed.as_nanos() as u64);
 
-    if recording.refused_io_uring {
+    if details.refused_io_uring {
         let text = "the workload tried to use io_uring, which brownout blocks, so this run tests \
                     its fallback code";
         add(CaveatKind::IoUringBlocked, text);
@@ -191,12 +173,12 @@ pub(crate) fn record_workload(
         let text = format!("the workload also created or removed {}", format_paths(&transient));
         add(CaveatKind::TransientOutsideFiles, &text);
     }
-    if acks_come_late(&timeline, recording.acks_relayed) {
+    if acks_come_late(&timeline, details.acks_relayed) {
         let text = "every acknowledgement came after the last change, so none is tested against a \
                     later crash. If the workload buffers its output or sends it through a pipe, \
                     make it print directly and flush after each commit";
         add(CaveatKind::LateAcks, text);
-        if acks_are_batched(&timeline, recording.acks_relayed) {
+        if acks_are_batched(&timeline, details.acks_relayed) {
             let text = "several similar lines were printed at once, which suggests that the \
                         workload's output is buffered";
             add(CaveatKind::BufferedAcks, text);
@@ -206,12 +188,12 @@ pub(crate) fn record_workload(
     scenario.report_caveats(reporter);
     scenario.outside_files = [remaining, transient, filled_dirs].concat();
     scenario.outside_files.retain(is_outside);
-    scenario.read_counts = recording.read_counts;
-    Ok(FirstRecording { timeline, clock_values: recording.clock_values })
+    scenario.read_counts = details.read_counts;
+    Ok((timeline, details.clock_values))
 }
 
 /// The mount points of this mount namespace.
-fn mount_points(workspace: &CrashWorkspace) -> Result<BTreeSet<PathBuf>, Error> {
+fn mount_points(workspace: &CrashWorkspace) -> Result<BTreeSet<PathBuf>> {
     let table = brownout_sys::mount_table().map_err(|cause| workspace.scratch_error(cause))?;
     Ok(table.into_iter().map(|mount| mount.dir).collect())
 }

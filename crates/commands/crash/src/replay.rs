@@ -14,13 +14,13 @@ use brownout_report::{Evidence, Run, command_line};
 use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
 use crate::stored::{self, StoredReproducer};
-use crate::{Error, ReplayOptions};
+use crate::{Error, ReplayOptions, Result};
 
 /// The labels of notes that describe how a finding arose. A replay copies these unchanged.
 const COPIED_NOTES: [&str; 2] = ["first fault", "recovery fault"];
 
 /// Rebuilds the state of each stored finding, and runs the recovery and check commands on it.
-pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result<(), Error> {
+pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result<()> {
     let mut keep_in = options.keep_in.as_deref();
     evidence.with_findings(options.finding, |evidence, chosen| {
         let chosen: Vec<(&Check, StoredReproducer)> = (chosen.iter())
@@ -38,7 +38,7 @@ fn replay_scenario(
     options: &ReplayOptions,
     keep_in: Option<&Path>,
     run: &Run,
-) -> Result<(), Error> {
+) -> Result<()> {
     let (first_check, first) = &chosen[0];
     let name = first.scenario.as_deref();
     let (timeline, mut scenario) = stored::load(evidence, name)?;

@@ -26,13 +26,16 @@ use brownout_sys::{ProcessExit, interrupt};
 
 pub(crate) use self::outcome::rejection;
 pub(crate) use self::workload::LINGER_TIMEOUT;
-use crate::Error;
+use crate::Result;
 use crate::command::UserCommand;
 use crate::evidence::FindingWriter;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
 
 const MAX_OUTCOME_BYTES: u64 = 4096;
+
+/// The result of running one of the user's commands. It has a rejection if the command failed.
+type StepResult = Result<Option<Rejection>>;
 
 /// Runs the user's commands on one state at a time. It owns a directory tree, and a reaper process
 /// whose namespaces show that tree at the data directory's path.
@@ -78,7 +81,7 @@ struct SessionProgram<'a> {
 }
 
 impl CommandRunner<'_> {
-    fn materialize(&mut self, tree: &FileTree) -> Result<(), Error> {
+    fn materialize(&mut self, tree: &FileTree) -> Result<()> {
         if interrupt::is_requested() {
             return Err(ReaperError::Interrupted.into());
         }
@@ -87,7 +90,7 @@ impl CommandRunner<'_> {
 
     /// Recreates the file `name` in the runner's directory. The previous command may have replaced
     /// it with anything, such as a symlink.
-    fn recreate_file(&self, name: &str, bytes: &[u8]) -> Result<(), Error> {
+    fn recreate_file(&self, name: &str, bytes: &[u8]) -> Result<()> {
         let write = |path: &Path| -> io::Result<()> {
             remove_all(path)?;
             let mut file = File::create_new(path)?;
@@ -97,32 +100,27 @@ impl CommandRunner<'_> {
     }
 
     /// Writes a crash state and its acknowledgements to disk, ready for the commands.
-    fn prepare_state(&mut self, input: &CheckInput) -> Result<(), Error> {
+    fn prepare_state(&mut self, input: &CheckInput) -> Result<()> {
         self.slowest_step = Duration::ZERO;
         self.materialize(&input.tree)?;
         self.recreate_file("acks", &input.acks)?;
         self.clear_outcome()
     }
 
-    fn clear_outcome(&mut self) -> Result<(), Error> {
-        if std::mem::take(&mut self.outcome_is_empty) {
-            Ok(())
-        } else {
-            self.recreate_file("outcome", b"")
-        }
+    fn clear_outcome(&mut self) -> Result<()> {
+        let is_empty = std::mem::take(&mut self.outcome_is_empty);
+        if is_empty { Ok(()) } else { self.recreate_file("outcome", b"") }
     }
 
     /// Reads the recovery outcome that a command wrote to `$BROWNOUT_OUTCOME`.
-    fn read_outcome(&mut self) -> Result<Option<RecoveryOutcome>, Error> {
+    fn read_outcome(&mut self) -> Result<Option<RecoveryOutcome>> {
         let (mut bytes, flags) = (Vec::new(), libc::O_NOFOLLOW | libc::O_NONBLOCK);
         let file = File::options().read(true).custom_flags(flags).open(self.dir.join("outcome"));
-        match file.and_then(|file| file.take(MAX_OUTCOME_BYTES).read_to_end(&mut bytes)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => self.outcome_is_empty = false,
-            read => {
-                self.outcome_is_empty =
-                    read.map_err(|cause| self.workspace.scratch_error(cause))? == 0
-            }
-        }
+        let read = file.and_then(|file| file.take(MAX_OUTCOME_BYTES).read_to_end(&mut bytes));
+        self.outcome_is_empty = match read {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => false,
+            read => read.map_err(|cause| self.workspace.scratch_error(cause))? == 0,
+        };
         outcome::parse_outcome(&String::from_utf8_lossy(&bytes))
     }
 
@@ -134,15 +132,12 @@ impl CommandRunner<'_> {
     }
 
     fn session_config<'b>(&'b self, env: &'b [(OsString, OsString)]) -> SessionConfig<'b> {
-        SessionConfig {
-            dir: self.workspace.data_dir(),
-            env,
-            namespaces: Some(self.reaper.namespaces()),
-        }
+        let namespaces = Some(self.reaper.namespaces());
+        SessionConfig { dir: self.workspace.data_dir(), env, namespaces }
     }
 
     /// Takes a snapshot of the runner's directory, which must have just been made to match `tree`.
-    fn snapshot_of(&self, tree: &FileTree) -> Result<DirSnapshot, Error> {
+    fn snapshot_of(&self, tree: &FileTree) -> Result<DirSnapshot> {
         Ok(snapshot_known_tree(self.mirror.root(), tree.clone())?)
     }
 
@@ -152,16 +147,10 @@ impl CommandRunner<'_> {
         env: &[(OsString, OsString)],
         start: DirSnapshot,
         mode: RecorderFaultMode,
-    ) -> Result<RecordSession, Error> {
-        Ok(RecordSession::start(
-            self.session_config(env),
-            programs,
-            self.mirror.root(),
-            start,
-            self.workspace.spool(),
-            mode,
-            self.clock.clone(),
-        )?)
+    ) -> Result<RecordSession> {
+        let (config, root) = (self.session_config(env), self.mirror.root());
+        let (spool, clock) = (self.workspace.spool(), self.clock.clone());
+        Ok(RecordSession::start(config, programs, root, start, spool, mode, clock)?)
     }
 
     /// Runs `command` through the reaper. Processes that it leaves running are killed, unless
@@ -172,14 +161,9 @@ impl CommandRunner<'_> {
         env: Vec<(OsString, OsString)>,
         timeout: Duration,
         keep_daemons: bool,
-    ) -> Result<(ProcessExit, String), Error> {
-        let spec = CommandSpec {
-            argv: command.0.clone(),
-            cwd: self.workspace.data_dir().into(),
-            env,
-            timeout,
-            keep_daemons,
-        };
+    ) -> Result<(ProcessExit, String)> {
+        let (argv, cwd) = (command.0.clone(), self.workspace.data_dir().into());
+        let spec = CommandSpec { argv, cwd, env, timeout, keep_daemons };
         Ok(self.reaper.run(&spec).map(|result| (result.exit, result.output))?)
     }
 
@@ -191,7 +175,7 @@ impl CommandRunner<'_> {
         command: &UserCommand,
         traced: Option<SessionProgram<'_>>,
         timeout: Duration,
-    ) -> Result<Option<Rejection>, Error> {
+    ) -> StepResult {
         let started = Instant::now();
         self.outcome_is_empty = false;
         let (exit, output) = match traced {
@@ -201,24 +185,17 @@ impl CommandRunner<'_> {
                     step == CrashTestStep::Recovery && self.scenario.commands.check.is_some();
                 self.run(command, self.check_env(), timeout, keep_daemons)?
             }
-            Some(SessionProgram { session, index }) => {
-                session.launch(index);
-                let exit = session.wait(index, timeout)?.unwrap_or(ProcessExit::TimedOut(timeout));
-                (exit, session.output(index))
-            }
+            Some(SessionProgram { session, index }) => session.run(index, timeout)?,
         };
         self.slowest_step = self.slowest_step.max(started.elapsed());
         tracing::debug!(%step, %exit, elapsed = ?started.elapsed(), "ran a command");
-        if exit.is_success() { Ok(None) } else { self.reject(step, exit, output).map(Some) }
+        if exit.is_success() { Ok(None) } else { self.reject(step, exit, output) }
     }
 
-    /// Builds the rejection for a failed command, unless a full scratch disk could be the cause.
-    fn reject(
-        &self,
-        step: CrashTestStep,
-        exit: ProcessExit,
-        output: String,
-    ) -> Result<Rejection, Error> {
-        self.workspace.require_free_space().map(|()| rejection(step, exit, output))
+    /// The result of a step whose command failed: a rejection, unless a full scratch disk could be
+    /// the cause.
+    fn reject(&self, step: CrashTestStep, exit: ProcessExit, output: String) -> StepResult {
+        self.workspace.require_free_space()?;
+        Ok(Some(rejection(step, exit, output)))
     }
 }

@@ -7,15 +7,15 @@ use std::time::Duration;
 use brownout_base::Reporter;
 use brownout_explore::{CheckConfig, CheckKind};
 use brownout_model::{
-    ByteSpan, Change, CrashRules, DataDirReadCounts, InodeBody, InodeKind, InodeState, Timeline,
-    Trace,
+    ByteSpan, Change, CrashRules, DataDirReadCounts, InodeBody, InodeKind, InodeState, Op,
+    Timeline, Trace,
 };
 use bytes::Bytes;
 
 use crate::caveat::{CaveatKind, RecordingCaveat};
-use crate::command::{CheckCommands, ProgramResolver, ServerCommands, UserCommand};
+use crate::command::{CheckCommands, ProgramResolver, UserCommand};
 use crate::workspace::CrashWorkspace;
-use crate::{CheckOptions, Error, FileRoleOptions};
+use crate::{CheckOptions, Error, FileRoleOptions, Result};
 
 /// The reporter for a scenario. Its check ids begin with `crash/`, or `crash/NAME/` in a project.
 pub(crate) fn scenario_reporter(run: &Reporter, name: Option<&str>) -> Reporter {
@@ -71,7 +71,7 @@ impl Scenario {
         options: &CheckOptions,
         base_dir: Option<&Path>,
         timeline: &Timeline,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let tree = timeline.final_tree();
         let in_data = |path: &Path| {
             let path = path.strip_prefix(".").unwrap_or(path);
@@ -80,13 +80,13 @@ impl Scenario {
         let resolver = ProgramResolver { base_dir, in_data: &in_data };
         let commands = &mut self.commands;
         if let Some(script) = &options.recover {
-            commands.recover = Some(UserCommand::shell(script, resolver));
+            commands.recover = Some(resolver.shell(script));
         }
         if let Some(scripts) = &options.server {
-            commands.server = Some(ServerCommands::new(scripts, resolver));
+            commands.server = Some(resolver.server(scripts));
         }
         if let Some(script) = &options.check {
-            commands.check = Some(UserCommand::shell(script, resolver));
+            commands.check = Some(resolver.shell(script));
         }
         if !options.allowed_refusals.is_empty() {
             commands.allowed_refusals.clone_from(&options.allowed_refusals);
@@ -118,7 +118,7 @@ impl Scenario {
     }
 
     /// Picks a free port for the server, unless the scenario already has one.
-    pub(crate) fn allocate_port(&mut self) -> Result<(), Error> {
+    pub(crate) fn allocate_port(&mut self) -> Result<()> {
         if self.port.is_none() {
             self.port = Some(brownout_sys::free_port().map_err(Error::NoFreePort)?);
         }
@@ -131,7 +131,7 @@ impl Scenario {
         &mut self,
         timeline: &Timeline,
         scratch: Option<&Path>,
-    ) -> Result<CrashWorkspace, Error> {
+    ) -> Result<CrashWorkspace> {
         let path = self.data_dir.as_os_str().as_encoded_bytes();
         let needed = || trace_contains(timeline.trace(), path);
         let workspace = match scratch {
@@ -181,11 +181,9 @@ fn trace_contains(trace: &Trace, text: &[u8]) -> bool {
         chunks
             .any(|chunk| contains(&content.read(ByteSpan::at(chunk.start, chunk.len() + overlap))))
     };
+    let writes = |op: &Op| matches!(&op.change, Change::Write { data, .. } if contains(data));
     contains(&trace.acks)
         || symlink_targets(trace).any(|target| contains(target))
         || start_inodes(trace).any(file_contains)
-        || trace
-            .ops
-            .iter()
-            .any(|op| matches!(&op.change, Change::Write { data, .. } if contains(data)))
+        || trace.ops.iter().any(writes)
 }

@@ -8,19 +8,21 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, Seed, Status};
 use brownout_explore::{
-    EarlierResults, REFUSED_AFTER_ACK_COUNT, RecoveryOutcome, ShardSummary, all_pass_message,
-    describe_outcomes,
+    EarlierResults, REFUSED_AFTER_ACK_COUNT, ShardSummary, all_pass_message, describe_outcomes,
 };
 use brownout_model::MAX_HANGS;
 use brownout_report::{Evidence, RecomputedOnMerge, Run, ShardSet, parse_choice};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::results::ResultWriter;
-use self::results::StateResults;
+use self::results::{ShardCoverage, StateResults};
 use crate::scenario::scenario_reporter;
-use crate::{CheckOptions, CrashOptions, Error, ExploreOptions, FaultKind, TraceSource, stored};
+use crate::{
+    CheckOptions, CrashOptions, Error, ExploreOptions, FaultKind, FileRole, Result, TraceSource,
+    stored,
+};
 
 const STATES_CHECK_ID: &str = "crash/states";
 
@@ -57,10 +59,11 @@ struct CrashJobConfig {
 }
 
 impl CrashJobConfig {
-    fn new(options: &CrashOptions) -> Result<Self, Error> {
+    fn new(options: &CrashOptions) -> Result<Self> {
         let CrashOptions { checking, explore, roles, .. } = options;
         let text = |word: &std::ffi::OsString| word.to_string_lossy().into_owned();
         let names = |kinds: &[FaultKind]| kinds.iter().map(|kind| kind.name().to_owned()).collect();
+        let role_text = |(role, glob): &(FileRole, String)| format!("{}={glob}", role.name());
         let (recording, workload) = match &options.source {
             TraceSource::Stored(dir) => (Some(stored::digest(dir)?), Vec::new()),
             TraceSource::Workload(words) => (None, words.iter().map(text).collect()),
@@ -78,11 +81,7 @@ impl CrashJobConfig {
             refusal_types: checking.allowed_refusals.clone(),
             timeout: checking.timeout,
             workload_timeout: options.workload_timeout,
-            roles: roles
-                .roles
-                .iter()
-                .map(|(role, glob)| format!("{}={glob}", role.name()))
-                .collect(),
+            roles: roles.roles.iter().map(role_text).collect(),
             generations: roles.generations.clone(),
             model: options.model.map(|model| model.name().to_owned()),
             stale_garbage: options.stale_garbage,
@@ -100,10 +99,7 @@ impl CrashJobConfig {
 
 /// Starts saving per-state results, and loads those of the run being resumed. Returns `None` if
 /// this run saves no results.
-pub(crate) fn open_results(
-    options: &CrashOptions,
-    run: &Run,
-) -> Result<Option<EarlierResults>, Error> {
+pub(crate) fn open_results(options: &CrashOptions, run: &Run) -> Result<Option<EarlierResults>> {
     // A project has several recordings, and a real filesystem's states are not repeatable.
     if !run.saves_results() || options.name.is_some() || options.on.is_some() {
         return Ok(None);
@@ -119,16 +115,13 @@ pub fn merge(
     jobs: NonZeroUsize,
     scratch: Option<PathBuf>,
     run: &Run,
-) -> Result<(), Error> {
+) -> Result<()> {
     let (config, mut results) = shards.load::<StateResults>(run)?;
     let checks = || shards.evidence().flat_map(Evidence::checks);
     // A shard whose controls failed explored nothing, and so recorded no coverage.
     let has_failed_controls = results.coverage_by_shard.len() < shards.shard_count();
     let has_work_left = shards.count("states_rejected_count") > 0
-        || results
-            .coverage_by_shard
-            .values()
-            .any(|shard| shard.has_later_stages || shard.floor.is_none());
+        || results.coverage_by_shard.values().any(ShardCoverage::leaves_work);
     if has_failed_controls || !has_work_left {
         return sum_shards(shards, &results, run);
     }
@@ -145,14 +138,9 @@ pub fn merge(
         _ => check.finding.is_some() && (!is_explained || is_missed(check)) && !run.has_failed(),
     };
     let labels: Vec<&str> = shards.evidence().flat_map(Evidence::note_labels).collect();
-    shards.forward_events(
-        RecomputedOnMerge {
-            check: &|check| !is_forwarded(check),
-            notes: &labels,
-            count: &|_| true,
-        },
-        run,
-    )?;
+    let is_replaced = |check: &Check| !is_forwarded(check);
+    let recomputed = RecomputedOnMerge { check: &is_replaced, notes: &labels, count: &|_| true };
+    shards.forward_events(recomputed, run)?;
     result
 }
 
@@ -160,11 +148,9 @@ pub fn merge(
 /// The merge then only has to explain the saved failures.
 fn summarize(shards: &ShardSet, results: &mut StateResults) -> Option<ShardSummary> {
     let coverage = results.coverage_by_shard.get(&0)?.coverage;
+    let is_finished = |shard: &ShardCoverage| shard.coverage == coverage && !shard.leaves_work();
     let is_complete = results.coverage_by_shard.len() == shards.shard_count()
-        && results
-            .coverage_by_shard
-            .values()
-            .all(|shard| shard.coverage == coverage && !shard.has_later_stages && shard.floor.is_some())
+    && results.coverage_by_shard.values().all(is_finished)
         // An unsharded run would have stopped after this many hangs.
         && results.hang_count() < MAX_HANGS
         && coverage.states == shards.count("states_checked_count")
@@ -185,13 +171,14 @@ fn rerun_with_verdicts(
     scratch: Option<PathBuf>,
     verdicts: EarlierResults,
     run: &Run,
-) -> Result<(), Error> {
+) -> Result<()> {
     let kinds = |names: &[String]| {
         let kinds = names.iter().map(|name| parse_choice(&FaultKind::ALL, FaultKind::name, name));
         kinds.collect::<Result<Vec<FaultKind>, String>>().map_err(Error::InconsistentShards)
     };
     // The first shard stored the recording, along with the commands, roles and model.
     let first = shards.evidence().next().map(|shard| shard.dir().to_owned()).unwrap_or_default();
+    let seed = shards.seed().unwrap_or(Seed(0));
     let options = CrashOptions {
         workload_timeout: config.workload_timeout,
         checking: CheckOptions { timeout: config.timeout, scratch, ..CheckOptions::default() },
@@ -207,28 +194,22 @@ fn rerun_with_verdicts(
             tolerated_lying_syncs: kinds(&config.tolerated_lies)?,
             depth: config.depth,
         },
-        ..CrashOptions::new(
-            TraceSource::Stored(first),
-            jobs,
-            shards.seed().unwrap_or(brownout_base::Seed(0)),
-        )
+        ..CrashOptions::new(TraceSource::Stored(first), jobs, seed)
     };
     crate::crash::crash_with(&options, Some(verdicts), run)
 }
 
 /// Merges shards that left no work, by summing their results. Runs none of the user's commands.
-fn sum_shards(shards: &ShardSet, results: &StateResults, run: &Run) -> Result<(), Error> {
+fn sum_shards(shards: &ShardSet, results: &StateResults, run: &Run) -> Result<()> {
     let is_per_shard = |name: &str| {
         (name.starts_with("states_") && name != "states_random_count") || name.ends_with("_ns")
     };
-    shards.forward_events(
-        RecomputedOnMerge {
-            check: &|check| check.id == STATES_CHECK_ID && check.status == Status::Pass,
-            notes: &["outcomes", "share"],
-            count: &|name| !is_per_shard(name),
-        },
-        run,
-    )?;
+    let recomputed = RecomputedOnMerge {
+        check: &|check| check.id == STATES_CHECK_ID && check.status == Status::Pass,
+        notes: &["outcomes", "share"],
+        count: &|name| !is_per_shard(name),
+    };
+    shards.forward_events(recomputed, run)?;
     // Counts that describe the recording or the whole exploration are the same in every shard.
     let counts: BTreeMap<&str, u64> = shards.evidence().flat_map(|shard| shard.counts()).collect();
     for (name, value) in counts {
@@ -242,14 +223,12 @@ fn sum_shards(shards: &ShardSet, results: &StateResults, run: &Run) -> Result<()
     let checked = shards.count("states_checked_count");
     let mut listed = results.coverage_by_shard.values().map(|shard| shard.coverage.states);
     if let Some(states) = listed.find(|&states| states != checked) {
-        return Err(Error::InconsistentShards(format!(
-            "they checked {checked} of {states} states"
-        )));
+        let cause = format!("they checked {checked} of {states} states");
+        return Err(Error::InconsistentShards(cause));
     }
     run.check(Check::new(STATES_CHECK_ID, Status::Pass, all_pass_message(checked)));
-    let outcome_counts: BTreeMap<RecoveryOutcome, u64> = results.outcome_counts();
     let allowed = results.coverage_by_shard.values().any(|shard| shard.allows_refusals);
-    if let Some(text) = describe_outcomes(&outcome_counts, checked, allowed) {
+    if let Some(text) = describe_outcomes(&results.outcome_counts(), checked, allowed) {
         run.note("outcomes", text);
     }
     if let Some(floor) = results.coverage_by_shard.values().find_map(|shard| shard.floor.clone()) {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, getppid, pidfd_getfd, pidfd_open};
 
-use crate::Error;
+use crate::{Error, Result};
 
 const MAX_STDIN_BYTES: usize = 64 << 20;
 
@@ -36,7 +36,7 @@ fn users_stdin(run: &Run) -> io::Result<File> {
 impl StdinRecorder {
     /// Returns the workload's stdin: brownout's own, or `/dev/null` if that is a terminal. With
     /// `save`, the input is also copied.
-    pub(crate) fn open(&self, save: bool, run: &Run) -> Result<Stdio, Error> {
+    pub(crate) fn open(&self, save: bool, run: &Run) -> Result<Stdio> {
         let mut input = users_stdin(run).map_err(Error::Stdin)?;
         if input.is_terminal() {
             return Ok(Stdio::null());
@@ -62,7 +62,7 @@ impl StdinRecorder {
         Ok(reader.into())
     }
 
-    pub(crate) fn into_bytes(self) -> Result<Bytes, Error> {
+    pub(crate) fn into_bytes(self) -> Result<Bytes> {
         let copy = std::mem::take(&mut *self.0.lock());
         if copy.len() > MAX_STDIN_BYTES {
             Err(Error::Stdin(io::Error::other("the input is larger than 64 MiB")))
@@ -73,7 +73,7 @@ impl StdinRecorder {
 }
 
 /// Returns a stdin that yields `bytes`, backed by a temporary file in `dir`.
-pub(crate) fn from_bytes(bytes: &[u8], dir: &std::path::Path) -> Result<Stdio, Error> {
+pub(crate) fn from_bytes(bytes: &[u8], dir: &std::path::Path) -> Result<Stdio> {
     if bytes.is_empty() {
         return Ok(Stdio::null());
     }

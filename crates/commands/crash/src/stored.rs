@@ -21,8 +21,8 @@ use brownout_report::{Evidence, Run};
 
 pub(crate) use self::finding::{StoredLosses, StoredReproducer};
 pub(crate) use self::read::load;
-use crate::Error;
 use crate::scenario::Scenario;
+use crate::{Error, Result};
 
 /// The base name of the first recording's files.
 const TRACE_STEM: &str = "trace";
@@ -31,28 +31,28 @@ fn rerun_name(number: u32) -> String {
     format!("rerun-{number}")
 }
 
+fn damaged(evidence: &Evidence, cause: impl ToString) -> Error {
+    let (dir, cause) = (evidence.dir().to_owned(), cause.to_string());
+    brownout_report::Error::DamagedEvidence { dir, cause }.into()
+}
+
 /// Loads the recording in `dir`, which is an evidence directory or a scenario's subdirectory in
 /// one.
-pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
+pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario)> {
+    // brownout: allow(exists) if this is false, the original error is returned
+    let has_trace = || dir.join(TRACE_STEM).with_extension("jsonl").is_file();
     match Evidence::open(dir) {
-        Err(brownout_report::Error::NotEvidence(_))
-            // brownout: allow(exists) if this is false, the original error is returned
-            if dir.join(TRACE_STEM).with_extension("jsonl").is_file() =>
-        {
-            let real = dir
-                .canonicalize()
-                .map_err(brownout_report::Error::reading(dir))?;
-            load(
-                &Evidence::open(real.parent().unwrap_or(&real))?,
-                real.file_name().and_then(|name| name.to_str()),
-            )
+        Err(brownout_report::Error::NotEvidence(_)) if has_trace() => {
+            let real = dir.canonicalize().map_err(brownout_report::Error::reading(dir))?;
+            let name = real.file_name().and_then(|name| name.to_str());
+            load(&Evidence::open(real.parent().unwrap_or(&real))?, name)
         }
         evidence => load(&evidence?, None),
     }
 }
 
 /// Returns a hash that identifies the recording in `dir`.
-pub(crate) fn digest(dir: &Path) -> Result<String, Error> {
+pub(crate) fn digest(dir: &Path) -> Result<String> {
     let hashes = ["jsonl", "bin"].map(|extension| {
         let path = dir.join(TRACE_STEM).with_extension(extension);
         brownout_report::sha256_of(&path).map_err(brownout_report::Error::reading(&path))
@@ -66,7 +66,8 @@ pub(crate) struct TraceEvidenceWriter<'a> {
     name: Option<&'a str>,
     scenario: &'a Scenario,
     first: &'a Arc<Timeline>,
-    dir: Option<PathBuf>,
+    /// The directory that holds the first recording, once it is stored.
+    pub(crate) dir: Option<PathBuf>,
     reruns: Vec<Arc<Timeline>>,
 }
 
@@ -80,17 +81,8 @@ impl<'a> TraceEvidenceWriter<'a> {
         Self { run, name, scenario, first, dir: None, reruns: Vec::new() }
     }
 
-    /// Notes that an interrupted run has already stored the first recording in `dir`.
-    pub(crate) fn resume(&mut self, dir: PathBuf) {
-        self.dir = Some(dir);
-    }
-
-    pub(crate) fn is_saved(&self) -> bool {
-        self.dir.is_some()
-    }
-
     /// Stores the first recording if it is not yet stored, and returns its directory.
-    pub(crate) fn save_first(&mut self) -> Result<PathBuf, Error> {
+    pub(crate) fn save_first(&mut self) -> Result<PathBuf> {
         if let Some(dir) = &self.dir {
             return Ok(dir.clone());
         }
@@ -101,23 +93,15 @@ impl<'a> TraceEvidenceWriter<'a> {
     }
 
     /// Stores the recordings that `reproducer` needs, and returns the replay data for its check.
-    pub(crate) fn save_finding(
-        &mut self,
-        reproducer: &Reproducer,
-    ) -> Result<serde_json::Value, Error> {
+    pub(crate) fn save_finding(&mut self, reproducer: &Reproducer) -> Result<serde_json::Value> {
         let (dir, name) = (self.save_first()?, self.name);
-        Ok(serde_json::json!(
-            StoredReproducer::new(name, reproducer, |execution| self.save_rerun(&dir, execution))?
-        ))
+        let stored = StoredReproducer::new(name, reproducer, |rerun| self.save_rerun(&dir, rerun))?;
+        Ok(serde_json::json!(stored))
     }
 
     /// Stores the trace of `execution` as `rerun-N` if necessary, and returns N. Returns `None` for
     /// the first recording.
-    fn save_rerun(
-        &mut self,
-        dir: &Path,
-        execution: &RecordedExecution,
-    ) -> Result<Option<u32>, Error> {
+    fn save_rerun(&mut self, dir: &Path, execution: &RecordedExecution) -> Result<Option<u32>> {
         if Arc::ptr_eq(&execution.timeline, self.first) {
             return Ok(None);
         }

@@ -4,10 +4,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use brownout_dirtree::{DirOwner, DirSnapshot, SnapshotError, snapshot};
 use brownout_process::ScratchDir;
 use brownout_sys::ByteSpool;
 
-use crate::Error;
+use crate::{Error, Result};
 
 const DATA_DIR: &str = "data";
 /// With less free space than this, a command's failure may be caused by the full disk.
@@ -20,7 +21,7 @@ pub(crate) struct CrashWorkspace {
 }
 
 impl CrashWorkspace {
-    pub(crate) fn new(parent: Option<&Path>) -> Result<Self, Error> {
+    pub(crate) fn new(parent: Option<&Path>) -> Result<Self> {
         let parent = parent.map_or_else(std::env::temp_dir, Path::to_owned);
         ScratchDir::new(&parent)
             .and_then(Self::within)
@@ -29,7 +30,7 @@ impl CrashWorkspace {
 
     /// Recreates the workspace whose data directory was `data`, for a recording that may contain
     /// that path.
-    pub(crate) fn recreate(data: &Path) -> Result<Self, Error> {
+    pub(crate) fn recreate(data: &Path) -> Result<Self> {
         let scratch = ScratchDir::recreate(data.parent().unwrap_or(data));
         scratch
             .and_then(Self::within)
@@ -55,7 +56,7 @@ impl CrashWorkspace {
     }
 
     /// Creates a runner's private directory and the data tree inside it, and returns both paths.
-    pub(crate) fn create_runner_dir(&self, runner: usize) -> Result<(PathBuf, PathBuf), Error> {
+    pub(crate) fn create_runner_dir(&self, runner: usize) -> Result<(PathBuf, PathBuf)> {
         let dir = self.scratch.path().join(format!("worker-{runner}"));
         let tree = dir.join(DATA_DIR);
         // A command that switches to another user must still be able to read $BROWNOUT_ACKS.
@@ -71,12 +72,17 @@ impl CrashWorkspace {
         ByteSpool::new(self.scratch.path())
     }
 
+    /// Reads `dir`, which is scratch space, into a tree.
+    pub(crate) fn snapshot(&self, dir: &Path) -> Result<DirSnapshot, SnapshotError> {
+        snapshot(dir, DirOwner::Brownout, &mut self.spool())
+    }
+
     pub(crate) fn scratch_error(&self, cause: io::Error) -> Error {
         Error::Scratch { path: self.scratch.path().to_owned(), cause }
     }
 
     /// Fails if the disk is full. Call this before reporting a command's failure as a finding.
-    pub(crate) fn require_free_space(&self) -> Result<(), Error> {
+    pub(crate) fn require_free_space(&self) -> Result<()> {
         let is_full = brownout_sys::is_nearly_full(self.root(), MIN_FREE_BYTES)
             .map_err(|cause| self.scratch_error(cause))?;
         if is_full { Err(Error::ScratchFull(self.scratch.path().to_owned())) } else { Ok(()) }

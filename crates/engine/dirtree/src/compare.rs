@@ -131,10 +131,8 @@ fn content_difference(
     let _ = read_pages(path, size, |offset, bytes| {
         if first.is_none() {
             let expected = recorded.read(ByteSpan::at(offset, bytes.len() as u64));
-            first = (offset..)
-                .zip(expected.iter().zip(bytes))
-                .find(|(_, (a, b))| a != b)
-                .map(|(at, _)| at);
+            let index = expected.iter().zip(bytes).position(|(a, b)| a != b);
+            first = index.map(|index| offset + index as u64);
         }
         Ok(())
     });

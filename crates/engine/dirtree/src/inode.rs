@@ -9,6 +9,7 @@ use std::path::Path;
 
 use brownout_model::{Attrs, ByteSpan, InodeKind};
 use bytes::Bytes;
+use rangemap::RangeSet;
 use rustix::io::Errno;
 
 use crate::{SnapshotError, read_sync_flags};
@@ -26,29 +27,30 @@ impl From<&Metadata> for FileIdentity {
     }
 }
 
-/// The type of the file at `path`.
-pub fn kind_of(path: &Path, metadata: &Metadata) -> Result<InodeKind, SnapshotError> {
-    Ok(match metadata.file_type() {
+/// The type of the file at `path`, or `None` for a device node, which no tree can hold.
+pub(crate) fn read_kind(path: &Path, metadata: &Metadata) -> io::Result<Option<InodeKind>> {
+    Ok(Some(match metadata.file_type() {
         kind if kind.is_file() => InodeKind::File,
         kind if kind.is_dir() => InodeKind::Dir,
         kind if kind.is_fifo() => InodeKind::Fifo,
         kind if kind.is_socket() => InodeKind::Socket,
         kind if kind.is_symlink() => {
-            let target = fs::read_link(path).map_err(SnapshotError::unreadable(path))?;
-            InodeKind::Symlink(target.into_os_string().into_vec().into())
+            InodeKind::Symlink(fs::read_link(path)?.into_os_string().into_vec().into())
         }
-        _ => return Err(SnapshotError::Device(path.to_owned())),
-    })
+        _ => return Ok(None),
+    }))
+}
+
+/// The type of the file at `path`. A device node is an error.
+pub fn kind_of(path: &Path, metadata: &Metadata) -> Result<InodeKind, SnapshotError> {
+    let kind = read_kind(path, metadata).map_err(SnapshotError::unreadable(path))?;
+    kind.ok_or_else(|| SnapshotError::Device(path.to_owned()))
 }
 
 /// The mode and owner in `metadata`. The mtime, flags and extended attributes are left unset.
 pub fn basic_attrs(metadata: &Metadata) -> Attrs {
-    Attrs {
-        mode: metadata.mode() & 0o7777,
-        uid: metadata.uid(),
-        gid: metadata.gid(),
-        ..Attrs::default()
-    }
+    let (mode, uid, gid) = (metadata.mode() & 0o7777, metadata.uid(), metadata.gid());
+    Attrs { mode, uid, gid, ..Attrs::default() }
 }
 
 pub(crate) fn read_attrs(path: &Path, metadata: &Metadata, reads_flags: bool) -> io::Result<Attrs> {
@@ -77,21 +79,29 @@ pub fn read_xattrs(path: &Path) -> io::Result<BTreeMap<Bytes, Bytes>> {
     };
     let (mut names, mut value) = (vec![0; XATTR_SIZE_MAX], vec![0; XATTR_SIZE_MAX]);
     let len = rustix::fs::listxattr(path, &mut names[..])?;
-    let read = |name: &[u8]| {
+    let mut xattrs = BTreeMap::new();
+    for name in names[..len].split(|&byte| byte == 0).filter(|name| name.starts_with(b"user.")) {
         let len = rustix::fs::getxattr(path, name, &mut value[..])?;
-        Ok((Bytes::copy_from_slice(name), Bytes::copy_from_slice(&value[..len])))
-    };
-    names[..len]
-        .split(|&byte| byte == 0)
-        .filter(|name| name.starts_with(b"user."))
-        .map(read)
-        .collect()
+        xattrs.insert(Bytes::copy_from_slice(name), Bytes::copy_from_slice(&value[..len]));
+    }
+    Ok(xattrs)
 }
 
 /// The ranges in the first `size` bytes of `file` that are not holes.
 pub fn data_extents(file: &File, size: u64) -> io::Result<Vec<ByteSpan>> {
     let parts = brownout_sys::data_ranges(file, 0..size)?;
     Ok(parts.into_iter().map(|part| ByteSpan { start: part.start, end: part.end }).collect())
+}
+
+/// The parts of `spans` inside `bounds`: merged, sorted, and split into at most `len` bytes each.
+pub fn merged_chunks(
+    spans: &[ByteSpan],
+    bounds: ByteSpan,
+    len: u64,
+) -> impl Iterator<Item = ByteSpan> {
+    let inside = spans.iter().filter_map(|span| span.overlap(bounds));
+    let merged: RangeSet<u64> = inside.map(ByteSpan::range).collect();
+    merged.into_iter().flat_map(move |range| ByteSpan::from(range).chunks(len))
 }
 
 /// The current time, in nanoseconds since 1970.

@@ -18,8 +18,9 @@ mod walk;
 pub use compare::{TreeDifference, file_digests, first_difference};
 pub use flags::{read_sync_flags, set_sync_flags};
 pub use inode::{
-    FileIdentity, basic_attrs, data_extents, kind_of, mtime_nanos, now_nanos, read_xattrs,
+    FileIdentity, basic_attrs, data_extents, kind_of, merged_chunks, mtime_nanos, now_nanos,
+    read_xattrs,
 };
 pub use mirror::{DirMirror, WrittenRanges, remove_all};
-pub use snapshot::{DirSnapshot, read_all, snapshot, snapshot_known_tree};
+pub use snapshot::{DirSnapshot, read_all, snapshot, snapshot_known_tree, store_bytes};
 pub use walk::{DirOwner, SnapshotError, WalkEntry};

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use brownout_model::{Change, Dentry, FileContent, FileTree, Inode, InodeKind};
 use brownout_sys::ByteSpool;
+use bytes::Bytes;
 use rustix::io::Errno;
 
 use crate::walk::{Result, read_pages, walk};
@@ -20,6 +21,11 @@ pub struct DirSnapshot {
     pub inodes: HashMap<FileIdentity, Inode>,
 }
 
+/// Copies `bytes` to `spool`.
+pub fn store_bytes(spool: &mut ByteSpool, bytes: &[u8]) -> Result<Bytes> {
+    spool.store(bytes).map_err(|cause| SnapshotError::Spool { path: spool.dir().to_owned(), cause })
+}
+
 /// Reads `path` and everything under it, parents first. File contents are stored in `spool`.
 pub fn read_all(
     path: &Path,
@@ -29,10 +35,7 @@ pub fn read_all(
     walk(path, owner, true, &mut |path, metadata| {
         let mut content = FileContent::default();
         read_pages(path, metadata.len(), |offset, bytes| {
-            let stored = spool
-                .store(bytes)
-                .map_err(|cause| SnapshotError::Spool { path: spool.dir().to_owned(), cause })?;
-            content.write(offset, &stored);
+            content.write(offset, &store_bytes(spool, bytes)?);
             Ok(())
         })?;
         content.set_size(metadata.len());
@@ -75,9 +78,8 @@ pub fn snapshot(dir: &Path, owner: DirOwner, spool: &mut ByteSpool) -> Result<Di
 /// The snapshot of the scratch directory `dir`, which is known to hold `tree`. No file is read.
 pub fn snapshot_known_tree(dir: &Path, tree: FileTree) -> Result<DirSnapshot> {
     let (mut inodes, mut visited) = (HashMap::new(), Vec::<Option<Inode>>::new());
-    for WalkEntry { parent, metadata, .. } in
-        walk(dir, DirOwner::Brownout, false, &mut |_, _| Ok(()))?
-    {
+    let entries = walk(dir, DirOwner::Brownout, false, &mut |_, _| Ok(()))?;
+    for WalkEntry { parent, metadata, .. } in entries {
         let inode =
             parent.map_or(Some(Inode::ROOT), |(dir, name)| tree.child(visited[dir]?, &name));
         if let Some(inode) = inode {

@@ -6,9 +6,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use brownout_model::{Attrs, ByteSpan, FileName, InodeKind, MAX_FILE_BYTES, PAGE_BYTES};
-use rangemap::RangeSet;
 
-use crate::inode::{data_extents, kind_of, mtime_nanos, read_attrs};
+use crate::inode::{data_extents, kind_of, merged_chunks, mtime_nanos, read_attrs};
 
 const MAX_ENTRIES: usize = 1_000_000;
 const MAX_BYTES: u64 = 16 << 30;
@@ -91,10 +90,9 @@ pub(crate) fn read_pages(
     let file =
         File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path).map_err(unreadable)?;
     let extents = data_extents(&file, size).map_err(unreadable)?;
-    let extents = extents.into_iter().map(|extent| extent.widened(PAGE_BYTES));
-    let pages: RangeSet<u64> = extents.map(|extent| extent.start..extent.end.min(size)).collect();
+    let pages: Vec<ByteSpan> = extents.iter().map(|extent| extent.widened(PAGE_BYTES)).collect();
     let mut bytes = Vec::new();
-    for chunk in pages.into_iter().flat_map(|run| ByteSpan::from(run).chunks(CHUNK_BYTES)) {
+    for chunk in merged_chunks(&pages, ByteSpan::at(0, size), CHUNK_BYTES) {
         bytes.resize(chunk.len() as usize, 0);
         file.read_exact_at(&mut bytes, chunk.start).map_err(unreadable)?;
         on_chunk(chunk.start, &bytes)?;
@@ -118,8 +116,7 @@ impl<T: Default> DirWalker<'_, T> {
         depth: usize,
     ) -> Result<()> {
         let unreadable = SnapshotError::unreadable(path);
-        let limit =
-            |limit: &'static str| Err(SnapshotError::Limit { path: path.to_owned(), limit });
+        let limit = |limit| Err(SnapshotError::Limit { path: path.to_owned(), limit });
         let metadata = fs::symlink_metadata(path).map_err(unreadable)?;
         let allocated =
             if metadata.is_file() { metadata.len().min(metadata.blocks() * 512) } else { 0 };
@@ -133,9 +130,10 @@ impl<T: Default> DirWalker<'_, T> {
         let is_unreadable = self.owner == DirOwner::Brownout
             && !brownout_sys::is_root()
             && metadata.mode() & needed != needed;
+        let chmod =
+            |mode| fs::set_permissions(path, Permissions::from_mode(mode)).map_err(unreadable);
         if is_unreadable {
-            fs::set_permissions(path, Permissions::from_mode(metadata.mode() | needed))
-                .map_err(unreadable)?;
+            chmod(metadata.mode() | needed)?;
         }
         let kind = kind_of(path, &metadata)?;
         let mut attrs = read_attrs(path, &metadata, self.reads_flags).map_err(unreadable)?;
@@ -155,9 +153,6 @@ impl<T: Default> DirWalker<'_, T> {
             let parent = FileName::new(name.as_encoded_bytes()).map(|name| (position, name));
             self.visit(&path.join(&name), parent, depth + 1)?;
         }
-        if is_unreadable {
-            fs::set_permissions(path, metadata.permissions()).map_err(unreadable)?;
-        }
-        Ok(())
+        if is_unreadable { chmod(metadata.mode()) } else { Ok(()) }
     }
 }

@@ -50,8 +50,7 @@ use invariants::file_digests;
 pub use invariants::{FileDigests, Invariants};
 pub use replay::ReplayResult;
 pub use runner::{
-    CheckStepsMode, FaultedRecovery, ObservedReads, RecordedRun, Runner, RunnerSpecificMessage,
-    WorkloadRun,
+    CheckStepsMode, FaultedRecovery, ObservedReads, Runner, RunnerSpecificMessage, WorkloadRun,
 };
 pub use saved_results::{ConfirmedResult, EarlierResults, SavedResult, ShardSummary};
 pub use stages::{

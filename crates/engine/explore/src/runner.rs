@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use brownout_base::Check;
-use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Trace};
+use brownout_model::{Fault, FileTree, RecordedRun, RecorderFaultMode};
 
 use crate::{
     CheckInput, CheckResult, CrashTestStep, FileDigests, FindingReport, Rejection, Result,
@@ -32,20 +32,10 @@ impl CheckStepsMode {
     }
 }
 
-/// The recording of one run of the workload or of a recovery.
-pub struct RecordedRun {
-    /// The run's file operations and acknowledgements.
-    pub trace: Trace,
-    /// The calls at which a fault could be injected, in order. Empty unless they were asked for.
-    pub fault_sites: Vec<FaultSite>,
-    /// Set if a fault was injected and the run reached the call that the fault targets.
-    pub fault_hit: Option<FaultHit>,
-}
-
 /// The result of one run of the workload.
-pub struct WorkloadRun<R = RecordedRun> {
+pub struct WorkloadRun {
     /// The recording of the run.
-    pub recording: R,
+    pub recording: RecordedRun,
     /// How the workload or its server failed. `None` if both succeeded.
     pub failure: Option<Rejection>,
     /// Whether the run left processes behind that had to be killed.

@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::name::TreePath;
+use crate::trace::Trace;
 use crate::units::CrashPoint;
 
 /// A way in which an injected fault makes a system call misbehave.
@@ -206,6 +207,17 @@ impl fmt::Display for PathMatch {
 pub struct FaultHit {
     /// Whether another matching call followed, so that a persistent fault would behave differently.
     pub recurs: bool,
+}
+
+/// The recording of one run of the workload or of a recovery.
+#[derive(Debug)]
+pub struct RecordedRun {
+    /// The run's file operations and acknowledgements.
+    pub trace: Trace,
+    /// The calls at which a fault could be injected, in order. Empty unless they were asked for.
+    pub fault_sites: Vec<FaultSite>,
+    /// Set if a fault was injected and the run reached the call that the fault targets.
+    pub fault_hit: Option<FaultHit>,
 }
 
 /// A persistent fault is logged at most this many times. A retry loop could hit it forever.

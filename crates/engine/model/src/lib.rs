@@ -45,7 +45,7 @@ pub use enumerate::{
 };
 pub use fault::{
     CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, FaultTrigger, PathMatch,
-    RecorderFaultMode,
+    RecordedRun, RecorderFaultMode,
 };
 pub use name::{FileName, TreePath};
 pub use reachability::CrashReachability;

@@ -54,7 +54,7 @@ impl fmt::Display for OpId {
 }
 
 /// A moment between two operations at which the power can fail, as the number of operations so far.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CrashPoint(pub u32);
 
 impl CrashPoint {

@@ -3,8 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 
-use brownout_dirtree::SnapshotError;
-use brownout_model::TreePath;
+use brownout_dirtree::{SnapshotError, TreeDifference};
 use brownout_sys::ptrace::LaunchError;
 
 pub(crate) type Result<T, E = RecordError> = std::result::Result<T, E>;
@@ -45,8 +44,8 @@ pub enum RecordError {
         "the recording no longer matches the data directory at a `{call}` call: {cause}. {UNTRACED_CHANGE_HINT}"
     )]
     Diverged { call: &'static str, cause: String },
-    #[error("the recording is incomplete: \"{path}\" {difference}. {UNTRACED_CHANGE_HINT}")]
-    Incomplete { path: TreePath, difference: String },
+    #[error("the recording is incomplete: \"{}\" {}. {UNTRACED_CHANGE_HINT}", .0.path, .0.description)]
+    Incomplete(TreeDifference),
     #[error("interrupted")]
     Interrupted,
 }

@@ -56,19 +56,18 @@ struct WatchedPathTracker {
 
 impl WatchedPathTracker {
     fn watched_fd(&self, tracee: Tracee, fd: i32) -> io::Result<Option<PathBuf>> {
-        Ok(if_exists(fs::read_link(tracee.fd_path(fd)))?.filter(|path| self.watched.contains(path)))
+        Ok(tracee.fd_target(fd)?.filter(|path| self.watched.contains(path)))
     }
 
     fn watched_path(&self, tracee: Tracee, at: PathArg) -> io::Result<Option<PathBuf>> {
-        let Some(path) = tracee.path(at)? else { return Ok(None) };
+        let Some(path) = tracee.path(at, false)? else { return Ok(None) };
         if path == tracee.fd_path(at.dir) {
             return self.watched_fd(tracee, at.dir);
         }
         let name = path.file_name().filter(|name| self.names.contains(*name));
         let Some((dir, name)) = path.parent().zip(name) else { return Ok(None) };
-        Ok(canonical_dir(tracee, dir)?
-            .map(|dir| dir.join(name))
-            .filter(|path| self.watched.contains(path)))
+        let path = canonical_dir(tracee, dir)?.map(|dir| dir.join(name));
+        Ok(path.filter(|path| self.watched.contains(path)))
     }
 
     fn record_use(&mut self, tracee: Tracee, call: Call) -> io::Result<()> {

@@ -1,6 +1,6 @@
 //! Counts a program's I/O system calls on all files, not only those in a data directory.
 
-use std::fs::{self, Metadata};
+use std::fs::Metadata;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -52,7 +52,7 @@ struct CountedFiles {
 impl CountedFiles {
     /// The metadata of the file that `fd` refers to, if I/O on that file is counted.
     fn get(&self, tracee: Tracee, fd: i32, is_changed: bool) -> Result<Option<Metadata>> {
-        let Some(path) = if_exists(fs::read_link(tracee.fd_path(fd)))? else { return Ok(None) };
+        let Some(path) = tracee.fd_target(fd)? else { return Ok(None) };
         let is_own = self.own.iter().any(|dir| path.starts_with(dir));
         let system = if is_changed || is_own { &SYSTEM_DIRS[4..] } else { &SYSTEM_DIRS };
         if path.starts_with(&self.ignored) || system.iter().any(|dir| path.starts_with(dir)) {
@@ -141,9 +141,6 @@ pub fn count_io(
     let files = CountedFiles { own, ignored: ignored.to_owned() };
     let counter = IoCounter { counts: IoCounts::default(), files };
     let counting = PtraceSession::start(config, vec![program], rules, |_| counter)?;
-    let session = &counting.session;
-    session.launch(0);
-    let exit = session.wait(0, timeout)?.unwrap_or(ProcessExit::TimedOut(timeout));
-    let output = session.output(0);
+    let (exit, output) = counting.session.run(0, timeout)?;
     Ok((exit, output, counting.finish()?))
 }

@@ -4,7 +4,7 @@
 //! A [`PtraceSession`] runs some [`TracedProgram`]s, and follows every task (thread) that they
 //! create. A seccomp filter stops the tasks at the system calls of interest. There are four uses:
 //!
-//! - [`RecordSession`] produces a [`Recording`], and can inject a fault.
+//! - [`RecordSession`] produces a trace and its [`RecordingDetails`], and can inject a fault.
 //! - [`track_writes`] only runs programs, and can report which byte ranges they wrote.
 //! - [`track_inputs`] reports which of a set of files the programs read.
 //! - [`count_io`] counts a program's I/O on all files.
@@ -33,6 +33,6 @@ pub use error::RecordError;
 pub use inputs::track_inputs;
 pub use io_counts::{IoCounts, count_io};
 pub use outside::ChangesOutsideDataDir;
-pub use recording::{OpPositionSampler, RecordSession, Recording};
+pub use recording::{OpPositionSampler, RecordSession, RecordingDetails};
 pub use session::{PtraceSession, SessionConfig, SyscallObserverSession, TracedProgram};
 pub use writes::track_writes;

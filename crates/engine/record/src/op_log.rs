@@ -4,13 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_dirtree::{DirSnapshot, FileIdentity, SnapshotError};
+use brownout_dirtree::{DirSnapshot, FileIdentity, store_bytes};
 use brownout_model::{
     Change, CrashPoint, FileTree, Inode, InodeBody, InodeSyncFlags, Op, OpId, OpOriginId,
     SyncScope, Trace,
 };
 use brownout_sys::ByteSpool;
-use bytes::Bytes;
 
 use crate::error::Result;
 use crate::{OpPositionSampler, RecordError};
@@ -27,8 +26,8 @@ pub(crate) struct CallOrigin {
 
 /// The operations recorded so far, the tree that they give, and the inode of each real file.
 pub(crate) struct OpLog {
-    trace: Trace,
-    tree: FileTree,
+    pub(crate) trace: Trace,
+    pub(crate) tree: FileTree,
     /// A copy of the tree from before every asynchronous write that may still turn out short.
     checkpoint: (CrashPoint, FileTree),
     inodes: HashMap<FileIdentity, Inode>,
@@ -66,10 +65,6 @@ impl OpLog {
             clock_values: Vec::new(),
             spool,
         }
-    }
-
-    pub(crate) fn tree(&self) -> &FileTree {
-        &self.tree
     }
 
     pub(crate) fn size(&self, inode: Inode) -> u64 {
@@ -155,14 +150,8 @@ impl OpLog {
         if self.written_bytes > MAX_WRITTEN_BYTES {
             return Err(RecordError::Limit("16 GiB written"));
         }
-        let data = self.store(data)?;
+        let data = store_bytes(&mut self.spool, data)?;
         self.push(Change::Write { inode, offset, data }, origin)
-    }
-
-    /// Copies `data` to the spool.
-    pub(crate) fn store(&mut self, data: &[u8]) -> Result<Bytes, SnapshotError> {
-        (self.spool.store(data))
-            .map_err(|cause| SnapshotError::Spool { path: self.spool.dir().to_owned(), cause })
     }
 
     /// Truncates some asynchronous writes to their actual `lengths`, and rebuilds the tree. No
@@ -220,10 +209,6 @@ impl OpLog {
     /// Records that the program could know at `point` that `op` was complete.
     pub(crate) fn set_ended(&mut self, op: OpId, point: CrashPoint) {
         self.trace.ops[op.index()].ended = point;
-    }
-
-    pub(crate) fn into_parts(self) -> (Trace, FileTree) {
-        (self.trace, self.tree)
     }
 }
 

@@ -103,8 +103,9 @@ impl OutsideChangeTracker {
     }
 
     fn record_path(&mut self, path: Option<PathBuf>) {
-        if let Some(path) =
-            path.filter(|path| self.paths.len() < MAX_PATHS && !is_runtime_path(path))
+        if let Some(path) = path
+            && self.paths.len() < MAX_PATHS
+            && !is_runtime_path(&path)
         {
             self.paths.insert(path);
         }

@@ -23,9 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_dirtree::FileIdentity;
-use brownout_model::{
-    Change, CrashPoint, DataDirReadCounts, FileTree, Inode, Op, RecorderFaultMode,
-};
+use brownout_model::{Change, CrashPoint, FileTree, Inode, RecordedRun, RecorderFaultMode};
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::data::PendingData;
@@ -37,7 +35,7 @@ use crate::session::SyscallHandler;
 use crate::stacks::{CallStackInterner, RawStack};
 use crate::syscalls::{self, Call, UserBuffer};
 use crate::tracee::{FdInfo, Tracee, if_exists};
-use crate::{RecordError, Recording};
+use crate::{RecordError, RecordingDetails};
 
 /// The maximum number of `/proc/TID/fdinfo` files that are kept open.
 const MAX_FDINFO_FILES: usize = 128;
@@ -103,8 +101,9 @@ impl CallExit {
 
 /// Everything that the recorder collected, before the trace is verified.
 pub(crate) struct RecorderOutput {
-    /// The recording, whose trace does not contain the acknowledged text yet.
-    pub(crate) recording: Recording,
+    /// The run, whose trace does not contain the acknowledged text yet.
+    pub(crate) run: RecordedRun,
+    pub(crate) details: RecordingDetails,
     pub(crate) tree: FileTree,
     pub(crate) acked: usize,
 }
@@ -120,7 +119,7 @@ pub(crate) struct SyscallRecorder {
     mode: RecorderFaultMode,
     flags: Arc<RecorderStopSignals>,
     injector: InjectorState,
-    read_counts: DataDirReadCounts,
+    details: RecordingDetails,
     /// When each file of the data directory was first read.
     first_reads: BTreeMap<Inode, CrashPoint>,
     /// The data directory's path, as the tracees see it.
@@ -131,9 +130,6 @@ pub(crate) struct SyscallRecorder {
     /// The files that the session gave its programs as stdin.
     stdins: Vec<FileIdentity>,
     acked: usize,
-    refused_io_uring: bool,
-    /// Whether an acknowledgement came from a process that seems only to relay another's output.
-    acks_relayed: bool,
     tasks: HashSet<Tid>,
     /// The tasks that have changed the data directory.
     writer_tasks: HashSet<Tid>,
@@ -158,15 +154,13 @@ impl SyscallRecorder {
             mode,
             flags,
             injector: InjectorState::default(),
-            read_counts: DataDirReadCounts::default(),
+            details: RecordingDetails::default(),
             first_reads: BTreeMap::new(),
             dir,
             device,
             stdout,
             stdins: Vec::new(),
             acked: 0,
-            refused_io_uring: false,
-            acks_relayed: false,
             tasks: HashSet::new(),
             writer_tasks: HashSet::new(),
             fdinfo_files: HashMap::new(),
@@ -223,7 +217,7 @@ impl SyscallRecorder {
             | MapMemory => None,
             IoUringSetup => {
                 // ptrace cannot see io_uring's operations. ENOSYS makes programs use a fallback.
-                self.refused_io_uring = true;
+                self.details.refused_io_uring = true;
                 if_exists(tracee.0.skip_call(-i64::from(libc::ENOSYS)))?;
                 None
             }
@@ -282,9 +276,9 @@ impl SyscallRecorder {
     }
 
     /// Logs `change` as an effect of the call `exit`.
-    fn log_call(&mut self, exit: CallExit, change: Change) -> Result<&mut Op> {
+    fn log_call(&mut self, exit: CallExit, change: Change) -> Result<()> {
         let origin = self.origin(exit)?;
-        self.log.push(change, origin)
+        self.log.push(change, origin).map(drop)
     }
 
     /// Like [`Tracee::fd_info`], but keeps the `fdinfo` file open for the next call.
@@ -363,23 +357,16 @@ impl SyscallHandler for SyscallRecorder {
         if !self.is_stopped() {
             self.log_stores(None)?;
         }
-        let clock_values = std::mem::take(&mut self.log.clock_values);
-        let (mut trace, tree) = self.log.into_parts();
+        let OpLog { mut trace, tree, clock_values, .. } = self.log;
         trace.origins = self.origins.symbolize();
         if matches!(self.mode, RecorderFaultMode::Baseline) {
             trace.first_reads = Some(self.first_reads.into_iter().collect());
         }
-        let recording = Recording {
-            trace,
-            clock_values,
-            outside: self.outside.finish(),
-            refused_io_uring: self.refused_io_uring,
-            acks_relayed: self.acks_relayed,
-            read_counts: self.read_counts,
-            fault_sites: self.injector.fault_sites,
-            fault_hit: self.injector.trigger.hit,
-        };
-        Ok(RecorderOutput { recording, tree, acked: self.acked })
+        let InjectorState { fault_sites, trigger, .. } = self.injector;
+        let run = RecordedRun { trace, fault_sites, fault_hit: trigger.hit };
+        let details =
+            RecordingDetails { clock_values, outside: self.outside.finish(), ..self.details };
+        Ok(RecorderOutput { run, details, tree, acked: self.acked })
     }
 
     /// Syncs run concurrently, as they would untraced. So does any call that may block on another
@@ -414,7 +401,8 @@ impl SyscallHandler for SyscallRecorder {
     fn forget_task(&mut self, tid: Tid, exited: bool) {
         self.fdinfo_files.retain(|(owner, _), _| *owner != tid);
         self.origins.forget(tid);
-        self.end_requests_of(tid);
+        // The kernel waits for a process's AIO requests before it exits or executes a program.
+        self.end_rings(|(leader, _)| leader == tid);
         if exited {
             self.tasks.remove(&tid);
             self.writer_tasks.remove(&tid);

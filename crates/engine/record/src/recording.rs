@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use std::{fs, io};
 
-use brownout_dirtree::{DirSnapshot, TreeDifference, first_difference};
-use brownout_model::{DataDirReadCounts, FaultHit, FaultSite, RecorderFaultMode, Trace};
+use brownout_dirtree::{DirSnapshot, first_difference};
+use brownout_model::{DataDirReadCounts, RecordedRun, RecorderFaultMode};
 use brownout_sys::ByteSpool;
 
 use crate::error::Result;
@@ -22,11 +22,9 @@ use crate::{
 /// A monotonic counter that is sampled at each operation, such as a position in a block trace.
 pub type OpPositionSampler = Arc<dyn Fn() -> u64 + Send + Sync>;
 
-/// Everything that was recorded about one run of some programs.
-#[derive(Debug)]
-pub struct Recording {
-    /// The programs' operations on the data directory, and their acknowledgements.
-    pub trace: Trace,
+/// What a recording shows besides its [`RecordedRun`].
+#[derive(Debug, Default)]
+pub struct RecordingDetails {
     /// The [`OpPositionSampler`]'s value at each operation. Empty if no clock was given.
     pub clock_values: Vec<u64>,
     /// What the programs changed outside the data directory.
@@ -37,11 +35,6 @@ pub struct Recording {
     pub acks_relayed: bool,
     /// The opens and reads in the data directory. Counted only in [`RecorderFaultMode::Baseline`].
     pub read_counts: DataDirReadCounts,
-    /// The calls that could have a fault, in order. Listed only in
-    /// [`RecorderFaultMode::ListFaultSites`].
-    pub fault_sites: Vec<FaultSite>,
-    /// Set in [`RecorderFaultMode::Inject`] if the selected call was reached.
-    pub fault_hit: Option<FaultHit>,
 }
 
 /// A ptrace session that records a trace of its programs.
@@ -68,11 +61,8 @@ impl RecordSession {
         mode: RecorderFaultMode,
         clock: Option<OpPositionSampler>,
     ) -> Result<Self> {
-        let started_at = if matches!(mode, RecorderFaultMode::Baseline) {
-            0
-        } else {
-            brownout_dirtree::now_nanos()
-        };
+        let is_baseline = matches!(mode, RecorderFaultMode::Baseline);
+        let started_at = if is_baseline { 0 } else { brownout_dirtree::now_nanos() };
         let device = fs::metadata(real)?.dev();
         let dir = config.dir.to_owned();
         let rules = syscalls::seccomp_rules(&mode);
@@ -97,22 +87,20 @@ impl RecordSession {
 
     /// Kills any remaining tracees and returns the recording. Unless [`Self::stop_recording`] was
     /// called, it first verifies that the trace gives the tree that is on disk.
-    pub fn finish(self) -> Result<Recording> {
+    pub fn finish(self) -> Result<(RecordedRun, RecordingDetails)> {
         let acks = self.session.finish()?;
-        let RecorderOutput { mut recording, tree, acked } =
+        let RecorderOutput { mut run, details, tree, acked } =
             self.output.recv().map_err(io::Error::other)?;
         if !self.flags.stopped.load(Ordering::SeqCst) {
             if acked != acks.len() {
                 return Err(RecordError::AcksLost { written: acked, read: acks.len() });
             }
-            if let Some(TreeDifference { path, description }) =
-                first_difference(&self.data_dir, &tree, self.started_at)?
-            {
-                return Err(RecordError::Incomplete { path, difference: description });
+            if let Some(difference) = first_difference(&self.data_dir, &tree, self.started_at)? {
+                return Err(RecordError::Incomplete(difference));
             }
         }
-        tracing::debug!(ops = recording.trace.ops.len(), acked, "finished a recording");
-        recording.trace.acks = acks.into();
-        Ok(recording)
+        tracing::debug!(ops = run.trace.ops.len(), acked, "finished a recording");
+        run.trace.acks = acks.into();
+        Ok((run, details))
     }
 }

@@ -162,6 +162,13 @@ impl PtraceSession {
         self.tasks.release(self.programs[program].0);
     }
 
+    /// Launches `program`, and waits for at most `timeout`. Returns its exit and its output.
+    pub fn run(&self, program: usize, timeout: Duration) -> Result<(ProcessExit, String)> {
+        self.launch(program);
+        let exit = self.wait(program, timeout)?.unwrap_or(ProcessExit::TimedOut(timeout));
+        Ok((exit, self.output(program)))
+    }
+
     /// Waits until `probe` returns a value, for at most `timeout`.
     fn wait_until<T>(
         &self,

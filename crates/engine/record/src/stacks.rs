@@ -132,9 +132,33 @@ impl CallStackInterner {
     }
 
     /// Unwinds `tracee`, which must be stopped or still inside the call that `registers` are from.
+    /// It stops at code that is in no file, such as JIT output.
     pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<RawStack> {
         let (process, binaries, cache) = self.process(tracee)?;
-        process.unwind(tracee, registers, binaries, cache).map(RawStack)
+        let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
+        let mut read = |address: u64| -> Result<u64, ()> {
+            if window_span.overlap(ByteSpan::at(address, 8)).is_none_or(|part| part.len() < 8) {
+                let len = tracee.0.read_memory(address, &mut window).map_err(drop)?;
+                window_span = ByteSpan::at(address, len as u64);
+            }
+            let word = window[..window_span.len() as usize]
+                .get((address - window_span.start) as usize..)
+                .and_then(<[u8]>::first_chunk);
+            word.copied().map(u64::from_ne_bytes).ok_or(())
+        };
+        let mut state = arch::initial_registers(registers);
+        let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
+        let mut stack = Vec::with_capacity(MAX_UNWOUND_FRAMES);
+        while let Some(frame) = next.filter(|_| stack.len() < MAX_UNWOUND_FRAMES) {
+            let address = frame.address_for_lookup();
+            let code = process.code_at(address, tracee, binaries)?;
+            let Some((binary, bias)) = code.binary else { break };
+            stack.push((binary, address.wrapping_sub(bias)));
+            let caller = process.unwinder.unwind_frame(frame, &mut state, cache, &mut read);
+            let unsigned = caller.ok().flatten().map(|address| address & !registers.signature_bits);
+            next = unsigned.and_then(FrameAddress::from_return_address);
+        }
+        Ok(RawStack(stack))
     }
 
     /// The id of the origin for a `call` that `tracee` made with this stack.
@@ -183,41 +207,6 @@ impl CallStackInterner {
 }
 
 impl TracedProcess {
-    /// Unwinds as far as possible. It stops at code that is in no file, such as JIT output.
-    fn unwind(
-        &mut self,
-        tracee: Tracee,
-        registers: Registers,
-        binaries: &mut BinaryCache,
-        cache: &mut UnwindCache,
-    ) -> io::Result<Vec<CodeAddress>> {
-        let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
-        let mut read = |address: u64| -> Result<u64, ()> {
-            if window_span.overlap(ByteSpan::at(address, 8)).is_none_or(|part| part.len() < 8) {
-                let len = tracee.0.read_memory(address, &mut window).map_err(drop)?;
-                window_span = ByteSpan::at(address, len as u64);
-            }
-            let word = window[..window_span.len() as usize]
-                .get((address - window_span.start) as usize..)
-                .and_then(<[u8]>::first_chunk);
-            word.copied().map(u64::from_ne_bytes).ok_or(())
-        };
-        let mut state = arch::initial_registers(registers);
-        let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
-        let mut stack = Vec::with_capacity(MAX_UNWOUND_FRAMES);
-        while let Some(frame) = next.filter(|_| stack.len() < MAX_UNWOUND_FRAMES) {
-            let address = frame.address_for_lookup();
-            let Some((binary, bias)) = self.code_at(address, tracee, binaries)?.binary else {
-                break;
-            };
-            stack.push((binary, address.wrapping_sub(bias)));
-            let caller = self.unwinder.unwind_frame(frame, &mut state, cache, &mut read);
-            let unsigned = caller.ok().flatten().map(|address| address & !registers.signature_bits);
-            next = unsigned.and_then(FrameAddress::from_return_address);
-        }
-        Ok(stack)
-    }
-
     fn code_at(
         &mut self,
         address: u64,

@@ -1,7 +1,7 @@
 //! The table of system calls that change or inspect files, and how to decode their arguments.
 //!
-//! Decoding is pure, and a [`Call`] says nothing about how the request was made. The entries
-//! of an AIO submission decode to the same type.
+//! Decoding is pure, and a [`Call`] says nothing about how the request was made. The entries of an
+//! AIO submission decode to the same type.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -71,54 +71,32 @@ pub(crate) enum AttrKind {
 /// A system call with its arguments decoded. Calls with the same effect share a variant.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Call {
-    Open {
-        at: PathArg,
-        flags: i32,
-    },
-    Openat2 {
-        at: PathArg,
-        how: u64,
-    },
+    /// `open`, `openat` or `creat`.
+    Open { at: PathArg, flags: i32 },
+    /// `how` is the address of the `struct open_how`, which holds the flags.
+    Openat2 { at: PathArg, how: u64 },
     /// `mkdir`, `symlink` or `mknod`.
     MakeNode(PathArg),
-    Bind {
-        pointer: u64,
-        len: u64,
-    },
-    Link {
-        from: FileArg,
-        to: PathArg,
-    },
+    /// `bind`, which creates a file if the address at `pointer` is a Unix socket's path.
+    Bind { pointer: u64, len: u64 },
+    /// `link` or `linkat`.
+    Link { from: FileArg, to: PathArg },
+    /// `unlink`, `unlinkat` or `rmdir`.
     Unlink(PathArg),
-    Rename {
-        from: PathArg,
-        to: PathArg,
-        flags: u32,
-    },
+    /// `flags` are the `RENAME_` flags of `renameat2`.
+    Rename { from: PathArg, to: PathArg, flags: u32 },
     /// With no `offset`, the write is at the descriptor's position.
-    Write {
-        fd: i32,
-        source: UserBuffer,
-        offset: Option<u64>,
-        flags: i32,
-    },
+    Write { fd: i32, source: UserBuffer, offset: Option<u64>, flags: i32 },
     /// An in-kernel copy to `fd`, at the offset stored at `pointer` unless that is null.
     /// `sendfile` and `splice` may block on a pipe. `copy_file_range` never does.
-    Copy {
-        fd: i32,
-        pointer: u64,
-        may_block: bool,
-        from: CopySource,
-    },
+    Copy { fd: i32, pointer: u64, may_block: bool, from: CopySource },
     /// With no `offset`, the read is at the descriptor's position.
-    Read {
-        fd: i32,
-        into: UserBuffer,
-        offset: Option<u64>,
-    },
+    Read { fd: i32, into: UserBuffer, offset: Option<u64> },
     /// `stat`, `access` or `readlink`.
     Inspect(FileArg),
+    /// `getdents`.
     ListDir(i32),
+    /// `close`, which can report the error of an earlier write.
     Close(i32),
     /// Sets the program break, or queries it if the address is 0.
     Brk(u64),
@@ -126,42 +104,34 @@ pub(crate) enum Call {
     MapMemory,
     /// A reflink ioctl. Its effect is read back from the file rather than predicted.
     Reflink(i32, ReflinkSource),
-    Resize {
-        target: FileArg,
-        size: u64,
-    },
-    Fallocate {
-        fd: i32,
-        mode: i32,
-        span: ByteSpan,
-    },
+    /// `truncate` or `ftruncate`.
+    Resize { target: FileArg, size: u64 },
+    /// `mode` holds the `FALLOC_FL_` flags.
+    Fallocate { fd: i32, mode: i32, span: ByteSpan },
+    /// A call that sets an attribute, such as `chmod`.
     Attr(FileArg, AttrKind),
-    Sync {
-        fd: i32,
-        scope: SyncScope,
-    },
+    /// `fsync` or `fdatasync`.
+    Sync { fd: i32, scope: SyncScope },
+    /// `sync`.
     SyncAll,
+    /// `syncfs`, on the filesystem of this descriptor.
     Syncfs(i32),
-    SyncFileRange {
-        fd: i32,
-        /// The range that the call waits for. The call consumes any writeback error in that range,
-        /// so the next sync does not report it.
-        awaited: Option<ByteSpan>,
-    },
-    MapShared {
-        fd: i32,
-        writable: bool,
-    },
+    /// `awaited` is the range that the call waits for. The call consumes any writeback error in
+    /// that range, so the next sync does not report it.
+    SyncFileRange { fd: i32, awaited: Option<ByteSpan> },
+    /// A shared file mapping. `writable` is true if it has `PROT_WRITE`.
+    MapShared { fd: i32, writable: bool },
     /// A private file mapping, which reads the file but cannot change it.
     MapPrivate(i32),
+    /// An `mprotect` that makes these addresses writable.
     Mprotect(ByteSpan),
+    /// An `msync` of these addresses with `MS_SYNC`.
     Msync(ByteSpan),
-    IoSubmit {
-        context: u64,
-        count: u64,
-        list: u64,
-    },
+    /// `list` is the address of `count` pointers to a `struct iocb`.
+    IoSubmit { context: u64, count: u64, list: u64 },
+    /// `io_destroy`, of this AIO context.
     IoDestroy(u64),
+    /// `io_uring_setup`, after which I/O would bypass ptrace.
     IoUringSetup,
 }
 

@@ -99,6 +99,11 @@ impl Tracee {
         }
     }
 
+    /// The path that the kernel gives for the file that `fd` refers to.
+    pub(crate) fn fd_target(self, fd: i32) -> io::Result<Option<PathBuf>> {
+        if_exists(fs::read_link(self.fd_path(fd)))
+    }
+
     pub(crate) fn stat_fd(self, fd: i32) -> io::Result<Option<Metadata>> {
         if fd < 0 { Ok(None) } else { if_exists(fs::metadata(self.fd_path(fd))) }
     }
@@ -185,7 +190,7 @@ impl Tracee {
             // If we can still read the tracee's `/proc` entry, the path is denied to the tracee
             // too.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                if_exists(fs::read_link(self.proc_path("cwd"))).map(|_| None)
+                self.fd_target(libc::AT_FDCWD).map(|_| None)
             }
             stat => stat,
         }
@@ -196,8 +201,7 @@ impl Tracee {
         self,
         target: FileArg,
     ) -> io::Result<Option<(Metadata, PathBuf, bool)>> {
-        let path = if target.follow { self.followed_path(target.at) } else { self.path(target.at) };
-        let Some(path) = path? else { return Ok(None) };
+        let Some(path) = self.path(target.at, target.follow)? else { return Ok(None) };
         let follow = target.follow || path == self.fd_path(target.at.dir);
         Ok(self.stat(&path, follow)?.map(|metadata| (metadata, path, follow)))
     }

@@ -10,7 +10,7 @@ use std::{env, fs};
 
 use brownout_dirtree::{DirOwner, FileIdentity, snapshot};
 use brownout_model::{
-    CallSelector, Change, Fault, FaultKind, PathMatch, RecorderFaultMode, TreePath,
+    CallSelector, Change, Fault, FaultKind, PathMatch, RecordedRun, RecorderFaultMode, TreePath,
 };
 use brownout_process::ScratchDir;
 use brownout_record::*;
@@ -65,7 +65,7 @@ fn record(dir: &Path, script: &str, mode: RecorderFaultMode) -> RecordSession {
 
 fn a_trace_has_the_operations_in_order(dir: &Path) {
     let script = "read line < old; echo $line > draft; sync draft; mv draft old; echo saved";
-    let Recording { trace, read_counts, .. } =
+    let (RecordedRun { trace, .. }, RecordingDetails { read_counts, .. }) =
         record(dir, script, RecorderFaultMode::Baseline).finish().unwrap();
     let calls: Vec<&str> =
         trace.ops.iter().map(|op| trace.origins[op.origin.0 as usize].call.as_str()).collect();
@@ -78,11 +78,12 @@ fn a_change_by_an_untraced_process_fails_verification(dir: &Path) {
     let recorder = record(dir, SAVE, RecorderFaultMode::Baseline);
     fs::write(dir.join("old"), "oLd\n").unwrap();
     let error = recorder.finish().unwrap_err();
-    assert!(matches!(error, RecordError::Incomplete { .. }), "{error}");
+    assert!(matches!(error, RecordError::Incomplete(_)), "{error}");
 }
 
 fn a_listed_fault_site_can_be_given_its_fault(dir: &Path) {
-    let sites = record(dir, SAVE, RecorderFaultMode::ListFaultSites).finish().unwrap().fault_sites;
+    let sites =
+        record(dir, SAVE, RecorderFaultMode::ListFaultSites).finish().unwrap().0.fault_sites;
     let site = sites.iter().find(|site| site.call == "fsync").unwrap();
     assert!(
         site.kinds.contains(FaultKind::LyingFileSync) && !site.kinds.contains(FaultKind::Eacces)
@@ -95,7 +96,7 @@ fn a_listed_fault_site_can_be_given_its_fault(dir: &Path) {
         occurrence: 1,
     };
     let fault = Fault { kind: FaultKind::Eio, selector, persistent: false };
-    let recording = record(dir, SAVE, RecorderFaultMode::Inject(fault)).finish().unwrap();
+    let (recording, _) = record(dir, SAVE, RecorderFaultMode::Inject(fault)).finish().unwrap();
     assert!(recording.fault_hit.is_some());
     assert!(recording.trace.ops.iter().any(|op| matches!(op.change, Change::FailedSync { .. })));
 }

@@ -15,8 +15,8 @@ use toml::Spanned;
 use super::{ProjectOptions, ProjectProfile};
 use crate::options::is_scenario_name;
 use crate::{
-    ANY_REFUSAL, CheckOptions, CrashOptions, Error, ExploreOptions, FileRole, FileRoleOptions,
-    InjectItem, MAX_DEPTH, TraceSource,
+    ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
+    MAX_DEPTH, Result, TraceSource,
 };
 
 /// The parts of `brownout.toml` that `brownout run` uses.
@@ -143,7 +143,7 @@ impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
 
 /// Reads the project file, and returns the options of each scenario in file order. Every table is
 /// validated, whichever profile is being run.
-pub(super) fn read_scenarios(options: &ProjectOptions) -> Result<Vec<CrashOptions>, Error> {
+pub(super) fn read_scenarios(options: &ProjectOptions) -> Result<Vec<CrashOptions>> {
     let path = &options.file;
     let absolute = std::path::absolute(path).map_err(brownout_report::Error::reading(path))?;
     let base_dir = absolute.parent().unwrap_or(&absolute);
@@ -162,11 +162,8 @@ pub(super) fn read_scenarios(options: &ProjectOptions) -> Result<Vec<CrashOption
                 (ProjectProfile::Thorough, &file.profile.thorough, &own.thorough),
             ];
             for (profile, shared, specific) in profiles {
-                let layers = ScenarioLayers {
-                    shared: shared.as_deref(),
-                    own,
-                    specific: specific.as_deref(),
-                };
+                let (shared, specific) = (shared.as_deref(), specific.as_deref());
+                let layers = ScenarioLayers { shared, own, specific };
                 layers.validate(name)?;
                 if profile == options.profile {
                     scenarios.push(layers.to_options(name.get_ref(), base_dir, options));
@@ -302,7 +299,7 @@ impl ScenarioLayers<'_> {
 mod tests {
     use super::*;
 
-    fn read(path: &Path, profile: ProjectProfile) -> Result<Vec<CrashOptions>, Error> {
+    fn read(path: &Path, profile: ProjectProfile) -> Result<Vec<CrashOptions>> {
         read_scenarios(&ProjectOptions {
             file: path.to_owned(),
             names: Vec::new(),

@@ -10,13 +10,13 @@ use brownout_report::{ChildRun, PARENT_VARIABLE, Run, RunMessage};
 use brownout_sys::interrupt;
 
 use crate::workspace::CrashWorkspace;
-use crate::{CrashOptions, Error};
+use crate::{CrashOptions, Error, Result};
 
 /// The time that the child has to kill a command that timed out, before it counts as hung itself.
 const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Starts brownout again with the same command line, and reports that child's events to `run`.
-pub(crate) fn run_in_child(options: &CrashOptions, run: &Run) -> Result<(), Error> {
+pub(crate) fn run_in_child(options: &CrashOptions, run: &Run) -> Result<()> {
     let timeout = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
     let mut command = Command::new(std::env::current_exe().map_err(Error::OwnProgram)?);
     command.args(std::env::args_os().skip(1)).env(PARENT_VARIABLE, std::process::id().to_string());
@@ -42,7 +42,7 @@ fn forward_events(
     kernel_log: &mut Option<KernelLogWatch>,
     timeout: Duration,
     run: &Run,
-) -> Result<(), Error> {
+) -> Result<()> {
     // An interrupted child still reports the failures that it has seen, so keep listening to it.
     child.transport.ignores_interrupts = true;
     let mut is_interrupted = false;

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use brownout_base::printable;
-use brownout_dirtree::{DirOwner, file_digests, snapshot};
+use brownout_dirtree::file_digests;
 use brownout_explore::{
     CheckInput, CheckResult, CheckStepsMode, CrashTestStep, FailureKind, FileDigests, GlobList,
     ObservedReads, RecoveryOutcome, Rejection,
 };
 use brownout_record::{PtraceSession, TracedProgram, track_inputs, track_writes};
 
-use super::{CommandRunner, SessionProgram, WriteTracingState};
-use crate::Error;
+use super::{CommandRunner, SessionProgram, StepResult, WriteTracingState};
+use crate::Result;
 use crate::command::{CheckCommands, UserCommand};
 
 /// Write monitoring is switched on once scanning the tree for changes takes longer than this, and
@@ -47,33 +47,38 @@ impl TracedCommands {
             check: if with_check { add(commands.check.as_ref()) } else { None },
         }
     }
-
-    pub(super) fn in_session(self, session: &PtraceSession) -> TracedCommandRouting<'_> {
-        TracedCommandRouting { session: Some(session), ids: self }
-    }
 }
 
-/// Says which commands run in a ptrace session. The reaper runs the others, and by default all.
-#[derive(Clone, Copy, Default)]
-pub(super) struct TracedCommandRouting<'a> {
+/// One attempt to recover and check a crash state.
+#[derive(Clone, Copy)]
+pub(super) struct Attempt<'a> {
+    pub(super) input: &'a CheckInput,
+    mode: CheckStepsMode,
+    /// The time limit of each command.
+    timeout: Duration,
+    /// The ptrace session that runs the `traced` commands. The reaper runs the others.
     session: Option<&'a PtraceSession>,
-    ids: TracedCommands,
+    traced: TracedCommands,
 }
 
-impl<'a> TracedCommandRouting<'a> {
+impl<'a> Attempt<'a> {
+    /// An attempt whose commands are all run by the reaper.
+    pub(super) fn new(input: &'a CheckInput, mode: CheckStepsMode, timeout: Duration) -> Self {
+        Self { input, mode, timeout, session: None, traced: TracedCommands::default() }
+    }
+
+    pub(super) fn in_session(self, session: &'a PtraceSession, traced: TracedCommands) -> Self {
+        Self { session: Some(session), traced, ..self }
+    }
+
     fn program(self, index: Option<usize>) -> Option<SessionProgram<'a>> {
         Some(SessionProgram { session: self.session?, index: index? })
     }
 }
 
 impl CommandRunner<'_> {
-    pub(super) fn check_state(
-        &mut self,
-        input: &CheckInput,
-        mode: CheckStepsMode,
-        timeout: Duration,
-    ) -> Result<CheckResult, Error> {
-        let commands = &self.scenario.commands;
+    pub(super) fn check_state(&mut self, attempt: Attempt<'_>) -> Result<CheckResult> {
+        let (Attempt { input, mode, .. }, commands) = (attempt, &self.scenario.commands);
         let recovers = commands.has_recovery() && mode != CheckStepsMode::SkipRecovery;
         if commands.check.is_none() && !recovers {
             // No command runs, so the state need not be written to disk.
@@ -89,13 +94,12 @@ impl CommandRunner<'_> {
         // A server needs a session, which can stop it and all its processes.
         let has_server = recovers && commands.server.is_some();
         if !is_monitored && !has_server {
-            return self.recover_and_check(input, TracedCommandRouting::default(), mode, timeout);
+            return self.recover_and_check(attempt);
         }
         let (mut programs, env) = (Vec::new(), self.check_env());
         let ids = TracedCommands::add(commands, is_monitored, &mut programs);
         let traced = track_writes(self.session_config(&env), programs, is_monitored)?;
-        let result =
-            self.recover_and_check(input, ids.in_session(&traced.session), mode, timeout)?;
+        let result = self.recover_and_check(attempt.in_session(&traced.session, ids))?;
         if let Some(written) = traced.finish()? {
             self.mirror.set_written_ranges(written);
         }
@@ -111,27 +115,16 @@ impl CommandRunner<'_> {
         self.write_monitor == WriteTracingState::InUse
     }
 
-    /// Runs the recovery and check commands on `input` under a tracer, to see which files they
-    /// read.
-    pub(super) fn trace_reads(
-        &mut self,
-        input: &CheckInput,
-        timeout: Duration,
-    ) -> Result<ObservedReads, Error> {
-        self.prepare_state(input)?;
+    /// Runs the recovery and check commands under a tracer, to see which files they read.
+    pub(super) fn trace_reads(&mut self, attempt: Attempt<'_>) -> Result<ObservedReads> {
+        self.prepare_state(attempt.input)?;
         let (mut programs, env) = (Vec::new(), self.check_env());
         let ids = TracedCommands::add(&self.scenario.commands, true, &mut programs);
         let acks = self.dir.join("acks").canonicalize();
         let acks = acks.map_err(|cause| self.workspace.scratch_error(cause))?;
         let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
         let traced = track_inputs(self.session_config(&env), programs, watched)?;
-        let launcher = ids.in_session(&traced.session);
-        let result = self.recover_and_check(
-            input,
-            launcher,
-            CheckStepsMode::IgnoreRecoveryFailure,
-            timeout,
-        )?;
+        let result = self.recover_and_check(attempt.in_session(&traced.session, ids))?;
         let mut read = traced.finish()?;
         let reads_acks = read.remove(&acks);
         let outside_files =
@@ -140,47 +133,37 @@ impl CommandRunner<'_> {
     }
 
     /// The digests of the files on disk on which a role or a generation places a requirement.
-    pub(super) fn guarded_files(&self, input: &CheckInput) -> Result<FileDigests, Error> {
+    pub(super) fn guarded_files(&self, input: &CheckInput) -> Result<FileDigests> {
         Ok(file_digests(self.mirror.root(), |path| input.invariants.is_guarded(path))?)
     }
 
-    fn recover_and_check(
-        &mut self,
-        input: &CheckInput,
-        launcher: TracedCommandRouting<'_>,
-        mode: CheckStepsMode,
-        timeout: Duration,
-    ) -> Result<CheckResult, Error> {
-        if mode != CheckStepsMode::SkipRecovery
-            && let Some(result) = self.recover(launcher, timeout)?
-            && mode.is_full()
+    fn recover_and_check(&mut self, attempt: Attempt<'_>) -> Result<CheckResult> {
+        if attempt.mode != CheckStepsMode::SkipRecovery
+            && let Some(result) = self.recover(attempt)?
+            && attempt.mode.is_full()
         {
             // No check command will follow, so kill whatever the recovery left running.
-            match launcher.session {
+            match attempt.session {
                 Some(session) => self.shut_down(session)?,
                 None => self.reaper.kill_daemons()?,
             }
             return Ok(result);
         }
-        self.check_recovered(input, launcher, mode, timeout)
+        self.check_recovered(attempt)
     }
 
     /// Runs the recovery command and starts the server. Returns the state's result if either one
     /// fails or refuses the state, and `None` if the check should go ahead.
-    pub(super) fn recover(
-        &mut self,
-        launcher: TracedCommandRouting<'_>,
-        timeout: Duration,
-    ) -> Result<Option<CheckResult>, Error> {
-        let commands = &self.scenario.commands;
+    pub(super) fn recover(&mut self, attempt: Attempt<'_>) -> Result<Option<CheckResult>> {
+        let (commands, timeout) = (&self.scenario.commands, attempt.timeout);
         let (mut failure, mut is_refused) = (None, false);
         if let Some(recover) = &commands.recover {
-            let traced = launcher.program(launcher.ids.recover);
+            let traced = attempt.program(attempt.traced.recover);
             failure = self.run_step(CrashTestStep::Recovery, recover, traced, timeout)?;
             is_refused = self.read_outcome()?.is_some_and(|outcome| outcome.is_refusal());
         }
         if let (Some(server), Some(program)) =
-            (&commands.server, launcher.program(launcher.ids.server))
+            (&commands.server, attempt.program(attempt.traced.server))
             && failure.is_none()
             && !is_refused
         {
@@ -202,7 +185,7 @@ impl CommandRunner<'_> {
 
     /// Builds the result for a recovery outcome. A refusal is rejected unless the user allowed its
     /// type.
-    fn outcome_result(&self, outcome: Option<RecoveryOutcome>) -> Result<CheckResult, Error> {
+    fn outcome_result(&self, outcome: Option<RecoveryOutcome>) -> Result<CheckResult> {
         let allowed = &self.scenario.commands.allowed_refusals;
         let is_allowed = match &outcome {
             Some(RecoveryOutcome::Refused(kind)) => {
@@ -215,13 +198,8 @@ impl CommandRunner<'_> {
 
     /// Checks a state that has been recovered: the check command or the built-in rule, and the file
     /// roles. Stops the server.
-    pub(super) fn check_recovered(
-        &mut self,
-        input: &CheckInput,
-        launcher: TracedCommandRouting<'_>,
-        mode: CheckStepsMode,
-        timeout: Duration,
-    ) -> Result<CheckResult, Error> {
+    pub(super) fn check_recovered(&mut self, attempt: Attempt<'_>) -> Result<CheckResult> {
+        let Attempt { input, mode, .. } = attempt;
         let (commands, invariants) = (&self.scenario.commands, &input.invariants);
         let has_roles = invariants.has_roles() && (mode.is_full() || commands.check.is_none());
         let crashed = invariants.guarded_files(&input.tree);
@@ -230,8 +208,8 @@ impl CommandRunner<'_> {
         // The check command may modify files, so read them first, unless a server has them open.
         let is_at_rest = commands.recover.is_some() && commands.server.is_none();
         let before = if has_roles && is_at_rest { Some(self.guarded_files(input)?) } else { None };
-        let failure = self.run_check_command(launcher, mode, timeout)?;
-        if let Some(session) = launcher.session {
+        let failure = self.run_check_command(attempt)?;
+        if let Some(session) = attempt.session {
             self.shut_down(session)?;
         }
         if let Some(failure) = failure {
@@ -248,8 +226,7 @@ impl CommandRunner<'_> {
             };
         }
         if commands.check.is_none() && !result.is_rejected_or_refused() {
-            let recovered =
-                snapshot(self.mirror.root(), DirOwner::Brownout, &mut self.workspace.spool())?;
+            let recovered = self.workspace.snapshot(self.mirror.root())?;
             let by_rule = invariants.apply_rule(&recovered.tree, input.epoch);
             result = CheckResult { outcome: result.outcome, ..by_rule };
         }
@@ -258,24 +235,15 @@ impl CommandRunner<'_> {
 
     /// Runs the check command, if there is one. If it fails because the server has died, the
     /// rejection blames the server.
-    fn run_check_command(
-        &mut self,
-        launcher: TracedCommandRouting<'_>,
-        mode: CheckStepsMode,
-        timeout: Duration,
-    ) -> Result<Option<Rejection>, Error> {
+    fn run_check_command(&mut self, attempt: Attempt<'_>) -> StepResult {
         let Some(check) = &self.scenario.commands.check else { return Ok(None) };
-        let failure = self.run_step(
-            CrashTestStep::Check,
-            check,
-            launcher.program(launcher.ids.check),
-            timeout,
-        )?;
-        if let (Some(failure), Some(server)) = (&failure, launcher.program(launcher.ids.server))
-            && mode.is_full()
+        let traced = attempt.program(attempt.traced.check);
+        let failure = self.run_step(CrashTestStep::Check, check, traced, attempt.timeout)?;
+        if let (Some(failure), Some(server)) = (&failure, attempt.program(attempt.traced.server))
+            && attempt.mode.is_full()
         {
             if let Some(exit) = server.failure_within(SERVER_EXIT_TIMEOUT)? {
-                return self.reject(CrashTestStep::Server, exit, server.output()).map(Some);
+                return self.reject(CrashTestStep::Server, exit, server.output());
             }
             // A daemonized server has no exit status, so look for a session with no processes left.
             if server.session.wait_idle(Duration::ZERO)? {

@@ -5,21 +5,13 @@ use std::time::Duration;
 use brownout_base::Check;
 use brownout_explore::{
     CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Error, FaultedRecovery, FileDigests,
-    FindingReport, ObservedReads, RecordedRun, Runner, RunnerSpecificMessage, SavedResult,
-    WorkloadRun,
+    FindingReport, ObservedReads, Runner, RunnerSpecificMessage, SavedResult, WorkloadRun,
 };
-use brownout_model::{Fault, FileTree, RecorderFaultMode};
-use brownout_record::Recording;
+use brownout_model::{Fault, FileTree, RecordedRun, RecorderFaultMode};
 
+use super::checking::Attempt;
 use super::{CommandRunner, WriteTracingState};
 use crate::{figures, stdin};
-
-/// Keeps the parts of `recording` that the explorer needs.
-pub(super) fn to_recorded_run(
-    Recording { trace, fault_sites, fault_hit, .. }: Recording,
-) -> RecordedRun {
-    RecordedRun { trace, fault_sites, fault_hit }
-}
 
 impl Runner for CommandRunner<'_> {
     fn check(
@@ -28,7 +20,7 @@ impl Runner for CommandRunner<'_> {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
-        Ok(self.check_state(input, mode, timeout)?)
+        Ok(self.check_state(Attempt::new(input, mode, timeout))?)
     }
 
     fn stop_monitoring(&mut self) -> bool {
@@ -44,7 +36,7 @@ impl Runner for CommandRunner<'_> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<ObservedReads, Error> {
-        Ok(self.trace_reads(input, timeout)?)
+        Ok(self.trace_reads(Attempt::new(input, CheckStepsMode::IgnoreRecoveryFailure, timeout))?)
     }
 
     fn slowest_step(&self) -> Duration {
@@ -56,7 +48,7 @@ impl Runner for CommandRunner<'_> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<FileDigests, Error> {
-        self.check_state(input, CheckStepsMode::IgnoreRecoveryFailure, timeout)?;
+        self.check(input, CheckStepsMode::IgnoreRecoveryFailure, timeout)?;
         Ok(self.guarded_files(input)?)
     }
 
@@ -68,9 +60,7 @@ impl Runner for CommandRunner<'_> {
     ) -> Result<WorkloadRun, Error> {
         self.materialize(start)?;
         let stdin = stdin::from_bytes(&self.scenario.stdin, &self.dir)?;
-        let WorkloadRun { recording, failure, left_processes, elapsed } =
-            self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?;
-        Ok(WorkloadRun { recording: to_recorded_run(recording), failure, left_processes, elapsed })
+        Ok(self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?.0)
     }
 
     fn record_recovery(
@@ -79,14 +69,15 @@ impl Runner for CommandRunner<'_> {
         mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<RecordedRun, Error> {
-        let recording = match self.try_recording(input, mode.clone(), timeout)? {
+        let attempt = |timeout| Attempt::new(input, CheckStepsMode::Full, timeout);
+        let recording = match self.try_recording(attempt(timeout), mode.clone())? {
             Ok(recording) => Ok(recording),
-            Err(_) => self.try_recording(input, mode, timeout.saturating_mul(2))?,
+            Err(_) => self.try_recording(attempt(timeout.saturating_mul(2)), mode)?,
         };
         let remedy = "The recovery succeeded on this state before, and fails only under the \
                       recorder. If it needs longer, raise --timeout; if it uses a leak sanitizer, \
                       turn that off.";
-        recording.map(to_recorded_run).map_err(|failure| failure.into_error(remedy))
+        recording.map_err(|failure| failure.into_error(remedy))
     }
 
     fn recover_with_fault(
@@ -95,7 +86,7 @@ impl Runner for CommandRunner<'_> {
         fault: &Fault,
         timeout: Duration,
     ) -> Result<FaultedRecovery, Error> {
-        Ok(self.faulted_recovery(input, fault, timeout)?)
+        Ok(self.faulted_recovery(Attempt::new(input, CheckStepsMode::Full, timeout), fault)?)
     }
 
     fn save_finding(&mut self, mut finding: FindingReport) -> Check {

@@ -3,7 +3,7 @@
 use brownout_explore::{CrashTestStep, FailureKind, RecoveryOutcome, Rejection};
 use brownout_sys::ProcessExit;
 
-use crate::Error;
+use crate::{Error, Result};
 
 /// Builds the rejection for a failed `step`, classifying its exit by the shell's conventions.
 pub(crate) fn rejection(step: CrashTestStep, exit: ProcessExit, output: String) -> Rejection {
@@ -17,12 +17,9 @@ pub(crate) fn rejection(step: CrashTestStep, exit: ProcessExit, output: String) 
 }
 
 /// Parses the last non-empty line of `text` as a recovery outcome.
-pub(super) fn parse_outcome(text: &str) -> Result<Option<RecoveryOutcome>, Error> {
-    let Some(line) =
-        text.trim_start_matches('\u{feff}').lines().map(str::trim).rfind(|line| !line.is_empty())
-    else {
-        return Ok(None);
-    };
+pub(super) fn parse_outcome(text: &str) -> Result<Option<RecoveryOutcome>> {
+    let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let Some(line) = lines.rfind(|line| !line.is_empty()) else { return Ok(None) };
     let (word, kind) =
         line.split_once([' ', '\t', ':']).map_or((line, ""), |(word, rest)| (word, rest.trim()));
     match line.to_ascii_lowercase().replace([' ', '_'], "-").as_str() {

@@ -10,9 +10,9 @@ use brownout_process::{Reaper, ReaperError};
 use brownout_sys::{BindMount, IsolationConfig};
 
 use super::{CommandRunner, WriteTracingState};
-use crate::Error;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
+use crate::{Error, Result};
 
 impl<'a> CommandRunner<'a> {
     /// Creates `jobs` runners, or a single one if runners cannot be isolated from each other.
@@ -24,7 +24,7 @@ impl<'a> CommandRunner<'a> {
         jobs: NonZeroUsize,
         records: bool,
         reporter: &Reporter,
-    ) -> Result<Vec<Self>, Error> {
+    ) -> Result<Vec<Self>> {
         let serial = |reason: &str| {
             if jobs.get() > 1 {
                 reporter.note("serial", format!("{reason}, so states are checked one at a time"));
@@ -38,10 +38,8 @@ impl<'a> CommandRunner<'a> {
         } else if has_absolute_links && records {
             vec![serial("a symbolic link contains the data directory's absolute path")?]
         } else {
-            match (0..jobs.get())
-                .map(|number| Self::isolated(workspace, scenario, number))
-                .collect()
-            {
+            let isolated = |number| Self::isolated(workspace, scenario, number);
+            match (0..jobs.get()).map(isolated).collect() {
                 Err(Error::Reaper(ReaperError::RequestFailed(cause))) => {
                     vec![serial(&format!("namespaces are not permitted here ({cause})"))?]
                 }
@@ -62,15 +60,12 @@ impl<'a> CommandRunner<'a> {
         workspace: &'a CrashWorkspace,
         scenario: &'a Scenario,
         number: usize,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         Self::new(workspace, scenario, Some(number), scenario.port.is_some())
     }
 
     /// Creates a runner that uses the data directory itself, so only one can exist at a time.
-    pub(crate) fn in_place(
-        workspace: &'a CrashWorkspace,
-        scenario: &'a Scenario,
-    ) -> Result<Self, Error> {
+    pub(crate) fn in_place(workspace: &'a CrashWorkspace, scenario: &'a Scenario) -> Result<Self> {
         match Self::new(workspace, scenario, None, scenario.port.is_some()) {
             Err(Error::Reaper(ReaperError::RequestFailed(_))) => {
                 Self::new(workspace, scenario, None, false)
@@ -86,19 +81,16 @@ impl<'a> CommandRunner<'a> {
         scenario: &'a Scenario,
         number: Option<usize>,
         network: bool,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let (dir, own_tree) = workspace.create_runner_dir(number.unwrap_or(0))?;
         let tree = if number.is_some() { &own_tree } else { workspace.data_dir() };
         let bind =
             number.map(|_| BindMount { source: tree.into(), target: workspace.data_dir().into() });
+        let isolation = IsolationConfig { bind, network, ..IsolationConfig::default() };
         Ok(Self {
             workspace,
             scenario,
-            reaper: Reaper::spawn(&IsolationConfig {
-                bind,
-                network,
-                ..IsolationConfig::default()
-            })?,
+            reaper: Reaper::spawn(&isolation)?,
             mirror: DirMirror::new(tree),
             dir,
             outcome_is_empty: false,

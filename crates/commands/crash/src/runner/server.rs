@@ -3,12 +3,12 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use brownout_explore::{CrashTestStep, Rejection};
+use brownout_explore::CrashTestStep;
 use brownout_record::PtraceSession;
 use brownout_sys::ProcessExit;
 
-use super::{CommandRunner, SessionProgram, rejection};
-use crate::Error;
+use super::{CommandRunner, SessionProgram, StepResult, rejection};
+use crate::Result;
 use crate::caveat::CaveatKind;
 use crate::command::UserCommand;
 
@@ -26,7 +26,7 @@ const MAX_PAUSE: Duration = Duration::from_millis(250);
 impl SessionProgram<'_> {
     /// Returns the server's exit status if it fails within `time`. An exit with status 0 is not a
     /// failure, because the server may have daemonized.
-    pub(super) fn failure_within(self, time: Duration) -> Result<Option<ProcessExit>, Error> {
+    pub(super) fn failure_within(self, time: Duration) -> Result<Option<ProcessExit>> {
         Ok(self.session.wait(self.index, time)?.filter(|exit| !exit.is_success()))
     }
 
@@ -44,7 +44,7 @@ impl CommandRunner<'_> {
         ready: &UserCommand,
         env: &[(OsString, OsString)],
         timeout: Duration,
-    ) -> Result<Option<Rejection>, Error> {
+    ) -> StepResult {
         let started = Instant::now();
         let SessionProgram { session, index } = server;
         session.launch(index);
@@ -84,11 +84,11 @@ impl CommandRunner<'_> {
             }
         };
         let output = server.output() + &ready_output;
-        self.reject(CrashTestStep::Server, exit, output.trim().to_owned()).map(Some)
+        self.reject(CrashTestStep::Server, exit, output.trim().to_owned())
     }
 
     /// Stops the server and kills all remaining processes, after a state has been checked.
-    pub(super) fn shut_down(&mut self, session: &PtraceSession) -> Result<(), Error> {
+    pub(super) fn shut_down(&mut self, session: &PtraceSession) -> Result<()> {
         if self.scenario.commands.server.is_some()
             && !self.scenario.has_caveat(CaveatKind::ServerIgnoresSigterm)
         {

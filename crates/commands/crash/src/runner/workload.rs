@@ -4,13 +4,13 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::DirSnapshot;
-use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
+use brownout_explore::{CrashTestStep, WorkloadRun};
 use brownout_model::RecorderFaultMode;
-use brownout_record::{PtraceSession, Recording, TracedProgram};
+use brownout_record::{PtraceSession, RecordingDetails, TracedProgram};
 use brownout_sys::ProcessExit;
 
-use super::{CommandRunner, SessionProgram, server};
-use crate::Error;
+use super::{CommandRunner, SessionProgram, StepResult, server};
+use crate::Result;
 
 /// How long background processes may outlive the workload, and how long a client may outlive its
 /// server.
@@ -28,7 +28,7 @@ impl CommandRunner<'_> {
         stdin: Stdio,
         mode: RecorderFaultMode,
         timeout: Duration,
-    ) -> Result<WorkloadRun<Recording>, Error> {
+    ) -> Result<(WorkloadRun, RecordingDetails)> {
         let (scenario, env) = (self.scenario, self.scenario.environment());
         let mut programs =
             vec![TracedProgram { argv: scenario.workload.0.clone(), stdin, acknowledges: true }];
@@ -56,15 +56,12 @@ impl CommandRunner<'_> {
             _ => !session.wait_idle(LINGER_TIMEOUT)?,
         };
         let elapsed = started.elapsed();
-        Ok(WorkloadRun { recording: recorder.finish()?, failure, left_processes, elapsed })
+        let (recording, details) = recorder.finish()?;
+        Ok((WorkloadRun { recording, failure, left_processes, elapsed }, details))
     }
 
     /// Launches the workload, and waits until it exits or times out, or its server dies.
-    fn wait_for_workload(
-        &self,
-        session: &PtraceSession,
-        timeout: Duration,
-    ) -> Result<Option<Rejection>, Error> {
+    fn wait_for_workload(&self, session: &PtraceSession, timeout: Duration) -> StepResult {
         let (started, mut server_died_at) = (Instant::now(), None);
         let server = SessionProgram { session, index: SERVER };
         session.launch(WORKLOAD);
@@ -79,17 +76,13 @@ impl CommandRunner<'_> {
             {
                 let died_at = server_died_at.get_or_insert_with(Instant::now);
                 if exit.is_some() || died_at.elapsed() > LINGER_TIMEOUT {
-                    return self
-                        .reject(CrashTestStep::Server, server_exit, server.output())
-                        .map(Some);
+                    return self.reject(CrashTestStep::Server, server_exit, server.output());
                 }
             }
             match exit {
                 Some(exit) if exit.is_success() => return Ok(None),
                 Some(exit) => {
-                    return self
-                        .reject(CrashTestStep::Workload, exit, session.output(WORKLOAD))
-                        .map(Some);
+                    return self.reject(CrashTestStep::Workload, exit, session.output(WORKLOAD));
                 }
                 None => {}
             }

@@ -53,6 +53,13 @@ pub(crate) struct ShardCoverage {
     pub(super) allows_refusals: bool,
 }
 
+impl ShardCoverage {
+    /// Whether the merge must explore further, even if no state failed.
+    pub(super) fn leaves_work(&self) -> bool {
+        self.has_later_stages || self.floor.is_none()
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Coverage")]
 struct StoredCoverage {
@@ -70,7 +77,7 @@ pub(crate) struct StoredCheckResult {
     /// The index of the shard that this result was read from.
     #[serde(skip)]
     shard: usize,
-    class: Option<StoredRecoveryOutcome>,
+    class: Option<StoredOutcome>,
     rejection: Option<Box<StoredStateRejection>>,
     retracted: Option<Box<StoredStateRejection>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -78,7 +85,11 @@ pub(crate) struct StoredCheckResult {
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(transparent)]
+struct StoredOutcome(#[serde(with = "StoredRecoveryOutcome")] RecoveryOutcome);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "RecoveryOutcome", rename_all = "kebab-case")]
 enum StoredRecoveryOutcome {
     Committed,
     RolledBack,
@@ -98,23 +109,18 @@ impl StoredCheckResult {
     fn new(ConfirmedResult { result, flaky_rejection: retracted }: &ConfirmedResult) -> Self {
         let index =
             |kind: FailureKind| FAILURE_KINDS.iter().position(|known| *known == kind).unwrap_or(0);
-        let stored = |Rejection { step, failure: ending, reason: said, path, .. }: &Rejection| {
+        let ending = |failure: &StepFailure| (index(failure.kind), failure.description.clone());
+        let stored = |Rejection { step, failure, reason, path, .. }: &Rejection| {
             Box::new(StoredStateRejection {
                 step: step.name().to_owned(),
-                ending: ending
-                    .as_ref()
-                    .map(|ending| (index(ending.kind), ending.description.clone())),
-                said: said.clone(),
+                ending: failure.as_ref().map(ending),
+                said: reason.clone(),
                 path: path.as_ref().map(|path| path.as_bytes().to_vec()),
             })
         };
         Self {
             shard: 0,
-            class: result.outcome.clone().map(|class| match class {
-                RecoveryOutcome::Committed => StoredRecoveryOutcome::Committed,
-                RecoveryOutcome::RolledBack => StoredRecoveryOutcome::RolledBack,
-                RecoveryOutcome::Refused(kind) => StoredRecoveryOutcome::Refused(kind),
-            }),
+            class: result.outcome.clone().map(StoredOutcome),
             rejection: result.rejection.as_ref().map(stored),
             retracted: retracted.as_ref().map(stored),
             doubt: result.undecidable.clone(),
@@ -132,19 +138,9 @@ impl StoredCheckResult {
             path: stored.path.map(|path| TreePath::new(&path)),
             path_problem: None,
         };
-        let class = self.class.map(|class| match class {
-            StoredRecoveryOutcome::Committed => RecoveryOutcome::Committed,
-            StoredRecoveryOutcome::RolledBack => RecoveryOutcome::RolledBack,
-            StoredRecoveryOutcome::Refused(kind) => RecoveryOutcome::Refused(kind),
-        });
-        ConfirmedResult {
-            result: CheckResult {
-                outcome: class,
-                rejection: self.rejection.map(restored),
-                undecidable: self.doubt,
-            },
-            flaky_rejection: self.retracted.map(restored),
-        }
+        let (outcome, rejection) = (self.class.map(|class| class.0), self.rejection.map(restored));
+        let result = CheckResult { outcome, rejection, undecidable: self.doubt };
+        ConfirmedResult { result, flaky_rejection: self.retracted.map(restored) }
     }
 
     fn has_failed(&self) -> bool {
@@ -168,12 +164,10 @@ impl JobResults for StateResults {
 
     fn add(&mut self, shard: usize, line: StoredResultLine) {
         match line {
-            StoredResultLine::Whole(coverage) => {
-                drop(self.coverage_by_shard.insert(shard, coverage))
-            }
+            StoredResultLine::Whole(whole) => drop(self.coverage_by_shard.insert(shard, whole)),
             StoredResultLine::Failure(nth, point, lost) => {
-                self.failures
-                    .insert(nth, Crash { point: CrashPoint(point), lost: lost.to_losses() });
+                let crash = Crash { point: CrashPoint(point), lost: lost.to_losses() };
+                self.failures.insert(nth, crash);
             }
             StoredResultLine::State(key, stored) => {
                 let half = |text: &str| u128::from_str_radix(text, 16).ok();
@@ -202,11 +196,8 @@ impl StateResults {
     }
 
     pub(super) fn hang_count(&self) -> usize {
-        let endings = self
-            .known
-            .values()
-            .flatten()
-            .filter_map(|stored| stored.rejection.as_ref()?.ending.as_ref());
+        let results = self.known.values().flatten();
+        let endings = results.filter_map(|stored| stored.rejection.as_ref()?.ending.as_ref());
         endings.filter(|(index, _)| FAILURE_KINDS.get(*index) == Some(&FailureKind::Hung)).count()
     }
 
@@ -214,8 +205,8 @@ impl StateResults {
     pub(super) fn outcome_counts(&self) -> BTreeMap<RecoveryOutcome, u64> {
         let mut counts = BTreeMap::new();
         for stored in self.known.values().flatten() {
-            if let Some(outcome) = stored.clone().into_result().result.outcome {
-                *counts.entry(outcome).or_default() += 1;
+            if let Some(StoredOutcome(outcome)) = &stored.class {
+                *counts.entry(outcome.clone()).or_default() += 1;
             }
         }
         counts
@@ -247,11 +238,8 @@ impl<'a> ResultWriter<'a> {
                 let size = 1 + lost.len();
                 let total = self.losses_stored.fetch_add(size, Ordering::Relaxed) + size;
                 if total <= MAX_STORED_LOSSES / shard.count() as usize {
-                    run.save_result(&StoredResultLine::Failure(
-                        nth,
-                        point.0,
-                        StoredLosses::new(lost),
-                    ));
+                    let lost = StoredLosses::new(lost);
+                    run.save_result(&StoredResultLine::Failure(nth, point.0, lost));
                 }
             }
             SavedResult::Coverage { coverage, floor, has_later_stages } => {

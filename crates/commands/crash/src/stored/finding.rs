@@ -13,10 +13,11 @@ use brownout_model::{
 use brownout_report::{Evidence, parse_choice};
 use serde::{Deserialize, Serialize};
 
+use super::damaged;
 use super::format::StoredBytes;
 use super::read::load_rerun;
 use crate::options::is_scenario_name;
-use crate::{Error, MAX_DEPTH};
+use crate::{MAX_DEPTH, Result};
 
 /// The stored steps that reproduce a finding: a chain of crashes, and what is run after them.
 #[derive(Serialize, Deserialize)]
@@ -95,14 +96,8 @@ impl StoredFault {
             PathMatch::Shape(shape) => StoredPathMatch::Shaped(shape),
             PathMatch::OtherShape(shapes) => StoredPathMatch::Unlike(Arc::unwrap_or_clone(shapes)),
         };
-        Self {
-            kind: fault.kind.name().to_owned(),
-            process,
-            call,
-            path,
-            occurrence,
-            lasting: fault.persistent,
-        }
+        let (kind, lasting) = (fault.kind.name().to_owned(), fault.persistent);
+        Self { kind, process, call, path, occurrence, lasting }
     }
 
     fn to_fault(&self) -> Result<Fault, String> {
@@ -114,17 +109,10 @@ impl StoredFault {
             StoredPathMatch::Shaped(shape) => PathMatch::Shape(shape.clone()),
             StoredPathMatch::Unlike(shapes) => PathMatch::OtherShape(Arc::new(shapes.clone())),
         };
-        let address = CallSelector {
-            process: self.process.clone(),
-            call: self.call.clone(),
-            path,
-            occurrence: self.occurrence,
-        };
-        Ok(Fault {
-            kind: parse_choice(&FaultKind::ALL, FaultKind::name, &self.kind)?,
-            selector: address,
-            persistent: self.lasting,
-        })
+        let (process, call) = (self.process.clone(), self.call.clone());
+        let selector = CallSelector { process, call, path, occurrence: self.occurrence };
+        let kind = parse_choice(&FaultKind::ALL, FaultKind::name, &self.kind)?;
+        Ok(Fault { kind, selector, persistent: self.lasting })
     }
 }
 
@@ -165,16 +153,9 @@ impl StoredCrash {
 
     fn rebuild(&self, execution: &Arc<RecordedExecution>, rules: CrashRules) -> CrashState {
         let durability = DurabilityPoints::new(&execution.timeline, rules);
-        CrashState::new(
-            execution,
-            &durability,
-            durability.crash(CrashPoint(self.point), &self.lost.to_losses()),
-        )
+        let crash = durability.crash(CrashPoint(self.point), &self.lost.to_losses());
+        CrashState::new(execution, &durability, crash)
     }
-}
-
-fn damaged(evidence: &Evidence, cause: String) -> Error {
-    brownout_report::Error::DamagedEvidence { dir: evidence.dir().to_owned(), cause }.into()
 }
 
 impl StoredReproducer {
@@ -182,8 +163,8 @@ impl StoredReproducer {
     pub(super) fn new(
         scenario: Option<&str>,
         reproducer: &Reproducer,
-        mut save_rerun: impl FnMut(&RecordedExecution) -> Result<Option<u32>, Error>,
-    ) -> Result<Self, Error> {
+        mut save_rerun: impl FnMut(&RecordedExecution) -> Result<Option<u32>>,
+    ) -> Result<Self> {
         let (chain, then) = match reproducer {
             Reproducer::Crash(state) => (state.crash_chain(), StoredFinalStep::Check),
             Reproducer::CachesRemoved(state) => {
@@ -196,26 +177,22 @@ impl StoredReproducer {
                 (Vec::new(), StoredFinalStep::Fault(StoredFault::new(fault)))
             }
         };
-        let crashes = chain
-            .into_iter()
-            .map(|state| Ok(StoredCrash::new(state, save_rerun(&state.execution)?)));
-        Ok(Self {
-            scenario: scenario.map(str::to_owned),
-            crashes: crashes.collect::<Result<_, Error>>()?,
-            then,
-        })
+        let mut crashes = Vec::new();
+        for state in chain {
+            crashes.push(StoredCrash::new(state, save_rerun(&state.execution)?));
+        }
+        Ok(Self { scenario: scenario.map(str::to_owned), crashes, then })
     }
 
-    pub(crate) fn read(check: &Check, evidence: &Evidence) -> Result<Self, Error> {
+    pub(crate) fn read(check: &Check, evidence: &Evidence) -> Result<Self> {
         let stored: Self = serde_json::from_value(check.replay.clone().unwrap_or_default())
             .map_err(|error| damaged(evidence, format!("{}: {error}", check.id)))?;
         let is_valid = stored.crashes.len() <= MAX_DEPTH as usize
             && stored.scenario.as_deref().is_none_or(is_scenario_name);
-        if is_valid {
-            Ok(stored)
-        } else {
-            Err(damaged(evidence, format!("the replay data of {} is invalid", check.id)))
+        if !is_valid {
+            return Err(damaged(evidence, format!("the replay data of {} is invalid", check.id)));
         }
+        Ok(stored)
     }
 
     /// Whether replaying this finding injects a fault.
@@ -231,22 +208,20 @@ impl StoredReproducer {
         first: &Arc<Timeline>,
         invariants: &Arc<Invariants>,
         rules: CrashRules,
-    ) -> Result<Reproducer, Error> {
+    ) -> Result<Reproducer> {
         let read = |fault: &StoredFault| fault.to_fault().map_err(|cause| damaged(evidence, cause));
         let mut last: Option<Arc<CrashState>> = None;
         for crash in &self.crashes {
             let start = last.as_ref().map_or(&first.trace().start, |state| &state.input.tree);
-            let timeline = crash
-                .rerun
-                .map(|number| load_rerun(evidence, self.scenario.as_deref(), number, start))
-                .transpose()?;
+            let load = |number| load_rerun(evidence, self.scenario.as_deref(), number, start);
+            let timeline = crash.rerun.map(load).transpose()?;
             let fault = crash.fault.as_ref().map(read).transpose()?;
             let execution = match (&last, timeline) {
                 (Some(state), Some(timeline)) => {
                     RecordedExecution::recovery(timeline, fault, state)
                 }
                 (Some(_), None) => {
-                    return Err(damaged(evidence, "a crashed recovery has no trace".to_owned()));
+                    return Err(damaged(evidence, "a crashed recovery has no trace"));
                 }
                 (None, timeline) => {
                     let timeline = timeline.map_or_else(|| Arc::clone(first), Arc::new);
@@ -269,7 +244,7 @@ impl StoredReproducer {
                 Ok(Reproducer::RecoveryFault(state, read(fault)?))
             }
             (None, StoredFinalStep::Fault(fault)) => Ok(Reproducer::WorkloadHang(read(fault)?)),
-            (None, _) => Err(damaged(evidence, "a finding has no crash".to_owned())),
+            (None, _) => Err(damaged(evidence, "a finding has no crash")),
         }
     }
 }

@@ -16,9 +16,9 @@ use super::format::{
     SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredInodeKind,
     StoredRange, StoredStackFrame, StoredTraceHeader, StoredTraceLine,
 };
-use super::{TRACE_STEM, rerun_name};
-use crate::Error;
+use super::{TRACE_STEM, damaged, rerun_name};
 use crate::scenario::Scenario;
+use crate::{Error, Result};
 
 static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
 /// The most zero-filled bytes that a file in a starting tree can have.
@@ -28,7 +28,7 @@ const MAX_ZERO_BYTES: u64 = 16 << 30;
 type FormatError = Box<dyn std::error::Error>;
 
 /// Loads the first recording of the scenario `name`, or of a run that had no named scenarios.
-pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline, Scenario), Error> {
+pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline, Scenario)> {
     read(evidence, name, TRACE_STEM, |reader, header, lines| {
         let stored = header.scenario.ok_or("the scenario is missing")?;
         let Some(StoredTraceLine::Inode { kind: StoredInodeKind::Dir, attrs, .. }) =
@@ -52,7 +52,7 @@ pub(super) fn load_rerun(
     name: Option<&str>,
     number: u32,
     start: &FileTree,
-) -> Result<Timeline, Error> {
+) -> Result<Timeline> {
     read(evidence, name, &rerun_name(number), |reader, header, lines| {
         Ok(Timeline::new(reader.trace(start.clone(), header.acks, lines)?)?)
     })
@@ -65,7 +65,7 @@ fn read<T>(
     name: Option<&str>,
     stem: &str,
     parse: impl FnOnce(&TraceReader, StoredTraceHeader, TraceLines<'_>) -> Result<T, FormatError>,
-) -> Result<T, Error> {
+) -> Result<T> {
     let dir = evidence.dir().join(name.unwrap_or_default());
     let [index, bytes] = ["jsonl", "bin"].map(|extension| dir.join(stem).with_extension(extension));
     let unreadable = |path: &std::path::Path, cause: io::Error| match cause.kind() {
@@ -74,11 +74,8 @@ fn read<T>(
     };
     let mut lines =
         BufReader::new(File::open(&index).map_err(|cause| unreadable(&index, cause))?).split(b'\n');
-    let reader = TraceReader {
-        bytes: File::open(&bytes)
-            .and_then(|file| brownout_sys::map_file(&file))
-            .map_err(|cause| unreadable(&bytes, cause))?,
-    };
+    let mapped = File::open(&bytes).and_then(|file| brownout_sys::map_file(&file));
+    let reader = TraceReader { bytes: mapped.map_err(|cause| unreadable(&bytes, cause))? };
     let header =
         lines.next().transpose().map_err(|cause| unreadable(&index, cause))?.unwrap_or_default();
     brownout_report::require_version(&header, SCHEMA, &index)?;
@@ -86,10 +83,7 @@ fn read<T>(
     let parsed = serde_json::from_slice(&header)
         .map_err(FormatError::from)
         .and_then(|header| parse(&reader, header, &mut lines));
-    Ok(parsed.map_err(|error| brownout_report::Error::DamagedEvidence {
-        dir: evidence.dir().to_owned(),
-        cause: format!("{stem}.jsonl: {error}"),
-    })?)
+    parsed.map_err(|error| damaged(evidence, format!("{stem}.jsonl: {error}")))
 }
 
 /// Converts the lines of a stored trace to model types, taking file data from `trace.bin`.
@@ -110,12 +104,8 @@ impl TraceReader {
             match lines.next().ok_or("the file is truncated")?? {
                 StoredTraceLine::Inode { kind, attrs, size, runs, zeros } => {
                     let inode = trace.start.next_inode();
-                    trace.start.apply(&Change::Create {
-                        inode,
-                        dentry: None,
-                        kind: inode_kind(kind),
-                        attrs: model_attrs(attrs),
-                    })?;
+                    let (kind, attrs) = (inode_kind(kind), model_attrs(attrs));
+                    trace.start.apply(&Change::Create { inode, dentry: None, kind, attrs })?;
                     trace.start.set_content(inode, self.content(size, runs, zeros)?);
                 }
                 StoredTraceLine::Name { place, inode } => {
@@ -173,9 +163,8 @@ impl TraceReader {
         if total_zeros.is_none_or(|sum| sum > MAX_ZERO_BYTES) {
             return Err("a file has an invalid range of zeros".into());
         }
-        for chunk in
-            zeros.into_iter().flat_map(|range| clamped_span(range).chunks(ZEROS.len() as u64))
-        {
+        let zeros = zeros.into_iter().map(clamped_span);
+        for chunk in zeros.flat_map(|span| span.chunks(ZEROS.len() as u64)) {
             content.write(chunk.start, &Bytes::from_static(&ZEROS[..chunk.len() as usize]));
         }
         for (offset, range) in runs {
@@ -189,78 +178,73 @@ impl TraceReader {
     }
 
     fn change(&self, stored: StoredChange) -> Result<Change, FormatError> {
+        use StoredChange as Stored;
         let attr = |inode: u32, change: AttrChange| Change::Attr { inode: Inode(inode), change };
         let sync = |inode: u32, scope: SyncScope| Change::Sync { inode: Inode(inode), scope };
+        let shift = |inode: u32, shift: ExtentShift| Change::Shift { inode: Inode(inode), shift };
         Ok(match stored {
-            StoredChange::Create { inode, place, kind, attrs } => Change::Create {
+            Stored::Create { inode, place, kind, attrs } => Change::Create {
                 inode: Inode(inode),
                 dentry: place.map(dentry).transpose()?,
                 kind: inode_kind(kind),
                 attrs: model_attrs(attrs),
             },
-            StoredChange::Link { inode, place } => {
+            Stored::Link { inode, place } => {
                 Change::Link { inode: Inode(inode), dentry: dentry(place)? }
             }
-            StoredChange::Unlink { place } => Change::Unlink { dentry: dentry(place)? },
-            StoredChange::Rename { from, to } => {
-                Change::Rename { from: dentry(from)?, to: dentry(to)? }
-            }
-            StoredChange::Exchange { from, to } => {
+            Stored::Unlink { place } => Change::Unlink { dentry: dentry(place)? },
+            Stored::Rename { from, to } => Change::Rename { from: dentry(from)?, to: dentry(to)? },
+            Stored::Exchange { from, to } => {
                 Change::Exchange { from: dentry(from)?, to: dentry(to)? }
             }
-            StoredChange::Write { inode, offset, data } => {
+            Stored::Write { inode, offset, data } => {
                 Change::Write { inode: Inode(inode), offset, data: self.fetch(data)? }
             }
-            StoredChange::Zero { inode, span } => {
+            Stored::Zero { inode, span } => {
                 Change::Zero { inode: Inode(inode), span: clamped_span(span) }
             }
-            StoredChange::Resize { inode, size } => Change::Resize { inode: Inode(inode), size },
-            StoredChange::Collapse { inode, span } => Change::Shift {
-                inode: Inode(inode),
-                shift: ExtentShift::Collapse(checked_span(span)?),
-            },
-            StoredChange::Insert { inode, span } => Change::Shift {
-                inode: Inode(inode),
-                shift: ExtentShift::Insert(checked_span(span)?),
-            },
-            StoredChange::SetAccess { inode, mode, uid, gid } => {
+            Stored::Resize { inode, size } => Change::Resize { inode: Inode(inode), size },
+            Stored::Collapse { inode, span } => {
+                shift(inode, ExtentShift::Collapse(checked_span(span)?))
+            }
+            Stored::Insert { inode, span } => {
+                shift(inode, ExtentShift::Insert(checked_span(span)?))
+            }
+            Stored::SetAccess { inode, mode, uid, gid } => {
                 attr(inode, AttrChange::Access { mode, uid, gid })
             }
-            StoredChange::SetModified { inode, modified_ns } => {
+            Stored::SetModified { inode, modified_ns } => {
                 attr(inode, AttrChange::Mtime(modified_ns))
             }
-            StoredChange::SetExtended { inode, name, value } => {
+            Stored::SetExtended { inode, name, value } => {
                 attr(inode, AttrChange::Xattr { name: bytes(name), value: value.map(bytes) })
             }
-            StoredChange::SetSyncFlags { inode, sync, dirsync } => {
+            Stored::SetSyncFlags { inode, sync, dirsync } => {
                 attr(inode, AttrChange::SyncFlags(InodeSyncFlags { sync, dirsync }))
             }
-            StoredChange::Sync { inode } => sync(inode, SyncScope::Full),
-            StoredChange::SyncData { inode } => sync(inode, SyncScope::Data),
-            StoredChange::SyncRange { inode, span } => {
-                sync(inode, SyncScope::Range(clamped_span(span)))
-            }
-            StoredChange::AlreadyDurable { inode } => sync(inode, SyncScope::AlreadyDurable),
-            StoredChange::SyncByFlag { inode } => sync(inode, SyncScope::InodeFlag),
-            StoredChange::SyncAll => Change::SyncAll,
-            StoredChange::FailedSync { inode, span } => {
+            Stored::Sync { inode } => sync(inode, SyncScope::Full),
+            Stored::SyncData { inode } => sync(inode, SyncScope::Data),
+            Stored::SyncRange { inode, span } => sync(inode, SyncScope::Range(clamped_span(span))),
+            Stored::AlreadyDurable { inode } => sync(inode, SyncScope::AlreadyDurable),
+            Stored::SyncByFlag { inode } => sync(inode, SyncScope::InodeFlag),
+            Stored::SyncAll => Change::SyncAll,
+            Stored::FailedSync { inode, span } => {
                 Change::FailedSync { inode: Inode(inode), span: clamped_span(span) }
             }
-            StoredChange::Hint { inode } => Change::SyncHint { inode: Inode(inode) },
-            StoredChange::Fault { path, effect } => {
+            Stored::Hint { inode } => Change::SyncHint { inode: Inode(inode) },
+            Stored::Fault { path, effect } => {
                 Change::Fault { path: path.map(|path| TreePath::new(&path.into_bytes())), effect }
             }
-            StoredChange::Ack { upto } => Change::Ack { upto },
+            Stored::Ack { upto } => Change::Ack { upto },
         })
     }
 }
 
 fn checked_span((start, end): StoredRange) -> Result<ByteSpan, FormatError> {
     if end > MAX_FILE_BYTES {
-        Err("a file is too large".into())
-    } else {
-        Ok(ByteSpan { start, end })
+        return Err("a file is too large".into());
     }
+    Ok(ByteSpan { start, end })
 }
 
 fn clamped_span((start, end): StoredRange) -> ByteSpan {
@@ -272,10 +256,8 @@ fn bytes(text: StoredBytes) -> Bytes {
 }
 
 fn dentry((dir, name): StoredDentry) -> Result<Dentry, FormatError> {
-    Ok(Dentry {
-        dir: Inode(dir),
-        name: FileName::new(&name.into_bytes()).ok_or("a file name is invalid")?,
-    })
+    let name = FileName::new(&name.into_bytes()).ok_or("a file name is invalid")?;
+    Ok(Dentry { dir: Inode(dir), name })
 }
 
 fn stack_frame(StoredStackFrame { function, source, address }: StoredStackFrame) -> StackFrame {
@@ -292,15 +274,8 @@ fn inode_kind(kind: StoredInodeKind) -> InodeKind {
     }
 }
 
-fn model_attrs(attrs: StoredAttrs) -> Attrs {
-    let xattrs =
-        attrs.extended.into_iter().map(|(name, value)| (bytes(name), bytes(value))).collect();
-    Attrs {
-        mode: attrs.mode,
-        uid: attrs.uid,
-        gid: attrs.gid,
-        mtime: attrs.modified_ns,
-        xattrs,
-        sync_flags: InodeSyncFlags { sync: attrs.sync, dirsync: attrs.dirsync },
-    }
+fn model_attrs(stored: StoredAttrs) -> Attrs {
+    let StoredAttrs { mode, uid, gid, modified_ns: mtime, extended, sync, dirsync } = stored;
+    let xattrs = extended.into_iter().map(|(name, value)| (bytes(name), bytes(value))).collect();
+    Attrs { mode, uid, gid, mtime, xattrs, sync_flags: InodeSyncFlags { sync, dirsync } }
 }

@@ -48,6 +48,11 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenar
 pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenario, String> {
     let word = |text: StoredBytes| OsString::from_vec(text.into_bytes());
     let command = |words: StoredArgv| UserCommand(words.into_iter().map(word).collect());
+    let server = |(serve, ready)| ServerCommands { serve: command(serve), ready: command(ready) };
+    let mut roles = Vec::new();
+    for (role, glob) in stored.roles.roles {
+        roles.push((parse_choice(&FileRole::ALL, FileRole::name, &role)?, glob));
+    }
     Ok(Scenario {
         workload: command(stored.workload),
         program_sha256: stored.program_sha256,
@@ -64,24 +69,14 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
         },
         commands: CheckCommands {
             recover: stored.recover.map(command),
-            server: stored.server.map(|(serve, ready)| ServerCommands {
-                serve: command(serve),
-                ready: command(ready),
-            }),
+            server: stored.server.map(server),
             check: stored.check.map(command),
             allowed_refusals: match stored.allow_refusals && stored.refusal_types.is_empty() {
                 true => vec![ANY_REFUSAL.to_owned()],
                 false => stored.refusal_types,
             },
         },
-        roles: FileRoleOptions {
-            roles: (stored.roles.roles.into_iter())
-                .map(|(role, glob)| {
-                    Ok((parse_choice(&FileRole::ALL, FileRole::name, &role)?, glob))
-                })
-                .collect::<Result<_, String>>()?,
-            generations: stored.roles.generations,
-        },
+        roles: FileRoleOptions { roles, generations: stored.roles.generations },
         rules: CrashRules {
             model: parse_choice(&PersistenceModel::ALL, PersistenceModel::name, &stored.model)?,
             stale_garbage: stored.stale_garbage,

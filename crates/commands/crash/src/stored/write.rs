@@ -15,18 +15,15 @@ use super::format::{
     SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredInodeKind,
     StoredRange, StoredStackFrame, StoredTraceHeader, StoredTraceLine,
 };
-use crate::Error;
+use super::scenario::to_stored;
+use crate::Result;
 use crate::scenario::Scenario;
 
 const MAX_RUN_BYTES: u64 = 1 << 24;
 
 /// Writes `stem.jsonl`, `stem.bin` and `stem.txt`. The starting tree is included only if `scenario`
 /// is given.
-pub(super) fn save(
-    stem: &Path,
-    timeline: &Timeline,
-    scenario: Option<&Scenario>,
-) -> Result<(), Error> {
+pub(super) fn save(stem: &Path, timeline: &Timeline, scenario: Option<&Scenario>) -> Result<()> {
     let write = || -> io::Result<()> {
         let [index, bytes, text] = ["jsonl", "bin", "txt"]
             .map(|extension| File::create(stem.with_extension(extension)).map(BufWriter::new));
@@ -60,13 +57,13 @@ impl TraceWriter {
 
     fn write_trace(mut self, timeline: &Timeline, scenario: Option<&Scenario>) -> io::Result<()> {
         let trace = timeline.trace();
-        let stored = scenario.map(|scenario| {
-            self.append_bytes(&scenario.stdin)
-                .map(|stdin| super::scenario::to_stored(scenario, stdin))
-        });
+        let stored = match scenario {
+            Some(scenario) => Some(to_stored(scenario, self.append_bytes(&scenario.stdin)?)),
+            None => None,
+        };
         let header = StoredTraceHeader {
             schema: SCHEMA.to_owned(),
-            scenario: stored.transpose()?,
+            scenario: stored,
             acks: self.append_bytes(&trace.acks)?,
             first_reads: (trace.first_reads.as_ref())
                 .map(|reads| reads.iter().map(|(inode, point)| (inode.0, point.0)).collect()),
@@ -103,19 +100,14 @@ impl TraceWriter {
         for inode in (0..tree.next_inode().0).map(Inode) {
             let Some(node) = tree.node(inode) else { continue };
             let content = tree.content(inode).cloned().unwrap_or_default();
-            let pieces =
-                content.nonzero_runs().into_iter().flat_map(|run| run.chunks(MAX_RUN_BYTES));
-            let runs = pieces
-                .map(|run| Ok((run.start, self.append_bytes(&content.read(run))?)))
-                .collect::<io::Result<_>>()?;
+            let mut runs = Vec::new();
+            for run in content.nonzero_runs().iter().flat_map(|run| run.chunks(MAX_RUN_BYTES)) {
+                runs.push((run.start, self.append_bytes(&content.read(run))?));
+            }
             let zeros = content.zeroed_runs().into_iter().map(|run| (run.start, run.end)).collect();
-            self.write_line(&StoredTraceLine::Inode {
-                kind: stored_kind(&node.kind()),
-                attrs: stored_attrs(&node.attrs),
-                size: content.size(),
-                runs,
-                zeros,
-            })?;
+            let (kind, attrs) = (stored_kind(&node.kind()), stored_attrs(&node.attrs));
+            let size = content.size();
+            self.write_line(&StoredTraceLine::Inode { kind, attrs, size, runs, zeros })?;
         }
         tree.paths().iter().try_for_each(|(_, dentry, inode)| {
             self.write_line(&StoredTraceLine::Name { place: stored_dentry(dentry), inode: inode.0 })
@@ -123,68 +115,65 @@ impl TraceWriter {
     }
 
     fn change(&mut self, change: &Change) -> io::Result<StoredChange> {
+        use StoredChange as Stored;
         let range = |span: &ByteSpan| (span.start, span.end);
         Ok(match change {
-            Change::Create { inode, dentry, kind, attrs } => StoredChange::Create {
+            Change::Create { inode, dentry, kind, attrs } => Stored::Create {
                 inode: inode.0,
                 place: dentry.as_ref().map(stored_dentry),
                 kind: stored_kind(kind),
                 attrs: stored_attrs(attrs),
             },
             Change::Link { inode, dentry } => {
-                StoredChange::Link { inode: inode.0, place: stored_dentry(dentry) }
+                Stored::Link { inode: inode.0, place: stored_dentry(dentry) }
             }
-            Change::Unlink { dentry } => StoredChange::Unlink { place: stored_dentry(dentry) },
+            Change::Unlink { dentry } => Stored::Unlink { place: stored_dentry(dentry) },
             Change::Rename { from, to } => {
-                StoredChange::Rename { from: stored_dentry(from), to: stored_dentry(to) }
+                Stored::Rename { from: stored_dentry(from), to: stored_dentry(to) }
             }
             Change::Exchange { from, to } => {
-                StoredChange::Exchange { from: stored_dentry(from), to: stored_dentry(to) }
+                Stored::Exchange { from: stored_dentry(from), to: stored_dentry(to) }
             }
-            Change::Write { inode, offset, data } => StoredChange::Write {
-                inode: inode.0,
-                offset: *offset,
-                data: self.append_bytes(data)?,
-            },
-            Change::Zero { inode, span } => {
-                StoredChange::Zero { inode: inode.0, span: range(span) }
+            &Change::Write { inode: Inode(inode), offset, ref data } => {
+                Stored::Write { inode, offset, data: self.append_bytes(data)? }
             }
-            Change::Resize { inode, size } => StoredChange::Resize { inode: inode.0, size: *size },
+            Change::Zero { inode, span } => Stored::Zero { inode: inode.0, span: range(span) },
+            Change::Resize { inode, size } => Stored::Resize { inode: inode.0, size: *size },
             &Change::Shift { inode: Inode(inode), shift } => match shift {
-                ExtentShift::Collapse(span) => StoredChange::Collapse { inode, span: range(&span) },
-                ExtentShift::Insert(span) => StoredChange::Insert { inode, span: range(&span) },
+                ExtentShift::Collapse(span) => Stored::Collapse { inode, span: range(&span) },
+                ExtentShift::Insert(span) => Stored::Insert { inode, span: range(&span) },
             },
             &Change::Attr { inode: Inode(inode), ref change } => match change {
                 &AttrChange::Access { mode, uid, gid } => {
-                    StoredChange::SetAccess { inode, mode, uid, gid }
+                    Stored::SetAccess { inode, mode, uid, gid }
                 }
-                &AttrChange::Mtime(modified_ns) => StoredChange::SetModified { inode, modified_ns },
+                &AttrChange::Mtime(modified_ns) => Stored::SetModified { inode, modified_ns },
                 &AttrChange::SyncFlags(InodeSyncFlags { sync, dirsync }) => {
-                    StoredChange::SetSyncFlags { inode, sync, dirsync }
+                    Stored::SetSyncFlags { inode, sync, dirsync }
                 }
-                AttrChange::Xattr { name, value } => StoredChange::SetExtended {
+                AttrChange::Xattr { name, value } => Stored::SetExtended {
                     inode,
                     name: StoredBytes::new(name),
                     value: value.as_deref().map(StoredBytes::new),
                 },
             },
             &Change::Sync { inode: Inode(inode), scope } => match scope {
-                SyncScope::Full => StoredChange::Sync { inode },
-                SyncScope::Data => StoredChange::SyncData { inode },
-                SyncScope::Range(span) => StoredChange::SyncRange { inode, span: range(&span) },
-                SyncScope::AlreadyDurable => StoredChange::AlreadyDurable { inode },
-                SyncScope::InodeFlag => StoredChange::SyncByFlag { inode },
+                SyncScope::Full => Stored::Sync { inode },
+                SyncScope::Data => Stored::SyncData { inode },
+                SyncScope::Range(span) => Stored::SyncRange { inode, span: range(&span) },
+                SyncScope::AlreadyDurable => Stored::AlreadyDurable { inode },
+                SyncScope::InodeFlag => Stored::SyncByFlag { inode },
             },
-            Change::SyncAll => StoredChange::SyncAll,
+            Change::SyncAll => Stored::SyncAll,
             Change::FailedSync { inode, span } => {
-                StoredChange::FailedSync { inode: inode.0, span: range(span) }
+                Stored::FailedSync { inode: inode.0, span: range(span) }
             }
-            Change::SyncHint { inode } => StoredChange::Hint { inode: inode.0 },
-            Change::Fault { path, effect } => StoredChange::Fault {
+            Change::SyncHint { inode } => Stored::Hint { inode: inode.0 },
+            Change::Fault { path, effect } => Stored::Fault {
                 path: path.as_ref().map(|path| StoredBytes::new(path.as_bytes())),
                 effect: effect.clone(),
             },
-            Change::Ack { upto } => StoredChange::Ack { upto: *upto },
+            Change::Ack { upto } => Stored::Ack { upto: *upto },
         })
     }
 }
@@ -208,15 +197,9 @@ fn stored_kind(kind: &InodeKind) -> StoredInodeKind {
 }
 
 fn stored_attrs(attrs: &Attrs) -> StoredAttrs {
+    let Attrs { mode, uid, gid, mtime: modified_ns, ref xattrs, sync_flags } = *attrs;
+    let InodeSyncFlags { sync, dirsync } = sync_flags;
     let stored = |bytes: &[u8]| StoredBytes::new(bytes);
-    let extended = attrs.xattrs.iter().map(|(name, value)| (stored(name), stored(value))).collect();
-    StoredAttrs {
-        mode: attrs.mode,
-        uid: attrs.uid,
-        gid: attrs.gid,
-        modified_ns: attrs.mtime,
-        extended,
-        sync: attrs.sync_flags.sync,
-        dirsync: attrs.sync_flags.dirsync,
-    }
+    let extended = xattrs.iter().map(|(name, value)| (stored(name), stored(value))).collect();
+    StoredAttrs { mode, uid, gid, modified_ns, extended, sync, dirsync }
 }

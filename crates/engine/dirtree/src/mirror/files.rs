@@ -4,14 +4,14 @@ use std::ffi::{CString, OsStr};
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use brownout_model::{ByteSpan, FileContent, InodeBody, InodeState};
-use rangemap::RangeSet;
+use brownout_model::{ByteSpan, FileContent, InodeKind, InodeState};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, UTIME_OMIT, XattrFlags};
 
-use crate::{data_extents, read_xattrs, set_sync_flags};
+use crate::inode::read_kind;
+use crate::{data_extents, merged_chunks, read_xattrs, set_sync_flags};
 
 const CHUNK_BYTES: u64 = 1 << 16;
 const NANOS: i64 = 1_000_000_000;
@@ -25,37 +25,23 @@ pub fn remove_all(path: &Path) -> io::Result<()> {
     brownout_process::remove_tree(CWD, &c_path(path)?)
 }
 
-/// Ensures that `path` has the type of `body`. Returns its metadata, and whether it was reused.
-pub(super) fn reuse_or_create(path: &Path, body: &InodeBody) -> io::Result<(Metadata, bool)> {
-    match fs::symlink_metadata(path) {
-        Ok(metadata) => {
-            // A file with another hard link is never reused, because that link could be anywhere.
-            let is_reusable = (metadata.is_dir() || metadata.nlink() == 1)
-                && match body {
-                    InodeBody::File(_) => metadata.is_file(),
-                    InodeBody::Dir(_) => metadata.is_dir(),
-                    InodeBody::Symlink(target) => {
-                        metadata.is_symlink()
-                            && fs::read_link(path)?.as_os_str().as_bytes() == target
-                    }
-                    InodeBody::Fifo => metadata.file_type().is_fifo(),
-                    InodeBody::Socket => metadata.file_type().is_socket(),
-                };
-            if is_reusable {
-                return Ok((metadata, true));
-            }
-            remove_all(path)?;
+/// Ensures that `path` has the type `kind`. Returns its metadata, and whether it was reused.
+pub(super) fn reuse_or_create(path: &Path, kind: &InodeKind) -> io::Result<(Metadata, bool)> {
+    if let Some(metadata) = brownout_sys::if_present(fs::symlink_metadata(path))? {
+        // A file with another hard link is never reused, because that link could be anywhere.
+        let has_one_name = metadata.is_dir() || metadata.nlink() == 1;
+        if has_one_name && read_kind(path, &metadata)?.as_ref() == Some(kind) {
+            return Ok((metadata, true));
         }
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        Err(error) => return Err(error),
+        remove_all(path)?;
     }
     let node = |kind: FileType| rustix::fs::mknodat(CWD, path, kind, Mode::from_raw_mode(0o644), 0);
-    match body {
-        InodeBody::File(_) => drop(File::create_new(path)?),
-        InodeBody::Dir(_) => fs::create_dir(path)?,
-        InodeBody::Symlink(target) => std::os::unix::fs::symlink(OsStr::from_bytes(target), path)?,
-        InodeBody::Fifo => node(FileType::Fifo)?,
-        InodeBody::Socket => node(FileType::Socket)?,
+    match kind {
+        InodeKind::File => drop(File::create_new(path)?),
+        InodeKind::Dir => fs::create_dir(path)?,
+        InodeKind::Symlink(target) => std::os::unix::fs::symlink(OsStr::from_bytes(target), path)?,
+        InodeKind::Fifo => node(FileType::Fifo)?,
+        InodeKind::Socket => node(FileType::Socket)?,
     }
     Ok((fs::symlink_metadata(path)?, false))
 }
@@ -83,10 +69,8 @@ pub(super) fn write_content(
         None if old.len() <= CHUNK_BYTES => [vec![old], content.allocated_runs()].concat(),
         None => [data_extents(&file, old.len())?, content.allocated_runs()].concat(),
     };
-    let inside = spans.into_iter().filter_map(|span| span.overlap(ByteSpan::at(0, content.size())));
-    let spans: RangeSet<u64> = inside.map(ByteSpan::range).collect();
     let mut real = Vec::new();
-    for chunk in spans.into_iter().flat_map(|range| ByteSpan::from(range).chunks(CHUNK_BYTES)) {
+    for chunk in merged_chunks(&spans, ByteSpan::at(0, content.size()), CHUNK_BYTES) {
         let wanted = content.read(chunk);
         real.resize(wanted.len(), 0);
         if chunk.start >= old.end
@@ -134,10 +118,8 @@ pub(super) fn set_attrs(path: &Path, metadata: &Metadata, node: &InodeState) -> 
 pub(super) fn set_mtime(path: &Path, metadata: &Metadata, time: i64) -> io::Result<()> {
     let wanted = Timespec { tv_sec: time.div_euclid(NANOS), tv_nsec: time.rem_euclid(NANOS) };
     if (metadata.mtime(), metadata.mtime_nsec()) != (wanted.tv_sec, wanted.tv_nsec) {
-        let times = Timestamps {
-            last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
-            last_modification: wanted,
-        };
+        let last_access = Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT };
+        let times = Timestamps { last_access, last_modification: wanted };
         rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?;
     }
     Ok(())

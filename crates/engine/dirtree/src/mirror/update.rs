@@ -6,7 +6,7 @@ use std::time::Instant;
 use std::{fs, io};
 
 use brownout_model::{
-    ByteSpan, FileContent, FileName, FileTree, Inode, InodeBody, InodeState, TreePath,
+    ByteSpan, FileContent, FileName, FileTree, Inode, InodeBody, InodeKind, InodeState, TreePath,
 };
 use rustix::fs::CWD;
 
@@ -61,7 +61,7 @@ pub(super) fn run(
         let touch = touches.get(&path).copied();
         if let InodeBody::Dir(_) = node.body {
             let old_dir = old_inode.filter(|&old| touch.is_none() && update.current.is_dir(old));
-            let mode = update.update_dir(&path, inode, node, old_dir)?;
+            let mode = update.update_dir(&path, inode, old_dir)?;
             let old = old_dir.and_then(|old| update.current.node(old));
             if old.is_none_or(|old| old.attrs != node.attrs) || mode != node.attrs.mode {
                 directories.push((path, node));
@@ -71,10 +71,10 @@ pub(super) fn run(
         let old = old_inode.filter(|_| touch != Some(PathChangeLevel::Replaced));
         let old = old.and_then(|old| update.current.node(old));
         match wanted_links.get(&inode) {
-            None if update.current_links.contains_key(&path) => {
-                update.update_file(&path, node, None, touch)?
+            None => {
+                let old = old.filter(|_| !update.current_links.contains_key(&path));
+                update.update_file(&path, node, old, touch)?
             }
-            None => update.update_file(&path, node, old, touch)?,
             Some(names)
                 if old.is_some_and(|old| update.are_links_intact(names, &path, old, node)) => {}
             Some(_) => {
@@ -98,23 +98,18 @@ pub(super) fn run(
 impl MirrorUpdate<'_> {
     /// Makes a directory writable, removes its unwanted entries, and queues the entries that may
     /// differ. Returns the directory's resulting mode.
-    fn update_dir(
-        &mut self,
-        path: &TreePath,
-        inode: Inode,
-        node: &InodeState,
-        old_inode: Option<Inode>,
-    ) -> io::Result<u32> {
+    fn update_dir(&mut self, path: &TreePath, inode: Inode, old: Option<Inode>) -> io::Result<u32> {
         let real = self.mirror.real_path(path);
-        if old_inode.is_none() {
-            reuse_or_create(&real, &node.body)?;
+        if old.is_none() {
+            reuse_or_create(&real, &InodeKind::Dir)?;
         }
         let (_, mode) = brownout_process::open_dir_writable(CWD, &c_path(&real)?)?;
         let mut names: BTreeSet<FileName> = self.touched_names.remove(path).unwrap_or_default();
-        match old_inode {
-            Some(old) => names.extend(
-                self.wanted.names_to_compare(inode, self.current, old).into_iter().cloned(),
-            ),
+        match old {
+            Some(old) => {
+                let differing = self.wanted.names_to_compare(inode, self.current, old);
+                names.extend(differing.into_iter().cloned());
+            }
             None => {
                 self.mirror.watch.take_if(|watch| watch.add(&real, path).is_err());
                 names.extend(self.wanted.names(inode).cloned());
@@ -125,7 +120,7 @@ impl MirrorUpdate<'_> {
         }
         for name in names {
             let path = path.join(&name);
-            let old_child = old_inode.and_then(|old| self.current.child(old, &name));
+            let old_child = old.and_then(|old| self.current.child(old, &name));
             match self.wanted.child(inode, &name) {
                 Some(child) => self.queue.push((path, child, old_child)),
                 None => remove_all(&self.mirror.real_path(&path))?,
@@ -172,7 +167,7 @@ impl MirrorUpdate<'_> {
             return Ok(());
         }
         let real = self.mirror.real_path(path);
-        let (metadata, reused) = reuse_or_create(&real, &node.body)?;
+        let (metadata, reused) = reuse_or_create(&real, &node.kind())?;
         let InodeBody::File(content) = &node.body else { return set_attrs(&real, &metadata, node) };
         let old = old.filter(|_| reused);
         let untouched = old.is_some_and(|old| {

@@ -31,10 +31,8 @@ pub(super) struct DirWatcher {
 
 impl DirWatcher {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self {
-            events: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
-            dirs: HashMap::new(),
-        })
+        let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        Ok(Self { events, dirs: HashMap::new() })
     }
 
     /// Watches the entries of the directory `real`, which is `path` in the tree.

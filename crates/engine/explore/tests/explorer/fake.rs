@@ -6,7 +6,7 @@ use std::time::Duration;
 use brownout_base::{Check, Event, EventSink, Reporter, Seed, Shard, Status, Verdict};
 use brownout_explore::*;
 use brownout_model::{
-    CrashPoint, DataDirReadCounts, Fault, FaultHit, FaultKind, FaultSite, FileTree,
+    CrashPoint, DataDirReadCounts, Fault, FaultHit, FaultKind, FaultSite, FileTree, RecordedRun,
     RecorderFaultMode, Timeline, Trace, TreePath,
 };
 

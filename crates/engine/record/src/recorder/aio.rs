@@ -166,9 +166,7 @@ impl SyscallRecorder {
     fn log_submission(&mut self, request: AioRequest, origin: CallOrigin) -> Result<InFlightAio> {
         let began = self.log.now();
         let (to, data) = match request {
-            AioRequest::Sync(change) => {
-                return Ok(InFlightAio::Sync { change, began, origin });
-            }
+            AioRequest::Sync(change) => return Ok(InFlightAio::Sync { change, began, origin }),
             AioRequest::Write { to, data } => (to, data),
         };
         let WriteTarget { inode, synced, atomicity, .. } = to;
@@ -245,14 +243,9 @@ impl SyscallRecorder {
         }
     }
 
-    /// Ends the writes of a process that has exited or executed another program.
-    pub(super) fn end_requests_of(&mut self, process: Tid) {
-        self.end_rings(|(leader, _)| leader == process);
-    }
-
     /// Ends the writes of the `chosen` rings, which the kernel has waited for. Their syncs are
     /// ignored, because the program never learned whether they succeeded.
-    fn end_rings(&mut self, chosen: impl Fn(RingId) -> bool) {
+    pub(super) fn end_rings(&mut self, chosen: impl Fn(RingId) -> bool) {
         for (_, ring) in self.rings.extract_if(|id, _| chosen(*id)) {
             for (op, _) in ring.in_flight().filter_map(InFlightAio::as_write) {
                 self.log.set_ended(op, self.log.now());

@@ -52,7 +52,7 @@ impl SyscallRecorder {
     pub(super) fn exit_attr(&mut self, exit: CallExit, pending: PendingAttr) -> Result<()> {
         let PendingAttr { inode, path, follow, kind, _held } = pending;
         let Some(metadata) = exit.tracee.stat(&path, follow)? else { return Ok(()) };
-        let Some(old) = self.log.tree().node(inode).map(|node| &node.attrs) else { return Ok(()) };
+        let Some(old) = self.log.tree.node(inode).map(|node| &node.attrs) else { return Ok(()) };
         let Attrs { mode, uid, gid, .. } = basic_attrs(&metadata);
         let mut changes = Vec::new();
         if (mode, uid, gid) != (old.mode, old.uid, old.gid) {
@@ -67,8 +67,8 @@ impl SyscallRecorder {
             let set = new.keys().filter(|name| old.xattrs.get(*name) != new.get(*name));
             let removed = old.xattrs.keys().filter(|name| !new.contains_key(*name));
             for name in set.chain(removed) {
-                changes
-                    .push(AttrChange::Xattr { name: name.clone(), value: new.get(name).cloned() });
+                let (name, value) = (name.clone(), new.get(name).cloned());
+                changes.push(AttrChange::Xattr { name, value });
             }
         }
         if kind == AttrKind::InodeFlags && is_file_or_dir {

@@ -29,34 +29,18 @@ const ZEROING_MODES: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RAN
 
 /// A running call that changes a file's data or size, or prints an acknowledgement.
 pub(crate) enum PendingData {
-    Acknowledge {
-        may_block: bool,
-    },
+    /// A write or a copy to stdout.
+    Acknowledge { may_block: bool },
     /// `prefetched` holds the write's origin and bytes, if they were read while the call ran.
-    Write {
-        to: WriteTarget,
-        source: UserBuffer,
-        prefetched: Option<(CallOrigin, Vec<u8>)>,
-    },
-    Copy {
-        to: WriteTarget,
-        fd: i32,
-        may_block: bool,
-    },
-    Reflink {
-        inode: Inode,
-        fd: i32,
-    },
-    Resize {
-        inode: Inode,
-        size: u64,
-    },
-    Fallocate {
-        inode: Inode,
-        fd: i32,
-        mode: i32,
-        span: ByteSpan,
-    },
+    Write { to: WriteTarget, source: UserBuffer, prefetched: Option<(CallOrigin, Vec<u8>)> },
+    /// An in-kernel copy to `fd`, whose bytes are read back from the file.
+    Copy { to: WriteTarget, fd: i32, may_block: bool },
+    /// A clone into `fd`, whose effect is found by comparing the file with the log.
+    Reflink { inode: Inode, fd: i32 },
+    /// A `truncate` or an `ftruncate`.
+    Resize { inode: Inode, size: u64 },
+    /// An `fallocate` of `fd`, which can change the file even if it fails.
+    Fallocate { inode: Inode, fd: i32, mode: i32, span: ByteSpan },
 }
 
 impl PendingData {
@@ -154,7 +138,7 @@ impl SyscallRecorder {
             }
             PendingData::Acknowledge { .. } => {
                 self.acked += len as usize;
-                self.acks_relayed |= !self.writer_tasks.contains(&exit.tracee.0)
+                self.details.acks_relayed |= !self.writer_tasks.contains(&exit.tracee.0)
                     && exit.tracee.reads_inner_pipe(&self.stdins)?;
                 let origin = self.origin_without_stack(exit.named("stdout"))?;
                 self.log.push(Change::Ack { upto: self.acked }, origin).map(drop)
@@ -221,13 +205,11 @@ impl SyscallRecorder {
         mode: i32,
         span: ByteSpan,
     ) -> Result<()> {
-        let shift = match mode {
-            libc::FALLOC_FL_COLLAPSE_RANGE => Some(ExtentShift::Collapse(span)),
-            libc::FALLOC_FL_INSERT_RANGE => Some(ExtentShift::Insert(span)),
-            _ => None,
-        };
-        if let Some(shift) = shift {
-            return self.log_call(exit, Change::Shift { inode, shift }).map(drop);
+        let shift = |shift| Change::Shift { inode, shift };
+        if mode == libc::FALLOC_FL_COLLAPSE_RANGE {
+            return self.log_call(exit, shift(ExtentShift::Collapse(span)));
+        } else if mode == libc::FALLOC_FL_INSERT_RANGE {
+            return self.log_call(exit, shift(ExtentShift::Insert(span)));
         }
         if mode & ZEROING_MODES != 0 {
             self.log_call(exit, Change::Zero { inode, span })?;
@@ -241,7 +223,8 @@ impl SyscallRecorder {
     /// Logs that the file grew to `size` block by block, unless it was already that long.
     fn log_growth(&mut self, exit: CallExit, inode: Inode, size: u64) -> Result<()> {
         if size > self.log.size(inode) {
-            self.log_call(exit, Change::Resize { inode, size })?.atomicity = Atomicity::Stepwise;
+            let origin = self.origin(exit)?;
+            self.log.push(Change::Resize { inode, size }, origin)?.atomicity = Atomicity::Stepwise;
         }
         Ok(())
     }

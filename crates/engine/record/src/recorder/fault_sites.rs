@@ -24,6 +24,9 @@ pub(super) struct FaultCandidate {
     pub(super) short_len: u64,
 }
 
+/// A path in the data directory, and whether the call reaches it by looking up a name.
+type Location = (TreePath, bool);
+
 /// The errors that `call` can return, whatever file it acts on.
 fn possible_errors(call: Call) -> &'static [FaultKind] {
     match call {
@@ -149,18 +152,13 @@ impl SyscallRecorder {
         Ok(self.fd_info(tracee, fd)?.map(|fd_info| fd_info.flags))
     }
 
-    /// The path of `at` in the data directory, if it is there, and whether the call looks up a
-    /// name. The path need not exist.
-    fn locate(&self, tracee: Tracee, at: PathArg) -> io::Result<Option<(TreePath, bool)>> {
+    /// The location of `at`, if it is in the data directory. The path need not exist.
+    fn locate(&self, tracee: Tracee, at: PathArg) -> io::Result<Option<Location>> {
         self.locate_target(tracee, FileArg { at, follow: false })
     }
 
     /// Like [`Self::locate`]. A followed symlink outside the data directory counts as its target.
-    fn locate_target(
-        &self,
-        tracee: Tracee,
-        target: FileArg,
-    ) -> io::Result<Option<(TreePath, bool)>> {
+    fn locate_target(&self, tracee: Tracee, target: FileArg) -> io::Result<Option<Location>> {
         let location = |follow: bool| -> io::Result<_> {
             let path = tracee.absolute_path(target.at, follow)?;
             Ok(path.and_then(|(path, by_name)| Some((self.relative_path(&path)?, by_name))))

@@ -9,7 +9,6 @@ use brownout_model::{
     Change, FaultKind, FaultSite, FaultTrigger, RecorderFaultMode, TreePath, path_shape,
 };
 
-use super::fault_sites::FaultCandidate;
 use super::{CallExit, SyscallRecorder};
 use crate::RecordError;
 use crate::error::Result;
@@ -24,6 +23,14 @@ pub(super) struct InjectorState {
     pub(super) fault_sites: Vec<FaultSite>,
     pub(super) trigger: FaultTrigger,
     shapes: HashMap<TreePath, Arc<str>>,
+}
+
+impl InjectorState {
+    /// `path` and its shape. Both are shared with the earlier fault sites of that path.
+    fn with_shape(&mut self, path: &TreePath) -> (TreePath, Arc<str>) {
+        let known = self.shapes.entry(path.clone());
+        (known.key().clone(), Arc::clone(known.or_insert_with_key(|path| path_shape(path).into())))
+    }
 }
 
 /// How a fault was injected into a call at its entry.
@@ -73,7 +80,10 @@ impl SyscallRecorder {
         if is_allocation && self.origins.is_launching(tracee, registers.instruction)? {
             return Ok(None);
         }
-        let site = self.fault_site(tracee, name, &candidate)?;
+        let path = candidate.path.as_ref().map(|path| self.injector.with_shape(path));
+        let (process, point) = (self.origins.process_name(tracee)?, self.log.now());
+        let site =
+            FaultSite { process, call: name, path, kinds: candidate.kinds, callers: 0, point };
         let RecorderFaultMode::Inject(fault) = &self.mode else {
             if self.injector.fault_sites.len() == MAX_FAULT_SITES {
                 return Err(RecordError::Limit("2,000,000 calls that can fail"));
@@ -95,22 +105,6 @@ impl SyscallRecorder {
             self.log_call(entering, Change::Fault { path: candidate.path, effect: kind.effect() })?;
         }
         Ok(if_exists(alter_call(entering, kind, call, arguments, candidate.short_len))?)
-    }
-
-    fn fault_site(
-        &mut self,
-        tracee: Tracee,
-        call: &'static str,
-        candidate: &FaultCandidate,
-    ) -> io::Result<FaultSite> {
-        let path = candidate.path.as_ref().map(|path| {
-            let known = self.injector.shapes.entry(path.clone());
-            let path = known.key().clone();
-            (path, Arc::clone(known.or_insert_with_key(|path| path_shape(path).into())))
-        });
-        let process = self.origins.process_name(tracee)?;
-        let (kinds, point) = (candidate.kinds, self.log.now());
-        Ok(FaultSite { process, call, path, kinds, callers: 0, point })
     }
 }
 
@@ -170,7 +164,8 @@ fn alter_call(
         }
     };
     tracee.0.set_argument(index, changed)?;
-    Ok(Injection::Altered(ExitAction::Restore { index, argument: arguments[index], iovec_len }))
+    let restore = ExitAction::Restore { index, argument: arguments[index], iovec_len };
+    Ok(Injection::Altered(restore))
 }
 
 /// The `iovec` of `source` that holds byte `at`: its index, its value, and the bytes before it.

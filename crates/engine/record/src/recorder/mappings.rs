@@ -8,13 +8,12 @@
 mod outside;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use brownout_dirtree::data_extents;
+use brownout_dirtree::{data_extents, merged_chunks};
 use brownout_model::{ByteSpan, FileContent, Inode, SECTOR_BYTES};
-use rangemap::RangeSet;
 
 use self::outside::OutsideMappings;
 pub(super) use self::outside::SyncedCopies;
@@ -32,16 +31,10 @@ const OVERHEAD_BYTES: u64 = 64 << 10;
 
 /// A running `mmap` of a file inside or outside the data directory.
 pub(crate) enum PendingMap {
-    Inside {
-        inode: Inode,
-        file: File,
-        writable: bool,
-    },
+    /// A file of the data directory. `writable` is true if the mapping has `PROT_WRITE`.
+    Inside { inode: Inode, file: File, writable: bool },
     /// `is_clean` is true if the whole file is durable.
-    Outside {
-        file: File,
-        is_clean: bool,
-    },
+    Outside { file: File, is_clean: bool },
 }
 
 /// A file of the data directory that a tracee has mapped.
@@ -71,8 +64,7 @@ impl MappedFiles {
     ) -> io::Result<Vec<(Inode, ByteSpan)>> {
         let ranges =
             if self.files.is_empty() { Vec::new() } else { tracee.shared_ranges(addresses)? };
-        let mapped =
-            |(file_key, span): (String, ByteSpan)| Some((*self.inodes.get(&file_key)?, span));
+        let mapped = |(file_key, span)| Some((*self.inodes.get(&file_key)?, span));
         Ok(ranges.into_iter().filter_map(mapped).collect())
     }
 }
@@ -84,9 +76,7 @@ impl SyscallRecorder {
         fd: i32,
         writable: bool,
     ) -> Result<Option<PendingMap>> {
-        let Some(metadata) = tracee.stat_fd(fd)?.filter(|metadata| metadata.is_file()) else {
-            return Ok(None);
-        };
+        let Some(metadata) = tracee.stat_fd(fd)?.filter(Metadata::is_file) else { return Ok(None) };
         let inode = self.log.inode(&metadata);
         let is_clean = self.is_clean_outside(&metadata);
         if inode.is_none() && writable {
@@ -193,7 +183,7 @@ pub(super) fn log_differences(
     size: u64,
     origin: CallOrigin,
 ) -> Result<u64> {
-    let Some(logged) = log.tree().content(inode).cloned() else { return Ok(0) };
+    let Some(logged) = log.tree.content(inode).cloned() else { return Ok(0) };
     differing_runs(&logged, file, ByteSpan::at(0, size), |offset, bytes| {
         log.write(inode, offset, bytes, origin).map(drop)
     })
@@ -208,10 +198,8 @@ fn differing_runs(
     mut on_run: impl FnMut(u64, &[u8]) -> Result<()>,
 ) -> Result<u64> {
     let extents = [data_extents(file, span.end)?, logged.nonzero_runs()].concat();
-    let allocated: RangeSet<u64> = extents.into_iter().map(ByteSpan::range).collect();
-    let parts = allocated.into_iter().filter_map(|range| ByteSpan::from(range).overlap(span));
     let (mut real, mut compared) = (Vec::new(), 0);
-    for chunk in parts.flat_map(|part| part.chunks(CHUNK_BYTES)) {
+    for chunk in merged_chunks(&extents, span, CHUNK_BYTES) {
         real.resize(chunk.len() as usize, 0);
         file.read_exact_at(&mut real, chunk.start)?;
         compared += chunk.len();

@@ -26,24 +26,22 @@ pub(crate) struct ResolvedName {
 
 /// A running call that changes directory entries, or an `open` that may do so.
 pub(crate) enum PendingName {
+    /// An `open` that creates a regular file.
     Create(ResolvedName),
-    CreateUnnamed {
-        inside: bool,
-    },
+    /// An `open` with `O_TMPFILE`, in a directory that is `inside` the data directory or not.
+    CreateUnnamed { inside: bool },
+    /// An `open` that truncates a file of the data directory.
     Truncate(Inode),
     /// An `open` that creates and truncates nothing. It runs exclusively so that this stays true.
     Reopen,
+    /// A call that creates a directory, a symlink, a socket or another node.
     MakeNode(ResolvedName),
-    Link {
-        inode: Option<Inode>,
-        to: ResolvedName,
-    },
+    /// A new hard link. `inode` is `None` if the file comes from outside the data directory.
+    Link { inode: Option<Inode>, to: ResolvedName },
+    /// An `unlink` or an `rmdir`.
     Unlink(ResolvedName),
-    Rename {
-        from: ResolvedName,
-        to: ResolvedName,
-        exchange: bool,
-    },
+    /// A rename, either end of which may be outside the data directory.
+    Rename { from: ResolvedName, to: ResolvedName, exchange: bool },
 }
 
 impl PendingName {
@@ -76,19 +74,17 @@ impl SyscallRecorder {
     }
 
     fn resolve_name_at(&self, tracee: Tracee, at: PathArg) -> io::Result<Option<ResolvedName>> {
-        tracee.path(at)?.map(|path| self.resolve_name(tracee, path)).transpose()
+        tracee.path(at, false)?.map(|path| self.resolve_name(tracee, path)).transpose()
     }
 
     pub(super) fn enter_name(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingName>> {
         let pending = match call {
             Call::Open { flags, .. } if flags & MODIFYING_OPEN_FLAGS == 0 => None,
-            Call::Open { at, flags } => {
-                self.enter_open(tracee, tracee.followed_path(at)?, flags)?
-            }
+            Call::Open { at, flags } => self.enter_open(tracee, tracee.path(at, true)?, flags)?,
             Call::Openat2 { at, how } => match if_exists(tracee.read_words(how))? {
                 Some([flags, _, resolve]) if flags as i32 & MODIFYING_OPEN_FLAGS != 0 => {
                     let path = if resolve & libc::RESOLVE_IN_ROOT == 0 {
-                        tracee.followed_path(at)
+                        tracee.path(at, true)
                     } else {
                         tracee.rooted_path(at)
                     };
@@ -126,9 +122,7 @@ impl SyscallRecorder {
         path: Option<PathBuf>,
         flags: i32,
     ) -> io::Result<Option<PendingName>> {
-        let Some(path) = path.filter(|_| flags & libc::O_PATH == 0) else {
-            return Ok(None);
-        };
+        let Some(path) = path.filter(|_| flags & libc::O_PATH == 0) else { return Ok(None) };
         Ok(match tracee.stat(&path, true)? {
             Some(dir) if flags & TMPFILE_BIT != 0 => {
                 Some(PendingName::CreateUnnamed { inside: self.log.inode(&dir).is_some() })
@@ -180,9 +174,7 @@ impl SyscallRecorder {
             }
             PendingName::Truncate(inode) => self.log_truncate(exit, inode, 0)?,
             PendingName::Link { inode, to } => match inode.zip(to.dentry.clone()) {
-                Some((inode, dentry)) => {
-                    self.log_call(exit, Change::Link { inode, dentry })?;
-                }
+                Some((inode, dentry)) => self.log_call(exit, Change::Link { inode, dentry })?,
                 None => self.log_move_in(exit, to)?,
             },
             PendingName::Unlink(name) => self.log_removal(exit, name)?,
@@ -196,8 +188,8 @@ impl SyscallRecorder {
                     return self.log_move_in(exit, to);
                 };
                 // Renaming a file onto another of its own names does nothing.
-                let moved = self.log.tree().entry(&from);
-                if moved.is_none() || moved != self.log.tree().entry(&to) {
+                let moved = self.log.tree.entry(&from);
+                if moved.is_none() || moved != self.log.tree.entry(&to) {
                     let change = if exchange {
                         Change::Exchange { from, to }
                     } else {
@@ -239,18 +231,16 @@ impl SyscallRecorder {
         if may_inherit && matches!(kind, InodeKind::File | InodeKind::Dir) {
             attrs.sync_flags = if_exists(read_sync_flags(path))?.unwrap_or_default();
         }
-        self.log_call(exit, Change::Create { inode, dentry, kind, attrs }).map(drop)
+        self.log_call(exit, Change::Create { inode, dentry, kind, attrs })
     }
 
     /// Logs that a name was unlinked, or was renamed to somewhere outside the data directory.
     fn log_removal(&mut self, exit: CallExit, named: ResolvedName) -> Result<()> {
-        match named.dentry {
-            Some(dentry) => self.log_call(exit, Change::Unlink { dentry }).map(drop),
-            None => {
-                self.outside.record_name_change(&named.path);
-                Ok(())
-            }
-        }
+        let Some(dentry) = named.dentry else {
+            self.outside.record_name_change(&named.path);
+            return Ok(());
+        };
+        self.log_call(exit, Change::Unlink { dentry })
     }
 
     /// Logs that a file from outside the data directory was linked or renamed to `named`.
@@ -262,13 +252,13 @@ impl SyscallRecorder {
         let origin = self.origin(exit)?;
         let import_origin = self.origin(exit.named("move in"))?;
         let inode = self.import(exit, &named.path, import_origin)?;
-        match self.log.tree().entry(&dentry) {
+        match self.log.tree.entry(&dentry) {
             None => self.log.push(Change::Link { inode, dentry }, origin).map(drop),
             Some(old) if old == inode => Ok(()),
             // The real rename replaced the old file atomically. To model that, link the file into
             // an unreachable directory and rename it from there.
             Some(_) => {
-                let dir = self.log.tree().next_inode();
+                let dir = self.log.tree.next_inode();
                 let from = Dentry { dir, name: dentry.name.clone() };
                 let (kind, attrs) = (InodeKind::Dir, Attrs::default());
                 for change in [
@@ -292,9 +282,8 @@ impl SyscallRecorder {
     /// without a name for its root. Each inode is as durable as the workload had made it outside.
     fn import(&mut self, exit: CallExit, path: &Path, origin: CallOrigin) -> Result<Inode> {
         let (mut inodes, mut clean, mut mapped) = (Vec::new(), Vec::new(), Vec::new());
-        for WalkEntry { parent, metadata, kind, attrs, content } in
-            read_all(path, DirOwner::Brownout, &mut self.log.spool)?
-        {
+        let entries = read_all(path, DirOwner::Brownout, &mut self.log.spool)?;
+        for WalkEntry { parent, metadata, kind, attrs, content } in entries {
             let dentry = parent.map(|(dir, name)| Dentry { dir: inodes[dir], name });
             if let Some(inode) = self.log.inode(&metadata) {
                 if let Some(dentry) = dentry {
@@ -308,8 +297,8 @@ impl SyscallRecorder {
             let content = tracked.as_ref().map_or(content, |tracked| tracked.durable.clone());
             let inode = self.log.assign_inode(&metadata);
             self.log.push(Change::Create { inode, dentry, kind, attrs }, origin)?;
-            for run in content.allocated_runs().into_iter().flat_map(|run| run.chunks(IMPORT_BYTES))
-            {
+            let runs = content.allocated_runs();
+            for run in runs.iter().flat_map(|run| run.chunks(IMPORT_BYTES)) {
                 self.log.write(inode, run.start, &content.read(run), origin)?;
             }
             if self.log.size(inode) != content.size() {
@@ -337,10 +326,7 @@ impl SyscallRecorder {
 fn socket_path(tracee: Tracee, pointer: u64, len: u64) -> io::Result<Option<PathBuf>> {
     let mut address = vec![0; (len as u32 as usize).min(size_of::<libc::sockaddr_un>())];
     if_exists(tracee.read(pointer, &mut address))?;
-    let path = address
-        .strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes())
-        .and_then(|path| path.split(|&byte| byte == 0).next());
-    Ok(path
-        .filter(|path| !path.is_empty())
-        .map(|path| tracee.resolve(libc::AT_FDCWD, path.to_vec())))
+    let name = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes()).unwrap_or_default();
+    let path: Vec<u8> = name.iter().copied().take_while(|&byte| byte != 0).collect();
+    Ok((!path.is_empty()).then(|| tracee.resolve(libc::AT_FDCWD, path)))
 }

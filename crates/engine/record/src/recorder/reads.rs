@@ -1,9 +1,10 @@
 //! Counts opens and reads. They change nothing, so they are handled entirely at system call entry.
 
+use std::fs::Metadata;
 use std::io;
 
 use super::{PendingChange, SyscallRecorder};
-use crate::syscalls::{Call, FileArg, ReflinkSource};
+use crate::syscalls::{Call, CopySource, FileArg, ReflinkSource};
 use crate::tracee::Tracee;
 
 impl SyscallRecorder {
@@ -12,19 +13,17 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         call: Call,
-
         change: Option<&PendingChange>,
     ) -> io::Result<()> {
         self.record_first_read(tracee, call)?;
         if let Call::Open { at, .. } | Call::Openat2 { at, .. } = call {
+            let is_known = |file: Metadata| self.log.inode(&file).is_some();
             let inside = matches!(change, Some(PendingChange::Name(change)) if change.creates_inside())
-                || tracee
-                    .stat_file(FileArg { at, follow: true })?
-                    .is_some_and(|file| self.log.inode(&file).is_some());
-            self.read_counts.opens += u64::from(inside);
+                || tracee.stat_file(FileArg { at, follow: true })?.is_some_and(is_known);
+            self.details.read_counts.opens += u64::from(inside);
         } else if let Some(len) = self.expected_read_len(tracee, call)? {
-            self.read_counts.reads += 1;
-            self.read_counts.read_bytes += len;
+            self.details.read_counts.reads += 1;
+            self.details.read_counts.read_bytes += len;
         }
         Ok(())
     }
@@ -56,10 +55,8 @@ impl SyscallRecorder {
         tracee: Tracee,
         call: Call,
     ) -> io::Result<Option<u64>> {
-        let fd = match call {
-            Call::Read { fd, .. } => fd,
-            Call::Copy { from, .. } => from.fd,
-            _ => return Ok(None),
+        let (Call::Read { fd, .. } | Call::Copy { from: CopySource { fd, .. }, .. }) = call else {
+            return Ok(None);
         };
         let Some(file) = self.data_file(tracee, fd)? else { return Ok(None) };
         let (len, offset) = match call {

@@ -14,6 +14,7 @@ use crate::syscalls::Call;
 use crate::tracee::Tracee;
 
 /// A running sync call.
+#[derive(Default)]
 pub(crate) struct PendingSync {
     /// The operations to log. One `msync` can cover several files.
     changes: Vec<Change>,
@@ -36,13 +37,7 @@ impl SyscallRecorder {
         };
         let inode = metadata.as_ref().and_then(|metadata| self.log.inode(metadata));
         let copies = self.copy_before_sync(tracee, call, metadata.as_ref())?;
-        let mut pending = PendingSync {
-            changes: Vec::new(),
-            began: self.log.now(),
-            outside: None,
-            awaited: None,
-            copies,
-        };
+        let mut pending = PendingSync { began: self.log.now(), copies, ..PendingSync::default() };
         let is_on_device = metadata.as_ref().is_some_and(|file| file.dev() == self.device);
         match (call, inode) {
             (Call::Sync { .. }, None) => {

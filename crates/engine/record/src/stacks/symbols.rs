@@ -72,9 +72,8 @@ impl ElfSymbols {
         let is_rust_std =
             |file: &str| file.starts_with("/rustc/") || file.contains("/lib/rustlib/");
         let mut frames = Vec::new();
-        if let Some(mut inlined) =
-            self.debug.as_ref().and_then(|debug| debug.find_frames(address).ok())
-        {
+        let inlined = self.debug.as_ref().and_then(|debug| debug.find_frames(address).ok());
+        if let Some(mut inlined) = inlined {
             while let Ok(Some(addr2line::Frame { function, location, .. })) = inlined.next() {
                 let function = function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
                 frames.push(match location.and_then(|location| location.file.zip(location.line)) {
@@ -115,9 +114,8 @@ fn drop_parameters(function: &mut String) {
 }
 
 fn is_runtime(function: &str) -> bool {
-    RUNTIME_FUNCTIONS
-        .iter()
-        .any(|prefix| function.trim_start_matches(['<', '&']).starts_with(prefix))
+    let function = function.trim_start_matches(['<', '&']);
+    RUNTIME_FUNCTIONS.iter().any(|prefix| function.starts_with(prefix))
 }
 
 /// `file` relative to the working directory if it is under it, or else its last two components.

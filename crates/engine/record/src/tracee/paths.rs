@@ -59,17 +59,13 @@ impl ProcPath {
 }
 
 impl Tracee {
-    /// A path that resolves for us as `at` does for the tracee. A final symlink is not followed.
-    pub(crate) fn path(self, at: PathArg) -> io::Result<Option<PathBuf>> {
-        Ok(self.lookup(at, false)?.map(|resolved| resolved.joined()))
+    /// A path that resolves for us as `at` does for the tracee.
+    pub(crate) fn path(self, at: PathArg, follows_last: bool) -> io::Result<Option<PathBuf>> {
+        Ok(self.lookup(at, follows_last)?.map(|resolved| resolved.joined()))
     }
 
-    /// Like [`Self::path`], but follows a final symlink too.
-    pub(crate) fn followed_path(self, at: PathArg) -> io::Result<Option<PathBuf>> {
-        Ok(self.lookup(at, true)?.map(|resolved| resolved.joined()))
-    }
-
-    /// Like [`Self::followed_path`], with the starting directory as the root (`RESOLVE_IN_ROOT`).
+    /// Like [`Self::path`], with the starting directory as the root (`RESOLVE_IN_ROOT`). A final
+    /// symlink is followed.
     pub(crate) fn rooted_path(self, at: PathArg) -> io::Result<Option<PathBuf>> {
         let start = |given: &Path| ProcPath {
             base: self.fd_path(at.dir),
@@ -80,7 +76,7 @@ impl Tracee {
     }
 
     /// Like [`Self::path`], for a path that was already read and is relative to the descriptor
-    /// `dir`.
+    /// `dir`. A final symlink is not followed.
     pub(crate) fn resolve(self, dir: i32, given: Vec<u8>) -> PathBuf {
         self.walk(dir, &PathBuf::from(OsString::from_vec(given)), false).joined()
     }

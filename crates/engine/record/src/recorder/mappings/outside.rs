@@ -10,9 +10,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use brownout_dirtree::FileIdentity;
+use brownout_dirtree::{FileIdentity, store_bytes};
 use brownout_model::{ByteSpan, FileContent, Inode};
-use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Statx, StatxFlags};
 
 use super::{MappedFile, differing_runs, log_differences};
 use crate::error::Result;
@@ -48,7 +48,7 @@ fn with_synced(
     let (size, mut copy) = (file.metadata()?.len(), durable.clone());
     let span = ByteSpan { start: span.start, end: span.end.min(size) };
     differing_runs(durable, file, span, |offset, bytes| {
-        copy.write(offset, &log.store(bytes)?);
+        copy.write(offset, &store_bytes(&mut log.spool, bytes)?);
         Ok(())
     })?;
     copy.set_size(if span.end == size { size } else { copy.size().max(span.end) });
@@ -59,9 +59,8 @@ fn with_synced(
 fn mount_id(path: &Path) -> io::Result<Option<u64>> {
     let statx = rustix::fs::statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID);
     let stat = if_exists(statx.map_err(io::Error::from))?;
-    Ok(stat
-        .filter(|stat| stat.stx_mask & StatxFlags::MNT_ID.bits() != 0)
-        .map(|stat| stat.stx_mnt_id))
+    let has_id = |stat: &Statx| stat.stx_mask & StatxFlags::MNT_ID.bits() != 0;
+    Ok(stat.filter(has_id).map(|stat| stat.stx_mnt_id))
 }
 
 impl SyscallRecorder {
@@ -181,11 +180,9 @@ impl SyscallRecorder {
         }
         for (file_key, inode, metadata) in moved_out {
             self.mapped.inodes.remove(&file_key);
-            let Some(MappedFile { file, .. }) = self.mapped.files.remove(&inode) else {
-                continue;
-            };
+            let Some(MappedFile { file, .. }) = self.mapped.files.remove(&inode) else { continue };
             let synced =
-                self.log.tree().content(inode).filter(|_| !self.log.moved_out_unsynced(&metadata));
+                self.log.tree.content(inode).filter(|_| !self.log.moved_out_unsynced(&metadata));
             let durable = synced.cloned().unwrap_or_default();
             let mapping = OutsideMapping { file, file_key, durable };
             self.mapped.outside.insert((&metadata).into(), mapping);
