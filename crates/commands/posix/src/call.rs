@@ -19,6 +19,7 @@ use crate::identity::{MEMBER, STRANGER, TestUser};
 pub(crate) const FD_SLOTS: usize = 6;
 /// The smallest page size of any architecture. Mappings use this machine's real page size instead.
 pub(crate) const MIN_PAGE: u64 = 4096;
+pub(crate) const PATH_MAX: usize = 4096;
 pub(crate) const PATTERN_BYTES: usize = (1 << 20) + (1 << 16);
 /// The device number of the nodes that cases create. The major number is reserved for local use,
 /// and the nodes are never opened.
@@ -38,8 +39,9 @@ impl fmt::Display for FdSlot {
 }
 
 /// The type of a file, as in `st_mode`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum FileKind {
+    #[default]
     File,
     Dir,
     Symlink,

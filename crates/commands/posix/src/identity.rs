@@ -16,9 +16,10 @@ pub(crate) const STRANGER: u32 = 60_003;
 pub(crate) const SHARED_GID: u32 = 60_010;
 
 /// The user that a case makes a call as.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum TestUser {
     /// The user who runs brownout.
+    #[default]
     Invoker,
     /// An unprivileged user. This is the invoker, unless the invoker is root.
     Regular,

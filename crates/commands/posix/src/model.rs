@@ -7,8 +7,8 @@
 //! Where the standards leave a value unspecified, the model accepts the first value that the
 //! filesystem shows, and requires that value from then on.
 //!
-//! The methods for individual calls return `None` as soon as the call has failed or has a fatal
-//! mismatch.
+//! A [`Verifier`] applies one call. Its methods for individual calls return `None` as soon as the
+//! call has failed or has a fatal mismatch.
 
 mod attrs;
 mod content;
@@ -25,20 +25,21 @@ mod stat;
 mod verifier;
 mod xattrs;
 
+use libc::{EADDRINUSE, EEXIST};
 use serde::{Deserialize, Serialize};
 
 use self::node::{ModelInode, NodeId};
 use self::resolve::FollowLink;
 use self::verifier::Verifier;
 use crate::call::{FD_SLOTS, FdSlot, FileKind, FileRef, FsCall, bulk_names};
-use crate::call_result::{CallOutput, CallResult, FileStat};
+use crate::call_result::{CallResult, FileStat};
 use crate::identity::{Credentials, TestUser};
 use crate::mismatch::Mismatch;
 
 const ROOT: NodeId = NodeId(0);
 
 /// The parameters that vary between filesystems, as measured at the start of a run.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct MeasuredFsParams {
     /// The block size, but at least one page.
     pub(crate) block_bytes: u64,
@@ -74,7 +75,7 @@ impl ModelOpenFile {
 }
 
 /// The expected state of one case's directory, descriptors, mapping and locks.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct PosixModel {
     pub(crate) params: MeasuredFsParams,
     /// Whether timestamps are verified. That requires waiting for the clock, so few cases enable
@@ -96,19 +97,8 @@ impl PosixModel {
     /// A model of an empty directory that has the mode and owner in `root`.
     pub(crate) fn new(params: MeasuredFsParams, invoker: &Credentials, root: &FileStat) -> Self {
         let root = ModelInode::new(FileKind::Dir, root.mode & 0o7777, root.uid, root.gid);
-        Self {
-            params,
-            checks_times: false,
-            invoker: invoker.clone(),
-            caller: TestUser::Invoker,
-            credentials: invoker.clone(),
-            umask: 0,
-            nodes: vec![ModelInode { links: 1, ..root }],
-            files: Default::default(),
-            mapping: None,
-            locks: Vec::new(),
-            epoch: 0,
-        }
+        let (nodes, credentials) = (vec![ModelInode { links: 1, ..root }], invoker.clone());
+        Self { params, invoker: invoker.clone(), credentials, nodes, ..Self::default() }
     }
 
     fn file(&self, fd: FdSlot) -> Option<&ModelOpenFile> {
@@ -199,93 +189,89 @@ impl PosixModel {
 
     /// Applies `call` to the model, and returns each way in which `result` is not allowed.
     pub(crate) fn apply(&mut self, call: &FsCall, result: &CallResult) -> Vec<Mismatch> {
-        let mut verify = Verifier::new(result);
-        self.dispatch(call, &mut verify);
-        verify.into_mismatches()
+        let mut verifier = Verifier::new(self, result);
+        verifier.dispatch(call);
+        verifier.into_mismatches()
     }
+}
 
+impl Verifier<'_> {
     /// Passes `call` to the method that models it.
     fn dispatch(&mut self, call: &FsCall, verify: &mut Verifier<'_>) -> Option<()> {
         match call {
             FsCall::SetUser(caller) => {
-                verify.succeeded()?;
+                self.succeeded()?;
                 self.caller = *caller;
                 self.credentials = caller.credentials(&self.invoker);
                 Some(())
             }
-            FsCall::Umask(mask) => verify.succeeded().map(|_| self.umask = *mask),
-            FsCall::WaitForClock { .. } => verify.succeeded().map(|_| self.epoch += 1),
+            FsCall::Umask(mask) => self.succeeded().map(|_| self.umask = *mask),
+            FsCall::WaitForClock { .. } => self.succeeded().map(|_| self.epoch += 1),
             FsCall::Remount => {
                 (self.files, self.mapping, self.locks) = Default::default();
                 // Inode numbers are not guaranteed to survive a remount.
-                self.nodes.iter_mut().for_each(|node| node.ino = None);
+                for node in &mut self.nodes {
+                    node.ino = None;
+                }
                 Some(())
             }
-            FsCall::Open { fd, path, flags, mode } => self.open(verify, *fd, path, *flags, *mode),
-            FsCall::Close(fd) => verify.succeeded().map(|_| self.close(*fd)),
+            FsCall::Open { fd, path, flags, mode } => self.open(*fd, path, *flags, *mode),
+            FsCall::Close(fd) => self.succeeded().map(|_| self.close(*fd)),
             FsCall::Mkdir { path, mode } => {
-                self.create_at(verify, path, FileKind::Dir, *mode, libc::EEXIST).map(drop)
+                self.create_at(path, FileKind::Dir, *mode, EEXIST).map(drop)
             }
             FsCall::Mknod { path, kind, mode } => {
-                self.create_at(verify, path, *kind, *mode, libc::EEXIST).map(drop)
+                self.create_at(path, *kind, *mode, EEXIST).map(drop)
             }
             FsCall::Bind(path) => {
-                self.create_at(verify, path, FileKind::Socket, 0o777, libc::EADDRINUSE).map(drop)
+                self.create_at(path, FileKind::Socket, 0o777, EADDRINUSE).map(drop)
             }
-            FsCall::Symlink { target, path } => self.symlink(verify, target, path),
-            FsCall::Link { from, to } => self.link(verify, from, to),
-            FsCall::Unlink(path) => self.remove(verify, path, false),
-            FsCall::Rmdir(path) => self.remove(verify, path, true),
-            FsCall::Rename { from, to, flags } => self.rename(verify, from, to, *flags),
+            FsCall::Symlink { target, path } => self.symlink(target, path),
+            FsCall::Link { from, to } => self.link(from, to),
+            FsCall::Unlink(path) => self.remove(path, false),
+            FsCall::Rmdir(path) => self.remove(path, true),
+            FsCall::Rename { from, to, flags } => self.rename(from, to, *flags),
             FsCall::Bulk { prefix, count, width, stride, removes } => {
-                self.bulk(verify, bulk_names(prefix, *count, *width, *stride), *removes)
+                self.bulk(bulk_names(prefix, *count, *width, *stride), *removes)
             }
-            FsCall::Chmod { target, mode } => self.chmod(verify, target, *mode),
-            FsCall::Chown { target, uid, gid } => self.chown(verify, target, *uid, *gid),
-            FsCall::Utimes { target, times } => self.utimes(verify, target, *times),
-            FsCall::Access { path, mode } => self.access(verify, path, *mode),
-            FsCall::Stat(target) => self.stat(verify, target),
-            FsCall::Statx(path) => self.stat(verify, &FileRef::NoFollow(path.clone())),
-            FsCall::ReadLink(path) => self.read_link(verify, path),
-            FsCall::Truncate { target, size } => self.truncate(verify, target, *size),
-            FsCall::Write { fd, at, data, .. } => self.write(verify, *fd, *at, *data),
-            FsCall::Read { fd, at, len, .. } => self.read(verify, *fd, *at, *len),
-            FsCall::ReadFile { path, at, len } => self.read_file(verify, path, *at, *len),
-            FsCall::Seek { fd, offset, whence } => self.seek(verify, *fd, *offset, *whence),
-            FsCall::Fallocate { fd, mode, at, len } => self.allocate(verify, *fd, *mode, *at, *len),
+            FsCall::Chmod { target, mode } => self.chmod(target, *mode),
+            FsCall::Chown { target, uid, gid } => self.chown(target, *uid, *gid),
+            FsCall::Utimes { target, times } => self.utimes(target, *times),
+            FsCall::Access { path, mode } => self.access(path, *mode),
+            FsCall::Stat(target) => self.stat(target),
+            FsCall::Statx(path) => self.stat(&FileRef::NoFollow(path.clone())),
+            FsCall::ReadLink(path) => self.read_link(path),
+            FsCall::Truncate { target, size } => self.truncate(target, *size),
+            FsCall::Write { fd, at, data, .. } => self.write(*fd, *at, *data),
+            FsCall::Read { fd, at, len, .. } => self.read(*fd, *at, *len),
+            FsCall::ReadFile { path, at, len } => self.read_file(path, *at, *len),
+            FsCall::Seek { fd, offset, whence } => self.seek(*fd, *offset, *whence),
+            FsCall::Fallocate { fd, mode, at, len } => self.allocate(*fd, *mode, *at, *len),
             FsCall::Copy { from, from_at, to, to_at, len } => {
-                self.copy(verify, (*from, *from_at), (*to, *to_at), *len)
+                self.copy((*from, *from_at), (*to, *to_at), *len)
             }
-            FsCall::Reflink { from, to } => self.reflink(verify, *from, *to),
+            FsCall::Reflink { from, to } => self.reflink(*from, *to),
             FsCall::Mmap { .. }
             | FsCall::Store { .. }
             | FsCall::Load { .. }
             | FsCall::ProbePage { .. }
             | FsCall::Msync
-            | FsCall::Munmap => self.apply_mapping(verify, call),
+            | FsCall::Munmap => self.apply_mapping(call),
             FsCall::SetXattr { target, name, value, flags } => {
-                self.set_xattr(verify, target, name, Some(*value), *flags)
+                self.set_xattr(target, name, Some(*value), *flags)
             }
             FsCall::RemoveXattr { target, name } => {
-                self.set_xattr(verify, target, name, None, libc::XATTR_REPLACE.cast_unsigned())
+                self.set_xattr(target, name, None, libc::XATTR_REPLACE.cast_unsigned())
             }
-            FsCall::GetXattr { target, name, buf_len } => {
-                self.get_xattr(verify, target, name, *buf_len)
-            }
-            FsCall::ListXattr { target, buf_len } => self.list_xattrs(verify, target, *buf_len),
-            FsCall::Lock { fd, kind, mode, at, len } => {
-                self.lock(verify, *fd, *kind, *mode, (*at, *len))
-            }
-            FsCall::TestLock { fd, at, len } => self.test_lock(verify, *fd, (*at, *len)),
-            FsCall::List { fd, mode, .. } => self.list(verify, *fd, *mode),
-            FsCall::ListDir(path) => self.list_dir(verify, path),
-            FsCall::Ioctl(_) => verify.failed_with(libc::ENOTTY),
+            FsCall::GetXattr { target, name, buf_len } => self.get_xattr(target, name, *buf_len),
+            FsCall::ListXattr { target, buf_len } => self.list_xattrs(target, *buf_len),
+            FsCall::Lock { fd, kind, mode, at, len } => self.lock(*fd, *kind, *mode, (*at, *len)),
+            FsCall::TestLock { fd, at, len } => self.test_lock(*fd, (*at, *len)),
+            FsCall::List { fd, mode, .. } => self.list(*fd, *mode),
+            FsCall::ListDir(path) => self.list_dir(path),
+            FsCall::Ioctl(_) => self.failed_with(libc::ENOTTY),
             FsCall::NameRoundTrip(name) => {
-                let CallOutput::Bytes(listed) = verify.succeeded()? else {
-                    return None;
-                };
-                self[ROOT].expect_new_mtime();
-                verify.bytes("name", listed, name, 0)
+                self.returned_bytes("name", name, 0).map(|()| self[ROOT].expect_new_mtime())
             }
             FsCall::Evict(_)
             | FsCall::Fdatasync(_)
@@ -293,7 +279,7 @@ impl PosixModel {
             | FsCall::Fiemap(_)
             | FsCall::GetHandle(_)
             | FsCall::InstallProgram(_)
-            | FsCall::Race(_) => verify.succeeded().map(drop),
+            | FsCall::Race(_) => self.succeeded().map(drop),
             // The case verifies these results itself.
             FsCall::OpenHandle { .. } | FsCall::Exec(_) => Some(()),
         }

@@ -4,8 +4,7 @@
 //! riskiest at the end.
 
 use super::helpers::*;
-
-const PATH_MAX: usize = 4096;
+use crate::call::PATH_MAX;
 
 /// Creates nested directories, and returns a path of `len` bytes to a file in the deepest.
 fn deep_path(s: &mut CaseSession<'_>, len: usize) -> CaseResult<String> {

@@ -2,36 +2,23 @@
 
 use libc::{EACCES, EINVAL, EPERM, S_ISGID, S_ISVTX};
 
-use super::PosixModel;
-use super::node::{ExpectedTime, SET_ID, WRITE};
+use super::node::{ExpectedTime, WRITE};
 use super::resolve::FollowLink;
 use super::verifier::Verifier;
 use crate::call::{FileKind, FileRef, NewTime};
-use crate::clock::nanoseconds;
+use crate::clock::{SECOND, nanoseconds};
 
-const SECOND: i64 = 1_000_000_000;
-
-impl PosixModel {
-    pub(super) fn access(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        path: &str,
-        mode: u32,
-    ) -> Option<()> {
-        let id = verify.ok_or_failed(self.lookup(path, FollowLink::Always))?;
-        verify.must_fail(!self.permits(id, mode), &[EACCES]);
-        verify.succeeded().map(drop)
+impl Verifier<'_> {
+    pub(super) fn access(&self, path: &str, mode: u32) -> Option<()> {
+        let id = self.ok_or_failed(self.lookup(path, FollowLink::Always))?;
+        self.require_permission(id, mode);
+        self.succeeded().map(drop)
     }
 
-    pub(super) fn chmod(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        target: &FileRef,
-        mode: u32,
-    ) -> Option<()> {
-        let id = verify.ok_or_failed(self.find(target))?;
-        verify.must_fail(!self.owns(id), &[EPERM]);
-        verify.succeeded()?;
+    pub(super) fn chmod(&mut self, target: &FileRef, mode: u32) -> Option<()> {
+        let id = self.require_file(target)?;
+        self.must_fail(!self.owns(id), &[EPERM]);
+        self.succeeded()?;
         let is_privileged = self.credentials.is_privileged;
         let is_member = self.credentials.is_in_group(self[id].gid);
         let node = &mut self[id];
@@ -49,70 +36,57 @@ impl PosixModel {
 
     pub(super) fn chown(
         &mut self,
-        verify: &mut Verifier<'_>,
         target: &FileRef,
         uid: Option<u32>,
         gid: Option<u32>,
     ) -> Option<()> {
-        let id = verify.ok_or_failed(self.find(target))?;
+        let id = self.require_file(target)?;
         let node = &self[id];
         let is_no_op = uid.is_none() && gid.is_none();
         let is_allowed = self.owns(id)
             && uid.is_none_or(|uid| uid == node.uid)
             && gid.is_none_or(|gid| gid == node.gid || self.credentials.is_in_group(gid));
-        verify.must_fail(!(self.credentials.is_privileged || is_allowed || is_no_op), &[EPERM]);
-        verify.may_fail(!self.owns(id), &[EPERM]);
-        verify.succeeded()?;
+        self.must_fail(!(self.credentials.is_privileged || is_allowed || is_no_op), &[EPERM]);
+        self.may_fail(!self.owns(id), &[EPERM]);
+        self.succeeded()?;
         let node = &mut self[id];
         (node.uid, node.gid) = (uid.unwrap_or(node.uid), gid.unwrap_or(node.gid));
         node.alternative_gid = node.alternative_gid.filter(|_| gid.is_none());
         node.clear_bits(if is_no_op { 0 } else { node.effective_setid_bits() });
-        node.unspecified_bits |= node.mode & SET_ID;
-        if is_no_op {
-            node.next_times[2] = ExpectedTime::Any
-        } else {
-            node.expect_new_ctime()
-        }
+        node.allow_setid_loss();
+        node.next_times[2] = if is_no_op { ExpectedTime::Any } else { ExpectedTime::Later };
         Some(())
     }
 
-    pub(super) fn utimes(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        target: &FileRef,
-        times: [NewTime; 2],
-    ) -> Option<()> {
+    pub(super) fn utimes(&mut self, target: &FileRef, times: [NewTime; 2]) -> Option<()> {
         for time in times {
             if let NewTime::At(seconds, nanos) = time {
-                verify.must_fail(!(0..SECOND).contains(&nanos), &[EINVAL]);
+                self.must_fail(!(0..SECOND).contains(&i128::from(nanos)), &[EINVAL]);
                 // POSIX rejects a time that is out of range, whereas Linux clamps it.
-                verify.may_fail(!(0..=i32::MAX.into()).contains(&seconds), &[EINVAL]);
+                self.may_fail(!(0..=i32::MAX.into()).contains(&seconds), &[EINVAL]);
             }
         }
-        let id = verify.ok_or_failed(self.find(target))?;
+        let id = self.require_file(target)?;
         match times {
             [NewTime::Omit, NewTime::Omit] => {}
             [NewTime::Now, NewTime::Now] => {
-                verify.must_fail(!self.owns(id) && !self.permits(id, WRITE), &[EACCES])
+                self.must_fail(!self.owns(id) && !self.permits(id, WRITE), &[EACCES])
             }
-            _ => verify.must_fail(!self.owns(id), &[EPERM]),
+            _ => self.must_fail(!self.owns(id), &[EPERM]),
         }
-        verify.succeeded()?;
+        self.succeeded()?;
         let node = &mut self[id];
         for (expected, time) in node.next_times.iter_mut().zip(times) {
-            match time {
-                NewTime::Now => *expected = ExpectedTime::Later,
+            *expected = match time {
+                NewTime::Now => ExpectedTime::Later,
                 NewTime::At(seconds, nanos) => {
-                    *expected = ExpectedTime::Set(nanoseconds(seconds, nanos.cast_unsigned()))
+                    ExpectedTime::Set(nanoseconds(seconds, nanos as u64))
                 }
-                NewTime::Omit => {}
-            }
+                NewTime::Omit => continue,
+            };
         }
-        if times == [NewTime::Omit; 2] {
-            node.next_times[2] = ExpectedTime::Any
-        } else {
-            node.expect_new_ctime()
-        }
+        let is_no_op = times == [NewTime::Omit; 2];
+        node.next_times[2] = if is_no_op { ExpectedTime::Any } else { ExpectedTime::Later };
         Some(())
     }
 }

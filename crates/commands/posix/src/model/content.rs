@@ -1,5 +1,6 @@
 //! Stores the expected contents of a file sparsely, so that holes use no memory.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 const CHUNK_BYTES: u64 = 1 << 18;
@@ -12,6 +13,11 @@ pub(super) struct SparseData {
     chunks: BTreeMap<u64, Vec<u8>>,
 }
 
+/// The positions of the file offsets `range` in `chunk`, which starts at the offset `start`.
+fn positions_in(chunk: &[u8], start: u64, range: [u64; 2]) -> [usize; 2] {
+    range.map(|offset| offset.saturating_sub(start).min(chunk.len() as u64) as usize)
+}
+
 impl SparseData {
     /// The offset and length of each stored chunk.
     pub(super) fn written_ranges(&self) -> impl Iterator<Item = (u64, u64)> {
@@ -20,10 +26,8 @@ impl SparseData {
 
     pub(super) fn write(&mut self, mut at: u64, mut bytes: &[u8]) {
         while !bytes.is_empty() {
-            let (inside, chunk) = (
-                (at % CHUNK_BYTES) as usize,
-                self.chunks.entry(at - at % CHUNK_BYTES).or_default(),
-            );
+            let inside = (at % CHUNK_BYTES) as usize;
+            let chunk = self.chunks.entry(at - at % CHUNK_BYTES).or_default();
             let (here, rest) = bytes.split_at(bytes.len().min(CHUNK_BYTES as usize - inside));
             let overwritten = chunk.len().saturating_sub(inside).min(here.len());
             chunk.resize(chunk.len().max(inside), 0);
@@ -36,8 +40,7 @@ impl SparseData {
 
     pub(super) fn zero(&mut self, at: u64, end: u64) {
         for (start, chunk) in self.chunks.range_mut(at - at % CHUNK_BYTES..end.max(at)) {
-            let [from, to] = [at, end]
-                .map(|offset| offset.saturating_sub(*start).min(chunk.len() as u64) as usize);
+            let [from, to] = positions_in(chunk, *start, [at, end]);
             if to == chunk.len() { chunk.truncate(from) } else { chunk[from..to].fill(0) }
         }
     }
@@ -50,14 +53,13 @@ impl SparseData {
     /// The stored parts of the range from `at` to `end`, each with its file offset.
     fn stored_parts(&self, at: u64, end: u64) -> impl Iterator<Item = (u64, &[u8])> {
         self.chunks.range(at - at % CHUNK_BYTES..end.max(at)).map(move |(start, chunk)| {
-            let [from, to] = [at, end]
-                .map(|offset| offset.saturating_sub(*start).min(chunk.len() as u64) as usize);
+            let [from, to] = positions_in(chunk, *start, [at, end]);
             (start + from as u64, &chunk[from..to.max(from)])
         })
     }
 
     /// Returns exactly `len` bytes from offset `at`, with zeros past the end of the file.
-    pub(super) fn read_padded(&self, at: u64, len: u64) -> std::borrow::Cow<'_, [u8]> {
+    pub(super) fn read_padded(&self, at: u64, len: u64) -> Cow<'_, [u8]> {
         if let Some((_, whole)) =
             self.stored_parts(at, at + len).next().filter(|(_, part)| part.len() as u64 == len)
         {
@@ -71,7 +73,7 @@ impl SparseData {
     }
 
     /// Returns up to `len` bytes from offset `at`, stopping at the end of the file.
-    pub(super) fn read(&self, at: u64, len: u64) -> std::borrow::Cow<'_, [u8]> {
+    pub(super) fn read(&self, at: u64, len: u64) -> Cow<'_, [u8]> {
         self.read_padded(at, len.min(self.size.saturating_sub(at)))
     }
 
@@ -83,16 +85,13 @@ impl SparseData {
 
     /// Moves the data from offset `from` onwards so that it starts at `to`. Any gap reads as zeros.
     pub(super) fn shift(&mut self, from: u64, to: u64) {
-        let moved: Vec<(u64, Vec<u8>)> = self
-            .stored_parts(from, self.size)
-            .map(|(start, part)| (start, part.to_vec()))
-            .collect();
+        let parts = self.stored_parts(from, self.size);
+        let moved = Vec::from_iter(parts.map(|(start, part)| (start, part.to_vec())));
         let size = self.size - from + to;
         self.resize(from.min(to));
-        moved
-            .iter()
-            .filter(|(_, part)| !part.is_empty())
-            .for_each(|(start, part)| self.write(start - from + to, part));
+        for (start, part) in moved {
+            self.write(start - from + to, &part);
+        }
         self.size = size;
     }
 }

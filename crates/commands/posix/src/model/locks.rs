@@ -44,7 +44,7 @@ impl RangeLock {
     }
 }
 
-impl PosixModel {
+impl Verifier<'_> {
     fn requested_lock(
         &self,
         fd: FdSlot,
@@ -66,7 +66,6 @@ impl PosixModel {
 
     pub(super) fn lock(
         &mut self,
-        verify: &mut Verifier<'_>,
         fd: FdSlot,
         kind: FileLockApi,
         mode: LockMode,
@@ -76,15 +75,15 @@ impl PosixModel {
         let file = self.file(fd)?;
         let lacks_access = (mode == LockMode::Shared && !file.is_readable())
             || (mode == LockMode::Exclusive && !file.is_writable());
-        verify.must_fail(kind != FileLockApi::Flock && lacks_access, &[EBADF]);
+        self.must_fail(kind != FileLockApi::Flock && lacks_access, &[EBADF]);
         let conflicts = |held: &RangeLock| mode != LockMode::Unlock && held.conflicts_with(&wanted);
         let mut same_kind = self.locks.iter().filter(|held| held.is_flock() == wanted.is_flock());
-        verify.must_fail(same_kind.any(conflicts), &[EAGAIN, EACCES]);
+        self.must_fail(same_kind.any(conflicts), &[EAGAIN, EACCES]);
         // Network filesystems emulate `flock` with record locks. The two kinds then conflict, and
         // need the same access mode.
-        verify.may_fail(self.locks.iter().any(conflicts), &[EAGAIN, EACCES]);
-        verify.may_fail(lacks_access, &[EBADF]);
-        let is_granted = verify.succeeded().is_some();
+        self.may_fail(self.locks.iter().any(conflicts), &[EAGAIN, EACCES]);
+        self.may_fail(lacks_access, &[EBADF]);
+        let is_granted = self.succeeded().is_some();
         // `flock` releases the old lock before it tries to take the new lock.
         if is_granted || kind == FileLockApi::Flock {
             for held in std::mem::take(&mut self.locks) {
@@ -103,21 +102,16 @@ impl PosixModel {
         Some(())
     }
 
-    pub(super) fn test_lock(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        fd: FdSlot,
-        range: (u64, u64),
-    ) -> Option<()> {
+    pub(super) fn test_lock(&self, fd: FdSlot, range: (u64, u64)) -> Option<()> {
         let wanted = self.requested_lock(fd, FileLockApi::Ofd, LockMode::Exclusive, range)?;
         let conflict =
             self.locks.iter().find(|held| !held.is_flock() && held.conflicts_with(&wanted));
-        match (conflict, verify.succeeded()?) {
+        match (conflict, self.succeeded()?) {
             (Some(RangeLock { start, .. }), CallOutput::ConflictingLock(None)) => {
-                verify.fatal("conflicting lock", format!("the lock at offset {start}"), "none")
+                self.fatal("conflicting lock", format!("the lock at offset {start}"), "none")
             }
             (None, CallOutput::ConflictingLock(Some((at, _)))) => {
-                verify.fatal("conflicting lock", "none", format_args!("a lock at offset {at}"))
+                self.fatal("conflicting lock", "none", format_args!("a lock at offset {at}"))
             }
             _ => Some(()),
         }
@@ -132,7 +126,9 @@ impl PosixModel {
         };
         self.locks.retain(|held| !is_released(held));
     }
+}
 
+impl PosixModel {
     /// Whether this process has a POSIX lock on `path`, which opening and closing the file would
     /// release.
     pub(super) fn has_process_lock(&self, path: &str) -> bool {

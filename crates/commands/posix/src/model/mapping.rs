@@ -1,21 +1,22 @@
 //! Models memory mappings, as `mmap(2)` specifies them.
 
+use std::borrow::Cow;
+
 use brownout_sys::page_bytes;
 use libc::{EACCES, EFAULT};
 
 use super::PosixModel;
-use super::node::{NodeId, SET_ID};
+use super::node::NodeId;
 use super::verifier::Verifier;
 use crate::call::{FsCall, TestData};
-use crate::call_result::CallOutput;
 use crate::mismatch::ResultField;
 
 #[derive(Clone)]
 pub(super) struct ModelMapping {
     pub(super) node: NodeId,
     range: std::ops::Range<u64>,
-    is_shared: bool,
-    is_writable: bool,
+    shared: bool,
+    writable: bool,
     /// The stores made to a private mapping, which do not reach the file.
     stores: Vec<(u64, TestData)>,
 }
@@ -30,62 +31,46 @@ impl PosixModel {
             mapping.range.start <= at && at + len <= mapping.range.end.min(end)
         };
         match *call {
-            FsCall::Store { at, data } => mapping.is_writable && is_inside(at, data.len, size),
+            FsCall::Store { at, data } => mapping.writable && is_inside(at, data.len, size),
             FsCall::Load { at, len } => is_inside(at, len, size.next_multiple_of(page_bytes())),
             FsCall::ProbePage { at } => is_inside(at, 1, u64::MAX),
             _ => true,
         }
     }
+}
 
-    pub(super) fn apply_mapping(&mut self, verify: &mut Verifier<'_>, call: &FsCall) -> Option<()> {
+impl Verifier<'_> {
+    pub(super) fn apply_mapping(&mut self, call: &FsCall) -> Option<()> {
         if let FsCall::Mmap { fd, at, len, shared, writable } = *call {
             let file = self.file(fd)?;
-            verify.must_fail(!file.is_readable(), &[EACCES]);
-            verify.must_fail(shared && writable && !file.is_writable(), &[EACCES]);
-            verify.succeeded()?;
-            let range = at..(at + len).next_multiple_of(page_bytes());
-            self.mapping = Some(ModelMapping {
-                node: file.node,
-                range,
-                is_shared: shared,
-                is_writable: writable,
-                stores: Vec::new(),
-            });
+            self.must_fail(!file.is_readable(), &[EACCES]);
+            self.must_fail(shared && writable && !file.is_writable(), &[EACCES]);
+            self.succeeded()?;
+            let (node, range) = (file.node, at..(at + len).next_multiple_of(page_bytes()));
+            self.mapping = Some(ModelMapping { node, range, shared, writable, stores: Vec::new() });
             return Some(());
         }
-        let mapping = self.mapping.as_mut()?;
-        let node = &mut self.nodes[mapping.node.0];
-        if let FsCall::ProbePage { at } = *call {
-            verify.must_fail(at >= node.content.size.next_multiple_of(page_bytes()), &[EFAULT]);
+        let ModelMapping { node, shared, writable, ref stores, .. } = *self.mapping.as_ref()?;
+        if let FsCall::Load { at, len } = *call {
+            let mut content = Cow::Borrowed(&self[node].content);
+            for (at, data) in stores {
+                content.to_mut().write(*at, data.bytes());
+            }
+            return self.returned_bytes(ResultField::Data, &content.read_padded(at, len), at);
         }
-        match (call, verify.succeeded()?) {
-            (&FsCall::Load { at, len }, CallOutput::Bytes(bytes)) if mapping.stores.is_empty() => {
-                return verify.bytes(
-                    ResultField::Data,
-                    bytes,
-                    &node.content.read_padded(at, len),
-                    at,
-                );
-            }
-            (&FsCall::Load { at, len }, CallOutput::Bytes(bytes)) => {
-                let mut private = node.content.clone();
-                for (at, data) in &mapping.stores {
-                    private.write(*at, data.bytes());
-                }
-                return verify.bytes(ResultField::Data, bytes, &private.read_padded(at, len), at);
-            }
-            (&FsCall::Store { at, data }, _) if mapping.is_shared => {
-                node.content.write(at, data.bytes())
-            }
-            (&FsCall::Store { at, data }, _) => mapping.stores.push((at, data)),
+        if let FsCall::ProbePage { at } = *call {
+            self.must_fail(at >= self[node].content.size.next_multiple_of(page_bytes()), &[EFAULT]);
+        }
+        self.succeeded()?;
+        match *call {
+            FsCall::Store { at, data } if shared => self[node].content.write(at, data.bytes()),
+            FsCall::Store { at, data } => self.mapping.as_mut()?.stores.push((at, data)),
+            FsCall::Munmap => self.mapping = None,
             _ => {}
         }
-        if mapping.is_shared && mapping.is_writable {
-            node.allow_new_times();
-            node.unspecified_bits |= node.mode & SET_ID;
-        }
-        if *call == FsCall::Munmap {
-            self.mapping = None;
+        if shared && writable {
+            self[node].allow_new_times();
+            self[node].allow_setid_loss();
         }
         Some(())
     }

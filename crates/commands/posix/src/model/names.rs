@@ -2,22 +2,29 @@
 
 use libc::*;
 
-use super::node::{ExpectedTime, NodeId, READ, WRITE};
-use super::resolve::{FollowLink, PATH_MAX, ResolvedPath};
+use super::ModelOpenFile;
+use super::node::{ExpectedTime, NodeId, READ, SEARCH, WRITE};
+use super::resolve::{FollowLink, ResolvedPath};
 use super::verifier::Verifier;
-use super::{ModelOpenFile, PosixModel};
-use crate::call::{FdSlot, FileKind, FileRef};
-use crate::call_result::CallOutput;
+use crate::call::{FdSlot, FileKind, FileRef, PATH_MAX};
+use crate::call_result::is_dot_entry;
 
 /// The longest target that POSIX requires every filesystem to accept for a symbolic link.
 const POSIX_SYMLINK_MAX: usize = 255;
 
-impl PosixModel {
-    fn add_entry(&mut self, dir: NodeId, name: &str, id: NodeId) {
-        self[dir].entries.insert(name.to_owned(), id);
+impl Verifier<'_> {
+    fn add_entry(&mut self, &ResolvedPath { dir, ref name, .. }: &ResolvedPath, id: NodeId) {
+        self[dir].entries.insert(name.clone(), id);
         self[dir].expect_new_mtime();
         let node = &mut self[id];
         (node.links, node.parent, node.is_linkable) = (node.links + 1, dir, false);
+    }
+
+    /// Creates a file with the name `entry`.
+    fn add_file(&mut self, entry: &ResolvedPath, kind: FileKind, mode: u32) -> NodeId {
+        let id = self.new_inode(entry.dir, kind, mode);
+        self.add_entry(entry, id);
+        id
     }
 
     pub(super) fn remove_entry(&mut self, dir: NodeId, name: &str) {
@@ -30,83 +37,59 @@ impl PosixModel {
 
     /// Adds the errors for creating a name at `entry`. `exists_errno` is the error if the name is
     /// in use.
-    fn require_unused(
-        &self,
-        verify: &mut Verifier<'_>,
-        entry: &ResolvedPath,
-        is_dir: bool,
-        exists_errno: i32,
-    ) {
-        verify.must_fail(entry.node.is_some(), &[exists_errno]);
-        verify.must_fail(entry.slash && !is_dir, &[ENOENT, ENOTDIR]);
-        verify.must_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
+    fn require_unused(&self, entry: &ResolvedPath, is_dir: bool, exists_errno: i32) {
+        self.must_fail(entry.node.is_some(), &[exists_errno]);
+        self.must_fail(entry.slash && !is_dir, &[ENOENT, ENOTDIR]);
+        self.require_permission(entry.dir, WRITE);
     }
 
     pub(super) fn create_at(
         &mut self,
-        verify: &mut Verifier<'_>,
         path: &str,
         kind: FileKind,
         mode: u32,
         exists_errno: i32,
     ) -> Option<NodeId> {
-        verify.must_fail(kind.is_device() && !self.credentials.is_privileged, &[EPERM]);
-        let entry = verify.ok_or_failed(self.resolve(path, FollowLink::Never))?;
-        self.require_unused(verify, &entry, kind == FileKind::Dir, exists_errno);
-        verify.succeeded()?;
-        let id = self.new_inode(entry.dir, kind, mode);
-        self.add_entry(entry.dir, &entry.name, id);
-        Some(id)
+        self.must_fail(kind.is_device() && !self.credentials.is_privileged, &[EPERM]);
+        let entry = self.ok_or_failed(self.resolve(path, FollowLink::Never))?;
+        self.require_unused(&entry, kind == FileKind::Dir, exists_errno);
+        self.succeeded()?;
+        Some(self.add_file(&entry, kind, mode))
     }
 
     pub(super) fn bulk(
         &mut self,
-        verify: &mut Verifier<'_>,
         paths: impl Iterator<Item = String>,
         removes: bool,
     ) -> Option<()> {
-        verify.succeeded()?;
+        self.succeeded()?;
         for path in paths {
             let entry = self.resolve(&path, FollowLink::Never).ok()?;
             if removes {
                 self.remove_entry(entry.dir, &entry.name);
             } else {
-                let id = self.new_inode(entry.dir, FileKind::File, 0o644);
-                self.add_entry(entry.dir, &entry.name, id);
+                self.add_file(&entry, FileKind::File, 0o644);
             }
         }
         Some(())
     }
 
-    pub(super) fn symlink(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        target: &str,
-        path: &str,
-    ) -> Option<()> {
-        verify.must_fail(target.is_empty(), &[ENOENT]);
-        verify.must_fail(target.len() >= PATH_MAX, &[ENAMETOOLONG]);
-        verify.may_fail(target.len() > POSIX_SYMLINK_MAX, &[ENAMETOOLONG]);
-        let id = self.create_at(verify, path, FileKind::Symlink, 0o777, EEXIST)?;
+    pub(super) fn symlink(&mut self, target: &str, path: &str) -> Option<()> {
+        self.must_fail(target.is_empty(), &[ENOENT]);
+        self.must_fail(target.len() >= PATH_MAX, &[ENAMETOOLONG]);
+        self.may_fail(target.len() > POSIX_SYMLINK_MAX, &[ENAMETOOLONG]);
+        let id = self.create_at(path, FileKind::Symlink, 0o777, EEXIST)?;
         target.clone_into(&mut self[id].target);
         Some(())
     }
 
-    pub(super) fn read_link(&mut self, verify: &mut Verifier<'_>, path: &str) -> Option<()> {
-        let id = verify.ok_or_failed(self.lookup(path, FollowLink::IfSlash))?;
-        verify.must_fail(self[id].kind != FileKind::Symlink, &[EINVAL]);
-        let CallOutput::Bytes(target) = verify.succeeded()? else { return None };
-        verify.bytes("target", target, self[id].target.as_bytes(), 0)
+    pub(super) fn read_link(&self, path: &str) -> Option<()> {
+        let id = self.ok_or_failed(self.lookup(path, FollowLink::IfSlash))?;
+        self.must_fail(self[id].kind != FileKind::Symlink, &[EINVAL]);
+        self.returned_bytes("target", self[id].target.as_bytes(), 0)
     }
 
-    pub(super) fn open(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        fd: FdSlot,
-        path: &str,
-        flags: i32,
-        mode: u32,
-    ) -> Option<()> {
+    pub(super) fn open(&mut self, fd: FdSlot, path: &str, flags: i32, mode: u32) -> Option<()> {
         let has = |flag: i32| flags & flag == flag;
         let (reads, writes) = (flags & O_ACCMODE != O_WRONLY, flags & O_ACCMODE != O_RDONLY);
         let follow = match (has(O_CREAT), has(O_NOFOLLOW)) {
@@ -115,44 +98,40 @@ impl PosixModel {
             (false, true) => FollowLink::IfSlash,
             (false, false) => FollowLink::Always,
         };
-        verify.must_fail(has(O_TMPFILE) && !writes, &[EINVAL]);
+        self.must_fail(has(O_TMPFILE) && !writes, &[EINVAL]);
         // Linux rejects O_CREAT with a trailing slash before it looks up the name.
-        verify.must_fail(has(O_CREAT) && path.ends_with('/'), &[EISDIR, ENOENT, ENOTDIR]);
-        let entry = verify.ok_or_failed(self.resolve(path, follow))?;
-        verify.must_fail(has(O_CREAT) && entry.slash, &[EISDIR, ENOENT, ENOTDIR]);
-        verify.must_fail(has(O_CREAT | O_EXCL) && entry.node.is_some(), &[EEXIST]);
+        self.must_fail(has(O_CREAT) && path.ends_with('/'), &[EISDIR, ENOENT, ENOTDIR]);
+        let entry = self.ok_or_failed(self.resolve(path, follow))?;
+        self.must_fail(has(O_CREAT) && entry.slash, &[EISDIR, ENOENT, ENOTDIR]);
+        self.must_fail(has(O_CREAT | O_EXCL) && entry.node.is_some(), &[EEXIST]);
         let node = if has(O_CREAT) && entry.node.is_none() {
-            verify.must_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
-            verify.succeeded()?;
-            let id = self.new_inode(entry.dir, FileKind::File, mode);
-            self.add_entry(entry.dir, &entry.name, id);
-            id
+            self.require_permission(entry.dir, WRITE);
+            self.succeeded()?;
+            self.add_file(&entry, FileKind::File, mode)
         } else if has(O_TMPFILE) {
-            let dir = verify.ok_or_failed(self.existing(&entry))?;
-            verify.must_fail(!self[dir].is_dir(), &[ENOTDIR]);
-            verify.must_fail(!self.permits(dir, WRITE | super::node::SEARCH), &[EACCES]);
-            verify.succeeded()?;
+            let dir = self.ok_or_failed(self.existing(&entry))?;
+            self.must_fail(!self[dir].is_dir(), &[ENOTDIR]);
+            self.require_permission(dir, WRITE | SEARCH);
+            self.succeeded()?;
             let id = self.new_inode(dir, FileKind::File, mode);
             self[id].is_linkable = !has(O_EXCL);
             id
         } else {
-            let id = verify.ok_or_failed(self.existing(&entry))?;
+            let id = self.ok_or_failed(self.existing(&entry))?;
             let (kind, changes) = (self[id].kind, writes || has(O_TRUNC));
-            verify.must_fail(has(O_DIRECTORY) && kind != FileKind::Dir, &[ENOTDIR]);
-            verify.must_fail(kind == FileKind::Symlink, &[ELOOP]);
-            verify.must_fail(kind == FileKind::Dir && (changes || has(O_CREAT)), &[EISDIR]);
-            verify.must_fail(
-                !self.permits(id, if reads { READ } else { 0 } | if changes { WRITE } else { 0 }),
-                &[EACCES],
-            );
-            verify.must_fail(has(O_NOATIME) && !self.owns(id), &[EPERM]);
-            verify.must_fail(kind == FileKind::Socket, &[ENXIO, EOPNOTSUPP]);
+            self.must_fail(has(O_DIRECTORY) && kind != FileKind::Dir, &[ENOTDIR]);
+            self.must_fail(kind == FileKind::Symlink, &[ELOOP]);
+            self.must_fail(kind == FileKind::Dir && (changes || has(O_CREAT)), &[EISDIR]);
+            let wanted = if reads { READ } else { 0 } | if changes { WRITE } else { 0 };
+            self.require_permission(id, wanted);
+            self.must_fail(has(O_NOATIME) && !self.owns(id), &[EPERM]);
+            self.must_fail(kind == FileKind::Socket, &[ENXIO, EOPNOTSUPP]);
             let has_reader =
                 self.files.iter().flatten().any(|file| file.node == id && file.is_readable());
-            verify.must_fail(kind == FileKind::Fifo && !reads && !has_reader, &[ENXIO]);
+            self.must_fail(kind == FileKind::Fifo && !reads && !has_reader, &[ENXIO]);
             // The sysctls `protected_regular` and `protected_fifos` may deny this. See `proc(5)`.
-            verify.may_fail(has(O_CREAT) && self[entry.dir].mode & S_ISVTX != 0, &[EACCES]);
-            verify.succeeded()?;
+            self.may_fail(has(O_CREAT) && self[entry.dir].mode & S_ISVTX != 0, &[EACCES]);
+            self.succeeded()?;
             if has(O_TRUNC) && kind == FileKind::File {
                 self[id].content.resize(0);
                 self.record_write(id);
@@ -164,109 +143,87 @@ impl PosixModel {
         Some(())
     }
 
-    pub(super) fn link(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        from: &FileRef,
-        to: &str,
-    ) -> Option<()> {
+    pub(super) fn link(&mut self, from: &FileRef, to: &str) -> Option<()> {
         let (source, entry) = (self.find(from), self.resolve(to, FollowLink::Never));
         if let Ok(id) = source {
-            verify.must_fail(self[id].is_dir(), &[EPERM]);
-            verify.must_fail(self[id].links == 0 && !self[id].is_linkable, &[ENOENT]);
+            self.must_fail(self[id].is_dir(), &[EPERM]);
+            self.must_fail(self[id].links == 0 && !self[id].is_linkable, &[ENOENT]);
             // The sysctl `protected_hardlinks` may deny this. See `proc(5)`.
-            verify.may_fail(!self.owns(id), &[EPERM]);
+            self.may_fail(!self.owns(id), &[EPERM]);
         }
         match &entry {
-            Ok(entry) => self.require_unused(verify, entry, false, EEXIST),
-            Err(errno) => verify.must_fail(true, &[*errno]),
+            Ok(entry) => self.require_unused(entry, false, EEXIST),
+            Err(errno) => self.must_fail(true, &[*errno]),
         }
-        let (id, _, entry) = (verify.ok_or_failed(source)?, verify.succeeded()?, entry.ok()?);
-        self.add_entry(entry.dir, &entry.name, id);
+        let (id, _, entry) = (self.ok_or_failed(source)?, self.succeeded()?, entry.ok()?);
+        self.add_entry(&entry, id);
         self[id].expect_new_ctime();
         Some(())
     }
 
     /// Adds the errors for removing `entry`, which is a name of the file `id`.
-    fn require_removable(&self, verify: &mut Verifier<'_>, entry: &ResolvedPath, id: NodeId) {
-        verify.must_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
-        verify.must_fail(self.is_sticky_protected(entry.dir, id), &[EPERM, EACCES]);
+    fn require_removable(&self, entry: &ResolvedPath, id: NodeId) {
+        self.require_permission(entry.dir, WRITE);
+        let is_sticky = self[entry.dir].mode & S_ISVTX != 0;
+        self.must_fail(is_sticky && !self.owns(entry.dir) && !self.owns(id), &[EPERM, EACCES]);
     }
 
-    pub(super) fn remove(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        path: &str,
-        as_dir: bool,
-    ) -> Option<()> {
-        let entry = verify.ok_or_failed(self.resolve(path, FollowLink::Never))?;
-        verify.may_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
-        let id = verify.ok_or_failed(self.existing(&entry))?;
-        self.require_removable(verify, &entry, id);
-        verify.must_fail(!as_dir && self[id].is_dir(), &[EISDIR, EPERM]);
-        verify.must_fail(as_dir && !self[id].is_dir(), &[ENOTDIR]);
-        verify.must_fail(
-            as_dir && (!self[id].entries.is_empty() || entry.name == ".."),
-            &[ENOTEMPTY, EEXIST],
-        );
-        verify.must_fail(as_dir && entry.is_dot_entry(), &[EINVAL]);
-        verify.succeeded().map(|_| self.remove_entry(entry.dir, &entry.name))
+    pub(super) fn remove(&mut self, path: &str, as_dir: bool) -> Option<()> {
+        let entry = self.ok_or_failed(self.resolve(path, FollowLink::Never))?;
+        self.may_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
+        let id = self.ok_or_failed(self.existing(&entry))?;
+        self.require_removable(&entry, id);
+        self.must_fail(!as_dir && self[id].is_dir(), &[EISDIR, EPERM]);
+        self.must_fail(as_dir && !self[id].is_dir(), &[ENOTDIR]);
+        let has_entries = !self[id].entries.is_empty() || entry.name == "..";
+        self.must_fail(as_dir && has_entries, &[ENOTEMPTY, EEXIST]);
+        self.must_fail(as_dir && is_dot_entry(&entry.name), &[EINVAL]);
+        self.succeeded().map(|_| self.remove_entry(entry.dir, &entry.name))
     }
 
-    pub(super) fn rename(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        from: &str,
-        to: &str,
-        flags: u32,
-    ) -> Option<()> {
-        let (swaps, entries) = (
-            flags == RENAME_EXCHANGE,
-            [from, to].map(|path| self.resolve(path, FollowLink::Never)),
-        );
-        verify.must_fail(flags & RENAME_EXCHANGE != 0 && !swaps, &[EINVAL]);
-        verify.may_fail(flags == RENAME_WHITEOUT && !self.credentials.is_privileged, &[EPERM]);
+    pub(super) fn rename(&mut self, from: &str, to: &str, flags: u32) -> Option<()> {
+        let swaps = flags == RENAME_EXCHANGE;
+        let entries = [from, to].map(|path| self.resolve(path, FollowLink::Never));
+        self.must_fail(flags & RENAME_EXCHANGE != 0 && !swaps, &[EINVAL]);
+        self.may_fail(flags == RENAME_WHITEOUT && !self.credentials.is_privileged, &[EPERM]);
         for (entry, is_needed) in entries.iter().zip([true, swaps]) {
             match entry {
-                Err(errno) => verify.must_fail(true, &[*errno]),
+                Err(errno) => self.must_fail(true, &[*errno]),
                 Ok(entry) => {
-                    verify.must_fail(entry.is_dot_entry(), &[EINVAL, EBUSY]);
-                    verify.must_fail(is_needed && entry.node.is_none(), &[ENOENT]);
+                    self.must_fail(is_dot_entry(&entry.name), &[EINVAL, EBUSY]);
+                    self.must_fail(is_needed && entry.node.is_none(), &[ENOENT]);
                 }
             }
         }
         let [Ok(source @ ResolvedPath { node: Some(moved), .. }), Ok(target)] = &entries else {
-            return verify.succeeded().map(drop);
+            return self.succeeded().map(drop);
         };
         let (moved, is_dir) = (*moved, self[*moved].is_dir());
-        verify.must_fail(flags == RENAME_NOREPLACE && target.node.is_some(), &[EEXIST]);
-        verify.must_fail(!is_dir && (source.slash || (target.slash && !swaps)), &[ENOTDIR]);
-        verify.must_fail(
+        self.must_fail(flags == RENAME_NOREPLACE && target.node.is_some(), &[EEXIST]);
+        self.must_fail(!is_dir && (source.slash || (target.slash && !swaps)), &[ENOTDIR]);
+        self.must_fail(
             target.slash && target.node.is_some_and(|id| !self[id].is_dir()),
             &[ENOTDIR],
         );
-        verify.must_fail(is_dir && self.is_within(target.dir, moved), &[EINVAL]);
+        self.must_fail(is_dir && self.is_within(target.dir, moved), &[EINVAL]);
         if target.node == Some(moved) {
-            return verify.succeeded().map(drop);
+            return self.succeeded().map(drop);
         }
-        self.require_removable(verify, source, moved);
-        verify.must_fail(!self.permits(target.dir, WRITE), &[EACCES]);
+        self.require_removable(source, moved);
+        self.require_permission(target.dir, WRITE);
         // Moving a directory rewrites its `..` entry, so a system may require write permission on
         // it.
-        let rewritten =
-            [Some(moved), target.node].into_iter().flatten().filter(|&id| self[id].is_dir());
-        verify.may_fail(rewritten.into_iter().any(|id| !self.permits(id, WRITE)), &[EACCES]);
+        let is_denied = |id: NodeId| self[id].is_dir() && !self.permits(id, WRITE);
+        self.may_fail(is_denied(moved) || target.node.is_some_and(is_denied), &[EACCES]);
         if let Some(other) = target.node {
-            self.require_removable(verify, target, other);
-            verify.must_fail(
-                self.is_within(source.dir, other),
-                &[if swaps { EINVAL } else { ENOTEMPTY }],
-            );
-            verify.must_fail(!swaps && is_dir && !self[other].is_dir(), &[ENOTDIR]);
-            verify.must_fail(!swaps && !is_dir && self[other].is_dir(), &[EISDIR]);
-            verify.must_fail(!swaps && !self[other].entries.is_empty(), &[ENOTEMPTY, EEXIST]);
+            self.require_removable(target, other);
+            let errno = if swaps { EINVAL } else { ENOTEMPTY };
+            self.must_fail(self.is_within(source.dir, other), &[errno]);
+            self.must_fail(!swaps && is_dir && !self[other].is_dir(), &[ENOTDIR]);
+            self.must_fail(!swaps && !is_dir && self[other].is_dir(), &[EISDIR]);
+            self.must_fail(!swaps && !self[other].entries.is_empty(), &[ENOTEMPTY, EEXIST]);
         }
-        verify.succeeded()?;
+        self.succeeded()?;
         self.remove_entry(source.dir, &source.name);
         self.remove_entry(target.dir, &target.name);
         let whiteout = (flags == RENAME_WHITEOUT).then(|| {
@@ -274,11 +231,10 @@ impl PosixModel {
             self[id].device = (0, 0);
             id
         });
-        for (entry, id) in
-            [(target, Some(moved)), (source, target.node.filter(|_| swaps).or(whiteout))]
-        {
+        let at_source = target.node.filter(|_| swaps).or(whiteout);
+        for (entry, id) in [(target, Some(moved)), (source, at_source)] {
             let Some(id) = id else { continue };
-            self.add_entry(entry.dir, &entry.name, id);
+            self.add_entry(entry, id);
             // POSIX does not specify whether a rename updates the file's timestamps.
             self[id].next_times[2] = ExpectedTime::Any;
             self[id].allow_new_times();

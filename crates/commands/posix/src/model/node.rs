@@ -7,7 +7,7 @@ use libc::{S_ISGID, S_ISUID, S_ISVTX, S_IXGRP};
 
 use super::PosixModel;
 use super::content::SparseData;
-use crate::call::{Acl, FileKind, XattrValue};
+use crate::call::{Acl, FileKind, TEST_DEVICE, XattrValue};
 use crate::identity::{MEMBER, STRANGER};
 use crate::mismatch::ResultField;
 
@@ -17,20 +17,21 @@ pub(super) const SEARCH: u32 = 1;
 pub(super) const SET_ID: u32 = S_ISUID | S_ISGID;
 
 /// An index into the model's list of inodes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct NodeId(pub(super) usize);
 
 /// What the next `stat` must show for one of a file's timestamps.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum ExpectedTime {
     Unchanged,
     Later,
+    #[default]
     Any,
     Set(i128),
 }
 
 /// The expected state of one file, of any type.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct ModelInode {
     pub(super) kind: FileKind,
     pub(super) mode: u32,
@@ -65,37 +66,7 @@ pub(super) struct ModelInode {
 
 impl ModelInode {
     pub(super) fn new(kind: FileKind, mode: u32, uid: u32, gid: u32) -> Self {
-        Self {
-            kind,
-            mode,
-            unspecified_bits: 0,
-            uid,
-            gid,
-            alternative_gid: None,
-            links: 0,
-            ino: None,
-            device: crate::call::TEST_DEVICE,
-            content: SparseData::default(),
-            target: String::new(),
-            entries: BTreeMap::new(),
-            parent: super::ROOT,
-            xattrs: None,
-            acl: None,
-            default_acl: None,
-            last_times: None,
-            next_times: [ExpectedTime::Any; 3],
-            is_linkable: false,
-            reported_fields: Vec::new(),
-        }
-    }
-
-    /// Whether `field` has not been reported for this file before. From now on it has.
-    pub(super) fn is_first_report(&mut self, field: &ResultField) -> bool {
-        let is_first = !self.reported_fields.contains(field);
-        if is_first {
-            self.reported_fields.push(field.clone());
-        }
-        is_first
+        Self { kind, mode, uid, gid, device: TEST_DEVICE, ..Self::default() }
     }
 
     pub(super) fn is_dir(&self) -> bool {
@@ -112,10 +83,16 @@ impl ModelInode {
 
     /// Accepts any timestamps at the next `stat`, except those that already had to advance.
     pub(super) fn allow_new_times(&mut self) {
-        self.next_times
-            .iter_mut()
-            .filter(|time| **time != ExpectedTime::Later)
-            .for_each(|time| *time = ExpectedTime::Any);
+        for time in &mut self.next_times {
+            if *time != ExpectedTime::Later {
+                *time = ExpectedTime::Any;
+            }
+        }
+    }
+
+    /// Accepts that the set-id bits are either kept or cleared.
+    pub(super) fn allow_setid_loss(&mut self) {
+        self.unspecified_bits |= self.mode & SET_ID;
     }
 
     pub(super) fn clear_bits(&mut self, bits: u32) {
@@ -166,23 +143,19 @@ impl PosixModel {
             (caller.is_in_group(node.gid), acl[2]),
             (node.acl.is_some() && caller.is_in_group(STRANGER), acl[3]),
         ];
-        match () {
-            () if caller.uid == node.uid => grants(node.mode >> 6),
-            () if node.acl.is_some() && caller.uid == MEMBER => grants(acl[1] & mask),
-            () if groups.iter().any(|(is_member, _)| *is_member) => {
-                groups.iter().any(|(is_member, bits)| *is_member && grants(bits & mask))
-            }
-            () => grants(node.mode),
+        if caller.uid == node.uid {
+            grants(node.mode >> 6)
+        } else if node.acl.is_some() && caller.uid == MEMBER {
+            grants(acl[1] & mask)
+        } else if groups.iter().any(|(is_member, _)| *is_member) {
+            groups.iter().any(|(is_member, bits)| *is_member && grants(bits & mask))
+        } else {
+            grants(node.mode)
         }
     }
 
     pub(super) fn owns(&self, id: NodeId) -> bool {
         self.credentials.is_privileged || self.credentials.uid == self[id].uid
-    }
-
-    /// Whether the sticky bit of `dir` prevents the caller from removing or renaming `id`.
-    pub(super) fn is_sticky_protected(&self, dir: NodeId, id: NodeId) -> bool {
-        self[dir].mode & S_ISVTX != 0 && !self.owns(dir) && !self.owns(id)
     }
 
     /// Adds an inode, as if the caller had created it in `dir` with `mode`. It has no name yet.
@@ -191,18 +164,14 @@ impl PosixModel {
         let inherits_group = parent.mode & S_ISGID != 0;
         let acl = parent.default_acl.filter(|_| kind != FileKind::Symlink);
         let allowed = acl.map_or(!self.umask, |acl| 0o7000 | acl[0] << 6 | acl[4] << 3 | acl[5]);
-        let mut node = ModelInode::new(
-            kind,
-            mode & allowed,
-            caller.uid,
-            if inherits_group { parent.gid } else { caller.gid },
-        );
+        let gid = if inherits_group { parent.gid } else { caller.gid };
+        let mut node = ModelInode::new(kind, mode & allowed, caller.uid, gid);
         // POSIX lets a new file inherit the group of any directory, and leaves the bits above 0777
         // unspecified.
-        (node.alternative_gid, node.unspecified_bits) =
-            (Some(parent.alternative_gid.unwrap_or(parent.gid)), mode & 0o7000);
-        (node.acl, node.last_times, node.next_times) =
-            (acl, parent.last_times, [ExpectedTime::Later; 3]);
+        let parent_gid = parent.alternative_gid.unwrap_or(parent.gid);
+        (node.alternative_gid, node.unspecified_bits) = (Some(parent_gid), mode & 0o7000);
+        (node.acl, node.last_times) = (acl, parent.last_times);
+        node.next_times = [ExpectedTime::Later; 3];
         match kind {
             FileKind::Symlink => node.unspecified_bits = 0o7777,
             FileKind::Dir => {
@@ -217,17 +186,9 @@ impl PosixModel {
             // executable for a group that they are not in.
             FileKind::File => {
                 let is_in = |gid: u32| caller.is_privileged || caller.is_in_group(gid);
-                node.unspecified_bits &=
-                    if is_in(node.gid) && node.alternative_gid.is_none_or(is_in) {
-                        !SET_ID
-                    } else {
-                        !S_ISUID
-                    };
-                node.clear_bits(if is_in(node.gid) {
-                    0
-                } else {
-                    node.effective_setid_bits() & S_ISGID
-                });
+                let keeps_both = is_in(gid) && is_in(parent_gid);
+                node.unspecified_bits &= if keeps_both { !SET_ID } else { !S_ISUID };
+                node.clear_bits(if is_in(gid) { 0 } else { node.effective_setid_bits() & S_ISGID });
             }
             _ => {}
         }
@@ -243,6 +204,6 @@ impl PosixModel {
         // POSIX allows clearing the bits and does not require it. The model does, because an
         // executable that another user has modified must not keep its owner's privileges.
         node.clear_bits(if is_non_owner { node.effective_setid_bits() } else { 0 });
-        node.unspecified_bits |= node.mode & SET_ID;
+        node.allow_setid_loss();
     }
 }

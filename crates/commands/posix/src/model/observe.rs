@@ -2,9 +2,11 @@
 //! verifies their results like those of any other call.
 
 use super::node::NodeId;
-use super::resolve::{FollowLink, PATH_MAX};
+use super::resolve::FollowLink;
 use super::{PosixModel, ROOT};
-use crate::call::{ACCESS_ACL, DEFAULT_ACL, FD_SLOTS, FdSlot, FileKind, FileRef, FsCall, MIN_PAGE};
+use crate::call::{
+    ACCESS_ACL, DEFAULT_ACL, FD_SLOTS, FdSlot, FileKind, FileRef, FsCall, MIN_PAGE, PATH_MAX,
+};
 use crate::identity::TestUser;
 
 /// The number of entries per directory that are inspected. For the rest, only the names are
@@ -18,12 +20,11 @@ impl PosixModel {
     /// The calls that inspect the whole state, and confirm which of the paths in `named` do not
     /// exist.
     pub(crate) fn observations(&self, named: &[&String]) -> Vec<FsCall> {
-        let mut stats = Vec::new();
-        let mut reads = Vec::new();
+        let (mut calls, mut reads) = (Vec::new(), Vec::new());
         // Inspect open descriptors first, because reopening a file can refresh a stale cache.
         for fd in (0..FD_SLOTS).map(FdSlot) {
             let Some(file) = self.file(fd) else { continue };
-            stats.push(FsCall::Stat(FileRef::Fd(fd)));
+            calls.push(FsCall::Stat(FileRef::Fd(fd)));
             let is_direct = file.flags & libc::O_DIRECT != 0;
             if self[file.node].kind == FileKind::File && file.is_readable() && !is_direct {
                 for (at, len) in self.read_ranges(file.node) {
@@ -33,7 +34,7 @@ impl PosixModel {
         }
         let mut queue = vec![(".".to_owned(), ROOT)];
         while let Some((path, id)) = queue.pop() {
-            stats.push(FsCall::Stat(FileRef::NoFollow(path.clone())));
+            calls.push(FsCall::Stat(FileRef::NoFollow(path.clone())));
             self.add_reads(&path, id, &mut reads);
             for (name, child) in self[id].entries.iter().take(MAX_ENTRIES).rev() {
                 let path = if path == "." { name.clone() } else { format!("{path}/{name}") };
@@ -45,10 +46,9 @@ impl PosixModel {
         for &path in named {
             // Only ENOENT is confirmed here. Names that are too long have their own cases.
             if self.lookup(path, FollowLink::IfSlash) == Err(libc::ENOENT) {
-                stats.push(FsCall::Stat(FileRef::NoFollow(path.clone())));
+                calls.push(FsCall::Stat(FileRef::NoFollow(path.clone())));
             }
         }
-        let mut calls = stats;
         calls.append(&mut reads);
         if self.caller != TestUser::Invoker && self.invoker.is_privileged {
             calls.insert(0, FsCall::SetUser(TestUser::Invoker));

@@ -4,10 +4,8 @@ use libc::{EACCES, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR};
 
 use super::node::{NodeId, SEARCH};
 use super::{PosixModel, ROOT};
-use crate::call::{FileKind, FileRef};
-use crate::call_result::is_dot_entry;
+use crate::call::{FileKind, FileRef, PATH_MAX};
 
-pub(super) const PATH_MAX: usize = 4096;
 const MAX_SYMLINKS: u32 = 40;
 
 /// When to follow a symbolic link that is the last component of a path.
@@ -28,19 +26,12 @@ pub(super) struct ResolvedPath {
     pub(super) slash: bool,
 }
 
-impl ResolvedPath {
-    pub(super) fn is_dot_entry(&self) -> bool {
-        is_dot_entry(&self.name)
-    }
-}
-
 impl PosixModel {
     pub(super) fn resolve(&self, path: &str, follow: FollowLink) -> Result<ResolvedPath, i32> {
         if path.len() >= PATH_MAX {
-            Err(ENAMETOOLONG)
-        } else {
-            self.walk(ROOT, path, follow, &mut 0)
+            return Err(ENAMETOOLONG);
         }
+        self.walk(ROOT, path, follow, &mut 0)
     }
 
     fn walk(
@@ -72,8 +63,7 @@ impl PosixModel {
                 FollowLink::UnlessSlash if is_last => !entry.slash,
                 _ => !is_last || follow == FollowLink::Always,
             };
-            if let Some(link) = node.filter(|&node| follows && self[node].kind == FileKind::Symlink)
-            {
+            if follows && let Some(link) = node.filter(|&id| self[id].kind == FileKind::Symlink) {
                 *links += 1;
                 if *links > MAX_SYMLINKS {
                     return Err(ELOOP);

@@ -5,10 +5,9 @@ use super::node::{ExpectedTime, ModelInode, NodeId};
 use super::verifier::Verifier;
 use crate::call::{FileKind, FileRef};
 use crate::call_result::{CallOutput, FileStat, kind_name};
-use crate::clock::{MAX_CLOCK_SKEW_NS, clock_ns};
+use crate::clock::{MAX_CLOCK_SKEW_NS, SECOND, clock_ns};
 use crate::mismatch::{Mismatch, ResultField};
 
-const SECOND: i128 = 1_000_000_000;
 /// The start of 1980 in any time zone, which is the earliest time that FAT can store.
 const FAT_EPOCH: std::ops::Range<i128> = 315_446_400 * SECOND..315_619_200 * SECOND;
 const TIMES: [&str; 3] = ["atime", "mtime", "ctime"];
@@ -27,25 +26,23 @@ fn may_store_as(set: i128, got: i128, step: i128) -> bool {
         || (set < got && FAT_EPOCH.contains(&got))
 }
 
-impl PosixModel {
-    pub(super) fn stat(&mut self, verify: &mut Verifier<'_>, target: &FileRef) -> Option<()> {
-        let id = verify.ok_or_failed(self.find(target))?;
-        let CallOutput::Stat(actual) = verify.succeeded()? else { return None };
+impl Verifier<'_> {
+    pub(super) fn stat(&mut self, target: &FileRef) -> Option<()> {
+        let id = self.require_file(target)?;
+        let CallOutput::Stat(actual) = self.succeeded()? else { return None };
         let kind = self[id].kind;
         if FileKind::from_mode(actual.mode) != Some(kind) {
-            return verify.fatal(ResultField::Type, kind.name(), kind_name(actual.mode));
+            return self.fatal(ResultField::Type, kind.name(), kind_name(actual.mode));
         }
         let mut mismatches = self.attribute_mismatches(id, actual);
-        mismatches.extend(
-            (0..TIMES.len()).filter_map(|which| self.time_mismatch(id, which, actual.times[which])),
-        );
+        for (which, &time) in actual.times.iter().enumerate() {
+            mismatches.extend(self.time_mismatch(id, which, time));
+        }
+        for mismatch in mismatches {
+            self.report_once(id, mismatch);
+        }
         let epoch = self.epoch;
         let node = &mut self[id];
-        for Mismatch { field, expected, got, .. } in mismatches {
-            if node.is_first_report(&field) {
-                verify.nonfatal(field, expected, got);
-            }
-        }
         // Adopt the mode and owner even if they are wrong, because they decide later permission
         // checks.
         node.mode = actual.mode & 0o7777;
@@ -57,7 +54,9 @@ impl PosixModel {
         node.next_times = [ExpectedTime::Unchanged; 3];
         Some(())
     }
+}
 
+impl PosixModel {
     fn attribute_mismatches(&self, id: NodeId, actual: &FileStat) -> Vec<Mismatch> {
         let node = &self[id];
         let mode = actual.mode & 0o7777;
@@ -145,12 +144,9 @@ impl PosixModel {
         let latest =
             self.nodes.iter().filter_map(|node| Some(node.last_times?.0[2])).max().unwrap_or(0);
         // The filesystem's clock may tick more coarsely than the timestamps that it can store.
-        let step = [SECOND, SECOND / 100, SECOND / 1000]
-            .into_iter()
-            .find(|step| latest % step == 0)
-            .unwrap_or(1);
-        latest + step.max(self.params.time_step_ns.into())
-            - 1
-            - i128::from(self.params.clock_skew_ns)
+        let mut ticks = [SECOND, SECOND / 100, SECOND / 1000].into_iter();
+        let tick = ticks.find(|tick| latest % tick == 0).unwrap_or(1);
+        let step = tick.max(self.params.time_step_ns.into());
+        latest + step - 1 - i128::from(self.params.clock_skew_ns)
     }
 }

@@ -7,7 +7,6 @@ use libc::{
     XATTR_REPLACE,
 };
 
-use super::PosixModel;
 use super::node::{NodeId, READ, WRITE};
 use super::verifier::Verifier;
 use crate::call::{ACCESS_ACL, DEFAULT_ACL, FileKind, FileRef, XattrValue};
@@ -20,7 +19,7 @@ const MAX_VALUE_BYTES: usize = 1 << 16;
 /// filesystem sets its own limit.
 const MIN_CAPACITY: usize = 200;
 
-impl PosixModel {
+impl Verifier<'_> {
     fn xattr(&self, id: NodeId, name: &str) -> Option<XattrValue> {
         match name {
             ACCESS_ACL => self[id].full_acl().map(XattrValue::Acl),
@@ -31,24 +30,17 @@ impl PosixModel {
 
     /// Adds the errors for reading or writing the attribute `name`. `hidden` is the errno for a
     /// namespace that this caller or file type cannot use.
-    fn require_xattr(
-        &self,
-        verify: &mut Verifier<'_>,
-        id: NodeId,
-        name: &str,
-        wanted: u32,
-        hidden: i32,
-    ) {
+    fn require_xattr(&self, id: NodeId, name: &str, wanted: u32, hidden: i32) {
         let node = &self[id];
-        verify.must_fail(name.len() > MAX_NAME_BYTES, &[ERANGE]);
+        self.must_fail(name.len() > MAX_NAME_BYTES, &[ERANGE]);
         match name.split('.').next() {
-            Some("trusted") => verify.must_fail(!self.credentials.is_privileged, &[hidden]),
-            Some("system") => verify.must_fail(wanted == WRITE && !self.owns(id), &[EPERM]),
+            Some("trusted") => self.must_fail(!self.credentials.is_privileged, &[hidden]),
+            Some("system") => self.must_fail(wanted == WRITE && !self.owns(id), &[EPERM]),
             _ => {
-                verify.must_fail(!matches!(node.kind, FileKind::File | FileKind::Dir), &[hidden]);
+                self.must_fail(!matches!(node.kind, FileKind::File | FileKind::Dir), &[hidden]);
                 let is_sticky_dir = node.is_dir() && node.mode & S_ISVTX != 0;
-                verify.must_fail(wanted == WRITE && is_sticky_dir && !self.owns(id), &[EPERM]);
-                verify.must_fail(!self.permits(id, wanted), &[EACCES]);
+                self.must_fail(wanted == WRITE && is_sticky_dir && !self.owns(id), &[EPERM]);
+                self.require_permission(id, wanted);
             }
         }
     }
@@ -56,25 +48,24 @@ impl PosixModel {
     /// Models `setxattr`, or `removexattr` if `value` is `None`.
     pub(super) fn set_xattr(
         &mut self,
-        verify: &mut Verifier<'_>,
         target: &FileRef,
         name: &str,
         value: Option<XattrValue>,
         flags: u32,
     ) -> Option<()> {
-        let id = verify.ok_or_failed(self.find(target))?;
-        self.require_xattr(verify, id, name, WRITE, EPERM);
+        let id = self.require_file(target)?;
+        self.require_xattr(id, name, WRITE, EPERM);
         let exists = self.xattr(id, name).is_some();
         let len = value.map_or(0, |value| value.bytes().len());
-        verify.must_fail(flags.cast_signed() == XATTR_CREATE && exists, &[EEXIST]);
-        verify.must_fail(flags.cast_signed() == XATTR_REPLACE && !exists, &[ENODATA]);
-        verify.must_fail(len > MAX_VALUE_BYTES, &[E2BIG]);
-        verify.must_fail(name == DEFAULT_ACL && !self[id].is_dir(), &[EACCES]);
+        self.must_fail(flags.cast_signed() == XATTR_CREATE && exists, &[EEXIST]);
+        self.must_fail(flags.cast_signed() == XATTR_REPLACE && !exists, &[ENODATA]);
+        self.must_fail(len > MAX_VALUE_BYTES, &[E2BIG]);
+        self.must_fail(name == DEFAULT_ACL && !self[id].is_dir(), &[EACCES]);
         let stored = self[id].xattrs.iter().flatten();
         let used: usize = stored.map(|(name, value)| name.len() + value.bytes().len()).sum();
         let is_large = used + name.len() + len > MIN_CAPACITY;
-        verify.may_fail(value.is_some() && is_large, &[ENOSPC, E2BIG, ERANGE]);
-        verify.succeeded()?;
+        self.may_fail(value.is_some() && is_large, &[ENOSPC, E2BIG, ERANGE]);
+        self.succeeded()?;
         let is_outsider =
             !self.credentials.is_privileged && !self.credentials.is_in_group(self[id].gid);
         let node = &mut self[id];
@@ -83,9 +74,9 @@ impl PosixModel {
         match (name, value) {
             (ACCESS_ACL, _) => {
                 node.acl = acl;
-                node.mode = acl.map_or(node.mode, |acl| {
-                    node.mode & 0o7000 | acl[0] << 6 | acl[4] << 3 | acl[5]
-                });
+                if let Some(acl) = acl {
+                    node.mode = node.mode & 0o7000 | acl[0] << 6 | acl[4] << 3 | acl[5];
+                }
                 node.unspecified_bits |= node.mode & S_ISGID;
                 // Setting an ACL changes the mode, so the set-group-ID rule of `chmod(2)` applies.
                 if is_outsider && acl.is_some() {
@@ -100,30 +91,19 @@ impl PosixModel {
         Some(())
     }
 
-    pub(super) fn get_xattr(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        target: &FileRef,
-        name: &str,
-        buf_len: usize,
-    ) -> Option<()> {
-        let id = verify.ok_or_failed(self.find(target))?;
-        self.require_xattr(verify, id, name, READ, ENODATA);
-        let value = verify.ok_or_failed(self.xattr(id, name).ok_or(ENODATA))?.bytes();
-        verify.must_fail((1..value.len()).contains(&buf_len), &[ERANGE]);
-        match verify.succeeded()? {
-            CallOutput::Bytes(bytes) => verify.bytes(ResultField::XattrValue, bytes, &value, 0),
-            size => verify.number("size of the value", size, value.len() as u64),
+    pub(super) fn get_xattr(&self, target: &FileRef, name: &str, buf_len: usize) -> Option<()> {
+        let id = self.require_file(target)?;
+        self.require_xattr(id, name, READ, ENODATA);
+        let value = self.ok_or_failed(self.xattr(id, name).ok_or(ENODATA))?.bytes();
+        self.must_fail((1..value.len()).contains(&buf_len), &[ERANGE]);
+        match buf_len {
+            0 => self.returned_number("size of the value".into(), value.len() as u64),
+            _ => self.returned_bytes(ResultField::XattrValue, &value, 0),
         }
     }
 
-    pub(super) fn list_xattrs(
-        &mut self,
-        verify: &mut Verifier<'_>,
-        target: &FileRef,
-        buf_len: usize,
-    ) -> Option<()> {
-        let id = verify.ok_or_failed(self.find(target))?;
+    pub(super) fn list_xattrs(&self, target: &FileRef, buf_len: usize) -> Option<()> {
+        let id = self.require_file(target)?;
         let names = self[id].xattrs.iter().flatten().map(|(name, _)| name.as_str());
         let wanted: BTreeSet<&str> = names
             .filter(|name| self.credentials.is_privileged || !name.starts_with("trusted."))
@@ -132,8 +112,8 @@ impl PosixModel {
         // read.
         let is_ours = |name: &&str| name.starts_with("user.") || wanted.contains(name);
         let least: usize = wanted.iter().map(|name| name.len() + 1).sum();
-        verify.must_fail((1..least).contains(&buf_len), &[ERANGE]);
-        match verify.succeeded()? {
+        self.must_fail((1..least).contains(&buf_len), &[ERANGE]);
+        match self.succeeded()? {
             CallOutput::Bytes(bytes) => {
                 let text = String::from_utf8_lossy(bytes);
                 let mut got: Vec<&str> = text.split('\0').filter(is_ours).collect();
@@ -142,10 +122,10 @@ impl PosixModel {
                 if got == wanted {
                     return Some(());
                 }
-                verify.fatal("attributes", format!("{wanted:?}"), format!("{got:?}"))
+                self.fatal("attributes", format!("{wanted:?}"), format!("{got:?}"))
             }
             &CallOutput::Number(size) if size < least as u64 => {
-                verify.fatal("size of the list", format_args!("at least {least}"), size)
+                self.fatal("size of the list", format_args!("at least {least}"), size)
             }
             _ => Some(()),
         }
