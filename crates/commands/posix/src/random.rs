@@ -5,7 +5,7 @@ use libc::*;
 use serde::{Deserialize, Serialize};
 
 use crate::call::{FdSlot, FileKind, FileRef, FsCall, ListMode, XattrValue};
-use crate::cases::helpers::{allocate, copy, seek, truncate};
+use crate::cases::helpers::{allocate, copy, open, seek, truncate};
 use crate::session::{CaseResult, CaseSession, CaseStop, FileInspectionSchedule};
 
 /// The maximum file size and transfer size in a `data` or `fsx` sequence.
@@ -82,13 +82,7 @@ impl RandomSequenceParams {
             runner.session.observe_mode = FileInspectionSchedule::Never;
         }
         for slot in 0..files as usize {
-            let (fd, path) = (FdSlot(slot), format!("f{slot}"));
-            runner.session.call_ok(FsCall::Open {
-                fd,
-                path,
-                flags: O_RDWR | O_CREAT,
-                mode: 0o644,
-            })?;
+            runner.session.call_ok(open(FdSlot(slot), &format!("f{slot}"), O_RDWR | O_CREAT))?;
         }
         let mut done = 0;
         while done < self.operations {
@@ -152,32 +146,23 @@ impl SequenceRunner<'_, '_> {
         let within = len.min(size - inside);
         let data = self.session.data(len);
         let page = brownout_sys::page_bytes();
-        let map = |at: u64, len: u64, writable: bool| FsCall::Mmap {
-            fd,
-            at: at - at % page,
-            len: at % page + len,
-            shared: true,
-            writable,
+        let map = |at: u64, len: u64, writable: bool| {
+            let (at, len) = (at - at % page, at % page + len);
+            FsCall::Mmap { fd, at, len, shared: true, writable }
         };
-
         let other = FdSlot(usize::from(fd == FdSlot(0)));
         let (block_at, block_len) = (inside - inside % block, len.next_multiple_of(block));
         match kind {
             0 => vec![FsCall::Read { fd, at: Some(inside), len, iovecs: 1 }],
             1 => vec![FsCall::Write { fd, at: Some(at), data, iovecs: 1 }],
             2 => vec![truncate(fd, at)],
-            3 if within > 0 => vec![
-                map(inside, within, false),
-                FsCall::Load { at: inside, len: within },
-                FsCall::Munmap,
-            ],
+            3 if within > 0 => {
+                let load = FsCall::Load { at: inside, len: within };
+                vec![map(inside, within, false), load, FsCall::Munmap]
+            }
             4 => {
-                let mut calls = vec![
-                    map(at, len, true),
-                    FsCall::Store { at, data },
-                    FsCall::Msync,
-                    FsCall::Munmap,
-                ];
+                let store = FsCall::Store { at, data };
+                let mut calls = vec![map(at, len, true), store, FsCall::Msync, FsCall::Munmap];
                 if at + len > size {
                     calls.insert(0, truncate(fd, at + len));
                 }
@@ -213,12 +198,8 @@ impl SequenceRunner<'_, '_> {
         let (path, other) = (self.path(), self.path());
         let name = format!("user.{}", self.random.below(3));
         let is_open = self.session.model.is_open(fd);
-        let target = if is_open && self.random.chance(30) {
-            FileRef::Fd(fd)
-        } else {
-            FileRef::Path(path.clone())
-        };
-
+        let uses_fd = is_open && self.random.chance(30);
+        let target = if uses_fd { FileRef::Fd(fd) } else { FileRef::Path(path.clone()) };
         vec![match self.random.below(26) {
             0..=5 if is_open => return self.data_operation(fd, 6, NAMES_LIMITS),
             6 | 7 if is_open => FsCall::Close(fd),
@@ -229,7 +210,7 @@ impl SequenceRunner<'_, '_> {
                         flags |= flag;
                     }
                 }
-                FsCall::Open { fd, path, flags, mode: 0o644 }
+                open(fd, &path, flags)
             }
             8 | 9 => FsCall::Mkdir { path, mode: 0o755 },
             10 => FsCall::Rmdir(path),

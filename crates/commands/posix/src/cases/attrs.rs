@@ -49,7 +49,7 @@ pub(super) fn add(cases: &mut CaseList) {
                 s.need(Feature::Owners)?;
                 s.create("x", kind)?;
                 s.setup([chown("x", REGULAR, REGULAR), SetUser(caller)])?;
-                s.test(FsCall::Chown { target: nofollow("x"), uid, gid })
+                s.test(Chown { target: nofollow("x"), uid, gid })
             });
         }
     }
@@ -58,12 +58,12 @@ pub(super) fn add(cases: &mut CaseList) {
     let actions: [(&str, TestUser, CallBuilder); 10] = [
         ("chown-by-root", Invoker, |_| vec![chown("x", MEMBER, SHARED_GID)]),
         ("chgrp-by-owner", Regular, |_| {
-            vec![FsCall::Chown { target: path("x"), uid: None, gid: Some(SHARED_GID) }]
+            vec![Chown { target: path("x"), uid: None, gid: Some(SHARED_GID) }]
         }),
         ("write-by-other", Stranger, |s| vec![open(F0, "x", O_WRONLY), s.write(F0, 1)]),
         ("append-by-other", Stranger, |s| vec![open(F0, "x", O_RDWR | O_APPEND), s.write(F0, 1)]),
         ("write-by-owner", Regular, |s| vec![open(F0, "x", O_WRONLY), s.write(F0, 1)]),
-        ("truncate-by-other", Stranger, |_| vec![FsCall::Truncate { target: path("x"), size: 1 }]),
+        ("truncate-by-other", Stranger, |_| vec![Truncate { target: path("x"), size: 1 }]),
         ("open-trunc-by-other", Stranger, |_| vec![open(F0, "x", O_WRONLY | O_TRUNC)]),
         ("punch-by-other", Stranger, |_| vec![open(F0, "x", O_WRONLY), allocate(F0, PUNCH, 0, 5)]),
         ("copy-by-other", Stranger, |_| vec![open(F0, "x", O_RDWR), copy(F0, 0, F0, 5, 5)]),
@@ -82,8 +82,8 @@ pub(super) fn add(cases: &mut CaseList) {
     cases.rule = "fchmod and fchown have the same effect as chmod and chown";
     for kind in [File, Dir] {
         let calls = [
-            ("fchmod", FsCall::Chmod { target: Fd(F0), mode: 0o710 }),
-            ("fchown", FsCall::Chown { target: Fd(F0), uid: Some(REGULAR), gid: Some(SHARED_GID) }),
+            ("fchmod", Chmod { target: Fd(F0), mode: 0o710 }),
+            ("fchown", Chown { target: Fd(F0), uid: Some(REGULAR), gid: Some(SHARED_GID) }),
         ];
         for (verb, call) in calls {
             cases.add(format!("{verb}/{}", kind.name()), move |s| {

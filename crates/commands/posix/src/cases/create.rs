@@ -15,7 +15,7 @@ pub(super) fn create_calls() -> [(&'static str, CreateFn); 9] {
         ("mknod-socket", |name, mode| create_call(name, Socket, mode)),
         ("mknod-char", |name, mode| create_call(name, Char, mode)),
         ("mknod-block", |name, mode| create_call(name, Block, mode)),
-        ("bind", |name, _| FsCall::Bind(name.to_owned())),
+        ("bind", |name, _| Bind(name.to_owned())),
         ("symlink", |name, _| symlink("nowhere", name)),
     ]
 }
@@ -77,12 +77,9 @@ pub(super) fn add(cases: &mut CaseList) {
     for mode in [0, 0o444, 0o200] {
         cases.add(format!("open/use-new-file-of-mode-{mode:04o}"), move |s| {
             s.set_user(Regular)?;
-            s.test_all([
-                FsCall::Open { fd: F0, path: "f".to_owned(), flags: O_RDWR | O_CREAT, mode },
-                s.write(F0, 100),
-                truncate(F0, 50),
-                Evict(F0),
-            ])
+            let create =
+                FsCall::Open { fd: F0, path: "f".to_owned(), flags: O_RDWR | O_CREAT, mode };
+            s.test_all([create, s.write(F0, 100), truncate(F0, 50), Evict(F0)])
         });
     }
     cases.rule = "open(2) succeeds or fails on each type of file as its flags require";
@@ -110,17 +107,12 @@ pub(super) fn add(cases: &mut CaseList) {
     });
     cases.rule =
         "O_TMPFILE creates an unnamed file, which can be linked unless O_EXCL was set: open(2)";
-    for (name, flags) in
-        [("linked", O_RDWR), ("exclusive", O_RDWR | O_EXCL), ("write-only", O_WRONLY)]
-    {
+    let modes = [("linked", O_RDWR), ("exclusive", O_RDWR | O_EXCL), ("write-only", O_WRONLY)];
+    for (name, flags) in modes {
         cases.add(format!("tmpfile/{name}"), move |s| {
-            s.test_all([
-                Umask(0o027),
-                open(F0, ".", flags | O_TMPFILE),
-                s.write(F0, 5000),
-                FsCall::Link { from: Fd(F0), to: "f".to_owned() },
-                Close(F0),
-            ])
+            let (create, link) =
+                (open(F0, ".", flags | O_TMPFILE), Link { from: Fd(F0), to: "f".into() });
+            s.test_all([Umask(0o027), create, s.write(F0, 5000), link, Close(F0)])
         });
     }
     cases.add("tmpfile/read-only", |s| s.test(open(F0, ".", O_TMPFILE)));
@@ -155,7 +147,7 @@ pub(super) fn add(cases: &mut CaseList) {
     }
     for (id, target) in [("with-slashes", "a//b/./c/"), ("to-itself", "x"), ("empty", "")] {
         cases.add(format!("symlink/target-{id}"), move |s| {
-            s.test_all([symlink(target, "x"), FsCall::Stat(path("x"))])
+            s.test_all([symlink(target, "x"), Stat(path("x"))])
         });
     }
 }

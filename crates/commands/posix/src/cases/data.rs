@@ -30,6 +30,16 @@ pub(super) const RANGES: [(&str, BlockOffset, BlockOffset); 12] = [
     ("past-the-end", BlockOffset(8, 0), BlockOffset(1, 0)),
 ];
 
+/// Opens a new file of [`FILE_SIZE`] as `F0`, and returns the offset and length of `range` in
+/// bytes.
+pub(super) fn open_for_range(
+    s: &mut CaseSession<'_>,
+    range: [BlockOffset; 2],
+) -> CaseResult<[u64; 2]> {
+    s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
+    Ok(range.map(|offset| offset.bytes(s.block())))
+}
+
 pub(super) fn add(cases: &mut CaseList) {
     for (id, at, len) in RANGES {
         cases.rule = "a read returns the bytes last written, returns zeros for a hole, and stops \
@@ -38,17 +48,16 @@ pub(super) fn add(cases: &mut CaseList) {
             [("write", false, 1), ("pwrite", true, 1), ("writev", false, 3), ("pwritev", true, 7)]
         {
             cases.add(format!("{verb}/{id}"), move |s| {
-                let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
-                s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
+                let [at, len] = open_for_range(s, [at, len])?;
                 let given = is_positioned.then_some(at);
                 let start = if is_positioned { 5 } else { at };
                 s.test_all([
                     seek(F0, start, SEEK_SET),
-                    FsCall::Write { fd: F0, at: given, data: s.data(len), iovecs },
+                    Write { fd: F0, at: given, data: s.data(len), iovecs },
                     seek(F0, 0, SEEK_CUR),
                     Evict(F0),
                     seek(F0, start, SEEK_SET),
-                    FsCall::Read { fd: F0, at: given, len: len + 9, iovecs },
+                    Read { fd: F0, at: given, len: len + 9, iovecs },
                     seek(F0, 0, SEEK_CUR),
                 ])
             });
@@ -57,26 +66,19 @@ pub(super) fn add(cases: &mut CaseList) {
             truncate(2)";
         for (verb, target) in [("truncate", path("f")), ("ftruncate", Fd(F0))] {
             cases.add(format!("{verb}/then-grow-over-{id}"), move |s| {
-                let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
-                s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
-                let resize =
-                    |size: u64| FsCall::Truncate { target: target.clone(), size: size as i64 };
+                let [at, len] = open_for_range(s, [at, len])?;
+                let resize = |size: u64| Truncate { target: target.clone(), size: size as i64 };
                 s.test_all([resize(at), resize(at + len), Evict(F0)])
             });
         }
         cases.add(format!("write/past-a-cut-at-{id}"), move |s| {
-            s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
-            s.test_all([
-                truncate(F0, at.bytes(s.block())),
-                s.pwrite(F0, at.bytes(s.block()) + len.bytes(s.block()), 1),
-                Evict(F0),
-            ])
+            let [at, len] = open_for_range(s, [at, len])?;
+            s.test_all([truncate(F0, at), s.pwrite(F0, at + len, 1), Evict(F0)])
         });
         cases.rule = "copy_file_range(2) copies the requested bytes and no others";
         for (target, size) in [("empty", BlockOffset(0, 0)), ("longer", BlockOffset(7, 0))] {
             cases.add(format!("copy/{id}-into-{target}-file"), move |s| {
-                let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
-                s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
+                let [at, len] = open_for_range(s, [at, len])?;
                 s.open_file(F1, "g", size.bytes(s.block()))?;
                 s.test_all([copy(F0, at, F1, at / 2, len), s.pwrite(F0, at, 10), Evict(F1)])
             });
@@ -84,16 +86,10 @@ pub(super) fn add(cases: &mut CaseList) {
         cases.rule = "a reflinked file is a copy, and a write to either does not show in the \
             other: ioctl_ficlone(2)";
         cases.add(format!("reflink/then-write-{id}"), move |s| {
-            let (at, len) = (at.bytes(s.block()), len.bytes(s.block()));
-            s.open_file(F0, "f", FILE_SIZE.bytes(s.block()))?;
+            let [at, len] = open_for_range(s, [at, len])?;
             s.open_file(F1, "g", 0)?;
-            s.test_all([
-                FsCall::Reflink { from: F0, to: F1 },
-                s.pwrite(F1, at, len),
-                s.pwrite(F0, at / 2, len),
-                Evict(F0),
-                Evict(F1),
-            ])
+            s.test(Reflink { from: F0, to: F1 })?;
+            s.test_all([s.pwrite(F1, at, len), s.pwrite(F0, at / 2, len), Evict(F0), Evict(F1)])
         });
     }
     cases.rule = "O_DIRECT and buffered descriptors see each other's writes: open(2)";
@@ -103,7 +99,7 @@ pub(super) fn add(cases: &mut CaseList) {
         cases.add(format!("direct/{id}"), move |s| {
             let block = s.block();
             s.open_file(F0, "f", 4 * block)?;
-            let read = FsCall::Read { fd: F1, at: Some(0), len: 8 * block, iovecs: 1 };
+            let read = Read { fd: F1, at: Some(0), len: 8 * block, iovecs: 1 };
             s.test_all([
                 open(F1, "f", O_RDWR | O_DIRECT),
                 read.clone(),
@@ -115,79 +111,69 @@ pub(super) fn add(cases: &mut CaseList) {
     }
     add_appends(cases);
     cases.rule = "offsets and sizes beyond 2, 4 and 8 GiB do not overflow";
+    let crossings: [(&str, CallsWith<u64>); 6] = [
+        ("pwrite", |s, edge| vec![s.pwrite(F0, edge - 50, 100), s.pwrite(F0, edge + 1000, 100)]),
+        ("truncate", |_, edge| {
+            vec![
+                Truncate { target: path("f"), size: edge.cast_signed() + 1 },
+                truncate(F0, edge - 1),
+            ]
+        }),
+        ("seek", |s, edge| {
+            vec![seek(F0, edge + 1, SEEK_SET), s.write(F0, 1), seek(F0, 0, SEEK_END)]
+        }),
+        ("append", |s, edge| {
+            vec![truncate(F0, edge - 1), open(F1, "f", O_WRONLY | O_APPEND), s.write(F1, 10)]
+        }),
+        ("mmap", |s, edge| {
+            let map = Mmap { fd: F0, at: edge, len: 8192, shared: true, writable: true };
+            vec![truncate(F0, edge + 9000), map, s.store(edge + 10, 100), Msync, Munmap]
+        }),
+        ("punch", |s, edge| {
+            vec![s.pwrite(F0, edge, 3 * s.block()), allocate(F0, PUNCH, edge, s.block())]
+        }),
+    ];
     for (id, edge) in [("2-gib", 1_u64 << 31), ("4-gib", 1 << 32), ("8-gib", 1 << 33)] {
-        for verb in ["pwrite", "truncate", "seek", "append", "mmap", "punch"] {
+        for (verb, calls) in crossings {
             cases.add(format!("large/{verb}-at-{id}"), move |s| {
                 s.need(Feature::LargeFiles)?;
                 s.open_file(F0, "f", 5000)?;
-                let calls = match verb {
-                    "pwrite" => vec![s.pwrite(F0, edge - 50, 100), s.pwrite(F0, edge + 1000, 100)],
-                    "truncate" => vec![
-                        FsCall::Truncate { target: path("f"), size: edge.cast_signed() + 1 },
-                        truncate(F0, edge - 1),
-                    ],
-                    "seek" => {
-                        vec![seek(F0, edge + 1, SEEK_SET), s.write(F0, 1), seek(F0, 0, SEEK_END)]
-                    }
-                    "append" => vec![
-                        truncate(F0, edge - 1),
-                        open(F1, "f", O_WRONLY | O_APPEND),
-                        s.write(F1, 10),
-                    ],
-                    "mmap" => vec![
-                        truncate(F0, edge + 9000),
-                        FsCall::Mmap { fd: F0, at: edge, len: 8192, shared: true, writable: true },
-                        s.store(edge + 10, 100),
-                        Msync,
-                        Munmap,
-                    ],
-                    _ => vec![
-                        s.pwrite(F0, edge, 3 * s.block()),
-                        allocate(F0, PUNCH, edge, s.block()),
-                    ],
-                };
-                s.test_all(calls.into_iter().chain([Evict(F0)]))
+                s.test_all(calls(s, edge).into_iter().chain([Evict(F0)]))
             });
         }
     }
     cases.rule = "a descriptor allows only the access that it was opened for, and negative sizes and \
          offsets are rejected";
+    let uses: [(&str, CallBuilder<FsCall>); 6] = [
+        ("read", |_| Read { fd: F0, at: None, len: 10, iovecs: 1 }),
+        ("write", |s| s.write(F0, 10)),
+        ("ftruncate", |_| truncate(F0, 10)),
+        ("fallocate", |_| allocate(F0, 0, 0, 9000)),
+        ("copy", |_| copy(F2, 0, F0, 0, 10)),
+        ("mmap", |_| map(F0, 4096)),
+    ];
     for (mode, flags) in
         [("read-only", O_RDONLY), ("write-only", O_WRONLY), ("append-only", O_WRONLY | O_APPEND)]
     {
-        for verb in ["read", "write", "ftruncate", "fallocate", "copy", "mmap"] {
+        for (verb, call) in uses {
             cases.add(format!("{verb}/on-{mode}-descriptor"), move |s| {
                 s.open_file(F1, "f", 5000)?;
                 s.open_file(F2, "g", 100)?;
                 s.setup([open(F0, "f", flags)])?;
-                s.test(match verb {
-                    "read" => FsCall::Read { fd: F0, at: None, len: 10, iovecs: 1 },
-                    "write" => s.write(F0, 10),
-                    "ftruncate" => truncate(F0, 10),
-                    "fallocate" => allocate(F0, 0, 0, 9000),
-                    "copy" => copy(F2, 0, F0, 0, 10),
-                    _ => map(F0, 4096),
-                })
+                s.test(call(s))
             });
         }
     }
+    let nothing = TestData { start: 0, len: 0 };
     let edge_cases = [
-        ("truncate/negative", FsCall::Truncate { target: path("f"), size: -1 }),
-        ("ftruncate/negative", FsCall::Truncate { target: Fd(F0), size: -999_999 }),
+        ("truncate/negative", Truncate { target: path("f"), size: -1 }),
+        ("ftruncate/negative", Truncate { target: Fd(F0), size: -999_999 }),
         ("lseek/before-the-start", FsCall::Seek { fd: F0, offset: -5001, whence: SEEK_END }),
         ("lseek/past-the-end", seek(F0, 70_000, SEEK_END)),
-        (
-            "write/nothing-past-the-end",
-            FsCall::Write {
-                fd: F0,
-                at: Some(9000),
-                data: TestData { start: 0, len: 0 },
-                iovecs: 1,
-            },
-        ),
+        ("write/nothing-past-the-end", Write { fd: F0, at: Some(9000), data: nothing, iovecs: 1 }),
         ("copy/overlapping", copy(F0, 0, F0, 100, 200)),
         ("copy/within-a-file", copy(F0, 0, F0, 4900, 200)),
-        ("read/directory", FsCall::Read { fd: F1, at: None, len: 10, iovecs: 1 }),
+        ("read/directory", Read { fd: F1, at: None, len: 10, iovecs: 1 }),
         ("fsync/directory", Evict(F1)),
         ("fdatasync/file", FsCall::Fdatasync(F0)),
         ("fdatasync/directory", FsCall::Fdatasync(F1)),
@@ -210,32 +196,34 @@ pub(super) fn add(cases: &mut CaseList) {
 
 fn add_appends(cases: &mut CaseList) {
     cases.rule = "with O_APPEND each write goes to the current end of the file: open(2)";
-    for (id, second) in [("one-name", "f"), ("two-hard-links", "g"), ("a-symbolic-link", "h")] {
+    let names = [
+        ("one-name", "f", None),
+        ("two-hard-links", "g", Some(link("f", "g"))),
+        ("a-symbolic-link", "h", Some(symlink("f", "h"))),
+    ];
+    for (id, second, add_name) in names {
         for len in [1, 3000] {
+            let add_name = add_name.clone();
             cases.add(format!("append/{len}-bytes-in-turn-through-{id}"), move |s| {
                 s.create_file("f", 0)?;
-                match second {
-                    "g" => s.setup([link("f", "g")])?,
-                    "h" => s.setup([symlink("f", "h")])?,
-                    _ => {}
-                }
-                s.setup([
-                    open(F0, "f", O_WRONLY | O_APPEND),
-                    open(F1, second, O_WRONLY | O_APPEND),
-                ])?;
+                s.setup(add_name.clone())?;
+                s.setup(
+                    [(F0, "f"), (F1, second)].map(|(fd, name)| open(fd, name, O_WRONLY | O_APPEND)),
+                )?;
                 s.test_all([F0, F1, F0, F1, F0, F1].map(|fd| s.write(fd, len)))
             });
         }
     }
-    for id in ["seek", "truncation", "growth"] {
+    let changes: [(&str, CallBuilder<FsCall>); 3] = [
+        ("seek", |_| seek(F0, 3, SEEK_SET)),
+        ("truncation", |_| truncate(F1, 20)),
+        ("growth", |s| s.pwrite(F1, 9000, 10)),
+    ];
+    for (id, change) in changes {
         cases.add(format!("append/after-{id}"), move |s| {
             s.open_file(F1, "f", 100)?;
             s.setup([open(F0, "f", O_RDWR | O_APPEND)])?;
-            let between = match id {
-                "seek" => seek(F0, 3, SEEK_SET),
-                "truncation" => truncate(F1, 20),
-                _ => s.pwrite(F1, 9000, 10),
-            };
+            let between = change(s);
             s.test_all([s.write(F0, 10), between, s.write(F0, 10), seek(F0, 0, SEEK_CUR)])
         });
     }

@@ -1,6 +1,6 @@
 //! Cases for every mode of `fallocate`, and for `SEEK_DATA` and `SEEK_HOLE`.
 
-use super::data::{FILE_SIZE, RANGES};
+use super::data::{RANGES, open_for_range};
 use super::helpers::*;
 
 pub(super) fn add(cases: &mut CaseList) {
@@ -19,23 +19,19 @@ pub(super) fn add(cases: &mut CaseList) {
         for (id, at, len) in RANGES {
             for (cache, is_synced) in [("dirty", false), ("synced", true)] {
                 cases.add(format!("fallocate/{name}-{id}-{cache}"), move |s| {
-                    let block = s.block();
-                    s.open_file(F0, "f", FILE_SIZE.bytes(block))?;
-                    if is_synced {
-                        s.setup([Evict(F0)])?;
-                    }
+                    let [at, len] = open_for_range(s, [at, len])?;
+                    s.setup(is_synced.then_some(Evict(F0)))?;
                     // Growing the file exposes any stale data beyond its old end.
                     s.test_all([
-                        allocate(F0, mode, at.bytes(block), len.bytes(block)),
+                        allocate(F0, mode, at, len),
                         Evict(F0),
-                        truncate(F0, 10 * block),
+                        truncate(F0, 10 * s.block()),
                     ])
                 });
             }
         }
-        for (id, at, len) in
-            [("no-bytes", 0, 0), ("negative-offset", -1, 1), ("negative-length", 0, -1)]
-        {
+        let invalid = [("no-bytes", 0, 0), ("negative-offset", -1, 1), ("negative-length", 0, -1)];
+        for (id, at, len) in invalid {
             cases.add(format!("fallocate/{name}-{id}"), move |s| {
                 s.open_file(F0, "f", 100)?;
                 s.test(FsCall::Fallocate { fd: F0, mode, at, len })
@@ -61,51 +57,35 @@ pub(super) fn add(cases: &mut CaseList) {
     });
     cases.rule = "SEEK_DATA skips only zeros, SEEK_HOLE stops only at zeros or the end of the \
         file, and both reject an offset past the end: lseek(2)";
-    for layout in [
-        "empty",
-        "dense",
-        "all-hole",
-        "hole-between",
-        "hole-first",
-        "hole-last",
-        "punched",
-        "preallocated",
-        "mapped",
-    ] {
+    let layouts: [(&str, CallsWith<u64>); 9] = [
+        ("empty", |_, _| vec![]),
+        ("dense", |s, block| vec![s.pwrite(F0, 0, 3 * block)]),
+        ("all-hole", |_, block| vec![truncate(F0, 4 * block)]),
+        ("hole-between", |s, block| {
+            vec![s.pwrite(F0, 0, block), s.pwrite(F0, 3 * block, block + 9)]
+        }),
+        ("hole-first", |s, block| vec![s.pwrite(F0, 3 * block + 9, 9)]),
+        ("hole-last", |s, block| vec![s.pwrite(F0, 0, 9), truncate(F0, 4 * block + 9)]),
+        ("punched", |s, block| {
+            vec![s.pwrite(F0, 0, 4 * block), allocate(F0, PUNCH, block, 2 * block)]
+        }),
+        ("preallocated", |s, block| {
+            vec![allocate(F0, 0, 0, 4 * block), s.pwrite(F0, 2 * block, 9)]
+        }),
+        ("mapped", |s, block| {
+            vec![truncate(F0, 4 * block), map(F0, 4 * block), s.store(2 * block, 9), Munmap]
+        }),
+    ];
+    for (layout, calls) in layouts {
         for (cache, is_synced) in [("dirty", false), ("synced", true)] {
             cases.add(format!("lseek/{layout}-{cache}"), move |s| {
                 let block = s.block();
                 s.need(Feature::Sparse)?;
                 s.open_file(F0, "f", 0)?;
-                s.setup(match layout {
-                    "empty" => vec![],
-                    "dense" => vec![s.pwrite(F0, 0, 3 * block)],
-                    "all-hole" => vec![truncate(F0, 4 * block)],
-                    "hole-between" => {
-                        vec![s.pwrite(F0, 0, block), s.pwrite(F0, 3 * block, block + 9)]
-                    }
-                    "hole-first" => vec![s.pwrite(F0, 3 * block + 9, 9)],
-                    "hole-last" => vec![s.pwrite(F0, 0, 9), truncate(F0, 4 * block + 9)],
-                    "punched" => {
-                        vec![s.pwrite(F0, 0, 4 * block), allocate(F0, PUNCH, block, 2 * block)]
-                    }
-                    "preallocated" => {
-                        vec![allocate(F0, 0, 0, 4 * block), s.pwrite(F0, 2 * block, 9)]
-                    }
-                    _ => vec![
-                        truncate(F0, 4 * block),
-                        map(F0, 4 * block),
-                        s.store(2 * block, 9),
-                        Munmap,
-                    ],
-                })?;
-                if is_synced {
-                    s.setup([Evict(F0)])?;
-                }
+                s.setup(calls(s, block))?;
+                s.setup(is_synced.then_some(Evict(F0)))?;
                 let offsets = (0..=5).flat_map(|blocks| [blocks * block, blocks * block + 9]);
-                s.test_all(
-                    offsets.flat_map(|at| [seek(F0, at, SEEK_DATA), seek(F0, at, SEEK_HOLE)]),
-                )
+                s.test_all(offsets.flat_map(|at| [SEEK_DATA, SEEK_HOLE].map(|to| seek(F0, at, to))))
             });
         }
     }

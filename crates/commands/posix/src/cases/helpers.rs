@@ -12,7 +12,10 @@ pub(super) use libc::{
 pub(super) use super::{CaseList, SuitePhase};
 pub(super) use crate::call::FileKind::{Block, Char, Dir, Fifo, File, Socket, Symlink};
 pub(super) use crate::call::FileRef::Fd;
-pub(super) use crate::call::FsCall::{Close, Evict, Load, Msync, Munmap, SetUser, Umask};
+pub(super) use crate::call::FsCall::{
+    Access, Bind, Chmod, Chown, Close, Evict, Link, ListXattr, Load, Lock, Mmap, Msync, Munmap,
+    Read, Reflink, SetUser, SetXattr, Stat, Truncate, Umask, Utimes, Write,
+};
 use crate::call::{Acl, FD_SLOTS};
 pub(super) use crate::call::{
     FdSlot, FileKind, FileLockApi, FileRef, FsCall, LockMode, NewTime, TestData, XattrValue,
@@ -44,7 +47,7 @@ pub(super) fn nofollow(path: &str) -> FileRef {
     FileRef::NoFollow(path.to_owned())
 }
 
-pub(super) fn open(fd: FdSlot, path: &str, flags: i32) -> FsCall {
+pub(crate) fn open(fd: FdSlot, path: &str, flags: i32) -> FsCall {
     FsCall::Open { fd, path: path.to_owned(), flags, mode: 0o644 }
 }
 
@@ -77,13 +80,16 @@ pub(super) fn remove_xattr(target: &FileRef, name: &str) -> FsCall {
     FsCall::RemoveXattr { target: target.clone(), name: name.to_owned() }
 }
 
+fn set_xattr_to(target: FileRef, name: &str, value: XattrValue, flags: i32) -> FsCall {
+    SetXattr { target, name: name.to_owned(), value, flags: flags.cast_unsigned() }
+}
+
 pub(super) fn set_acl(file: &str, name: &str, acl: Acl) -> FsCall {
-    let value = XattrValue::Acl(acl);
-    FsCall::SetXattr { target: path(file), name: name.to_owned(), value, flags: 0 }
+    set_xattr_to(path(file), name, XattrValue::Acl(acl), 0)
 }
 
 pub(super) fn lock_file(fd: FdSlot, kind: FileLockApi, mode: LockMode) -> FsCall {
-    FsCall::Lock { fd, kind, mode, at: 0, len: 0 }
+    Lock { fd, kind, mode, at: 0, len: 0 }
 }
 
 pub(crate) fn copy(from: FdSlot, from_at: u64, to: FdSlot, to_at: u64, len: u64) -> FsCall {
@@ -91,7 +97,7 @@ pub(crate) fn copy(from: FdSlot, from_at: u64, to: FdSlot, to_at: u64, len: u64)
 }
 
 pub(super) fn link(from: &str, to: &str) -> FsCall {
-    FsCall::Link { from: nofollow(from), to: to.to_owned() }
+    Link { from: nofollow(from), to: to.to_owned() }
 }
 
 pub(super) fn symlink(target: &str, path: &str) -> FsCall {
@@ -99,15 +105,15 @@ pub(super) fn symlink(target: &str, path: &str) -> FsCall {
 }
 
 pub(super) fn chmod(name: &str, mode: u32) -> FsCall {
-    FsCall::Chmod { target: path(name), mode }
+    Chmod { target: path(name), mode }
 }
 
 pub(super) fn chown(name: &str, uid: u32, gid: u32) -> FsCall {
-    FsCall::Chown { target: nofollow(name), uid: Some(uid), gid: Some(gid) }
+    Chown { target: nofollow(name), uid: Some(uid), gid: Some(gid) }
 }
 
 pub(crate) fn truncate(fd: FdSlot, size: u64) -> FsCall {
-    FsCall::Truncate { target: Fd(fd), size: size.cast_signed() }
+    Truncate { target: Fd(fd), size: size.cast_signed() }
 }
 
 pub(crate) fn allocate(fd: FdSlot, mode: i32, at: u64, len: u64) -> FsCall {
@@ -119,7 +125,7 @@ pub(crate) fn seek(fd: FdSlot, offset: u64, whence: i32) -> FsCall {
 }
 
 pub(super) fn map(fd: FdSlot, len: u64) -> FsCall {
-    FsCall::Mmap { fd, at: 0, len, shared: true, writable: true }
+    Mmap { fd, at: 0, len, shared: true, writable: true }
 }
 
 /// The usual call that creates a file of type `kind`. A regular file is left open.
@@ -136,7 +142,9 @@ pub(super) fn create_call(name: &str, kind: FileKind, mode: u32) -> FsCall {
 /// Builds a call that acts on the given path.
 pub(super) type PathCallFn = fn(&str) -> FsCall;
 /// Builds calls that need fresh test data from the session.
-pub(super) type CallBuilder<T = Vec<FsCall>> = fn(&CaseSession<'_>) -> T;
+pub(crate) type CallBuilder<T = Vec<FsCall>> = fn(&CaseSession<'_>) -> T;
+/// Like [`CallBuilder`], for calls that depend on an argument such as an offset.
+pub(super) type CallsWith<A> = fn(&CaseSession<'_>, A) -> Vec<FsCall>;
 
 /// What a case puts at a path before it makes the call under test.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -203,26 +211,17 @@ impl PathCall {
 pub(super) fn path_calls() -> impl Iterator<Item = PathCall> {
     const VALUE: XattrValue = XattrValue::Data(TestData { start: 7, len: 20 });
     let table: [(&str, PathCallFn); 27] = [
-        ("stat", |name| FsCall::Stat(path(name))),
-        ("lstat", |name| FsCall::Stat(nofollow(name))),
-        ("access", |name| FsCall::Access { path: name.to_owned(), mode: 6 }),
+        ("stat", |name| Stat(path(name))),
+        ("lstat", |name| Stat(nofollow(name))),
+        ("access", |name| Access { path: name.to_owned(), mode: 6 }),
         ("readlink", |name| FsCall::ReadLink(name.to_owned())),
         ("chmod", |name| chmod(name, 0o751)),
-        ("chown", |name| FsCall::Chown {
-            target: path(name),
-            uid: Some(MEMBER),
-            gid: Some(SHARED_GID),
-        }),
+        ("chown", |name| Chown { target: path(name), uid: Some(MEMBER), gid: Some(SHARED_GID) }),
         ("lchown", |name| chown(name, MEMBER, SHARED_GID)),
-        ("utimensat", |name| FsCall::Utimes { target: path(name), times: OLD_TIMES }),
-        ("truncate", |name| FsCall::Truncate { target: path(name), size: 3 }),
+        ("utimensat", |name| Utimes { target: path(name), times: OLD_TIMES }),
+        ("truncate", |name| Truncate { target: path(name), size: 3 }),
         ("getxattr", |name| get_xattr(&path(name), "user.a", 100)),
-        ("setxattr", |name| FsCall::SetXattr {
-            target: path(name),
-            name: "user.a".to_owned(),
-            value: VALUE,
-            flags: 0,
-        }),
+        ("setxattr", |name| set_xattr_to(path(name), "user.a", VALUE, 0)),
         ("open-read", |name| open(F0, name, O_NONBLOCK)),
         ("open-write", |name| open(F0, name, O_WRONLY | O_NONBLOCK)),
         ("open-trunc", |name| open(F0, name, O_RDWR | O_TRUNC | O_NONBLOCK)),
@@ -235,7 +234,7 @@ pub(super) fn path_calls() -> impl Iterator<Item = PathCall> {
         ("symlink", |name| symlink("nowhere", name)),
         ("mkfifo", |name| create_call(name, Fifo, 0o644)),
         ("mknod", |name| create_call(name, Char, 0o644)),
-        ("bind", |name| FsCall::Bind(name.to_owned())),
+        ("bind", |name| Bind(name.to_owned())),
         ("open-create", |name| open(F0, name, O_RDWR | O_CREAT | O_NONBLOCK)),
         ("open-excl", |name| open(F0, name, O_RDWR | O_CREAT | O_EXCL | O_NONBLOCK)),
         ("mkdir", |name| create_call(name, Dir, 0o755)),
@@ -264,11 +263,11 @@ impl CaseSession<'_> {
     }
 
     pub(super) fn pwrite(&self, fd: FdSlot, at: u64, len: u64) -> FsCall {
-        FsCall::Write { fd, at: Some(at), data: self.data(len), iovecs: 1 }
+        Write { fd, at: Some(at), data: self.data(len), iovecs: 1 }
     }
 
     pub(super) fn write(&self, fd: FdSlot, len: u64) -> FsCall {
-        FsCall::Write { fd, at: None, data: self.data(len), iovecs: 1 }
+        Write { fd, at: None, data: self.data(len), iovecs: 1 }
     }
 
     pub(super) fn store(&self, at: u64, len: u64) -> FsCall {
@@ -276,17 +275,13 @@ impl CaseSession<'_> {
     }
 
     pub(super) fn set_xattr(&self, target: FileRef, name: &str, len: u64, flags: i32) -> FsCall {
-        let value = XattrValue::Data(self.data(len));
-        FsCall::SetXattr { target, name: name.to_owned(), value, flags: flags.cast_unsigned() }
+        set_xattr_to(target, name, XattrValue::Data(self.data(len)), flags)
     }
 
     /// Creates a file of `len` bytes, and leaves it open for reading and writing.
     pub(super) fn open_file(&mut self, fd: FdSlot, name: &str, len: u64) -> CaseResult {
         self.setup([open(fd, name, O_RDWR | O_CREAT | O_EXCL)])?;
-        if len > 0 {
-            self.setup([self.pwrite(fd, 0, len)])?;
-        }
-        Ok(())
+        self.setup((len > 0).then(|| self.pwrite(fd, 0, len)))
     }
 
     pub(super) fn create_file(&mut self, name: &str, len: u64) -> CaseResult {
@@ -343,13 +338,13 @@ impl CaseSession<'_> {
     ) -> CaseResult {
         if caller != Regular {
             self.need(Feature::OtherUsers)?;
-            self.setup([FsCall::Chown { target: path(name), uid: None, gid: Some(SHARED_GID) }])?;
+            self.setup([Chown { target: path(name), uid: None, gid: Some(SHARED_GID) }])?;
         }
         self.setup([chmod(name, mode), SetUser(caller)])
     }
 
     pub(super) fn stat(&mut self, target: FileRef) -> CaseResult<FileStat> {
-        match self.call_ok(FsCall::Stat(target))? {
+        match self.call_ok(Stat(target))? {
             CallOutput::Stat(stat) => Ok(stat),
             other => Err(CaseStop::Invalid(format!("stat returned {other:?}"))),
         }

@@ -71,7 +71,7 @@ pub(super) fn add(cases: &mut CaseList) {
             cases.add(format!("{op}/to-{id}"), move |s| {
                 s.need(Feature::Sparse)?;
                 s.open_file(F0, "f", 0)?;
-                s.test_all([FsCall::Truncate { target: target.clone(), size }, truncate(F0, 0)])
+                s.test_all([Truncate { target: target.clone(), size }, truncate(F0, 0)])
             });
         }
     }

@@ -7,6 +7,26 @@ fn list(buf_len: usize, mode: ListMode) -> FsCall {
     FsCall::List { fd: F0, dir: "d".to_owned(), buf_len, mode }
 }
 
+/// How a case reads its directory, and what it changes meanwhile.
+#[derive(Clone, Copy)]
+enum Scenario {
+    Plain,
+    Seeking,
+    Removing,
+    Rewound,
+    WhileAdding,
+    WhileRemoving,
+}
+
+const SCENARIOS: [(&str, Scenario); 6] = [
+    ("plain", Scenario::Plain),
+    ("seeking", Scenario::Seeking),
+    ("removing", Scenario::Removing),
+    ("rewound", Scenario::Rewound),
+    ("while-adding", Scenario::WhileAdding),
+    ("while-removing-others", Scenario::WhileRemoving),
+];
+
 pub(super) fn add(cases: &mut CaseList) {
     cases.rule = "an entry that exists throughout a listing is returned exactly once, however \
         the directory is read or changed: readdir(3)";
@@ -14,12 +34,12 @@ pub(super) fn add(cases: &mut CaseList) {
         [(0, 1, 64), (5, 1, 64), (100, 3, 64), (600, 4, 1024), (600, 4, 32_768), (60, 200, 512)];
     for (count, width, buf_len) in sizes {
         cases.is_costly = count > 5;
-        let variants =
-            ["plain", "seeking", "removing", "rewound", "while-adding", "while-removing-others"];
-        for variant in variants.into_iter().filter(|variant| count > 0 || *variant == "plain") {
-            cases.add(format!("listing/{variant}-{count}-entries-in-{buf_len}-bytes"), move |s| {
+        for (id, scenario) in
+            SCENARIOS.into_iter().take(if count == 0 { 1 } else { SCENARIOS.len() })
+        {
+            cases.add(format!("listing/{id}-{count}-entries-in-{buf_len}-bytes"), move |s| {
                 let width = width.min(s.env.params.name_max - "new".len());
-                let bulk = |prefix: &str, stride: usize, removes: bool| FsCall::Bulk {
+                let bulk = |prefix: &str, stride, removes| FsCall::Bulk {
                     prefix: prefix.to_owned(),
                     count,
                     width,
@@ -30,19 +50,18 @@ pub(super) fn add(cases: &mut CaseList) {
                 s.setup([bulk("d/e", 1, false), open(F0, "d", O_DIRECTORY)])?;
                 let first = list(buf_len, ListMode::OneBatch);
                 let rest = list(buf_len, ListMode::ToEnd);
-                s.test_all(match variant {
-                    "plain" => vec![rest],
-                    "seeking" => vec![list(buf_len.min(1024), ListMode::Seeking)],
-                    "removing" => vec![list(buf_len, ListMode::Removing), Close(F0), rmdir("d")],
-                    "rewound" => vec![
-                        rest.clone(),
-                        bulk("d/new", 4, false),
-                        bulk("d/e", 3, true),
-                        seek(F0, 0, SEEK_SET),
-                        rest,
-                    ],
-                    "while-adding" => vec![first, bulk("d/a", 2, false), rest],
-                    _ => vec![first, bulk("d/e", 2, true), rest],
+                s.test_all(match scenario {
+                    Scenario::Plain => vec![rest],
+                    Scenario::Seeking => vec![list(buf_len.min(1024), ListMode::Seeking)],
+                    Scenario::Removing => {
+                        vec![list(buf_len, ListMode::Removing), Close(F0), rmdir("d")]
+                    }
+                    Scenario::Rewound => {
+                        let (add, remove) = (bulk("d/new", 4, false), bulk("d/e", 3, true));
+                        vec![rest.clone(), add, remove, seek(F0, 0, SEEK_SET), rest]
+                    }
+                    Scenario::WhileAdding => vec![first, bulk("d/a", 2, false), rest],
+                    Scenario::WhileRemoving => vec![first, bulk("d/e", 2, true), rest],
                 })
             });
         }

@@ -1,65 +1,62 @@
 //! Cases for the three kinds of file lock: `flock`, open file description locks and POSIX locks.
 
 use super::helpers::*;
+use crate::call::FileLockApi::{Child, Flock, Ofd, Process};
 use crate::call::LockMode::{Exclusive, Shared, Unlock};
 
 const LOCK_MODES: [(&str, LockMode); 2] = [("shared", Shared), ("exclusive", Exclusive)];
 
+/// Sets up the name through which a case takes its second lock.
+type NameSetup = fn(&mut CaseSession<'_>) -> CaseResult;
+
+const SECOND_NAMES: [(&str, &str, NameSetup); 4] = [
+    ("same-name", "f", |_| Ok(())),
+    ("hard-link", "g", |s| s.setup([link("f", "g")])),
+    ("new-name", "g", |s| s.setup([rename("f", "g")])),
+    ("another-file", "g", |s| s.create_file("g", 100)),
+];
+
 pub(super) fn add(cases: &mut CaseList) {
     let lock_pairs = [
-        ("flock", FileLockApi::Flock, FileLockApi::Flock),
-        ("ofd", FileLockApi::Ofd, FileLockApi::Ofd),
-        ("posix", FileLockApi::Process, FileLockApi::Child),
-        ("posix-then-ofd", FileLockApi::Process, FileLockApi::Ofd),
-        ("ofd-then-posix", FileLockApi::Ofd, FileLockApi::Child),
+        ("flock", Flock, Flock),
+        ("ofd", Ofd, Ofd),
+        ("posix", Process, Child),
+        ("posix-then-ofd", Process, Ofd),
+        ("ofd-then-posix", Ofd, Child),
     ];
     for (name, first, second) in lock_pairs {
         cases.rule = "a lock applies to a file under all of its names, and only shared locks are \
             compatible: flock(2), fcntl(2)";
-        for (held, wanted) in
-            LOCK_MODES.into_iter().flat_map(|held| LOCK_MODES.map(|wanted| (held, wanted)))
-        {
-            for variant in ["same-name", "hard-link", "new-name", "another-file"] {
-                cases.add(
-                    format!("lock/{name}-{}-then-{}-by-{variant}", held.0, wanted.0),
-                    move |s| {
-                        s.open_file(F0, "f", 100)?;
-                        s.setup([lock_file(F0, first, held.1)])?;
-                        match variant {
-                            "hard-link" => s.setup([link("f", "g")]),
-                            "new-name" => s.setup([rename("f", "g")]),
-                            "another-file" => s.create_file("g", 100),
-                            _ => Ok(()),
-                        }?;
-                        s.test_all([
-                            open(F1, if variant == "same-name" { "f" } else { "g" }, O_RDWR),
-                            lock_file(F1, second, wanted.1),
-                        ])
-                    },
-                );
+        for (held_id, held) in LOCK_MODES {
+            for (wanted_id, wanted) in LOCK_MODES {
+                for (id, path, prepare) in SECOND_NAMES {
+                    cases.add(
+                        format!("lock/{name}-{held_id}-then-{wanted_id}-by-{id}"),
+                        move |s| {
+                            s.open_file(F0, "f", 100)?;
+                            s.setup([lock_file(F0, first, held)])?;
+                            prepare(s)?;
+                            s.test_all([open(F1, path, O_RDWR), lock_file(F1, second, wanted)])
+                        },
+                    );
+                }
             }
         }
         cases.rule = "a lock ends when it is unlocked or its descriptor is closed. Closing any \
             descriptor of a file ends the process's POSIX locks on that file: fcntl(2)";
-        for end in ["release", "downgrade", "close", "close-of-another"] {
-            cases.add(format!("lock/{name}-after-{end}"), move |s| {
+        let ends = [
+            ("release", lock_file(F0, first, Unlock)),
+            ("downgrade", lock_file(F0, first, Shared)),
+            ("close", Close(F0)),
+            ("close-of-another", Close(F2)),
+        ];
+        for (id, end) in ends {
+            cases.add(format!("lock/{name}-after-{id}"), move |s| {
                 s.open_file(F0, "f", 100)?;
-                s.setup([
-                    open(F1, "f", O_RDWR),
-                    open(F2, "f", O_RDWR),
-                    lock_file(F0, first, Exclusive),
-                ])?;
-                let release = match end {
-                    "release" => lock_file(F0, first, Unlock),
-                    "downgrade" => lock_file(F0, first, Shared),
-                    "close" => Close(F0),
-                    _ => Close(F2),
-                };
-                s.test_all([
-                    release,
-                    lock_file(F1, second, Shared),
-                    lock_file(F1, second, Exclusive),
-                ])
+                s.setup([F1, F2].map(|fd| open(fd, "f", O_RDWR)))?;
+                s.setup([lock_file(F0, first, Exclusive)])?;
+                s.test(end.clone())?;
+                s.test_all([Shared, Exclusive].map(|mode| lock_file(F1, second, mode)))
             });
         }
         cases.rule =
@@ -72,35 +69,26 @@ pub(super) fn add(cases: &mut CaseList) {
             ("after", 200, 0),
             ("past-4-gib", (1 << 32) + 100, 10),
         ];
-        for (id, at, len) in ranges.into_iter().filter(|_| first != FileLockApi::Flock) {
+        for (id, at, len) in ranges.into_iter().filter(|_| first != Flock) {
             cases.add(format!("lock/{name}-range-{id}"), move |s| {
-                let part = |mode: LockMode, at: u64, len: u64| FsCall::Lock {
-                    fd: F0,
-                    kind: first,
-                    mode,
-                    at,
-                    len,
-                };
+                let part = |mode, at, len| Lock { fd: F0, kind: first, mode, at, len };
                 s.open_file(F0, "f", 120)?;
                 s.setup([open(F1, "f", O_RDWR), part(Exclusive, 100, 100), part(Unlock, 140, 20)])?;
                 s.test_all([
                     FsCall::TestLock { fd: F1, at, len },
-                    FsCall::Lock { fd: F1, kind: second, mode: Exclusive, at, len },
+                    Lock { fd: F1, kind: second, mode: Exclusive, at, len },
                 ])
             });
         }
     }
     cases.rule = "a shared record lock needs a readable descriptor, and an exclusive lock needs \
         a writable descriptor: fcntl(2)";
-    for (name, kind) in [("ofd", FileLockApi::Ofd), ("posix", FileLockApi::Process)] {
+    for (name, kind) in [("ofd", Ofd), ("posix", Process)] {
         for (id, flags) in [("read-only", O_RDONLY), ("write-only", O_WRONLY)] {
             cases.add(format!("lock/{name}-on-{id}-descriptor"), move |s| {
                 s.create_file("f", 10)?;
-                s.test_all([
-                    open(F0, "f", flags),
-                    lock_file(F0, kind, Shared),
-                    lock_file(F0, kind, Exclusive),
-                ])
+                s.test(open(F0, "f", flags))?;
+                s.test_all([Shared, Exclusive].map(|mode| lock_file(F0, kind, mode)))
             });
         }
     }

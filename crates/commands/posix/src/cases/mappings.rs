@@ -3,33 +3,44 @@
 use super::data::{FILE_SIZE, RANGES};
 use super::helpers::*;
 
+/// How a case uses a range of its mapping.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scenario {
+    Synced,
+    Unmapped,
+    Closed,
+    Appending,
+    InHole,
+    Written,
+    Private,
+}
+
 pub(super) fn add(cases: &mut CaseList) {
     let page = brownout_sys::page_bytes();
     cases.rule = "a shared mapping and its file see each other's changes, both before and after \
         writeback: mmap(2), msync(2)";
     for (id, at, len) in RANGES.into_iter().take(9) {
-        for variant in [
-            "store-msync",
-            "store-unmap",
-            "store-after-close",
-            "store-append-descriptor",
-            "store-in-hole",
-            "load-after-write",
-            "store-private",
+        for (variant, scenario) in [
+            ("store-msync", Scenario::Synced),
+            ("store-unmap", Scenario::Unmapped),
+            ("store-after-close", Scenario::Closed),
+            ("store-append-descriptor", Scenario::Appending),
+            ("store-in-hole", Scenario::InHole),
+            ("load-after-write", Scenario::Written),
+            ("store-private", Scenario::Private),
         ] {
             cases.add(format!("mmap/{variant}-{id}"), move |s| {
                 let [size, at, len] = [FILE_SIZE, at, len].map(|offset| offset.bytes(s.block()));
-                s.open_file(F0, "f", if variant == "store-in-hole" { 0 } else { size })?;
-                let flags =
-                    if variant == "store-append-descriptor" { O_RDWR | O_APPEND } else { O_RDWR };
-                let shared = variant != "store-private";
-                let map = FsCall::Mmap { fd: F1, at: 0, len: size, shared, writable: true };
+                s.open_file(F0, "f", if scenario == Scenario::InHole { 0 } else { size })?;
+                let flags = O_RDWR | if scenario == Scenario::Appending { O_APPEND } else { 0 };
+                let shared = scenario != Scenario::Private;
+                let map = Mmap { fd: F1, at: 0, len: size, shared, writable: true };
                 s.setup([truncate(F0, size), open(F1, "f", flags), map])?;
                 let (store, load) = (s.store(at, len), Load { at: 0, len: size });
-                let calls = match variant {
-                    "store-unmap" => vec![store],
-                    "store-after-close" => vec![Close(F1), store, Msync],
-                    "load-after-write" => vec![load.clone(), s.pwrite(F0, at, len), load],
+                let calls = match scenario {
+                    Scenario::Unmapped => vec![store],
+                    Scenario::Closed => vec![Close(F1), store, Msync],
+                    Scenario::Written => vec![load.clone(), s.pwrite(F0, at, len), load],
                     _ => vec![store, Msync, load],
                 };
                 s.test_all(calls.into_iter().chain([Munmap, Evict(F0)]))
@@ -44,7 +55,7 @@ pub(super) fn add(cases: &mut CaseList) {
                 s.open_file(F0, "f", 4 * page)?;
                 s.setup([map(F0, 4 * page), s.store(0, 4 * page)])?;
                 s.test_all([
-                    FsCall::Truncate { target: target.clone(), size: size.cast_signed() },
+                    Truncate { target: target.clone(), size: size.cast_signed() },
                     Load { at: 0, len: size.next_multiple_of(page) },
                     FsCall::ProbePage { at: 3 * page },
                     truncate(F0, 4 * page),
@@ -58,13 +69,8 @@ pub(super) fn add(cases: &mut CaseList) {
     cases.add("mmap/file-grows-into-it", move |s| {
         s.open_file(F0, "f", 100)?;
         s.setup([map(F0, 3 * page)])?;
-        s.test_all([
-            Load { at: 0, len: page },
-            s.pwrite(F0, 2 * page, 50),
-            Load { at: 0, len: 3 * page },
-            s.store(page, 50),
-            Msync,
-        ])
+        s.test_all([Load { at: 0, len: page }, s.pwrite(F0, 2 * page, 50)])?;
+        s.test_all([Load { at: 0, len: 3 * page }, s.store(page, 50), Msync])
     });
     cases.rule = "a hole punched in a mapped file reads as zeros through the mapping: fallocate(2)";
     cases.add("mmap/hole-is-punched-under-it", |s| {

@@ -11,15 +11,8 @@ pub(super) fn add(cases: &mut CaseList) {
         cases.add(format!("link/counts-of-{}", kind.name()), move |s| {
             s.create_dir("d", 0o755)?;
             s.create("a", kind)?;
-
-            s.test_all([
-                link("a", "b"),
-                link("b", "d/c"),
-                unlink("a"),
-                rename("d/c", "e"),
-                unlink("b"),
-                unlink("e"),
-            ])
+            s.test_all([link("a", "b"), link("b", "d/c"), unlink("a"), rename("d/c", "e")])?;
+            s.test_all([unlink("b"), unlink("e")])
         });
         cases.add(format!("link/attributes-of-{}", kind.name()), move |s| {
             s.create("a", kind)?;
@@ -34,7 +27,7 @@ pub(super) fn add(cases: &mut CaseList) {
     for fixture in [LinkToFile, LinkToDir, Plain(Symlink)] {
         cases.add(format!("link/following-{}", fixture.name()), move |s| {
             s.create_fixture("a", fixture)?;
-            s.test(FsCall::Link { from: path("a"), to: "b".to_owned() })
+            s.test(Link { from: path("a"), to: "b".to_owned() })
         });
     }
     cases.rule = "a directory's link count is either 2 plus the number of its subdirectories, or 1: \
@@ -44,39 +37,36 @@ pub(super) fn add(cases: &mut CaseList) {
         for name in ["a", "a/b", "a/c", "d"] {
             s.create_dir(name, 0o755)?;
         }
-        s.test_all([
-            rename("a/b", "d/b"),
-            FsCall::Stat(path("d/b/..")),
-            rename("a/c", "d/b"),
-            rmdir("d/b"),
-        ])
+        s.test_all([rename("a/b", "d/b"), Stat(path("d/b/..")), rename("a/c", "d/b"), rmdir("d/b")])
     });
     cases.rule = "an open file stays usable after it loses its name, and is not confused with a \
         new file of that name: unlink(2)";
     let uses: [(&str, CallBuilder<FsCall>); 9] = [
-        ("fstat", |_| FsCall::Stat(Fd(F0))),
+        ("fstat", |_| Stat(Fd(F0))),
         ("write", |s| s.pwrite(F0, 3, 5000)),
         ("ftruncate", |_| truncate(F0, 3)),
-        ("fchmod", |_| FsCall::Chmod { target: Fd(F0), mode: 0o600 }),
-        ("fchown", |_| FsCall::Chown { target: Fd(F0), uid: Some(REGULAR), gid: None }),
-        ("futimens", |_| FsCall::Utimes { target: Fd(F0), times: OLD_TIMES }),
+        ("fchmod", |_| Chmod { target: Fd(F0), mode: 0o600 }),
+        ("fchown", |_| Chown { target: Fd(F0), uid: Some(REGULAR), gid: None }),
+        ("futimens", |_| Utimes { target: Fd(F0), times: OLD_TIMES }),
         ("fsetxattr", |s| s.set_xattr(Fd(F0), "user.a", 10, 0)),
         ("fsync", |_| Evict(F0)),
-        ("linkat", |_| FsCall::Link { from: Fd(F0), to: "again".to_owned() }),
+        ("linkat", |_| Link { from: Fd(F0), to: "again".to_owned() }),
+    ];
+    let scenarios = [
+        ("unlinked", unlink("d/f"), false),
+        ("replaced", rename("g", "d/f"), false),
+        ("made-again", unlink("d/f"), true),
+        ("moved", rename("d/f", "h"), false),
+        ("parent-moved", rename("d", "e"), false),
     ];
     for (name, call) in uses {
-        for scenario in ["unlinked", "replaced", "made-again", "moved", "parent-moved"] {
+        for (scenario, lose_name, is_recreated) in scenarios.clone() {
             cases.add(format!("open-file/{name}-when-{scenario}"), move |s| {
                 s.create_dir("d", 0o755)?;
                 s.open_file(F0, "d/f", 100)?;
                 s.create_file("g", 20)?;
-                s.test(match scenario {
-                    "replaced" => rename("g", "d/f"),
-                    "moved" => rename("d/f", "h"),
-                    "parent-moved" => rename("d", "e"),
-                    _ => unlink("d/f"),
-                })?;
-                if scenario == "made-again" {
+                s.test(lose_name.clone())?;
+                if is_recreated {
                     s.create_file("d/f", 30)?;
                 }
                 s.test(call(s))
@@ -104,15 +94,12 @@ pub(super) fn add(cases: &mut CaseList) {
 fn add_renames(cases: &mut CaseList) {
     cases.rule = "rename(2) moves one name, replaces a directory only with a directory and a file only \
          with a file, and changes nothing if it fails";
-    let variants = [
-        ("rename/", 0, "b"),
-        ("rename/across-", 0, "d/b"),
-        ("rename/noreplace-", RENAME_NOREPLACE, "d/b"),
-        ("rename/exchange-", RENAME_EXCHANGE, "d/b"),
-    ];
+    let plain = ("rename/", 0, "b");
+    let noreplace = ("rename/noreplace-", RENAME_NOREPLACE, "d/b");
+    let exchange = ("rename/exchange-", RENAME_EXCHANGE, "d/b");
     let sources =
         || FileFixture::all().filter(|fixture| !matches!(fixture, Plain(Block) | LinkToDir));
-    for (prefix, flags, to) in variants {
+    for (prefix, flags, to) in [plain, ("rename/across-", 0, "d/b"), noreplace, exchange] {
         for from in sources() {
             for onto in FileFixture::all() {
                 cases.add(format!("{prefix}{}-onto-{}", from.name(), onto.name()), move |s| {
@@ -139,9 +126,7 @@ fn add_renames(cases: &mut CaseList) {
         ("letter-case-only", "f", "F"),
     ];
     for (id, from, to) in corners {
-        for (prefix, flags, _) in
-            variants.into_iter().filter(|variant| variant.0 != "rename/across-")
-        {
+        for (prefix, flags, _) in [plain, noreplace, exchange] {
             cases.add(format!("{prefix}{id}"), move |s| {
                 s.create_dir("d", 0o755)?;
                 s.create_fixture("d/e", NonEmptyDir)?;

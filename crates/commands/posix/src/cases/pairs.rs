@@ -5,7 +5,7 @@ use self::FileNameEffect::{Changes, Ignores, Opens, Removes};
 use super::helpers::*;
 
 /// The descriptor and name through which an operation reaches the test file.
-struct TestFileFdAndName {
+struct PairFile {
     fd: FdSlot,
     name: String,
     /// 0 for the first operation of a pair and 1 for the second, so that the two use different
@@ -24,8 +24,7 @@ enum FileNameEffect {
 
 /// One operation of a `pair/*` case: its name in case ids, its use of the file's name, and its
 /// code.
-type PairOp =
-    (&'static str, FileNameEffect, fn(&mut CaseSession<'_>, &mut TestFileFdAndName) -> CaseResult);
+type PairOp = (&'static str, FileNameEffect, fn(&mut CaseSession<'_>, &mut PairFile) -> CaseResult);
 
 const PAIR_OPS: [PairOp; 27] = [
     ("overwrite", Ignores, |s, file| write(s, file, s.block() - 50)),
@@ -57,15 +56,15 @@ const PAIR_OPS: [PairOp; 27] = [
     }),
     ("mmap", Ignores, write_mapped),
     ("copy", Ignores, |s, file| copy_in(s, file, |from, to| copy(from, 9, to, 4000, 5000))),
-    ("reflink", Ignores, |s, file| copy_in(s, file, |from, to| FsCall::Reflink { from, to })),
+    ("reflink", Ignores, |s, file| copy_in(s, file, |from, to| Reflink { from, to })),
     ("evict", Ignores, |s, file| s.test(Evict(file.fd))),
     ("xattr", Ignores, |s, file| s.test(s.set_xattr(Fd(file.fd), "user.a", 30, XATTR_CREATE))),
     ("chmod", Ignores, |s, file| {
-        s.test(FsCall::Chmod { target: Fd(file.fd), mode: 0o600 + file.position as u32 })
+        s.test(Chmod { target: Fd(file.fd), mode: 0o600 + file.position as u32 })
     }),
     ("chown", Ignores, |s, file| {
         let uid = Some(REGULAR + file.position as u32);
-        s.test(FsCall::Chown { target: Fd(file.fd), uid, gid: None })
+        s.test(Chown { target: Fd(file.fd), uid, gid: None })
     }),
     ("lock", Ignores, |s, file| s.test(lock_file(file.fd, FileLockApi::Ofd, LockMode::Exclusive))),
     ("rename", Changes, |s, file| {
@@ -83,13 +82,13 @@ const PAIR_OPS: [PairOp; 27] = [
     }),
 ];
 
-fn write(s: &mut CaseSession<'_>, file: &TestFileFdAndName, at: u64) -> CaseResult {
+fn write(s: &mut CaseSession<'_>, file: &PairFile, at: u64) -> CaseResult {
     s.test(s.pwrite(file.fd, at, 100))
 }
 
 fn write_reopened(
     s: &mut CaseSession<'_>,
-    file: &TestFileFdAndName,
+    file: &PairFile,
     flags: i32,
     at: u64,
     len: u64,
@@ -99,7 +98,7 @@ fn write_reopened(
 
 /// Writes through a mapping and leaves the file mapped, so that the next operation runs on a mapped
 /// file.
-fn write_mapped(s: &mut CaseSession<'_>, file: &mut TestFileFdAndName) -> CaseResult {
+fn write_mapped(s: &mut CaseSession<'_>, file: &mut PairFile) -> CaseResult {
     let size = s.model.size_of(file.fd);
     if s.model.can_verify(&Munmap) {
         s.test(Munmap)?;
@@ -110,7 +109,7 @@ fn write_mapped(s: &mut CaseSession<'_>, file: &mut TestFileFdAndName) -> CaseRe
 /// Creates a source file, and copies or clones it into the test file with `call`.
 fn copy_in(
     s: &mut CaseSession<'_>,
-    file: &TestFileFdAndName,
+    file: &PairFile,
     call: fn(FdSlot, FdSlot) -> FsCall,
 ) -> CaseResult {
     s.open_file(F2, &format!("donor{}", file.position), 2 * s.block())?;
@@ -131,11 +130,8 @@ fn finish(s: &mut CaseSession<'_>) -> CaseResult {
 
 pub(super) fn add(cases: &mut CaseList) {
     cases.rule = "two operations on one file each have the same effect as they would alone";
-    let pair_file = |fd: FdSlot, name: &str, position: usize| TestFileFdAndName {
-        fd,
-        name: name.to_owned(),
-        position,
-    };
+    let pair_file =
+        |fd: FdSlot, name: &str, position: usize| PairFile { fd, name: name.to_owned(), position };
     for (first, first_name_use, before) in PAIR_OPS {
         for (second, name_use, after) in PAIR_OPS {
             if first_name_use != Removes || name_use == Ignores {
@@ -143,7 +139,7 @@ pub(super) fn add(cases: &mut CaseList) {
                     let mut file = pair_file(F0, "f", 0);
                     s.open_file(F0, "f", 4 * s.block() + 100)?;
                     before(s, &mut file)?;
-                    after(s, &mut TestFileFdAndName { position: 1, ..file })?;
+                    after(s, &mut PairFile { position: 1, ..file })?;
                     finish(s)
                 });
             }

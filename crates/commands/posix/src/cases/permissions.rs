@@ -16,11 +16,11 @@ pub(super) fn add(cases: &mut CaseList) {
             ("read", open(F0, "x", O_NONBLOCK)),
             ("write", open(F0, "x", O_WRONLY | O_NONBLOCK)),
             ("read-write", open(F0, "x", O_RDWR | O_NONBLOCK)),
-            ("truncate", FsCall::Truncate { target: path("x"), size: 1 }),
+            ("truncate", Truncate { target: path("x"), size: 1 }),
             ("open-trunc", open(F0, "x", O_WRONLY | O_TRUNC | O_NONBLOCK)),
-            ("touch", FsCall::Utimes { target: path("x"), times: [NewTime::Now; 2] }),
-            ("set-times", FsCall::Utimes { target: path("x"), times: OLD_TIMES }),
-            ("access", FsCall::Access { path: "x".to_owned(), mode: 6 }),
+            ("touch", Utimes { target: path("x"), times: [NewTime::Now; 2] }),
+            ("set-times", Utimes { target: path("x"), times: OLD_TIMES }),
+            ("access", Access { path: "x".to_owned(), mode: 6 }),
             ("noatime", open(F0, "x", O_NOATIME | O_NONBLOCK)),
         ];
         for (kind, count) in [(File, 9), (Fifo, 3), (Dir, 1)] {
@@ -119,11 +119,9 @@ pub(super) fn add(cases: &mut CaseList) {
             s.need(Feature::Owners)?;
             s.create_dir("d", 0o755)?;
             s.create_file("d/f", 10)?;
-            s.setup(
-                ["d/f", "d"]
-                    .into_iter()
-                    .flat_map(|name| [chown(name, REGULAR, REGULAR), chmod(name, 0)]),
-            )?;
+            for name in ["d/f", "d"] {
+                s.setup([chown(name, REGULAR, REGULAR), chmod(name, 0)])?;
+            }
             s.test(call.clone())
         });
     }
@@ -131,13 +129,8 @@ pub(super) fn add(cases: &mut CaseList) {
     cases.add("permission/descriptor-outlives-chmod", |s| {
         s.set_user(Regular)?;
         s.open_file(F0, "f", 100)?;
-        s.test_all([
-            chmod("f", 0),
-            s.pwrite(F0, 50, 100),
-            truncate(F0, 70),
-            Evict(F0),
-            open(F1, "f", O_RDONLY),
-        ])
+        s.test_all([chmod("f", 0), s.pwrite(F0, 50, 100), truncate(F0, 70), Evict(F0)])?;
+        s.test(open(F1, "f", O_RDONLY))
     });
     cases.rule = "a directory's own permissions do not prevent removing it, or renaming it \
         within its parent: rename(2), rmdir(2)";

@@ -3,16 +3,16 @@
 use super::helpers::*;
 use super::{special, usage};
 use crate::call::ACCESS_ACL;
-use crate::mismatch::ResultField;
+use crate::mismatch::ResultField::Precondition;
 
 pub(super) fn add(cases: &mut CaseList) {
     cases.rule =
         "a feature either works as its manual page specifies, or is reported as unsupported";
-    for (feature, name) in
-        Feature::ALL.into_iter().filter(|(feature, _)| *feature != Feature::Persistence)
-    {
-        cases.phase = SuitePhase::Probe(feature);
-        cases.add(format!("feature/{name}"), move |s| probe(s, feature));
+    for (feature, name) in Feature::ALL {
+        if feature != Feature::Persistence {
+            cases.phase = SuitePhase::Probe(feature);
+            cases.add(format!("feature/{name}"), move |s| probe(s, feature));
+        }
     }
 }
 
@@ -48,25 +48,20 @@ fn probe(s: &mut CaseSession<'_>, feature: Feature) -> CaseResult {
             return s.precondition(is_root, feature, "to run as root", "another user");
         }
         Feature::OtherUsers => {
-            vec![SetUser(Stranger), FsCall::Stat(path(".")), FsCall::ListDir(".".to_owned())]
+            vec![SetUser(Stranger), Stat(path(".")), FsCall::ListDir(".".to_owned())]
         }
         Feature::Modes => {
             s.test(chmod("f", 0o600))?;
             let mode = s.stat(path("f"))?.mode & 0o7777;
             let expected = "mode 0600 to be stored (or `modes` to be declared absent)";
-            return s.require(
-                mode == 0o600,
-                ResultField::Precondition,
-                expected,
-                format!("{mode:04o}"),
-            );
+            return s.require(mode == 0o600, Precondition, expected, format!("{mode:04o}"));
         }
         Feature::ByteNames => vec![FsCall::NameRoundTrip(b"caf\xe9\xff\x80".to_vec())],
         Feature::Owners => vec![chown("f", REGULAR, SHARED_GID)],
-        Feature::Times => vec![FsCall::Utimes { target: path("f"), times: OLD_TIMES }],
+        Feature::Times => vec![Utimes { target: path("f"), times: OLD_TIMES }],
         Feature::Symlinks => vec![symlink("f", "new")],
         Feature::SubsecondTimes => {
-            s.test(FsCall::Utimes { target: path("f"), times: OLD_TIMES })?;
+            s.test(Utimes { target: path("f"), times: OLD_TIMES })?;
             let fraction = s.stat(path("f"))?.times[1] % 1_000_000_000;
             let expected = "fractional seconds to be stored";
             return s.precondition(fraction != 0, feature, expected, "whole seconds");
@@ -79,25 +74,21 @@ fn probe(s: &mut CaseSession<'_>, feature: Feature) -> CaseResult {
         }
         Feature::HardLinks => vec![link("f", "new")],
         Feature::Fifos => vec![create_call("new", Fifo, 0o644)],
-        Feature::Sockets => vec![FsCall::Bind("new".to_owned())],
+        Feature::Sockets => vec![Bind("new".to_owned())],
         Feature::Devices => vec![create_call("new", Char, 0o644)],
         Feature::Sparse => return usage::probe_sparse(s),
         Feature::LargeFiles => vec![truncate(F1, 5 << 30)],
         Feature::Mmap => vec![map(F0, block), s.store(0, 100), Msync],
         Feature::Direct => vec![open(F2, "f", O_RDWR | O_DIRECT), s.pwrite(F2, 0, block)],
         Feature::Tmpfile => vec![open(F2, ".", O_RDWR | O_TMPFILE)],
-        Feature::CopyRange => {
-            vec![copy(F0, 0, F1, 0, block)]
-        }
-        Feature::Reflink => vec![FsCall::Reflink { from: F0, to: F1 }],
+        Feature::CopyRange => vec![copy(F0, 0, F1, 0, block)],
+        Feature::Reflink => vec![Reflink { from: F0, to: F1 }],
         Feature::RenameNoreplace => vec![rename_with("f", "new", RENAME_NOREPLACE)],
         Feature::RenameExchange => vec![rename_with("f", "g", RENAME_EXCHANGE)],
         Feature::RenameWhiteout => vec![rename_with("f", "new", RENAME_WHITEOUT)],
         Feature::Fallocate => vec![allocate(F1, 0, 0, block)],
         Feature::KeepSize => vec![allocate(F1, FALLOC_FL_KEEP_SIZE, 0, block)],
-        Feature::PunchHole => {
-            vec![allocate(F0, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block, block)]
-        }
+        Feature::PunchHole => vec![allocate(F0, PUNCH, block, block)],
         Feature::ZeroRange => vec![allocate(F0, FALLOC_FL_ZERO_RANGE, block, block)],
         Feature::CollapseRange => vec![allocate(F0, FALLOC_FL_COLLAPSE_RANGE, block, block)],
         Feature::InsertRange => vec![allocate(F0, FALLOC_FL_INSERT_RANGE, block, block)],

@@ -92,18 +92,14 @@ fn broken_extent_rule(extents: &[FileExtent], unit: u64) -> Option<&'static str>
 
 /// What happens between taking a file's handle and opening it.
 #[derive(Clone, Copy)]
-enum OpenByHandleScenario {
+enum HandleScenario {
     Plain,
     Renamed,
     Removed,
     Forged,
 }
 
-fn test_handle(
-    s: &mut CaseSession<'_>,
-    kind: FileKind,
-    scenario: OpenByHandleScenario,
-) -> CaseResult {
+fn test_handle(s: &mut CaseSession<'_>, kind: FileKind, scenario: HandleScenario) -> CaseResult {
     s.need(Feature::Handles)?;
     s.create("other", kind)?;
     s.create("x", kind)?;
@@ -115,13 +111,13 @@ fn test_handle(
     s.require(own != other, "handle", "different handles for two files", "the same handle")?;
     let mut forged = 0;
     match scenario {
-        OpenByHandleScenario::Plain => {}
-        OpenByHandleScenario::Renamed => s.setup([rename("x", "y")])?,
-        OpenByHandleScenario::Removed => {
+        HandleScenario::Plain => {}
+        HandleScenario::Renamed => s.setup([rename("x", "y")])?,
+        HandleScenario::Removed => {
             s.setup([unlink("x")])?;
             s.create_file("x", 10)?;
         }
-        OpenByHandleScenario::Forged => {
+        HandleScenario::Forged => {
             // The words that differ between two files' handles identify the file, so corrupt them.
             for (word, (own, other)) in own.chunks(4).zip(other.chunks(4)).enumerate() {
                 forged |= u32::from(own != other) << word;
@@ -132,8 +128,8 @@ fn test_handle(
     let stat = if let Ok(CallOutput::Stat(stat)) = &opened { Some(stat) } else { None };
     let (holds, expected) = match (scenario, stat) {
         // The kernel may still cache the removed file, which must then have a link count of 0.
-        (OpenByHandleScenario::Removed, Some(stat)) => (stat.links == 0, "ESTALE"),
-        (OpenByHandleScenario::Removed | OpenByHandleScenario::Forged, _) => {
+        (HandleScenario::Removed, Some(stat)) => (stat.links == 0, "ESTALE"),
+        (HandleScenario::Removed | HandleScenario::Forged, _) => {
             (opened.is_err(), "the handle to be rejected")
         }
         _ => (stat.is_some_and(|stat| stat.ino == number), "the file that the handle refers to"),
@@ -170,11 +166,11 @@ pub(super) fn add(cases: &mut CaseList) {
     cases.rule =
         "a file handle opens the file that it was obtained for, and no other: open_by_handle_at(2)";
     for (id, kind, scenario) in [
-        ("plain-file", File, OpenByHandleScenario::Plain),
-        ("plain-dir", Dir, OpenByHandleScenario::Plain),
-        ("renamed-file", File, OpenByHandleScenario::Renamed),
-        ("renamed-dir", Dir, OpenByHandleScenario::Renamed),
-        ("removed-file", File, OpenByHandleScenario::Removed),
+        ("plain-file", File, HandleScenario::Plain),
+        ("plain-dir", Dir, HandleScenario::Plain),
+        ("renamed-file", File, HandleScenario::Renamed),
+        ("renamed-dir", Dir, HandleScenario::Renamed),
+        ("removed-file", File, HandleScenario::Removed),
     ] {
         cases.add(format!("handle/{id}"), move |s| test_handle(s, kind, scenario));
     }
@@ -229,7 +225,7 @@ pub(super) fn add(cases: &mut CaseList) {
 pub(super) fn add_forged_handle(cases: &mut CaseList) {
     cases.phase = SuitePhase::Exclusive;
     cases.rule = "a forged file handle is rejected: open_by_handle_at(2)";
-    cases.add("handle/forged", |s| test_handle(s, File, OpenByHandleScenario::Forged));
+    cases.add("handle/forged", |s| test_handle(s, File, HandleScenario::Forged));
 }
 
 #[cfg(test)]

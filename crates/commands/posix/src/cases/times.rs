@@ -48,7 +48,7 @@ pub(super) fn add(cases: &mut CaseList) {
         let actions = [
             ("chmod", chmod("x", 0o600)),
             ("chown", chown("x", REGULAR, SHARED_GID)),
-            ("utimensat", FsCall::Utimes { target: nofollow("x"), times: OLD_TIMES }),
+            ("utimensat", Utimes { target: nofollow("x"), times: OLD_TIMES }),
         ];
         for (id, call) in actions.into_iter().skip(usize::from(kind == Symlink)) {
             cases.add(format!("times/{id}-{}", kind.name()), move |s| {
@@ -76,8 +76,8 @@ pub(super) fn add(cases: &mut CaseList) {
         for (op, target) in [("utimensat", path("f")), ("futimens", Fd(F0))] {
             cases.add(format!("{op}/{id}"), move |s| {
                 s.open_file(F0, "f", 10)?;
-                s.setup([FsCall::Utimes { target: path("f"), times: OLD_TIMES }])?;
-                test_after_tick(s, [FsCall::Utimes { target: target.clone(), times }])
+                s.setup([Utimes { target: path("f"), times: OLD_TIMES }])?;
+                test_after_tick(s, [Utimes { target: target.clone(), times }])
             });
         }
     }
@@ -87,7 +87,7 @@ pub(super) fn add(cases: &mut CaseList) {
         ("overwrite", |s| vec![s.pwrite(F0, 0, 10)]),
         ("append", |s| vec![open(F1, "f", O_WRONLY | O_APPEND), s.write(F1, 10)]),
         ("write-nothing", |s| vec![s.pwrite(F0, 0, 0)]),
-        ("truncate", |_| vec![FsCall::Truncate { target: path("f"), size: 5 }]),
+        ("truncate", |_| vec![Truncate { target: path("f"), size: 5 }]),
         ("ftruncate", |_| vec![truncate(F0, 50_000)]),
         ("open-trunc", |_| vec![open(F1, "f", O_WRONLY | O_TRUNC)]),
         ("open-existing", |_| vec![open(F1, "f", O_RDWR | O_CREAT), Close(F1)]),
@@ -97,11 +97,7 @@ pub(super) fn add(cases: &mut CaseList) {
         ("fsync", |_| vec![Evict(F0)]),
         ("close", |_| vec![Close(F0)]),
         ("set-then-close", |s| {
-            vec![
-                s.pwrite(F0, 0, 10),
-                FsCall::Utimes { target: Fd(F0), times: OLD_TIMES },
-                Close(F0),
-            ]
+            vec![s.pwrite(F0, 0, 10), Utimes { target: Fd(F0), times: OLD_TIMES }, Close(F0)]
         }),
     ];
     for (id, calls) in actions {

@@ -17,7 +17,7 @@ fn statfs(s: &mut CaseSession<'_>) -> CaseResult<StatfsInfo> {
 fn write_cost(s: &mut CaseSession<'_>, fd: FdSlot, name: &str) -> CaseResult<u64> {
     let before = statfs(s)?;
     let data = TestData { start: 0, len: 1 << 20 };
-    let write = FsCall::Write { fd, at: Some(0), data, iovecs: 1 };
+    let write = Write { fd, at: Some(0), data, iovecs: 1 };
     s.open_file(fd, name, 0)?;
     s.setup([write, Evict(fd)])?;
     Ok(before.blocks[1].saturating_sub(statfs(s)?.blocks[1]).saturating_mul(before.block_bytes))

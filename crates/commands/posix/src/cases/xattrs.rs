@@ -4,68 +4,51 @@ use super::create::create_calls;
 use super::helpers::*;
 use crate::call::{ACCESS_ACL, DEFAULT_ACL};
 
+/// Sets the attribute `name` of `file`.
+fn set(s: &CaseSession<'_>, file: &FileRef, name: &str, len: u64, flags: i32) -> FsCall {
+    s.set_xattr(file.clone(), name, len, flags)
+}
+
+/// Builds calls on a file that has the attribute `user.a`, of 20 bytes.
+type XattrAction = fn(&CaseSession<'_>, &FileRef) -> Vec<FsCall>;
+
+const ACTIONS: [(&str, XattrAction); 16] = [
+    ("create-new", |s, file| vec![set(s, file, "user.b", 9, XATTR_CREATE)]),
+    ("create-existing", |s, file| vec![set(s, file, "user.a", 9, XATTR_CREATE)]),
+    ("replace-existing", |s, file| vec![set(s, file, "user.a", 20, XATTR_REPLACE)]),
+    ("replace-absent", |s, file| vec![set(s, file, "user.b", 9, XATTR_REPLACE)]),
+    ("overwrite-shorter", |s, file| vec![set(s, file, "user.a", 3, 0)]),
+    ("overwrite-longer", |s, file| vec![set(s, file, "user.a", 150, 0)]),
+    ("empty-value", |s, file| vec![set(s, file, "user.b", 0, 0), set(s, file, "user.a", 0, 0)]),
+    ("get-absent", |_, file| vec![get_xattr(file, "user.b", 100)]),
+    ("get-size", |_, file| vec![get_xattr(file, "user.a", 0)]),
+    ("get-into-too-little", |_, file| vec![get_xattr(file, "user.a", 19)]),
+    ("get-into-just-enough", |_, file| vec![get_xattr(file, "user.a", 20)]),
+    ("list-size", |_, file| vec![ListXattr { target: file.clone(), buf_len: 0 }]),
+    ("list-into-too-little", |_, file| vec![ListXattr { target: file.clone(), buf_len: 6 }]),
+    ("remove", |s, file| {
+        let (remove, get) = (remove_xattr(file, "user.a"), get_xattr(file, "user.a", 100));
+        vec![set(s, file, "user.b", 9, 0), remove, get, set(s, file, "user.a", 5, XATTR_CREATE)]
+    }),
+    ("remove-absent", |_, file| vec![remove_xattr(file, "user.b")]),
+    ("names-that-are-prefixes", |s, file| {
+        let lengths = [("user.aa", 5), ("user.A", 6), ("user.a.b", 7)];
+        let sets = lengths.map(|(name, len)| set(s, file, name, len, 0));
+        sets.into_iter().chain([remove_xattr(file, "user.aa")]).collect()
+    }),
+];
+
 pub(super) fn add(cases: &mut CaseList) {
     cases.rule =
         "extended attributes can be created, replaced, read, listed and removed: setxattr(2)";
     let places = [("file", File, path("x")), ("dir", Dir, path("x")), ("descriptor", File, Fd(F0))];
-    let actions = [
-        "create-new",
-        "create-existing",
-        "replace-existing",
-        "replace-absent",
-        "overwrite-shorter",
-        "overwrite-longer",
-        "empty-value",
-        "get-absent",
-        "get-size",
-        "get-into-too-little",
-        "get-into-just-enough",
-        "list-size",
-        "list-into-too-little",
-        "remove",
-        "remove-absent",
-        "names-that-are-prefixes",
-    ];
     for (place, kind, target) in places {
-        for action in actions {
+        for (action, calls) in ACTIONS {
             let target = target.clone();
             cases.add(format!("xattr/{action}-on-{place}"), move |s| {
                 s.create("x", kind)?;
-                let first = s.set_xattr(target.clone(), "user.a", 20, 0);
-                s.setup([open(F0, "x", O_RDONLY), first])?;
-                let set = |name: &str, len: u64, flags: i32| {
-                    s.set_xattr(target.clone(), name, len, flags)
-                };
-                s.test_all(match action {
-                    "create-new" => vec![set("user.b", 9, XATTR_CREATE)],
-                    "create-existing" => vec![set("user.a", 9, XATTR_CREATE)],
-                    "replace-existing" => vec![set("user.a", 20, XATTR_REPLACE)],
-                    "replace-absent" => vec![set("user.b", 9, XATTR_REPLACE)],
-                    "overwrite-shorter" => vec![set("user.a", 3, 0)],
-                    "overwrite-longer" => vec![set("user.a", 150, 0)],
-                    "empty-value" => vec![set("user.b", 0, 0), set("user.a", 0, 0)],
-                    "get-absent" => vec![get_xattr(&target, "user.b", 100)],
-                    "get-size" => vec![get_xattr(&target, "user.a", 0)],
-                    "get-into-too-little" => vec![get_xattr(&target, "user.a", 19)],
-                    "get-into-just-enough" => vec![get_xattr(&target, "user.a", 20)],
-                    "list-size" => vec![FsCall::ListXattr { target: target.clone(), buf_len: 0 }],
-                    "list-into-too-little" => {
-                        vec![FsCall::ListXattr { target: target.clone(), buf_len: 6 }]
-                    }
-                    "remove" => vec![
-                        set("user.b", 9, 0),
-                        remove_xattr(&target, "user.a"),
-                        get_xattr(&target, "user.a", 100),
-                        set("user.a", 5, XATTR_CREATE),
-                    ],
-                    "remove-absent" => vec![remove_xattr(&target, "user.b")],
-                    _ => vec![
-                        set("user.aa", 5, 0),
-                        set("user.A", 6, 0),
-                        set("user.a.b", 7, 0),
-                        remove_xattr(&target, "user.aa"),
-                    ],
-                })
+                s.setup([open(F0, "x", O_RDONLY), set(s, &target, "user.a", 20, 0)])?;
+                s.test_all(calls(s, &target))
             });
         }
     }
@@ -74,11 +57,8 @@ pub(super) fn add(cases: &mut CaseList) {
     for len in [255, 256, 1000, 4000, 5000, 65_536, 65_537] {
         cases.add(format!("xattr/value-of-{len}-bytes"), move |s| {
             s.create_file("f", 10)?;
-            s.test_all([
-                s.set_xattr(path("f"), "user.a", 20, 0),
-                s.set_xattr(path("f"), "user.a", len, 0),
-                s.set_xattr(path("f"), "user.b", 9, 0),
-            ])
+            let lengths = [("user.a", 20), ("user.a", len), ("user.b", 9)];
+            s.test_all(lengths.map(|(name, len)| s.set_xattr(path("f"), name, len, 0)))
         });
     }
     for len in [100, 255, 256] {
@@ -93,10 +73,8 @@ pub(super) fn add(cases: &mut CaseList) {
         let sets = ["d", "d/x"].map(|name| s.set_xattr(path(name), "user.a", 9, 0));
         s.setup(sets.into_iter().chain([unlink("d/x")]))?;
         s.create_file("d/x", 10)?;
-        s.test_all([
-            FsCall::ListXattr { target: path("d/x"), buf_len: 1000 },
-            get_xattr(&path("d/x"), "user.a", 100),
-        ])
+        let list = ListXattr { target: path("d/x"), buf_len: 1000 };
+        s.test_all([list, get_xattr(&path("d/x"), "user.a", 100)])
     });
     cases.add("xattr/many", |s| {
         s.create_file("f", 10)?;
@@ -114,28 +92,23 @@ pub(super) fn add(cases: &mut CaseList) {
             cases.add(format!("xattr/as-{class}-with-{mode:04o}"), move |s| {
                 s.set_user(Regular)?;
                 s.create_file("f", 10)?;
-                let [first, second] = [(); 2].map(|()| s.set_xattr(path("f"), "user.a", 20, 0));
-                s.setup([first])?;
+                let file = path("f");
+                s.setup([set(s, &file, "user.a", 20, 0)])?;
                 s.chmod_and_set_user("f", mode, caller)?;
-                s.test_all([
-                    get_xattr(&path("f"), "user.a", 100),
-                    second,
-                    remove_xattr(&path("f"), "user.a"),
-                ])
+                let (get, remove) =
+                    (get_xattr(&file, "user.a", 100), remove_xattr(&file, "user.a"));
+                s.test_all([get, set(s, &file, "user.a", 20, 0), remove])
             });
         }
     }
     for kind in FileKind::ALL {
         cases.add(format!("xattr/trusted-on-{}", kind.name()), move |s| {
             s.create("x", kind)?;
-            let [first, second] = [(); 2].map(|()| s.set_xattr(nofollow("x"), "trusted.a", 20, 0));
-            s.test_all([
-                first,
-                SetUser(Regular),
-                get_xattr(&nofollow("x"), "trusted.a", 100),
-                FsCall::ListXattr { target: nofollow("x"), buf_len: 1000 },
-                second,
-            ])
+            let file = nofollow("x");
+            let [first, second] = [(); 2].map(|()| set(s, &file, "trusted.a", 20, 0));
+            let get = get_xattr(&file, "trusted.a", 100);
+            let list = ListXattr { target: file, buf_len: 1000 };
+            s.test_all([first, SetUser(Regular), get, list, second])
         });
     }
     add_acls(cases);
