@@ -4,8 +4,8 @@ mod literals;
 
 use self::literals::{bits, open_flags, string};
 use crate::call::{
-    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, ListMode, LockMode, NewTime, RaceKind,
-    TEST_DEVICE, TestData, XattrValue,
+    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, LockMode, NewTime, RaceKind, TEST_DEVICE,
+    TestData, XattrValue,
 };
 use crate::identity::{Credentials, MEMBER, STRANGER};
 
@@ -26,7 +26,7 @@ const HEADERS: [(&str, &str); 9] = [
     ("iovec", "sys/uio.h"),
 ];
 
-fn data(TestData { start, len }: TestData) -> String {
+fn pattern(TestData { start, len }: TestData) -> String {
     format!("pattern({start}), {len}")
 }
 
@@ -40,9 +40,20 @@ fn call_on(target: &FileRef, name: &str, rest: &str) -> String {
     }
 }
 
+/// A call of `name`, which is `read` or `write`, in its plain, positioned or vectored form.
+/// `buffer` holds the address and the length.
+fn transfer(name: &str, fd: FdSlot, buffer: String, at: Option<u64>, iovecs: usize) -> String {
+    match (at, iovecs) {
+        (None, 1) => format!("{name}({fd}, {buffer})"),
+        (Some(at), 1) => format!("p{name}({fd}, {buffer}, {at})"),
+        (None, _) => format!("{name}v({fd}, pieces({buffer}, {iovecs}), {iovecs})"),
+        (Some(at), _) => format!("p{name}v({fd}, pieces({buffer}, {iovecs}), {iovecs}, {at})"),
+    }
+}
+
 fn value(value: XattrValue) -> String {
     match value {
-        XattrValue::Data(bytes) => data(bytes),
+        XattrValue::Data(bytes) => pattern(bytes),
         XattrValue::Acl(acl) => {
             let digits = acl.map(|bits| bits.to_string()).concat();
             format!("acl({MEMBER}, {STRANGER}, \"{digits}\"), 52")
@@ -50,13 +61,18 @@ fn value(value: XattrValue) -> String {
     }
 }
 
-fn times(times: [NewTime; 2]) -> String {
-    let [first, second] = times.map(|time| match time {
+fn utimes(target: &FileRef, times: [NewTime; 2]) -> String {
+    let [atime, mtime] = times.map(|time| match time {
         NewTime::Now => "0, UTIME_NOW".to_owned(),
         NewTime::Omit => "0, UTIME_OMIT".to_owned(),
         NewTime::At(seconds, rest) => format!("{seconds}, {rest}"),
     });
-    format!("times({first}, {second})")
+    let (path, flags) = match target {
+        FileRef::Fd(fd) => return format!("futimens({fd}, times({atime}, {mtime}))"),
+        FileRef::Path(path) => (path, "0"),
+        FileRef::NoFollow(path) => (path, "AT_SYMLINK_NOFOLLOW"),
+    };
+    format!("utimensat(AT_FDCWD, {}, times({atime}, {mtime}), {flags})", string(path))
 }
 
 fn lock(fd: FdSlot, kind: FileLockApi, mode: LockMode, at: u64, len: u64) -> String {
@@ -67,15 +83,6 @@ fn lock(fd: FdSlot, kind: FileLockApi, mode: LockMode, at: u64, len: u64) -> Str
         FileLockApi::Ofd => format!("lock({fd}, F_OFD_SETLK, {record}, {at}, {len})"),
         FileLockApi::Process => format!("lock({fd}, F_SETLK, {record}, {at}, {len})"),
         FileLockApi::Child => format!("lock_in_child({fd}, {record}, {at}, {len})"),
-    }
-}
-
-/// `race_to_win` in helpers.c selects its operation by the lower-case name of the variant.
-fn race(race: RaceKind) -> String {
-    match race {
-        RaceKind::Append => "race_to_append()".to_owned(),
-        RaceKind::Replace => "race_to_replace()".to_owned(),
-        other => format!("race_to_win(\"{}\")", format!("{other:?}").to_lowercase()),
     }
 }
 
@@ -91,38 +98,34 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
         FsCall::Umask(mask) => format!("umask(0{mask:03o})"),
         FsCall::WaitForClock { .. } => "sleep(2)".to_owned(),
         FsCall::Remount => "remount()".to_owned(),
-        FsCall::Open { fd, path, flags, mode }
-            if flags & libc::O_CREAT != 0 || flags & libc::O_TMPFILE == libc::O_TMPFILE =>
-        {
-            format!("{fd} = open({}, {}, 0{mode:03o})", string(path), open_flags(*flags))
-        }
-        FsCall::Open { fd, path, flags, .. } => {
-            format!("{fd} = open({}, {})", string(path), open_flags(*flags))
+        FsCall::Open { fd, path, flags, mode } => {
+            let creates = flags & libc::O_CREAT != 0 || flags & libc::O_TMPFILE == libc::O_TMPFILE;
+            let mode = if creates { format!(", 0{mode:03o}") } else { String::new() };
+            format!("{fd} = open({}, {}{mode})", string(path), open_flags(*flags))
         }
         FsCall::Close(fd) => format!("close({fd})"),
         FsCall::Mkdir { path, mode } => format!("mkdir({}, 0{mode:03o})", string(path)),
         FsCall::Mknod { path, kind, mode } => {
             let device =
                 if kind.is_device() { format!("makedev{TEST_DEVICE:?}") } else { "0".to_owned() };
-            let format =
-                ["S_IFREG", "S_IFDIR", "S_IFLNK", "S_IFIFO", "S_IFSOCK", "S_IFCHR", "S_IFBLK"]
-                    [*kind as usize];
-            format!("mknod({}, {format} | 0{mode:03o}, {device})", string(path))
+            let types = ["REG", "DIR", "LNK", "IFO", "SOCK", "CHR", "BLK"];
+            format!(
+                "mknod({}, S_IF{} | 0{mode:03o}, {device})",
+                string(path),
+                types[*kind as usize]
+            )
         }
         FsCall::Bind(path) => format!("bind_socket({})", string(path)),
         FsCall::Symlink { target, path } => {
             format!("symlink({}, {})", string(target), string(path))
         }
-        FsCall::Link { from: FileRef::NoFollow(from), to } => {
-            format!("link({}, {})", string(from), string(to))
-        }
-        FsCall::Link { from: FileRef::Path(from), to } => {
-            let (from, to) = (string(from), string(to));
-            format!("linkat(AT_FDCWD, {from}, AT_FDCWD, {to}, AT_SYMLINK_FOLLOW)")
-        }
-        FsCall::Link { from: FileRef::Fd(fd), to } => {
-            format!("link_open_file({fd}, {})", string(to))
-        }
+        FsCall::Link { from, to } => match (from, string(to)) {
+            (FileRef::NoFollow(from), to) => format!("link({}, {to})", string(from)),
+            (FileRef::Path(from), to) => {
+                format!("linkat(AT_FDCWD, {}, AT_FDCWD, {to}, AT_SYMLINK_FOLLOW)", string(from))
+            }
+            (FileRef::Fd(fd), to) => format!("link_open_file({fd}, {to})"),
+        },
         FsCall::Unlink(path) => format!("unlink({})", string(path)),
         FsCall::Rmdir(path) => format!("rmdir({})", string(path)),
         FsCall::Rename { from, to, flags: 0 } => {
@@ -141,15 +144,7 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
         FsCall::Chown { target, uid, gid } => {
             call_on(target, "chown", &format!("{}, {}", id(uid), id(gid)))
         }
-        FsCall::Utimes { target: FileRef::Fd(fd), times: set } => {
-            format!("futimens({fd}, {})", times(*set))
-        }
-        FsCall::Utimes { target: FileRef::Path(path), times: set } => {
-            format!("utimensat(AT_FDCWD, {}, {}, 0)", string(path), times(*set))
-        }
-        FsCall::Utimes { target: FileRef::NoFollow(path), times: set } => {
-            format!("utimensat(AT_FDCWD, {}, {}, AT_SYMLINK_NOFOLLOW)", string(path), times(*set))
-        }
+        FsCall::Utimes { target, times } => utimes(target, *times),
         FsCall::Access { path, mode } => {
             let mode = bits(mode.cast_signed(), "", &[(4, "R_OK"), (2, "W_OK"), (1, "X_OK")]);
             format!("access({}, {mode})", string(path))
@@ -159,29 +154,11 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
         FsCall::Statfs => "show_statvfs()".to_owned(),
         FsCall::ReadLink(path) => format!("readlink({}, (char *)buffer, 4096)", string(path)),
         FsCall::Truncate { target, size } => call_on(target, "truncate", &size.to_string()),
-        FsCall::Write { fd, at: None, data: bytes, iovecs: 1 } => {
-            format!("write({fd}, {})", data(*bytes))
+        FsCall::Write { fd, at, data, iovecs } => {
+            transfer("write", *fd, pattern(*data), *at, *iovecs)
         }
-        FsCall::Write { fd, at: Some(at), data: bytes, iovecs: 1 } => {
-            format!("pwrite({fd}, {}, {at})", data(*bytes))
-        }
-        FsCall::Write { fd, at: None, data: bytes, iovecs } => {
-            format!("writev({fd}, pieces({}, {iovecs}), {iovecs})", data(*bytes))
-        }
-        FsCall::Write { fd, at: Some(at), data: bytes, iovecs } => {
-            format!("pwritev({fd}, pieces({}, {iovecs}), {iovecs}, {at})", data(*bytes))
-        }
-        FsCall::Read { fd, at: None, len, iovecs: 1 } => {
-            format!("read({fd}, buffer, {len})")
-        }
-        FsCall::Read { fd, at: Some(at), len, iovecs: 1 } => {
-            format!("pread({fd}, buffer, {len}, {at})")
-        }
-        FsCall::Read { fd, at: None, len, iovecs } => {
-            format!("readv({fd}, pieces(buffer, {len}, {iovecs}), {iovecs})")
-        }
-        FsCall::Read { fd, at: Some(at), len, iovecs } => {
-            format!("preadv({fd}, pieces(buffer, {len}, {iovecs}), {iovecs}, {at})")
+        FsCall::Read { fd, at, len, iovecs } => {
+            transfer("read", *fd, format!("buffer, {len}"), *at, *iovecs)
         }
         FsCall::ReadFile { path, at, len } => {
             format!("read_file({}, buffer, {len}, {at})", string(path))
@@ -215,7 +192,7 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
             let kind = if *shared { "SHARED" } else { "PRIVATE" };
             format!("map_file({fd}, {at}, {len}, {access}, MAP_{kind})")
         }
-        FsCall::Store { at, data: bytes } => format!("map_store({at}, {})", data(*bytes)),
+        FsCall::Store { at, data } => format!("map_store({at}, {})", pattern(*data)),
         FsCall::Load { at, len } => format!("map_load({at}, buffer, {len})"),
         FsCall::ProbePage { at } => format!("map_probe({at})"),
         FsCall::Msync => "msync(map, map_len, MS_SYNC)".to_owned(),
@@ -236,24 +213,20 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
             format!("lock({fd}, F_OFD_GETLK, F_WRLCK, {at}, {len})")
         }
         FsCall::List { fd, buf_len, mode, .. } => {
-            let mode = match mode {
-                ListMode::OneBatch => "ONE_BATCH",
-                ListMode::ToEnd => "TO_END",
-                ListMode::Removing => "REMOVING",
-                ListMode::Seeking => "SEEKING",
-            };
+            let mode = ["ONE_BATCH", "TO_END", "REMOVING", "SEEKING"][*mode as usize];
             format!("list({fd}, {buf_len}, {mode})")
         }
         FsCall::ListDir(path) => format!("list_dir({})", string(path)),
         FsCall::Fiemap(fd) => format!("show_extents({fd})"),
-        FsCall::Ioctl(fd) => {
-            format!("ioctl({fd}, {:#x}, 0)", brownout_sys::UNASSIGNED_IOCTL)
-        }
+        FsCall::Ioctl(fd) => format!("ioctl({fd}, {:#x}, 0)", brownout_sys::UNASSIGNED_IOCTL),
         FsCall::GetHandle(path) => format!("take_handle({})", string(path)),
         FsCall::OpenHandle { forged } => format!("open_handle({forged:#x})"),
         FsCall::InstallProgram(path) => format!("install_true({})", string(path)),
         FsCall::Exec(path) => format!("run({})", string(path)),
-        FsCall::Race(which) => race(*which),
+        FsCall::Race(RaceKind::Append) => "race_to_append()".to_owned(),
+        FsCall::Race(RaceKind::Replace) => "race_to_replace()".to_owned(),
+        // `race_to_win` in helpers.c selects its operation by the lower-case name of the variant.
+        FsCall::Race(race) => format!("race_to_win(\"{race:?}\")").to_lowercase(),
     }
 }
 
@@ -269,23 +242,24 @@ pub(crate) fn program(
     finding: &str,
     offset: Option<u64>,
 ) -> String {
-    // If the wrong call is a `stat`, print the result of each identical call, to show what changed.
-    let line = |call: &FsCall| match (expression(call, invoker), call) {
-        (text, FsCall::Stat(_)) if Some(call) == calls.last() => {
-            format!("  if (TRY({text}) == 0) show_stat();\n")
-        }
-        (text, _) => format!("  TRY({text});\n"),
-    };
-    let mut body: String = calls.iter().map(line).collect();
+    let mut body = String::new();
+    for call in calls {
+        let text = expression(call, invoker);
+        // If the wrong call is a `stat`, print the result of each identical call, to show what changed.
+        body += &match call {
+            FsCall::Stat(_) if Some(call) == calls.last() => {
+                format!("  if (TRY({text}) == 0) show_stat();\n")
+            }
+            _ => format!("  TRY({text});\n"),
+        };
+    }
     body += &match (calls.last(), offset) {
         (Some(FsCall::ListXattr { .. } | FsCall::ReadLink(_)), _) => "  show_text();\n".to_owned(),
         (_, Some(offset)) => format!("  show_bytes({offset});\n"),
         _ => String::new(),
     };
-    let slots: Vec<String> = (0..FD_SLOTS)
-        .map(|slot| FdSlot(slot).to_string())
-        .filter(|name| body.contains(&format!("TRY({name} =")))
-        .collect();
+    let mut slots = Vec::from_iter((0..FD_SLOTS).map(|slot| FdSlot(slot).to_string()));
+    slots.retain(|name| body.contains(&format!("TRY({name} =")));
     let declared =
         if slots.is_empty() { String::new() } else { format!("  int {};\n", slots.join(", ")) };
     let mut text = format!(
@@ -302,11 +276,9 @@ pub(crate) fn program(
         }
     }
     let more = HEADERS.iter().filter(|(word, _)| text.contains(word)).map(|(_, header)| *header);
-    let headers =
-        ["errno.h", "fcntl.h", "stdio.h", "stdlib.h", "string.h", "sys/stat.h", "unistd.h"]
-            .into_iter()
-            .chain(more);
-    let includes: String = headers.map(|header| format!("#include <{header}>\n")).collect();
+    let usual = ["errno.h", "fcntl.h", "stdio.h", "stdlib.h", "string.h", "sys/stat.h", "unistd.h"];
+    let includes: String =
+        usual.into_iter().chain(more).map(|name| format!("#include <{name}>\n")).collect();
     format!(
         "// Build with cc, and run in an empty directory{}.\n#define _GNU_SOURCE\n{includes}{text}",
         if invoker.is_privileged { ", as root" } else { "" }

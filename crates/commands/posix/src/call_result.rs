@@ -75,11 +75,8 @@ pub(crate) fn describe(result: &CallResult) -> String {
         Ok(CallOutput::Number(number)) => number.to_string(),
         Ok(CallOutput::Bytes(bytes)) => format!("{} bytes", bytes.len()),
         Ok(CallOutput::Stat(FileStat { mode, uid, gid, links, size, .. })) => {
-            format!(
-                "{} {:04o}, owner {uid}:{gid}, {links} links, {size} bytes",
-                kind_name(*mode),
-                mode & 0o7777
-            )
+            let (kind, mode) = (kind_name(*mode), mode & 0o7777);
+            format!("{kind} {mode:04o}, owner {uid}:{gid}, {links} links, {size} bytes")
         }
         Ok(CallOutput::Entries(entries, _)) => {
             format!("{} entries", entries.iter().filter(|entry| !is_dot_entry(&entry.name)).count())

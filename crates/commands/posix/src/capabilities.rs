@@ -35,9 +35,7 @@ fn parse_feature(given: &str) -> Result<Feature, String> {
     // `root` describes the user and not the filesystem, so it cannot be declared.
     let known = || Feature::ALL.into_iter().filter(|(feature, _)| *feature != Feature::Root);
     known().find(|(_, name)| *name == given).map(|(feature, _)| feature).ok_or_else(|| {
-        let nearest = known()
-            .min_by_key(|(_, name)| strsim::levenshtein(name, &given))
-            .map_or("", |(_, name)| name);
+        let nearest = brownout_report::nearest_name(&given, known().map(|(_, name)| name));
         format!(
             "unknown feature {given:?}. Did you mean {nearest:?}? To list the features, run \
             `brownout posix --list --include 'feature/*'`"

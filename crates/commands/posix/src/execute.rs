@@ -5,6 +5,7 @@ mod listing;
 mod races;
 mod xattrs;
 
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
@@ -29,22 +30,7 @@ use crate::identity::{Credentials, TestUser};
 
 const SUCCESS: CallOutput = CallOutput::Number(0);
 
-/// An errno, converted from either a `rustix` or a `std` error.
-struct RawErrno(i32);
-
-impl From<Errno> for RawErrno {
-    fn from(errno: Errno) -> Self {
-        Self(errno.raw_os_error())
-    }
-}
-
-impl From<std::io::Error> for RawErrno {
-    fn from(error: std::io::Error) -> Self {
-        Self(error.raw_os_error().unwrap_or(libc::EINVAL))
-    }
-}
-
-type SyscallResult<T = CallOutput> = Result<T, RawErrno>;
+type SyscallResult<T = CallOutput> = io::Result<T>;
 
 /// Makes a case's calls, and holds its open files and mapping. Dropping the executor closes them,
 /// and restores the process's identity and umask.
@@ -55,10 +41,6 @@ pub(crate) struct CallExecutor<'a> {
     /// The current mapping, and the file offset at which it starts.
     mapping: Option<(FileMapping, u64)>,
     handle: Option<FileHandle>,
-}
-
-fn mode(bits: u32) -> Mode {
-    Mode::from_raw_mode(bits)
 }
 
 fn stat_output(raw: fs::Stat) -> CallOutput {
@@ -110,11 +92,15 @@ impl<'a> CallExecutor<'a> {
     }
 
     pub(crate) fn execute(&mut self, call: &FsCall) -> CallResult {
-        self.try_execute(call).map_err(|RawErrno(errno)| errno)
+        self.try_execute(call).map_err(|error| error.raw_os_error().unwrap_or(libc::EINVAL))
     }
 
     fn fd(&self, fd: FdSlot) -> SyscallResult<BorrowedFd<'_>> {
         Ok(self.files[fd.0].as_ref().ok_or(Errno::BADF)?.as_fd())
+    }
+
+    fn proc_path(&self, fd: FdSlot) -> SyscallResult<String> {
+        Ok(format!("/proc/self/fd/{}", self.fd(fd)?.as_raw_fd()))
     }
 
     /// The arguments of an `*at` call for `target`.
@@ -140,33 +126,31 @@ impl<'a> CallExecutor<'a> {
         match call {
             FsCall::SetUser(caller) => self.set_user(*caller)?,
             FsCall::Umask(mask) => {
-                rustix::process::umask(mode(*mask));
+                rustix::process::umask(Mode::from(*mask));
             }
             FsCall::WaitForClock { after } => wait_until_after(*after),
             FsCall::Remount => (self.files, self.mapping) = Default::default(),
-            FsCall::Open { fd, path, flags, mode: bits } => {
+            FsCall::Open { fd, path, flags, mode } => {
                 let flags = OFlags::from_bits_retain(flags.cast_unsigned()) | OFlags::CLOEXEC;
-                self.files[fd.0] = Some(fs::open(path, flags, mode(*bits))?);
+                self.files[fd.0] = Some(fs::open(path, flags, Mode::from(*mode))?);
             }
             FsCall::Close(fd) => brownout_sys::close(self.files[fd.0].take().ok_or(Errno::BADF)?)?,
-            FsCall::Mkdir { path, mode: bits } => fs::mkdir(path, mode(*bits))?,
-            FsCall::Mknod { path, kind, mode: bits } => {
+            FsCall::Mkdir { path, mode } => fs::mkdir(path, Mode::from(*mode))?,
+            FsCall::Mknod { path, kind, mode } => {
                 let device =
                     if kind.is_device() { fs::makedev(TEST_DEVICE.0, TEST_DEVICE.1) } else { 0 };
                 let file_type = FileType::from_raw_mode(kind.mode_bits());
-                fs::mknodat(CWD, path, file_type, mode(*bits), device)?;
+                fs::mknodat(CWD, path, file_type, Mode::from(*mode), device)?;
             }
             FsCall::Bind(path) => drop(UnixDatagram::bind(path)?),
             FsCall::Symlink { target, path } => fs::symlink(target, path)?,
-            FsCall::Link { from: FileRef::NoFollow(from), to } => {
-                fs::linkat(CWD, from, CWD, to, AtFlags::empty())?
-            }
-            FsCall::Link { from: FileRef::Path(from), to } => {
-                fs::linkat(CWD, from, CWD, to, AtFlags::SYMLINK_FOLLOW)?
-            }
-            FsCall::Link { from: FileRef::Fd(fd), to } => {
-                let from = format!("/proc/self/fd/{}", self.fd(*fd)?.as_raw_fd());
-                fs::linkat(CWD, from, CWD, to, AtFlags::SYMLINK_FOLLOW)?;
+            FsCall::Link { from, to } => {
+                let (from, flags) = match from {
+                    FileRef::NoFollow(path) => (path, AtFlags::empty()),
+                    FileRef::Path(path) => (path, AtFlags::SYMLINK_FOLLOW),
+                    FileRef::Fd(fd) => (&self.proc_path(*fd)?, AtFlags::SYMLINK_FOLLOW),
+                };
+                fs::linkat(CWD, from, CWD, to, flags)?;
             }
             FsCall::Unlink(path) => fs::unlink(path)?,
             FsCall::Rmdir(path) => fs::rmdir(path)?,
@@ -179,20 +163,17 @@ impl<'a> CallExecutor<'a> {
                     if *removes {
                         fs::unlink(path)?;
                     } else {
-                        fs::open(
-                            path,
-                            OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY,
-                            mode(0o644),
-                        )?;
+                        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY;
+                        fs::open(path, flags, Mode::from(0o644))?;
                     }
                 }
             }
-            FsCall::Chmod { target: FileRef::Fd(fd), mode: bits } => {
-                fs::fchmod(self.fd(*fd)?, mode(*bits))?
-            }
-            FsCall::Chmod { target: FileRef::Path(path) | FileRef::NoFollow(path), mode: bits } => {
-                fs::chmod(path, mode(*bits))?
-            }
+            FsCall::Chmod { target, mode } => match target {
+                FileRef::Fd(fd) => fs::fchmod(self.fd(*fd)?, Mode::from(*mode))?,
+                FileRef::Path(path) | FileRef::NoFollow(path) => {
+                    fs::chmod(path, Mode::from(*mode))?
+                }
+            },
             FsCall::Chown { target, uid, gid } => {
                 let (dir, path, flags) = self.at_args(target)?;
                 fs::chownat(dir, path, uid.map(Uid::from_raw), gid.map(Gid::from_raw), flags)?;
@@ -217,10 +198,14 @@ impl<'a> CallExecutor<'a> {
             FsCall::ReadLink(path) => {
                 return Ok(CallOutput::Bytes(fs::readlink(path, Vec::new())?.into_bytes()));
             }
-            FsCall::SetXattr { .. }
-            | FsCall::GetXattr { .. }
-            | FsCall::ListXattr { .. }
-            | FsCall::RemoveXattr { .. } => return self.execute_xattr(call),
+            FsCall::SetXattr { target, name, value, flags } => {
+                self.set_xattr(target, name, &value.bytes(), *flags)?
+            }
+            FsCall::RemoveXattr { target, name } => self.remove_xattr(target, name)?,
+            FsCall::GetXattr { target, name, buf_len } => {
+                return self.get_xattr(target, name, *buf_len);
+            }
+            FsCall::ListXattr { target, buf_len } => return self.list_xattrs(target, *buf_len),
             FsCall::Lock { fd, kind, mode, at, len } => {
                 lock(self.fd(*fd)?, *kind, *mode, *at, *len)?
             }
@@ -255,7 +240,7 @@ impl<'a> CallExecutor<'a> {
             }
             FsCall::InstallProgram(path) => {
                 std::fs::write(path, std::fs::read("/bin/true")?)?;
-                fs::chmod(path, mode(0o755))?;
+                fs::chmod(path, Mode::from(0o755))?;
             }
             FsCall::Exec(path) => {
                 let mut command = Command::new(path);
@@ -297,12 +282,12 @@ fn lock(
         LockMode::Unlock => (FlockOperation::NonBlockingUnlock, libc::F_UNLCK),
     };
     let record = RecordLock::new(record_type, at, len);
-    Ok(match kind {
+    match kind {
         FileLockApi::Flock => fs::flock(fd, operation).map_err(Into::into),
         FileLockApi::Ofd => record.set_ofd(fd),
         FileLockApi::Process => record.set_for_process(fd),
         FileLockApi::Child => record.set_in_child(fd),
-    }?)
+    }
 }
 
 impl Drop for CallExecutor<'_> {

@@ -197,7 +197,7 @@ impl PosixModel {
 
 impl Verifier<'_> {
     /// Passes `call` to the method that models it.
-    fn dispatch(&mut self, call: &FsCall, verify: &mut Verifier<'_>) -> Option<()> {
+    fn dispatch(&mut self, call: &FsCall) -> Option<()> {
         match call {
             FsCall::SetUser(caller) => {
                 self.succeeded()?;

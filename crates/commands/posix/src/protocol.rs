@@ -126,6 +126,11 @@ impl WorkItemResult {
         self.breakdown_time().is_some()
     }
 
+    /// Whether the filesystem stopped working, or the worker hung or died.
+    pub(crate) fn is_disrupted(&self) -> bool {
+        self.health_error.is_some() || self.worker_failure.is_some()
+    }
+
     pub(crate) fn is_fs_full(&self) -> bool {
         self.health_error.as_ref().is_some_and(|error| error.is_full)
     }

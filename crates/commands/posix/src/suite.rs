@@ -100,11 +100,8 @@ pub(crate) fn run_suite(
         let mut resumed = LoadedResults::begin(options, &fs.env, run)?;
         if volume.is_some() && run.resumed_dir().is_some() {
             resumed = LoadedResults::default();
-            run.note(
-                "repeated",
-                "every case, because the filesystem's checker never ran on the interrupted \
-                run's volume",
-            );
+            let text = "every case, because the filesystem's checker never ran on the interrupted run's volume";
+            run.note("repeated", text);
         }
         let shard = run.shard().unwrap_or(Shard::WHOLE);
         let mut suite = SuiteRunner {
@@ -182,15 +179,11 @@ impl SuiteRunner<'_> {
     /// nothing.
     fn run_control(&mut self) -> Result<(), Error> {
         let mut undetected = Vec::new();
-        for (index, damage) in control::DAMAGE.into_iter().enumerate() {
-            let item = WorkerTestUnit::Control(index);
-            let request = PosixRequest::Run(
-                self.fs.env.clone(),
-                item.clone(),
-                FileRetentionPolicy::default(),
-            );
+        for (index, (damage, _)) in control::DAMAGE.into_iter().enumerate() {
+            let (item, keep) = (WorkerTestUnit::Control(index), FileRetentionPolicy::default());
+            let request = PosixRequest::Run(self.fs.env.clone(), item.clone(), keep);
             let result = self.fs.workspace.main_worker.run(request)?;
-            if result.health_error.is_some() || result.worker_failure.is_some() {
+            if result.is_disrupted() {
                 let case = PlannedCase {
                     id: CONTROL_ID.to_owned(),
                     index: CONTROL_INDEX,

@@ -13,6 +13,7 @@ use std::{env, fs, io};
 
 use brownout_process::ParentConnection;
 
+use self::run_item::ItemRunner;
 use crate::call::TestData;
 use crate::call_page::CurrentCallSharedPage;
 use crate::cases::{self, PosixCase};
@@ -66,9 +67,10 @@ impl PosixWorker {
         };
         let item = |result| Ok(WorkerSuccessReply::Item(Box::new(result)));
         match request {
-            PosixRequest::CreateSandbox { dir, sandbox } => Ok(WorkerSuccessReply::Sandbox(
-                self.create_sandbox(dir.as_ref(), sandbox.as_ref())?.into(),
-            )),
+            PosixRequest::CreateSandbox { dir, sandbox } => {
+                let env = self.create_sandbox(dir.as_ref(), sandbox.as_ref())?;
+                Ok(WorkerSuccessReply::Sandbox(env.into()))
+            }
             PosixRequest::Remove(dir) => done(self.remove(dir.as_ref())),
             PosixRequest::RemoveAbandoned(own) => done(self.remove_abandoned(own.as_ref())),
             PosixRequest::Stat(path) => {
@@ -80,9 +82,13 @@ impl PosixWorker {
                 Some(error) => Err(error.message),
                 None => Ok(WorkerSuccessReply::Done),
             },
-            PosixRequest::Run(env, test, keep) => item(self.run_item(&env, &test, keep)),
-            PosixRequest::Recheck(env, dir, keep) => item(self.recheck(&env, dir, keep)),
-            PosixRequest::Shrink(env, defect) => item(self.shrink(&env, *defect)),
+            PosixRequest::Run(env, test, keep) => item(ItemRunner::new(self, env, keep).run(&test)),
+            PosixRequest::Recheck(env, dir, keep) => {
+                item(ItemRunner::new(self, env, keep).recheck(dir))
+            }
+            PosixRequest::Shrink(env, defect) => {
+                item(ItemRunner::new(self, env, Default::default()).shrink(*defect))
+            }
         }
     }
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use brownout_base::ThreadPool;
 use brownout_process::{ChildStopReason, Subprocess};
 use brownout_sys::{ProcessExit, ProcessNamespaces};
 use libc::{SIGBUS, SIGKILL, SIGSEGV, SIGXFSZ};
@@ -40,6 +41,19 @@ impl fmt::Display for WorkerFailure {
     }
 }
 
+/// Runs `work` on `workers` for the first `items`, and returns the results in order. No item starts
+/// after an error, or after a result that `is_disrupted`.
+pub(crate) fn run_until_disrupted<T: Sync, R: Send>(
+    workers: &mut [WorkerHandle],
+    items: &[T],
+    work: impl Fn(&mut WorkerHandle, &T) -> Result<R, Error> + Sync,
+    is_disrupted: impl Fn(&R) -> bool + Sync,
+) -> Result<Vec<R>, Error> {
+    let should_stop = |result: &Result<R, Error>| result.as_ref().map_or(true, &is_disrupted);
+    let results = ThreadPool::new(workers).map_until(items, work, should_stop);
+    results.map_err(Error::worker)?.into_iter().collect()
+}
+
 /// The main process's handle to a worker. It starts the process on first use, and again after a
 /// failure.
 pub(crate) struct WorkerHandle {
@@ -67,16 +81,11 @@ impl WorkerHandle {
 
     /// Starts the process unless it is running.
     pub(crate) fn start(&mut self) -> Result<&mut Subprocess<PosixRequest, PosixResponse>, Error> {
+        let call_page = self.call_page.clone().into();
+        let config = WorkerStartupConfig { call_page, namespaces: self.namespaces };
         let process = match self.process.take() {
             Some(process) => process,
-            None => {
-                let call_page = self.call_page.clone().into();
-                Subprocess::spawn(
-                    WORKER,
-                    &WorkerStartupConfig { call_page, namespaces: self.namespaces },
-                    None,
-                )?
-            }
+            None => Subprocess::spawn(WORKER, &config, None)?,
         };
         Ok(self.process.insert(process))
     }

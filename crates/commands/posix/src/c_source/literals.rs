@@ -19,21 +19,16 @@ pub(super) fn string(text: &str) -> String {
     }
     let repeats = |(start, period): (usize, usize)| {
         let unit = text.get(start..start + period)?;
-        let count = text.as_bytes()[start..]
-            .chunks(period)
-            .take_while(|chunk| *chunk == unit.as_bytes())
-            .count();
+        let chunks = text.as_bytes()[start..].chunks(period);
+        let count = chunks.take_while(|chunk| *chunk == unit.as_bytes()).count();
         Some(((count - 1) * period, start, unit, count))
     };
-    let best = (0..8)
-        .flat_map(|start| (1..=256).map(move |period| (start, period)))
-        .filter_map(repeats)
-        .max_by_key(|(saved, ..)| *saved);
+    let candidates = (0..8).flat_map(|start| (1..=256).map(move |period| (start, period)));
+    let best = candidates.filter_map(repeats).max_by_key(|(saved, ..)| *saved);
     match best.filter(|(saved, ..)| *saved > MAX_LITERAL_BYTES / 2) {
         Some((_, start, unit, count)) => {
-            let (head, tail) =
-                (quoted(&text[..start]), string(&text[start + unit.len() * count..]));
-            format!("repeat({head}, {}, {count}, {tail})", string(unit))
+            let tail = string(&text[start + unit.len() * count..]);
+            format!("repeat({}, {}, {count}, {tail})", quoted(&text[..start]), string(unit))
         }
         None => quoted(text),
     }
@@ -41,11 +36,8 @@ pub(super) fn string(text: &str) -> String {
 
 /// The bits of `flags` as a C expression, with `prefix` before each of their `names`.
 pub(super) fn bits(flags: i32, prefix: &str, names: &[(i32, &str)]) -> String {
-    let set: Vec<String> = names
-        .iter()
-        .filter(|(bit, _)| flags & bit == *bit)
-        .map(|(_, name)| format!("{prefix}{name}"))
-        .collect();
+    let set = names.iter().filter(|(bit, _)| flags & bit == *bit);
+    let set: Vec<String> = set.map(|(_, name)| format!("{prefix}{name}")).collect();
     if set.is_empty() { "0".to_owned() } else { set.join(" | ") }
 }
 

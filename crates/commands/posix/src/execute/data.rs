@@ -71,13 +71,12 @@ impl CallExecutor<'_> {
 
     pub(super) fn execute_data(&mut self, call: &FsCall) -> SyscallResult {
         match *call {
-            FsCall::Truncate { target: FileRef::Fd(fd), size } => {
-                fs::ftruncate(self.fd(fd)?, size.cast_unsigned())?
-            }
-            FsCall::Truncate {
-                target: FileRef::Path(ref path) | FileRef::NoFollow(ref path),
-                size,
-            } => brownout_sys::truncate(path, size)?,
+            FsCall::Truncate { ref target, size } => match target {
+                FileRef::Fd(fd) => fs::ftruncate(self.fd(*fd)?, size.cast_unsigned())?,
+                FileRef::Path(path) | FileRef::NoFollow(path) => {
+                    brownout_sys::truncate(path, size)?
+                }
+            },
             FsCall::Write { fd, at, data, iovecs } => {
                 let written = write(self.fd(fd)?, at, data.bytes(), iovecs)?;
                 return Ok(CallOutput::Number(written as u64));
@@ -109,13 +108,8 @@ impl CallExecutor<'_> {
             }
             FsCall::Copy { from, mut from_at, to, mut to_at, len } => {
                 let (from, to) = (self.fd(from)?, self.fd(to)?);
-                let copied = fs::copy_file_range(
-                    from,
-                    Some(&mut from_at),
-                    to,
-                    Some(&mut to_at),
-                    len as usize,
-                )?;
+                let (from_at, to_at) = (Some(&mut from_at), Some(&mut to_at));
+                let copied = fs::copy_file_range(from, from_at, to, to_at, len as usize)?;
                 return Ok(CallOutput::Number(copied as u64));
             }
             FsCall::Reflink { from, to } => fs::ioctl_ficlone(self.fd(to)?, self.fd(from)?)?,

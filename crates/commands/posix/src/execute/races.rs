@@ -11,7 +11,6 @@ use brownout_base::ThreadPool;
 use brownout_process::heartbeat;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::SyscallResult;
 use crate::call::RaceKind;
 
 const THREADS: usize = 4;
@@ -42,9 +41,7 @@ fn race_for_names(
             match attempt(&format!("race/{round}"), &format!("race/{round}-{caller}")) {
                 Err(error) if error.kind() == loser_error => {}
                 Err(error) => return Err(error),
-                Ok(()) => {
-                    round_wins.fetch_add(1, Ordering::Relaxed);
-                }
+                Ok(()) => _ = round_wins.fetch_add(1, Ordering::Relaxed),
             }
         }
         Ok(0)
@@ -64,9 +61,8 @@ fn append() -> io::Result<usize> {
     })?;
     let log = fs::read("race/log")?;
     let intact_records = |caller: usize| {
-        log.chunks(RECORD_BYTES)
-            .filter(|record| **record == [b'a' + caller as u8; RECORD_BYTES])
-            .count()
+        let own = [b'a' + caller as u8; RECORD_BYTES];
+        log.chunks(RECORD_BYTES).filter(|record| **record == own).count()
     };
     Ok((0..THREADS).map(|caller| intact_records(caller).abs_diff(ROUNDS)).sum())
 }
@@ -95,7 +91,7 @@ fn replace() -> io::Result<usize> {
     })
 }
 
-pub(super) fn run(race: RaceKind) -> SyscallResult<u64> {
+pub(super) fn run(race: RaceKind) -> io::Result<u64> {
     fs::create_dir("race")?;
     let touch = |path: &str| File::create_new(path).map(drop);
     if matches!(race, RaceKind::Unlink | RaceKind::Rename) {

@@ -1,10 +1,9 @@
 //! Makes the system calls for extended attributes.
 
 use rustix::fs::{self, XattrFlags};
-use rustix::io::Errno;
 
-use super::{CallExecutor, SUCCESS, SyscallResult};
-use crate::call::{FileRef, FsCall};
+use super::{CallExecutor, SyscallResult};
+use crate::call::FileRef;
 use crate::call_result::CallOutput;
 
 /// The result of a call that wrote `len` bytes to `buffer`. If the buffer is empty, `len` is the
@@ -18,31 +17,30 @@ fn filled(mut buffer: Vec<u8>, len: usize) -> CallOutput {
 }
 
 impl CallExecutor<'_> {
-    pub(super) fn execute_xattr(&self, call: &FsCall) -> SyscallResult {
-        match call {
-            FsCall::SetXattr { target, name, value, flags } => {
-                let (value, flags) = (&value.bytes(), XattrFlags::from_bits_retain(*flags));
-                match target {
-                    FileRef::Path(path) => fs::setxattr(path, name, value, flags),
-                    FileRef::NoFollow(path) => fs::lsetxattr(path, name, value, flags),
-                    FileRef::Fd(fd) => fs::fsetxattr(self.fd(*fd)?, name, value, flags),
-                }?;
-            }
-            FsCall::RemoveXattr { target, name } => match target {
-                FileRef::Path(path) => fs::removexattr(path, name)?,
-                FileRef::NoFollow(path) => fs::lremovexattr(path, name)?,
-                FileRef::Fd(fd) => fs::fremovexattr(self.fd(*fd)?, name)?,
-            },
-            FsCall::GetXattr { target, name, buf_len } => {
-                return self.get_xattr(target, name, *buf_len);
-            }
-            FsCall::ListXattr { target, buf_len } => return self.list_xattrs(target, *buf_len),
-            _ => return Err(Errno::NOSYS.into()),
-        }
-        Ok(SUCCESS)
+    pub(super) fn set_xattr(
+        &self,
+        target: &FileRef,
+        name: &str,
+        value: &[u8],
+        flags: u32,
+    ) -> SyscallResult<()> {
+        let flags = XattrFlags::from_bits_retain(flags);
+        Ok(match target {
+            FileRef::Path(path) => fs::setxattr(path, name, value, flags),
+            FileRef::NoFollow(path) => fs::lsetxattr(path, name, value, flags),
+            FileRef::Fd(fd) => fs::fsetxattr(self.fd(*fd)?, name, value, flags),
+        }?)
     }
 
-    fn get_xattr(&self, target: &FileRef, name: &str, buf_len: usize) -> SyscallResult {
+    pub(super) fn remove_xattr(&self, target: &FileRef, name: &str) -> SyscallResult<()> {
+        Ok(match target {
+            FileRef::Path(path) => fs::removexattr(path, name),
+            FileRef::NoFollow(path) => fs::lremovexattr(path, name),
+            FileRef::Fd(fd) => fs::fremovexattr(self.fd(*fd)?, name),
+        }?)
+    }
+
+    pub(super) fn get_xattr(&self, target: &FileRef, name: &str, buf_len: usize) -> SyscallResult {
         let mut buffer = vec![0; buf_len];
         let len = match (target, buf_len) {
             (FileRef::Path(path), 0) => fs::getxattr_query(path, name),
@@ -55,7 +53,7 @@ impl CallExecutor<'_> {
         Ok(filled(buffer, len))
     }
 
-    fn list_xattrs(&self, target: &FileRef, buf_len: usize) -> SyscallResult {
+    pub(super) fn list_xattrs(&self, target: &FileRef, buf_len: usize) -> SyscallResult {
         let mut buffer = vec![0; buf_len];
         let len = match (target, buf_len) {
             (FileRef::Path(path), 0) => fs::listxattr_query(path),

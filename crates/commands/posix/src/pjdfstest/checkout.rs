@@ -2,19 +2,19 @@
 //! them.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use brownout_base::Status;
 use brownout_report::Run;
 use brownout_sys::find_program;
+use walkdir::WalkDir;
 
 use crate::Error;
 
 /// A test file that contains one of these words may fill or break the filesystem, or mount another
 /// filesystem.
 const RISKY_WORDS: [&str; 6] = ["ENAMETOOLONG", "ENOSPC", "EFBIG", "EMLINK", "EROFS", "mount "];
-const MAX_DEPTH: usize = 8;
 
 /// A built checkout of pjdfstest.
 pub(super) struct PjdfstestCheckout {
@@ -54,9 +54,7 @@ impl PjdfstestCheckout {
             return Ok(None);
         };
         let dir = std::path::absolute(dir).map_err(brownout_report::Error::reading(dir))?;
-        let mut files = Vec::new();
-        find_test_files(&dir.join("tests"), "", &mut files)?;
-        files.sort_by(|a, b| a.id.cmp(&b.id));
+        let files = find_test_files(&dir.join("tests"))?;
         if files.is_empty() {
             missing("checkout", &format!("{dir:?} has no tests/**/*.t. {clone}"));
         } else if find_program("./pjdfstest".as_ref(), &dir).is_none() {
@@ -73,38 +71,35 @@ impl PjdfstestCheckout {
     }
 }
 
-/// Adds the test files under `dir` to `files`, with `prefix` at the start of their ids.
-fn find_test_files(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Error> {
+/// The test files under `dir`, sorted by id. There are none if `dir` does not exist.
+fn find_test_files(dir: &Path) -> Result<Vec<TestFile>, Error> {
     let unreadable = brownout_report::Error::reading(dir);
-    let entries = match fs::read_dir(dir) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        _ if prefix.matches('/').count() > MAX_DEPTH => {
-            let cause = format!("the directory is more than {MAX_DEPTH} levels deep");
-            return Err(unreadable(io::Error::other(cause)).into());
-        }
-        entries => entries.map_err(unreadable)?,
-    };
-    for entry in entries {
-        let entry = entry.map_err(unreadable)?;
-        let (path, id) = (entry.path(), format!("{prefix}{}", entry.file_name().display()));
-        let metadata = brownout_sys::if_present(path.metadata()).map_err(unreadable)?;
-        if metadata.is_some_and(|metadata| metadata.is_dir()) {
-            find_test_files(&path, &format!("{id}/"), files)?;
-        } else if id.ends_with(".t") {
-            let text =
-                String::from_utf8_lossy(&brownout_report::read_bytes(&path, 16)?).into_owned();
+    let mut files = Vec::new();
+    for entry in WalkDir::new(dir).min_depth(1).follow_links(true) {
+        let path = match entry {
+            Ok(entry) if entry.file_type().is_dir() => continue,
+            Ok(entry) => entry.into_path(),
+            // A dangling link is an error only if it is named as a test file, and is read below.
+            Err(error) if error.io_error().is_some_and(|it| it.kind() == ErrorKind::NotFound) => {
+                error.path().unwrap_or(dir).to_owned()
+            }
+            Err(error) => return Err(unreadable(error.into()).into()),
+        };
+        let id = path.strip_prefix(dir).unwrap_or(&path).display().to_string();
+        if id.ends_with(".t") {
+            let bytes = brownout_report::read_bytes(&path, 16)?;
+            let text = String::from_utf8_lossy(&bytes);
             let shebang = text.lines().next().and_then(|line| line.strip_prefix("#!"));
-            let interpreter =
-                shebang.unwrap_or("sh").split_whitespace().map(str::to_owned).collect();
             files.push(TestFile {
                 id,
                 sha256: brownout_report::sha256_of(&path).map_err(unreadable)?,
                 path,
-                interpreter,
+                interpreter: shebang.unwrap_or("sh").split_whitespace().map(String::from).collect(),
                 must_run_alone: RISKY_WORDS.iter().any(|risk| text.contains(risk)),
                 sleep_count: text.matches("sleep").count(),
             });
         }
     }
-    Ok(())
+    files.sort_by(|a, b| a.id.cmp(&b.id));
+    Ok(files)
 }

@@ -70,12 +70,10 @@ impl<'a> TestFileRun<'a> {
         for path in [&tap, &status] {
             fs::write(path, "").map_err(Error::Scratch)?;
         }
-        let mut argv = Vec::from(["sh", "-c", LAUNCH, "sh"].map(OsString::from));
-        argv.extend([&dir, &tap, &status].map(OsString::from));
-        argv.extend(file.interpreter.iter().map(OsString::from));
-        argv.push(file.path.clone().into());
-        let command =
-            CommandSpec { argv, cwd: "/".into(), env: Vec::new(), timeout, keep_daemons: false };
+        let mut command = CommandSpec::shell(LAUNCH, "/".as_ref(), timeout);
+        command.argv.extend([&dir, &tap, &status].map(OsString::from));
+        command.argv.extend(file.interpreter.iter().map(OsString::from));
+        command.argv.push(file.path.clone().into());
         let isolation = IsolationConfig { joins: workspace.namespaces(), ..Default::default() };
         let (mut exit, stderr) = match Reaper::spawn(&isolation)?.run(&command) {
             Ok(result) => (result.exit, result.output),

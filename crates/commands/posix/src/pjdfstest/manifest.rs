@@ -50,13 +50,13 @@ pub(super) struct FailureManifests {
 
 impl FailureManifests {
     pub(super) fn load(paths: &[Option<PathBuf>; 3]) -> Result<Self, Error> {
-        let given =
-            paths.iter().enumerate().filter_map(|(bucket, path)| Some((bucket, path.as_ref()?)));
-        let sources = given.map(|(bucket, path)| {
+        let mut sources = Vec::new();
+        for (bucket, path) in paths.iter().enumerate() {
+            let Some(path) = path else { continue };
             let name = path.to_string_lossy().into_owned();
-            Ok(StoredManifest { bucket, name, text: brownout_report::read_text(path)? })
-        });
-        Self::parse(sources.collect::<Result<_, Error>>()?)
+            sources.push(StoredManifest { bucket, name, text: brownout_report::read_text(path)? });
+        }
+        Self::parse(sources)
     }
 
     pub(super) fn parse(sources: Vec<StoredManifest>) -> Result<Self, Error> {
@@ -106,9 +106,8 @@ pub(super) fn parse(
             let cause = "the file uses CR line endings. Save it with LF or CRLF";
             return Err((number, cause.to_owned()));
         }
-        let (pattern, comment) = line
-            .split_once('#')
-            .map_or((line, ""), |(pattern, comment)| (pattern.trim(), comment.trim()));
+        let (pattern, comment) = line.split_once('#').unwrap_or((line, ""));
+        let (pattern, comment) = (pattern.trim(), comment.trim());
         // A separator line of dashes is not a reason.
         let is_reason = pattern.is_empty() && comment.contains(char::is_alphanumeric);
         if line.is_empty() || (is_reason && is_after_glob) {
@@ -131,13 +130,12 @@ pub(super) fn parse(
             );
             return Err((number, cause));
         }
-        let glob = name_glob(pattern)
-            .map_err(|error| (number, format!("{error}. Correct the glob")))?
-            .compile_matcher();
+        let glob =
+            name_glob(pattern).map_err(|error| (number, format!("{error}. Correct the glob")))?;
         entries.push(KnownFailure {
             bucket,
             text: pattern.to_owned(),
-            glob,
+            glob: glob.compile_matcher(),
             reason: reason.join(" "),
             position: format!("{name}:{number}"),
         });

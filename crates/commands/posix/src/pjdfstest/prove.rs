@@ -35,10 +35,8 @@ struct TestFileLogSummary {
 /// Splits a line such as `[12:00:00] tests/chmod/00.t ... ok` into the path and the text after the
 /// dots.
 fn heading(line: &str) -> Option<(&str, &str)> {
-    let line = line
-        .strip_prefix('[')
-        .and_then(|rest| rest.split_once("] "))
-        .map_or(line, |(_, rest)| rest);
+    let after_time = line.strip_prefix('[').and_then(|rest| rest.split_once("] "));
+    let line = after_time.map_or(line, |(_, rest)| rest);
     let end = line.find(".t ..")? + 2;
     Some((&line[..end], line[end..].trim_start_matches([' ', '.']).trim_end()))
         .filter(|_| !line.starts_with("not ok ") && !line.starts_with("ok "))
@@ -91,16 +89,11 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
     let (mut records, mut indices) = (Vec::<TestFileLogSummary>::new(), HashMap::new());
     let (mut current, mut is_in_summary, mut totals) = (None, false, Vec::new());
     for line in text.split(['\n', '\r']).map(str::trim_end) {
-        let summarised = line
-            .split_once("(Wstat: ")
-            .filter(|_| is_in_summary)
-            .map(|(path, rest)| (path.trim_end(), rest));
+        let summarised = line.split_once("(Wstat: ").filter(|_| is_in_summary);
+        let summarised = summarised.map(|(path, rest)| (path.trim_end(), rest));
         if let Some((path, _)) = summarised.or(heading(line)) {
             current = Some(*indices.entry(path).or_insert_with(|| {
-                records.push(TestFileLogSummary {
-                    path: path.to_owned(),
-                    ..TestFileLogSummary::default()
-                });
+                records.push(TestFileLogSummary { path: path.to_owned(), ..Default::default() });
                 records.len() - 1
             }));
         }
@@ -146,10 +139,7 @@ pub(super) fn read(text: &str) -> Result<ProveLog, String> {
         let id = under_tests.unwrap_or(record.path.trim_start_matches("./")).to_owned();
         (id, record.result(files == tests))
     };
-    Ok(ProveLog {
-        files: records.into_iter().map(file).collect(),
-        totals,
-        is_verbose,
-        has_bailed_out: text.contains("Further testing stopped"),
-    })
+    let files = records.into_iter().map(file).collect();
+    let has_bailed_out = text.contains("Further testing stopped");
+    Ok(ProveLog { files, totals, is_verbose, has_bailed_out })
 }

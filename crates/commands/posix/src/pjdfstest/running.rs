@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use brownout_base::{Check, Status, ThreadPool};
+use brownout_base::{Check, Status};
 use brownout_block::KernelLogWatch;
 use brownout_report::Run;
 use parking_lot::Mutex;
@@ -15,6 +15,7 @@ use super::checkout::TestFile;
 use super::file_run::TestFileRun;
 use super::summary::PjdfstestSummary;
 use super::tap::TestFileResult;
+use crate::worker_handle::run_until_disrupted;
 use crate::workspace::{FsHealth, FsUnderTest};
 use crate::{Error, PjdfstestOptions};
 
@@ -48,13 +49,10 @@ impl<'f> FileScheduler<'_, 'f> {
             on_done(&file_run);
             Ok(TestFileRun { ran_in_parallel: width > 1, ..file_run })
         };
-        let should_stop = |result: &Result<TestFileRun<'_>, Error>| {
-            !result.as_ref().is_ok_and(|file_run| file_run.health_error.is_none())
-        };
-        let results = ThreadPool::new(&mut workers).map_until(queue, run_file, should_stop);
-        let results = results.map_err(Error::worker)?;
+        let results =
+            run_until_disrupted(&mut workers, queue, run_file, |done| done.health_error.is_some())?;
         queue.drain(..results.len());
-        results.into_iter().collect()
+        Ok(results)
     }
 
     /// Runs `files`, `jobs` at a time where that is safe. If the filesystem stops working, remounts
@@ -85,15 +83,11 @@ impl<'f> FileScheduler<'_, 'f> {
             let condition = self.fs.recover()?;
             if condition == FsHealth::Healthy && width > 1 {
                 // The filesystem works again, so treat these like any other parallel failure.
-                for suspect in suspects {
-                    let result =
+                for mut suspect in suspects {
+                    suspect.result =
                         TestFileResult::Failed { why: error.clone(), lines: vec![], tests: 0 };
-                    self.done.push(TestFileRun {
-                        result,
-                        health_error: None,
-                        has_stalled: true,
-                        ..suspect
-                    });
+                    (suspect.health_error, suspect.has_stalled) = (None, true);
+                    self.done.push(suspect);
                 }
                 continue;
             }

@@ -96,11 +96,9 @@ pub(super) fn begin<'a>(
 pub fn merge_pjdfstest(shards: &ShardSet, run: &Run) -> Result<(), Error> {
     let (config, FileResults(mut lines)) = shards.load(run)?;
     let ids: Vec<&str> = config.test_files.iter().map(|(id, _)| id.as_str()).collect();
+    let prefixes = ["manifest/", "expectations/stale/", "selection/"];
     let check = &|check: &Check| {
-        ids.contains(&check.id.as_str())
-            || ["manifest/", "expectations/stale/", "selection/"]
-                .iter()
-                .any(|start| check.id.starts_with(start))
+        ids.contains(&check.id.as_str()) || prefixes.iter().any(|start| check.id.starts_with(start))
     };
     let count =
         &|name: &str| ["files_", "stale_", "tests_"].iter().any(|start| name.starts_with(start));

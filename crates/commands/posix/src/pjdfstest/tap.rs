@@ -81,12 +81,10 @@ impl TapParser {
 
     /// The file's result. `bad_exit` says how the file ended, if it did not exit with status 0.
     pub(super) fn result(self, bad_exit: Option<String>) -> TestFileResult {
-        if let Some(cause) = NOT_BUILT_MESSAGES.iter().find(|cause| {
-            self.plan.is_none() && self.failures.iter().any(|line| line.contains(*cause))
-        }) {
-            return TestFileResult::Unjudged(format!(
-                "the file {cause}. Build the checkout as pjdfstest's README describes"
-            ));
+        let is_printed = |cause: &&str| self.failures.iter().any(|line| line.contains(cause));
+        if let (None, Some(cause)) = (self.plan, NOT_BUILT_MESSAGES.into_iter().find(is_printed)) {
+            let advice = "Build the checkout as pjdfstest's README describes";
+            return TestFileResult::Unjudged(format!("the file {cause}. {advice}"));
         }
         let tests = self.tests;
         let mut problems = self.errors;

@@ -21,7 +21,6 @@ const KNOWN_GOOD: [&str; 4] = ["tmpfs", "ext4", "xfs", "btrfs"];
 const REFERENCE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The reference filesystems of a run, which are opened as they are needed.
-#[derive(Default)]
 pub(super) struct ReferenceSet {
     /// Candidate directories that have not been opened yet, with the preferred directory last.
     untried: Vec<PathBuf>,
@@ -68,22 +67,15 @@ impl ReferenceFs {
         for feature in defect.steps.iter().filter_map(|step| step.call.required_feature()) {
             env.features.absent.remove(&feature);
         }
-        let result = self.workspace.main_worker.run(PosixRequest::Run(
-            env,
-            item,
-            FileRetentionPolicy::default(),
-        ))?;
+        let request = PosixRequest::Run(env, item, FileRetentionPolicy::default());
+        let result = self.workspace.main_worker.run(request)?;
         let shares_defect = result.defects.iter().any(|found| found.is_similar(defect));
-        let is_usable = result.health_error.is_none()
-            && result.worker_failure.is_none()
+        let is_usable = !result.is_disrupted()
             && matches!(result.stop, None | Some(CaseStop::FatalMismatch))
             && (shares_defect || result.defects.is_empty());
         let name = format!("{} at {}", self.env.fs_type, self.workspace.location.dir.display());
-        Ok(is_usable.then_some(ReferenceResult {
-            name,
-            shares_defect,
-            last_call: result.last_result,
-        }))
+        let last_call = result.last_result;
+        Ok(is_usable.then_some(ReferenceResult { name, shares_defect, last_call }))
     }
 }
 
@@ -96,14 +88,14 @@ impl Drop for ReferenceFs {
 
 impl ReferenceSet {
     pub(super) fn new(options: &PosixOptions) -> Result<Self, Error> {
-        match options.reference.clone().map(ReferenceFs::open) {
-            None => Ok(Self {
-                untried: vec![std::env::temp_dir(), "/dev/shm".into()],
-                ..Self::default()
-            }),
-            Some(Err(Error::UnusableDir { dir, cause })) => Err(Error::Reference { dir, cause }),
-            Some(opened) => Ok(Self { open: vec![opened?], ..Self::default() }),
-        }
+        let (untried, open) = match options.reference.clone().map(ReferenceFs::open) {
+            None => (vec![std::env::temp_dir(), "/dev/shm".into()], Vec::new()),
+            Some(Err(Error::UnusableDir { dir, cause })) => {
+                return Err(Error::Reference { dir, cause });
+            }
+            Some(opened) => (Vec::new(), vec![opened?]),
+        };
+        Ok(Self { untried, open })
     }
 
     fn open_another(&mut self, tested_type: &str) -> Result<bool, Error> {

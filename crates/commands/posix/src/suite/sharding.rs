@@ -113,17 +113,14 @@ pub fn merge_posix(shards: &ShardSet, run: &Run) -> Result<(), Error> {
         check.detail.notes.iter().any(|(label, _)| label == "rule")
             && !check.id.starts_with("control/")
     };
-    let is_recounted = |name: &str| {
-        ["cases_", "causes_", "calls_", "operations_", ELAPSED]
-            .iter()
-            .any(|start| name.starts_with(start))
-            && name != "cases_felled_count"
+    let prefixes = ["cases_", "causes_", "calls_", "operations_", ELAPSED];
+    let count = &|name: &str| {
+        prefixes.iter().any(|start| name.starts_with(start)) && name != "cases_felled_count"
     };
     let check = &|check: &Check| {
         check.id == CUT_SHORT || check.id.starts_with("selection/") || is_of_a_case(check)
     };
-    shards
-        .forward_events(RecomputedOnMerge { check, notes: &LABELS, count: &is_recounted }, run)?;
+    shards.forward_events(RecomputedOnMerge { check, notes: &LABELS, count }, run)?;
     let plan =
         CasePlan::new(&config.selection, config.random, shards.seed().unwrap_or(Seed(0)), run)?;
     let (mut reporter, mut unreached) = (CaseReporter::new(run, None), Vec::new());
@@ -139,10 +136,8 @@ pub fn merge_posix(shards: &ShardSet, run: &Run) -> Result<(), Error> {
             reporter.add_result(&entry, stored)?;
         }
     }
-    reporter.report_unrun(
-        unreached.into_iter(),
-        results.stop_reason.as_deref().unwrap_or("no shard reached them"),
-    );
+    let reason = results.stop_reason.as_deref().unwrap_or("no shard reached them");
+    reporter.report_unrun(unreached.into_iter(), reason);
     let absent: BTreeMap<Feature, String> =
         results.absent.values().flatten().map(|(feature, why)| (*feature, why.clone())).collect();
     let is_disputed =

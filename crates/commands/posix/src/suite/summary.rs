@@ -57,11 +57,8 @@ impl CaseCounts {
         if let (WorkerTestUnit::Sequence(sequence), Status::Pass) = (&entry.item, check.status) {
             self.operations += sequence.operations;
         }
-        let Some((_, cause)) =
-            check.detail.notes.iter().find(|(label, _)| label == Check::CAUSE_LABEL)
-        else {
-            return false;
-        };
+        let cause = check.detail.notes.iter().find(|(label, _)| label == Check::CAUSE_LABEL);
+        let Some((_, cause)) = cause else { return false };
         if check.status != Status::Fail || is_expected {
             return self.shown.insert((cause.clone(), is_expected));
         }
@@ -71,9 +68,8 @@ impl CaseCounts {
     }
 }
 
-pub(super) fn describe_filesystem(
-    TestSandboxConfig { fs_type, params, invoker, .. }: &TestSandboxConfig,
-) -> String {
+pub(super) fn describe_filesystem(env: &TestSandboxConfig) -> String {
+    let TestSandboxConfig { fs_type, params, invoker, .. } = env;
     let step = Duration::from_nanos(params.time_step_ns.cast_unsigned());
     let user = if invoker.is_privileged { "root" } else { "an ordinary user" };
     format!(

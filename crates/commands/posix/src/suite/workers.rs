@@ -1,6 +1,5 @@
 //! Runs a batch of cases on a pool of worker processes.
 
-use brownout_base::ThreadPool;
 use brownout_block::kernel::begin_case;
 
 use super::SuiteRunner;
@@ -8,7 +7,7 @@ use super::plan::PlannedCase;
 use crate::Error;
 use crate::protocol::{FileRetentionPolicy, PosixRequest, WorkItemResult};
 use crate::session::CaseStop;
-use crate::worker_handle::WorkerHandle;
+use crate::worker_handle::{WorkerHandle, run_until_disrupted};
 
 /// A worker's result for one case, with what the main process has learned about it since.
 pub(super) struct CaseAttempt {
@@ -63,15 +62,9 @@ impl SuiteRunner<'_> {
             let attempt = CaseAttempt::new(case, result);
             Ok(CaseAttempt { worker: Some(worker.id), ran_in_parallel: width > 1, ..attempt })
         };
-        let should_stop = |attempt: &Result<CaseAttempt, Error>| match attempt {
-            Ok(CaseAttempt { result, .. }) => {
-                result.has_breakdown() || result.worker_failure.is_some()
-            }
-            Err(_) => true,
-        };
-        let pool = ThreadPool::new(self.fs.workspace.pool(width));
-        let attempts = pool.map_until(batch, run_case, should_stop).map_err(Error::worker)?;
-        let attempts = attempts.into_iter().collect::<Result<_, _>>()?;
+        let workers = self.fs.workspace.pool(width);
+        let attempts =
+            run_until_disrupted(workers, batch, run_case, |done| done.result.is_disrupted())?;
         begin_case("");
         Ok(attempts)
     }

@@ -82,87 +82,90 @@ impl WorkItemResult {
     }
 }
 
-impl PosixWorker {
-    pub(super) fn run_item(
-        &mut self,
-        env: &TestSandboxConfig,
-        item: &WorkerTestUnit,
+/// Serves one request to run, recheck or shrink an item, and collects its result.
+pub(super) struct ItemRunner<'a> {
+    worker: &'a mut PosixWorker,
+    env: TestSandboxConfig,
+    keep: FileRetentionPolicy,
+    pub(super) result: WorkItemResult,
+}
+
+impl<'a> ItemRunner<'a> {
+    pub(super) fn new(
+        worker: &'a mut PosixWorker,
+        env: TestSandboxConfig,
         keep: FileRetentionPolicy,
-    ) -> WorkItemResult {
-        let (mut result, modes) = (WorkItemResult::default(), observe_modes(item));
-        for (index, mode) in modes.iter().enumerate() {
-            let keep =
-                FileRetentionPolicy { passed: keep.passed && index + 1 == modes.len(), ..keep };
-            self.run_once(env, item, *mode, keep, &mut result);
-            if result.health_error.is_some() || result.stop.is_some() {
+    ) -> Self {
+        Self { worker, env, keep, result: WorkItemResult::default() }
+    }
+
+    /// Tests that the filesystem still works, and returns the result.
+    pub(super) fn finish(self) -> WorkItemResult {
+        let health_error = self.result.health_error.or_else(|| self.worker.check_health(&self.env));
+        WorkItemResult { health_error, ..self.result }
+    }
+
+    pub(super) fn run(mut self, item: &WorkerTestUnit) -> WorkItemResult {
+        for mode in observe_modes(item) {
+            self.run_once(item, *mode);
+            if self.result.health_error.is_some() || self.result.stop.is_some() {
                 break;
             }
         }
-        result.health_error = result.health_error.or_else(|| self.check_health(env));
-        result
+        self.finish()
     }
 
-    /// Runs `item` once in a new directory, and adds what it finds to `result`.
-    pub(super) fn run_once(
-        &mut self,
-        env: &TestSandboxConfig,
-        item: &WorkerTestUnit,
-        mode: FileInspectionSchedule,
-        keep: FileRetentionPolicy,
-        result: &mut WorkItemResult,
-    ) {
-        let dir = self.new_name(env);
-        let started = match self.enter_new_dir(&dir) {
-            Ok(()) => CaseSession::new(env, &self.page, mode)
-                .map_err(|errno| ("stat of a new directory", io::Error::from_raw_os_error(errno))),
-            Err(error) => Err(("creating a directory", error)),
+    /// Runs `item` once in a new directory, and adds what it finds to the result.
+    pub(super) fn run_once(&mut self, item: &WorkerTestUnit, mode: FileInspectionSchedule) {
+        let Self { worker, env, keep, result } = self;
+        let dir = worker.new_name(env);
+        let mut fail = |doing: &str, error: io::Error| {
+            result.health_error = Some(health_error(&worker.page, env, doing, &error));
         };
-        let mut session = match started {
+        if let Err(error) = worker.enter_new_dir(&dir) {
+            return fail("creating a directory", error);
+        }
+        let mut session = match CaseSession::new(env, &worker.page, mode) {
             Ok(session) => session,
-            Err((doing, error)) => {
-                result.health_error = Some(health_error(&self.page, env, doing, &error));
-                return;
+            Err(errno) => {
+                return fail("stat of a new directory", io::Error::from_raw_os_error(errno));
             }
         };
         let ended = run_in_session(&mut session, item);
         // The model does not track the files that these calls create.
         let is_untracked =
             |step: &CaseStep| matches!(step.call, FsCall::Race(_) | FsCall::InstallProgram(_));
+        let is_last_run = observe_modes(item).last() == Some(&mode);
         let is_saved = keep.passed
+            && is_last_run
             && ended.is_ok()
             && !session.steps.iter().any(is_untracked)
             && session.call_ok(FsCall::SetUser(TestUser::Invoker)).is_ok();
         let earlier_defects = result.defects.len();
         result.add_session(&mut session, ended);
-        self.page.begin_call("closing the case's files");
+        worker.page.begin_call("closing the case's files");
         let saved = session.end();
         if is_saved {
-            self.saved_sessions.insert(dir.clone().into(), saved);
+            worker.saved_sessions.insert(dir.clone().into(), saved);
         }
-        let has_failed = result.defects.len() > earlier_defects;
-        self.keep_or_remove(&dir, is_saved || (keep.failed && has_failed), result);
+        let is_kept = is_saved || (keep.failed && result.defects.len() > earlier_defects);
+        self.keep_or_remove(&dir, is_kept);
     }
 
-    fn keep_or_remove(&self, dir: &Path, is_kept: bool, result: &mut WorkItemResult) {
+    fn keep_or_remove(&mut self, dir: &Path, is_kept: bool) {
         if is_kept {
-            result.kept_dir = Some(dir.into());
+            self.result.kept_dir = Some(dir.into());
         } else {
             // If this fails, removing the sandbox will fail too, and that is reported.
-            let _ = self.remove(dir);
+            let _ = self.worker.remove(dir);
         }
     }
 
-    pub(super) fn recheck(
-        &mut self,
-        env: &TestSandboxConfig,
-        dir: OsString,
-        keep: FileRetentionPolicy,
-    ) -> WorkItemResult {
-        let mut result = WorkItemResult::default();
-        let Some(saved) = self.saved_sessions.remove(&dir) else { return result };
-        self.page.begin_call("chdir after the remount");
+    pub(super) fn recheck(mut self, dir: OsString) -> WorkItemResult {
+        let Some(saved) = self.worker.saved_sessions.remove(&dir) else { return self.result };
+        self.worker.page.begin_call("chdir after the remount");
         let entered = rustix::process::chdir(&dir);
-        let mut session = CaseSession::resume(env, &self.page, saved);
+        let mut session = CaseSession::resume(&self.env, &self.worker.page, saved);
         let earlier = session.steps.len() as u64;
         let ended = session.call_ok(FsCall::Remount).and_then(|_| match entered {
             Ok(()) => session.observe(),
@@ -171,11 +174,10 @@ impl PosixWorker {
                 session.require(false, "directory", "the case's directory to still exist", got)
             }
         });
-        result.add_session(&mut session, ended);
+        self.result.add_session(&mut session, ended);
         drop(session);
-        result.calls -= earlier;
-        self.keep_or_remove(dir.as_ref(), keep.failed && !result.defects.is_empty(), &mut result);
-        result.health_error = self.check_health(env);
-        result
+        self.result.calls -= earlier;
+        self.keep_or_remove(dir.as_ref(), self.keep.failed && !self.result.defects.is_empty());
+        self.finish()
     }
 }
