@@ -4,7 +4,7 @@ mod literals;
 
 use self::literals::{bits, open_flags, string};
 use crate::call::{
-    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, LockMode, NewTime, RaceKind, TEST_DEVICE,
+    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, LockArgs, NewTime, RaceKind, TEST_DEVICE,
     TestData, XattrValue,
 };
 use crate::identity::{Credentials, MEMBER, STRANGER};
@@ -75,7 +75,7 @@ fn utimes(target: &FileRef, times: [NewTime; 2]) -> String {
     format!("utimensat(AT_FDCWD, {}, times({atime}, {mtime}), {flags})", string(path))
 }
 
-fn lock(fd: FdSlot, kind: FileLockApi, mode: LockMode, at: u64, len: u64) -> String {
+fn lock(fd: FdSlot, LockArgs { kind, mode, at, len }: LockArgs) -> String {
     let (operation, record) =
         [("LOCK_SH", "F_RDLCK"), ("LOCK_EX", "F_WRLCK"), ("LOCK_UN", "F_UNLCK")][mode as usize];
     match kind {
@@ -208,7 +208,7 @@ pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
             call_on(target, "listxattr", &format!("(char *)buffer, {buf_len}"))
         }
         FsCall::RemoveXattr { target, name } => call_on(target, "removexattr", &string(name)),
-        FsCall::Lock { fd, kind, mode, at, len } => lock(*fd, *kind, *mode, *at, *len),
+        FsCall::Lock(fd, args) => lock(*fd, *args),
         FsCall::TestLock { fd, at, len } => {
             format!("lock({fd}, F_OFD_GETLK, F_WRLCK, {at}, {len})")
         }
@@ -291,13 +291,14 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::*;
-    use crate::call::FileKind;
+    use crate::call::{FileKind, LockMode};
     use crate::identity::TestUser;
 
     /// Covers every helper function and every optional header.
     #[test]
     fn a_program_of_any_one_call_compiles() {
         let (fd, name, data) = (FdSlot(0), || "x".to_owned(), TestData { start: 1, len: 9 });
+        let mode = LockMode::Shared;
         let map = FsCall::Mmap { fd, at: 0, len: 9, shared: true, writable: true };
         let calls = [
             FsCall::SetUser(TestUser::Member),
@@ -329,8 +330,8 @@ mod tests {
                 value: XattrValue::Acl([6; 6]),
                 flags: 1,
             },
-            FsCall::Lock { fd, kind: FileLockApi::Child, mode: LockMode::Shared, at: 0, len: 0 },
-            FsCall::Lock { fd, kind: FileLockApi::Flock, mode: LockMode::Shared, at: 0, len: 0 },
+            FsCall::Lock(fd, LockArgs { kind: FileLockApi::Child, mode, at: 0, len: 0 }),
+            FsCall::Lock(fd, LockArgs { kind: FileLockApi::Flock, mode, at: 0, len: 0 }),
             FsCall::ListDir(name()),
             FsCall::Fiemap(fd),
             FsCall::Ioctl(fd),

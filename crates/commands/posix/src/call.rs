@@ -164,6 +164,15 @@ pub(crate) enum LockMode {
     Unlock,
 }
 
+/// The lock that a call asks for. A length of 0 locks to the end of the file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LockArgs {
+    pub(crate) kind: FileLockApi,
+    pub(crate) mode: LockMode,
+    pub(crate) at: u64,
+    pub(crate) len: u64,
+}
+
 /// How a directory is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ListMode {
@@ -280,8 +289,8 @@ pub(crate) enum FsCall {
     ListXattr { target: FileRef, buf_len: usize },
     /// `removexattr`.
     RemoveXattr { target: FileRef, name: String },
-    /// Takes or releases a lock without blocking. A length of 0 locks to the end of the file.
-    Lock { fd: FdSlot, kind: FileLockApi, mode: LockMode, at: u64, len: u64 },
+    /// Takes or releases a lock without blocking.
+    Lock(FdSlot, LockArgs),
     /// Asks which lock would conflict with an exclusive lock on this descriptor (`F_OFD_GETLK`).
     TestLock { fd: FdSlot, at: u64, len: u64 },
     /// `getdents64` on `fd`, whose path is `dir`.
@@ -346,9 +355,12 @@ impl FsCall {
                 Some("trusted") => Feature::TrustedXattrs,
                 _ => Feature::Xattrs,
             },
-            Self::Lock { kind: FileLockApi::Flock, .. } => Feature::Flock,
-            Self::Lock { kind: FileLockApi::Ofd, .. } | Self::TestLock { .. } => Feature::OfdLocks,
-            Self::Lock { .. } => Feature::PosixLocks,
+            Self::Lock(_, lock) => match lock.kind {
+                FileLockApi::Flock => Feature::Flock,
+                FileLockApi::Ofd => Feature::OfdLocks,
+                FileLockApi::Process | FileLockApi::Child => Feature::PosixLocks,
+            },
+            Self::TestLock { .. } => Feature::OfdLocks,
             Self::NameRoundTrip(_) => Feature::ByteNames,
             Self::Fiemap(_) => Feature::Fiemap,
             Self::GetHandle(_) | Self::OpenHandle { .. } => Feature::Handles,
@@ -376,7 +388,7 @@ impl FsCall {
                 | Self::ProbePage { .. }
                 | Self::GetXattr { .. }
                 | Self::ListXattr { .. }
-                | Self::Lock { .. }
+                | Self::Lock(..)
                 | Self::TestLock { .. }
                 | Self::ListDir(_)
                 | Self::List { mode: ListMode::OneBatch | ListMode::ToEnd | ListMode::Seeking, .. }

@@ -21,8 +21,8 @@ use rustix::process::{Gid, Uid};
 use rustix::time::Timespec;
 
 use crate::call::{
-    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, ListMode, LockMode, NewTime, TEST_DEVICE,
-    bulk_names,
+    FD_SLOTS, FdSlot, FileLockApi, FileRef, FsCall, ListMode, LockArgs, LockMode, NewTime,
+    TEST_DEVICE, bulk_names,
 };
 use crate::call_result::{CallOutput, CallResult, FileStat, StatfsInfo};
 use crate::clock::{nanoseconds, wait_until_after};
@@ -206,9 +206,7 @@ impl<'a> CallExecutor<'a> {
                 return self.get_xattr(target, name, *buf_len);
             }
             FsCall::ListXattr { target, buf_len } => return self.list_xattrs(target, *buf_len),
-            FsCall::Lock { fd, kind, mode, at, len } => {
-                lock(self.fd(*fd)?, *kind, *mode, *at, *len)?
-            }
+            FsCall::Lock(fd, args) => lock(self.fd(*fd)?, *args)?,
             FsCall::TestLock { fd, at, len } => {
                 let lock = RecordLock::new(libc::F_WRLCK, *at, *len);
                 return Ok(CallOutput::ConflictingLock(lock.conflicting_range(self.fd(*fd)?)?));
@@ -269,13 +267,7 @@ impl<'a> CallExecutor<'a> {
     }
 }
 
-fn lock(
-    fd: BorrowedFd<'_>,
-    kind: FileLockApi,
-    mode: LockMode,
-    at: u64,
-    len: u64,
-) -> SyscallResult<()> {
+fn lock(fd: BorrowedFd<'_>, LockArgs { kind, mode, at, len }: LockArgs) -> SyscallResult<()> {
     let (operation, record_type) = match mode {
         LockMode::Shared => (FlockOperation::NonBlockingLockShared, libc::F_RDLCK),
         LockMode::Exclusive => (FlockOperation::NonBlockingLockExclusive, libc::F_WRLCK),

@@ -135,7 +135,7 @@ impl PosixModel {
             | FsCall::Read { fd, .. }
             | FsCall::Evict(fd)
             | FsCall::Fdatasync(fd)
-            | FsCall::Lock { fd, .. }
+            | FsCall::Lock(fd, _)
             | FsCall::TestLock { fd, .. }
             | FsCall::Fiemap(fd)
             | FsCall::Ioctl(fd) => is_plain(fd),
@@ -265,8 +265,8 @@ impl Verifier<'_> {
             }
             FsCall::GetXattr { target, name, buf_len } => self.get_xattr(target, name, *buf_len),
             FsCall::ListXattr { target, buf_len } => self.list_xattrs(target, *buf_len),
-            FsCall::Lock { fd, kind, mode, at, len } => self.lock(*fd, *kind, *mode, (*at, *len)),
-            FsCall::TestLock { fd, at, len } => self.test_lock(*fd, (*at, *len)),
+            FsCall::Lock(fd, args) => self.lock(*fd, *args),
+            FsCall::TestLock { fd, at, len } => self.test_lock(*fd, *at, *len),
             FsCall::List { fd, mode, .. } => self.list(*fd, *mode),
             FsCall::ListDir(path) => self.list_dir(path),
             FsCall::Ioctl(_) => self.failed_with(libc::ENOTTY),

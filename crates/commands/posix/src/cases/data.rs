@@ -207,9 +207,8 @@ fn add_appends(cases: &mut CaseList) {
             cases.add(format!("append/{len}-bytes-in-turn-through-{id}"), move |s| {
                 s.create_file("f", 0)?;
                 s.setup(add_name.clone())?;
-                s.setup(
-                    [(F0, "f"), (F1, second)].map(|(fd, name)| open(fd, name, O_WRONLY | O_APPEND)),
-                )?;
+                let flags = O_WRONLY | O_APPEND;
+                s.setup([open(F0, "f", flags), open(F1, second, flags)])?;
                 s.test_all([F0, F1, F0, F1, F0, F1].map(|fd| s.write(fd, len)))
             });
         }

@@ -18,7 +18,8 @@ pub(super) use crate::call::FsCall::{
 };
 use crate::call::{Acl, FD_SLOTS};
 pub(super) use crate::call::{
-    FdSlot, FileKind, FileLockApi, FileRef, FsCall, LockMode, NewTime, TestData, XattrValue,
+    FdSlot, FileKind, FileLockApi, FileRef, FsCall, LockArgs, LockMode, NewTime, TestData,
+    XattrValue,
 };
 use crate::call_result::FileStat;
 pub(super) use crate::call_result::{CallOutput, describe};
@@ -89,7 +90,7 @@ pub(super) fn set_acl(file: &str, name: &str, acl: Acl) -> FsCall {
 }
 
 pub(super) fn lock_file(fd: FdSlot, kind: FileLockApi, mode: LockMode) -> FsCall {
-    Lock { fd, kind, mode, at: 0, len: 0 }
+    Lock(fd, LockArgs { kind, mode, at: 0, len: 0 })
 }
 
 pub(crate) fn copy(from: FdSlot, from_at: u64, to: FdSlot, to_at: u64, len: u64) -> FsCall {

@@ -34,9 +34,8 @@ pub(super) fn add(cases: &mut CaseList) {
         [(0, 1, 64), (5, 1, 64), (100, 3, 64), (600, 4, 1024), (600, 4, 32_768), (60, 200, 512)];
     for (count, width, buf_len) in sizes {
         cases.is_costly = count > 5;
-        for (id, scenario) in
-            SCENARIOS.into_iter().take(if count == 0 { 1 } else { SCENARIOS.len() })
-        {
+        let scenarios = if count == 0 { &SCENARIOS[..1] } else { &SCENARIOS };
+        for &(id, scenario) in scenarios {
             cases.add(format!("listing/{id}-{count}-entries-in-{buf_len}-bytes"), move |s| {
                 let width = width.min(s.env.params.name_max - "new".len());
                 let bulk = |prefix: &str, stride, removes| FsCall::Bulk {

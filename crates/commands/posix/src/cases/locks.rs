@@ -30,15 +30,13 @@ pub(super) fn add(cases: &mut CaseList) {
         for (held_id, held) in LOCK_MODES {
             for (wanted_id, wanted) in LOCK_MODES {
                 for (id, path, prepare) in SECOND_NAMES {
-                    cases.add(
-                        format!("lock/{name}-{held_id}-then-{wanted_id}-by-{id}"),
-                        move |s| {
-                            s.open_file(F0, "f", 100)?;
-                            s.setup([lock_file(F0, first, held)])?;
-                            prepare(s)?;
-                            s.test_all([open(F1, path, O_RDWR), lock_file(F1, second, wanted)])
-                        },
-                    );
+                    let id = format!("lock/{name}-{held_id}-then-{wanted_id}-by-{id}");
+                    cases.add(id, move |s| {
+                        s.open_file(F0, "f", 100)?;
+                        s.setup([lock_file(F0, first, held)])?;
+                        prepare(s)?;
+                        s.test_all([open(F1, path, O_RDWR), lock_file(F1, second, wanted)])
+                    });
                 }
             }
         }
@@ -71,12 +69,12 @@ pub(super) fn add(cases: &mut CaseList) {
         ];
         for (id, at, len) in ranges.into_iter().filter(|_| first != Flock) {
             cases.add(format!("lock/{name}-range-{id}"), move |s| {
-                let part = |mode, at, len| Lock { fd: F0, kind: first, mode, at, len };
+                let part = |mode, at, len| Lock(F0, LockArgs { kind: first, mode, at, len });
                 s.open_file(F0, "f", 120)?;
                 s.setup([open(F1, "f", O_RDWR), part(Exclusive, 100, 100), part(Unlock, 140, 20)])?;
                 s.test_all([
                     FsCall::TestLock { fd: F1, at, len },
-                    Lock { fd: F1, kind: second, mode: Exclusive, at, len },
+                    Lock(F1, LockArgs { kind: second, mode: Exclusive, at, len }),
                 ])
             });
         }

@@ -85,7 +85,7 @@ impl SparseData {
 
     /// Moves the data from offset `from` onwards so that it starts at `to`. Any gap reads as zeros.
     pub(super) fn shift(&mut self, from: u64, to: u64) {
-        let parts = self.stored_parts(from, self.size);
+        let parts = self.stored_parts(from, self.size).filter(|(_, part)| !part.is_empty());
         let moved = Vec::from_iter(parts.map(|(start, part)| (start, part.to_vec())));
         let size = self.size - from + to;
         self.resize(from.min(to));

@@ -6,7 +6,7 @@ use super::PosixModel;
 use super::node::NodeId;
 use super::resolve::FollowLink;
 use super::verifier::Verifier;
-use crate::call::{FdSlot, FileLockApi, LockMode};
+use crate::call::{FdSlot, FileLockApi, LockArgs, LockMode};
 use crate::call_result::CallOutput;
 
 /// What holds a lock. Locks with the same owner never conflict.
@@ -45,33 +45,23 @@ impl RangeLock {
 }
 
 impl Verifier<'_> {
-    fn requested_lock(
-        &self,
-        fd: FdSlot,
-        kind: FileLockApi,
-        mode: LockMode,
-        range: (u64, u64),
-    ) -> Option<RangeLock> {
+    fn requested_lock(&self, fd: FdSlot, args: LockArgs) -> Option<RangeLock> {
+        let LockArgs { kind, mode, at, len } = args;
         let owner = match kind {
             FileLockApi::Flock => LockOwner::Flock(fd),
             FileLockApi::Ofd => LockOwner::Ofd(fd),
             FileLockApi::Process => LockOwner::Process,
             FileLockApi::Child => LockOwner::Child,
         };
-        let (start, len) = if kind == FileLockApi::Flock { (0, 0) } else { range };
+        let (start, len) = if kind == FileLockApi::Flock { (0, 0) } else { (at, len) };
         let end = if len == 0 { u64::MAX } else { start + len };
         let is_exclusive = mode == LockMode::Exclusive;
         Some(RangeLock { node: self.file(fd)?.node, owner, is_exclusive, start, end })
     }
 
-    pub(super) fn lock(
-        &mut self,
-        fd: FdSlot,
-        kind: FileLockApi,
-        mode: LockMode,
-        range: (u64, u64),
-    ) -> Option<()> {
-        let wanted = self.requested_lock(fd, kind, mode, range)?;
+    pub(super) fn lock(&mut self, fd: FdSlot, args: LockArgs) -> Option<()> {
+        let LockArgs { kind, mode, .. } = args;
+        let wanted = self.requested_lock(fd, args)?;
         let file = self.file(fd)?;
         let lacks_access = (mode == LockMode::Shared && !file.is_readable())
             || (mode == LockMode::Exclusive && !file.is_writable());
@@ -102,8 +92,9 @@ impl Verifier<'_> {
         Some(())
     }
 
-    pub(super) fn test_lock(&self, fd: FdSlot, range: (u64, u64)) -> Option<()> {
-        let wanted = self.requested_lock(fd, FileLockApi::Ofd, LockMode::Exclusive, range)?;
+    pub(super) fn test_lock(&self, fd: FdSlot, at: u64, len: u64) -> Option<()> {
+        let args = LockArgs { kind: FileLockApi::Ofd, mode: LockMode::Exclusive, at, len };
+        let wanted = self.requested_lock(fd, args)?;
         let conflict =
             self.locks.iter().find(|held| !held.is_flock() && held.conflicts_with(&wanted));
         match (conflict, self.succeeded()?) {
