@@ -1,7 +1,7 @@
 //! The checks and phrases that several subcommands report.
 
 use brownout_base::{Check, Status, abbreviated_lines};
-use brownout_block::FsDescription;
+use brownout_block::{FsDescription, FsStep};
 
 pub(crate) const CHECKER_CONTROL: &str = "control/checker";
 const MAX_EXCERPT_LINES: usize = 20;
@@ -17,8 +17,8 @@ pub(crate) fn failed_check(id: impl Into<String>, headline: &str, detail: &str) 
 }
 
 /// The failed check `PART/STEP` for a step that failed. Its message starts with `preamble`.
-pub(crate) fn step_failed(part: &str, preamble: &str, step: &str, detail: &str) -> Check {
-    let id = format!("{part}/{}", step.replace("'s", "").replace(' ', "-"));
+pub(crate) fn step_failed(part: &str, preamble: &str, step: FsStep, detail: &str) -> Check {
+    let id = format!("{part}/{}", step.id());
     failed_check(id, &format!("{preamble}the {step} failed"), detail)
 }
 

@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Child, Stdio};
 
-use brownout_block::{ImageDisk, MountRequest, MountSandbox, Volume};
+use brownout_block::{FsStep, ImageDisk, MountRequest, MountSandbox, Volume};
 use brownout_sys::ProcessExit;
 use brownout_vm::GUEST_DISK;
 
@@ -103,7 +103,7 @@ impl DiskRequestExecutor {
                 let error = first_error.as_deref().unwrap_or_default();
                 return Ok(DiskRequestResult::process_crash(role, "exit", headline, error));
             }
-            Err(("unmount", output)) => {
+            Err((FsStep::Unmount, output)) => {
                 let headline = "the unmount failed".to_owned();
                 return Ok(DiskRequestResult::process_crash("unmount", "failed", headline, output));
             }
@@ -118,7 +118,7 @@ impl DiskRequestExecutor {
         }
         Ok(match result {
             Ok(scan) => DiskRequestResult::Done(scan),
-            Err((step, output)) => DiskRequestResult::Failed(step.to_owned(), output),
+            Err((step, output)) => DiskRequestResult::Failed(step, output),
         })
     }
 
@@ -129,14 +129,14 @@ impl DiskRequestExecutor {
             DiskAction::Format => volume.format()?,
             DiskAction::CreateSeed if !volume.description.is_writable() => {
                 let tree = self.sandbox.make_dir("tree")?;
-                let scan = seed::populate(&tree, &volume.description).during("write")?;
+                let scan = seed::populate(&tree, &volume.description).during(FsStep::Write)?;
                 volume.pack_in_place(&self.sandbox, &tree)?;
                 return Ok(scan);
             }
             DiskAction::CreateSeed => {
                 volume.format()?;
                 return with_mounted(volume, true, |volume| {
-                    seed::populate(&volume.dir, &volume.description).during("write")
+                    seed::populate(&volume.dir, &volume.description).during(FsStep::Write)
                 });
             }
             DiskAction::Scan { writes } => {
@@ -162,7 +162,7 @@ impl DiskRequestExecutor {
                 volume.unmount()?;
                 if exit != ProcessExit::Signalled(9) {
                     let message = format!("the process {exit} before it was killed");
-                    return Err(Error::step("writer", message));
+                    return Err(Error::step(FsStep::Writer, message));
                 }
             }
             DiskAction::Recover { acknowledged, .. } => {
@@ -177,12 +177,12 @@ impl DiskRequestExecutor {
             DiskAction::InstallRoot => {
                 volume.format()?;
                 with_mounted(volume, true, |volume| {
-                    brownout_vm::install_self(&volume.dir).during("write")
+                    brownout_vm::install_self(&volume.dir).during(FsStep::Write)
                 })?;
             }
             DiskAction::VerifyRoot => {
                 with_mounted(volume, false, |volume| {
-                    verify_mapped_file(&volume.dir, key).during("read")
+                    verify_mapped_file(&volume.dir, key).during(FsStep::Read)
                 })?;
             }
         }

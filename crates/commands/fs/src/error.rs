@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
 
+use brownout_block::FsStep;
 use brownout_process::SubprocessError;
 use brownout_sys::PathError;
 
@@ -104,9 +105,9 @@ pub enum Error {
 }
 
 impl Error {
-    /// A failure of the filesystem under test in `step`, such as "mount". It becomes a finding if
-    /// the controls have passed. `step` becomes part of the check id.
-    pub(crate) fn step(step: &'static str, message: impl Display) -> Self {
+    /// A failure of the filesystem under test in `step`. It becomes a finding if the controls have
+    /// passed.
+    pub(crate) fn step(step: FsStep, message: impl Display) -> Self {
         brownout_block::Error::StepFailed { step, detail: message.to_string() }.into()
     }
 
@@ -124,7 +125,7 @@ impl Error {
     }
 
     /// Splits a failure of the filesystem into its step and message. Returns other errors as `Err`.
-    pub(crate) fn into_step(self) -> Result<(&'static str, String), Self> {
+    pub(crate) fn into_step(self) -> Result<(FsStep, String), Self> {
         match self {
             Self::Volume(brownout_block::Error::StepFailed { step, detail }) => Ok((step, detail)),
             other => Err(other),
@@ -135,11 +136,11 @@ impl Error {
 /// Attributes an I/O error to the filesystem under test.
 pub(crate) trait FsErrorContext<T> {
     /// Converts an I/O error into a failure of the filesystem in `step`.
-    fn during(self, step: &'static str) -> Result<T, Error>;
+    fn during(self, step: FsStep) -> Result<T, Error>;
 }
 
 impl<T, E: Into<io::Error>> FsErrorContext<T> for Result<T, E> {
-    fn during(self, step: &'static str) -> Result<T, Error> {
+    fn during(self, step: FsStep) -> Result<T, Error> {
         self.map_err(|cause| Error::step(step, cause.into()))
     }
 }

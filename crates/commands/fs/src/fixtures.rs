@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use brownout_base::Status;
-use brownout_block::{FsCapability, ImageDisk, MountRequest, Volume, copy_image};
+use brownout_block::{FsCapability, FsStep, ImageDisk, MountRequest, Volume, copy_image};
 use brownout_sys::{AtPath, ProcessExit};
 
 use crate::engine::EngineTaskContext;
@@ -93,19 +93,23 @@ fn verify_image(
     let mounted = volume.mount_with(MountRequest { subvolume: &manifest.subvolume, ..READ_ONLY });
     if manifest.must_be_refused {
         let Err(error) = mounted else {
-            return Err(Error::step("refusal", "the driver mounted the damaged image"));
+            return Err(Error::step(FsStep::Refusal, "the driver mounted the damaged image"));
         };
         let (_, message) = Error::from(error).into_step()?;
         // A crash or a hang of the driver does not count as refusing the image.
         if volume.last_exit.is_some_and(ProcessExit::is_abnormal) {
-            return Err(Error::step("refusal", message));
+            return Err(Error::step(FsStep::Refusal, message));
         }
         let last_line = message.lines().last().unwrap_or_default();
         engine.pass(id, format!("the driver refused the damaged image: {last_line}"));
         return Ok(());
     }
     mounted?;
-    manifest.verify_allowing(&volume.dir, "comparison", &engine.description.corruption_errors)?;
+    manifest.verify_allowing(
+        &volume.dir,
+        FsStep::Comparison,
+        &engine.description.corruption_errors,
+    )?;
     volume.unmount()?;
     engine.count("files_verified_count", manifest.hashes().count() as u64);
     let claims = manifest.summary();
@@ -153,7 +157,7 @@ fn populate(
     volume.mount()?;
     let manifest = match source {
         Some((dir, manifest)) => copy_tree(engine, &dir, &volume.dir).map(|()| manifest)?,
-        None => sample(&volume.dir).during("write")?.manifest()?,
+        None => sample(&volume.dir).during(FsStep::Write)?.manifest()?,
     };
     unmount_and_check(&mut volume)?;
     Ok((volume, manifest))
@@ -176,12 +180,12 @@ fn create_fixture(engine: &EngineTaskContext, task: &FixturesTask) -> Result<(),
     // in `statfs` can depend on whether the device is writable.
     let mut volume = read_only_volume(engine, image.try_clone()?)?;
     volume.mount_with(READ_ONLY)?;
-    expected.verify(&volume.dir, "comparison")?;
+    expected.verify(&volume.dir, FsStep::Comparison)?;
     let stem = task.save.as_deref().and_then(Path::file_name);
     let exact = FixtureManifest {
         image: stem.map(|stem| stem.to_string_lossy().into_owned()),
         writer: format!("{} on Linux {}", engine.description.name, brownout_sys::kernel_release()),
-        ..FixtureManifest::from_dir(&volume.dir, true).during("read")?
+        ..FixtureManifest::from_dir(&volume.dir, true).during(FsStep::Read)?
     };
     volume.unmount()?;
     let text = exact.to_string();

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status};
-use brownout_block::{FsCapability, Volume};
+use brownout_block::{FsCapability, FsStep, Volume};
 use brownout_process::heartbeat;
 use brownout_sys::wait_until;
 
@@ -45,7 +45,7 @@ pub(crate) fn full(engine: &EngineTaskContext) -> Result<(), Error> {
 
 /// The free bytes of the filesystem at `dir`, including any reserved for root.
 pub(crate) fn free_bytes(dir: &Path) -> Result<u64, Error> {
-    let stats = rustix::fs::statvfs(dir).during("statfs")?;
+    let stats = rustix::fs::statvfs(dir).during(FsStep::Statfs)?;
     Ok(stats.f_bfree.saturating_mul(stats.f_frsize))
 }
 
@@ -63,7 +63,7 @@ fn partial_fill_control(engine: &EngineTaskContext, mut volume: Volume) -> Resul
             "filling a quarter of the volume failed with {error}. Correct the description, or run `brownout posix` on the filesystem"
         )));
     }
-    fill.corrupt_one_byte(&work).during("write")?;
+    fill.corrupt_one_byte(&work).during(FsStep::Write)?;
     if intact == 0 || fill.read_back(&work).1.len() != 1 {
         return Err(Error::control_failed("a file with a changed byte reads back as intact"));
     }
@@ -145,14 +145,14 @@ pub(crate) fn wait_for_space(
     timeout: Duration,
 ) -> Result<u64, Error> {
     let started = Instant::now();
-    sync_volume(&volume.dir).during("sync")?;
+    sync_volume(&volume.dir).during(FsStep::Sync)?;
     if let Some(script) = volume.description.reclaim.clone() {
-        volume.run("reclaim", &script, &[])?;
+        volume.run(FsStep::Reclaim, &script, &[])?;
     }
     let mut free = 0;
     let remaining = timeout.saturating_sub(started.elapsed());
     wait_until::<Error>(remaining, Duration::from_millis(200), || {
-        sync_volume(&volume.dir).during("sync")?;
+        sync_volume(&volume.dir).during(FsStep::Sync)?;
         free = free_bytes(&volume.dir)?;
         heartbeat();
         Ok(free >= wanted)
@@ -184,10 +184,10 @@ fn test_reclaim(
     id: &str,
 ) -> Result<(), Error> {
     let work = volume.dir.join(WORK_DIR);
-    fs::remove_dir_all(&work).during("removal")?;
+    fs::remove_dir_all(&work).during(FsStep::Removal)?;
     let (free_when_full, mut before_reclaim) = (empty - taken, String::new());
     if engine.description.reclaim.is_some() {
-        sync_volume(&volume.dir).during("sync")?;
+        sync_volume(&volume.dir).during(FsStep::Sync)?;
         let freed = free_bytes(&volume.dir)?.saturating_sub(free_when_full).min(taken);
         before_reclaim = format!(" ({} before `reclaim` ran)", freed >> 20);
         if engine.description.needs_reclaim {

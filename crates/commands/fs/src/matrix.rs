@@ -3,7 +3,7 @@
 mod table;
 
 use brownout_base::{Check, Rng, Seed, Status, pluralize};
-use brownout_block::WriteLogEntry;
+use brownout_block::{FsStep, WriteLogEntry};
 use brownout_model::{ByteSpan, FileContent};
 use brownout_vm::{GuestDisk, KernelReport, PowerCutTrigger, Vm};
 
@@ -261,7 +261,7 @@ impl MatrixRunner<'_> {
         match result {
             DiskRequestResult::Done(_) => None,
             DiskRequestResult::Failed(step, message) => {
-                Some(step_failed(name, &format!("with {name}, "), &step, &message))
+                Some(step_failed(name, &format!("with {name}, "), step, &message))
             }
             DiskRequestResult::Crashed(reports) => {
                 let (first, others) = reports.split_first()?;
@@ -411,7 +411,7 @@ impl MatrixRunner<'_> {
             self.session.load(image)?;
             let mut result = self.session.execute(DiskAction::RunChecker)?;
             if let DiskRequestResult::Failed(step, _) = &mut result {
-                *step = "check before recovery".to_owned();
+                *step = FsStep::CheckBeforeRecovery;
             }
             if let Some(check) = self.to_failure(0, result) {
                 return Ok(Some(check));

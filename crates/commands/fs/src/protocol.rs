@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use brownout_base::Check;
-use brownout_block::FsSpec;
+use brownout_block::{FsSpec, FsStep};
 use brownout_sys::LoopDeviceId;
 use brownout_vm::KernelReport;
 use serde::{Deserialize, Serialize};
@@ -113,8 +113,8 @@ pub(crate) enum FsResponse {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum DiskRequestResult {
     Done(VolumeScanResult),
-    /// A step, such as the mount, failed cleanly. Holds the step's name and its error message.
-    Failed(String, String),
+    /// A step, such as the mount, failed cleanly. Holds the step and its error message.
+    Failed(FsStep, String),
     /// The driver, the checker or the kernel crashed or hung. There is at least one report.
     Crashed(Vec<KernelReport>),
 }

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use brownout_base::{Status, pluralize};
-use brownout_block::{FsSpec, ImageDisk, Volume};
+use brownout_block::{FsSpec, FsStep, ImageDisk, Volume};
 
 use crate::engine::EngineTaskContext;
 use crate::error::FsErrorContext;
@@ -64,7 +64,7 @@ fn write_files(
 ) -> Result<FixtureManifest, Error> {
     volume.mount()?;
     let mut files = TestFileWriter::new(&volume.dir, key);
-    write(&mut files).during("write")?;
+    write(&mut files).during(FsStep::Write)?;
     let manifest = files.manifest()?;
     unmount_and_check(volume)?;
     Ok(manifest)
@@ -78,7 +78,7 @@ fn verify_volume(
 ) -> Result<(), Error> {
     volume.disks.iter().try_for_each(ImageDisk::flush_cache)?;
     volume.mount()?;
-    manifest.verify(&volume.dir, "comparison")?;
+    manifest.verify(&volume.dir, FsStep::Comparison)?;
     engine.count("files_verified_count", manifest.hashes().count() as u64);
     unmount_and_check(volume)
 }
@@ -137,7 +137,7 @@ fn run_peer_command(
     engine: &EngineTaskContext,
     volume: &mut Volume,
     path: &Path,
-    option: &'static str,
+    option: FsStep,
     script: &str,
 ) -> Result<FixtureManifest, Error> {
     let listing = engine.sandbox.unique_path("listing");
@@ -149,8 +149,8 @@ fn run_peer_command(
         .run(option, &format!("exec >\"$BROWNOUT_LISTING\"; {script}"), &env)
         .map_err(|error| Error::Peer(error.to_string()))?;
     volume.disks[0].flush_cache()?;
-    let listed =
-        FixtureManifest::parse(&brownout_report::read_bytes(&listing, 512)?, Path::new(option))?;
+    let text = brownout_report::read_bytes(&listing, 512)?;
+    let listed = FixtureManifest::parse(&text, option.to_string().as_ref())?;
     if listed.hashes().next().is_none() {
         return Err(Error::Peer(format!("{option} printed no hash")));
     }
@@ -192,11 +192,11 @@ fn with_peer_commands(
     let ours = write_files(&mut volume, engine.plan.seed, |files| {
         files.write_tree("there", &engine.description)
     })?;
-    let listed = run_peer_command(engine, &mut volume, path, "--peer-read", read)?;
+    let listed = run_peer_command(engine, &mut volume, path, FsStep::PeerRead, read)?;
     let mut expected: BTreeMap<&Path, Md5Digest> = ours.hashes().collect();
     let wrong = listing_mismatches(&expected, &listed);
     if !wrong.is_empty() {
-        return Err(Error::step("peer's reading", wrong.join("\n")));
+        return Err(Error::step(FsStep::PeerListing, wrong.join("\n")));
     }
     if let Some(digest) = expected.values_mut().next() {
         digest[0] = !digest[0];
@@ -215,7 +215,7 @@ fn with_peer_commands(
         return Ok(());
     };
     engine.begin_phase("running --peer-write", None);
-    let mut theirs = run_peer_command(engine, &mut volume, path, "--peer-write", write)?;
+    let mut theirs = run_peer_command(engine, &mut volume, path, FsStep::PeerWrite, write)?;
     let listed: BTreeMap<&Path, Md5Digest> = theirs.hashes().collect();
     let added = listed.keys().filter(|path| !expected.contains_key(*path)).count();
     if added == 0 {

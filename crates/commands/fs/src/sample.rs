@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
-use brownout_block::{FsCapability, FsDescription};
+use brownout_block::{FsCapability, FsDescription, FsStep};
 use brownout_process::heartbeat;
 
 use crate::Error;
@@ -147,7 +147,7 @@ impl TestFileWriter {
     /// The manifest of everything under the root. Files from this writer have the hash of the data
     /// that was written, not of the data that reads back.
     pub(crate) fn manifest(&self) -> Result<FixtureManifest, Error> {
-        let mut manifest = FixtureManifest::from_dir(&self.root, false).during("read")?;
+        let mut manifest = FixtureManifest::from_dir(&self.root, false).during(FsStep::Read)?;
         manifest.rows.retain(|(path, claim)| {
             !matches!(claim, ManifestPathAssertion::Md5(_)) || !self.expected.contains_key(path)
         });

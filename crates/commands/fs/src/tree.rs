@@ -6,6 +6,7 @@ mod generate;
 
 use std::time::Instant;
 
+use brownout_block::FsStep;
 use procfs::process::Process;
 use procfs::{Current, Meminfo};
 
@@ -32,11 +33,7 @@ impl ProblemList {
     }
 
     /// Any problem is a failure of `step`. `headline` gets the number of problems.
-    fn into_result(
-        self,
-        step: &'static str,
-        headline: impl Fn(u64) -> String,
-    ) -> Result<(), Error> {
+    fn into_result(self, step: FsStep, headline: impl Fn(u64) -> String) -> Result<(), Error> {
         if self.count == 0 {
             return Ok(());
         }

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use brownout_block::{FsSpec, ImageDisk, Volume, read_image};
+use brownout_block::{FsSpec, FsStep, ImageDisk, Volume, read_image};
 use brownout_model::FileContent;
 use brownout_process::heartbeat;
 use brownout_sys::AtPath;
@@ -95,8 +95,8 @@ impl EngineTaskContext {
     pub(crate) fn mount_control(&self, mut volume: Volume) -> Result<Volume, Error> {
         volume.mount()?;
         let probe = volume.dir.join("probe");
-        fs::write(&probe, "probe").during("first write")?;
-        fs::remove_file(&probe).during("first write")?;
+        fs::write(&probe, "probe").during(FsStep::FirstWrite)?;
+        fs::remove_file(&probe).during(FsStep::FirstWrite)?;
         volume.unmount()?;
         self.checker_control(&mut volume, CHECKER_CONTROL)?;
         Ok(volume)

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use brownout_process::ReaperError;
 
+use crate::FsStep;
+
 /// Why a volume could not be used. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages document the variants")]
@@ -48,7 +50,7 @@ pub enum Error {
     )]
     NoDriver(String),
     #[error("a program in the {step} command is missing: {output}. Install {package}")]
-    MissingProgram { step: &'static str, package: String, output: String },
+    MissingProgram { step: FsStep, package: String, output: String },
     #[error(
         "{0} is read-only: its description has no `mkfs`. Use it with `fs fixtures`, or as a reference in `fs tree --from`"
     )]
@@ -56,7 +58,7 @@ pub enum Error {
     /// The filesystem or one of its tools failed. If the run's controls have passed, this is a
     /// finding.
     #[error("the {step} failed: {detail}")]
-    StepFailed { step: &'static str, detail: String },
+    StepFailed { step: FsStep, detail: String },
     #[error(
         "the filesystem checker accepted a volume whose headers were destroyed, so its results cannot be trusted. Fix `check` in the description. If the checker falls back on backup headers (a larger --size may add some), list them in `headers`"
     )]
@@ -82,7 +84,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn step_failed(step: &'static str, detail: impl ToString) -> Self {
+    pub(crate) fn step_failed(step: FsStep, detail: impl ToString) -> Self {
         Self::StepFailed { step, detail: detail.to_string() }
     }
 }

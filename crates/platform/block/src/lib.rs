@@ -30,6 +30,7 @@ mod recorder;
 mod recording_volume;
 mod sandbox;
 mod spec;
+mod step;
 mod volume;
 
 pub use command_mount::{CommandMount, DaemonLog, MountFailure, MountReadyCondition};
@@ -49,4 +50,5 @@ pub use recorder::{BlockRecorder, RECORDER_COMMAND, serve_recorder};
 pub use recording_volume::{DEFAULT_LATENCY, RecordingVolume};
 pub use sandbox::{MountSandbox, create_scratch, shared_path};
 pub use spec::{DiskFaults, FsSpec};
+pub use step::FsStep;
 pub use volume::{MountRequest, Volume};

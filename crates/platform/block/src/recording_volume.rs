@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use brownout_model::FileContent;
 
-use crate::{BlockRecorder, BlockTrace, Error, FsSpec, MountSandbox, Volume, WriteLogEntry};
+use crate::{
+    BlockRecorder, BlockTrace, Error, FsSpec, FsStep, MountSandbox, Volume, WriteLogEntry,
+};
 
 /// The default latency of each write to a recorded disk.
 pub const DEFAULT_LATENCY: Duration = Duration::from_micros(500);
@@ -39,7 +41,7 @@ impl RecordingVolume {
         File::create_new(&probe)
             .and_then(|mut file| file.write_all(b"probe").and_then(|()| file.sync_all()))
             .and_then(|()| fs::remove_file(&probe))
-            .map_err(|cause| Error::step_failed("first write", cause))?;
+            .map_err(|cause| Error::step_failed(FsStep::FirstWrite, cause))?;
         let log = recorder.log()?;
         let fsync_flushes = log.entries[log.count_at(before)..].contains(&WriteLogEntry::Flush);
         Ok(Self { volume, recorder, fsync_flushes })

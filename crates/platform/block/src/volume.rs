@@ -15,8 +15,8 @@ use brownout_sys::{IsolationConfig, ProcessExit};
 pub use self::mounting::MountRequest;
 use crate::description::MultiDeviceCommands;
 use crate::{
-    CommandMount, DiskFaults, Error, FsDescription, FsSpec, ImageDisk, MountSandbox, VOLUME_LABEL,
-    checker,
+    CommandMount, DiskFaults, Error, FsDescription, FsSpec, FsStep, ImageDisk, MountSandbox,
+    VOLUME_LABEL, checker,
 };
 
 /// A filesystem on its disks, with a mount point. Dropping the volume unmounts it.
@@ -91,7 +91,7 @@ impl Volume {
     fn pack_into(&mut self, tree: &Path, image: &Path) -> Result<(), Error> {
         let script = self.description.pack.clone().unwrap_or_default();
         let env = [("BROWNOUT_DIR", tree.into()), ("BROWNOUT_DEVICE", image.into())];
-        self.run("pack", &script, &env).map(drop)
+        self.run(FsStep::Pack, &script, &env).map(drop)
     }
 
     /// The commands for a filesystem that spans several devices, if this volume has several.
@@ -121,7 +121,7 @@ impl Volume {
     /// Records how the command for `step` ended, and returns its `output` if it succeeded.
     fn evaluate(
         &mut self,
-        step: &'static str,
+        step: FsStep,
         exit: ProcessExit,
         output: String,
     ) -> Result<String, Error> {
@@ -142,7 +142,7 @@ impl Volume {
     /// output. `step` names the script in errors.
     pub fn run(
         &mut self,
-        step: &'static str,
+        step: FsStep,
         script: &str,
         env: &[(&str, OsString)],
     ) -> Result<String, Error> {
@@ -156,7 +156,7 @@ impl Volume {
         let Some(script) = multi_device.or(self.description.mkfs.clone()) else {
             return Err(Error::ReadOnly(self.description.name.clone()));
         };
-        self.run("mkfs", &script, &[])?;
+        self.run(FsStep::Mkfs, &script, &[])?;
         self.disks.iter().try_for_each(ImageDisk::flush_cache)
     }
 
@@ -170,10 +170,13 @@ impl Volume {
     pub fn run_checker(&mut self) -> Result<(), Error> {
         let Some(script) = self.description.check.clone() else { return Ok(()) };
         // The output is matched against English phrases, so turn translation off.
-        let output = self.run("check", &script, &[("LC_ALL", "C".into())])?;
+        let output = self.run(FsStep::Check, &script, &[("LC_ALL", "C".into())])?;
         let Some(line) = checker::reported_damage(&script, &output) else { return Ok(()) };
         let problem = "its command exited with status 0, but reported damage";
-        Err(Error::step_failed("check", format!("{problem}: {}\n{}", line.trim(), output.trim())))
+        Err(Error::step_failed(
+            FsStep::Check,
+            format!("{problem}: {}\n{}", line.trim(), output.trim()),
+        ))
     }
 
     /// Tests the checker itself. It must accept this volume without changing it, and must reject a

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use brownout_block::{FsSpec, ImageDisk, MountRequest, MountSandbox, Volume};
+use brownout_block::{FsSpec, FsStep, ImageDisk, MountRequest, MountSandbox, Volume};
 use brownout_sys::FileMapping;
 use brownout_vm::{GUEST_DISK, GUEST_SCRATCH};
 use rustix::io::Errno;
@@ -88,23 +88,24 @@ fn switch_root(filesystem: &FsSpec, label: &str, key: u64) -> Result<(), Error> 
     volume.mount_with(MountRequest { label: Some(label), ..MountRequest::default() })?;
     send(&BootMessage::StepDone)?;
     let next = serde_json::to_string(&BootConfig { root: None, key }).map_err(io::Error::from)?;
-    std::env::set_current_dir(&volume.dir).during("move")?;
+    std::env::set_current_dir(&volume.dir).during(FsStep::Move)?;
     for (from, to) in [("/dev", "dev"), ("/proc", "proc"), (".", "/")] {
-        mount_move(from, to).during("move")?;
+        mount_move(from, to).during(FsStep::Move)?;
     }
-    std::os::unix::fs::chroot(".").during("move")?;
+    std::os::unix::fs::chroot(".").during(FsStep::Move)?;
     Err(Command::new("/sbin/init").args([BOOT_INIT_COMMAND, &next]).current_dir("/").exec())
-        .during("exec of /sbin/init")
+        .during(FsStep::ExecInit)
 }
 
 /// Tests the new root from an init process that was executed from it.
 fn test_root(key: u64) -> Result<(), Error> {
-    let device = |path: &str| fs::metadata(path).map(|metadata| metadata.dev()).during("stat");
+    let device =
+        |path: &str| fs::metadata(path).map(|metadata| metadata.dev()).during(FsStep::Stat);
     if device("/proc/self/exe")? != device("/sbin/init")?
         || fs::read_link("/proc/self/exe")? != Path::new("/sbin/init")
     {
         let message = "the init process is not running from the volume";
-        return Err(Error::step("exec of /sbin/init", message));
+        return Err(Error::step(FsStep::ExecInit, message));
     }
     send(&BootMessage::StepDone)?;
     let write = || {
@@ -116,18 +117,18 @@ fn test_root(key: u64) -> Result<(), Error> {
         }
         mapping.sync()
     };
-    write().during("write through a mapping")?;
+    write().during(FsStep::MappedWrite)?;
     fs::write("/proc/sys/vm/drop_caches", "3")?;
-    verify_mapped_file("/".as_ref(), key).during("read")?;
+    verify_mapped_file("/".as_ref(), key).during(FsStep::Read)?;
     send(&BootMessage::StepDone)?;
-    mount_remount("/", MountFlags::RDONLY, c"").during("remount")?;
+    mount_remount("/", MountFlags::RDONLY, c"").during(FsStep::Remount)?;
     match File::create("refused").map(drop) {
         Err(error) if Errno::from_io_error(&error) == Some(Errno::ROFS) => {
             Ok(send(&BootMessage::StepDone)?)
         }
         other => {
             let message = format!("creating a file on the root returned {other:?}, not EROFS");
-            Err(Error::step("refusal", message))
+            Err(Error::step(FsStep::Refusal, message))
         }
     }
 }

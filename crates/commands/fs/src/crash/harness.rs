@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_block::{BlockCrash, BlockTrace, RecordingVolume, Volume};
-use brownout_dirtree::{DirOwner, SnapshotError, snapshot};
+use brownout_block::{BlockCrash, BlockTrace, FsStep, RecordingVolume, Volume};
+use brownout_dirtree::{DirModifyPolicy, DirOwner, SnapshotError, snapshot};
 use brownout_model::{Attrs, FileContent, FileTree, PersistenceModel};
 use brownout_process::heartbeat;
 use brownout_sys::ByteSpool;
@@ -23,9 +23,8 @@ use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
 use crate::volumes::WORK_DIR;
 
-const REMOVAL_STEP: &str = "removal";
 /// The violation of a state in which not every file could be deleted.
-pub(super) const REMOVAL_FAILED: ViolationKind = ViolationKind::StepFailed(REMOVAL_STEP);
+pub(super) const REMOVAL_FAILED: ViolationKind = ViolationKind::StepFailed(FsStep::Removal);
 
 /// A worker's pair of volumes, for recording workloads and for testing their crash images.
 pub(super) struct CrashHarness<'a> {
@@ -81,9 +80,9 @@ pub(super) fn read_tree(engine: &EngineTaskContext, dir: &Path) -> Result<FileTr
         Err(SnapshotError::Spool { cause, .. }) => Err(engine.scratch_error(cause)),
         Err(SnapshotError::Read { path, cause }) => {
             let relative = path.strip_prefix(dir).unwrap_or(&path).display();
-            Err(Error::step("read", format!("./{relative}: {cause}")))
+            Err(Error::step(FsStep::Read, format!("./{relative}: {cause}")))
         }
-        Err(other) => Err(Error::step("read", other)),
+        Err(other) => Err(Error::step(FsStep::Read, other)),
     }
 }
 
@@ -105,7 +104,7 @@ pub(super) fn test_mounted(
         let (inspected, unmounted) = volume.inspect_image(image, |volume| -> Result<_, Error> {
             let violation = inspect(volume)?;
             if violation.is_none() {
-                write_and_sync(&volume.dir, "brownout-probe").during("write")?;
+                write_and_sync(&volume.dir, "brownout-probe").during(FsStep::Write)?;
             }
             Ok(violation)
         })?;
@@ -131,9 +130,9 @@ impl<'a> CrashHarness<'a> {
         let size = engine.volume_size(0);
         let mut recording = RecordingVolume::create(sandbox, &plan.filesystem, size, latency)?;
         let work = recording.volume.dir.join(WORK_DIR);
-        fs::create_dir(&work).during("first write")?;
+        fs::create_dir(&work).during(FsStep::FirstWrite)?;
         for (op, key) in initial_ops() {
-            op.execute(&work, key).during("first write")?;
+            op.execute(&work, key).during(FsStep::FirstWrite)?;
         }
         let tree = read_tree(engine, &work)?;
         let attrs = |path: &[u8]| match tree.lookup(path).and_then(|inode| tree.node(inode)) {
@@ -171,7 +170,7 @@ impl<'a> CrashHarness<'a> {
                     return Err(Error::VolumeTooSmall(format!("`{op}` failed with ENOSPC")));
                 }
                 Ok(()) if op.kind == FsOpKind::Remount => volume.remount().map_err(Error::from),
-                result => result.during("workload"),
+                result => result.during(FsStep::Workload),
             };
             if let Err(cause) = result {
                 error = Some(format!("`{op}` failed: {}", cause.into_step()?.1));
@@ -193,7 +192,7 @@ impl<'a> CrashHarness<'a> {
         let recording = self.run_ops(op_trace, None)?;
         let unmounted = self.recording.volume.unmount();
         if let Some(error) = recording.error {
-            return Err(Error::step("workload", error));
+            return Err(Error::step(FsStep::Workload, error));
         }
         unmounted?;
         Ok(recording)
@@ -253,7 +252,7 @@ impl<'a> CrashHarness<'a> {
         }
         // Delete on a fresh copy of the image, since deleting could hide damage from the checker.
         test_mounted(&mut self.test_volume, image, |volume| {
-            fs::remove_dir_all(volume.dir.join(WORK_DIR)).during(REMOVAL_STEP).map(|()| None)
+            fs::remove_dir_all(volume.dir.join(WORK_DIR)).during(FsStep::Removal).map(|()| None)
         })
     }
 }

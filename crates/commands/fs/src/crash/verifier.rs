@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use brownout_block::AfterWriteError::{self, ReadOnly, RefusesChanges, StopsWriting};
+use brownout_block::FsStep;
 use brownout_model::{CrashPoint, CrashReachability, DurabilityPoints, FileTree, PersistenceModel};
 
 use super::transient::with_unique_transient_names;
@@ -22,8 +23,8 @@ pub(super) enum ViolationKind {
     /// A sync returned 0 on a failing disk.
     Unreported,
     BrokenPromise(AfterWriteError),
-    /// The step with this name, such as the mount, failed.
-    StepFailed(&'static str),
+    /// This step, such as the mount, failed.
+    StepFailed(FsStep),
 }
 
 /// What is wrong with one crash state of the filesystem under test.
@@ -48,14 +49,14 @@ impl FsViolation {
 
     /// The violation's part of a check id.
     pub(super) fn id(&self) -> String {
-        self.id_and_headline().0.replace("'s", "").replace(' ', "-")
+        self.id_and_headline().0
     }
 
     pub(super) fn headline(&self) -> String {
         self.id_and_headline().1
     }
 
-    fn id_and_headline(&self) -> (&'static str, String) {
+    fn id_and_headline(&self) -> (String, String) {
         use ViolationKind::*;
         let (id, headline) = match self.kind {
             Lost => ("lost", "synced data is lost"),
@@ -67,9 +68,9 @@ impl FsViolation {
             }
             BrokenPromise(ReadOnly) => ("stays-writable", "the volume does not become read-only"),
             BrokenPromise(StopsWriting) => ("keeps-writing", "the volume still writes to the disk"),
-            StepFailed(step) => return (step, format!("the {step} failed")),
+            StepFailed(step) => return (step.id(), format!("the {step} failed")),
         };
-        (id, headline.to_owned())
+        (id.to_owned(), headline.to_owned())
     }
 }
 

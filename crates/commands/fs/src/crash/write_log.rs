@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use brownout_base::{Check, Status, WarningKind, pluralize, printable};
-use brownout_block::{BlockCrash, BlockTrace, CrashImagePool, Volume, WriteLog, WriteLogEntry};
+use brownout_base::{Check, Status, WarningKind, WarningReason, pluralize, printable};
+use brownout_block::{
+    BlockCrash, BlockTrace, CrashImagePool, FsStep, Volume, WriteLog, WriteLogEntry,
+};
 use brownout_model::FileContent;
 use brownout_sys::AtPath;
 use parking_lot::Mutex;
@@ -88,7 +90,8 @@ impl<'a> WriteLogCrashTester<'a> {
             ("BROWNOUT_MARK", mark.unwrap_or_default().into()),
             ("BROWNOUT_ENTRIES", entries.to_string().into()),
         ];
-        match volume.run("user's check", &format!("cd \"$BROWNOUT_DIR\" || exit; {check}"), &env) {
+        match volume.run(FsStep::UserCheck, &format!("cd \"$BROWNOUT_DIR\" || exit; {check}"), &env)
+        {
             Ok(_) => Ok(None),
             Err(error) => FsViolation::from_error(error.into()).map(Some),
         }

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use brownout_block::FsStep;
+
 use super::scan::scan_volume;
 use crate::Error;
 use crate::engine::SupervisorConnection;
@@ -58,7 +60,7 @@ pub(crate) fn run_writer(
                 return Err(Error::VolumeTooSmall(cause.to_string()));
             }
             Err(cause) => {
-                let result = DiskRequestResult::Failed("writer".to_owned(), cause.to_string());
+                let result = DiskRequestResult::Failed(FsStep::Writer, cause.to_string());
                 supervisor.send(&FsResponse::DiskDone(result));
                 break;
             }
@@ -81,16 +83,17 @@ fn synced_files(key: u64, acknowledged: u64) -> impl Iterator<Item = (PathBuf, V
 fn verify_files(
     root: &Path,
     files: impl Iterator<Item = (PathBuf, Vec<u8>)>,
-    step: &'static str,
+    step: FsStep,
 ) -> Result<(), Error> {
     for (path, bytes) in files {
-        let problem = match brownout_sys::if_present(fs::read(root.join(&path))).during("read")? {
-            Some(found) if found == bytes => continue,
-            Some(found) => {
-                format!("its {} bytes differ from the {} written", found.len(), bytes.len())
-            }
-            None => "it is missing".to_owned(),
-        };
+        let problem =
+            match brownout_sys::if_present(fs::read(root.join(&path))).during(FsStep::Read)? {
+                Some(found) if found == bytes => continue,
+                Some(found) => {
+                    format!("its {} bytes differ from the {} written", found.len(), bytes.len())
+                }
+                None => "it is missing".to_owned(),
+            };
         return Err(Error::step(step, format!("{} was synced, but {problem}", path.display())));
     }
     Ok(())
@@ -100,17 +103,17 @@ fn verify_files(
 /// a new file.
 pub(super) fn verify_recovery(root: &Path, key: u64, acknowledged: u64) -> Result<(), Error> {
     if let Some(error) = scan_volume(root, false).first_error {
-        return Err(Error::step("read", error));
+        return Err(Error::step(FsStep::Read, error));
     }
-    verify_files(root, synced_files(key, acknowledged), "comparison")?;
+    verify_files(root, synced_files(key, acknowledged), FsStep::Comparison)?;
     let (path, bytes) = extra_file(key);
-    let mut file = File::create_new(root.join(path)).during("further write")?;
-    file.write_all(&bytes).and_then(|()| file.sync_all()).during("further write")
+    let mut file = File::create_new(root.join(path)).during(FsStep::FurtherWrite)?;
+    file.write_all(&bytes).and_then(|()| file.sync_all()).during(FsStep::FurtherWrite)
 }
 
 /// Verifies the files again after a remount. A faulty recovery may have reused the blocks of an
 /// acknowledged file for the new file.
 pub(super) fn verify_remount(root: &Path, key: u64, acknowledged: u64) -> Result<(), Error> {
     let files = synced_files(key, acknowledged).chain([extra_file(key)]);
-    verify_files(root, files, "second comparison")
+    verify_files(root, files, FsStep::SecondComparison)
 }

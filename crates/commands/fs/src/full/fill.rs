@@ -8,8 +8,8 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_base::{Check, Status, ThreadPool, WarningKind, abbreviated_lines};
-use brownout_block::FsCapability;
+use brownout_base::{Check, Status, ThreadPool, WarningKind, WarningReason, abbreviated_lines};
+use brownout_block::{FsCapability, FsStep};
 use brownout_process::heartbeat;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -56,7 +56,7 @@ impl FillUser {
         count: usize,
         work: impl Fn(&File) -> T + Sync,
     ) -> Result<Vec<T>, Error> {
-        let dir = File::open(dir).during("read")?;
+        let dir = File::open(dir).during(FsStep::Read)?;
         let run = |(): &mut ()| -> io::Result<T> {
             if self == Self::Unprivileged {
                 let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
@@ -85,9 +85,9 @@ pub(super) fn open(dir: &File, name: &str) -> io::Result<File> {
 
 /// Creates a directory that every user can write to.
 pub(super) fn make_dir(engine: &EngineTaskContext, dir: &Path) -> Result<(), Error> {
-    fs::create_dir(dir).during("write")?;
+    fs::create_dir(dir).during(FsStep::Write)?;
     if engine.has(FsCapability::Modes) {
-        fs::set_permissions(dir, Permissions::from_mode(0o777)).during("write")?;
+        fs::set_permissions(dir, Permissions::from_mode(0o777)).during(FsStep::Write)?;
     }
     Ok(())
 }

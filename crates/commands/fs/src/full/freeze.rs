@@ -11,6 +11,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use brownout_block::FsStep;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Error;
@@ -63,7 +64,9 @@ pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), E
     volume.mount()?;
     let mut files = TestFileWriter::new(&volume.dir, engine.plan.seed);
     for number in 0..20 {
-        files.write_random(&format!("unsynced/{number}"), 1 + number * 7000).during("write")?;
+        files
+            .write_random(&format!("unsynced/{number}"), 1 + number * 7000)
+            .during(FsStep::Write)?;
     }
     let blocked_file = volume.dir.join("late");
     let manifest = files.manifest()?;
@@ -72,12 +75,12 @@ pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), E
     let mut command = brownout_sys::helper_command(THAW_GUARD_COMMAND);
     command.arg(&volume.dir);
     let (mut thaw_guard, mut guard_lines) = spawn_with_output(command)?;
-    let mut expect = |expected: &str, step: &'static str| match guard_lines.next() {
+    let mut expect = |expected: &str, step: FsStep| match guard_lines.next() {
         Some(output) if output == expected => Ok(()),
         Some(output) => Err(Error::step(step, output)),
         None => Err(io::Error::other("the process that thaws the volume has died").into()),
     };
-    expect(FROZEN, "freeze")?;
+    expect(FROZEN, FsStep::Freeze)?;
     let (since, frozen) = (Instant::now(), volume.disks[0].content()?);
     let mut command = Command::new("sh");
     command.args(["-c", WRITER_SCRIPT, "sh"]).arg(&blocked_file);
@@ -88,7 +91,7 @@ pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), E
     let changed = volume.disks[0].content()?.differences(&frozen);
     let is_in_time = since.elapsed() < FREEZE_TIMEOUT / 2;
     drop(thaw_guard.stdin.take());
-    expect(THAWED, "thaw")?;
+    expect(THAWED, FsStep::Thaw)?;
     thaw_guard.wait()?;
 
     engine.begin_phase("waiting for the blocked write to finish after the thaw", None);
@@ -100,19 +103,19 @@ pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), E
             "the freeze test was so slow that the safety timeout may have thawed the volume early. Use a smaller --size, or a quieter machine",
         ));
     } else if has_ended {
-        return Err(Error::step("freeze", "a write to the frozen volume did not block"));
+        return Err(Error::step(FsStep::Freeze, "a write to the frozen volume did not block"));
     } else if let Some(span) = changed.first() {
         return Err(Error::step(
-            "freeze",
+            FsStep::Freeze,
             format!("the frozen disk changed at byte {}", span.start),
         ));
     } else if !has_written {
         let output = output.collect::<Vec<String>>().join("\n");
-        return Err(Error::step("thaw", format!("the blocked write is lost\n{output}")));
+        return Err(Error::step(FsStep::Thaw, format!("the blocked write is lost\n{output}")));
     }
     unmount_and_check(&mut volume)?;
     volume.mount_image(&frozen)?;
-    manifest.verify(&volume.dir, "frozen image")?;
+    manifest.verify(&volume.dir, FsStep::FrozenImage)?;
     unmount_and_check(&mut volume)?;
     engine.pass("full/freeze",
         "while the volume is frozen, the disk holds all written data and does not change, and a write blocks until the thaw",

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use brownout_block::FsCapability;
+use brownout_block::{FsCapability, FsStep};
 use brownout_sys::FileMapping;
 
 use super::fill::{FillResult, FillUser, FilledFile, open, write_pattern};
@@ -31,7 +31,7 @@ pub(super) fn create_files(work: &Path, who: FillUser) -> Result<io::Result<()>,
         Err(cause) if may_be_denied && cause.kind() == io::ErrorKind::PermissionDenied => {
             Ok(Err(cause))
         }
-        created => created.during("write").map(Ok),
+        created => created.during(FsStep::Write).map(Ok),
     }
 }
 
@@ -74,7 +74,8 @@ pub(super) fn test_mapping(
     let key = engine.plan.seed;
     let (first_file, first) =
         who.run(work, |dir| write_and_sync(dir, PROBE_FILES[0], PROBE_BYTES))?;
-    let (accepted, synced) = who.run(work, |dir| store_to_mapping(dir, key))?.during("mapping")?;
+    let (accepted, synced) =
+        who.run(work, |dir| store_to_mapping(dir, key))?.during(FsStep::Mapping)?;
     let (last_file, last) =
         who.run(work, |dir| write_and_sync(dir, PROBE_FILES[2], PROBE_BYTES))?;
     fill.files.push(FilledFile { name: PROBE_FILES[1].to_owned(), key, accepted });

@@ -9,6 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
+use brownout_block::FsStep;
 use brownout_process::heartbeat;
 use md5::{Digest as _, Md5};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -245,7 +246,7 @@ impl FixtureManifest {
 
     /// Verifies the tree at `dir`. A mismatch is a failure of `step`. As a control, it then
     /// verifies that a deliberately altered hash does not match.
-    pub(crate) fn verify(&self, dir: &Path, step: &'static str) -> Result<(), Error> {
+    pub(crate) fn verify(&self, dir: &Path, step: FsStep) -> Result<(), Error> {
         self.verify_allowing(dir, step, &[])
     }
 
@@ -253,7 +254,7 @@ impl FixtureManifest {
     pub(crate) fn verify_allowing(
         &self,
         dir: &Path,
-        step: &'static str,
+        step: FsStep,
         corruption_errors: &[Errno],
     ) -> Result<(), Error> {
         let mismatches =

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_block::{MountRequest, SubvolumeCommands, Volume};
+use brownout_block::{FsStep, MountRequest, SubvolumeCommands, Volume};
 
 use super::{verify_volume, write_files};
 use crate::Error;
@@ -35,7 +35,7 @@ fn write_subvolume(
 ) -> Result<FixtureManifest, Error> {
     volume.mount_with(access)?;
     let mut writer = TestFileWriter::new(&volume.dir.join(WORK_DIR), key);
-    write(&mut writer).during("write")?;
+    write(&mut writer).during(FsStep::Write)?;
     let manifest = writer.manifest()?;
     volume.unmount()?;
     Ok(manifest)
@@ -46,7 +46,7 @@ fn verify_subvolume(
     volume: &mut Volume,
     access: MountRequest<'_>,
     manifest: &FixtureManifest,
-    step: &'static str,
+    step: FsStep,
 ) -> Result<(), Error> {
     volume.mount_with(access)?;
     manifest.verify(&volume.dir.join(WORK_DIR), step)?;
@@ -62,7 +62,7 @@ pub(super) fn test_subvolumes(
     let mut volume = engine.new_volume(8 * SAMPLE_BYTES)?;
     volume.mount()?;
     for name in SUBVOLUME_NAMES {
-        volume.run("creation", &commands.create, &[("BROWNOUT_NAME", name.into())])?;
+        volume.run(FsStep::Creation, &commands.create, &[("BROWNOUT_NAME", name.into())])?;
     }
     volume.unmount()?;
     // Each subvolume gets different data under the same file names, which exposes aliases.
@@ -77,7 +77,7 @@ pub(super) fn test_subvolumes(
         )?);
     }
     for (name, manifest) in SUBVOLUME_NAMES.into_iter().zip(&manifests) {
-        verify_subvolume(&mut volume, named(name), manifest, "comparison")?;
+        verify_subvolume(&mut volume, named(name), manifest, FsStep::Comparison)?;
     }
     volume.run_checker()?;
     engine.pass("roundtrip/subvolumes", "three subvolumes mount by name and hold their own files");
@@ -96,20 +96,20 @@ fn test_snapshot(
 ) -> Result<(), Error> {
     let origin = named(SNAPSHOT.origin);
     volume.mount_with(origin)?;
-    volume.run("creation", command, &[("BROWNOUT_NAME", SNAPSHOT.subvolume.into())])?;
+    volume.run(FsStep::Creation, command, &[("BROWNOUT_NAME", SNAPSHOT.subvolume.into())])?;
     volume.unmount()?;
-    verify_subvolume(volume, SNAPSHOT, manifest, "copy")?;
+    verify_subvolume(volume, SNAPSHOT, manifest, FsStep::Copy)?;
     let of_snapshot = write_subvolume(volume, SNAPSHOT, !engine.plan.seed, |files| {
         files.edit_tree("tree")?;
         files.write_random("in-the-snapshot", 9000)
     })?;
-    verify_subvolume(volume, origin, manifest, "separation")?;
+    verify_subvolume(volume, origin, manifest, FsStep::Separation)?;
     let of_origin = write_subvolume(volume, origin, !engine.plan.seed / 2, |files| {
         files.write_random("tree/noise/65536", 70_000)?;
         files.write_random("in-the-origin", 9000)
     })?;
-    verify_subvolume(volume, SNAPSHOT, &of_snapshot, "separation")?;
-    verify_subvolume(volume, origin, &of_origin, "comparison")?;
+    verify_subvolume(volume, SNAPSHOT, &of_snapshot, FsStep::Separation)?;
+    verify_subvolume(volume, origin, &of_origin, FsStep::Comparison)?;
     volume.run_checker()?;
     let message = "a snapshot starts as a copy of its origin, and later writes affect only one";
     engine.pass("roundtrip/snapshot", message);

@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_block::{FsCapability, FsDescription, FsSpec, Volume, copy_image};
+use brownout_block::{FsCapability, FsDescription, FsSpec, FsStep, Volume, copy_image};
 use brownout_process::heartbeat;
 use brownout_sys::{AtPath, PathError};
 use rustix::fs::{Advice, CWD, FileType, Mode, fadvise, mknodat};
@@ -111,7 +111,7 @@ pub(crate) fn copy_tree(
         engine.advance();
         result.map_err(|cause| match cause.kind() {
             io::ErrorKind::StorageFull => Error::VolumeTooSmall(format!("while copying {path:?}")),
-            _ => Error::step("copy", format!("{}: {cause}", path.display())),
+            _ => Error::step(FsStep::Copy, format!("{}: {cause}", path.display())),
         })
     })
 }
@@ -218,7 +218,7 @@ impl<'a> CopyVerifier<'a> {
         let (name, files) = (&self.description.name, info.entries);
         engine.begin_phase(format!("reading {name} with cold caches"), Some(files));
         let mut problems = ProblemList::default();
-        if sorted_names(source).at(source)? != sorted_names(copy).during("comparison")? {
+        if sorted_names(source).at(source)? != sorted_names(copy).during(FsStep::Comparison)? {
             problems.add(".: its directory entries differ from the source".to_owned());
         }
         walk_source(source, |path, expected| {
@@ -233,7 +233,7 @@ impl<'a> CopyVerifier<'a> {
             engine.advance();
             Ok(())
         })?;
-        problems.into_result("comparison", |wrong| {
+        problems.into_result(FsStep::Comparison, |wrong| {
             format!("{wrong} of {files} entries differ from the source, which must not change")
         })?;
         let mib = self.bytes as f64 / f64::from(1 << 20);
@@ -296,10 +296,10 @@ pub(super) fn test_copy(engine: &EngineTaskContext, source: &Path) -> Result<(),
         engine.finish_controls();
         volume.mount()?;
         let work = volume.dir.join(WORK_DIR);
-        fs::create_dir(&work).during("copy")?;
+        fs::create_dir(&work).during(FsStep::Copy)?;
         timed_phase(engine, "copy", info.entries, || {
             copy_tree(engine, source, &work)?;
-            sync_volume(&work).during("sync")
+            sync_volume(&work).during(FsStep::Sync)
         })?;
         volume.unmount()?;
         (volume, WORK_DIR)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use brownout_base::{ThreadPool, join};
-use brownout_block::{MountRequest, Volume};
+use brownout_block::{FsStep, MountRequest, Volume};
 use parking_lot::Mutex;
 
 use super::{ProblemList, timed_phase};
@@ -25,8 +25,6 @@ const VOLUME_BYTES_PER_FILE: u64 = 24 << 10;
 const SCRATCH_BYTES_PER_FILE: u64 = 6 << 10;
 /// One file in this many is deleted and written again, which is called churn.
 const CHURN_EVERY: u64 = 10;
-/// The step that reads every file. Its name is fixed by the released id `tree/spot-check`.
-const READ_STEP: &str = "spot check";
 const SNAPSHOT_NAME: &str = "CHURN";
 
 /// Creates, rewrites and verifies a tree of numbered files.
@@ -65,7 +63,7 @@ impl TreeGenerator<'_> {
     /// Runs `work` for each directory, in parallel. An error is a failure of `step`.
     fn each_dir(
         &self,
-        step: &'static str,
+        step: FsStep,
         work: impl Fn(u64) -> io::Result<()> + Sync,
     ) -> Result<(), Error> {
         let dirs: Vec<u64> = (0..self.dirs()).collect();
@@ -81,8 +79,8 @@ impl TreeGenerator<'_> {
     }
 
     fn create(&self) -> Result<(), Error> {
-        fs::create_dir(&self.work).during("creation")?;
-        self.each_dir("creation", |dir| {
+        fs::create_dir(&self.work).during(FsStep::Creation)?;
+        self.each_dir(FsStep::Creation, |dir| {
             fs::create_dir(self.work.join(dir.to_string()))?;
             for number in self.numbers(dir) {
                 fs::write(self.path(number), file_content(number, false))?;
@@ -110,14 +108,14 @@ impl TreeGenerator<'_> {
             Ok(())
         };
         std::thread::scope(|scope| {
-            let rewrite = move || self.each_dir("churn", rewrite_dir);
+            let rewrite = move || self.each_dir(FsStep::Churn, rewrite_dir);
             let churning = std::thread::Builder::new().spawn_scoped(scope, rewrite)?;
             let mut snapshot_result = Ok(());
             if let Some(script) = snapshot
                 && reached.recv().is_ok()
             {
                 let env = [("BROWNOUT_NAME", SNAPSHOT_NAME.into())];
-                snapshot_result = volume.run("snapshot", script, &env).map(drop);
+                snapshot_result = volume.run(FsStep::Snapshot, script, &env).map(drop);
             }
             join(churning)?;
             Ok(snapshot_result?)
@@ -129,11 +127,11 @@ impl TreeGenerator<'_> {
     fn verify_listing(&self, is_snapshot: bool) -> Result<u64, Error> {
         let found = AtomicU64::new(0);
         let problems = Mutex::new(ProblemList::default());
-        let dirs = sorted_names(&self.work).during("count")?.len() as u64;
+        let dirs = sorted_names(&self.work).during(FsStep::Count)?.len() as u64;
         if dirs != self.dirs() {
             problems.lock().add(format!("there are {dirs} directories, not {}", self.dirs()));
         }
-        self.each_dir("count", |dir| {
+        self.each_dir(FsStep::Count, |dir| {
             let mut missing: BTreeSet<u64> = self.numbers(dir).collect();
             for entry in fs::read_dir(self.work.join(dir.to_string()))? {
                 let entry = entry?;
@@ -158,7 +156,7 @@ impl TreeGenerator<'_> {
         let found = found.into_inner();
         let headline =
             |_| format!("the listings are wrong, with {found} entries for {} files", self.files);
-        problems.into_inner().into_result("count", headline)?;
+        problems.into_inner().into_result(FsStep::Count, headline)?;
         Ok(found)
     }
 
@@ -179,10 +177,11 @@ impl TreeGenerator<'_> {
         }
     }
 
-    /// Reads every file, and verifies that each contains its own path.
+    /// Reads every file, and verifies that each contains its own path. The step's name is fixed by
+    /// the released id `tree/spot-check`.
     fn read_all(&self, is_snapshot: bool) -> Result<(), Error> {
         let problems = Mutex::new(ProblemList::default());
-        self.each_dir(READ_STEP, |dir| {
+        self.each_dir(FsStep::SpotCheck, |dir| {
             for number in self.numbers(dir) {
                 self.engine.advance();
                 if let Some(problem) = self.file_problem(number, is_snapshot) {
@@ -192,18 +191,18 @@ impl TreeGenerator<'_> {
             Ok(())
         })?;
         let headline = |wrong| format!("{wrong} of {} files are wrong", self.files);
-        problems.into_inner().into_result(READ_STEP, headline)
+        problems.into_inner().into_result(FsStep::SpotCheck, headline)
     }
 
     fn delete(&self) -> Result<(), Error> {
-        self.each_dir("deletion", |dir| {
+        self.each_dir(FsStep::Deletion, |dir| {
             for number in self.numbers(dir) {
                 fs::remove_file(self.path(number))?;
                 self.engine.advance();
             }
             fs::remove_dir(self.work.join(dir.to_string()))
         })?;
-        fs::remove_dir(&self.work).during("deletion")
+        fs::remove_dir(&self.work).during(FsStep::Deletion)
     }
 }
 
@@ -214,15 +213,15 @@ fn run_control(engine: &EngineTaskContext, volume: &mut Volume) -> Result<(), Er
     tree.churn(volume, None)?;
     tree.verify_listing(false)?;
     tree.read_all(false)?;
-    fs::write(tree.path(1), file_content(2, false)).during("write")?;
+    fs::write(tree.path(1), file_content(2, false)).during(FsStep::Write)?;
     let sees_change = tree.read_all(false).is_err();
-    fs::remove_file(tree.path(2)).during("write")?;
+    fs::remove_file(tree.path(2)).during(FsStep::Write)?;
     if !sees_change || tree.verify_listing(false).is_ok() {
         return Err(Error::control_failed(
             "a deliberately changed or deleted file was not detected",
         ));
     }
-    fs::remove_dir_all(&tree.work).during("write")?;
+    fs::remove_dir_all(&tree.work).during(FsStep::Write)?;
     engine.pass("control/tree", "a deliberately changed file and a deleted file are detected");
     Ok(())
 }
@@ -241,7 +240,7 @@ pub(super) fn test_generated(engine: &EngineTaskContext, files: u64) -> Result<(
     let snapshot =
         engine.description.subvolumes.as_ref().and_then(|commands| commands.snapshot.as_deref());
     timed_phase(engine, "create", files, || tree.create())?;
-    timed_phase(engine, "sync", 0, || sync_volume(&tree.work).during("sync"))?;
+    timed_phase(engine, "sync", 0, || sync_volume(&tree.work).during(FsStep::Sync))?;
     timed_phase(engine, "churn", files.div_ceil(CHURN_EVERY), || {
         tree.churn(&mut volume, snapshot)
     })?;

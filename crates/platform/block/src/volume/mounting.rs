@@ -12,7 +12,7 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
 use crate::{
-    CommandMount, Error, ImageDisk, MountFailure, MountReadyCondition, VOLUME_LABEL, kernel,
+    CommandMount, Error, FsStep, ImageDisk, MountFailure, MountReadyCondition, VOLUME_LABEL, kernel,
 };
 
 /// How long to retry an unmount that fails with `EBUSY`. A child that is being spawned briefly
@@ -80,7 +80,7 @@ impl Volume {
     }
 
     /// Builds an error from `cause` and the kernel's recent warnings about the first disk.
-    fn step_error(&self, step: &'static str, cause: impl ToString) -> Error {
+    fn step_error(&self, step: FsStep, cause: impl ToString) -> Error {
         let name = self.disks[0].device.path.file_name().unwrap_or_default().to_string_lossy();
         let quoted =
             if self.quotes_kernel_log { kernel::device_warnings(&name) } else { Vec::new() };
@@ -96,10 +96,11 @@ impl Volume {
                 None => data.push(option),
             }
         }
-        let data = CString::new(data.join(",")).map_err(|error| self.step_error("mount", error))?;
+        let data =
+            CString::new(data.join(",")).map_err(|error| self.step_error(FsStep::Mount, error))?;
         match mount(&self.disks[0].device.path, &self.dir, fs_type, flags, data.as_c_str()) {
             Err(errno) => {
-                Err(self.step_error("mount", format!("{errno}, with the options {options}")))
+                Err(self.step_error(FsStep::Mount, format!("{errno}, with the options {options}")))
             }
             Ok(()) => Ok(()),
         }
@@ -148,10 +149,10 @@ impl Volume {
         };
         let mut output = CapturedOutput::default();
         output.push(&mount.log.take());
-        let printed = self.evaluate("mount", exit, output.text())?;
+        let printed = self.evaluate(FsStep::Mount, exit, output.text())?;
         self.note_killed_daemon()?;
         let cause = format!("its command mounted nothing at \"$BROWNOUT_DIR\"\n{printed}");
-        Err(self.step_error("mount", cause.trim_end()))
+        Err(self.step_error(FsStep::Mount, cause.trim_end()))
     }
 
     /// Unmounts the volume, and waits until the driver has released the disks. On failure the mount
@@ -168,18 +169,20 @@ impl Volume {
 
     fn unmount_and_wait(&mut self) -> Result<(), Error> {
         match self.description.unmount.clone() {
-            Some(script) => drop(self.run("unmount", &script, &[])?),
+            Some(script) => drop(self.run(FsStep::Unmount, &script, &[])?),
             None => {
                 let mut result = Ok(());
                 wait_until::<Error>(BUSY_TIMEOUT, FAST_POLL, || {
                     result = unmount(&self.dir, UnmountFlags::empty());
                     Ok(result != Err(Errno::BUSY))
                 })?;
-                result.map_err(|errno| self.step_error("unmount", errno))?;
+                result.map_err(|errno| self.step_error(FsStep::Unmount, errno))?;
             }
         }
         if self.has_mount() {
-            return Err(self.step_error("unmount", "something is still mounted at the mount point"));
+            return Err(
+                self.step_error(FsStep::Unmount, "something is still mounted at the mount point")
+            );
         }
         let is_free = |disk: &ImageDisk| {
             let exclusive = OFlags::RDONLY | OFlags::EXCL | OFlags::CLOEXEC;
@@ -192,7 +195,7 @@ impl Volume {
             _ => Ok(self.disks.iter().all(is_free)),
         };
         if !wait_until::<Error>(self.timeout, FAST_POLL, is_released)? {
-            return Err(self.step_error("unmount", "the driver did not release the device"));
+            return Err(self.step_error(FsStep::Unmount, "the driver did not release the device"));
         }
         Ok(())
     }
