@@ -17,7 +17,7 @@ use crate::checks::{and_passes_checker, failed_check};
 use crate::context::FsContext;
 use crate::disk_session::DiskWithEngine;
 use crate::protocol::{DiskAction, DiskRequestResult};
-use crate::rerun::{self, RerunTask};
+use crate::replay::RerunTask;
 
 const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
 const WRONG_LABEL: &str = "ELSEWHERE";
@@ -34,7 +34,7 @@ struct VolumeBootResult {
 
 pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
     let FsContext { description, plan, run, .. } = context;
-    let fail = |check: Check| rerun::report(context, check, RerunTask::Boot);
+    let fail = |check: Check| RerunTask::Boot.report(check, plan, run);
     if description.userspace || !description.is_labelled() {
         return Err(Error::NotBootable(description.name.clone()));
     }

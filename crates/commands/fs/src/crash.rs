@@ -23,7 +23,6 @@ mod write_log;
 
 use self::budget::SharedCrashStateBudget;
 pub(crate) use self::errors::errors;
-pub(crate) use self::finding::{SCHEMA, replay_plan};
 pub use self::floor::BudgetOptions;
 pub(crate) use self::floor::CoverageFloorCounts;
 use self::generate::THOROUGH_CRASHES;

@@ -16,8 +16,7 @@ use brownout_process::CommandSpec;
 use brownout_vm::KernelReport;
 use parking_lot::Mutex;
 
-use self::finding::SEED_IMAGE;
-pub(crate) use self::finding::{SCHEMA, replay_plan};
+pub(crate) use self::finding::SEED_IMAGE;
 pub use self::mutation::ByteMutation;
 use self::mutation::{Mutator, format_mutations};
 pub(crate) use self::summary::{FuzzResult, FuzzSummary};

@@ -32,7 +32,6 @@ mod pattern;
 mod plan;
 mod protocol;
 mod replay;
-mod rerun;
 mod roundtrip;
 mod run_program;
 mod sample;

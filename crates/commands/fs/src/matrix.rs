@@ -13,7 +13,7 @@ use crate::checks::step_failed;
 use crate::context::FsContext;
 use crate::disk_session::DiskWithEngine;
 use crate::protocol::{DiskAction, DiskRequestResult, FsResponse};
-use crate::rerun::{self, RerunTask};
+use crate::replay::RerunTask;
 use crate::{Error, FsMatrixOptions};
 
 const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
@@ -194,7 +194,7 @@ impl MatrixRunner<'_> {
             let check =
                 check.clone().note("repeats", format!("{count} of {repeat} had this result"));
             let peer = task.peer.clone().map(Box::new);
-            rerun::report(self.context, check, RerunTask::Matrix { cell, peer, repeat });
+            RerunTask::Matrix { cell, peer, repeat }.report(check, self.context.plan, run);
         }
         let results = results?;
         if results.iter().all(|(status, _)| *status == Status::Pass) {

@@ -38,18 +38,6 @@ pub struct FsPlan {
     pub assignment: WorkAssignment,
 }
 
-impl FsPlan {
-    /// The plan that replays one stored finding.
-    pub(crate) fn for_replay(
-        filesystem: FsSpec,
-        task: FsTask,
-        seed: u64,
-        guest: Option<GuestOptions>,
-    ) -> Self {
-        Self { filesystem, task, seed, jobs: 1, guest, assignment: WorkAssignment::default() }
-    }
-}
-
 /// An `fs` subcommand and its options.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "documented in the subcommands' help")]

@@ -5,10 +5,8 @@ use std::io;
 use std::path::Path;
 
 use brownout_base::{Check, RemovalOrder, RetestResult, ddmin};
-use brownout_block::{BlockCrash, BlockTrace, FsSpec, write_image};
+use brownout_block::{BlockCrash, BlockTrace, write_image};
 use brownout_model::FileContent;
-use brownout_vm::GuestOptions;
-use serde::{Deserialize, Serialize};
 
 use super::trigger::triggers;
 use super::verifier::FsViolation;
@@ -16,9 +14,9 @@ use super::workload::{FsWorkload, InitialTree};
 use crate::checks::failed_check;
 use crate::engine::EngineTaskContext;
 use crate::protocol::FsResponse;
-use crate::{BudgetOptions, Error, FsCrashOptions, FsPlan, FsTask};
+use crate::replay::StoredTest;
+use crate::{BudgetOptions, Error, FsCrashOptions, FsTask};
 
-pub(crate) const SCHEMA: &str = "brownout.fs-finding/1";
 const MAX_SHRINK_TRIES: u32 = 60;
 const MAX_SHOWN: usize = 30;
 const REPLAYED_STATES: u64 = 500;
@@ -36,25 +34,6 @@ pub(super) struct FailedState {
     pub(super) op_ends: Vec<usize>,
     /// For `fs errors`: the blocks that changed once the disk worked again.
     pub(super) changed_blocks: String,
-}
-
-/// The replay data of a finding of `fs crash` or `fs errors`.
-#[derive(Serialize, Deserialize)]
-struct StoredCrashFinding {
-    schema: String,
-    fails_writes: bool,
-    filesystem: FsSpec,
-    task: FsCrashOptions,
-    seed: u64,
-    guest: Option<GuestOptions>,
-}
-
-/// Parses a finding's replay data into a plan.
-pub(crate) fn replay_plan(json: serde_json::Value) -> serde_json::Result<FsPlan> {
-    let StoredCrashFinding { fails_writes, filesystem, task, seed, guest, .. } =
-        serde_json::from_value(json)?;
-    let task = if fails_writes { FsTask::Errors(task) } else { FsTask::Crash(task) };
-    Ok(FsPlan::for_replay(filesystem, task, seed, guest))
 }
 
 /// Removes operations from the workload as long as `retest` finds the same kind of violation.
@@ -123,22 +102,15 @@ impl FailedState {
                 check = check.note(label, trace.describe_losses(crash).join("\n"));
             }
         }
-        let stored = StoredCrashFinding {
-            schema: SCHEMA.to_owned(),
-            fails_writes,
-            filesystem: plan.filesystem.clone(),
-            task: FsCrashOptions {
-                workload: Some(self.workload.clone()),
-                length: None,
-                max_states: Some(REPLAYED_STATES),
-                limits: BudgetOptions::default(),
-                ..task.clone()
-            },
-            seed: plan.seed,
-            guest: plan.guest.clone(),
+        let task = FsCrashOptions {
+            workload: Some(self.workload.clone()),
+            length: None,
+            max_states: Some(REPLAYED_STATES),
+            limits: BudgetOptions::default(),
+            ..task.clone()
         };
-        check.replay = serde_json::to_value(stored).ok();
-        check.note("trigger", triggers(self).join("\n"))
+        check = check.note("trigger", triggers(self).join("\n"));
+        StoredTest::Workload { fails_writes, task }.attach(check, plan)
     }
 }
 

@@ -1,7 +1,6 @@
 //! Shrinks a fuzzing finding to the mutations that it needs, and saves the files that reproduce it.
 
 use std::fs;
-use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use brownout_base::{Check, RemovalOrder, RetestResult, ddmin};
@@ -14,42 +13,13 @@ use super::mutation::format_mutations;
 use super::{ByteMutation, FuzzResult, Fuzzer};
 use crate::disk_session::DiskWithEngine;
 use crate::protocol::DiskRequestResult;
-use crate::{Error, FsFuzzOptions, FsPlan, FsTask};
+use crate::replay::StoredTest;
+use crate::{Error, FsFuzzOptions};
 
-pub(crate) const SCHEMA: &str = "brownout.fs-fuzz/1";
-pub(super) const SEED_IMAGE: &str = "seed.img";
+pub(crate) const SEED_IMAGE: &str = "seed.img";
 /// The maximum number of distinct findings to shrink. Each reproduction costs a guest boot, and
 /// each finding saves an image.
 const MAX_SHRUNK_FINDINGS: usize = 20;
-
-/// The replay data of a finding of `fs fuzz`.
-#[derive(Serialize, Deserialize)]
-struct StoredFuzzFinding {
-    schema: String,
-    filesystem: FsSpec,
-    guest: Option<GuestOptions>,
-    writes: bool,
-    checker: bool,
-    changes: Vec<ByteMutation>,
-    seed: u64,
-    index: u64,
-}
-
-/// Parses a finding's replay data into a plan. `dir` is the evidence, which has the seed image.
-pub(crate) fn replay_plan(json: serde_json::Value, dir: &Path) -> serde_json::Result<FsPlan> {
-    let StoredFuzzFinding { filesystem, guest, writes, checker, changes, seed, index, .. } =
-        serde_json::from_value(json)?;
-    let from = Some(dir.join(SEED_IMAGE));
-    let task = FsFuzzOptions {
-        images: 1,
-        index: Some(index),
-        writes,
-        checker,
-        from,
-        changes: Some(changes),
-    };
-    Ok(FsPlan::for_replay(filesystem, FsTask::Fuzz(task), seed, guest))
-}
 
 impl Fuzzer<'_> {
     /// Whether the image with `mutations` causes a report with the signature of `known`.
@@ -122,23 +92,13 @@ impl Fuzzer<'_> {
             check = check.note("beware", text);
         }
         let name = report.signature().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let saved = self.save_seed().and_then(|()| {
-            self.context
-                .save_image(&format!("image-{index}-{name}.img"), &self.build_image(&changes)?)
-        });
-        let stored = StoredFuzzFinding {
-            schema: SCHEMA.to_owned(),
-            filesystem: plan.filesystem.clone(),
-            guest: plan.guest.clone(),
-            writes: self.task.writes,
-            checker: self.task.checker,
-            changes,
-            seed: plan.seed,
-            index,
-        };
+        let name = format!("image-{index}-{name}.img");
+        let save_image = |()| self.context.save_image(&name, &self.build_image(&changes)?);
+        let saved = self.save_seed().and_then(save_image);
+        let FsFuzzOptions { writes, checker, .. } = *self.task;
+        let stored = StoredTest::Fuzz { writes, checker, changes, index };
         run.check(match saved {
-            Ok(path) => Check { replay: serde_json::to_value(stored).ok(), ..check }
-                .note("kept", path.display()),
+            Ok(path) => stored.attach(check, plan).note("kept", path.display()),
             Err(error) => check.note("not kept", error),
         });
         shrunk.map(drop)

@@ -15,6 +15,7 @@ use brownout_vm::{GUEST_SCRATCH, HostOrGuest, Vm};
 use super::evidence::{blocked_stacks, save_files};
 use crate::context::{FsContext, FsEngineProcess, receive};
 use crate::protocol::{EngineStartupConfig, FsRequest, FsResponse};
+use crate::replay::replayable_if_unexpected;
 use crate::{Error, FsPlan, FsTask};
 
 /// The run stops after this many findings. A broken filesystem fails most workloads, and each
@@ -206,16 +207,11 @@ impl<'a> TaskSupervisor<'a> {
 
     /// Reports the failures that the engine was still shrinking when the run ended.
     fn report_unshrunk(&mut self) {
-        for mut check in std::mem::take(&mut self.unshrunk).into_values() {
-            if !self.context.is_new_finding(&check) {
-                continue;
+        for check in std::mem::take(&mut self.unshrunk).into_values() {
+            if self.context.is_new_finding(&check) {
+                let check = replayable_if_unexpected(check, self.context.run);
+                self.context.report(check.note("not shrunk", "the run ended first"));
             }
-            if self.context.run.excuses(&check) {
-                check.replay = None;
-            } else if let Err(error) = self.context.run.evidence_dir() {
-                check = Check { replay: None, ..check }.note("not kept", error);
-            }
-            self.context.report(check.note("not shrunk", "the run ended first"));
         }
     }
 
