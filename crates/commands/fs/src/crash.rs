@@ -23,6 +23,7 @@ mod write_log;
 
 use self::budget::SharedCrashStateBudget;
 pub(crate) use self::errors::errors;
+use self::finding::FailedState;
 pub use self::floor::BudgetOptions;
 pub(crate) use self::floor::CoverageFloorCounts;
 use self::generate::THOROUGH_CRASHES;
@@ -43,15 +44,15 @@ const DEFAULT_MAX_STATES: u64 = 2000;
 const EXTRA_TEST_PERCENT: u64 = 5;
 
 pub(crate) fn crash(engine: &EngineTaskContext, task: &FsCrashOptions) -> Result<(), Error> {
-    run_workloads(engine, task, DEFAULT_MAX_STATES, test_and_shrink).map(drop)
+    run_workloads(engine, task, DEFAULT_MAX_STATES, &test_and_shrink).map(drop)
 }
 
-/// Tests the crash states of `unit`, and shrinks and reports its first failure.
+/// Tests the crash states of `unit`, and shrinks its first failure.
 fn test_and_shrink(
     scheduler: &WorkloadScheduler<'_>,
     harness: &mut CrashHarness<'_>,
     mut unit: QueuedWorkload,
-) -> Result<bool, Error> {
+) -> Result<Option<FailedState>, Error> {
     let WorkloadScheduler { engine, task, budget, .. } = scheduler;
     let percent = if task.workload.is_some() { 100 } else { EXTRA_TEST_PERCENT };
     let config = CrashTestConfig {
@@ -63,28 +64,24 @@ fn test_and_shrink(
         budget,
     };
     let Some(failure) = test_workload(harness, &unit.workload, config, &mut unit.random)? else {
-        return Ok(true);
+        return Ok(None);
     };
-    scheduler.send_unshrunk(&unit, &failure);
     let depth = failure.crashes.len();
+    let max_states = (THOROUGH_CRASHES * depth) as u64;
     let removal_percent = if failure.violation.kind == REMOVAL_FAILED { 100 } else { 0 };
-    let mut failure = finding::shrink(engine, failure, |fewer| {
+    let mut failure = scheduler.shrink(unit.number, failure, |fewer| {
         let config = CrashTestConfig {
             is_floor: false,
             crashes: THOROUGH_CRASHES,
             depth: depth as u32,
             recovery_percent: 100,
             removal_percent,
-            budget: &SharedCrashStateBudget::for_shrinking(
-                engine,
-                (THOROUGH_CRASHES * depth) as u64,
-            ),
+            budget: &SharedCrashStateBudget::for_shrinking(engine, max_states),
         };
         test_workload(harness, fewer, config, &mut unit.random)
     })?;
     shrink_lost_writes(harness, &mut failure)?;
-    scheduler.report(&failure, failure.to_check(engine, task))?;
-    Ok(false)
+    Ok(Some(failure))
 }
 
 /// Has the supervisor save `result`, for `merge` and `--resume`.

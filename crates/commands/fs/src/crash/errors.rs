@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustix::fs::StatVfsMountFlags;
 
 use super::budget::SharedCrashStateBudget;
-use super::finding::{self, FailedState};
+use super::finding::FailedState;
 use super::harness::{CrashHarness, RecordResult, WorkloadRecording, write_and_sync};
 use super::op::FsOpKind;
 use super::scheduler::{QueuedWorkload, WorkloadScheduler, run_workloads};
@@ -194,13 +194,13 @@ impl WriteFaultTester<'_> {
     }
 }
 
-/// Tests `unit` under write faults, and shrinks and reports its first failure.
+/// Tests `unit` under write faults, and shrinks its first failure.
 fn test_and_shrink(
     scheduler: &WorkloadScheduler<'_>,
     harness: &mut CrashHarness<'_>,
     mut unit: QueuedWorkload,
     counts: &Mutex<WriteFaultCounts>,
-) -> Result<bool, Error> {
+) -> Result<Option<FailedState>, Error> {
     let WorkloadScheduler { engine, task, budget, .. } = scheduler;
     // An unmount cannot report an error, so replace each remount with a sync, or drop it.
     unit.workload.0.retain(|op| op.kind != FsOpKind::Remount || engine.has(FsCapability::Syncfs));
@@ -211,9 +211,8 @@ fn test_and_shrink(
     };
     let tester = WriteFaultTester { is_floor: unit.is_floor, sampled, budget, counts };
     let Some(failure) = tester.test_workload(harness, &unit.workload, &mut unit.random)? else {
-        return Ok(true);
+        return Ok(None);
     };
-    scheduler.send_unshrunk(&unit, &failure);
     let tester = WriteFaultTester {
         is_floor: false,
         sampled: 2 * MAX_FAULTS,
@@ -221,15 +220,12 @@ fn test_and_shrink(
         counts: &Mutex::default(),
     };
     let retest = |fewer: &FsWorkload| tester.test_workload(harness, fewer, &mut unit.random);
-    let failure = finding::shrink(engine, failure, retest)?;
-    let check = failure.to_check(engine, task);
-    scheduler.report(&failure, check.note("blocks changed afterwards", &failure.changed_blocks))?;
-    Ok(false)
+    scheduler.shrink(unit.number, failure, retest).map(Some)
 }
 
 pub(crate) fn errors(engine: &EngineTaskContext, task: &FsCrashOptions) -> Result<(), Error> {
     let counts = Mutex::default();
-    let findings = run_workloads(engine, task, DEFAULT_MAX_STATES, |scheduler, harness, unit| {
+    let findings = run_workloads(engine, task, DEFAULT_MAX_STATES, &|scheduler, harness, unit| {
         test_and_shrink(scheduler, harness, unit, &counts)
     })?;
     let WriteFaultCounts { fired, stopped, transient, changed, example } = counts.into_inner();

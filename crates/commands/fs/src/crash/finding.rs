@@ -8,6 +8,7 @@ use brownout_base::{Check, RemovalOrder, RetestResult, ddmin};
 use brownout_block::{BlockCrash, BlockTrace, write_image};
 use brownout_model::FileContent;
 
+use super::scheduler::WorkloadScheduler;
 use super::trigger::triggers;
 use super::verifier::FsViolation;
 use super::workload::{FsWorkload, InitialTree};
@@ -36,16 +37,22 @@ pub(super) struct FailedState {
     pub(super) changed_blocks: String,
 }
 
-/// Removes operations from the workload as long as `retest` finds the same kind of violation.
-pub(super) fn shrink(
-    engine: &EngineTaskContext,
-    mut failure: FailedState,
-    mut retest: impl FnMut(&FsWorkload) -> Result<Option<FailedState>, Error>,
-) -> Result<FailedState, Error> {
+impl WorkloadScheduler<'_> {
+    /// Removes operations from the workload with this `number`, as long as `retest` finds the same
+    /// kind of violation. The supervisor gets `failure` first, in case the run ends meanwhile.
+    pub(super) fn shrink(
+        &self,
+        number: u64,
+        mut failure: FailedState,
+        mut retest: impl FnMut(&FsWorkload) -> Result<Option<FailedState>, Error>,
+    ) -> Result<FailedState, Error> {
+        let engine = self.engine;
+        engine.supervisor.send(&FsResponse::Unshrunk(number, failure.to_check(engine, self.task)));
     let ops = failure.workload.0.clone();
     if ops.len() > MAX_SHOWN {
         let headline = failure.violation.headline();
-        engine.note("shrinking", format!("in a workload of {} operations, {headline}", ops.len()));
+        let text = format!("in a workload of {} operations, {headline}", ops.len());
+engine.note("shrinking", text);
     }
     let mut tries = 0;
     ddmin(ops, RemovalOrder::LastToFirst, |fewer| -> Result<_, Error> {
@@ -65,6 +72,32 @@ pub(super) fn shrink(
     Ok(failure)
 }
 
+    /// Sends `failure` to the supervisor with its images, write log and workload, unless an earlier
+    /// finding had the same id and message.
+    pub(super) fn report(&self, failure: &FailedState) -> Result<(), Error> {
+        let mut check = failure.to_check(self.engine, self.task);
+        if !self.findings.lock().insert((check.id.clone(), check.message.clone())) {
+            return Ok(());
+        }
+        check = check.note("blocks changed afterwards", &failure.changed_blocks);
+        if self.engine.is_out_of_time() {
+            let text = "--max-time ran out first, so the fully shrunk finding may have a different id";
+            check = check.note("not shrunk", text);
+        }
+        send(self.engine, check, |dir| {
+        if let Some((trace, _)) = failure.crashes.first() {
+            let start = BlockCrash { flushed: 0, end: 0, persisted: Vec::new() };
+            save_image(dir, "start.img", &trace.image(&start))?;
+            fs::write(dir.join("writes.log"), trace.log.encode())?;
+        }
+        if let Some((trace, crash)) = failure.crashes.last() {
+            save_image(dir, "crash.img", &trace.image(crash))?;
+        }
+        fs::write(dir.join("workload.txt"), failure.workload.to_string())
+    })
+}
+}
+
 impl FailedState {
     /// Lists the operations up to the failure, with a marker line for the `event` that caused it.
     fn list_ops(&self, event: Option<&str>) -> Vec<String> {
@@ -82,7 +115,7 @@ impl FailedState {
     }
 
     /// Builds the failed check for this state, including its replay data.
-    pub(super) fn to_check(&self, engine: &EngineTaskContext, task: &FsCrashOptions) -> Check {
+    fn to_check(&self, engine: &EngineTaskContext, task: &FsCrashOptions) -> Check {
         let (plan, violation) = (&engine.plan, &self.violation);
         let fails_writes = matches!(plan.task, FsTask::Errors(_));
         let (when, event) = match (self.crashes.len(), fails_writes) {
@@ -129,27 +162,4 @@ pub(super) fn send(
     save(&dir).map_err(|cause| engine.scratch_error(cause))?;
     engine.supervisor.send(&FsResponse::Finding(check, dir));
     Ok(())
-}
-
-/// Sends `check` to the supervisor, with the images, write log and workload of `failure`.
-pub(super) fn report(
-    engine: &EngineTaskContext,
-    failure: &FailedState,
-    mut check: Check,
-) -> Result<(), Error> {
-    if engine.is_out_of_time() {
-        let text = "--max-time ran out first, so the fully shrunk finding may have a different id";
-        check = check.note("not shrunk", text);
-    }
-    send(engine, check, |dir| {
-        if let Some((trace, _)) = failure.crashes.first() {
-            let start = BlockCrash { flushed: 0, end: 0, persisted: Vec::new() };
-            save_image(dir, "start.img", &trace.image(&start))?;
-            fs::write(dir.join("writes.log"), trace.log.encode())?;
-        }
-        if let Some((trace, crash)) = failure.crashes.last() {
-            save_image(dir, "crash.img", &trace.image(crash))?;
-        }
-        fs::write(dir.join("workload.txt"), failure.workload.to_string())
-    })
 }

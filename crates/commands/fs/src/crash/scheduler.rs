@@ -6,12 +6,12 @@ use std::ops::RangeFrom;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Rng, ThreadPool};
+use brownout_base::{Rng, ThreadPool};
 use brownout_model::PersistenceModel;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::budget::SharedCrashStateBudget;
-use super::finding::{self, FailedState};
+use super::finding::FailedState;
 use super::floor::{self, CoverageFloorCounts};
 use super::generate::{WorkloadGenerator, WorkloadStream};
 use super::harness::CrashHarness;
@@ -25,7 +25,7 @@ use crate::{Error, FsCrashOptions};
 
 /// A workload that has been assigned to a worker.
 pub(super) struct QueuedWorkload {
-    number: u64,
+    pub(super) number: u64,
     pub(super) workload: FsWorkload,
     /// Whether the workload belongs to the coverage floor.
     pub(super) is_floor: bool,
@@ -50,16 +50,19 @@ pub(super) struct WorkloadScheduler<'a> {
     /// The sum of the workers' counts, which includes the states of shrinking.
     counts: Mutex<FsStateCounts>,
     /// The id and the message of each finding so far. An expectation can match either.
-    findings: Mutex<HashSet<(String, String)>>,
+    pub(super) findings: Mutex<HashSet<(String, String)>>,
 }
 
-/// Runs the controls, then calls `test` for each workload until the budget is spent. `test` returns
-/// whether the workload passed. Returns the number of findings.
+/// Tests one workload, and returns its first failure, shrunk.
+type WorkloadTest<'a> = dyn Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<Option<FailedState>, Error> + Sync + 'a;
+
+/// Runs the controls, then calls `test` for each workload until the budget is spent. Returns the
+/// number of findings.
 pub(super) fn run_workloads(
     engine: &EngineTaskContext,
     task: &FsCrashOptions,
     default_states: u64,
-    test: impl Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<bool, Error> + Sync,
+    test: &WorkloadTest,
 ) -> Result<u64, Error> {
     let EngineTaskContext { description, plan, .. } = engine;
     let mut kinds = task.workload.iter().flat_map(FsWorkload::kinds);
@@ -114,7 +117,7 @@ pub(super) fn run_workloads(
     let result = ThreadPool::new(&mut harnesses).run_each(|harness| {
         let new_harness = || CrashHarness::new(engine, model, task.latency);
         let result = match harness.take().map_or_else(new_harness, Ok) {
-            Ok(harness) => scheduler.run_worker(harness, &test),
+            Ok(harness) => scheduler.run_worker(harness, test),
             Err(error) => Err(Error::SecondVolume(error.to_string())),
         };
         scheduler.has_error.fetch_or(result.is_err(), Ordering::Relaxed);
@@ -129,15 +132,16 @@ pub(super) fn run_workloads(
 impl WorkloadScheduler<'_> {
     fn run_worker(
         &self,
-        mut harness: CrashHarness<'_>,
-        test: &impl Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<bool, Error>,
+        mut harness: CrashHarness,
+        test: &WorkloadTest,
     ) -> Result<(), Error> {
         while let Some((unit, _floor_guard)) = self.next_workload() {
             let number = unit.number;
             tracing::debug!(number, ops = unit.workload.signature(), "testing a workload");
-            let has_passed = test(self, &mut harness, unit)?;
+            let failure = test(self, &mut harness, unit)?;
             let counts = std::mem::take(&mut harness.counts);
-            if !has_passed {
+            if let Some(failure) = failure {
+self.report(&failure)?;
                 self.engine.supervisor.send(&FsResponse::ShrinkDone(number));
             } else if !self.engine.is_stopping() {
                 save_result(self.engine, StoredUnitResult::Passed(number, counts));
@@ -167,18 +171,6 @@ impl WorkloadScheduler<'_> {
         let random = self.engine.random(&format!("cuts {number}"));
         let guard = is_floor.then(|| self.floor_running.read());
         Some((QueuedWorkload { number, workload, is_floor, crashes, random }, guard))
-    }
-
-    /// Sends `failure` to the supervisor before shrinking it, in case the run ends first.
-    pub(super) fn send_unshrunk(&self, unit: &QueuedWorkload, failure: &FailedState) {
-        let check = failure.to_check(self.engine, self.task);
-        self.engine.supervisor.send(&FsResponse::Unshrunk(unit.number, check));
-    }
-
-    /// Reports `failure` as `check`, unless an earlier finding had the same id and message.
-    pub(super) fn report(&self, failure: &FailedState, check: Check) -> Result<(), Error> {
-        let is_new = self.findings.lock().insert((check.id.clone(), check.message.clone()));
-        if is_new { finding::report(self.engine, failure, check) } else { Ok(()) }
     }
 
     /// Reports the totals and the coverage, and returns the number of findings. `earlier` counts

@@ -61,6 +61,9 @@ struct CrashImage {
     level: u32,
 }
 
+/// A crash of the workload, and the violation in its image or in a recovery from that image.
+type FailedCrash = (BlockCrash, FsViolation);
+
 /// The result of testing one crash image.
 enum CrashImageResult {
     /// The same image was already tested.
@@ -145,7 +148,7 @@ impl CrashImageTester<'_, '_> {
     fn test_floor(
         &mut self,
         crashes: &[BlockCrash],
-    ) -> Result<Option<(BlockCrash, FsViolation)>, Error> {
+    ) -> Result<Option<FailedCrash>, Error> {
         for (index, crash) in crashes.iter().enumerate() {
             match self.test_image(&self.image_of(crash))? {
                 CrashImageResult::Failed(violation) => return Ok(Some((crash.clone(), violation))),
@@ -165,7 +168,7 @@ impl CrashImageTester<'_, '_> {
     fn test_sample(
         &mut self,
         floor: &[BlockCrash],
-    ) -> Result<Option<(BlockCrash, FsViolation)>, Error> {
+    ) -> Result<Option<FailedCrash>, Error> {
         self.config.is_floor = false;
         if !self.config.budget.allows(false) {
             return Ok(None);
