@@ -11,7 +11,7 @@ use brownout_model::FileContent;
 use super::scheduler::WorkloadScheduler;
 use super::trigger::triggers;
 use super::verifier::FsViolation;
-use super::workload::{FsWorkload, InitialTree};
+use super::workload::{FsWorkload, WorkloadTree};
 use crate::checks::failed_check;
 use crate::engine::EngineTaskContext;
 use crate::protocol::FsResponse;
@@ -59,7 +59,7 @@ engine.note("shrinking", text);
         if tries == MAX_SHRINK_TRIES || engine.is_stopping() {
             return Ok(RetestResult::Stop);
         }
-        if fewer.is_empty() || InitialTree::generic().trace(&fewer, false).is_none() {
+        if fewer.is_empty() || WorkloadTree::generic().trace(&fewer, false).is_none() {
             return Ok(RetestResult::NotReproduced);
         }
         tries += 1;

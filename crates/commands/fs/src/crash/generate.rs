@@ -3,11 +3,11 @@
 
 use brownout_base::Rng;
 use brownout_block::{FsCapability, FsDescription};
-use brownout_model::{Change, DurabilityPoints, FileTree, Loss, PersistenceModel, TreePath};
+use brownout_model::{Change, DurabilityPoints, Loss, PersistenceModel, TreePath};
 
 use super::op::FsOpKind::*;
-use super::op::{DefaultAttrs, FsOp, FsOpKind};
-use super::workload::{FsWorkload, InitialTree, apply};
+use super::op::{FsOp, FsOpKind};
+use super::workload::{FsWorkload, WorkloadTree};
 
 /// The operations that short sequences are built from. The initial tree has the files `f` (10,000
 /// bytes) and `a/f` (16,384 bytes), and the empty directory `b`.
@@ -41,19 +41,7 @@ pub(super) struct WorkloadGenerator {
     syncs: Vec<Option<FsOp>>,
     /// The operation that makes everything durable: `sync`, or `remount` if `syncfs` is missing.
     sync_all: FsOpKind,
-    initial_tree: FileTree,
-}
-
-/// Iterates over every valid workload of one length, in an order that depends on the seed.
-///
-/// Each candidate has a number. The stride is coprime to `total`, so each is visited once.
-struct ShortWorkloads<'a> {
-    generator: &'a WorkloadGenerator,
-    length: u32,
-    total: u128,
-    stride: u128,
-    next: u128,
-    remaining: u128,
+    initial_tree: WorkloadTree,
 }
 
 fn gcd(first: u128, second: u128) -> u128 {
@@ -63,7 +51,7 @@ fn gcd(first: u128, second: u128) -> u128 {
 /// The index of the first operation after which `model` has too many unsynced changes to decide
 /// every state.
 fn first_undecidable(ops: &[FsOp], model: PersistenceModel) -> Option<usize> {
-    let op_trace = InitialTree::generic().trace(ops, true)?;
+    let op_trace = WorkloadTree::generic().trace(ops, true)?;
     let durability = DurabilityPoints::new(&op_trace.timeline, model.into());
     let is_metadata = |loss: &&Loss| {
         !matches!(
@@ -85,7 +73,7 @@ impl WorkloadGenerator {
         let sync = |kind: FsOpKind, path: &str| Some(FsOp::new(kind, &[path], &[]));
         syncs.extend(FILES[..5].iter().chain(&DIRS[..5]).map(|path| sync(Fsync, path)));
         syncs.extend(FILES[..5].iter().map(|path| sync(Fdatasync, path)));
-        Self { operations, syncs, sync_all, initial_tree: InitialTree::generic().tree }
+        Self { operations, syncs, sync_all, initial_tree: WorkloadTree::generic() }
     }
 
     /// The workloads that run after the coverage floor: every sequence of up to `length`
@@ -112,13 +100,19 @@ impl WorkloadGenerator {
         Box::new([small].into_iter().chain(mixture))
     }
 
-    fn short_workloads(&self, length: u32, random: &mut Rng) -> ShortWorkloads<'_> {
+    /// Every valid workload of one length, in an order that depends on the seed.
+    ///
+    /// Each candidate has a number. The stride is coprime to `total`, so each is visited once.
+    fn short_workloads(&self, length: u32, random: &mut Rng) -> impl Iterator<Item = FsWorkload> + use<'_> {
         let total = ((self.operations.len() * self.syncs.len()) as u128).pow(length);
         let stride = (total * 618 / 1000 + u128::from(random.below(1000))..)
             .find(|&stride| gcd(stride, total) == 1)
             .unwrap_or(1);
-        let next = u128::from(random.below(u64::MAX)) % total;
-        ShortWorkloads { generator: self, length, total, stride, next, remaining: total }
+        let mut number = u128::from(random.below(u64::MAX)) % total;
+        (0..total).filter_map(move |_| {
+            number = (number + stride) % total;
+            self.decode(number, length)
+        })
     }
 
     /// Decodes `number` into `length` operations and their syncs. Returns `None` unless the
@@ -145,7 +139,7 @@ impl WorkloadGenerator {
         }
         let mut tree = self.initial_tree.clone();
         for op in &ops {
-            apply(op, &mut tree, &DefaultAttrs::default(), 0)?;
+            op.apply(&mut tree, 0)?;
         }
         Some(FsWorkload(ops.into_iter().cloned().collect()))
     }
@@ -158,7 +152,7 @@ impl WorkloadGenerator {
         let mut ops = Vec::new();
         while ops.len() < length {
             let op = self.random_op(random);
-            if apply(&op, &mut tree, &DefaultAttrs::default(), 0).is_some() {
+            if op.apply(&mut tree, 0).is_some() {
                 ops.push(op);
             }
         }
@@ -199,20 +193,6 @@ impl WorkloadGenerator {
     }
 }
 
-impl Iterator for ShortWorkloads<'_> {
-    type Item = FsWorkload;
-
-    fn next(&mut self) -> Option<FsWorkload> {
-        loop {
-            self.remaining = self.remaining.checked_sub(1)?;
-            self.next = (self.next + self.stride) % self.total;
-            if let Some(ops) = self.generator.decode(self.next, self.length) {
-                return Some(ops);
-            }
-        }
-    }
-}
-
 /// A workload that creates many small files, with a `sync_all` after every `SYNC_EVERY` files.
 fn small_files(sync_all: FsOpKind, random: &mut Rng) -> FsWorkload {
     let mut ops = Vec::new();
@@ -239,9 +219,9 @@ mod tests {
     #[test]
     fn a_wrong_tree_is_never_undecided_in_a_generated_workload() {
         let generator = WorkloadGenerator::new(&FsDescription::default());
-        let initial = InitialTree::generic();
-        let mut wrong = initial.tree.clone();
-        apply(&FsOp::new(Create, &["stray"], &[]), &mut wrong, &initial.defaults, 0).unwrap();
+        let initial = WorkloadTree::generic();
+        let mut wrong = initial.clone();
+        FsOp::new(Create, &["stray"], &[]).apply(&mut wrong, 0).unwrap();
         for seed in 0..4 {
             let ops =
                 generator.long_workload(PersistenceModel::Posix, &mut Rng::new(Seed(seed), ""));
@@ -249,7 +229,7 @@ mod tests {
             let durability =
                 DurabilityPoints::new(&op_trace.timeline, PersistenceModel::Posix.into());
             let fullest = op_trace.ends.iter().max_by_key(|&&end| durability.pending(end).len());
-            let reachability = durability.reachability(*fullest.unwrap(), &wrong);
+            let reachability = durability.reachability(*fullest.unwrap(), &wrong.tree);
             assert!(matches!(reachability, CrashReachability::Forbidden(_)), "{ops}");
         }
     }

@@ -16,7 +16,7 @@ use super::finding::FailedState;
 use super::op::{DefaultAttrs, FsOpKind};
 use super::summary::FsStateCounts;
 use super::verifier::{FsViolation, TreeResult, TreeVerifier, ViolationKind};
-use super::workload::{FsWorkload, InitialTree, WorkloadTrace, initial_ops};
+use super::workload::{FsWorkload, WorkloadTree, WorkloadTrace, initial_ops};
 use crate::Error;
 use crate::engine::EngineTaskContext;
 use crate::error::FsErrorContext;
@@ -35,7 +35,7 @@ pub(super) struct CrashHarness<'a> {
     /// The disk image that every workload starts from.
     pub(super) base_image: FileContent,
     /// The file tree in `base_image`.
-    pub(super) initial: InitialTree,
+    pub(super) initial: WorkloadTree,
     /// The states checked since the scheduler last collected these counts.
     pub(super) counts: FsStateCounts,
 }
@@ -139,7 +139,7 @@ impl<'a> CrashHarness<'a> {
             Some(node) => Attrs { mtime: None, ..(*node.attrs).clone() },
             None => Attrs::default(),
         };
-        let initial = InitialTree::new(DefaultAttrs { file: attrs(b"f"), dir: attrs(b"a") });
+        let initial = WorkloadTree::new(DefaultAttrs { file: attrs(b"f"), dir: attrs(b"a") });
         let base_image = recording.unmount()?;
         let test_volume = Volume::in_memory(sandbox, &plan.filesystem, size)?;
         heartbeat();

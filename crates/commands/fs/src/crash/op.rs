@@ -12,10 +12,10 @@ use brownout_model::{
     TreePath,
 };
 use brownout_sys::FileMapping;
-use bytes::Bytes;
 use rustix::fs::{FallocateFlags, Mode, OFlags, XattrFlags};
 
 use self::FsOpKind::*;
+use super::workload::WorkloadTree;
 use crate::pattern::pattern_bytes;
 
 const MAX_LENGTH: u64 = 16 << 20;
@@ -130,11 +130,8 @@ fn symlink_target(key: u64) -> String {
 
 impl FsOp {
     pub(crate) fn new(kind: FsOpKind, paths: &[&str], numbers: &[u64]) -> Self {
-        Self {
-            kind,
-            paths: paths.iter().map(|path| TreePath::new(path.as_bytes())).collect(),
-            numbers: numbers.to_vec(),
-        }
+        let paths = paths.iter().map(|path| TreePath::new(path.as_bytes())).collect();
+        Self { kind, paths, numbers: numbers.to_vec() }
     }
 
     pub(crate) fn parse(line: &str) -> Result<Self, String> {
@@ -203,20 +200,24 @@ impl FsOp {
         pattern_bytes(key, self.span().start, self.span().len() as usize)
     }
 
-    /// The changes that this operation makes to `tree`, or `None` if it would fail. `key` selects
-    /// the data that it writes.
-    pub(crate) fn changes(
-        &self,
-        tree: &FileTree,
-        defaults: &DefaultAttrs,
-        key: u64,
-    ) -> Option<Vec<Change>> {
-        let Some(path) = self.paths.first() else { return Some(vec![Change::SyncAll]) };
+    /// Applies this operation to `model` and returns its changes, or `None` if it would
+    /// fail. `key` selects the data that it writes.
+    pub(super) fn apply(&self, model: &mut WorkloadTree, key: u64) -> Option<Vec<Change>> {
+        let mut changes = vec![self.change(model, key)?];
+        if let (Dwrite | Mwrite, &Change::Write { inode, .. }) = (self.kind, &changes[0]) {
+            changes.push(Change::Sync { inode, scope: SyncScope::Range(self.span()) });
+        }
+        changes.iter().all(|change| model.tree.apply(change).is_ok()).then_some(changes)
+    }
+
+    /// The change that this operation makes, without the sync that follows a synchronous write.
+    fn change(&self, WorkloadTree { tree, defaults }: &WorkloadTree, key: u64) -> Option<Change> {
+        let Some(path) = self.paths.first() else { return Some(Change::SyncAll) };
         let span = self.span();
         let unused = |path: &TreePath| dentry(tree, path).filter(|name| tree.entry(name).is_none());
         let create = |kind: InodeKind, attrs: Attrs| {
             let dentry = Some(unused(path)?);
-            Some(vec![Change::Create { inode: tree.next_inode(), dentry, kind, attrs }])
+            Some(Change::Create { inode: tree.next_inode(), dentry, kind, attrs })
         };
         match self.kind {
             Create => return create(InodeKind::File, defaults.file.clone()),
@@ -232,33 +233,17 @@ impl FsOp {
         let size = tree.content(inode).map(|content| content.size());
         let is_dir = tree.is_dir(inode);
         let write = || Change::Write { inode, offset: span.start, data: self.data(key).into() };
-        let sync = |scope: SyncScope| Change::Sync { inode, scope };
-        let xattr = |value: Option<Bytes>| Change::Attr {
-            inode,
-            change: AttrChange::Xattr { name: XATTR_NAME.into(), value },
-        };
+        let attr = |change: AttrChange| Change::Attr { inode, change };
+        let xattr = |value| attr(AttrChange::Xattr { name: XATTR_NAME.into(), value });
         Some(match (self.kind, size) {
-            (Write | Direct, Some(_)) => vec![write()],
-            (Dwrite, Some(_)) => vec![write(), sync(SyncScope::Range(span))],
-            (Mwrite, Some(size)) if span.end <= size => {
-                vec![write(), sync(SyncScope::Range(span))]
-            }
-            (Truncate, Some(_)) => vec![Change::Resize { inode, size: span.end }],
-            (Fallocate, Some(size)) => {
-                vec![Change::Resize { inode, size: size.max(span.end) }]
-            }
-            (Punch, Some(size)) => {
-                vec![Change::Zero { inode, span: span.overlap(ByteSpan::at(0, size))? }]
-            }
-            (Link, Some(_)) => {
-                vec![Change::Link { inode, dentry: unused(&self.paths[1])? }]
-            }
-            (Unlink, _) if !is_dir => {
-                vec![Change::Unlink { dentry: dentry(tree, path)? }]
-            }
-            (Rmdir, _) if is_empty_dir(tree, inode) => {
-                vec![Change::Unlink { dentry: dentry(tree, path)? }]
-            }
+            (Write | Direct | Dwrite, Some(_)) => write(),
+            (Mwrite, Some(size)) if span.end <= size => write(),
+            (Truncate, Some(_)) => Change::Resize { inode, size: span.end },
+            (Fallocate, Some(size)) => Change::Resize { inode, size: size.max(span.end) },
+            (Punch, Some(size)) => Change::Zero { inode, span: span.overlap(ByteSpan::at(0, size))? },
+            (Link, Some(_)) => Change::Link { inode, dentry: unused(&self.paths[1])? },
+            (Unlink, _) if !is_dir => Change::Unlink { dentry: dentry(tree, path)? },
+            (Rmdir, _) if is_empty_dir(tree, inode) => Change::Unlink { dentry: dentry(tree, path)? },
             (Rename, _) => {
                 let to = dentry(tree, &self.paths[1])?;
                 let fits = tree.entry(&to).is_none_or(|old| {
@@ -267,20 +252,17 @@ impl FsOp {
                 let is_inside =
                     self.paths[1].as_bytes().starts_with(&[path.as_bytes(), b"/"].concat());
                 let from = dentry(tree, path).filter(|_| fits && !is_inside)?;
-                vec![Change::Rename { from, to }]
+                Change::Rename { from, to }
             }
             _ if size.is_none() && !is_dir => return None,
             (Chmod, _) => {
                 let Attrs { mode, uid, gid, .. } = *node.attrs;
-                let change = AttrChange::Access { mode: mode ^ 0o020, uid, gid };
-                vec![Change::Attr { inode, change }]
+                attr(AttrChange::Access { mode: mode ^ 0o020, uid, gid })
             }
-            (Setxattr, _) => vec![xattr(Some(self.data(key).into()))],
-            (Removexattr, _) if node.attrs.xattrs.contains_key(XATTR_NAME.as_bytes()) => {
-                vec![xattr(None)]
-            }
-            (Fsync, _) => vec![sync(SyncScope::Full)],
-            (Fdatasync, _) => vec![sync(SyncScope::Data)],
+            (Setxattr, _) => xattr(Some(self.data(key).into())),
+            (Removexattr, _) if node.attrs.xattrs.contains_key(XATTR_NAME.as_bytes()) => xattr(None),
+            (Fsync, _) => Change::Sync { inode, scope: SyncScope::Full },
+            (Fdatasync, _) => Change::Sync { inode, scope: SyncScope::Data },
             _ => return None,
         })
     }

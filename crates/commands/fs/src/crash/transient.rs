@@ -9,17 +9,17 @@ use brownout_model::TreePath;
 
 use super::op::FsOp;
 use super::op::FsOpKind::{Link, Rename, Rmdir, Unlink};
-use super::workload::{InitialTree, apply};
+use super::workload::WorkloadTree;
 
 /// Returns `ops` with each transient name replaced by a unique name, or `None` if there is no
 /// transient name. A name is transient if it was unused when it was created, and is removed again
 /// before any sync could make it durable.
 pub(super) fn with_unique_transient_names(ops: &[FsOp]) -> Option<Vec<FsOp>> {
-    let InitialTree { mut tree, defaults } = InitialTree::generic();
+    let mut model = WorkloadTree::generic();
     let mut rewritten = ops.to_vec();
     for index in 0..ops.len() {
         if let Some(name) = rewritten[index].new_name().cloned()
-            && tree.lookup(name.as_bytes()).is_none()
+            && model.tree.lookup(name.as_bytes()).is_none()
             && let Some(last) = removal_index(&rewritten, index, &name)
         {
             // A workload's own paths cannot contain `~`, so this name is unique.
@@ -31,7 +31,7 @@ pub(super) fn with_unique_transient_names(ops: &[FsOp]) -> Option<Vec<FsOp>> {
                 }
             }
         }
-        apply(&rewritten[index], &mut tree, &defaults, 0)?;
+        rewritten[index].apply(&mut model, 0)?;
     }
     (rewritten != ops).then_some(rewritten)
 }
@@ -52,9 +52,7 @@ fn removal_index(ops: &[FsOp], first: usize, name: &TreePath) -> Option<usize> {
         may_have_links |= op.kind == Link;
         let is_beneath = op.paths.iter().any(|path| is_within(path, name));
         match op.kind {
-            Rename | Unlink | Rmdir if op.paths.first() == Some(name) => {
-                return Some(index);
-            }
+            Rename | Unlink | Rmdir if op.paths.first() == Some(name) => return Some(index),
             Rename if op.paths.iter().any(|path| is_within(name, path)) => return None,
             kind if kind.is_sync() && (may_have_links || is_beneath || op.syncs_name(name)) => {
                 return None;

@@ -10,7 +10,7 @@ use brownout_model::TreePath;
 
 use super::finding::FailedState;
 use super::op::{FsOp, FsOpKind};
-use super::workload::{InitialTree, apply};
+use super::workload::WorkloadTree;
 
 const REPLACED_BY_RENAME: &str =
     "a rename replaced the missing file, and then only other files were synced";
@@ -47,14 +47,14 @@ fn sync_without_flush(failure: &FailedState, completed: usize) -> Option<String>
 fn rename_pattern(ops: &[FsOp], detail: &str) -> Option<&'static str> {
     let (wrong, symptom) = detail.split_once(' ')?;
     let wrong = TreePath::new(wrong.as_bytes());
-    let InitialTree { mut tree, defaults } = InitialTree::generic();
+    let mut model = WorkloadTree::generic();
     let mut pattern = None;
     for (index, op) in ops.iter().enumerate() {
         let later = &ops[index + 1..];
         if let (FsOpKind::Rename, [from, to]) = (op.kind, &op.paths[..])
             && !later.iter().any(|op| op.syncs_name(&wrong))
         {
-            let replaces = tree.lookup(to.as_bytes()).is_some();
+            let replaces = model.tree.lookup(to.as_bytes()).is_some();
             let is_replaced_later = later.iter().any(|op| op.new_name() == Some(to));
             pattern = pattern.or(match symptom {
                 "is missing" if *to == wrong && replaces => Some(REPLACED_BY_RENAME),
@@ -62,7 +62,7 @@ fn rename_pattern(ops: &[FsOp], detail: &str) -> Option<&'static str> {
                 _ => None,
             });
         }
-        apply(op, &mut tree, &defaults, 0)?;
+        op.apply(&mut model, 0)?;
     }
     pattern
 }

@@ -115,11 +115,8 @@ fn best_reachability(
 
 impl<'a> TreeVerifier<'a> {
     pub(super) fn new(op_trace: &'a WorkloadTrace, model: PersistenceModel) -> Self {
-        Self {
-            op_trace,
-            model,
-            durability: DurabilityPoints::new(&op_trace.timeline, model.into()),
-        }
+        let durability = DurabilityPoints::new(&op_trace.timeline, model.into());
+        Self { op_trace, model, durability }
     }
 
     /// Verifies `tree`, which a power cut could leave at any time while the number of completed
@@ -141,11 +138,8 @@ impl<'a> TreeVerifier<'a> {
                 CrashReachability::Undecided => result = TreeResult::Undecided,
                 CrashReachability::Forbidden(detail) => {
                     let kind = self.classify(&points, tree);
-                    return TreeResult::Forbidden(FsViolation {
-                        kind,
-                        detail,
-                        completed: Some(completed),
-                    });
+                    let violation = FsViolation { kind, detail, completed: Some(completed) };
+                    return TreeResult::Forbidden(violation);
                 }
             }
         }
@@ -189,21 +183,21 @@ impl<'a> TreeVerifier<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::workload::InitialTree;
+    use super::super::workload::WorkloadTree;
     use super::*;
     use crate::FsWorkload;
 
     /// The kind of violation if, after all of `workload`, a volume holds what `recovered` makes.
     fn violation(workload: &str, recovered: &str) -> Option<ViolationKind> {
         let trace =
-            |text| InitialTree::generic().trace(&FsWorkload::built_in(text).0, true).unwrap();
-        let InitialTree { mut tree, defaults } = InitialTree::generic();
+            |text| WorkloadTree::generic().trace(&FsWorkload::built_in(text).0, true).unwrap();
+        let mut model = WorkloadTree::generic();
         for (op, key) in trace(recovered).ops.iter().zip(0..) {
-            super::super::workload::apply(op, &mut tree, &defaults, key).unwrap();
+            op.apply(&mut model, key).unwrap();
         }
         let op_trace = trace(workload);
         let all = op_trace.ops.len();
-        match TreeVerifier::new(&op_trace, PersistenceModel::Posix).verify(all..=all, &tree) {
+        match TreeVerifier::new(&op_trace, PersistenceModel::Posix).verify(all..=all, &model.tree) {
             TreeResult::Forbidden(violation) => Some(violation.kind),
             TreeResult::Allowed => None,
             TreeResult::Undecided => panic!("undecided"),

@@ -36,14 +36,14 @@ impl TryFrom<String> for FsWorkload {
 
     fn try_from(text: String) -> Result<Self, Error> {
         let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default()).zip(1..);
-        let (mut ops, mut tree) = (Vec::new(), InitialTree::generic().tree);
+        let (mut ops, mut tree) = (Vec::new(), WorkloadTree::generic());
         for (text, line) in lines.filter(|(text, _)| !text.trim().is_empty()) {
             let invalid = |cause: String| Error::Workload { line, cause };
             let op = FsOp::parse(text).map_err(invalid)?;
             if ops.len() == MAX_OPS {
                 return Err(invalid(format!("a workload may have at most {MAX_OPS} operations")));
             }
-            if apply(&op, &mut tree, &DefaultAttrs::default(), 0).is_none() {
+            if op.apply(&mut tree, 0).is_none() {
                 let cause =
                     format!("`{op}` would fail or do nothing at that point of the workload");
                 return Err(invalid(cause));
@@ -87,27 +87,17 @@ pub(super) fn initial_ops() -> impl Iterator<Item = (FsOp, u64)> {
     FsWorkload::built_in(INITIAL_OPS).0.into_iter().zip(INITIAL_KEY..)
 }
 
-/// Applies `op` to the model's `tree` and returns its changes, or `None` if it would fail.
-pub(super) fn apply(
-    op: &FsOp,
-    tree: &mut FileTree,
-    defaults: &DefaultAttrs,
-    key: u64,
-) -> Option<Vec<Change>> {
-    let changes = op.changes(tree, defaults, key)?;
-    changes.iter().all(|change| tree.apply(change).is_ok()).then_some(changes)
-}
-
-/// The file tree that every workload starts from, and the attributes that new files get.
+/// The model's file tree of a workload, and the attributes that new files get. A new one holds the
+/// initial tree, which every workload starts from.
 #[derive(Clone)]
-pub(super) struct InitialTree {
+pub(super) struct WorkloadTree {
     pub(super) tree: FileTree,
     pub(super) defaults: DefaultAttrs,
 }
 
 /// A workload as a trace for the persistence model.
 pub(super) struct WorkloadTrace {
-    pub(super) initial: InitialTree,
+    pub(super) initial: WorkloadTree,
     pub(super) ops: Vec<FsOp>,
     /// False if each sync has been replaced by a no-op.
     pub(super) has_syncs: bool,
@@ -116,28 +106,28 @@ pub(super) struct WorkloadTrace {
     pub(super) ends: Vec<CrashPoint>,
 }
 
-impl InitialTree {
+impl WorkloadTree {
     /// The initial tree with placeholder attributes, for use without a real filesystem.
     pub(super) fn generic() -> Self {
         Self::new(DefaultAttrs::default())
     }
 
     pub(super) fn new(defaults: DefaultAttrs) -> Self {
-        let mut tree = FileTree::new(defaults.dir.clone());
+        let mut initial = Self { tree: FileTree::new(defaults.dir.clone()), defaults };
         for (op, key) in initial_ops() {
-            apply(&op, &mut tree, &defaults, key);
+            op.apply(&mut initial, key);
         }
-        Self { tree, defaults }
+        initial
     }
 
     /// Builds the trace of `ops`, or returns `None` if one would fail.
     pub(super) fn trace(&self, ops: &[FsOp], has_syncs: bool) -> Option<WorkloadTrace> {
-        let mut tree = self.tree.clone();
-        let mut trace = Trace::new(tree.clone());
+        let mut tree = self.clone();
+        let mut trace = Trace::new(self.tree.clone());
         let mut ends = Vec::new();
         trace.origins.push(OpOrigin::default());
         for (op, key) in ops.iter().zip(0..) {
-            for change in apply(op, &mut tree, &self.defaults, key)? {
+            for change in op.apply(&mut tree, key)? {
                 let is_ignored = !has_syncs && is_sync(&change);
                 trace
                     .push(if is_ignored { Change::Ack { upto: 0 } } else { change }, OpOriginId(0));
@@ -173,7 +163,7 @@ mod tests {
     fn no_damaged_workload_panics() {
         brownout_testkit::fuzz(&brownout_testkit::sample("workload.txt"), |text| {
             FsWorkload::try_from(text.to_owned()).is_ok_and(|ops| {
-                !ops.signature().is_empty() && InitialTree::generic().trace(&ops.0, true).is_some()
+                !ops.signature().is_empty() && WorkloadTree::generic().trace(&ops.0, true).is_some()
             })
         });
     }
