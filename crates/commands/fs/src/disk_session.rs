@@ -5,9 +5,8 @@ use std::fs::File;
 use std::mem::take;
 use std::time::Duration;
 
-use brownout_block::{
-    FsSpec, FsckControlDamage, memory_file, read_image, replace_image, shared_path,
-};
+use brownout_block::FsckControlDamage::OnlyHeaders;
+use brownout_block::{FsSpec, memory_file, read_image, replace_image, shared_path};
 use brownout_model::FileContent;
 use brownout_process::{ChildStopReason, Received, ScratchDir};
 use brownout_vm::{BugKind, GUEST_DISK, GUEST_SCRATCH, GuestDisk, HostOrGuest, KernelReport, Vm};
@@ -35,8 +34,9 @@ enum DiskBacking {
 
 /// A disk and the engine process that works on it. The disk outlives any crash of the engine.
 pub(crate) struct DiskWithEngine<'a> {
-    context: &'a FsContext<'a>,
-    filesystems: Vec<FsSpec>,
+    pub(crate) context: &'a FsContext<'a>,
+    /// The filesystem under test, followed by its second implementation if there is one.
+    pub(crate) filesystems: Vec<FsSpec>,
     size: u64,
     /// The engine, and the last request that it was sent.
     engine: Option<(FsEngineProcess<'a>, DiskAction)>,
@@ -253,25 +253,19 @@ impl<'a> DiskWithEngine<'a> {
                 return Err(brownout_block::Error::CheckerWrites.into());
             }
             let images = std::slice::from_ref(undamaged);
-            let accepts = |damage, images: Vec<_>| self.checker_accepts(damage, &images[0]);
+            let accepts = |damage, images: Vec<_>| {
+                match self.try_control(&images[0], DiskAction::RunChecker) {
+                    // A checker that crashes has rejected the image. Any kernel bug has been reported.
+                    Err(Error::ControlFailed(_)) if damage == OnlyHeaders => Ok(false),
+                    result => result.map(|scan| scan.is_some()),
+                }
+            };
             if let Some(shallow) = description.verify_checker_rejects(images, accepts)? {
                 run.check(shallow);
             }
         }
         run.check(checker_control_result(CHECKER_CONTROL, description, 1));
         Ok(pages_read)
-    }
-
-    fn checker_accepts(
-        &mut self,
-        damage: FsckControlDamage,
-        image: &FileContent,
-    ) -> Result<bool, Error> {
-        match self.try_control(image, DiskAction::RunChecker) {
-            // A checker that crashes has rejected the image. Any kernel bug has been reported.
-            Err(Error::ControlFailed(_)) if damage == FsckControlDamage::OnlyHeaders => Ok(false),
-            result => Ok(result?.is_some()),
-        }
     }
 
     /// Kills the engine, and its VM if it has one.

@@ -96,8 +96,8 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), 
     let (request, pages_read) = if task.checker {
         (DiskAction::RunChecker, session.checker_control(&seed)?)
     } else {
-        let pages_read = seed_control(context, &mut session, task.writes, &seed, &expected)?;
-        refusal_controls(context, &mut session, &seed)?;
+        let pages_read = seed_control(&mut session, task.writes, &seed, &expected)?;
+        refusal_controls(&mut session, &seed)?;
         (DiskAction::Scan { writes: task.writes }, pages_read)
     };
     let mutator = Mutator::new(seed, &pages_read, plan.seed);
@@ -132,13 +132,9 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), 
     let started = Instant::now();
     // One worker reuses the session of the controls. Each of the others starts its own.
     let mut sessions = vec![Some(session)];
-    sessions
-        .resize_with(plan.jobs.min(pending.div_ceil(IMAGES_PER_ENGINE) as usize).max(1), || None);
-    let result = ThreadPool::new(&mut sessions).run_each(|session| {
-        fuzzer.run_worker(
-            session.take().map_or_else(|| new_session(context, &fuzzer.mutator.seed), Ok)?,
-        )
-    });
+    let max_jobs = pending.div_ceil(IMAGES_PER_ENGINE) as usize;
+    sessions.resize_with(plan.jobs.min(max_jobs).max(1), || None);
+    let result = ThreadPool::new(&mut sessions).run_each(|slot| fuzzer.run_worker(slot.take()));
     fuzzer.summary.lock().report(task, started.elapsed(), result.is_ok(), run);
     result.and(fuzzer.save_log())
 }
@@ -146,7 +142,6 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), 
 /// The first control: the driver must read all that is `expected` in `seed`. Returns the offsets of
 /// the pages that it read.
 fn seed_control(
-    context: &FsContext<'_>,
     session: &mut DiskWithEngine<'_>,
     writes: bool,
     seed: &FileContent,
@@ -162,18 +157,14 @@ fn seed_control(
     }
     let written = if writes { ", and accepts every write" } else { "" };
     let message = format!("the undamaged seed image can be read in full ({found}){written}");
-    context.run.simple_check("control/seed", Status::Pass, message);
+    session.context.run.simple_check("control/seed", Status::Pass, message);
     Ok(scan.pages_read)
 }
 
 /// The other controls: the driver must refuse `seed` with destroyed headers, and with one wrong bit
 /// in each header's checksum. Even a check of the magic number passes the first.
-fn refusal_controls(
-    context: &FsContext<'_>,
-    session: &mut DiskWithEngine<'_>,
-    seed: &FileContent,
-) -> Result<(), Error> {
-    let FsContext { description, run, .. } = context;
+fn refusal_controls(session: &mut DiskWithEngine<'_>, seed: &FileContent) -> Result<(), Error> {
+    let FsContext { description, run, .. } = session.context;
     // Some drivers check some headers only on a read-write mount.
     let scan = DiskAction::Scan { writes: description.is_writable() };
     if session.try_control(&description.with_corrupt_headers(seed), scan)?.is_some() {
@@ -198,7 +189,7 @@ fn refusal_controls(
     Ok(())
 }
 
-impl Fuzzer<'_> {
+impl<'a> Fuzzer<'a> {
     fn mutations(&self, index: u64) -> Vec<ByteMutation> {
         self.task.changes.clone().unwrap_or_else(|| self.mutator.mutations(index))
     }
@@ -237,12 +228,14 @@ impl Fuzzer<'_> {
         Ok(read_image(&file)?)
     }
 
-    /// Tests images until none is left. After an error, the other threads stop too.
-    fn run_worker(&self, mut session: DiskWithEngine<'_>) -> Result<(), Error> {
-        let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&index| index < self.end)
-            .filter(|&index| self.context.plan.assignment.is_pending(index));
-        let result = self.test_images(&mut session, indices);
+    /// Tests images until none is left, in `session` or else in a new session. After an error, the
+    /// other threads stop too.
+    fn run_worker(&self, session: Option<DiskWithEngine<'a>>) -> Result<(), Error> {
+        let mut session = match session {
+            Some(session) => session,
+            None => new_session(self.context, &self.mutator.seed)?,
+        };
+        let result = self.test_images(&mut session);
         self.next.store(self.end, Ordering::Relaxed);
         result?;
         session.shut_down()

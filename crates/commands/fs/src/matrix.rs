@@ -8,7 +8,7 @@ use brownout_model::{ByteSpan, FileContent};
 use brownout_vm::{GuestDisk, KernelReport, PowerCutTrigger, Vm};
 
 use self::WriterInterruptionKind::{Kill, Panic, Power, Torn};
-use self::table::{MatrixTable, RepeatResult};
+use self::table::RepeatResult;
 use crate::checks::step_failed;
 use crate::context::FsContext;
 use crate::disk_session::DiskWithEngine;
@@ -115,7 +115,7 @@ pub(crate) fn matrix(
     let mut runner =
         MatrixRunner { context, session, drive, empty_image, headers, implementations };
     runner.run_controls()?;
-    let mut table = MatrixTable::new(repeat);
+    let mut rows = vec![table::heading(repeat)];
     for cell in WriterInterruptionKind::ALL {
         let id = format!("matrix/{}", cell.name());
         if !cells.contains(&cell) {
@@ -123,14 +123,14 @@ pub(crate) fn matrix(
         } else if cell == Torn && runner.headers.is_empty() {
             run.mark_prefix_not_run(&id);
             run.count("cells_skipped_count", 1);
-            table.add(cell, Vec::new());
+            rows.push(table::row(cell, &[]));
             let message = "torn headers are not tested: the description has no `redundant-headers`";
             run.simple_check(id, Status::not_run(task.cells.contains(&cell)), message);
         } else {
-            table.add(cell, runner.run_cell(cell, id, task, repeat)?);
+            rows.push(table::row(cell, &runner.run_cell(cell, id, repeat)?));
         }
     }
-    run.figure(table.into_figure(&runner.implementations));
+    run.figure(table::figure(rows, &runner.implementations));
     runner.session.shut_down()
 }
 
@@ -171,7 +171,6 @@ impl MatrixRunner<'_> {
         &mut self,
         cell: WriterInterruptionKind,
         id: String,
-        task: &FsMatrixOptions,
         repeat: u32,
     ) -> Result<Vec<RepeatResult>, Error> {
         let run = self.context.run;
@@ -193,7 +192,7 @@ impl MatrixRunner<'_> {
             let count = failures.iter().filter(is_similar).count();
             let check =
                 check.clone().note("repeats", format!("{count} of {repeat} had this result"));
-            let peer = task.peer.clone().map(Box::new);
+            let peer = self.session.filesystems.get(1).cloned().map(Box::new);
             RerunTask::Matrix { cell, peer, repeat }.report(check, self.context.plan, run);
         }
         let results = results?;

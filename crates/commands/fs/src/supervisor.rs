@@ -13,7 +13,6 @@ use brownout_vm::PreparedGuest;
 
 pub(crate) use self::evidence::blocked_stacks;
 pub(crate) use self::repeats::RepeatCheckCollector;
-use self::task::TaskSupervisor;
 use crate::context::FsContext;
 use crate::needs::guest_needs;
 use crate::{Error, FsOptions, FsPlan, FsTask, WorkAssignment, boot, fuzz, matrix};
@@ -118,7 +117,8 @@ fn run_repeats(context: &FsContext<'_>, repeat: u32) -> Result<(), Error> {
             guest.forget_reported_bugs();
         }
         tracing::debug!(task = plan.task.name(), seed = plan.seed, "starting a run");
-        result = TaskSupervisor::new(context)?.run(&plan, kernel_log.as_mut());
+        let scratch = brownout_block::create_scratch(context.scratch_parent)?;
+        result = task::supervise(context, &plan, scratch, kernel_log.as_mut());
         if result.as_ref().is_err_and(Error::is_interrupted) {
             break;
         }

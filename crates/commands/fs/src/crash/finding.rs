@@ -48,29 +48,29 @@ impl WorkloadScheduler<'_> {
     ) -> Result<FailedState, Error> {
         let engine = self.engine;
         engine.supervisor.send(&FsResponse::Unshrunk(number, failure.to_check(engine, self.task)));
-    let ops = failure.workload.0.clone();
-    if ops.len() > MAX_SHOWN {
-        let headline = failure.violation.headline();
-        let text = format!("in a workload of {} operations, {headline}", ops.len());
-engine.note("shrinking", text);
+        let ops = failure.workload.0.clone();
+        if ops.len() > MAX_SHOWN {
+            let headline = failure.violation.headline();
+            let text = format!("in a workload of {} operations, {headline}", ops.len());
+            engine.note("shrinking", text);
+        }
+        let mut tries = 0;
+        ddmin(ops, RemovalOrder::LastToFirst, |fewer| -> Result<_, Error> {
+            if tries == MAX_SHRINK_TRIES || engine.is_stopping() {
+                return Ok(RetestResult::Stop);
+            }
+            if fewer.is_empty() || WorkloadTree::generic().trace(&fewer, false).is_none() {
+                return Ok(RetestResult::NotReproduced);
+            }
+            tries += 1;
+            match retest(&FsWorkload(fewer))? {
+                Some(again) if again.violation.kind == failure.violation.kind => failure = again,
+                _ => return Ok(RetestResult::NotReproduced),
+            }
+            Ok(RetestResult::StillFails(failure.workload.0.clone()))
+        })?;
+        Ok(failure)
     }
-    let mut tries = 0;
-    ddmin(ops, RemovalOrder::LastToFirst, |fewer| -> Result<_, Error> {
-        if tries == MAX_SHRINK_TRIES || engine.is_stopping() {
-            return Ok(RetestResult::Stop);
-        }
-        if fewer.is_empty() || WorkloadTree::generic().trace(&fewer, false).is_none() {
-            return Ok(RetestResult::NotReproduced);
-        }
-        tries += 1;
-        match retest(&FsWorkload(fewer))? {
-            Some(again) if again.violation.kind == failure.violation.kind => failure = again,
-            _ => return Ok(RetestResult::NotReproduced),
-        }
-        Ok(RetestResult::StillFails(failure.workload.0.clone()))
-    })?;
-    Ok(failure)
-}
 
     /// Sends `failure` to the supervisor with its images, write log and workload, unless an earlier
     /// finding had the same id and message.
@@ -81,21 +81,22 @@ engine.note("shrinking", text);
         }
         check = check.note("blocks changed afterwards", &failure.changed_blocks);
         if self.engine.is_out_of_time() {
-            let text = "--max-time ran out first, so the fully shrunk finding may have a different id";
+            let text =
+                "--max-time ran out first, so the fully shrunk finding may have a different id";
             check = check.note("not shrunk", text);
         }
         send(self.engine, check, |dir| {
-        if let Some((trace, _)) = failure.crashes.first() {
-            let start = BlockCrash { flushed: 0, end: 0, persisted: Vec::new() };
-            save_image(dir, "start.img", &trace.image(&start))?;
-            fs::write(dir.join("writes.log"), trace.log.encode())?;
-        }
-        if let Some((trace, crash)) = failure.crashes.last() {
-            save_image(dir, "crash.img", &trace.image(crash))?;
-        }
-        fs::write(dir.join("workload.txt"), failure.workload.to_string())
-    })
-}
+            if let Some((trace, _)) = failure.crashes.first() {
+                let start = BlockCrash { flushed: 0, end: 0, persisted: Vec::new() };
+                save_image(dir, "start.img", &trace.image(&start))?;
+                fs::write(dir.join("writes.log"), trace.log.encode())?;
+            }
+            if let Some((trace, crash)) = failure.crashes.last() {
+                save_image(dir, "crash.img", &trace.image(crash))?;
+            }
+            fs::write(dir.join("workload.txt"), failure.workload.to_string())
+        })
+    }
 }
 
 impl FailedState {

@@ -103,7 +103,11 @@ impl WorkloadGenerator {
     /// Every valid workload of one length, in an order that depends on the seed.
     ///
     /// Each candidate has a number. The stride is coprime to `total`, so each is visited once.
-    fn short_workloads(&self, length: u32, random: &mut Rng) -> impl Iterator<Item = FsWorkload> + use<'_> {
+    fn short_workloads(
+        &self,
+        length: u32,
+        random: &mut Rng,
+    ) -> impl Iterator<Item = FsWorkload> + use<'_> {
         let total = ((self.operations.len() * self.syncs.len()) as u128).pow(length);
         let stride = (total * 618 / 1000 + u128::from(random.below(1000))..)
             .find(|&stride| gcd(stride, total) == 1)

@@ -16,7 +16,7 @@ use super::finding::FailedState;
 use super::op::{DefaultAttrs, FsOpKind};
 use super::summary::FsStateCounts;
 use super::verifier::{FsViolation, TreeResult, TreeVerifier, ViolationKind};
-use super::workload::{FsWorkload, WorkloadTree, WorkloadTrace, initial_ops};
+use super::workload::{FsWorkload, WorkloadTrace, WorkloadTree, initial_ops};
 use crate::Error;
 use crate::engine::EngineTaskContext;
 use crate::error::FsErrorContext;

@@ -240,10 +240,14 @@ impl FsOp {
             (Mwrite, Some(size)) if span.end <= size => write(),
             (Truncate, Some(_)) => Change::Resize { inode, size: span.end },
             (Fallocate, Some(size)) => Change::Resize { inode, size: size.max(span.end) },
-            (Punch, Some(size)) => Change::Zero { inode, span: span.overlap(ByteSpan::at(0, size))? },
+            (Punch, Some(size)) => {
+                Change::Zero { inode, span: span.overlap(ByteSpan::at(0, size))? }
+            }
             (Link, Some(_)) => Change::Link { inode, dentry: unused(&self.paths[1])? },
             (Unlink, _) if !is_dir => Change::Unlink { dentry: dentry(tree, path)? },
-            (Rmdir, _) if is_empty_dir(tree, inode) => Change::Unlink { dentry: dentry(tree, path)? },
+            (Rmdir, _) if is_empty_dir(tree, inode) => {
+                Change::Unlink { dentry: dentry(tree, path)? }
+            }
             (Rename, _) => {
                 let to = dentry(tree, &self.paths[1])?;
                 let fits = tree.entry(&to).is_none_or(|old| {
@@ -260,7 +264,9 @@ impl FsOp {
                 attr(AttrChange::Access { mode: mode ^ 0o020, uid, gid })
             }
             (Setxattr, _) => xattr(Some(self.data(key).into())),
-            (Removexattr, _) if node.attrs.xattrs.contains_key(XATTR_NAME.as_bytes()) => xattr(None),
+            (Removexattr, _) if node.attrs.xattrs.contains_key(XATTR_NAME.as_bytes()) => {
+                xattr(None)
+            }
             (Fsync, _) => Change::Sync { inode, scope: SyncScope::Full },
             (Fdatasync, _) => Change::Sync { inode, scope: SyncScope::Data },
             _ => return None,

@@ -54,7 +54,9 @@ pub(super) struct WorkloadScheduler<'a> {
 }
 
 /// Tests one workload, and returns its first failure, shrunk.
-type WorkloadTest<'a> = dyn Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<Option<FailedState>, Error> + Sync + 'a;
+type WorkloadTest<'a> = dyn Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<Option<FailedState>, Error>
+    + Sync
+    + 'a;
 
 /// Runs the controls, then calls `test` for each workload until the budget is spent. Returns the
 /// number of findings.
@@ -130,18 +132,14 @@ pub(super) fn run_workloads(
 }
 
 impl WorkloadScheduler<'_> {
-    fn run_worker(
-        &self,
-        mut harness: CrashHarness,
-        test: &WorkloadTest,
-    ) -> Result<(), Error> {
+    fn run_worker(&self, mut harness: CrashHarness, test: &WorkloadTest) -> Result<(), Error> {
         while let Some((unit, _floor_guard)) = self.next_workload() {
             let number = unit.number;
             tracing::debug!(number, ops = unit.workload.signature(), "testing a workload");
             let failure = test(self, &mut harness, unit)?;
             let counts = std::mem::take(&mut harness.counts);
             if let Some(failure) = failure {
-self.report(&failure)?;
+                self.report(&failure)?;
                 self.engine.supervisor.send(&FsResponse::ShrinkDone(number));
             } else if !self.engine.is_stopping() {
                 save_result(self.engine, StoredUnitResult::Passed(number, counts));

@@ -145,10 +145,7 @@ impl CrashImageTester<'_, '_> {
     }
 
     /// Tests the coverage floor's `crashes`, then crashes the first one's recovery once per depth.
-    fn test_floor(
-        &mut self,
-        crashes: &[BlockCrash],
-    ) -> Result<Option<FailedCrash>, Error> {
+    fn test_floor(&mut self, crashes: &[BlockCrash]) -> Result<Option<FailedCrash>, Error> {
         for (index, crash) in crashes.iter().enumerate() {
             match self.test_image(&self.image_of(crash))? {
                 CrashImageResult::Failed(violation) => return Ok(Some((crash.clone(), violation))),
@@ -165,10 +162,7 @@ impl CrashImageTester<'_, '_> {
     }
 
     /// Tests a random sample of the workload's crashes. The crashes in `floor` were already tested.
-    fn test_sample(
-        &mut self,
-        floor: &[BlockCrash],
-    ) -> Result<Option<FailedCrash>, Error> {
+    fn test_sample(&mut self, floor: &[BlockCrash]) -> Result<Option<FailedCrash>, Error> {
         self.config.is_floor = false;
         if !self.config.budget.allows(false) {
             return Ok(None);

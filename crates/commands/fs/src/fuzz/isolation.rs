@@ -5,6 +5,9 @@
 //! another image without error, or else the seed image. Failing that, the series is retested one
 //! image at a time, and the driver is restarted after each image that disables it.
 
+use std::mem::take;
+use std::sync::atomic::Ordering;
+
 use brownout_base::{Check, Status};
 
 use super::{FuzzResult, Fuzzer};
@@ -15,12 +18,11 @@ use crate::disk_session::DiskWithEngine;
 const MAX_REFUSALS: usize = 8;
 
 impl Fuzzer<'_> {
-    /// Tests the images with these `indices` in `session`.
-    pub(super) fn test_images(
-        &self,
-        session: &mut DiskWithEngine<'_>,
-        indices: impl Iterator<Item = u64>,
-    ) -> Result<(), Error> {
+    /// Tests images in `session` until none is left.
+    pub(super) fn test_images(&self, session: &mut DiskWithEngine<'_>) -> Result<(), Error> {
+        let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
+            .take_while(|&index| index < self.end)
+            .filter(|&index| self.context.plan.assignment.is_pending(index));
         let mut refused = Vec::new();
         for index in indices {
             let result = self.test_image(session, index)?;
@@ -30,12 +32,10 @@ impl Fuzzer<'_> {
                 FuzzResult::Refused | FuzzResult::Errors => refused.push(index),
                 // A finding restarts the driver, so the seed image would say nothing about the
                 // earlier refusals.
-                FuzzResult::Finding => {
-                    self.retest_one_by_one(session, &std::mem::take(&mut refused))?
-                }
+                FuzzResult::Finding => self.retest_one_by_one(session, &take(&mut refused))?,
             }
             if refused.len() == MAX_REFUSALS {
-                self.confirm_refusals(session, &std::mem::take(&mut refused))?;
+                self.confirm_refusals(session, &take(&mut refused))?;
             }
         }
         self.confirm_refusals(session, &refused)

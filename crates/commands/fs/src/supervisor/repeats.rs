@@ -10,6 +10,7 @@ use brownout_report::Run;
 use crate::Error;
 
 /// Collects the checks of repeated runs. Without `--repeat`, it passes each check straight on.
+#[derive(Default)]
 pub(crate) struct RepeatCheckCollector {
     is_repeated: bool,
     /// When the controls of the first run passed, which starts `--max-time`.
@@ -20,8 +21,8 @@ pub(crate) struct RepeatCheckCollector {
     failures: BTreeMap<String, u32>,
     /// The id of each failure that has been reported, and whether it was expected.
     shown: HashSet<(String, bool)>,
-    /// The result of the current run so far: pass, could-not-run or fail.
-    current: Status,
+    /// The result of the current run so far, if it has failed or could not run.
+    current: Option<Status>,
     /// The result of each earlier run.
     results: Vec<Status>,
     first_failing_seed: Option<u64>,
@@ -29,16 +30,7 @@ pub(crate) struct RepeatCheckCollector {
 
 impl RepeatCheckCollector {
     pub(super) fn new(is_repeated: bool) -> Self {
-        Self {
-            is_repeated,
-            started: None,
-            deferred: Vec::new(),
-            failures: BTreeMap::new(),
-            shown: HashSet::new(),
-            current: Status::Pass,
-            results: Vec::new(),
-            first_failing_seed: None,
-        }
+        Self { is_repeated, ..Self::default() }
     }
 
     /// Starts the clock of `--max-time`, unless an earlier run has started it.
@@ -69,7 +61,7 @@ impl RepeatCheckCollector {
         if check.status == Status::Fail {
             let is_expected = run.excuses(&check);
             if !is_expected {
-                self.current = Status::Fail;
+                self.current = Some(Status::Fail);
             }
             self.deferred.retain(|old| old.id != check.id || old.status == Status::CouldNotRun);
             *self.failures.entry(check.id.clone()).or_default() += 1;
@@ -80,8 +72,8 @@ impl RepeatCheckCollector {
             return;
         }
         let could_not_run = check.status == Status::CouldNotRun;
-        if could_not_run && self.current != Status::Fail {
-            self.current = Status::CouldNotRun;
+        if could_not_run {
+            self.current.get_or_insert(Status::CouldNotRun);
         }
         if could_not_run && check.id == FLOOR_CHECK {
             let text = "the suggested budget is for one run. Multiply a time by the --repeat count";
@@ -111,7 +103,7 @@ impl RepeatCheckCollector {
         if let Err(error) = result {
             self.check(run, Check::new("run/error", Status::CouldNotRun, error));
         }
-        let status = std::mem::replace(&mut self.current, Status::Pass);
+        let status = self.current.take().unwrap_or(Status::Pass);
         self.results.push(status);
         if status == Status::Fail {
             self.first_failing_seed.get_or_insert(seed);

@@ -24,9 +24,10 @@ const MAX_FINDINGS: u32 = 3;
 const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Supervises one run of a task. `--repeat` makes several.
-pub(super) struct TaskSupervisor<'a> {
+struct TaskSupervisor<'a> {
     context: &'a FsContext<'a>,
-    scratch: ScratchDir,
+    engine: FsEngineProcess<'a>,
+    scratch: &'a Path,
     loop_devices: Vec<LoopDeviceId>,
     /// The engine's current phase.
     activity: String,
@@ -37,61 +38,60 @@ pub(super) struct TaskSupervisor<'a> {
     unshrunk: BTreeMap<u64, Check>,
 }
 
-impl<'a> TaskSupervisor<'a> {
-    pub(super) fn new(context: &'a FsContext<'a>) -> Result<Self, Error> {
-        Ok(Self {
-            context,
-            scratch: brownout_block::create_scratch(context.scratch_parent)?,
-            loop_devices: Vec::new(),
-            activity: "starting".to_owned(),
-            progress: None,
-            controls_passed: false,
-            unexpected_findings: 0,
-            unshrunk: BTreeMap::new(),
-        })
-    }
-
-    /// Runs `plan` in a new engine. `kernel_log` is the host's, unless the engine runs in a guest.
-    pub(super) fn run(
-        mut self,
-        plan: &FsPlan,
-        kernel_log: Option<&mut KernelLogWatch>,
-    ) -> Result<(), Error> {
-        let scratch = self.context.guest.map_or(self.scratch.path(), |_| GUEST_SCRATCH.as_ref());
-        let job =
-            EngineStartupConfig::Task { plan: Box::new(plan.clone()), scratch: scratch.to_owned() };
-        let mut engine = self.context.spawn_engine(None, &job)?;
-        let result = self.receive_all(&mut engine, kernel_log);
-        self.progress = None;
-        self.report_unshrunk();
-        match (engine.transport, &result) {
-            (HostOrGuest::Host(process), _) => self.stop_engine(process),
-            (_, Err(Error::Guest(_))) => {}
-            (HostOrGuest::Guest(vm), _) => return result.and(self.shut_down(*vm)),
+/// Runs `plan` in a new engine. `kernel_log` is the host's, unless the engine runs in a guest.
+pub(super) fn supervise(
+    context: &FsContext<'_>,
+    plan: &FsPlan,
+    scratch: ScratchDir,
+    kernel_log: Option<&mut KernelLogWatch>,
+) -> Result<(), Error> {
+    let dir = context.guest.map_or(scratch.path(), |_| GUEST_SCRATCH.as_ref());
+    let job = EngineStartupConfig::Task { plan: Box::new(plan.clone()), scratch: dir.to_owned() };
+    let mut task = TaskSupervisor {
+        context,
+        engine: context.spawn_engine(None, &job)?,
+        scratch: scratch.path(),
+        loop_devices: Vec::new(),
+        activity: "starting".to_owned(),
+        progress: None,
+        controls_passed: false,
+        unexpected_findings: 0,
+        unshrunk: BTreeMap::new(),
+    };
+    let result = task.receive_all(kernel_log);
+    task.progress = None;
+    // Report the failures that the engine was still shrinking.
+    for check in task.unshrunk.into_values() {
+        if context.is_new_finding(&check) {
+            let check = replayable_if_unexpected(check, context.run);
+            context.report(check.note("not shrunk", "the run ended first"));
         }
-        result
     }
+    match (task.engine.transport, &result) {
+        (HostOrGuest::Host(process), _) => stop_engine(context, process, &task.loop_devices),
+        (_, Err(Error::Guest(_))) => {}
+        (HostOrGuest::Guest(vm), _) => return result.and(shut_down(context, *vm, &task.activity)),
+    }
+    result
+}
 
-    fn receive_all(
-        &mut self,
-        engine: &mut FsEngineProcess<'_>,
-        mut kernel_log: Option<&mut KernelLogWatch>,
-    ) -> Result<(), Error> {
+impl TaskSupervisor<'_> {
+    fn receive_all(&mut self, mut kernel_log: Option<&mut KernelLogWatch>) -> Result<(), Error> {
         loop {
-            let received = receive(engine);
+            let received = receive(&mut self.engine);
             // Save any kernel bug first, so a resume cannot skip the workload that caused it.
             if let Some(check) = kernel_log.as_mut().and_then(|log| log.poll_alert()) {
                 self.context.run.save_pending(check);
             }
-            if let Some(vm) = engine.transport.vm() {
+            if let Some(vm) = self.engine.transport.vm() {
                 self.context.report_kernel(&vm.take_reports(), &self.activity);
             }
             match received? {
                 Received::Response(FsResponse::TaskDone) => return Ok(()),
-                Received::Response(response) => self.on_response(response, engine)?,
+                Received::Response(response) => self.on_response(response)?,
                 Received::Event(event) => self.on_event(event),
                 Received::Output(_) | Received::Idle => {}
-                Received::Stopped(stop) => return self.on_stop(stop, engine),
+                Received::Stopped(stop) => return self.on_stop(stop),
             }
         }
     }
@@ -117,11 +117,7 @@ impl<'a> TaskSupervisor<'a> {
         }
     }
 
-    fn on_response(
-        &mut self,
-        response: FsResponse,
-        engine: &mut FsEngineProcess<'_>,
-    ) -> Result<(), Error> {
+    fn on_response(&mut self, response: FsResponse) -> Result<(), Error> {
         match response {
             FsResponse::ControlsPassed => {
                 self.controls_passed = true;
@@ -130,7 +126,7 @@ impl<'a> TaskSupervisor<'a> {
             FsResponse::LoopAttached(id) => self.loop_devices.push(id),
             FsResponse::Unshrunk(unit, check) => drop(self.unshrunk.insert(unit, check)),
             FsResponse::Finding(check, files) if self.unexpected_findings < MAX_FINDINGS => {
-                self.on_finding(check, files, engine)?;
+                self.on_finding(check, files)?;
             }
             FsResponse::ShrinkDone(unit) => drop(self.unshrunk.remove(&unit)),
             FsResponse::SaveResult(line) => self.context.run.save_result(&line),
@@ -141,15 +137,10 @@ impl<'a> TaskSupervisor<'a> {
     }
 
     /// Reports the finding `check`, and saves the engine's directory `files` with it.
-    fn on_finding(
-        &mut self,
-        check: Check,
-        mut files: PathBuf,
-        engine: &mut FsEngineProcess<'_>,
-    ) -> Result<(), Error> {
+    fn on_finding(&mut self, check: Check, mut files: PathBuf) -> Result<(), Error> {
         let (context, run) = (self.context, self.context.run);
-        if let Some(vm) = engine.transport.vm() {
-            let guest_dir = std::mem::replace(&mut files, self.scratch.path().join("finding"));
+        if let Some(vm) = self.engine.transport.vm() {
+            let guest_dir = std::mem::replace(&mut files, self.scratch.join("finding"));
             vm.fetch(&guest_dir, &files, |_| true)?;
         }
         if context.is_new_finding(&check) {
@@ -162,7 +153,7 @@ impl<'a> TaskSupervisor<'a> {
             self.unexpected_findings += u32::from(!is_expected);
             if self.unexpected_findings == MAX_FINDINGS {
                 run.mark_prefix_not_run("");
-                engine.send(&FsRequest::StopTask)?;
+                self.engine.send(&FsRequest::StopTask)?;
             }
         }
         // Anything that is not removed here is deleted with the scratch directory.
@@ -171,18 +162,15 @@ impl<'a> TaskSupervisor<'a> {
     }
 
     /// Reports that the engine stopped before its task was done.
-    fn on_stop(
-        &self,
-        stop: ChildStopReason,
-        engine: &mut FsEngineProcess<'_>,
-    ) -> Result<(), Error> {
+    fn on_stop(&mut self, stop: ChildStopReason) -> Result<(), Error> {
         let FsContext { plan, run, .. } = self.context;
         let limit = plan.filesystem.limit;
         run.mark_prefix_not_run("");
         match stop {
             ChildStopReason::Exited(exit) => {
-                self.context.report_kernel(&engine.transport.wait_for_reports()?, &self.activity);
-                Err(brownout_vm::Error::Unfinished(exit, engine.output()).into())
+                let reports = self.engine.transport.wait_for_reports()?;
+                self.context.report_kernel(&reports, &self.activity);
+                Err(brownout_vm::Error::Unfinished(exit, self.engine.output()).into())
             }
             ChildStopReason::GuestDown if run.has_failed() => Ok(()),
             ChildStopReason::GuestDown => Err(brownout_vm::Error::KernelDied.into()),
@@ -204,42 +192,31 @@ impl<'a> TaskSupervisor<'a> {
             }
         }
     }
+}
 
-    /// Reports the failures that the engine was still shrinking when the run ended.
-    fn report_unshrunk(&mut self) {
-        for check in std::mem::take(&mut self.unshrunk).into_values() {
-            if self.context.is_new_finding(&check) {
-                let check = replayable_if_unexpected(check, self.context.run);
-                self.context.report(check.note("not shrunk", "the run ended first"));
+/// Stops the engine on the host, and waits for its loop devices to detach.
+fn stop_engine(context: &FsContext<'_>, mut engine: LocalProcess, loop_devices: &[LoopDeviceId]) {
+    let has_exited = engine.shut_down().is_some();
+    let are_detached = || Ok(!loop_devices.iter().any(LoopDeviceId::is_attached));
+    if !has_exited || wait_until::<Infallible>(DETACH_TIMEOUT, FAST_POLL, are_detached) != Ok(true)
+    {
+        let pid = engine.id();
+        let message = format!(
+            "the driver is stuck, so its loop devices and process {pid} remain until it recovers"
+        );
+        context.report(Check::new("run/leftovers", Status::CouldNotRun, message));
+    }
+}
+
+/// Fetches the task's output files from `vm`, and shuts it down.
+fn shut_down(context: &FsContext<'_>, mut vm: Vm<'_>, activity: &str) -> Result<(), Error> {
+    context.report_kernel(&vm.wait_for_reports()?, activity);
+    if let FsTask::Fixtures(task) = &context.plan.task {
+        for path in task.output_paths().into_iter().flatten() {
+            if !vm.fetch(&path, &path, |relative| relative == Path::new(""))? {
+                return Err(brownout_vm::Error::KernelDied.into());
             }
         }
     }
-
-    /// Stops the engine on the host, and waits for its loop devices to detach.
-    fn stop_engine(&self, mut engine: LocalProcess) {
-        let has_exited = engine.shut_down().is_some();
-        let are_detached = || Ok(!self.loop_devices.iter().any(LoopDeviceId::is_attached));
-        if !has_exited
-            || wait_until::<Infallible>(DETACH_TIMEOUT, FAST_POLL, are_detached) != Ok(true)
-        {
-            let pid = engine.id();
-            let message = format!(
-                "the driver is stuck, so its loop devices and process {pid} remain until it recovers"
-            );
-            self.context.report(Check::new("run/leftovers", Status::CouldNotRun, message));
-        }
-    }
-
-    /// Fetches the task's output files from `vm`, and shuts it down.
-    fn shut_down(&self, mut vm: Vm<'_>) -> Result<(), Error> {
-        self.context.report_kernel(&vm.wait_for_reports()?, &self.activity);
-        if let FsTask::Fixtures(task) = &self.context.plan.task {
-            for path in task.output_paths().into_iter().flatten() {
-                if !vm.fetch(&path, &path, |relative| relative == Path::new(""))? {
-                    return Err(brownout_vm::Error::KernelDied.into());
-                }
-            }
-        }
-        self.context.shut_down(vm)
-    }
+    context.shut_down(vm)
 }
