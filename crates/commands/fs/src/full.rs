@@ -68,11 +68,10 @@ fn partial_fill_control(engine: &EngineTaskContext, mut volume: Volume) -> Resul
         return Err(Error::control_failed("a file with a changed byte reads back as intact"));
     }
     volume.unmount()?;
-    engine.pass("control/capped",
-        format!(
-            "a partial fill reads back with {intact} files intact and 0 damaged, and a deliberately changed byte is detected"
-        ),
+    let message = format!(
+        "a partial fill reads back with {intact} files intact and 0 damaged, and a deliberately changed byte is detected"
     );
+    engine.pass("control/capped", message);
     Ok(())
 }
 
@@ -130,10 +129,8 @@ fn test_full_volume(engine: &EngineTaskContext, who: FillUser, size: u64) -> Res
     test_reclaim(engine, &mut volume, empty, taken, &id("reclaim"))?;
     unmount_and_check(&mut volume)?;
     let checked = and_passes_checker(&volume.description);
-    engine.pass(
-        id("clean"),
-        format!("the volume unmounts{checked}, both when full and when emptied"),
-    );
+    let message = format!("the volume unmounts{checked}, both when full and when emptied");
+    engine.pass(id("clean"), message);
     Ok(())
 }
 

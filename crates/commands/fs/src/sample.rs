@@ -151,11 +151,9 @@ impl TestFileWriter {
         manifest.rows.retain(|(path, claim)| {
             !matches!(claim, ManifestPathAssertion::Md5(_)) || !self.expected.contains_key(path)
         });
-        manifest.rows.extend(
-            self.expected
-                .iter()
-                .map(|(path, digest)| (path.clone(), ManifestPathAssertion::Md5(*digest))),
-        );
+        for (path, digest) in &self.expected {
+            manifest.rows.push((path.clone(), ManifestPathAssertion::Md5(*digest)));
+        }
         manifest.rows.sort_by(|first, second| first.0.cmp(&second.0));
         Ok(manifest)
     }

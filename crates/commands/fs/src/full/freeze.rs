@@ -105,10 +105,8 @@ pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), E
     } else if has_ended {
         return Err(Error::step(FsStep::Freeze, "a write to the frozen volume did not block"));
     } else if let Some(span) = changed.first() {
-        return Err(Error::step(
-            FsStep::Freeze,
-            format!("the frozen disk changed at byte {}", span.start),
-        ));
+        let message = format!("the frozen disk changed at byte {}", span.start);
+        return Err(Error::step(FsStep::Freeze, message));
     } else if !has_written {
         let output = output.collect::<Vec<String>>().join("\n");
         return Err(Error::step(FsStep::Thaw, format!("the blocked write is lost\n{output}")));
@@ -117,8 +115,7 @@ pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), E
     volume.mount_image(&frozen)?;
     manifest.verify(&volume.dir, FsStep::FrozenImage)?;
     unmount_and_check(&mut volume)?;
-    engine.pass("full/freeze",
-        "while the volume is frozen, the disk holds all written data and does not change, and a write blocks until the thaw",
-    );
+    let message = "while the volume is frozen, the disk holds all written data and does not change, and a write blocks until the thaw";
+    engine.pass("full/freeze", message);
     Ok(())
 }

@@ -69,12 +69,8 @@ pub(super) fn test_subvolumes(
     let mut manifests = Vec::new();
     for (name, nth) in SUBVOLUME_NAMES.into_iter().zip(0_u64..) {
         let write = |files: &mut TestFileWriter| files.write_tree("tree", &engine.description);
-        manifests.push(write_subvolume(
-            &mut volume,
-            named(name),
-            seed.wrapping_add(nth << 32),
-            write,
-        )?);
+        let key = seed.wrapping_add(nth << 32);
+        manifests.push(write_subvolume(&mut volume, named(name), key, write)?);
     }
     for (name, manifest) in SUBVOLUME_NAMES.into_iter().zip(&manifests) {
         verify_subvolume(&mut volume, named(name), manifest, FsStep::Comparison)?;
