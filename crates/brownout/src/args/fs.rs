@@ -9,8 +9,8 @@ use brownout_block::{DEFAULT_LATENCY, DiskFaults, FsSpec};
 use brownout_crash::PersistenceModel;
 use brownout_fs::{
     BudgetOptions, Error, FixturesTask, FsCrashOptions, FsFuzzOptions, FsMatrixOptions, FsOptions,
-    FsPlan, FsTask, FsWorkload, RoundtripPeer, TreeFileSource, WorkAssignment, WriteLogReplayTask,
-    WriterInterruptionKind,
+    FsPlan, FsTask, FsWorkload, MatrixCell, RoundtripPeer, TreeFileSource, WorkAssignment,
+    WriteLogReplayTask,
 };
 use brownout_report::{RunOptions, parse_nonzero_time, parse_size, parse_time, read_text};
 use clap::{Args, Subcommand, value_parser};
@@ -142,8 +142,8 @@ pub(crate) enum FsCommand {
     /// --kernel
     Matrix {
         /// Run only these kinds of interruption
-        #[arg(long, value_name = "CELL,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&WriterInterruptionKind::ALL, WriterInterruptionKind::name))]
-        cells: Vec<WriterInterruptionKind>,
+        #[arg(long, value_name = "CELL,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&MatrixCell::ALL, MatrixCell::name))]
+        cells: Vec<MatrixCell>,
         /// A second implementation that must also recover each image, or `none` [default: the
         /// description's peer]
         #[arg(long, value_name = "FILESYSTEM")]

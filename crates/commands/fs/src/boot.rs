@@ -12,12 +12,12 @@ use brownout_vm::GuestDisk;
 pub(crate) use self::init::verify_mapped_file;
 pub use self::init::{BOOT_INIT_COMMAND, serve_boot_init};
 use self::init::{BOOT_STEPS, BootConfig, BootMessage};
-use crate::Error;
 use crate::checks::{and_passes_checker, failed_check};
 use crate::context::FsContext;
-use crate::disk_session::DiskWithEngine;
-use crate::protocol::{DiskAction, DiskRequestResult};
+use crate::disk_session::DiskSession;
+use crate::protocol::{DiskAction, DiskResult};
 use crate::replay::RerunTask;
+use crate::{Error, Result};
 
 const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
 const WRONG_LABEL: &str = "ELSEWHERE";
@@ -32,14 +32,14 @@ struct VolumeBootResult {
     error: Option<String>,
 }
 
-pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
+pub(crate) fn boot(context: &FsContext<'_>) -> Result<()> {
     let FsContext { description, plan, run, .. } = context;
     let fail = |check: Check| RerunTask::Boot.report(check, plan, run);
     if description.userspace || !description.is_labelled() {
         return Err(Error::NotBootable(description.name.clone()));
     }
     let blank = context.blank_image(DEFAULT_VOLUME_BYTES);
-    let mut session = DiskWithEngine::new(context, vec![plan.filesystem.clone()], &blank)?;
+    let mut session = DiskSession::new(context, vec![plan.filesystem.clone()], &blank)?;
     let drive = session.drive().ok_or(Error::NeedsKernel("fs boot"))?.clone();
     session.require(DiskAction::InstallRoot)?;
     let installed = session.content()?;
@@ -65,12 +65,12 @@ pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
     drive.load(&trace.image(&trace.minimal_crash(trace.log.entries.len())));
     for request in [DiskAction::VerifyRoot, DiskAction::RunChecker] {
         match session.execute(request)? {
-            DiskRequestResult::Done(_) => continue,
-            DiskRequestResult::Failed(step, output) => {
+            DiskResult::Done(_) => continue,
+            DiskResult::Failed(step, output) => {
                 let headline = format!("after a power cut, the {step} failed");
                 fail(failed_check(AFTERWARDS, &headline, &output));
             }
-            DiskRequestResult::Crashed(reports) => {
+            DiskResult::Crashed(reports) => {
                 for report in reports {
                     fail(context.crash_check(AFTERWARDS, &report));
                 }
@@ -85,7 +85,7 @@ pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
 }
 
 /// The control: a boot with a label that the volume does not have must fail cleanly at the mount.
-fn wrong_label_control(context: &FsContext<'_>, drive: &GuestDisk) -> Result<Check, Error> {
+fn wrong_label_control(context: &FsContext<'_>, drive: &GuestDisk) -> Result<Check> {
     let problem = match boot_from_label(context, drive, WRONG_LABEL)? {
         VolumeBootResult { steps_done: 0, error: Some(error) } => {
             let message =
@@ -106,7 +106,7 @@ fn boot_from_label(
     context: &FsContext<'_>,
     drive: &GuestDisk,
     label: &str,
-) -> Result<VolumeBootResult, Error> {
+) -> Result<VolumeBootResult> {
     let filesystem = &context.plan.filesystem;
     let mut vm = context.boot(Some(drive))?.ok_or(Error::NeedsKernel("fs boot"))?;
     let root = Some((filesystem.clone(), label.to_owned()));

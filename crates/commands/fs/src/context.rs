@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 
 use crate::protocol::{EngineStartupConfig, FsRequest, FsResponse};
 use crate::supervisor::RepeatCheckCollector;
-use crate::{ENGINE_COMMAND, Error, FsPlan};
+use crate::{ENGINE_COMMAND, Error, FsPlan, Result};
 
 /// Extra time for the engine to report that one of its own commands timed out.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ pub(crate) struct FsContext<'a> {
 
 impl<'a> FsContext<'a> {
     /// Boots a VM with `disk`. Returns `None` if the run has no guest.
-    pub(crate) fn boot(&self, disk: Option<&GuestDisk>) -> Result<Option<Vm<'a>>, Error> {
+    pub(crate) fn boot(&self, disk: Option<&GuestDisk>) -> Result<Option<Vm<'a>>> {
         let Some(guest) = self.guest else { return Ok(None) };
         let mut vm = guest.boot(disk)?;
         self.report_kernel(&vm.wait_for_reports()?, "loading the modules");
@@ -52,14 +52,14 @@ impl<'a> FsContext<'a> {
         &self,
         disk: Option<&GuestDisk>,
         job: &EngineStartupConfig,
-    ) -> Result<FsEngineProcess<'a>, Error> {
+    ) -> Result<FsEngineProcess<'a>> {
         let timeout = self.plan.filesystem.limit + GRACE_PERIOD;
         let transport = HostOrGuest::spawn(self.boot(disk)?, ENGINE_COMMAND, timeout)?;
         Ok(Subprocess::connect(transport, job)?)
     }
 
     /// Unloads the modules of `vm` and stops it, reporting any last kernel bugs.
-    pub(crate) fn shut_down(&self, vm: Vm<'_>) -> Result<(), Error> {
+    pub(crate) fn shut_down(&self, vm: Vm<'_>) -> Result<()> {
         self.report_kernel(&vm.shut_down()?, "removing the modules");
         Ok(())
     }
@@ -97,7 +97,7 @@ impl<'a> FsContext<'a> {
     }
 
     /// Saves `image` in the evidence directory as `name`, and returns its path.
-    pub(crate) fn save_image(&self, name: &str, image: &FileContent) -> Result<PathBuf, Error> {
+    pub(crate) fn save_image(&self, name: &str, image: &FileContent) -> Result<PathBuf> {
         let path = self.run.evidence_dir()?.join(name);
         let written = File::create(&path).and_then(|file| write_image(image, &file));
         written.at(&path)?;
@@ -107,7 +107,7 @@ impl<'a> FsContext<'a> {
 
 /// Waits briefly for the next message of `engine`. It is an error if the engine cannot continue, or
 /// exits on the host, where the filesystem cannot be the cause.
-pub(crate) fn receive(engine: &mut FsEngineProcess<'_>) -> Result<Received<FsResponse>, Error> {
+pub(crate) fn receive(engine: &mut FsEngineProcess<'_>) -> Result<Received<FsResponse>> {
     match engine.receive()? {
         Received::Response(FsResponse::CouldNotRun(cause)) => Err(Error::FromChild(cause)),
         Received::Stopped(ChildStopReason::Exited(exit)) if engine.transport.vm().is_none() => {

@@ -21,7 +21,7 @@ mod verifier;
 mod workload;
 mod write_log;
 
-use self::budget::SharedCrashStateBudget;
+use self::budget::SharedStateBudget;
 pub(crate) use self::errors::errors;
 use self::finding::FailedState;
 pub use self::floor::BudgetOptions;
@@ -33,17 +33,17 @@ pub(crate) use self::summary::{FsStateCounts, WorkloadSummary};
 use self::tester::{CrashTestConfig, shrink_lost_writes, test_workload};
 pub use self::workload::FsWorkload;
 pub(crate) use self::write_log::{crash_log, log_pass_check};
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::protocol::FsResponse;
 use crate::sharding::StoredUnitResult;
-use crate::{Error, FsCrashOptions};
+use crate::{FsCrashOptions, Result};
 
 const DEFAULT_MAX_STATES: u64 = 2000;
 /// The percentage of generated states whose recovery is crashed too. As many have every file
 /// deleted.
 const EXTRA_TEST_PERCENT: u64 = 5;
 
-pub(crate) fn crash(engine: &EngineTaskContext, task: &FsCrashOptions) -> Result<(), Error> {
+pub(crate) fn crash(engine: &FsEngine, task: &FsCrashOptions) -> Result<()> {
     run_workloads(engine, task, DEFAULT_MAX_STATES, &test_and_shrink).map(drop)
 }
 
@@ -52,7 +52,7 @@ fn test_and_shrink(
     scheduler: &WorkloadScheduler<'_>,
     harness: &mut CrashHarness<'_>,
     mut unit: QueuedWorkload,
-) -> Result<Option<FailedState>, Error> {
+) -> Result<Option<FailedState>> {
     let WorkloadScheduler { engine, task, budget, .. } = scheduler;
     let percent = if task.workload.is_some() { 100 } else { EXTRA_TEST_PERCENT };
     let config = CrashTestConfig {
@@ -76,7 +76,7 @@ fn test_and_shrink(
             depth: depth as u32,
             recovery_percent: 100,
             removal_percent,
-            budget: &SharedCrashStateBudget::for_shrinking(engine, max_states),
+            budget: &SharedStateBudget::for_shrinking(engine, max_states),
         };
         test_workload(harness, fewer, config, &mut unit.random)
     })?;
@@ -85,6 +85,6 @@ fn test_and_shrink(
 }
 
 /// Has the supervisor save `result`, for `merge` and `--resume`.
-fn save_result(engine: &EngineTaskContext, result: StoredUnitResult) {
+fn save_result(engine: &FsEngine, result: StoredUnitResult) {
     engine.supervisor.send(&FsResponse::SaveResult(result));
 }

@@ -21,10 +21,10 @@ use crate::boot::verify_mapped_file;
 use crate::engine::SupervisorConnection;
 use crate::error::FsErrorContext;
 use crate::protocol::{
-    DiskAction, DiskEngineConfig, DiskRequestResult, EngineStartupConfig, FsRequest, FsResponse,
+    DiskAction, DiskEngineConfig, DiskResult, EngineStartupConfig, FsRequest, FsResponse,
     VolumeScanResult,
 };
-use crate::{ENGINE_COMMAND, Error};
+use crate::{ENGINE_COMMAND, Error, Result};
 
 /// Executes requests on the supervisor's disk. It has one volume per driver, all on that disk.
 struct DiskRequestExecutor {
@@ -35,10 +35,7 @@ struct DiskRequestExecutor {
 }
 
 /// Executes the supervisor's requests until it closes the connection.
-pub(crate) fn serve(
-    supervisor: SupervisorConnection,
-    config: DiskEngineConfig,
-) -> Result<(), Error> {
+pub(crate) fn serve(supervisor: SupervisorConnection, config: DiskEngineConfig) -> Result<()> {
     let sandbox = MountSandbox::enter(&config.scratch, |_| {})?;
     supervisor.start_heartbeat()?;
     let mut volumes = Vec::new();
@@ -57,7 +54,7 @@ pub(crate) fn serve(
     while let Some(FsRequest::Disk(request)) = supervisor.receive()? {
         match server.handle(request) {
             // The writer sends the next response.
-            Ok(DiskRequestResult::Done(_)) if request == DiskAction::StartWriter => {}
+            Ok(DiskResult::Done(_)) if request == DiskAction::StartWriter => {}
             Ok(result) => supervisor.send(&FsResponse::DiskDone(result)),
             Err(error) => supervisor.send(&FsResponse::CouldNotRun(error.to_string())),
         }
@@ -69,8 +66,8 @@ pub(crate) fn serve(
 fn with_mounted<T>(
     volume: &mut Volume,
     writes: bool,
-    work: impl FnOnce(&Volume) -> Result<T, Error>,
-) -> Result<T, Error> {
+    work: impl FnOnce(&Volume) -> Result<T>,
+) -> Result<T> {
     volume.mount_with(MountRequest { is_read_only: !writes, ..MountRequest::default() })?;
     let result = work(volume);
     volume.unmount()?;
@@ -79,7 +76,7 @@ fn with_mounted<T>(
 
 impl DiskRequestExecutor {
     /// Executes `request`, and tells a clean failure from a crash.
-    fn handle(&mut self, request: DiskAction) -> Result<DiskRequestResult, Error> {
+    fn handle(&mut self, request: DiskAction) -> Result<DiskResult> {
         let volume = &mut self.volumes[request.driver()];
         volume.last_exit = None;
         if request != DiskAction::KillWriter {
@@ -94,18 +91,18 @@ impl DiskRequestExecutor {
         if let Some(exit) = volume.last_exit.filter(|exit| exit.is_abnormal()) {
             let output = result.err().map(|(_, output)| output).unwrap_or_default();
             let headline = format!("the {role} {exit}");
-            return Ok(DiskRequestResult::process_crash(role, &exit.name(), headline, &output));
+            return Ok(DiskResult::process_crash(role, &exit.name(), headline, &output));
         }
         let disk = &volume.disks[0];
         match &mut result {
             Ok(VolumeScanResult { driver_exited: true, first_error, .. }) => {
                 let headline = "the driver exited while the volume was mounted".to_owned();
                 let error = first_error.as_deref().unwrap_or_default();
-                return Ok(DiskRequestResult::process_crash(role, "exit", headline, error));
+                return Ok(DiskResult::process_crash(role, "exit", headline, error));
             }
             Err((FsStep::Unmount, output)) => {
                 let headline = "the unmount failed".to_owned();
-                return Ok(DiskRequestResult::process_crash("unmount", "failed", headline, output));
+                return Ok(DiskResult::process_crash("unmount", "failed", headline, output));
             }
             // In a guest, the supervisor gets the pages that were read from the virtual drive.
             Ok(scan) if !brownout_sys::is_guest() => {
@@ -117,12 +114,12 @@ impl DiskRequestExecutor {
             disk.flush_cache()?;
         }
         Ok(match result {
-            Ok(scan) => DiskRequestResult::Done(scan),
-            Err((step, output)) => DiskRequestResult::Failed(step, output),
+            Ok(scan) => DiskResult::Done(scan),
+            Err((step, output)) => DiskResult::Failed(step, output),
         })
     }
 
-    fn execute(&mut self, request: DiskAction) -> Result<VolumeScanResult, Error> {
+    fn execute(&mut self, request: DiskAction) -> Result<VolumeScanResult> {
         let volume = &mut self.volumes[request.driver()];
         let key = self.seed;
         match request {

@@ -11,14 +11,14 @@ use brownout_model::FileContent;
 use brownout_process::{ChildStopReason, Received, ScratchDir};
 use brownout_vm::{BugKind, GUEST_DISK, GUEST_SCRATCH, GuestDisk, HostOrGuest, KernelReport, Vm};
 
-use crate::Error;
 use crate::checks::{CHECKER_CONTROL, checker_control_result};
 use crate::context::{FsContext, FsEngineProcess, receive};
 use crate::protocol::{
-    DiskAction, DiskEngineConfig, DiskRequestResult, EngineStartupConfig, FsRequest, FsResponse,
+    DiskAction, DiskEngineConfig, DiskResult, EngineStartupConfig, FsRequest, FsResponse,
     VolumeScanResult,
 };
 use crate::supervisor::blocked_stacks;
+use crate::{Error, Result};
 
 /// The timeout of commands inside a guest, which in effect is none. The host detects the hang
 /// instead, because it can report where the kernel is stuck.
@@ -33,7 +33,7 @@ enum DiskBacking {
 }
 
 /// A disk and the engine process that works on it. The disk outlives any crash of the engine.
-pub(crate) struct DiskWithEngine<'a> {
+pub(crate) struct DiskSession<'a> {
     pub(crate) context: &'a FsContext<'a>,
     /// The filesystem under test, followed by its second implementation if there is one.
     pub(crate) filesystems: Vec<FsSpec>,
@@ -45,13 +45,13 @@ pub(crate) struct DiskWithEngine<'a> {
     pub(crate) kernel_reports: Vec<KernelReport>,
 }
 
-impl<'a> DiskWithEngine<'a> {
+impl<'a> DiskSession<'a> {
     /// Creates a session whose disk holds `image`. The engine starts with the first request.
     pub(crate) fn new(
         context: &'a FsContext<'a>,
         filesystems: Vec<FsSpec>,
         image: &FileContent,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let size = image.size();
         let backing = match context.guest {
             Some(_) => DiskBacking::Drive(GuestDisk::default()),
@@ -63,7 +63,7 @@ impl<'a> DiskWithEngine<'a> {
         Ok(session)
     }
 
-    pub(crate) fn load(&self, image: &FileContent) -> Result<(), Error> {
+    pub(crate) fn load(&self, image: &FileContent) -> Result<()> {
         match &self.backing {
             DiskBacking::Drive(drive) => drive.load(image),
             DiskBacking::File(file, _) => replace_image(image, file)?,
@@ -71,7 +71,7 @@ impl<'a> DiskWithEngine<'a> {
         Ok(())
     }
 
-    pub(crate) fn content(&self) -> Result<FileContent, Error> {
+    pub(crate) fn content(&self) -> Result<FileContent> {
         match &self.backing {
             DiskBacking::Drive(drive) => Ok(drive.content()),
             DiskBacking::File(file, _) => Ok(read_image(file)?),
@@ -86,7 +86,7 @@ impl<'a> DiskWithEngine<'a> {
         self.engine.as_mut()?.0.transport.vm()
     }
 
-    fn spawn_engine(&mut self) -> Result<FsEngineProcess<'a>, Error> {
+    fn spawn_engine(&mut self) -> Result<FsEngineProcess<'a>> {
         let mut config = DiskEngineConfig {
             filesystems: self.filesystems.clone(),
             disk: GUEST_DISK.into(),
@@ -107,7 +107,7 @@ impl<'a> DiskWithEngine<'a> {
     }
 
     /// Sends `request` without waiting for the result.
-    pub(crate) fn send(&mut self, request: DiskAction) -> Result<(), Error> {
+    pub(crate) fn send(&mut self, request: DiskAction) -> Result<()> {
         let engine = match self.engine.take() {
             Some((engine, _)) => engine,
             None => self.spawn_engine()?,
@@ -117,7 +117,7 @@ impl<'a> DiskWithEngine<'a> {
 
     /// Waits briefly for the engine's next response. After a crash or a hang the engine is killed,
     /// and the next request starts a new engine.
-    pub(crate) fn poll(&mut self) -> Result<Option<FsResponse>, Error> {
+    pub(crate) fn poll(&mut self) -> Result<Option<FsResponse>> {
         let Some((engine, request)) = &mut self.engine else { return Ok(None) };
         let mut result = match receive(engine)? {
             Received::Response(FsResponse::DiskDone(result)) => result,
@@ -127,17 +127,17 @@ impl<'a> DiskWithEngine<'a> {
                 return Ok(None);
             }
             Received::Output(_) | Received::Idle => return Ok(None),
-            Received::Stopped(ChildStopReason::GuestDown) => DiskRequestResult::Crashed(Vec::new()),
+            Received::Stopped(ChildStopReason::GuestDown) => DiskResult::Crashed(Vec::new()),
             Received::Stopped(ChildStopReason::Hung { pid }) => {
                 let limit = self.context.plan.filesystem.limit;
                 let headline =
                     format!("the driver hung: a system call did not return within {limit:?}");
                 let stacks = blocked_stacks(pid).join("\n");
-                DiskRequestResult::process_crash("driver", "hang", headline, &stacks)
+                DiskResult::process_crash("driver", "hang", headline, &stacks)
             }
             Received::Stopped(ChildStopReason::Exited(exit)) if exit.is_abnormal() => {
                 let headline = format!("the process that used the volume {exit}");
-                DiskRequestResult::process_crash("killed", &exit.name(), headline, "")
+                DiskResult::process_crash("killed", &exit.name(), headline, "")
             }
             Received::Stopped(ChildStopReason::Exited(exit)) => {
                 return Err(brownout_vm::Error::Unfinished(exit, engine.output()).into());
@@ -155,30 +155,28 @@ impl<'a> DiskWithEngine<'a> {
             *report = KernelReport::of_process(request.role(), "hang", headline, trace);
         }
         match (&mut result, engine.transport.vm(), &self.backing) {
-            (DiskRequestResult::Crashed(own), ..) if own.is_empty() && reports.is_empty() => {
+            (DiskResult::Crashed(own), ..) if own.is_empty() && reports.is_empty() => {
                 return Err(brownout_vm::Error::KernelDied.into());
             }
-            (DiskRequestResult::Crashed(own), ..) => own.append(&mut reports),
-            (_, Some(vm), _) if vm.is_down() => {
-                result = DiskRequestResult::Crashed(take(&mut reports))
-            }
-            (DiskRequestResult::Done(scan), _, DiskBacking::Drive(drive)) => {
+            (DiskResult::Crashed(own), ..) => own.append(&mut reports),
+            (_, Some(vm), _) if vm.is_down() => result = DiskResult::Crashed(take(&mut reports)),
+            (DiskResult::Done(scan), _, DiskBacking::Drive(drive)) => {
                 scan.pages_read = drive.pages_read();
             }
-            (DiskRequestResult::Failed(_, output), Some(vm), _) => {
+            (DiskResult::Failed(_, output), Some(vm), _) => {
                 *output = [vec![take(output)], vm.lines_between_marks()].concat().join("\n");
             }
             _ => {}
         }
         self.kernel_reports.extend(reports);
-        if matches!(result, DiskRequestResult::Crashed(_)) {
+        if matches!(result, DiskResult::Crashed(_)) {
             self.kill();
         }
         Ok(Some(FsResponse::DiskDone(result)))
     }
 
     /// Sends `request` and waits for the result.
-    pub(crate) fn execute(&mut self, request: DiskAction) -> Result<DiskRequestResult, Error> {
+    pub(crate) fn execute(&mut self, request: DiskAction) -> Result<DiskResult> {
         self.send(request)?;
         loop {
             if let Some(FsResponse::DiskDone(result)) = self.poll()? {
@@ -193,7 +191,7 @@ impl<'a> DiskWithEngine<'a> {
         &mut self,
         image: &FileContent,
         request: DiskAction,
-    ) -> Result<DiskRequestResult, Error> {
+    ) -> Result<DiskResult> {
         self.load(image)?;
         let result = self.execute(request)?;
         let reports = take(&mut self.kernel_reports);
@@ -201,7 +199,7 @@ impl<'a> DiskWithEngine<'a> {
             return Ok(result);
         }
         self.shut_down()?;
-        Ok(DiskRequestResult::Crashed(reports))
+        Ok(DiskResult::Crashed(reports))
     }
 
     /// Reports the non-fatal kernel reports from `activity`. Returns whether all were expected.
@@ -212,15 +210,15 @@ impl<'a> DiskWithEngine<'a> {
     }
 
     /// Executes `request` as part of a control, which fails unless the request succeeds.
-    pub(crate) fn require(&mut self, request: DiskAction) -> Result<VolumeScanResult, Error> {
+    pub(crate) fn require(&mut self, request: DiskAction) -> Result<VolumeScanResult> {
         let result = self.execute(request)?;
         self.flush_reports(CONTROLS);
         match result {
-            DiskRequestResult::Done(scan) => Ok(scan),
-            DiskRequestResult::Failed(step, output) => {
+            DiskResult::Done(scan) => Ok(scan),
+            DiskResult::Failed(step, output) => {
                 Err(Error::SetupFailed(format!("the {step} failed: {output}")))
             }
-            DiskRequestResult::Crashed(reports) => {
+            DiskResult::Crashed(reports) => {
                 self.context.report_kernel(&reports, CONTROLS);
                 let headline = reports.first().map(|report| report.headline.as_str());
                 Err(Error::control_failed(headline.unwrap_or_default()))
@@ -233,7 +231,7 @@ impl<'a> DiskWithEngine<'a> {
         &mut self,
         image: &FileContent,
         request: DiskAction,
-    ) -> Result<Option<VolumeScanResult>, Error> {
+    ) -> Result<Option<VolumeScanResult>> {
         self.load(image)?;
         match self.require(request) {
             Err(Error::SetupFailed(_)) => Ok(None),
@@ -243,7 +241,7 @@ impl<'a> DiskWithEngine<'a> {
 
     /// The checker's control: it must accept `undamaged` without changing it, and reject damaged
     /// copies. Returns the offsets of the pages that the checker read from `undamaged`.
-    pub(crate) fn checker_control(&mut self, undamaged: &FileContent) -> Result<Vec<u64>, Error> {
+    pub(crate) fn checker_control(&mut self, undamaged: &FileContent) -> Result<Vec<u64>> {
         let FsContext { description, run, .. } = self.context;
         let mut pages_read = Vec::new();
         if description.has_checker() {
@@ -276,7 +274,7 @@ impl<'a> DiskWithEngine<'a> {
     }
 
     /// Stops the engine and shuts its VM down cleanly.
-    pub(crate) fn shut_down(&mut self) -> Result<(), Error> {
+    pub(crate) fn shut_down(&mut self) -> Result<()> {
         match self.take_transport() {
             Some(HostOrGuest::Guest(vm)) => self.context.shut_down(*vm)?,
             Some(HostOrGuest::Host(mut process)) => drop(process.shut_down()),
@@ -290,7 +288,7 @@ impl<'a> DiskWithEngine<'a> {
     }
 }
 
-impl Drop for DiskWithEngine<'_> {
+impl Drop for DiskSession<'_> {
     fn drop(&mut self) {
         self.kill();
         self.flush_reports("the volume was in use");

@@ -16,7 +16,9 @@ use rustix::fs::Mode;
 
 use crate::checks::step_failed;
 use crate::protocol::{EngineStartupConfig, FsRequest, FsResponse};
-use crate::{Error, FsPlan, FsTask, crash, disk, fixtures, full, roundtrip, run_program, tree};
+use crate::{
+    Error, FsPlan, FsTask, Result, crash, disk, fixtures, full, roundtrip, run_program, tree,
+};
 
 /// The hidden subcommand that starts the engine process.
 pub const ENGINE_COMMAND: &str = "__fs";
@@ -43,14 +45,14 @@ pub fn serve_engine() -> io::Result<()> {
     Ok(())
 }
 
-fn run_task(supervisor: SupervisorConnection, plan: FsPlan, scratch: &Path) -> Result<(), Error> {
+fn run_task(supervisor: SupervisorConnection, plan: FsPlan, scratch: &Path) -> Result<()> {
     rustix::process::umask(Mode::from_raw_mode(0o022));
     // Enter the mount namespace before any thread starts, so that every thread inherits it.
     let sandbox = MountSandbox::enter(scratch, move |id| {
         supervisor.send(&FsResponse::LoopAttached(id.clone()));
     })?;
     supervisor.start_heartbeat()?;
-    let engine = EngineTaskContext {
+    let engine = FsEngine {
         description: plan.filesystem.description()?,
         plan,
         sandbox,
@@ -86,7 +88,7 @@ fn run_task(supervisor: SupervisorConnection, plan: FsPlan, scratch: &Path) -> R
 
 /// The state of a task in the engine process, shared by all of its threads. It dereferences to the
 /// [`Reporter`] that sends events to the supervisor.
-pub(crate) struct EngineTaskContext {
+pub(crate) struct FsEngine {
     pub(crate) plan: FsPlan,
     pub(crate) sandbox: MountSandbox,
     pub(crate) description: FsDescription,
@@ -104,7 +106,7 @@ struct PhaseProgress {
     units: AtomicU64,
 }
 
-impl Deref for EngineTaskContext {
+impl Deref for FsEngine {
     type Target = Reporter;
 
     fn deref(&self) -> &Reporter {
@@ -112,7 +114,7 @@ impl Deref for EngineTaskContext {
     }
 }
 
-impl EngineTaskContext {
+impl FsEngine {
     pub(crate) fn pass(&self, id: impl Into<String>, message: impl Display) {
         self.simple_check(id, Status::Pass, message);
     }
@@ -145,11 +147,7 @@ impl EngineTaskContext {
 
     /// Runs one part of the test. If the filesystem fails in `work`, reports a failed check whose
     /// id starts with `part`, and returns `Ok` so that the other parts still run.
-    pub(crate) fn run_part(
-        &self,
-        part: &str,
-        work: impl FnOnce() -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    pub(crate) fn run_part(&self, part: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let Err(error) = work() else { return Ok(()) };
         let (step, detail) = error.into_step()?;
         self.sandbox.require_free_space()?;

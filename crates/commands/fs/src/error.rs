@@ -8,6 +8,9 @@ use brownout_block::FsStep;
 use brownout_process::SubprocessError;
 use brownout_sys::PathError;
 
+/// A result whose error is by default the [`Error`] of this crate.
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// An error that stops an `fs` run. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "documented by the messages")]
@@ -136,11 +139,11 @@ impl Error {
 /// Attributes an I/O error to the filesystem under test.
 pub(crate) trait FsErrorContext<T> {
     /// Converts an I/O error into a failure of the filesystem in `step`.
-    fn during(self, step: FsStep) -> Result<T, Error>;
+    fn during(self, step: FsStep) -> Result<T>;
 }
 
 impl<T, E: Into<io::Error>> FsErrorContext<T> for Result<T, E> {
-    fn during(self, step: FsStep) -> Result<T, Error> {
+    fn during(self, step: FsStep) -> Result<T> {
         self.map_err(|cause| Error::step(step, cause.into()))
     }
 }

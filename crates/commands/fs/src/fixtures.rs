@@ -8,18 +8,18 @@ use brownout_base::Status;
 use brownout_block::{FsCapability, FsStep, ImageDisk, MountRequest, Volume, copy_image};
 use brownout_sys::{AtPath, ProcessExit};
 
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
-use crate::manifest::{FixtureManifest, HASH_CONTROL, ManifestPathAssertion};
+use crate::manifest::{FixtureManifest, HASH_CONTROL, PathClaim};
 use crate::sample::{SAMPLE_BYTES, TestFileWriter};
 use crate::tree::{copy_tree, volume_size_for};
 use crate::volumes::unmount_and_check;
-use crate::{Error, FixturesTask};
+use crate::{Error, FixturesTask, Result};
 
 const READ_ONLY: MountRequest<'_> =
     MountRequest { is_read_only: true, subvolume: "", origin: "", label: None };
 
-pub(crate) fn fixtures(engine: &EngineTaskContext, task: &FixturesTask) -> Result<(), Error> {
+pub(crate) fn fixtures(engine: &FsEngine, task: &FixturesTask) -> Result<()> {
     if task.manifests.is_empty() {
         return create_fixture(engine, task);
     }
@@ -59,7 +59,7 @@ pub(crate) fn fixtures(engine: &EngineTaskContext, task: &FixturesTask) -> Resul
 
 /// The control: a new image must mount. A driver that mounts nothing would pass every fixture that
 /// must be refused, and fail all the others.
-fn driver_control(engine: &EngineTaskContext) -> Result<(), Error> {
+fn driver_control(engine: &FsEngine) -> Result<()> {
     engine.begin_controls();
     if engine.description.is_writable() {
         let mut volume = engine.new_volume(0)?;
@@ -74,18 +74,18 @@ fn driver_control(engine: &EngineTaskContext) -> Result<(), Error> {
 }
 
 /// A volume on a read-only loop device, so that the driver cannot change `image`.
-fn read_only_volume(engine: &EngineTaskContext, image: File) -> Result<Volume, Error> {
+fn read_only_volume(engine: &FsEngine, image: File) -> Result<Volume> {
     let disk = ImageDisk::from_file(&engine.sandbox, image, true)?;
     Ok(Volume::new(&engine.sandbox, &engine.plan.filesystem, vec![disk])?)
 }
 
 /// Verifies `image` against `manifest`, and reports a pass as the check `id`.
 fn verify_image(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     image: File,
     manifest: &FixtureManifest,
     id: &str,
-) -> Result<(), Error> {
+) -> Result<()> {
     if !manifest.must_be_refused && manifest.hashes().next().is_none() {
         return Err(Error::nothing_to_test("the manifest has no hash. List a file"));
     }
@@ -119,10 +119,7 @@ fn verify_image(
 
 /// Creates an unmounted volume that holds the tree `from`, or the sample tree. Also returns the
 /// manifest of what it should contain.
-fn populate(
-    engine: &EngineTaskContext,
-    from: Option<&Path>,
-) -> Result<(Volume, FixtureManifest), Error> {
+fn populate(engine: &FsEngine, from: Option<&Path>) -> Result<(Volume, FixtureManifest)> {
     let sample = |dir: &Path| {
         let mut writer = TestFileWriter::new(dir, engine.plan.seed);
         writer.write_tree("sample", &engine.description).map(|()| writer)
@@ -132,7 +129,7 @@ fn populate(
         let mut manifest = FixtureManifest::from_dir(dir, false).at(dir)?;
         manifest.entries = None;
         if !(engine.has(FsCapability::Modes) && engine.has(FsCapability::HardLinks)) {
-            manifest.rows.retain(|(_, claim)| !matches!(claim, ManifestPathAssertion::Stat(_)));
+            manifest.rows.retain(|(_, claim)| !matches!(claim, PathClaim::Stat(_)));
         }
         source = Some((dir.to_owned(), manifest));
     }
@@ -163,7 +160,7 @@ fn populate(
     Ok((volume, manifest))
 }
 
-fn create_fixture(engine: &EngineTaskContext, task: &FixturesTask) -> Result<(), Error> {
+fn create_fixture(engine: &FsEngine, task: &FixturesTask) -> Result<()> {
     let outputs = task.output_paths();
     for path in outputs.iter().flatten() {
         if brownout_sys::if_present(path.symlink_metadata()).at(path)?.is_some() {

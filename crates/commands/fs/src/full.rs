@@ -15,11 +15,11 @@ use brownout_sys::wait_until;
 
 use self::fill::{FillError, FillResult, FillUser};
 pub use self::freeze::{THAW_GUARD_COMMAND, serve_thaw_guard};
-use crate::Error;
 use crate::checks::{and_passes_checker, failed_check};
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
+use crate::{Error, Result};
 
 const MIN_VOLUME_BYTES: u64 = 128 << 20;
 /// How long a filesystem may take to free space in the background.
@@ -27,7 +27,7 @@ const RECLAIM_TIMEOUT: Duration = Duration::from_secs(60);
 /// The percentage of the filled space that must be free again after the files are deleted.
 const MIN_RECLAIMED_PERCENT: u64 = 90;
 
-pub(crate) fn full(engine: &EngineTaskContext) -> Result<(), Error> {
+pub(crate) fn full(engine: &FsEngine) -> Result<()> {
     let size = engine.volume_size(MIN_VOLUME_BYTES);
     engine.require_scratch_space(size)?;
     engine.begin_controls();
@@ -44,14 +44,14 @@ pub(crate) fn full(engine: &EngineTaskContext) -> Result<(), Error> {
 }
 
 /// The free bytes of the filesystem at `dir`, including any reserved for root.
-pub(crate) fn free_bytes(dir: &Path) -> Result<u64, Error> {
+pub(crate) fn free_bytes(dir: &Path) -> Result<u64> {
     let stats = rustix::fs::statvfs(dir).during(FsStep::Statfs)?;
     Ok(stats.f_bfree.saturating_mul(stats.f_frsize))
 }
 
 /// The control: after a partial fill every file must read back intact, and one deliberately changed
 /// byte must be detected.
-fn partial_fill_control(engine: &EngineTaskContext, mut volume: Volume) -> Result<(), Error> {
+fn partial_fill_control(engine: &FsEngine, mut volume: Volume) -> Result<()> {
     volume.mount()?;
     let work = volume.dir.join(WORK_DIR);
     fill::make_dir(engine, &work)?;
@@ -76,7 +76,7 @@ fn partial_fill_control(engine: &EngineTaskContext, mut volume: Volume) -> Resul
 }
 
 /// Fills a new volume as `who`, tests it while it is full, then empties it.
-fn test_full_volume(engine: &EngineTaskContext, who: FillUser, size: u64) -> Result<(), Error> {
+fn test_full_volume(engine: &FsEngine, who: FillUser, size: u64) -> Result<()> {
     engine.begin_phase(format!("filling as {who}"), None);
     let mut volume = engine.new_volume(size)?;
     let id = |name: &str| format!("full/{who}/{name}");
@@ -136,11 +136,7 @@ fn test_full_volume(engine: &EngineTaskContext, who: FillUser, size: u64) -> Res
 
 /// Runs the description's `reclaim` command, if any, then waits up to `timeout` for `wanted` bytes
 /// to be free. Returns the free bytes.
-pub(crate) fn wait_for_space(
-    volume: &mut Volume,
-    wanted: u64,
-    timeout: Duration,
-) -> Result<u64, Error> {
+pub(crate) fn wait_for_space(volume: &mut Volume, wanted: u64, timeout: Duration) -> Result<u64> {
     let started = Instant::now();
     sync_volume(&volume.dir).during(FsStep::Sync)?;
     if let Some(script) = volume.description.reclaim.clone() {
@@ -174,12 +170,12 @@ fn removal_control(reclaim_id: &str, freed: u64, taken: u64) -> Check {
 /// Deletes the files, and verifies that their space can be used again. `empty` is the number of
 /// free bytes before the fill, and `taken` is the number that the fill used.
 fn test_reclaim(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     volume: &mut Volume,
     empty: u64,
     taken: u64,
     id: &str,
-) -> Result<(), Error> {
+) -> Result<()> {
     let work = volume.dir.join(WORK_DIR);
     fs::remove_dir_all(&work).during(FsStep::Removal)?;
     let (free_when_full, mut before_reclaim) = (empty - taken, String::new());

@@ -21,12 +21,12 @@ pub use self::mutation::ByteMutation;
 use self::mutation::{Mutator, format_mutations};
 pub(crate) use self::summary::{FuzzResult, FuzzSummary};
 use crate::context::FsContext;
-use crate::disk_session::DiskWithEngine;
-use crate::protocol::{DiskAction, DiskRequestResult, VolumeScanResult};
+use crate::disk_session::DiskSession;
+use crate::protocol::{DiskAction, DiskResult, VolumeScanResult};
 use crate::run_program::run_command;
 use crate::sharding::StoredUnitResult;
 use crate::volumes::load_image;
-use crate::{Error, FsFuzzOptions};
+use crate::{Error, FsFuzzOptions, Result};
 
 /// The start of the id of every check on a corrupted image.
 pub const FUZZ_ID_PREFIX: &str = "fuzz/";
@@ -49,18 +49,15 @@ struct Fuzzer<'a> {
 
 /// Starts a session on `image`. ext4 is mounted with `errors=continue`, because an image can
 /// request a panic on errors, and stopping at the first error would hide later bugs.
-fn new_session<'a>(
-    context: &'a FsContext<'a>,
-    image: &FileContent,
-) -> Result<DiskWithEngine<'a>, Error> {
+fn new_session<'a>(context: &'a FsContext<'a>, image: &FileContent) -> Result<DiskSession<'a>> {
     let mut filesystem = context.plan.filesystem.clone();
     if context.description.is_ext() {
         filesystem.options.insert_str(0, "errors=continue,");
     }
-    DiskWithEngine::new(context, vec![filesystem], image)
+    DiskSession::new(context, vec![filesystem], image)
 }
 
-fn validate(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), Error> {
+fn validate(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<()> {
     let description = &context.description;
     if context.guest.is_none() && !task.checker && !description.userspace {
         Err(Error::NeedsKernel("fuzzing a kernel driver"))
@@ -77,7 +74,7 @@ fn validate(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), Error> 
     }
 }
 
-pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), Error> {
+pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<()> {
     let FsContext { plan, description, run, .. } = context;
     run.count("images_count", 0);
     validate(context, task)?;
@@ -142,11 +139,11 @@ pub(crate) fn fuzz(context: &FsContext<'_>, task: &FsFuzzOptions) -> Result<(), 
 /// The first control: the driver must read all that is `expected` in `seed`. Returns the offsets of
 /// the pages that it read.
 fn seed_control(
-    session: &mut DiskWithEngine<'_>,
+    session: &mut DiskSession<'_>,
     writes: bool,
     seed: &FileContent,
     expected: &VolumeScanResult,
-) -> Result<Vec<u64>, Error> {
+) -> Result<Vec<u64>> {
     session.load(seed)?;
     let scan = session.require(DiskAction::Scan { writes })?;
     let is_short = scan.names < expected.names.max(1) || scan.bytes < expected.bytes;
@@ -163,7 +160,7 @@ fn seed_control(
 
 /// The other controls: the driver must refuse `seed` with destroyed headers, and with one wrong bit
 /// in each header's checksum. Even a check of the magic number passes the first.
-fn refusal_controls(session: &mut DiskWithEngine<'_>, seed: &FileContent) -> Result<(), Error> {
+fn refusal_controls(session: &mut DiskSession<'_>, seed: &FileContent) -> Result<()> {
     let FsContext { description, run, .. } = session.context;
     // Some drivers check some headers only on a read-write mount.
     let scan = DiskAction::Scan { writes: description.is_writable() };
@@ -200,7 +197,7 @@ impl<'a> Fuzzer<'a> {
     }
 
     /// Applies `mutations` to the seed image, then runs the description's `repair` command on it.
-    fn build_image(&self, mutations: &[ByteMutation]) -> Result<FileContent, Error> {
+    fn build_image(&self, mutations: &[ByteMutation]) -> Result<FileContent> {
         let Some(image) = self.mutator.apply(mutations) else {
             let cause = "the seed image does not match the finding's stored changes";
             return Err(Error::Replay(cause.to_owned()));
@@ -230,7 +227,7 @@ impl<'a> Fuzzer<'a> {
 
     /// Tests images until none is left, in `session` or else in a new session. After an error, the
     /// other threads stop too.
-    fn run_worker(&self, session: Option<DiskWithEngine<'a>>) -> Result<(), Error> {
+    fn run_worker(&self, session: Option<DiskSession<'a>>) -> Result<()> {
         let mut session = match session {
             Some(session) => session,
             None => new_session(self.context, &self.mutator.seed)?,
@@ -242,27 +239,17 @@ impl<'a> Fuzzer<'a> {
     }
 
     /// Whether the driver or checker accepts the undamaged `image` without any error.
-    fn accepts(
-        &self,
-        session: &mut DiskWithEngine<'_>,
-        image: &FileContent,
-    ) -> Result<bool, Error> {
+    fn accepts(&self, session: &mut DiskSession<'_>, image: &FileContent) -> Result<bool> {
         Ok(session.try_control(image, self.request)?.is_some_and(|scan| scan.first_error.is_none()))
     }
 
-    fn test_image(
-        &self,
-        session: &mut DiskWithEngine<'_>,
-        index: u64,
-    ) -> Result<FuzzResult, Error> {
+    fn test_image(&self, session: &mut DiskSession<'_>, index: u64) -> Result<FuzzResult> {
         let image = self.build_image(&self.mutations(index))?;
         let (result, reports) = match session.test_image(&image, self.request)? {
-            DiskRequestResult::Done(scan) if scan.first_error.is_some() => {
-                (FuzzResult::Errors, vec![])
-            }
-            DiskRequestResult::Done(_) => (FuzzResult::Accepted, vec![]),
-            DiskRequestResult::Failed(..) => (FuzzResult::Refused, vec![]),
-            DiskRequestResult::Crashed(reports) => (FuzzResult::Finding, reports),
+            DiskResult::Done(scan) if scan.first_error.is_some() => (FuzzResult::Errors, vec![]),
+            DiskResult::Done(_) => (FuzzResult::Accepted, vec![]),
+            DiskResult::Failed(..) => (FuzzResult::Refused, vec![]),
+            DiskResult::Crashed(reports) => (FuzzResult::Finding, reports),
         };
         tracing::debug!(index, ?result, "tested an image");
         let signatures: Vec<String> = reports.iter().map(KernelReport::signature).collect();

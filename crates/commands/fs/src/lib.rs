@@ -45,9 +45,10 @@ pub use boot::{BOOT_INIT_COMMAND, serve_boot_init};
 pub use crash::{BudgetOptions, FsWorkload};
 pub use engine::{ENGINE_COMMAND, serve_engine};
 pub use error::Error;
+use error::Result;
 pub use full::{THAW_GUARD_COMMAND, serve_thaw_guard};
 pub use fuzz::{ByteMutation, FUZZ_ID_PREFIX};
-pub use matrix::WriterInterruptionKind;
+pub use matrix::MatrixCell;
 pub use plan::{
     FixturesTask, FsCrashOptions, FsFuzzOptions, FsMatrixOptions, FsOptions, FsPlan, FsTask,
     RoundtripPeer, TreeFileSource, WriteLogReplayTask,

@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 
-use self::ManifestPathAssertion::{Blocks, Corrupt, Link, Md5, Stat};
+use self::PathClaim::{Blocks, Corrupt, Link, Md5, Stat};
 pub(crate) use self::verify::{HASH_CONTROL, Md5Digest, md5_of};
-use crate::Error;
+use crate::{Error, Result};
 
 const VERSION: &str = "1";
 const MAX_MANIFEST_MIB: u64 = 512;
@@ -24,7 +24,7 @@ const WORD_ESCAPES: &AsciiSet = &PATH_ESCAPES.add(b' ');
 
 /// One fact that a manifest states about a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum ManifestPathAssertion {
+pub(crate) enum PathClaim {
     Md5(Md5Digest),
     /// The number of 512-byte blocks that the file occupies.
     Blocks(u64),
@@ -48,7 +48,7 @@ pub(crate) struct FixtureManifest {
     pub(crate) statfs: Option<[u64; 4]>,
     /// The number of directory entries in the whole tree.
     pub(crate) entries: Option<u64>,
-    pub(crate) rows: Vec<(PathBuf, ManifestPathAssertion)>,
+    pub(crate) rows: Vec<(PathBuf, PathClaim)>,
 }
 
 /// Splits `line` into its first word and the text after the following space.
@@ -95,7 +95,7 @@ impl ManifestParser {
         OsStr::from_bytes(&bytes).into()
     }
 
-    fn add(&mut self, path: &[u8], claim: ManifestPathAssertion) -> Result<(), String> {
+    fn add(&mut self, path: &[u8], claim: PathClaim) -> Result<(), String> {
         let trimmed = path.trim_ascii_end();
         if trimmed.len() < path.len() {
             self.trimmed.push((self.manifest.rows.len(), self.parse_path(trimmed)?));
@@ -212,7 +212,7 @@ impl ManifestParser {
 
 impl FixtureManifest {
     /// Parses the manifest `text`. `path` is used only in error messages.
-    pub(crate) fn parse(text: &[u8], path: &Path) -> Result<Self, Error> {
+    pub(crate) fn parse(text: &[u8], path: &Path) -> Result<Self> {
         let mut parser = ManifestParser::default();
         for (text, line) in text.split(|&byte| byte == b'\n').zip(1..) {
             let text = text.strip_suffix(b"\r").unwrap_or(text).trim_ascii_start();
@@ -226,7 +226,7 @@ impl FixtureManifest {
         Ok(parser.finish())
     }
 
-    pub(crate) fn load(path: &Path) -> Result<Self, Error> {
+    pub(crate) fn load(path: &Path) -> Result<Self> {
         let text = brownout_report::read_bytes(path, MAX_MANIFEST_MIB)?;
         Self::parse(&brownout_report::convert_bare_crs(text), path)
     }
@@ -244,9 +244,8 @@ impl FixtureManifest {
 
     /// The number of claims of each kind, as text for a report.
     pub(crate) fn summary(&self) -> String {
-        let count_of = |is: fn(&ManifestPathAssertion) -> bool| {
-            self.rows.iter().filter(|(_, claim)| is(claim)).count()
-        };
+        let count_of =
+            |is: fn(&PathClaim) -> bool| self.rows.iter().filter(|(_, claim)| is(claim)).count();
         let kinds = [
             (self.hashes().count(), "hashes"),
             (count_of(|claim| matches!(claim, Blocks(_))), "blocks"),
@@ -302,7 +301,7 @@ fn format_stat([mode, rest @ ..]: [Option<u64>; 5]) -> String {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<FixtureManifest, Error> {
+    fn parse(text: &str) -> Result<FixtureManifest> {
         FixtureManifest::parse(text.as_bytes(), Path::new("m"))
     }
 

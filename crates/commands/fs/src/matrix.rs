@@ -7,14 +7,14 @@ use brownout_block::{FsStep, WriteLogEntry};
 use brownout_model::{ByteSpan, FileContent};
 use brownout_vm::{GuestDisk, KernelReport, PowerCutTrigger, Vm};
 
-use self::WriterInterruptionKind::{Kill, Panic, Power, Torn};
+use self::MatrixCell::{Kill, Panic, Power, Torn};
 use self::table::RepeatResult;
 use crate::checks::step_failed;
 use crate::context::FsContext;
-use crate::disk_session::DiskWithEngine;
-use crate::protocol::{DiskAction, DiskRequestResult, FsResponse};
+use crate::disk_session::DiskSession;
+use crate::protocol::{DiskAction, DiskResult, FsResponse};
 use crate::replay::RerunTask;
-use crate::{Error, FsMatrixOptions};
+use crate::{Error, FsMatrixOptions, Result};
 
 const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
 /// The writer is interrupted after at least this many acknowledgements, and fewer than twice as
@@ -29,14 +29,14 @@ const MAX_EXTRA_ACKS: u64 = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "the enum's comment lists them")]
-pub enum WriterInterruptionKind {
+pub enum MatrixCell {
     Kill,
     Panic,
     Power,
     Torn,
 }
 
-impl WriterInterruptionKind {
+impl MatrixCell {
     /// Every cell, in the order in which they run.
     pub const ALL: [Self; 4] = [Kill, Panic, Power, Torn];
 
@@ -71,7 +71,7 @@ struct InterruptedImage {
 /// Runs the cells of `fs matrix` on one guest disk.
 struct MatrixRunner<'a> {
     context: &'a FsContext<'a>,
-    session: DiskWithEngine<'a>,
+    session: DiskSession<'a>,
     drive: GuestDisk,
     empty_image: FileContent,
     /// The description's `redundant-headers`.
@@ -81,13 +81,9 @@ struct MatrixRunner<'a> {
 }
 
 /// A value, or the failed check that prevented it. The outer error stops the run.
-type OrFailedCheck<T> = Result<Result<T, Check>, Error>;
+type OrFailedCheck<T> = Result<Result<T, Check>>;
 
-pub(crate) fn matrix(
-    context: &FsContext<'_>,
-    task: &FsMatrixOptions,
-    repeat: u32,
-) -> Result<(), Error> {
+pub(crate) fn matrix(context: &FsContext<'_>, task: &FsMatrixOptions, repeat: u32) -> Result<()> {
     let FsContext { plan, description, run, .. } = context;
     let mut filesystems = vec![plan.filesystem.clone()];
     let mut implementations = vec![description.name.clone()];
@@ -97,7 +93,7 @@ pub(crate) fn matrix(
     }
     let headers: Vec<_> =
         description.redundant_headers.iter().map(|header| header.span()).collect();
-    let cells = if task.cells.is_empty() { &WriterInterruptionKind::ALL[..] } else { &task.cells };
+    let cells = if task.cells.is_empty() { &MatrixCell::ALL[..] } else { &task.cells };
     if headers.is_empty() && cells.iter().all(|cell| *cell == Torn) {
         return Err(Error::nothing_to_test("the description has no `redundant-headers` to tear"));
     }
@@ -108,7 +104,7 @@ pub(crate) fn matrix(
     if blank.size() < second {
         return Err(Error::NoRoomForHeader(second));
     }
-    let mut session = DiskWithEngine::new(context, filesystems, &blank)?;
+    let mut session = DiskSession::new(context, filesystems, &blank)?;
     let drive = session.drive().ok_or(Error::NeedsKernel("fs matrix"))?.clone();
     session.require(DiskAction::Format)?;
     let empty_image = session.content()?;
@@ -116,7 +112,7 @@ pub(crate) fn matrix(
         MatrixRunner { context, session, drive, empty_image, headers, implementations };
     runner.run_controls()?;
     let mut rows = vec![table::heading(repeat)];
-    for cell in WriterInterruptionKind::ALL {
+    for cell in MatrixCell::ALL {
         let id = format!("matrix/{}", cell.name());
         if !cells.contains(&cell) {
             run.mark_prefix_not_run(&id);
@@ -145,7 +141,7 @@ fn lose_some<T>(in_flight: &mut Vec<T>, random: &mut Rng) {
 }
 
 impl MatrixRunner<'_> {
-    fn run_controls(&mut self) -> Result<(), Error> {
+    fn run_controls(&mut self) -> Result<()> {
         self.session.checker_control(&self.empty_image)?;
         for driver in 0..self.implementations.len() {
             let recover = |acknowledged| DiskAction::Recover { driver, acknowledged };
@@ -167,16 +163,11 @@ impl MatrixRunner<'_> {
 
     /// Runs `cell` `repeat` times and reports it. The cell passes only if every repeat does.
     /// Returns the result of each repeat.
-    fn run_cell(
-        &mut self,
-        cell: WriterInterruptionKind,
-        id: String,
-        repeat: u32,
-    ) -> Result<Vec<RepeatResult>, Error> {
+    fn run_cell(&mut self, cell: MatrixCell, id: String, repeat: u32) -> Result<Vec<RepeatResult>> {
         let run = self.context.run;
         let progress = run.progress(cell.name(), Some(repeat.into()));
         let mut failures = Vec::new();
-        let results: Result<Vec<RepeatResult>, Error> = (0..repeat)
+        let results: Result<Vec<RepeatResult>> = (0..repeat)
             .map(|round| {
                 let result = self.run_repeat(cell, &id, round, &mut failures)?;
                 run.count("cuts_count", 1);
@@ -212,11 +203,11 @@ impl MatrixRunner<'_> {
     /// Runs one repeat of `cell`, and adds its failure, if any, to `failures`.
     fn run_repeat(
         &mut self,
-        cell: WriterInterruptionKind,
+        cell: MatrixCell,
         id: &str,
         round: u32,
         failures: &mut Vec<Check>,
-    ) -> Result<RepeatResult, Error> {
+    ) -> Result<RepeatResult> {
         let mut random = Rng::new(Seed(self.context.plan.seed), &format!("{id} {round}"));
         let activity = format!("the {} cell ran", cell.name());
         let (mut check, image) = match self.interrupt_writer(cell, round, &mut random)? {
@@ -255,14 +246,14 @@ impl MatrixRunner<'_> {
 
     /// The failed check for the `result` of a `driver`, if it is a failure. The caller prefixes its
     /// id with the cell's.
-    fn to_failure(&self, driver: usize, result: DiskRequestResult) -> Option<Check> {
+    fn to_failure(&self, driver: usize, result: DiskResult) -> Option<Check> {
         let name = &self.implementations[driver];
         match result {
-            DiskRequestResult::Done(_) => None,
-            DiskRequestResult::Failed(step, message) => {
+            DiskResult::Done(_) => None,
+            DiskResult::Failed(step, message) => {
                 Some(step_failed(name, &format!("with {name}, "), step, &message))
             }
-            DiskRequestResult::Crashed(reports) => {
+            DiskResult::Crashed(reports) => {
                 let (first, others) = reports.split_first()?;
                 self.context.report_kernel(others, "the matrix ran");
                 Some(self.context.crash_check(name, first))
@@ -273,7 +264,7 @@ impl MatrixRunner<'_> {
     /// Runs the writer on an empty volume, and interrupts it as `cell` requires.
     fn interrupt_writer(
         &mut self,
-        cell: WriterInterruptionKind,
+        cell: MatrixCell,
         round: u32,
         random: &mut Rng,
     ) -> OrFailedCheck<InterruptedImage> {
@@ -290,7 +281,7 @@ impl MatrixRunner<'_> {
                     acknowledged = count;
                     self.interrupt_if_due(cell, acknowledged, due)?;
                 }
-                Some(FsResponse::DiskDone(DiskRequestResult::Crashed(mut reports)))
+                Some(FsResponse::DiskDone(DiskResult::Crashed(mut reports)))
                     if cell == Panic && acknowledged >= due && reports.iter().any(is_our_panic) =>
                 {
                     reports.retain(|report| !is_our_panic(report));
@@ -327,12 +318,7 @@ impl MatrixRunner<'_> {
     }
 
     /// Interrupts the writer once `due` files are `acknowledged`. Fails if that has had no effect.
-    fn interrupt_if_due(
-        &mut self,
-        cell: WriterInterruptionKind,
-        acknowledged: u64,
-        due: u64,
-    ) -> Result<(), Error> {
+    fn interrupt_if_due(&mut self, cell: MatrixCell, acknowledged: u64, due: u64) -> Result<()> {
         if acknowledged > due + MAX_EXTRA_ACKS {
             let cause = match cell {
                 Kill => return Ok(()),
@@ -359,7 +345,7 @@ impl MatrixRunner<'_> {
     /// subset. Returns `None` if tearing the header would change nothing.
     fn crash_image(
         &self,
-        cell: WriterInterruptionKind,
+        cell: MatrixCell,
         round: u32,
         random: &mut Rng,
     ) -> Option<(FileContent, String)> {
@@ -394,9 +380,9 @@ impl MatrixRunner<'_> {
     /// first failure.
     fn verify_recovery(
         &mut self,
-        cell: WriterInterruptionKind,
+        cell: MatrixCell,
         interrupted: &InterruptedImage,
-    ) -> Result<Option<Check>, Error> {
+    ) -> Result<Option<Check>> {
         let InterruptedImage { image, acknowledged, .. } = interrupted;
         let is_consistent = match cell {
             // The volume was unmounted.
@@ -409,7 +395,7 @@ impl MatrixRunner<'_> {
         if is_consistent && self.context.description.has_checker() {
             self.session.load(image)?;
             let mut result = self.session.execute(DiskAction::RunChecker)?;
-            if let DiskRequestResult::Failed(step, _) = &mut result {
+            if let DiskResult::Failed(step, _) = &mut result {
                 *step = FsStep::CheckBeforeRecovery;
             }
             if let Some(check) = self.to_failure(0, result) {
@@ -422,7 +408,7 @@ impl MatrixRunner<'_> {
             let result = self.session.execute(request)?;
             // A crash of a userspace peer is a bug in the peer, and says nothing about the image.
             let is_peer_crash = driver > 0
-                && matches!(&result, DiskRequestResult::Crashed(reports) if reports.iter().all(|report| !report.is_from_kernel));
+                && matches!(&result, DiskResult::Crashed(reports) if reports.iter().all(|report| !report.is_from_kernel));
             if let Some(mut check) = self.to_failure(driver, result) {
                 if is_peer_crash {
                     check.status = Status::CouldNotRun;

@@ -5,9 +5,9 @@ use brownout_vm::GuestNeeds;
 
 use crate::manifest::FixtureManifest;
 use crate::tree::REFERENCE_FILESYSTEMS;
-use crate::{Error, FsMatrixOptions, FsPlan, FsTask, RoundtripPeer, TreeFileSource};
+use crate::{FsMatrixOptions, FsPlan, FsTask, Result, RoundtripPeer, TreeFileSource};
 
-pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
+pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds> {
     let (description, mut needs) = (plan.filesystem.description()?, GuestNeeds::default());
     needs.add_description(&description);
     needs.helper_modules = match plan.task {

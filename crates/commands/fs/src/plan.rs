@@ -8,7 +8,7 @@ use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::FixtureManifest;
-use crate::{BudgetOptions, ByteMutation, FsWorkload, WorkAssignment, WriterInterruptionKind};
+use crate::{BudgetOptions, ByteMutation, FsWorkload, MatrixCell, WorkAssignment};
 
 /// The options of `brownout fs`.
 #[derive(Clone, Debug)]
@@ -170,7 +170,7 @@ pub struct FsFuzzOptions {
 #[allow(missing_docs, reason = "documented in the options' help")]
 pub struct FsMatrixOptions {
     /// The cells that the user asked for. With none, every cell that applies runs.
-    pub cells: Vec<WriterInterruptionKind>,
+    pub cells: Vec<MatrixCell>,
     pub peer: Option<FsSpec>,
 }
 

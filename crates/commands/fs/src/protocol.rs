@@ -104,14 +104,14 @@ pub(crate) enum FsResponse {
     TaskDone,
     /// The writer has synced this many batches, each of which makes one file durable.
     Acknowledged(u64),
-    DiskDone(DiskRequestResult),
+    DiskDone(DiskResult),
     /// The engine cannot continue, for a reason that is not the filesystem's fault.
     CouldNotRun(String),
 }
 
 /// The result of one [`DiskAction`].
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum DiskRequestResult {
+pub(crate) enum DiskResult {
     Done(VolumeScanResult),
     /// A step, such as the mount, failed cleanly. Holds the step and its error message.
     Failed(FsStep, String),
@@ -119,7 +119,7 @@ pub(crate) enum DiskRequestResult {
     Crashed(Vec<KernelReport>),
 }
 
-impl DiskRequestResult {
+impl DiskResult {
     /// The result for a userspace process that crashed or hung. `trace` is its output or stacks.
     pub(crate) fn process_crash(kind: &str, how: &str, headline: String, trace: &str) -> Self {
         let trace = trace.lines().map(str::to_owned).collect();

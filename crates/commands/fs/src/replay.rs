@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::fuzz::SEED_IMAGE;
 use crate::{
     ByteMutation, Error, FsCrashOptions, FsFuzzOptions, FsMatrixOptions, FsOptions, FsPlan, FsTask,
-    WorkAssignment, WriterInterruptionKind,
+    MatrixCell, Result, WorkAssignment,
 };
 
 /// The `schema` of each variant of [`StoredTest`].
@@ -46,7 +46,7 @@ pub(crate) enum StoredTest {
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum RerunTask {
     Boot,
-    Matrix { cell: WriterInterruptionKind, peer: Option<Box<FsSpec>>, repeat: u32 },
+    Matrix { cell: MatrixCell, peer: Option<Box<FsSpec>>, repeat: u32 },
 }
 
 impl StoredTest {
@@ -108,7 +108,7 @@ pub fn replay(
     scratch: Option<PathBuf>,
     guest: Option<GuestOptions>,
     run: &Run,
-) -> Result<(), Error> {
+) -> Result<()> {
     evidence.with_findings(number, |evidence, chosen| {
         for check in chosen {
             let json = check.replay.clone().unwrap_or_default();

@@ -9,17 +9,14 @@ use std::path::Path;
 use brownout_base::{Status, pluralize};
 use brownout_block::{FsSpec, FsStep, ImageDisk, Volume};
 
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
-use crate::manifest::{FixtureManifest, HASH_CONTROL, ManifestPathAssertion, Md5Digest};
+use crate::manifest::{FixtureManifest, HASH_CONTROL, Md5Digest, PathClaim};
 use crate::sample::{SAMPLE_BYTES, TestFileWriter};
 use crate::volumes::unmount_and_check;
-use crate::{Error, RoundtripPeer};
+use crate::{Error, Result, RoundtripPeer};
 
-pub(crate) fn roundtrip(
-    engine: &EngineTaskContext,
-    peer: Option<&RoundtripPeer>,
-) -> Result<(), Error> {
+pub(crate) fn roundtrip(engine: &FsEngine, peer: Option<&RoundtripPeer>) -> Result<()> {
     let description = &engine.description;
     let peer = match (peer, &description.peer) {
         (None, Some(name)) => Some(RoundtripPeer::Described(engine.find_filesystem(name)?)),
@@ -61,7 +58,7 @@ fn write_files(
     volume: &mut Volume,
     key: u64,
     write: impl FnOnce(&mut TestFileWriter) -> std::io::Result<()>,
-) -> Result<FixtureManifest, Error> {
+) -> Result<FixtureManifest> {
     volume.mount()?;
     let mut files = TestFileWriter::new(&volume.dir, key);
     write(&mut files).during(FsStep::Write)?;
@@ -71,11 +68,7 @@ fn write_files(
 }
 
 /// Mounts `volume` with nothing cached, verifies it against `manifest`, and runs the checker.
-fn verify_volume(
-    engine: &EngineTaskContext,
-    volume: &mut Volume,
-    manifest: &FixtureManifest,
-) -> Result<(), Error> {
+fn verify_volume(engine: &FsEngine, volume: &mut Volume, manifest: &FixtureManifest) -> Result<()> {
     volume.disks.iter().try_for_each(ImageDisk::flush_cache)?;
     volume.mount()?;
     manifest.verify(&volume.dir, FsStep::Comparison)?;
@@ -84,11 +77,7 @@ fn verify_volume(
 }
 
 /// Runs the round trip with a peer that brownout mounts from its description.
-fn with_described_peer(
-    engine: &EngineTaskContext,
-    mut ours: Volume,
-    other: &FsSpec,
-) -> Result<(), Error> {
+fn with_described_peer(engine: &FsEngine, mut ours: Volume, other: &FsSpec) -> Result<()> {
     let mut theirs = Volume::new(&engine.sandbox, other, std::mem::take(&mut ours.disks))?;
     if theirs.description.is_writable() {
         // Try the peer on its own volume first, so that a broken peer is not reported as a finding.
@@ -134,12 +123,12 @@ fn with_described_peer(
 
 /// Runs a peer command on the image at `path`, and parses the hashes that it prints.
 fn run_peer_command(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     volume: &mut Volume,
     path: &Path,
     option: FsStep,
     script: &str,
-) -> Result<FixtureManifest, Error> {
+) -> Result<FixtureManifest> {
     let listing = engine.sandbox.unique_path("listing");
     let env: [(&str, OsString); 2] =
         [("BROWNOUT_IMAGE", path.into()), ("BROWNOUT_LISTING", listing.clone().into())];
@@ -182,12 +171,12 @@ fn listing_mismatches(
 
 /// Runs the round trip with the user's `--peer-read` and `--peer-write` commands.
 fn with_peer_commands(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     mut volume: Volume,
     path: &Path,
     read: &str,
     write: Option<&str>,
-) -> Result<(), Error> {
+) -> Result<()> {
     engine.begin_phase("running --peer-read", None);
     let ours = write_files(&mut volume, engine.plan.seed, |files| {
         files.write_tree("there", &engine.description)
@@ -223,7 +212,7 @@ fn with_peer_commands(
     }
     let untouched = ours.hashes().filter(|(path, _)| !listed.contains_key(path));
     let untouched: Vec<_> =
-        untouched.map(|(path, md5)| (path.to_owned(), ManifestPathAssertion::Md5(md5))).collect();
+        untouched.map(|(path, md5)| (path.to_owned(), PathClaim::Md5(md5))).collect();
     theirs.rows.extend(untouched);
     volume.run_checker()?;
     verify_volume(engine, &mut volume, &theirs)?;

@@ -9,10 +9,10 @@ use brownout_process::{CommandResult, CommandSpec, Reaper};
 use brownout_sys::{IsolationConfig, ProcessExit};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
-use crate::Error;
 use crate::checks::{and_passes_checker, failed_check};
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::volumes::unmount_and_check;
+use crate::{Error, Result};
 
 const DEFAULT_VOLUME_BYTES: u64 = 1 << 30;
 /// The exit status by which the user's program says that it could not run.
@@ -32,7 +32,7 @@ pub(crate) fn run_command(spec: &CommandSpec) -> Result<CommandResult, brownout_
     Ok(Reaper::spawn(&IsolationConfig::default())?.run(spec)?)
 }
 
-pub(crate) fn run_program(engine: &EngineTaskContext, argv: &[String]) -> Result<(), Error> {
+pub(crate) fn run_program(engine: &FsEngine, argv: &[String]) -> Result<()> {
     let name = argv.first().cloned().unwrap_or_default();
     let program = brownout_sys::find_program(name.as_ref(), &std::env::current_dir()?);
     let program = program.ok_or(Error::NoProgram(name.clone()))?;

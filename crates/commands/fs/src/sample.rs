@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use brownout_block::{FsCapability, FsDescription, FsStep};
 use brownout_process::heartbeat;
 
-use crate::Error;
+use crate::Result;
 use crate::error::FsErrorContext;
-use crate::manifest::{FixtureManifest, ManifestPathAssertion, Md5Digest, md5_of};
+use crate::manifest::{FixtureManifest, Md5Digest, PathClaim, md5_of};
 use crate::pattern::pattern_bytes;
 
 /// File sizes to straddle: the inline data limits of ext4 (two), HAMMER2, Btrfs and F2FS, then
@@ -146,13 +146,13 @@ impl TestFileWriter {
 
     /// The manifest of everything under the root. Files from this writer have the hash of the data
     /// that was written, not of the data that reads back.
-    pub(crate) fn manifest(&self) -> Result<FixtureManifest, Error> {
+    pub(crate) fn manifest(&self) -> Result<FixtureManifest> {
         let mut manifest = FixtureManifest::from_dir(&self.root, false).during(FsStep::Read)?;
         manifest.rows.retain(|(path, claim)| {
-            !matches!(claim, ManifestPathAssertion::Md5(_)) || !self.expected.contains_key(path)
+            !matches!(claim, PathClaim::Md5(_)) || !self.expected.contains_key(path)
         });
         for (path, digest) in &self.expected {
-            manifest.rows.push((path.clone(), ManifestPathAssertion::Md5(*digest)));
+            manifest.rows.push((path.clone(), PathClaim::Md5(*digest)));
         }
         manifest.rows.sort_by(|first, second| first.0.cmp(&second.0));
         Ok(manifest)

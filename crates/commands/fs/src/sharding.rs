@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::crash::{CoverageFloorCounts, FsStateCounts, WorkloadSummary, log_pass_check};
 use crate::fuzz::{FuzzResult, FuzzSummary};
-use crate::{Error, FsOptions, FsTask};
+use crate::{FsOptions, FsTask, Result};
 
 /// The settings that determine a run's work units and their results. Shards can be merged, and a
 /// run resumed, only if these match.
@@ -109,7 +109,7 @@ impl WorkAssignment {
 
     /// Opens the run's results file and loads any earlier results. A task that cannot be sharded or
     /// resumed gets all of its work.
-    pub(crate) fn load(options: &FsOptions, run: &Run) -> Result<Self, Error> {
+    pub(crate) fn load(options: &FsOptions, run: &Run) -> Result<Self> {
         let plan = &options.plan;
         let inputs: Vec<&Path> = match &plan.task {
             _ if options.repeat > 1 || !run.saves_results() => return Ok(Self::default()),
@@ -138,7 +138,7 @@ impl WorkAssignment {
 ///
 /// # Errors
 /// If the shards' results cannot be read, or no shard tested anything.
-pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
+pub fn merge(shards: &ShardSet, run: &Run) -> Result<()> {
     let (config, UnitResults { totals, log_shards, images, floors, .. }) = shards.load(run)?;
     let count = shards.shard_count();
     let derived = RecomputedOnMerge {

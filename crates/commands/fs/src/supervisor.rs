@@ -15,13 +15,13 @@ pub(crate) use self::evidence::blocked_stacks;
 pub(crate) use self::repeats::RepeatCheckCollector;
 use crate::context::FsContext;
 use crate::needs::guest_needs;
-use crate::{Error, FsOptions, FsPlan, FsTask, WorkAssignment, boot, fuzz, matrix};
+use crate::{Error, FsOptions, FsPlan, FsTask, Result, WorkAssignment, boot, fuzz, matrix};
 
 /// Runs the `fs` subcommand that `options` describe, and reports to `run`.
 ///
 /// # Errors
 /// If the run stops before it has a verdict.
-pub fn run_fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
+pub fn run_fs(options: &FsOptions, run: &Run) -> Result<()> {
     let FsOptions { plan, repeat, scratch } = options;
     if matches!(plan.task, FsTask::Crash(_) | FsTask::Log(_) | FsTask::Errors(_)) {
         run.count("states_checked_count", 0);
@@ -96,7 +96,7 @@ pub fn run_fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
 }
 
 /// Runs the task `repeat` times, each in a new engine. With a guest, each run gets a new boot.
-fn run_repeats(context: &FsContext<'_>, repeat: u32) -> Result<(), Error> {
+fn run_repeats(context: &FsContext<'_>, repeat: u32) -> Result<()> {
     let mut kernel_log = context.guest.is_none().then(KernelLogWatch::follow);
     let mut result = Ok(());
     for round in 0..repeat {

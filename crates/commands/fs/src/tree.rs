@@ -11,8 +11,8 @@ use procfs::process::Process;
 use procfs::{Current, Meminfo};
 
 pub(crate) use self::copy::{REFERENCE_FILESYSTEMS, copy_tree, volume_size_for};
-use crate::engine::EngineTaskContext;
-use crate::{Error, TreeFileSource};
+use crate::engine::FsEngine;
+use crate::{Error, Result, TreeFileSource};
 
 /// The most wrong files that one failure lists.
 const MAX_LISTED: usize = 100;
@@ -33,7 +33,7 @@ impl ProblemList {
     }
 
     /// Any problem is a failure of `step`. `headline` gets the number of problems.
-    fn into_result(self, step: FsStep, headline: impl Fn(u64) -> String) -> Result<(), Error> {
+    fn into_result(self, step: FsStep, headline: impl Fn(u64) -> String) -> Result<()> {
         if self.count == 0 {
             return Ok(());
         }
@@ -41,7 +41,7 @@ impl ProblemList {
     }
 }
 
-pub(crate) fn tree(engine: &EngineTaskContext, task: &TreeFileSource) -> Result<(), Error> {
+pub(crate) fn tree(engine: &FsEngine, task: &TreeFileSource) -> Result<()> {
     let done = match task {
         TreeFileSource::Generate(files) => generate::test_generated(engine, *files),
         TreeFileSource::Copy(source) => copy::test_copy(engine, source),
@@ -58,11 +58,11 @@ pub(crate) fn tree(engine: &EngineTaskContext, task: &TreeFileSource) -> Result<
 
 /// Times `work`, which handles `files` files, and reports it as the phase `name`.
 fn timed_phase<T>(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     name: &str,
     files: u64,
-    work: impl FnOnce() -> Result<T, Error>,
-) -> Result<T, Error> {
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     engine.begin_phase(format!("running the {name} phase"), (files > 0).then_some(files));
     let started = Instant::now();
     let done = work()?;

@@ -173,10 +173,8 @@ impl Volume {
         let output = self.run(FsStep::Check, &script, &[("LC_ALL", "C".into())])?;
         let Some(line) = checker::reported_damage(&script, &output) else { return Ok(()) };
         let problem = "its command exited with status 0, but reported damage";
-        Err(Error::step_failed(
-            FsStep::Check,
-            format!("{problem}: {}\n{}", line.trim(), output.trim()),
-        ))
+        let detail = format!("{problem}: {}\n{}", line.trim(), output.trim());
+        Err(Error::step_failed(FsStep::Check, detail))
     }
 
     /// Tests the checker itself. It must accept this volume without changing it, and must reject a

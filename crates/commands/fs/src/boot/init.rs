@@ -16,9 +16,9 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move, mount_remount};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
+use crate::{Error, Result};
 
 /// The hidden subcommand that the guest's init process executes for `fs boot`.
 pub const BOOT_INIT_COMMAND: &str = "__root";
@@ -81,7 +81,7 @@ pub fn serve_boot_init(config: &str) -> io::Result<()> {
 }
 
 /// Mounts the volume, makes it the root, and executes its `/sbin/init`. Returns only on failure.
-fn switch_root(filesystem: &FsSpec, label: &str, key: u64) -> Result<(), Error> {
+fn switch_root(filesystem: &FsSpec, label: &str, key: u64) -> Result<()> {
     let sandbox = MountSandbox::enter(GUEST_SCRATCH.as_ref(), |_| {})?;
     let mut volume =
         Volume::new(&sandbox, filesystem, vec![ImageDisk::open_in_guest(GUEST_DISK.as_ref(), 0)?])?;
@@ -98,7 +98,7 @@ fn switch_root(filesystem: &FsSpec, label: &str, key: u64) -> Result<(), Error> 
 }
 
 /// Tests the new root from an init process that was executed from it.
-fn test_root(key: u64) -> Result<(), Error> {
+fn test_root(key: u64) -> Result<()> {
     let device =
         |path: &str| fs::metadata(path).map(|metadata| metadata.dev()).during(FsStep::Stat);
     if device("/proc/self/exe")? != device("/sbin/init")?

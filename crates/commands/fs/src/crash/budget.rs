@@ -3,11 +3,11 @@
 use parking_lot::Mutex;
 
 use super::summary::FsStateCounts;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 
 /// How many states may be checked, by a whole run or by one attempt to shrink a failure.
-pub(super) struct SharedCrashStateBudget<'a> {
-    engine: &'a EngineTaskContext,
+pub(super) struct SharedStateBudget<'a> {
+    engine: &'a FsEngine,
     limit: u64,
     spent: Mutex<FsStateCounts>,
     /// Whether states taken from this budget advance the progress bar.
@@ -16,13 +16,13 @@ pub(super) struct SharedCrashStateBudget<'a> {
     stretches: bool,
 }
 
-impl<'a> SharedCrashStateBudget<'a> {
+impl<'a> SharedStateBudget<'a> {
     /// The budget of the whole run. A default budget `stretches` to cover the whole coverage floor.
-    pub(super) fn for_run(engine: &'a EngineTaskContext, limit: u64, stretches: bool) -> Self {
+    pub(super) fn for_run(engine: &'a FsEngine, limit: u64, stretches: bool) -> Self {
         Self { shows_progress: true, stretches, ..Self::for_shrinking(engine, limit) }
     }
 
-    pub(super) fn for_shrinking(engine: &'a EngineTaskContext, limit: u64) -> Self {
+    pub(super) fn for_shrinking(engine: &'a FsEngine, limit: u64) -> Self {
         Self { engine, limit, spent: Mutex::default(), shows_progress: false, stretches: false }
     }
 

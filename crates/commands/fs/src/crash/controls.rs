@@ -7,12 +7,12 @@ use brownout_block::WriteLogEntry;
 use super::harness::CrashHarness;
 use super::verifier::{TreeVerifier, ViolationKind};
 use super::workload::FsWorkload;
-use crate::Error;
 use crate::checks::CHECKER_CONTROL;
+use crate::{Error, Result};
 
 const CHECK_MOUNT: &str = "Check that `mount` uses \"$BROWNOUT_DEVICE\"";
 
-pub(super) fn run(harness: &mut CrashHarness<'_>) -> Result<(), Error> {
+pub(super) fn run(harness: &mut CrashHarness<'_>) -> Result<()> {
     let engine = harness.engine;
     let base = harness.base_image.clone();
     harness.test_volume.disks[0].load(&base)?;

@@ -9,16 +9,16 @@ use brownout_model::{ByteSpan, FileContent};
 use parking_lot::Mutex;
 use rustix::fs::StatVfsMountFlags;
 
-use super::budget::SharedCrashStateBudget;
+use super::budget::SharedStateBudget;
 use super::finding::FailedState;
 use super::harness::{CrashHarness, RecordResult, WorkloadRecording, write_and_sync};
 use super::op::FsOpKind;
 use super::scheduler::{QueuedWorkload, WorkloadScheduler, run_workloads};
 use super::verifier::{FsViolation, TreeVerifier, ViolationKind};
 use super::workload::{FsWorkload, WorkloadTrace};
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::volumes::sync_volume;
-use crate::{Error, FsCrashOptions};
+use crate::{Error, FsCrashOptions, Result};
 
 const DEFAULT_MAX_STATES: u64 = 200;
 /// The maximum number of faults that are sampled from one generated workload.
@@ -54,7 +54,7 @@ struct WriteFaultTester<'a> {
     is_floor: bool,
     /// The number of random faults to try after the coverage floor's.
     sampled: usize,
-    budget: &'a SharedCrashStateBudget<'a>,
+    budget: &'a SharedStateBudget<'a>,
     counts: &'a Mutex<WriteFaultCounts>,
 }
 
@@ -84,7 +84,7 @@ impl WriteFaultTester<'_> {
         harness: &mut CrashHarness<'_>,
         workload: &FsWorkload,
         random: &mut Rng,
-    ) -> Result<Option<FailedState>, Error> {
+    ) -> Result<Option<FailedState>> {
         let (op_trace, recording) = match harness.record_workload(workload, self.is_floor)? {
             RecordResult::Recorded(op_trace, recording) => (op_trace, recording),
             RecordResult::NoCrashes(failure) => return Ok(failure),
@@ -120,7 +120,7 @@ impl WriteFaultTester<'_> {
         op_trace: &WorkloadTrace,
         position: u64,
         is_transient: bool,
-    ) -> Result<Option<FailedState>, Error> {
+    ) -> Result<Option<FailedState>> {
         let description = &harness.engine.description;
         let recording = harness.run_ops(op_trace, Some(position))?;
         let is_failed = |entry: &WriteLogEntry| matches!(entry, WriteLogEntry::Failed(_));
@@ -200,7 +200,7 @@ fn test_and_shrink(
     harness: &mut CrashHarness<'_>,
     mut unit: QueuedWorkload,
     counts: &Mutex<WriteFaultCounts>,
-) -> Result<Option<FailedState>, Error> {
+) -> Result<Option<FailedState>> {
     let WorkloadScheduler { engine, task, budget, .. } = scheduler;
     // An unmount cannot report an error, so replace each remount with a sync, or drop it.
     unit.workload.0.retain(|op| op.kind != FsOpKind::Remount || engine.has(FsCapability::Syncfs));
@@ -216,14 +216,14 @@ fn test_and_shrink(
     let tester = WriteFaultTester {
         is_floor: false,
         sampled: 2 * MAX_FAULTS,
-        budget: &SharedCrashStateBudget::for_shrinking(engine, u64::MAX),
+        budget: &SharedStateBudget::for_shrinking(engine, u64::MAX),
         counts: &Mutex::default(),
     };
     let retest = |fewer: &FsWorkload| tester.test_workload(harness, fewer, &mut unit.random);
     scheduler.shrink(unit.number, failure, retest).map(Some)
 }
 
-pub(crate) fn errors(engine: &EngineTaskContext, task: &FsCrashOptions) -> Result<(), Error> {
+pub(crate) fn errors(engine: &FsEngine, task: &FsCrashOptions) -> Result<()> {
     let counts = Mutex::default();
     let findings = run_workloads(engine, task, DEFAULT_MAX_STATES, &|scheduler, harness, unit| {
         test_and_shrink(scheduler, harness, unit, &counts)

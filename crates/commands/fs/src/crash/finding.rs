@@ -13,10 +13,10 @@ use super::trigger::triggers;
 use super::verifier::FsViolation;
 use super::workload::{FsWorkload, WorkloadTree};
 use crate::checks::failed_check;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::protocol::FsResponse;
 use crate::replay::StoredTest;
-use crate::{BudgetOptions, Error, FsCrashOptions, FsTask};
+use crate::{BudgetOptions, FsCrashOptions, FsTask, Result};
 
 const MAX_SHRINK_TRIES: u32 = 60;
 const MAX_SHOWN: usize = 30;
@@ -44,8 +44,8 @@ impl WorkloadScheduler<'_> {
         &self,
         number: u64,
         mut failure: FailedState,
-        mut retest: impl FnMut(&FsWorkload) -> Result<Option<FailedState>, Error>,
-    ) -> Result<FailedState, Error> {
+        mut retest: impl FnMut(&FsWorkload) -> Result<Option<FailedState>>,
+    ) -> Result<FailedState> {
         let engine = self.engine;
         engine.supervisor.send(&FsResponse::Unshrunk(number, failure.to_check(engine, self.task)));
         let ops = failure.workload.0.clone();
@@ -55,7 +55,7 @@ impl WorkloadScheduler<'_> {
             engine.note("shrinking", text);
         }
         let mut tries = 0;
-        ddmin(ops, RemovalOrder::LastToFirst, |fewer| -> Result<_, Error> {
+        ddmin(ops, RemovalOrder::LastToFirst, |fewer| -> Result<_> {
             if tries == MAX_SHRINK_TRIES || engine.is_stopping() {
                 return Ok(RetestResult::Stop);
             }
@@ -74,7 +74,7 @@ impl WorkloadScheduler<'_> {
 
     /// Sends `failure` to the supervisor with its images, write log and workload, unless an earlier
     /// finding had the same id and message.
-    pub(super) fn report(&self, failure: &FailedState) -> Result<(), Error> {
+    pub(super) fn report(&self, failure: &FailedState) -> Result<()> {
         let mut check = failure.to_check(self.engine, self.task);
         if !self.findings.lock().insert((check.id.clone(), check.message.clone())) {
             return Ok(());
@@ -116,7 +116,7 @@ impl FailedState {
     }
 
     /// Builds the failed check for this state, including its replay data.
-    fn to_check(&self, engine: &EngineTaskContext, task: &FsCrashOptions) -> Check {
+    fn to_check(&self, engine: &FsEngine, task: &FsCrashOptions) -> Check {
         let (plan, violation) = (&engine.plan, &self.violation);
         let fails_writes = matches!(plan.task, FsTask::Errors(_));
         let (when, event) = match (self.crashes.len(), fails_writes) {
@@ -155,10 +155,10 @@ pub(super) fn save_image(dir: &Path, name: &str, image: &FileContent) -> io::Res
 
 /// Sends `check` to the supervisor, with the files that `save` writes to a new directory.
 pub(super) fn send(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     check: Check,
     save: impl FnOnce(&Path) -> io::Result<()>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let dir = engine.sandbox.make_dir("finding")?;
     save(&dir).map_err(|cause| engine.scratch_error(cause))?;
     engine.supervisor.send(&FsResponse::Finding(check, dir));

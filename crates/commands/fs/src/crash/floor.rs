@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::op::FsOpKind;
 use super::save_result;
 use super::workload::FsWorkload;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::sharding::StoredUnitResult;
 
 /// The estimated number of floor states in a workload, used until one has been recorded.
@@ -113,7 +113,7 @@ impl CoverageFloorCounts {
     }
 
     /// Saves these counts, and reports them unless this run is a shard, for which `merge` does so.
-    pub(super) fn report(self, engine: &EngineTaskContext, limits: BudgetOptions, spent: Duration) {
+    pub(super) fn report(self, engine: &FsEngine, limits: BudgetOptions, spent: Duration) {
         let assignment = &engine.plan.assignment;
         save_result(engine, StoredUnitResult::Floor(assignment.shard().index(), self));
         if assignment.shard.is_none() && !engine.has_found_enough() {

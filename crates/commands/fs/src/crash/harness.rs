@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use brownout_block::{BlockCrash, BlockTrace, FsStep, RecordingVolume, Volume};
-use brownout_dirtree::{DirModifyPolicy, DirOwner, SnapshotError, snapshot};
+use brownout_dirtree::{DirOwner, SnapshotError, snapshot};
 use brownout_model::{Attrs, FileContent, FileTree, PersistenceModel};
 use brownout_process::heartbeat;
 use brownout_sys::ByteSpool;
@@ -17,18 +17,18 @@ use super::op::{DefaultAttrs, FsOpKind};
 use super::summary::FsStateCounts;
 use super::verifier::{FsViolation, TreeResult, TreeVerifier, ViolationKind};
 use super::workload::{FsWorkload, WorkloadTrace, WorkloadTree, initial_ops};
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
 use crate::volumes::WORK_DIR;
+use crate::{Error, Result};
 
 /// The violation of a state in which not every file could be deleted.
 pub(super) const REMOVAL_FAILED: ViolationKind = ViolationKind::StepFailed(FsStep::Removal);
 
 /// A worker's pair of volumes, for recording workloads and for testing their crash images.
 pub(super) struct CrashHarness<'a> {
-    pub(super) engine: &'a EngineTaskContext,
+    pub(super) engine: &'a FsEngine,
     pub(super) model: PersistenceModel,
     pub(super) recording: RecordingVolume,
     pub(super) test_volume: Volume,
@@ -74,7 +74,7 @@ pub(super) fn completed_ops(crash: &BlockCrash, op_ends: &[usize]) -> RangeInclu
     points.start().index()..=points.end().index()
 }
 
-pub(super) fn read_tree(engine: &EngineTaskContext, dir: &Path) -> Result<FileTree, Error> {
+pub(super) fn read_tree(engine: &FsEngine, dir: &Path) -> Result<FileTree> {
     match snapshot(dir, DirOwner::Brownout, &mut ByteSpool::new(engine.sandbox.dir())) {
         Ok(snapshot) => Ok(snapshot.tree),
         Err(SnapshotError::Spool { cause, .. }) => Err(engine.scratch_error(cause)),
@@ -98,10 +98,10 @@ pub(super) fn write_and_sync(dir: &Path, name: &str) -> std::io::Result<()> {
 pub(super) fn test_mounted(
     volume: &mut Volume,
     image: &FileContent,
-    inspect: impl FnOnce(&mut Volume) -> Result<Option<FsViolation>, Error>,
-) -> Result<Option<FsViolation>, Error> {
-    let test = || -> Result<_, Error> {
-        let (inspected, unmounted) = volume.inspect_image(image, |volume| -> Result<_, Error> {
+    inspect: impl FnOnce(&mut Volume) -> Result<Option<FsViolation>>,
+) -> Result<Option<FsViolation>> {
+    let test = || -> Result<_> {
+        let (inspected, unmounted) = volume.inspect_image(image, |volume| -> Result<_> {
             let violation = inspect(volume)?;
             if violation.is_none() {
                 write_and_sync(&volume.dir, "brownout-probe").during(FsStep::Write)?;
@@ -122,11 +122,11 @@ pub(super) fn test_mounted(
 
 impl<'a> CrashHarness<'a> {
     pub(super) fn new(
-        engine: &'a EngineTaskContext,
+        engine: &'a FsEngine,
         model: PersistenceModel,
         latency: Duration,
-    ) -> Result<Self, Error> {
-        let EngineTaskContext { sandbox, plan, .. } = engine;
+    ) -> Result<Self> {
+        let FsEngine { sandbox, plan, .. } = engine;
         let size = engine.volume_size(0);
         let mut recording = RecordingVolume::create(sandbox, &plan.filesystem, size, latency)?;
         let work = recording.volume.dir.join(WORK_DIR);
@@ -153,7 +153,7 @@ impl<'a> CrashHarness<'a> {
         &mut self,
         op_trace: &WorkloadTrace,
         fault: Option<u64>,
-    ) -> Result<WorkloadRecording, Error> {
+    ) -> Result<WorkloadRecording> {
         self.recording.mount_image(&self.base_image)?;
         let (recorder, volume) = (&self.recording.recorder, &mut self.recording.volume);
         let work = volume.dir.join(WORK_DIR);
@@ -188,7 +188,7 @@ impl<'a> CrashHarness<'a> {
     }
 
     /// Records the operations of `op_trace` and unmounts the volume. None of them may fail.
-    pub(super) fn record(&mut self, op_trace: &WorkloadTrace) -> Result<WorkloadRecording, Error> {
+    pub(super) fn record(&mut self, op_trace: &WorkloadTrace) -> Result<WorkloadRecording> {
         let recording = self.run_ops(op_trace, None)?;
         let unmounted = self.recording.volume.unmount();
         if let Some(error) = recording.error {
@@ -203,7 +203,7 @@ impl<'a> CrashHarness<'a> {
         &mut self,
         workload: &FsWorkload,
         is_floor: bool,
-    ) -> Result<RecordResult, Error> {
+    ) -> Result<RecordResult> {
         let Some(op_trace) = self.initial.trace(&workload.0, true) else {
             return Ok(RecordResult::NoCrashes(None));
         };
@@ -224,7 +224,7 @@ impl<'a> CrashHarness<'a> {
     }
 
     /// Records the writes made by mounting `image`, which recovers it, and unmounting it.
-    pub(super) fn record_recovery(&mut self, image: &FileContent) -> Result<BlockTrace, Error> {
+    pub(super) fn record_recovery(&mut self, image: &FileContent) -> Result<BlockTrace> {
         self.recording.mount_image(image)?;
         self.recording.volume.unmount()?;
         Ok(self.recording.trace(image, [])?)
@@ -238,7 +238,7 @@ impl<'a> CrashHarness<'a> {
         verifier: &TreeVerifier<'_>,
         completed: RangeInclusive<usize>,
         deletes_all: bool,
-    ) -> Result<Option<FsViolation>, Error> {
+    ) -> Result<Option<FsViolation>> {
         let violation = test_mounted(&mut self.test_volume, image, |volume| {
             match verifier.verify(completed, &read_tree(self.engine, &volume.dir.join(WORK_DIR))?) {
                 TreeResult::Forbidden(violation) => return Ok(Some(violation)),

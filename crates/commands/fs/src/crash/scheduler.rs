@@ -10,7 +10,7 @@ use brownout_base::{Rng, ThreadPool};
 use brownout_model::PersistenceModel;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::budget::SharedCrashStateBudget;
+use super::budget::SharedStateBudget;
 use super::finding::FailedState;
 use super::floor::{self, CoverageFloorCounts};
 use super::generate::{WorkloadGenerator, WorkloadStream};
@@ -18,10 +18,10 @@ use super::harness::CrashHarness;
 use super::summary::{FsStateCounts, WorkloadStopReason, WorkloadSummary};
 use super::workload::FsWorkload;
 use super::{controls, save_result};
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::protocol::FsResponse;
 use crate::sharding::StoredUnitResult;
-use crate::{Error, FsCrashOptions};
+use crate::{Error, FsCrashOptions, Result};
 
 /// A workload that has been assigned to a worker.
 pub(super) struct QueuedWorkload {
@@ -36,9 +36,9 @@ pub(super) struct QueuedWorkload {
 
 /// The queue of workloads, and the budget and findings that all workers share.
 pub(super) struct WorkloadScheduler<'a> {
-    pub(super) engine: &'a EngineTaskContext,
+    pub(super) engine: &'a FsEngine,
     pub(super) task: &'a FsCrashOptions,
-    pub(super) budget: SharedCrashStateBudget<'a>,
+    pub(super) budget: SharedStateBudget<'a>,
     workloads: Mutex<Zip<RangeFrom<u64>, WorkloadStream<'a>>>,
     /// The number of workloads, at the front of the queue, that make up the coverage floor.
     floor_workloads: u64,
@@ -54,19 +54,19 @@ pub(super) struct WorkloadScheduler<'a> {
 }
 
 /// Tests one workload, and returns its first failure, shrunk.
-type WorkloadTest<'a> = dyn Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<Option<FailedState>, Error>
+type WorkloadTest<'a> = dyn Fn(&WorkloadScheduler, &mut CrashHarness, QueuedWorkload) -> Result<Option<FailedState>>
     + Sync
     + 'a;
 
 /// Runs the controls, then calls `test` for each workload until the budget is spent. Returns the
 /// number of findings.
 pub(super) fn run_workloads(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     task: &FsCrashOptions,
     default_states: u64,
     test: &WorkloadTest,
-) -> Result<u64, Error> {
-    let EngineTaskContext { description, plan, .. } = engine;
+) -> Result<u64> {
+    let FsEngine { description, plan, .. } = engine;
     let mut kinds = task.workload.iter().flat_map(FsWorkload::kinds);
     if let Some(kind) = kinds.find(|kind| !kind.is_supported(description)) {
         let (name, op) = (&description.name, kind.name());
@@ -101,7 +101,7 @@ pub(super) fn run_workloads(
     let scheduler = WorkloadScheduler {
         engine,
         task,
-        budget: SharedCrashStateBudget::for_run(engine, remaining, task.max_states.is_none()),
+        budget: SharedStateBudget::for_run(engine, remaining, task.max_states.is_none()),
         workloads: (0..).zip(workloads).into(),
         floor_workloads,
         floor_running: RwLock::default(),
@@ -132,7 +132,7 @@ pub(super) fn run_workloads(
 }
 
 impl WorkloadScheduler<'_> {
-    fn run_worker(&self, mut harness: CrashHarness, test: &WorkloadTest) -> Result<(), Error> {
+    fn run_worker(&self, mut harness: CrashHarness, test: &WorkloadTest) -> Result<()> {
         while let Some((unit, _floor_guard)) = self.next_workload() {
             let number = unit.number;
             tracing::debug!(number, ops = unit.workload.signature(), "testing a workload");
@@ -178,7 +178,7 @@ impl WorkloadScheduler<'_> {
         earlier: FsStateCounts,
         model: PersistenceModel,
         spent: Duration,
-    ) -> Result<u64, Error> {
+    ) -> Result<u64> {
         let engine = self.engine;
         let assignment = &engine.plan.assignment;
         let FsStateCounts { states, in_recovery, .. } = self.budget.spent();

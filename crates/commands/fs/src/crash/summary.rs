@@ -4,7 +4,7 @@ use brownout_base::{Reporter, Status, pluralize};
 use serde::{Deserialize, Serialize};
 
 use super::floor::CoverageFloorCounts;
-use crate::{Error, FsCrashOptions};
+use crate::{Error, FsCrashOptions, Result};
 
 pub(super) const NOTHING_WRITTEN: &str =
     "the workload wrote nothing to the disk. End it with a sync";
@@ -72,7 +72,7 @@ impl WorkloadSummary {
         self.findings == 0 && self.cost.states == 0
     }
 
-    pub(crate) fn require_states(&self) -> Result<(), Error> {
+    pub(crate) fn require_states(&self) -> Result<()> {
         let cause = match self.end {
             WorkloadStopReason::OutOfTime => "no state was checked. Raise --max-time",
             _ => NOTHING_WRITTEN,

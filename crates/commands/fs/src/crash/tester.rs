@@ -7,7 +7,7 @@ use brownout_base::{RemovalOrder, RetestResult, Rng, ddmin};
 use brownout_block::{BlockCrash, BlockTrace};
 use brownout_model::FileContent;
 
-use super::budget::SharedCrashStateBudget;
+use super::budget::SharedStateBudget;
 use super::finding::FailedState;
 use super::harness::{
     CrashHarness, REMOVAL_FAILED, RecordResult, WorkloadRecording, completed_ops,
@@ -15,8 +15,8 @@ use super::harness::{
 use super::summary::NOTHING_WRITTEN;
 use super::verifier::{FsViolation, TreeVerifier};
 use super::workload::FsWorkload;
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
+use crate::{Error, Result};
 
 /// The number of crashes sampled from one recovery.
 const RECOVERY_CRASHES: usize = 4;
@@ -35,7 +35,7 @@ pub(super) struct CrashTestConfig<'a> {
     pub(super) recovery_percent: u64,
     /// The percentage of states in which every file is then deleted.
     pub(super) removal_percent: u64,
-    pub(super) budget: &'a SharedCrashStateBudget<'a>,
+    pub(super) budget: &'a SharedStateBudget<'a>,
 }
 
 /// Tests the crash images of one recorded workload.
@@ -80,7 +80,7 @@ pub(super) fn test_workload(
     workload: &FsWorkload,
     config: CrashTestConfig<'_>,
     random: &mut Rng,
-) -> Result<Option<FailedState>, Error> {
+) -> Result<Option<FailedState>> {
     let (op_trace, recording) = match harness.record_workload(workload, config.is_floor)? {
         RecordResult::Recorded(op_trace, recording) => (op_trace, recording),
         RecordResult::NoCrashes(failure) => return Ok(failure),
@@ -125,7 +125,7 @@ impl CrashImageTester<'_, '_> {
         CrashImage { content: self.recording.trace.image(crash), completed, level: 1 }
     }
 
-    fn test_image(&mut self, image: &CrashImage) -> Result<CrashImageResult, Error> {
+    fn test_image(&mut self, image: &CrashImage) -> Result<CrashImageResult> {
         let CrashTestConfig { is_floor, removal_percent, budget, .. } = self.config;
         let CrashImage { content, completed, level } = image;
         // The coverage floor includes deleting every file, in its first state.
@@ -145,7 +145,7 @@ impl CrashImageTester<'_, '_> {
     }
 
     /// Tests the coverage floor's `crashes`, then crashes the first one's recovery once per depth.
-    fn test_floor(&mut self, crashes: &[BlockCrash]) -> Result<Option<FailedCrash>, Error> {
+    fn test_floor(&mut self, crashes: &[BlockCrash]) -> Result<Option<FailedCrash>> {
         for (index, crash) in crashes.iter().enumerate() {
             match self.test_image(&self.image_of(crash))? {
                 CrashImageResult::Failed(violation) => return Ok(Some((crash.clone(), violation))),
@@ -162,7 +162,7 @@ impl CrashImageTester<'_, '_> {
     }
 
     /// Tests a random sample of the workload's crashes. The crashes in `floor` were already tested.
-    fn test_sample(&mut self, floor: &[BlockCrash]) -> Result<Option<FailedCrash>, Error> {
+    fn test_sample(&mut self, floor: &[BlockCrash]) -> Result<Option<FailedCrash>> {
         self.config.is_floor = false;
         if !self.config.budget.allows(false) {
             return Ok(None);
@@ -188,7 +188,7 @@ impl CrashImageTester<'_, '_> {
     }
 
     /// Cuts the power during the recovery of `image`.
-    fn test_recovery(&mut self, image: &CrashImage) -> Result<Option<FsViolation>, Error> {
+    fn test_recovery(&mut self, image: &CrashImage) -> Result<Option<FsViolation>> {
         let CrashTestConfig { is_floor, depth, recovery_percent, budget, .. } = self.config;
         if image.level >= depth {
             return Ok(None);
@@ -241,7 +241,7 @@ impl CrashImageTester<'_, '_> {
 pub(super) fn shrink_lost_writes(
     harness: &mut CrashHarness<'_>,
     failure: &mut FailedState,
-) -> Result<(), Error> {
+) -> Result<()> {
     let FailedState { workload, violation, crashes, completed, op_ends, .. } = failure;
     let op_trace = harness.initial.trace(&workload.0, true);
     let (Some(op_trace), [(trace, crash)]) = (op_trace, &mut crashes[..]) else { return Ok(()) };
@@ -257,19 +257,19 @@ pub(super) fn shrink_lost_writes(
 
 /// Restores lost writes to `crash`, as long as `retest` finds the same kind of `violation`.
 pub(super) fn restore_writes(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     trace: &BlockTrace,
     crash: &mut BlockCrash,
     violation: &mut FsViolation,
-    mut retest: impl FnMut(&BlockCrash) -> Result<Option<FsViolation>, Error>,
-) -> Result<(), Error> {
+    mut retest: impl FnMut(&BlockCrash) -> Result<Option<FsViolation>>,
+) -> Result<()> {
     let original = crash.clone();
     let is_lost = |&(index, arrived): &(usize, u64)| {
         trace.log.entries[index].span().is_some_and(|span| arrived < span.len())
     };
     let lost = trace.in_flight(crash).into_iter().filter(is_lost).take(MAX_RESTORED_WRITES);
     let lost: Vec<usize> = lost.map(|(index, _)| index).collect();
-    ddmin(lost.clone(), RemovalOrder::FirstToLast, |still_lost| -> Result<_, Error> {
+    ddmin(lost.clone(), RemovalOrder::FirstToLast, |still_lost| -> Result<_> {
         if engine.is_stopping() {
             return Ok(RetestResult::Stop);
         }

@@ -9,7 +9,7 @@ use brownout_model::{CrashPoint, CrashReachability, DurabilityPoints, FileTree, 
 
 use super::transient::with_unique_transient_names;
 use super::workload::WorkloadTrace;
-use crate::Error;
+use crate::{Error, Result};
 
 /// The way in which a crash state is wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ impl FsViolation {
     }
 
     /// Converts a failure of the filesystem. Other errors are returned as `Err`.
-    pub(super) fn from_error(error: Error) -> Result<Self, Error> {
+    pub(super) fn from_error(error: Error) -> Result<Self> {
         let (step, detail) = error.into_step()?;
         Ok(Self::new(ViolationKind::StepFailed(step), detail))
     }

@@ -6,7 +6,7 @@ use brownout_model::{Change, CrashPoint, FileTree, OpOrigin, OpOriginId, Timelin
 use serde::{Deserialize, Serialize};
 
 use super::op::{DefaultAttrs, FsOp, FsOpKind};
-use crate::Error;
+use crate::{Error, Result};
 
 const MAX_OPS: usize = 10_000;
 /// The operations that build the initial tree of every workload.
@@ -34,7 +34,7 @@ impl From<FsWorkload> for String {
 impl TryFrom<String> for FsWorkload {
     type Error = Error;
 
-    fn try_from(text: String) -> Result<Self, Error> {
+    fn try_from(text: String) -> Result<Self> {
         let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default()).zip(1..);
         let (mut ops, mut tree) = (Vec::new(), WorkloadTree::generic());
         for (text, line) in lines.filter(|(text, _)| !text.trim().is_empty()) {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use brownout_base::{Check, Status, WarningKind, WarningReason, pluralize, printable};
+use brownout_base::{Check, Status, WarningKind, pluralize, printable};
 use brownout_block::{
     BlockCrash, BlockTrace, CrashImagePool, FsStep, Volume, WriteLog, WriteLogEntry,
 };
@@ -19,15 +19,15 @@ use super::tester::restore_writes;
 use super::verifier::{FsViolation, ViolationKind};
 use super::{CoverageFloorCounts, DEFAULT_MAX_STATES, finding, save_result};
 use crate::checks::{CHECKER_CONTROL, failed_check};
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::protocol::FsResponse;
 use crate::sharding::StoredUnitResult;
 use crate::volumes::load_image;
-use crate::{Error, WriteLogReplayTask};
+use crate::{Error, Result, WriteLogReplayTask};
 
 /// Builds and tests the crash images of the user's write log.
 struct WriteLogCrashTester<'a> {
-    engine: &'a EngineTaskContext,
+    engine: &'a FsEngine,
     task: &'a WriteLogReplayTask,
     trace: BlockTrace,
     image_bytes: u64,
@@ -38,7 +38,7 @@ struct WriteLogCrashTester<'a> {
 }
 
 impl<'a> WriteLogCrashTester<'a> {
-    fn load(engine: &'a EngineTaskContext, task: &'a WriteLogReplayTask) -> Result<Self, Error> {
+    fn load(engine: &'a FsEngine, task: &'a WriteLogReplayTask) -> Result<Self> {
         let mut start = FileContent::default();
         match (&task.image, engine.plan.filesystem.size) {
             (Some(path), _) => start = load_image(path)?,
@@ -80,7 +80,7 @@ impl<'a> WriteLogCrashTester<'a> {
         volume: &mut Volume,
         dir: &Path,
         entries: usize,
-    ) -> Result<Option<FsViolation>, Error> {
+    ) -> Result<Option<FsViolation>> {
         let Some(check) = &self.task.check else { return Ok(None) };
         let mark = self.trace.log.entries[..entries].iter().rev().find_map(|entry| {
             if let WriteLogEntry::Mark(text) = entry { Some(printable(text)) } else { None }
@@ -102,7 +102,7 @@ impl<'a> WriteLogCrashTester<'a> {
         volume: &mut Volume,
         crash: &BlockCrash,
         entries: usize,
-    ) -> Result<Option<FsViolation>, Error> {
+    ) -> Result<Option<FsViolation>> {
         test_mounted(volume, &self.trace.image(crash), |volume| {
             let dir = volume.dir.clone();
             read_tree(self.engine, &dir)?;
@@ -111,7 +111,7 @@ impl<'a> WriteLogCrashTester<'a> {
     }
 
     /// Tests the crash with this `number`, and shrinks and reports a new kind of violation.
-    fn test_unit(&self, volume: &mut Volume, number: u64, crash: &BlockCrash) -> Result<(), Error> {
+    fn test_unit(&self, volume: &mut Volume, number: u64, crash: &BlockCrash) -> Result<()> {
         let engine = self.engine;
         let Some(mut violation) = self.test_crash(volume, crash, crash.end)? else {
             save_result(engine, StoredUnitResult::Passed(number, FsStateCounts::default()));
@@ -143,8 +143,8 @@ impl<'a> WriteLogCrashTester<'a> {
             .note("lost writes", self.trace.describe_losses(crash).join("\n"))
     }
 
-    fn run_controls(&self) -> Result<(), Error> {
-        let EngineTaskContext { sandbox, plan, .. } = self.engine;
+    fn run_controls(&self) -> Result<()> {
+        let FsEngine { sandbox, plan, .. } = self.engine;
         let mut volume = Volume::in_memory(sandbox, &plan.filesystem, self.image_bytes)?;
         // The earliest point in the log at which the filesystem exists: just after any mark.
         let end = self.first_entry + usize::from(self.task.after.is_some());
@@ -189,10 +189,7 @@ pub(crate) fn log_pass_check(task: &WriteLogReplayTask, states: u64) -> Check {
     Check::new("crash/states", Status::Pass, message)
 }
 
-pub(crate) fn crash_log(
-    engine: &EngineTaskContext,
-    task: &WriteLogReplayTask,
-) -> Result<(), Error> {
+pub(crate) fn crash_log(engine: &FsEngine, task: &WriteLogReplayTask) -> Result<()> {
     let tester = WriteLogCrashTester::load(engine, task)?;
     let WriteLogCrashTester { trace, first_entry, image_bytes, .. } = &tester;
     engine.begin_controls();
@@ -219,7 +216,7 @@ pub(crate) fn crash_log(
         image_bytes: *image_bytes,
         max_threads: engine.plan.jobs,
     };
-    let tested = images.run(&crashes, |volume, (number, crash)| -> Result<_, Error> {
+    let tested = images.run(&crashes, |volume, (number, crash)| -> Result<_> {
         if engine.is_stopping() {
             return Ok(None);
         }

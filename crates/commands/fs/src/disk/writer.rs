@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use brownout_block::FsStep;
 
 use super::scan::scan_volume;
-use crate::Error;
 use crate::engine::SupervisorConnection;
 use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
-use crate::protocol::{DiskRequestResult, FsResponse};
+use crate::protocol::{DiskResult, FsResponse};
 use crate::volumes::sync_volume;
+use crate::{Error, Result};
 
 /// Files per batch. The last file of a batch and its directory are synced, then acknowledged.
 const BATCH_FILES: u64 = 8;
@@ -48,11 +48,7 @@ fn write_batch(root: &Path, key: u64, batch: u64) -> io::Result<()> {
 }
 
 /// Writes small files under `root` until this process is killed or a write fails.
-pub(crate) fn run_writer(
-    supervisor: SupervisorConnection,
-    root: &Path,
-    key: u64,
-) -> Result<(), Error> {
+pub(crate) fn run_writer(supervisor: SupervisorConnection, root: &Path, key: u64) -> Result<()> {
     for batch in 0.. {
         match write_batch(root, key, batch) {
             Ok(()) => supervisor.send(&FsResponse::Acknowledged(batch + 1)),
@@ -60,7 +56,7 @@ pub(crate) fn run_writer(
                 return Err(Error::VolumeTooSmall(cause.to_string()));
             }
             Err(cause) => {
-                let result = DiskRequestResult::Failed(FsStep::Writer, cause.to_string());
+                let result = DiskResult::Failed(FsStep::Writer, cause.to_string());
                 supervisor.send(&FsResponse::DiskDone(result));
                 break;
             }
@@ -84,7 +80,7 @@ fn verify_files(
     root: &Path,
     files: impl Iterator<Item = (PathBuf, Vec<u8>)>,
     step: FsStep,
-) -> Result<(), Error> {
+) -> Result<()> {
     for (path, bytes) in files {
         let problem =
             match brownout_sys::if_present(fs::read(root.join(&path))).during(FsStep::Read)? {
@@ -101,7 +97,7 @@ fn verify_files(
 
 /// Verifies a recovered volume: it must be fully readable, hold every acknowledged file, and accept
 /// a new file.
-pub(super) fn verify_recovery(root: &Path, key: u64, acknowledged: u64) -> Result<(), Error> {
+pub(super) fn verify_recovery(root: &Path, key: u64, acknowledged: u64) -> Result<()> {
     if let Some(error) = scan_volume(root, false).first_error {
         return Err(Error::step(FsStep::Read, error));
     }
@@ -113,7 +109,7 @@ pub(super) fn verify_recovery(root: &Path, key: u64, acknowledged: u64) -> Resul
 
 /// Verifies the files again after a remount. A faulty recovery may have reused the blocks of an
 /// acknowledged file for the new file.
-pub(super) fn verify_remount(root: &Path, key: u64, acknowledged: u64) -> Result<(), Error> {
+pub(super) fn verify_remount(root: &Path, key: u64, acknowledged: u64) -> Result<()> {
     let files = synced_files(key, acknowledged).chain([extra_file(key)]);
     verify_files(root, files, FsStep::SecondComparison)
 }

@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_base::{Check, Status, ThreadPool, WarningKind, WarningReason, abbreviated_lines};
+use brownout_base::{Check, Status, ThreadPool, WarningKind, abbreviated_lines};
 use brownout_block::{FsCapability, FsStep};
 use brownout_process::heartbeat;
 use rustix::fs::{Mode, OFlags};
@@ -16,8 +16,8 @@ use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::Result;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::pattern::{first_difference, pattern_bytes};
 use crate::volumes::sync_volume;
@@ -55,7 +55,7 @@ impl FillUser {
         dir: &Path,
         count: usize,
         work: impl Fn(&File) -> T + Sync,
-    ) -> Result<Vec<T>, Error> {
+    ) -> Result<Vec<T>> {
         let dir = File::open(dir).during(FsStep::Read)?;
         let run = |(): &mut ()| -> io::Result<T> {
             if self == Self::Unprivileged {
@@ -69,11 +69,7 @@ impl FillUser {
         Ok(ThreadPool::new(&mut vec![(); count]).run_each(run)?)
     }
 
-    pub(super) fn run<T: Send>(
-        self,
-        dir: &Path,
-        work: impl Fn(&File) -> T + Sync,
-    ) -> Result<T, Error> {
+    pub(super) fn run<T: Send>(self, dir: &Path, work: impl Fn(&File) -> T + Sync) -> Result<T> {
         Ok(self.on_threads(dir, 1, work)?.remove(0))
     }
 }
@@ -84,7 +80,7 @@ pub(super) fn open(dir: &File, name: &str) -> io::Result<File> {
 }
 
 /// Creates a directory that every user can write to.
-pub(super) fn make_dir(engine: &EngineTaskContext, dir: &Path) -> Result<(), Error> {
+pub(super) fn make_dir(engine: &FsEngine, dir: &Path) -> Result<()> {
     fs::create_dir(dir).during(FsStep::Write)?;
     if engine.has(FsCapability::Modes) {
         fs::set_permissions(dir, Permissions::from_mode(0o777)).during(FsStep::Write)?;
@@ -149,7 +145,7 @@ impl FillResult {
     /// One writer thread's part of a round. The writers take file numbers from `next`, and stop
     /// once `total` reaches `cap` bytes.
     fn run_writer(
-        engine: &EngineTaskContext,
+        engine: &FsEngine,
         dir: &File,
         next: &AtomicU64,
         total: &AtomicU64,
@@ -204,12 +200,7 @@ impl FillResult {
     }
 
     /// Fills `dir` until the volume accepts no more, or until `cap` bytes are written.
-    pub(super) fn run(
-        engine: &EngineTaskContext,
-        dir: &Path,
-        who: FillUser,
-        cap: u64,
-    ) -> Result<Self, Error> {
+    pub(super) fn run(engine: &FsEngine, dir: &Path, who: FillUser, cap: u64) -> Result<Self> {
         let mut result = Self::default();
         let (next, total) = (AtomicU64::new(0), AtomicU64::new(0));
         let writer = |dir: &File| Self::run_writer(engine, dir, &next, &total, cap);

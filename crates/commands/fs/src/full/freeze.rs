@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use brownout_block::FsStep;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::sample::TestFileWriter;
 use crate::volumes::unmount_and_check;
+use crate::{Error, Result};
 
 /// The hidden subcommand that starts the thaw guard process.
 pub const THAW_GUARD_COMMAND: &str = "__guardian";
@@ -59,7 +59,7 @@ fn spawn_with_output(mut command: Command) -> io::Result<(Child, impl Iterator<I
     Ok((child, BufReader::new(reader).lines().map_while(Result::ok)))
 }
 
-pub(super) fn test_freeze(engine: &EngineTaskContext, size: u64) -> Result<(), Error> {
+pub(super) fn test_freeze(engine: &FsEngine, size: u64) -> Result<()> {
     let mut volume = engine.new_volume(size)?;
     volume.mount()?;
     let mut files = TestFileWriter::new(&volume.dir, engine.plan.seed);

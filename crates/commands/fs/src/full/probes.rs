@@ -9,8 +9,8 @@ use brownout_block::{FsCapability, FsStep};
 use brownout_sys::FileMapping;
 
 use super::fill::{FillResult, FillUser, FilledFile, open, write_pattern};
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::Result;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::pattern::pattern_bytes;
 
@@ -23,7 +23,7 @@ const PROBE_FILES: [&str; 3] = ["written-first", "mapped", "written-last"];
 
 /// Creates the sparse probe files as `who`, before the volume is full. The inner error means that
 /// `who` has no permission to write.
-pub(super) fn create_files(work: &Path, who: FillUser) -> Result<io::Result<()>, Error> {
+pub(super) fn create_files(work: &Path, who: FillUser) -> Result<io::Result<()>> {
     let create =
         |dir: &File| PROBE_FILES.iter().try_for_each(|name| open(dir, name)?.set_len(PROBE_BYTES));
     let may_be_denied = who == FillUser::Unprivileged;
@@ -60,12 +60,12 @@ fn store_to_mapping(dir: &File, key: u64) -> io::Result<(u64, io::Result<()>)> {
 
 /// Verifies that a store to a mapping fails on a volume where `write` fails.
 pub(super) fn test_mapping(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     work: &Path,
     who: FillUser,
     fill: &mut FillResult,
     id: &str,
-) -> Result<(), Error> {
+) -> Result<()> {
     if !engine.has(FsCapability::Mmap) {
         engine.skip(id, "memory mappings are not tested: the description's `lacks` lists mmap");
         return Ok(());
@@ -98,11 +98,11 @@ pub(super) fn test_mapping(
 
 /// Verifies that root can still write after an unprivileged user has filled the volume.
 pub(super) fn test_reserve(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     work: &Path,
     fill: &mut FillResult,
     id: &str,
-) -> Result<(), Error> {
+) -> Result<()> {
     if !engine.description.root_reserve {
         engine.skip(id, "root's reserve is not tested: the description has no `root-reserve`");
         return Ok(());

@@ -3,18 +3,16 @@
 use std::fs;
 use std::sync::atomic::Ordering;
 
-use brownout_base::{Check, RemovalOrder, RetestResult, ddmin};
-use brownout_block::FsSpec;
+use brownout_base::{RemovalOrder, RetestResult, ddmin};
 use brownout_sys::AtPath;
-use brownout_vm::{GuestOptions, KernelReport};
-use serde::{Deserialize, Serialize};
+use brownout_vm::KernelReport;
 
 use super::mutation::format_mutations;
 use super::{ByteMutation, FuzzResult, Fuzzer};
-use crate::disk_session::DiskWithEngine;
-use crate::protocol::DiskRequestResult;
+use crate::disk_session::DiskSession;
+use crate::protocol::DiskResult;
 use crate::replay::StoredTest;
-use crate::{Error, FsFuzzOptions};
+use crate::{Error, FsFuzzOptions, Result};
 
 pub(crate) const SEED_IMAGE: &str = "seed.img";
 /// The maximum number of distinct findings to shrink. Each reproduction costs a guest boot, and
@@ -25,12 +23,12 @@ impl Fuzzer<'_> {
     /// Whether the image with `mutations` causes a report with the signature of `known`.
     fn reproduces(
         &self,
-        session: &mut DiskWithEngine<'_>,
+        session: &mut DiskSession<'_>,
         mutations: &[ByteMutation],
         known: &KernelReport,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         let result = session.test_image(&self.build_image(mutations)?, self.request)?;
-        let DiskRequestResult::Crashed(reports) = result else { return Ok(false) };
+        let DiskResult::Crashed(reports) = result else { return Ok(false) };
         Ok(reports.iter().any(|report| report.signature() == known.signature()))
     }
 
@@ -38,10 +36,10 @@ impl Fuzzer<'_> {
     /// does not recur.
     fn shrink(
         &self,
-        session: &mut DiskWithEngine<'_>,
+        session: &mut DiskSession<'_>,
         mutations: &[ByteMutation],
         report: &KernelReport,
-    ) -> Result<Option<Vec<ByteMutation>>, Error> {
+    ) -> Result<Option<Vec<ByteMutation>>> {
         // Try each mutation alone first: most findings need only one, and a miss costs no reboot.
         for mutation in mutations.chunks(1).filter(|_| mutations.len() > 1) {
             if self.reproduces(session, mutation, report)? {
@@ -66,10 +64,10 @@ impl Fuzzer<'_> {
     /// Shrinks and reports `report`, which image `index` was the first to cause.
     pub(super) fn report_finding(
         &self,
-        session: &mut DiskWithEngine<'_>,
+        session: &mut DiskSession<'_>,
         index: u64,
         report: &KernelReport,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (run, plan) = (self.context.run, self.context.plan);
         let mut check =
             self.context.crash_check("fuzz", report).note("image", self.describe_image(index));
@@ -105,7 +103,7 @@ impl Fuzzer<'_> {
     }
 
     /// Saves the seed image in the evidence, once per run.
-    pub(super) fn save_seed(&self) -> Result<(), Error> {
+    pub(super) fn save_seed(&self) -> Result<()> {
         if !self.seed_is_saved.swap(true, Ordering::Relaxed) {
             self.context.save_image(SEED_IMAGE, &self.mutator.seed)?;
         }
@@ -113,7 +111,7 @@ impl Fuzzer<'_> {
     }
 
     /// Saves the seed image and `images.txt`, which has a line per image, if the run has evidence.
-    pub(super) fn save_log(&self) -> Result<(), Error> {
+    pub(super) fn save_log(&self) -> Result<()> {
         if !self.context.run.has_evidence() {
             return Ok(());
         }

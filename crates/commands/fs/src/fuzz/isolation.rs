@@ -11,15 +11,15 @@ use std::sync::atomic::Ordering;
 use brownout_base::{Check, Status};
 
 use super::{FuzzResult, Fuzzer};
-use crate::Error;
-use crate::disk_session::DiskWithEngine;
+use crate::disk_session::DiskSession;
+use crate::{Error, Result};
 
 /// The seed image is retested after this many refusals and errors in a row.
 const MAX_REFUSALS: usize = 8;
 
 impl Fuzzer<'_> {
     /// Tests images in `session` until none is left.
-    pub(super) fn test_images(&self, session: &mut DiskWithEngine<'_>) -> Result<(), Error> {
+    pub(super) fn test_images(&self, session: &mut DiskSession<'_>) -> Result<()> {
         let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&index| index < self.end)
             .filter(|&index| self.context.plan.assignment.is_pending(index));
@@ -43,11 +43,7 @@ impl Fuzzer<'_> {
 
     /// Tests the seed image after a series of `refused` images. If it is refused too, retests the
     /// series one image at a time.
-    fn confirm_refusals(
-        &self,
-        session: &mut DiskWithEngine<'_>,
-        refused: &[u64],
-    ) -> Result<(), Error> {
+    fn confirm_refusals(&self, session: &mut DiskSession<'_>, refused: &[u64]) -> Result<()> {
         if refused.is_empty() || self.accepts(session, &self.mutator.seed)? {
             return Ok(());
         }
@@ -59,11 +55,7 @@ impl Fuzzer<'_> {
     }
 
     /// Tests each image in `indices`, followed by the seed image.
-    fn retest_one_by_one(
-        &self,
-        session: &mut DiskWithEngine<'_>,
-        indices: &[u64],
-    ) -> Result<(), Error> {
+    fn retest_one_by_one(&self, session: &mut DiskSession<'_>, indices: &[u64]) -> Result<()> {
         for &index in indices {
             self.test_image(session, index)?;
             if !self.accepts(session, &self.mutator.seed)? {
@@ -76,7 +68,7 @@ impl Fuzzer<'_> {
 
     /// Restarts the engine and its guest, and verifies that the driver accepts the seed image
     /// again.
-    fn restart(&self, session: &mut DiskWithEngine<'_>) -> Result<(), Error> {
+    fn restart(&self, session: &mut DiskSession<'_>) -> Result<()> {
         session.shut_down()?;
         if self.accepts(session, &self.mutator.seed)? {
             return Ok(());

@@ -16,9 +16,9 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::listing::compare_listings;
-use super::{FixtureManifest, ManifestPathAssertion, format_stat};
-use crate::Error;
+use super::{FixtureManifest, PathClaim, format_stat};
 use crate::walk::walk;
+use crate::{Error, Result};
 
 pub(crate) type Md5Digest = [u8; 16];
 
@@ -100,10 +100,10 @@ fn walk_volume(
 fn mismatch(
     root: &File,
     path: &Path,
-    claim: &ManifestPathAssertion,
+    claim: &PathClaim,
     corruption_errors: &[Errno],
 ) -> io::Result<Option<String>> {
-    let reads = matches!(claim, ManifestPathAssertion::Md5(_) | ManifestPathAssertion::Corrupt);
+    let reads = matches!(claim, PathClaim::Md5(_) | PathClaim::Corrupt);
     let flags =
         OFlags::PATH | OFlags::CLOEXEC | if reads { OFlags::empty() } else { OFlags::NOFOLLOW };
     let handle =
@@ -114,7 +114,7 @@ fn mismatch(
     }
     let read = || File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).and_then(file_md5);
     let (what, found, claimed) = match claim {
-        ManifestPathAssertion::Corrupt => {
+        PathClaim::Corrupt => {
             let reports_corruption =
                 |errno: Errno| errno == Errno::IO || corruption_errors.contains(&errno);
             return Ok(match read() {
@@ -125,19 +125,19 @@ fn mismatch(
                 }
             });
         }
-        ManifestPathAssertion::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
-        ManifestPathAssertion::Blocks(blocks) => {
+        PathClaim::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
+        PathClaim::Blocks(blocks) => {
             ("block count", metadata.blocks().to_string(), blocks.to_string())
         }
-        ManifestPathAssertion::Link(_) if !metadata.is_symlink() => {
+        PathClaim::Link(_) if !metadata.is_symlink() => {
             return Ok(Some("it is not a symbolic link".to_owned()));
         }
-        ManifestPathAssertion::Link(target) => {
+        PathClaim::Link(target) => {
             let found = rustix::fs::readlinkat(&handle, "", Vec::new())?;
             let quoted = |bytes: &[u8]| format!("\"{}\"", bytes.escape_ascii());
             ("target", quoted(found.as_bytes()), quoted(target.as_os_str().as_bytes()))
         }
-        ManifestPathAssertion::Stat(fields) => {
+        PathClaim::Stat(fields) => {
             let found =
                 std::array::from_fn(|index| fields[index].map(|_| stat_of(&metadata)[index]));
             ("stat (mode, links, owner, group, inode)", format_stat(found), format_stat(*fields))
@@ -171,14 +171,14 @@ impl FixtureManifest {
             fields[1] = fields[1].filter(|_| is_exact || !metadata.is_dir());
             fields[4] = fields[4].filter(|_| is_exact);
             let mut add = |claim| rows.push((path.to_owned(), claim));
-            add(ManifestPathAssertion::Stat(fields));
+            add(PathClaim::Stat(fields));
             if metadata.is_file() {
                 if is_exact {
-                    add(ManifestPathAssertion::Blocks(metadata.blocks()));
+                    add(PathClaim::Blocks(metadata.blocks()));
                 }
-                add(ManifestPathAssertion::Md5(file_md5(File::open(dir.join(path))?)?));
+                add(PathClaim::Md5(file_md5(File::open(dir.join(path))?)?));
             } else if metadata.is_symlink() {
-                add(ManifestPathAssertion::Link(fs::read_link(dir.join(path))?));
+                add(PathClaim::Link(fs::read_link(dir.join(path))?));
             }
             entries += 1;
             Ok(())
@@ -246,7 +246,7 @@ impl FixtureManifest {
 
     /// Verifies the tree at `dir`. A mismatch is a failure of `step`. As a control, it then
     /// verifies that a deliberately altered hash does not match.
-    pub(crate) fn verify(&self, dir: &Path, step: FsStep) -> Result<(), Error> {
+    pub(crate) fn verify(&self, dir: &Path, step: FsStep) -> Result<()> {
         self.verify_allowing(dir, step, &[])
     }
 
@@ -256,7 +256,7 @@ impl FixtureManifest {
         dir: &Path,
         step: FsStep,
         corruption_errors: &[Errno],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let mismatches =
             [self.row_mismatches(dir, corruption_errors), self.tree_mismatches(dir)].concat();
         if !mismatches.is_empty() {
@@ -266,7 +266,7 @@ impl FixtureManifest {
             return Err(Error::nothing_to_test("the manifest has no hash. List a file"));
         };
         digest[0] = !digest[0];
-        let rows = vec![(path.to_owned(), ManifestPathAssertion::Md5(digest))];
+        let rows = vec![(path.to_owned(), PathClaim::Md5(digest))];
         let altered = Self { rows, ..Self::default() };
         if altered.row_mismatches(dir, &[]).is_empty() {
             return Err(Error::ControlFailed(format!(
@@ -286,8 +286,7 @@ mod tests {
         // procfs can look up a thread by its id, but lists only processes.
         let mismatches = std::thread::spawn(|| {
             let thread = fs::read_link("/proc/thread-self").unwrap().file_name().unwrap().into();
-            let rows = [thread, "version".into()]
-                .map(|path| (path, ManifestPathAssertion::Stat([None; 5])));
+            let rows = [thread, "version".into()].map(|path| (path, PathClaim::Stat([None; 5])));
             FixtureManifest { rows: rows.into(), ..FixtureManifest::default() }
                 .row_mismatches("/proc".as_ref(), &[])
         });

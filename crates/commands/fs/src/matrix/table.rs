@@ -2,7 +2,7 @@
 
 use brownout_base::{Figure, FigureData, Status, TableCell};
 
-use super::WriterInterruptionKind;
+use super::MatrixCell;
 
 const MAX_COLUMNS: usize = 6;
 
@@ -16,7 +16,7 @@ pub(super) fn heading(repeat: u32) -> Vec<TableCell> {
 }
 
 /// The row of `cell`. Empty `results` mean that the cell was skipped.
-pub(super) fn row(cell: WriterInterruptionKind, results: &[RepeatResult]) -> Vec<TableCell> {
+pub(super) fn row(cell: MatrixCell, results: &[RepeatResult]) -> Vec<TableCell> {
     let passed = results.iter().filter(|(status, _)| *status == Status::Pass).count();
     let total = match results.iter().map(|(status, _)| *status).max_by_key(|it| it.severity()) {
         Some(worst) => TableCell::colored(format!("{passed} of {}", results.len()), worst),

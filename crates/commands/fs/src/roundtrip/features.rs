@@ -6,12 +6,12 @@ use std::os::unix::fs::MetadataExt;
 use brownout_block::{FsStep, MountRequest, SubvolumeCommands, Volume};
 
 use super::{verify_volume, write_files};
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::manifest::FixtureManifest;
 use crate::sample::{SAMPLE_BYTES, TestFileWriter};
 use crate::volumes::WORK_DIR;
+use crate::{Error, Result};
 
 const SUBVOLUME_NAMES: [&str; 3] = ["ALPHA", "BETA", "GAMMA"];
 const SNAPSHOT: MountRequest<'_> = MountRequest {
@@ -32,7 +32,7 @@ fn write_subvolume(
     access: MountRequest<'_>,
     key: u64,
     write: impl FnOnce(&mut TestFileWriter) -> std::io::Result<()>,
-) -> Result<FixtureManifest, Error> {
+) -> Result<FixtureManifest> {
     volume.mount_with(access)?;
     let mut writer = TestFileWriter::new(&volume.dir.join(WORK_DIR), key);
     write(&mut writer).during(FsStep::Write)?;
@@ -47,16 +47,13 @@ fn verify_subvolume(
     access: MountRequest<'_>,
     manifest: &FixtureManifest,
     step: FsStep,
-) -> Result<(), Error> {
+) -> Result<()> {
     volume.mount_with(access)?;
     manifest.verify(&volume.dir.join(WORK_DIR), step)?;
     Ok(volume.unmount()?)
 }
 
-pub(super) fn test_subvolumes(
-    engine: &EngineTaskContext,
-    commands: &SubvolumeCommands,
-) -> Result<(), Error> {
+pub(super) fn test_subvolumes(engine: &FsEngine, commands: &SubvolumeCommands) -> Result<()> {
     engine.begin_phase("testing subvolumes", None);
     let seed = engine.plan.seed;
     let mut volume = engine.new_volume(8 * SAMPLE_BYTES)?;
@@ -85,11 +82,11 @@ pub(super) fn test_subvolumes(
 
 /// Takes a snapshot with `command`, of the subvolume whose files are in `manifest`.
 fn test_snapshot(
-    engine: &EngineTaskContext,
+    engine: &FsEngine,
     volume: &mut Volume,
     command: &str,
     manifest: &FixtureManifest,
-) -> Result<(), Error> {
+) -> Result<()> {
     let origin = named(SNAPSHOT.origin);
     volume.mount_with(origin)?;
     volume.run(FsStep::Creation, command, &[("BROWNOUT_NAME", SNAPSHOT.subvolume.into())])?;
@@ -112,7 +109,7 @@ fn test_snapshot(
     Ok(())
 }
 
-pub(super) fn test_devices(engine: &EngineTaskContext, count: usize) -> Result<(), Error> {
+pub(super) fn test_devices(engine: &FsEngine, count: usize) -> Result<()> {
     engine.begin_phase("filling several devices", None);
     let size = engine.volume_size(4 * SAMPLE_BYTES);
     engine.require_scratch_space(size * count as u64)?;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use brownout_base::{Check, FLOOR_CHECK, Status};
 use brownout_report::Run;
 
-use crate::Error;
+use crate::Result;
 
 /// Collects the checks of repeated runs. Without `--repeat`, it passes each check straight on.
 #[derive(Default)]
@@ -91,12 +91,7 @@ impl RepeatCheckCollector {
 
     /// Records the `result` of one run. With `--repeat`, an error becomes a could-not-run check so
     /// that the next run can start.
-    pub(super) fn end_run(
-        &mut self,
-        run: &Run,
-        seed: u64,
-        result: Result<(), Error>,
-    ) -> Result<(), Error> {
+    pub(super) fn end_run(&mut self, run: &Run, seed: u64, result: Result<()>) -> Result<()> {
         if !self.is_repeated {
             return result;
         }

@@ -16,7 +16,7 @@ use super::evidence::{blocked_stacks, save_files};
 use crate::context::{FsContext, FsEngineProcess, receive};
 use crate::protocol::{EngineStartupConfig, FsRequest, FsResponse};
 use crate::replay::replayable_if_unexpected;
-use crate::{Error, FsPlan, FsTask};
+use crate::{Error, FsPlan, FsTask, Result};
 
 /// The run stops after this many findings. A broken filesystem fails most workloads, and each
 /// finding saves an image.
@@ -44,7 +44,7 @@ pub(super) fn supervise(
     plan: &FsPlan,
     scratch: ScratchDir,
     kernel_log: Option<&mut KernelLogWatch>,
-) -> Result<(), Error> {
+) -> Result<()> {
     let dir = context.guest.map_or(scratch.path(), |_| GUEST_SCRATCH.as_ref());
     let job = EngineStartupConfig::Task { plan: Box::new(plan.clone()), scratch: dir.to_owned() };
     let mut task = TaskSupervisor {
@@ -76,7 +76,7 @@ pub(super) fn supervise(
 }
 
 impl TaskSupervisor<'_> {
-    fn receive_all(&mut self, mut kernel_log: Option<&mut KernelLogWatch>) -> Result<(), Error> {
+    fn receive_all(&mut self, mut kernel_log: Option<&mut KernelLogWatch>) -> Result<()> {
         loop {
             let received = receive(&mut self.engine);
             // Save any kernel bug first, so a resume cannot skip the workload that caused it.
@@ -117,7 +117,7 @@ impl TaskSupervisor<'_> {
         }
     }
 
-    fn on_response(&mut self, response: FsResponse) -> Result<(), Error> {
+    fn on_response(&mut self, response: FsResponse) -> Result<()> {
         match response {
             FsResponse::ControlsPassed => {
                 self.controls_passed = true;
@@ -137,7 +137,7 @@ impl TaskSupervisor<'_> {
     }
 
     /// Reports the finding `check`, and saves the engine's directory `files` with it.
-    fn on_finding(&mut self, check: Check, mut files: PathBuf) -> Result<(), Error> {
+    fn on_finding(&mut self, check: Check, mut files: PathBuf) -> Result<()> {
         let (context, run) = (self.context, self.context.run);
         if let Some(vm) = self.engine.transport.vm() {
             let guest_dir = std::mem::replace(&mut files, self.scratch.join("finding"));
@@ -162,7 +162,7 @@ impl TaskSupervisor<'_> {
     }
 
     /// Reports that the engine stopped before its task was done.
-    fn on_stop(&mut self, stop: ChildStopReason) -> Result<(), Error> {
+    fn on_stop(&mut self, stop: ChildStopReason) -> Result<()> {
         let FsContext { plan, run, .. } = self.context;
         let limit = plan.filesystem.limit;
         run.mark_prefix_not_run("");
@@ -209,7 +209,7 @@ fn stop_engine(context: &FsContext<'_>, mut engine: LocalProcess, loop_devices: 
 }
 
 /// Fetches the task's output files from `vm`, and shuts it down.
-fn shut_down(context: &FsContext<'_>, mut vm: Vm<'_>, activity: &str) -> Result<(), Error> {
+fn shut_down(context: &FsContext<'_>, mut vm: Vm<'_>, activity: &str) -> Result<()> {
     context.report_kernel(&vm.wait_for_reports()?, activity);
     if let FsTask::Fixtures(task) = &context.plan.task {
         for path in task.output_paths().into_iter().flatten() {

@@ -14,12 +14,12 @@ use brownout_sys::{AtPath, PathError};
 use rustix::fs::{Advice, CWD, FileType, Mode, fadvise, mknodat};
 
 use super::{ProblemList, timed_phase};
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::pattern::first_difference;
 use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
 use crate::walk::{sorted_names, walk};
+use crate::{Error, Result};
 
 pub(crate) const REFERENCE_FILESYSTEMS: [&str; 2] = ["squashfs", "erofs"];
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -29,10 +29,7 @@ type DevIno = (u64, u64);
 
 /// Like [`walk`], for the user's own tree, whose errors are not the fault of the filesystem under
 /// test.
-fn walk_source(
-    source: &Path,
-    mut visit: impl FnMut(&Path, &Metadata) -> Result<(), Error>,
-) -> Result<(), Error> {
+fn walk_source(source: &Path, mut visit: impl FnMut(&Path, &Metadata) -> Result<()>) -> Result<()> {
     walk(source, &|path, cause| PathError::new(&source.join(path), cause).into(), &mut visit)
 }
 
@@ -47,7 +44,7 @@ struct SourceTreeSize {
 }
 
 impl SourceTreeSize {
-    fn measure(source: &Path) -> Result<Self, Error> {
+    fn measure(source: &Path) -> Result<Self> {
         let mut info = Self::default();
         walk_source(source, |path, metadata| {
             let bytes = metadata.len().min(metadata.blocks() * 512 + 4096).next_multiple_of(4096);
@@ -67,16 +64,12 @@ impl SourceTreeSize {
 }
 
 /// The size of a volume that has room for a copy of `source`.
-pub(crate) fn volume_size_for(source: &Path) -> Result<u64, Error> {
+pub(crate) fn volume_size_for(source: &Path) -> Result<u64> {
     Ok(SourceTreeSize::measure(source)?.volume_bytes())
 }
 
 /// Copies everything under `source` into `target`, preserving holes, links, modes and owners.
-pub(crate) fn copy_tree(
-    engine: &EngineTaskContext,
-    source: &Path,
-    target: &Path,
-) -> Result<(), Error> {
+pub(crate) fn copy_tree(engine: &FsEngine, source: &Path, target: &Path) -> Result<()> {
     let mut first_names: HashMap<DevIno, PathBuf> = HashMap::new();
     walk_source(source, |path, metadata| {
         let (from, to) = (source.join(path), target.join(path));
@@ -209,12 +202,12 @@ impl<'a> CopyVerifier<'a> {
     /// one file must not match.
     fn run(
         mut self,
-        engine: &EngineTaskContext,
+        engine: &FsEngine,
         source: &Path,
         copy: &Path,
         info: &SourceTreeSize,
         id: &str,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         let (name, files) = (&self.description.name, info.entries);
         engine.begin_phase(format!("reading {name} with cold caches"), Some(files));
         let mut problems = ProblemList::default();
@@ -263,7 +256,7 @@ impl<'a> CopyVerifier<'a> {
     }
 }
 
-pub(super) fn test_copy(engine: &EngineTaskContext, source: &Path) -> Result<(), Error> {
+pub(super) fn test_copy(engine: &FsEngine, source: &Path) -> Result<()> {
     engine.begin_phase("scanning the source tree", None);
     if engine.sandbox.dir().starts_with(source.canonicalize().at(source)?) {
         let cause = "it contains brownout's scratch directory, so point --scratch elsewhere";

@@ -12,12 +12,12 @@ use brownout_block::{FsStep, MountRequest, Volume};
 use parking_lot::Mutex;
 
 use super::{ProblemList, timed_phase};
-use crate::Error;
-use crate::engine::EngineTaskContext;
+use crate::engine::FsEngine;
 use crate::error::FsErrorContext;
 use crate::full::{free_bytes, wait_for_space};
 use crate::volumes::{WORK_DIR, sync_volume, unmount_and_check};
 use crate::walk::sorted_names;
+use crate::{Error, Result};
 
 const FILES_PER_DIR: u64 = 1000;
 /// The volume size per file. ext4 allocates one inode per 16 KiB. The sparse image uses less.
@@ -29,7 +29,7 @@ const SNAPSHOT_NAME: &str = "CHURN";
 
 /// Creates, rewrites and verifies a tree of numbered files.
 struct TreeGenerator<'a> {
-    engine: &'a EngineTaskContext,
+    engine: &'a FsEngine,
     files: u64,
     /// The top directory of the tree.
     work: PathBuf,
@@ -61,11 +61,7 @@ impl TreeGenerator<'_> {
     }
 
     /// Runs `work` for each directory, in parallel. An error is a failure of `step`.
-    fn each_dir(
-        &self,
-        step: FsStep,
-        work: impl Fn(u64) -> io::Result<()> + Sync,
-    ) -> Result<(), Error> {
+    fn each_dir(&self, step: FsStep, work: impl Fn(u64) -> io::Result<()> + Sync) -> Result<()> {
         let dirs: Vec<u64> = (0..self.dirs()).collect();
         ThreadPool::new(&mut vec![(); self.engine.plan.jobs]).try_map(&dirs, |(), &dir| {
             work(dir).map_err(|cause| match cause.kind() {
@@ -78,7 +74,7 @@ impl TreeGenerator<'_> {
         Ok(())
     }
 
-    fn create(&self) -> Result<(), Error> {
+    fn create(&self) -> Result<()> {
         fs::create_dir(&self.work).during(FsStep::Creation)?;
         self.each_dir(FsStep::Creation, |dir| {
             fs::create_dir(self.work.join(dir.to_string()))?;
@@ -92,7 +88,7 @@ impl TreeGenerator<'_> {
 
     /// Deletes and rewrites every tenth file. Runs the `snapshot` command, if any, half way
     /// through.
-    fn churn(&self, volume: &mut Volume, snapshot: Option<&str>) -> Result<(), Error> {
+    fn churn(&self, volume: &mut Volume, snapshot: Option<&str>) -> Result<()> {
         let (halfway, reached) = std::sync::mpsc::channel();
         let middle = self.files / 2 / CHURN_EVERY * CHURN_EVERY;
         let rewrite_dir = move |dir| {
@@ -124,7 +120,7 @@ impl TreeGenerator<'_> {
 
     /// Lists every directory, and verifies that each file appears once and nothing else does. In a
     /// snapshot, a churned file may be missing. Returns the number of files found.
-    fn verify_listing(&self, is_snapshot: bool) -> Result<u64, Error> {
+    fn verify_listing(&self, is_snapshot: bool) -> Result<u64> {
         let found = AtomicU64::new(0);
         let problems = Mutex::new(ProblemList::default());
         let dirs = sorted_names(&self.work).during(FsStep::Count)?.len() as u64;
@@ -179,7 +175,7 @@ impl TreeGenerator<'_> {
 
     /// Reads every file, and verifies that each contains its own path. The step's name is fixed by
     /// the released id `tree/spot-check`.
-    fn read_all(&self, is_snapshot: bool) -> Result<(), Error> {
+    fn read_all(&self, is_snapshot: bool) -> Result<()> {
         let problems = Mutex::new(ProblemList::default());
         self.each_dir(FsStep::SpotCheck, |dir| {
             for number in self.numbers(dir) {
@@ -194,7 +190,7 @@ impl TreeGenerator<'_> {
         problems.into_inner().into_result(FsStep::SpotCheck, headline)
     }
 
-    fn delete(&self) -> Result<(), Error> {
+    fn delete(&self) -> Result<()> {
         self.each_dir(FsStep::Deletion, |dir| {
             for number in self.numbers(dir) {
                 fs::remove_file(self.path(number))?;
@@ -207,7 +203,7 @@ impl TreeGenerator<'_> {
 }
 
 /// The control: in a tree of three files, a changed file and a missing file must be detected.
-fn run_control(engine: &EngineTaskContext, volume: &mut Volume) -> Result<(), Error> {
+fn run_control(engine: &FsEngine, volume: &mut Volume) -> Result<()> {
     let tree = TreeGenerator { engine, files: 3, work: volume.dir.join(WORK_DIR) };
     tree.create()?;
     tree.churn(volume, None)?;
@@ -226,7 +222,7 @@ fn run_control(engine: &EngineTaskContext, volume: &mut Volume) -> Result<(), Er
     Ok(())
 }
 
-pub(super) fn test_generated(engine: &EngineTaskContext, files: u64) -> Result<(), Error> {
+pub(super) fn test_generated(engine: &FsEngine, files: u64) -> Result<()> {
     engine.require_scratch_space(files * SCRATCH_BYTES_PER_FILE)?;
     engine.begin_controls();
     let min_bytes = engine.description.minimum_size + files * VOLUME_BYTES_PER_FILE;
