@@ -99,6 +99,7 @@ impl Volume {
         let data =
             CString::new(data.join(",")).map_err(|error| self.step_error(FsStep::Mount, error))?;
         match mount(&self.disks[0].device.path, &self.dir, fs_type, flags, data.as_c_str()) {
+            Err(Errno::NODEV) => Err(Error::NoDriver(fs_type.to_owned())),
             Err(errno) => {
                 Err(self.step_error(FsStep::Mount, format!("{errno}, with the options {options}")))
             }
