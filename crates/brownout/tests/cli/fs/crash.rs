@@ -43,6 +43,15 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
     assert!(ran.ids("pass").contains(&"crash/states"));
     env.fs(log, &["test -s work/f && ! ls work/g && ! ls work/c"])
         .fails_with(&["crash/user-check/log"]);
+    // An expected failure does not hide a later failure of the same kind.
+    let after_any_entry = "echo \"entries: $BROWNOUT_ENTRIES.\"; test $BROWNOUT_ENTRIES = 0";
+    let first = env.fs(log, &[after_any_entry, "--jobs", "1"]).is("FAIL");
+    let said = first.text.lines().rev().find_map(|line| line.rsplit_once("entries: "));
+    let observed = said.unwrap().1;
+    let entry = format!("id = 'crash/*'\nreason = 'known'\nobserved = 'entries: {observed}'");
+    fs::write(env.path("known.toml"), format!("version = 1\n[[expect]]\n{entry}")).unwrap();
+    let ran = env.fs(log, &[after_any_entry, "--jobs", "1", "--expect", "known.toml"]);
+    assert_eq!(ran.fails_with(&["crash/user-check/log"]).ids("expected"), ["crash/user-check/log"]);
     env.fs(log, &["true"]).is("COULD-NOT-RUN").snapshot();
     let bytes = fs::read(env.path("e/finding-1/writes.log")).unwrap();
     fs::write(env.path("short.log"), &bytes[..bytes.len() - 512]).unwrap();
@@ -204,4 +213,12 @@ fn a_truncation_may_clear_a_block_of_any_size() {
     );
     fs::write(env.path("steps"), "truncate f 2500\nfdatasync f").unwrap();
     env.fs("crash own.toml --workload steps --depth 1 --max-states 16 --seed 1", &[]).is("PASS");
+}
+
+#[test]
+fn a_type_that_the_kernel_lacks_is_could_not_run() {
+    let Some(env) = root_env(&[]) else { return };
+    let description = "version = 1\nname = 'own'\ntype = 'nosuchfs'\nmkfs = 'true'";
+    fs::write(env.path("own.toml"), description).unwrap();
+    env.fs("crash own.toml", &[]).is("COULD-NOT-RUN").snapshot();
 }

@@ -72,13 +72,11 @@ impl WorkloadScheduler<'_> {
         Ok(failure)
     }
 
-    /// Sends `failure` to the supervisor with its images, write log and workload, unless an earlier
-    /// finding had the same id and message.
+    /// Sends `failure` to the supervisor with its images, write log and workload. Only the
+    /// supervisor can drop a repeat, because an expectation may excuse one of two similar findings.
     pub(super) fn report(&self, failure: &FailedState) -> Result<()> {
         let mut check = failure.to_check(self.engine, self.task);
-        if !self.findings.lock().insert((check.id.clone(), check.message.clone())) {
-            return Ok(());
-        }
+        self.findings.lock().insert(check.id.clone());
         check = check.note("blocks changed afterwards", &failure.changed_blocks);
         if self.engine.is_out_of_time() {
             let text =

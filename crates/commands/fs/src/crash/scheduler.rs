@@ -49,8 +49,8 @@ pub(super) struct WorkloadScheduler<'a> {
     tried: AtomicU64,
     /// The sum of the workers' counts, which includes the states of shrinking.
     counts: Mutex<FsStateCounts>,
-    /// The id and the message of each finding so far. An expectation can match either.
-    pub(super) findings: Mutex<HashSet<(String, String)>>,
+    /// The id of each finding so far.
+    pub(super) findings: Mutex<HashSet<String>>,
 }
 
 /// Tests one workload, and returns its first failure, shrunk.

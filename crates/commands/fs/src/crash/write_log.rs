@@ -33,7 +33,7 @@ struct WriteLogCrashTester<'a> {
     image_bytes: u64,
     /// The first log entry at which the power may fail.
     first_entry: usize,
-    /// The kinds of violation found so far. Only the first of each kind is reported.
+    /// The kinds of violation found so far. Only the first of each kind is shrunk.
     found: Mutex<Vec<ViolationKind>>,
 }
 
@@ -110,24 +110,24 @@ impl<'a> WriteLogCrashTester<'a> {
         })
     }
 
-    /// Tests the crash with this `number`, and shrinks and reports a new kind of violation.
+    /// Tests the crash with this `number`, and sends any violation to the supervisor. The
+    /// supervisor drops a repeat, unless an expectation excuses only one of the two.
     fn test_unit(&self, volume: &mut Volume, number: u64, crash: &BlockCrash) -> Result<()> {
         let engine = self.engine;
         let Some(mut violation) = self.test_crash(volume, crash, crash.end)? else {
             save_result(engine, StoredUnitResult::Passed(number, FsStateCounts::default()));
             return Ok(());
         };
+        // The lock is held until the end, so that no repeat arrives before the shrunk finding.
         let mut found = self.found.lock();
-        if found.contains(&violation.kind) {
-            return Ok(());
-        }
-        found.push(violation.kind);
-        drop(found);
         engine.supervisor.send(&FsResponse::Unshrunk(number, self.to_check(&violation, crash)));
         let mut crash = crash.clone();
-        restore_writes(engine, &self.trace, &mut crash, &mut violation, |crash| {
-            self.test_crash(volume, crash, crash.end)
-        })?;
+        if !found.contains(&violation.kind) {
+            found.push(violation.kind);
+            restore_writes(engine, &self.trace, &mut crash, &mut violation, |crash| {
+                self.test_crash(volume, crash, crash.end)
+            })?;
+        }
         finding::send(engine, self.to_check(&violation, &crash), |dir| {
             finding::save_image(dir, "crash.img", &self.trace.image(&crash))
         })?;
