@@ -59,7 +59,7 @@ pub use mount_table::{MountEntry, find_mount, mount_table};
 pub use namespace::{BindMount, IsolationConfig, ProcessNamespaces, free_port, unshare_mounts};
 pub use path_error::{AtPath, PathError};
 pub use poll::{FAST_POLL, wait_readable, wait_until};
-pub use replace::{parent_dir, replace_file, sync_parent};
+pub use replace::{parent_dir, remove_drafts, replace_file, sync_parent};
 pub use simd::with_avx2;
 pub use spawn::spawn_with_death_signal;
 pub use spool::{ByteSpool, map_file};

@@ -117,6 +117,7 @@ impl EvidenceWriter {
         let events = lock(opened.map_err(failed)?, dir)?;
         let archive_events = || {
             brownout_sys::if_present(fs::remove_file(dir.join(manifest::MANIFEST_FILE)))?;
+            brownout_sys::remove_drafts(dir)?;
             File::open(dir)?.sync_all()?;
             let mut number = 1;
             let mut old = loop {
