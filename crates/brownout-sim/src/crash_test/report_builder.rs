@@ -87,7 +87,7 @@ impl ReportBuilder {
         let text = self.format(check);
         lock(&self.report).text +=
             &if check.detail.is_empty() { text } else { format!("\n{text}\n") };
-        lock(&self.statuses).push(check.status);
+        lock(&self.statuses).push(check.status.effective(check.warning_kind));
     }
 
     pub(super) fn finish(&self, deny_warnings: bool) -> Report {
