@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use brownout_report::sha256_of_chunks;
 use brownout_sys::{AtPath, FileMapping, interrupt};
 use rustix::fs::{Advice, fadvise};
 use sha2::{Digest, Sha256};
@@ -65,23 +66,15 @@ impl TreeDigest {
     }
 
     fn hash_file(&mut self, path: &Path) -> io::Result<String> {
-        let mut file = BufReader::with_capacity(1 << 17, File::open(path)?);
-        let mut hash = Sha256::new();
-        loop {
-            let chunk = file.fill_buf()?;
-            if chunk.is_empty() {
-                return Ok(hex::encode(hash.finalize()));
-            }
+        sha256_of_chunks(path, |chunk| {
             if interrupt::is_requested() {
                 return Err(io::Error::other("interrupted"));
             }
-            hash.update(chunk);
             let zeros = chunk.chunks(PAGE).filter(|page| **page == [0; PAGE][..page.len()]);
             self.zero_bytes += zeros.map(|page| page.len() as u64).sum::<u64>();
-            let len = chunk.len();
-            self.logical_bytes += len as u64;
-            file.consume(len);
-        }
+            self.logical_bytes += chunk.len() as u64;
+            Ok(())
+        })
     }
 }
 

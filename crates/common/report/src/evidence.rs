@@ -16,8 +16,8 @@ use brownout_base::{Check, Seed};
 use serde::Deserialize;
 use walkdir::WalkDir;
 
-pub use self::manifest::sha256_of;
 pub(crate) use self::manifest::{SealStatus, verify_seal};
+pub use self::manifest::{sha256_of, sha256_of_chunks};
 pub use self::writer::cache_dir;
 pub(crate) use self::writer::{EvidenceWriter, load_interrupted_run};
 use crate::Error;

@@ -34,7 +34,7 @@ pub use brownout_base::Shard;
 pub use config::{ConfigError, OneOrMany, nearest_name, parse_toml};
 pub use error::Error;
 pub use event::RunHeader;
-pub use evidence::{Evidence, cache_dir, require_version, sha256_of};
+pub use evidence::{Evidence, cache_dir, require_version, sha256_of, sha256_of_chunks};
 pub use glob_index::{GlobIndex, name_glob};
 pub use input::{convert_bare_crs, read_bytes, read_text};
 pub use merge::{RecomputedOnMerge, ShardSet, merge, require_complete_shard};

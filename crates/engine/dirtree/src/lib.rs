@@ -8,6 +8,7 @@
 //!
 //! None of them follows a symbolic link inside the directory.
 
+mod chunks;
 mod compare;
 mod flags;
 mod inode;
@@ -15,6 +16,7 @@ mod mirror;
 mod snapshot;
 mod walk;
 
+pub use chunks::{read_chunks, read_data_pages};
 pub use compare::{TreeDifference, file_digests, first_difference};
 pub use flags::{read_sync_flags, set_sync_flags};
 pub use inode::{

@@ -2,17 +2,17 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Attrs, ByteSpan, FileName, InodeKind, MAX_FILE_BYTES, PAGE_BYTES};
+use brownout_model::{Attrs, FileName, InodeKind, MAX_FILE_BYTES};
 
-use crate::inode::{data_extents, kind_of, merged_chunks, mtime_nanos, read_attrs};
+use crate::chunks::read_data_pages;
+use crate::inode::{kind_of, mtime_nanos, read_attrs};
 
 const MAX_ENTRIES: usize = 1_000_000;
 const MAX_BYTES: u64 = 16 << 30;
 const MAX_DEPTH: usize = 200;
-const CHUNK_BYTES: u64 = 1 << 20;
 
 /// Whether a directory belongs to brownout or to the user, which decides if it may be modified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,20 +84,12 @@ pub(crate) fn walk<T: Default>(
 pub(crate) fn read_pages(
     path: &Path,
     size: u64,
-    mut on_chunk: impl FnMut(u64, &[u8]) -> Result<()>,
+    on_chunk: impl FnMut(u64, &[u8]) -> Result<()>,
 ) -> Result<()> {
     let unreadable = SnapshotError::unreadable(path);
     let file =
         File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path).map_err(unreadable)?;
-    let extents = data_extents(&file, size).map_err(unreadable)?;
-    let pages: Vec<ByteSpan> = extents.iter().map(|extent| extent.widened(PAGE_BYTES)).collect();
-    let mut bytes = Vec::new();
-    for chunk in merged_chunks(&pages, ByteSpan::at(0, size), CHUNK_BYTES) {
-        bytes.resize(chunk.len() as usize, 0);
-        file.read_exact_at(&mut bytes, chunk.start).map_err(unreadable)?;
-        on_chunk(chunk.start, &bytes)?;
-    }
-    Ok(())
+    read_data_pages(&file, size, unreadable, on_chunk)
 }
 
 struct DirWalker<'a, T> {

@@ -1,12 +1,13 @@
 //! Disk images, as files or in memory, and the block devices that expose them.
 
+use std::convert::identity;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use brownout_dirtree::data_extents;
+use brownout_dirtree::read_data_pages;
 use brownout_model::{ByteSpan, FileContent, PAGE_BYTES};
 use brownout_sys::BlockDevice;
 use bytes::Bytes;
@@ -47,28 +48,11 @@ pub(crate) fn punch_hole(file: &File, span: ByteSpan) -> io::Result<()> {
     Ok(fallocate(file, flags, span.start, span.len())?)
 }
 
-/// Reads the parts of `file` in `spans`, and passes each chunk to `consume` with its offset.
-fn read_chunks(
-    file: &File,
-    spans: impl IntoIterator<Item = ByteSpan>,
-    mut consume: impl FnMut(&[u8], u64) -> io::Result<()>,
-) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    for chunk in spans.into_iter().flat_map(|span| span.chunks(CHUNK_BYTES)) {
-        bytes.resize(chunk.len() as usize, 0);
-        file.read_exact_at(&mut bytes, chunk.start)?;
-        consume(&bytes, chunk.start)?;
-    }
-    Ok(())
-}
-
 /// Reads `file` into memory. Holes and all-zero pages take no space.
 pub fn read_image(file: &File) -> io::Result<FileContent> {
     const PAGE: usize = PAGE_BYTES as usize;
     let (size, mut content, mut stored) = (file.metadata()?.len(), FileContent::default(), 0);
-    let whole_pages = |extent: ByteSpan| extent.widened(PAGE_BYTES).overlap(ByteSpan::at(0, size));
-    let spans = data_extents(file, size)?.into_iter().filter_map(whole_pages);
-    read_chunks(file, spans, |bytes, start| {
+    read_data_pages(file, size, identity, |start, bytes| {
         for (page, offset) in bytes.chunks(PAGE).zip((start..).step_by(PAGE)) {
             if page != &[0; PAGE][..page.len()] {
                 content.write(offset, &Bytes::copy_from_slice(page));
@@ -99,7 +83,7 @@ pub fn replace_image(content: &FileContent, file: &File) -> io::Result<()> {
 pub fn copy_image(from: &File, to: &File) -> io::Result<()> {
     let size = from.metadata()?.len();
     to.set_len(size)?;
-    read_chunks(from, data_extents(from, size)?, |bytes, offset| to.write_all_at(bytes, offset))
+    read_data_pages(from, size, identity, |offset, bytes| to.write_all_at(bytes, offset))
 }
 
 impl ImageDisk {

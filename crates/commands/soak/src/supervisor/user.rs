@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use brownout_process::{CommandSpec, Reaper};
 use brownout_report::{Run, command_line};
-use brownout_sys::{IsolationConfig, interrupt};
-use rustix::event::{PollFd, PollFlags, poll};
+use brownout_sys::{IsolationConfig, interrupt, wait_readable};
 
 use crate::{Error, IoDialect, LbaRange, QuirkSource, SoakOptions};
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
+const NO_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// Shows `question`, and requires a yes on stdin.
 pub(super) fn confirm(run: &Run, question: &str) -> Result<(), Error> {
@@ -22,12 +22,10 @@ pub(super) fn confirm(run: &Run, question: &str) -> Result<(), Error> {
     // Read one byte at a time, so that no buffering hides the next answer from `poll`.
     while line.last() != Some(&b'\n') && line.len() < 64 {
         let watched = [stdin.as_fd()].into_iter().chain(interrupt::poll_fd());
-        let mut waits: Vec<PollFd<'_>> =
-            watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let (waited, mut byte) = (rustix::io::retry_on_intr(|| poll(&mut waits, None)), [0]);
-        if waited.is_err() || interrupt::is_requested() {
+        if wait_readable(watched, NO_TIMEOUT).is_err() || interrupt::is_requested() {
             return Err(Error::Unconfirmed);
         }
+        let mut byte = [0];
         match rustix::io::read(&stdin, &mut byte) {
             Ok(1) => line.push(byte[0]),
             _ if stdin.is_terminal() => return Err(Error::Unconfirmed),

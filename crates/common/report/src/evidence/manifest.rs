@@ -52,13 +52,22 @@ pub(crate) enum SealStatus {
 
 /// The SHA-256 of the file at `path`, in hex.
 pub fn sha256_of(path: &Path) -> io::Result<String> {
-    let mut reader = BufReader::with_capacity(1 << 16, File::open(path)?);
+    sha256_of_chunks(path, |_| Ok(()))
+}
+
+/// Like [`sha256_of`], and passes each chunk of the file to `on_chunk`. Chunks are whole pages.
+pub fn sha256_of_chunks(
+    path: &Path,
+    mut on_chunk: impl FnMut(&[u8]) -> io::Result<()>,
+) -> io::Result<String> {
+    let mut reader = BufReader::with_capacity(1 << 17, File::open(path)?);
     let mut hash = Sha256::new();
     loop {
         let chunk = reader.fill_buf()?;
         if chunk.is_empty() {
             return Ok(hex::encode(hash.finalize()));
         }
+        on_chunk(chunk)?;
         hash.update(chunk);
         let len = chunk.len();
         reader.consume(len);

@@ -10,9 +10,8 @@ mod outside;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::unix::fs::FileExt;
 
-use brownout_dirtree::{data_extents, merged_chunks};
+use brownout_dirtree::{data_extents, read_chunks};
 use brownout_model::{ByteSpan, FileContent, Inode, SECTOR_BYTES};
 
 use self::outside::OutsideMappings;
@@ -22,7 +21,6 @@ use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::tracee::{FdInfo, Tracee, if_exists};
 
-const CHUNK_BYTES: u64 = 1 << 18;
 /// `munmap` is not intercepted. After comparing this many bytes, it is worth searching for files
 /// that are no longer mapped.
 const SWEEP_AFTER_BYTES: u64 = 16 << 20;
@@ -198,15 +196,14 @@ fn differing_runs(
     mut on_run: impl FnMut(u64, &[u8]) -> Result<()>,
 ) -> Result<u64> {
     let extents = [data_extents(file, span.end)?, logged.nonzero_runs()].concat();
-    let (mut real, mut compared) = (Vec::new(), 0);
-    for chunk in merged_chunks(&extents, span, CHUNK_BYTES) {
-        real.resize(chunk.len() as usize, 0);
-        file.read_exact_at(&mut real, chunk.start)?;
+    let mut compared = 0;
+    read_chunks(file, &extents, span, crate::RecordError::from, |offset, real| {
+        let chunk = ByteSpan::at(offset, real.len() as u64);
         compared += chunk.len();
         let mut expected = logged.read(chunk);
         expected.resize(real.len(), 0);
         if expected == real {
-            continue;
+            return Ok(());
         }
         let sector = SECTOR_BYTES as usize;
         let sectors = real.chunks(sector).zip(expected.chunks(sector));
@@ -219,6 +216,7 @@ fn differing_runs(
             }
             start = end;
         }
-    }
+        Ok(())
+    })?;
     Ok(compared)
 }
