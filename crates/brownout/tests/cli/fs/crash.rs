@@ -3,6 +3,8 @@
 use std::fs;
 
 use super::root_env;
+use brownout_block::{WriteLog, WriteLogEntry};
+
 use crate::posix::FaultFs;
 use crate::support::{BROWNOUT, TestEnv};
 
@@ -43,21 +45,26 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
     assert!(ran.ids("pass").contains(&"crash/states"));
     env.fs(log, &["test -s work/f && ! ls work/g && ! ls work/c"])
         .fails_with(&["crash/user-check/log"]);
-    // An expected failure does not hide a later failure of the same kind.
-    let after_any_entry = "echo \"entries: $BROWNOUT_ENTRIES.\"; test $BROWNOUT_ENTRIES = 0";
-    let first = env.fs(log, &[after_any_entry, "--jobs", "1"]).is("FAIL");
-    let said = first.text.lines().rev().find_map(|line| line.rsplit_once("entries: "));
-    let observed = said.unwrap().1;
-    let entry = format!("id = 'crash/*'\nreason = 'known'\nobserved = 'entries: {observed}'");
-    fs::write(env.path("known.toml"), format!("version = 1\n[[expect]]\n{entry}")).unwrap();
-    let ran = env.fs(log, &[after_any_entry, "--jobs", "1", "--expect", "known.toml"]);
-    assert_eq!(ran.fails_with(&["crash/user-check/log"]).ids("expected"), ["crash/user-check/log"]);
     env.fs(log, &["true"]).is("COULD-NOT-RUN").snapshot();
     let bytes = fs::read(env.path("e/finding-1/writes.log")).unwrap();
     fs::write(env.path("short.log"), &bytes[..bytes.len() - 512]).unwrap();
     env.fs("crash ext4 --log short.log --size 32M", &[])
         .is("COULD-NOT-RUN")
         .says("Copy the whole file");
+
+    // An expected failure does not hide a later failure of the same kind.
+    let mut flushed = WriteLog::parse(&bytes.into(), u64::MAX).unwrap();
+    flushed.entries.insert(1, WriteLogEntry::Flush);
+    flushed.entries.insert(3, WriteLogEntry::Flush);
+    flushed.entries.truncate(4);
+    fs::write(env.path("e/finding-1/writes.log"), flushed.encode()).unwrap();
+    let fails_after_any_entry = ["test $BROWNOUT_ENTRIES = 0", "--jobs", "1"];
+    let first = env.fs(log, &fails_after_any_entry).is("FAIL");
+    let observed = first.text.lines().find_map(|line| line.strip_prefix("FAIL  ")).unwrap();
+    let entry = format!("id = 'crash/*'\nreason = 'known'\nobserved = {observed:?}");
+    fs::write(env.path("known.toml"), format!("version = 1\n[[expect]]\n{entry}")).unwrap();
+    let ran = env.fs(log, &[&fails_after_any_entry[..], &["--expect", "known.toml"]].concat());
+    assert_eq!(ran.fails_with(&["crash/user-check/log"]).ids("expected"), ["crash/user-check/log"]);
 }
 
 #[test]
