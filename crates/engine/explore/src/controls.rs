@@ -88,6 +88,9 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
             tree,
             acks: self.timeline.trace().acks.clone(),
             epoch: self.timeline.epoch_at(self.timeline.end()),
+            // With a reboot, a program that loses its data at every boot would fail a control, and
+            // so get no finding.
+            reboots: 0,
             invariants: Arc::clone(&self.invariants),
         }
     }

@@ -89,6 +89,9 @@ pub struct CheckInput {
     pub acks: Bytes,
     /// The [epoch](Timeline::with_epochs) in which the workload was crashed.
     pub epoch: CrashPoint,
+    /// How many times the machine has rebooted since the workload started. A power cut adds one,
+    /// and a killed process does not.
+    pub reboots: u32,
     /// What brownout itself requires of the files.
     pub invariants: Arc<Invariants>,
 }
@@ -98,12 +101,15 @@ pub type CheckInputKey = (u128, u128);
 
 impl CheckInput {
     pub(crate) fn key(&self) -> CheckInputKey {
-        key_of(self.tree.digest(), &self.acks, self.epoch)
+        key_of(self.tree.digest(), &self.acks, self.epoch, self.reboots)
     }
 }
 
-fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint) -> CheckInputKey {
-    (tree, xxh3_128_with_seed(acks, epoch.0.into()))
+/// The key says only whether there was a reboot. After any power cut the boot id is one that the
+/// files cannot contain, so equal files have the same result after one power cut or several.
+fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint, reboots: u32) -> CheckInputKey {
+    let is_first_boot = u64::from(reboots == 0);
+    (tree, xxh3_128_with_seed(acks, is_first_boot << 32 | u64::from(epoch.0)))
 }
 
 impl RecordedExecution {
@@ -154,9 +160,15 @@ impl RecordedExecution {
         self.recovers_from.as_ref().map_or(epoch, |state| state.input.epoch)
     }
 
+    /// The number of reboots that precede the recovery from a crash of this execution.
+    fn reboots_after_crash(&self) -> u32 {
+        self.recovers_from.as_ref().map_or(0, |state| state.input.reboots) + 1
+    }
+
     /// The cache key of the [`CheckInput`] for `state`.
     pub(crate) fn key_of(&self, state: StateKey) -> CheckInputKey {
-        key_of(state.tree, &self.acks(state.acked), self.epoch(state.epoch))
+        let reboots = self.reboots_after_crash();
+        key_of(state.tree, &self.acks(state.acked), self.epoch(state.epoch), reboots)
     }
 
     pub(crate) fn check_input(&self, state: &State) -> CheckInput {
@@ -164,6 +176,7 @@ impl RecordedExecution {
             tree: state.tree.clone(),
             acks: self.acks(state.acked),
             epoch: self.epoch(state.epoch),
+            reboots: self.reboots_after_crash(),
             invariants: Arc::clone(&self.invariants),
         }
     }

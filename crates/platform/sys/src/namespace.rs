@@ -18,8 +18,8 @@ use crate::files::check_errno;
 /// The namespaces in which a reaper process runs its commands. The default is no isolation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct IsolationConfig {
-    /// A bind mount that only these commands see.
-    pub bind: Option<BindMount>,
+    /// The bind mounts that only these commands see. They are made in this order.
+    pub binds: Vec<BindMount>,
     /// Whether the commands get a private network (loopback only) and private System V IPC.
     pub network: bool,
     /// Whether the commands can make private mounts. To allow that, an unprivileged user is mapped
@@ -50,7 +50,7 @@ impl IsolationConfig {
         }
         let (uid, gid) = (geteuid(), getegid());
         let mut flags = UnshareFlags::empty();
-        flags.set(UnshareFlags::NEWNS, self.bind.is_some() || self.mounts);
+        flags.set(UnshareFlags::NEWNS, !self.binds.is_empty() || self.mounts);
         flags.set(UnshareFlags::NEWNET | UnshareFlags::NEWIPC, self.network);
         if flags.is_empty() {
             return Ok(());
@@ -67,7 +67,7 @@ impl IsolationConfig {
         if flags.contains(UnshareFlags::NEWNS) {
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         }
-        if let Some(BindMount { source, target }) = &self.bind {
+        for BindMount { source, target } in &self.binds {
             mount_bind(source, target)?;
         }
         if self.network { bring_up_loopback() } else { Ok(()) }

@@ -86,7 +86,8 @@ impl<'a> CommandRunner<'a> {
         let tree = if number.is_some() { &own_tree } else { workspace.data_dir() };
         let bind =
             number.map(|_| BindMount { source: tree.into(), target: workspace.data_dir().into() });
-        let isolation = IsolationConfig { bind, network, ..IsolationConfig::default() };
+        let binds = Vec::from_iter(bind);
+        let isolation = IsolationConfig { binds, network, ..IsolationConfig::default() };
         Ok(Self {
             workspace,
             scenario,
