@@ -1,9 +1,7 @@
 //! Compares a real directory with a tree. Files are hashed, not loaded into memory.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsStr;
 use std::fs::Metadata;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -11,8 +9,8 @@ use brownout_model::{
     Attrs, ByteSpan, ContentHasher, FileContent, FileTree, Inode, InodeState, TreePath,
 };
 
-use crate::walk::{Result, read_pages, walk};
-use crate::{DirOwner, FileIdentity, WalkEntry};
+use crate::walk::{Result, read_pages};
+use crate::{FileIdentity, TreeLocation, WalkEntry};
 
 /// The mode bits to compare. A write can clear the set-id bits without any call that we record.
 const COMPARED_MODE: u32 = 0o1777;
@@ -35,15 +33,14 @@ fn file_digest(path: &Path, metadata: &Metadata) -> Result<u128> {
     Ok(digest.finish(metadata.len()))
 }
 
-/// The [`FileContent::digest`] of each `wanted` regular file in the scratch directory `dir`.
+/// The [`FileContent::digest`] of each `wanted` regular file in the scratch space `location`.
 pub fn file_digests(
-    dir: &Path,
+    location: &TreeLocation,
     wanted: impl Fn(&TreePath) -> bool,
 ) -> Result<BTreeMap<TreePath, u128>> {
     let mut digests = BTreeMap::new();
-    walk(dir, DirOwner::Brownout, false, &mut |path, metadata| {
-        let inside = TreePath::new(path.strip_prefix(dir).unwrap_or(path).as_os_str().as_bytes());
-        if wanted(&inside) {
+    location.walk(false, &mut |path, metadata| {
+        if let Some(inside) = location.tree_path(path).filter(&wanted) {
             digests.insert(inside, file_digest(path, metadata)?);
         }
         Ok(())
@@ -51,16 +48,16 @@ pub fn file_digests(
     Ok(digests)
 }
 
-/// The first difference between the scratch directory `dir` and `recorded`, if any.
+/// The first difference between the scratch space `location` and `recorded`, if any.
 ///
 /// Timestamps are not compared. Nor are the bytes of files whose ctime is older than `since`, a
 /// time from [`now_nanos`](crate::now_nanos).
 pub fn first_difference(
-    dir: &Path,
+    location: &TreeLocation,
     recorded: &FileTree,
     since: i64,
 ) -> Result<Option<TreeDifference>> {
-    let real = walk(dir, DirOwner::Brownout, false, &mut |path, metadata| {
+    let real = location.walk(false, &mut |path, metadata| {
         // The kernel's clock for file timestamps is coarse and lags, so allow one second.
         let is_recent = metadata.ctime() >= since / 1_000_000_000 - 1;
         Ok(if is_recent { Some(file_digest(path, metadata)?) } else { None })
@@ -87,7 +84,7 @@ pub fn first_difference(
         {
             return fail(path, "does not have the hard links that were recorded");
         }
-        let real_path = || dir.join(OsStr::from_bytes(path.as_bytes()));
+        let real_path = || location.real_path(&path);
         let in_content = || content_difference(recorded.content(inode)?, entry, &real_path());
         if let Some(description) = metadata_difference(node, entry).or_else(in_content) {
             return fail(path, &description);

@@ -5,12 +5,14 @@
 //! - A [`DirMirror`] makes a scratch directory match one tree after another, rewriting only what
 //!   differs.
 //! - [`first_difference`] compares a directory with a tree.
+//! - A [`TreeLocation`] lists the directories of a tree that spans several.
 //!
 //! None of them follows a symbolic link inside the directory.
 
 mod compare;
 mod flags;
 mod inode;
+mod location;
 mod mirror;
 mod snapshot;
 mod walk;
@@ -21,6 +23,9 @@ pub use inode::{
     FileIdentity, basic_attrs, data_extents, kind_of, merged_chunks, mtime_nanos, now_nanos,
     read_xattrs,
 };
+pub use location::TreeLocation;
 pub use mirror::{DirMirror, WrittenRanges, remove_all};
-pub use snapshot::{DirSnapshot, read_all, snapshot, snapshot_known_tree, store_bytes};
+pub use snapshot::{
+    DirSnapshot, read_all, snapshot, snapshot_known_tree, snapshot_location, store_bytes,
+};
 pub use walk::{DirOwner, SnapshotError, WalkEntry};

@@ -10,8 +10,6 @@ mod update;
 mod watch;
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -22,7 +20,7 @@ use rangemap::RangeSet;
 
 pub use self::files::remove_all;
 use self::watch::{DirWatcher, TouchedPaths};
-use crate::{FileIdentity, mtime_nanos};
+use crate::{FileIdentity, TreeLocation, mtime_nanos};
 
 /// The next audit waits this many times as long as the last one took, which bounds their overhead.
 const AUDIT_SPACING: u32 = 30;
@@ -32,7 +30,7 @@ pub type WrittenRanges = HashMap<FileIdentity, RangeSet<u64>>;
 
 /// A scratch directory that can be updated cheaply to match any [`FileTree`].
 pub struct DirMirror {
-    root: PathBuf,
+    location: TreeLocation,
     /// The mtime given to files for which the tree specifies none.
     default_mtime: i64,
     current: Option<FileTree>,
@@ -49,9 +47,15 @@ pub struct DirMirror {
 impl DirMirror {
     /// A mirror of the directory `root`, whose current contents are unknown.
     pub fn new(root: &Path) -> Self {
-        let fs_type = rustix::fs::statfs(root).map(|fs_type| fs_type.f_type);
+        Self::at(TreeLocation::new(root))
+    }
+
+    /// A mirror of the directories of `location`, which are on one filesystem. It reuses those that
+    /// exist, so they can be the sources of bind mounts.
+    pub fn at(location: TreeLocation) -> Self {
+        let fs_type = rustix::fs::statfs(&location.root).map(|fs_type| fs_type.f_type);
         Self {
-            root: root.to_owned(),
+            location,
             default_mtime: crate::now_nanos(),
             current: None,
             watch: DirWatcher::new().ok(),
@@ -65,9 +69,9 @@ impl DirMirror {
         }
     }
 
-    /// The mirrored directory.
-    pub fn root(&self) -> &Path {
-        &self.root
+    /// The mirrored directories.
+    pub fn location(&self) -> &TreeLocation {
+        &self.location
     }
 
     /// Declares that, since the last update, files were written only in the ranges of `written`.
@@ -97,12 +101,7 @@ impl DirMirror {
     }
 
     fn real_path(&self, path: &TreePath) -> PathBuf {
-        // Joining an empty path would add a trailing `/`, which makes the kernel follow a symlink.
-        if path.as_bytes().is_empty() {
-            self.root.clone()
-        } else {
-            self.root.join(OsStr::from_bytes(path.as_bytes()))
-        }
+        self.location.real_path(path)
     }
 
     fn mtime_of(&self, node: &InodeState) -> i64 {

@@ -1,6 +1,7 @@
 //! Reads a real directory into a tree.
 
 use std::collections::HashMap;
+use std::fs::Metadata;
 use std::io;
 use std::path::Path;
 
@@ -10,7 +11,7 @@ use bytes::Bytes;
 use rustix::io::Errno;
 
 use crate::walk::{Result, read_pages, walk};
-use crate::{DirOwner, FileIdentity, SnapshotError, WalkEntry};
+use crate::{DirOwner, FileIdentity, SnapshotError, TreeLocation, WalkEntry};
 
 /// The tree that a real directory holds, and the tree's inode for each real file.
 #[derive(Debug)]
@@ -32,23 +33,35 @@ pub fn read_all(
     owner: DirOwner,
     spool: &mut ByteSpool,
 ) -> Result<Vec<WalkEntry<FileContent>>> {
-    walk(path, owner, true, &mut |path, metadata| {
-        let mut content = FileContent::default();
-        read_pages(path, metadata.len(), |offset, bytes| {
-            content.write(offset, &store_bytes(spool, bytes)?);
-            Ok(())
-        })?;
-        content.set_size(metadata.len());
-        Ok(content)
-    })
+    walk(path, owner, true, &mut |path, metadata| read_content(path, metadata, spool))
+}
+
+fn read_content(path: &Path, metadata: &Metadata, spool: &mut ByteSpool) -> Result<FileContent> {
+    let mut content = FileContent::default();
+    read_pages(path, metadata.len(), |offset, bytes| {
+        content.write(offset, &store_bytes(spool, bytes)?);
+        Ok(())
+    })?;
+    content.set_size(metadata.len());
+    Ok(content)
 }
 
 /// Reads `dir` into a tree, which is marked as the base for the trees derived from it.
 pub fn snapshot(dir: &Path, owner: DirOwner, spool: &mut ByteSpool) -> Result<DirSnapshot> {
-    let invalid = SnapshotError::unreadable(dir);
     // The user may name their directory through a symlink. A scratch directory is never one.
     let path = if owner == DirOwner::User { dir.join(".") } else { dir.to_owned() };
-    let mut entries = read_all(&path, owner, spool)?.into_iter();
+    build_snapshot(dir, read_all(&path, owner, spool)?)
+}
+
+/// Like [`snapshot`], for the scratch directories of `location`.
+pub fn snapshot_location(location: &TreeLocation, spool: &mut ByteSpool) -> Result<DirSnapshot> {
+    let entries = location.walk(true, &mut |path, metadata| read_content(path, metadata, spool))?;
+    build_snapshot(&location.root, entries)
+}
+
+fn build_snapshot(dir: &Path, entries: Vec<WalkEntry<FileContent>>) -> Result<DirSnapshot> {
+    let invalid = SnapshotError::unreadable(dir);
+    let mut entries = entries.into_iter();
     let root = entries.next().filter(|root| root.kind == InodeKind::Dir);
     let root = root.ok_or_else(|| invalid(Errno::NOTDIR.into()))?;
     let mut known = HashMap::from([(FileIdentity::from(&root.metadata), Inode::ROOT)]);
@@ -75,10 +88,10 @@ pub fn snapshot(dir: &Path, owner: DirOwner, spool: &mut ByteSpool) -> Result<Di
     Ok(DirSnapshot { tree, inodes: known })
 }
 
-/// The snapshot of the scratch directory `dir`, which is known to hold `tree`. No file is read.
-pub fn snapshot_known_tree(dir: &Path, tree: FileTree) -> Result<DirSnapshot> {
+/// The snapshot of the scratch space `location`, which is known to hold `tree`. No file is read.
+pub fn snapshot_known_tree(location: &TreeLocation, tree: FileTree) -> Result<DirSnapshot> {
     let (mut inodes, mut visited) = (HashMap::new(), Vec::<Option<Inode>>::new());
-    let entries = walk(dir, DirOwner::Brownout, false, &mut |_, _| Ok(()))?;
+    let entries = location.walk(false, &mut |_, _| Ok(()))?;
     for WalkEntry { parent, metadata, .. } in entries {
         let inode =
             parent.map_or(Some(Inode::ROOT), |(dir, name)| tree.child(visited[dir]?, &name));

@@ -64,7 +64,7 @@ pub struct WalkEntry<T> {
     pub content: T,
 }
 
-type FileReader<'a, T> = &'a mut dyn FnMut(&Path, &Metadata) -> Result<T>;
+pub(crate) type FileReader<'a, T> = &'a mut dyn FnMut(&Path, &Metadata) -> Result<T>;
 
 /// Lists `path` and everything under it, parents first and in order of name. Calls `read` on each
 /// regular file. Sync flags are read only if `reads_flags`, since that takes opening each inode.

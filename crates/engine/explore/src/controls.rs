@@ -3,6 +3,7 @@
 
 mod damage;
 mod inputs;
+mod untouched;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use brownout_base::{Check, Status, abbreviated_list};
 use brownout_model::{Change, FileTree, Timeline};
 
 use self::damage::{emptied, garbled, slightly_damaged, zeroed};
+use self::untouched::UntouchedFiles;
 use crate::checker::hang_timeout;
 use crate::invariants::RuleResult;
 use crate::{
@@ -37,6 +39,8 @@ pub(crate) struct ControlRunner<'a, 'b> {
     timeline: &'a Timeline,
     /// The files that the workload leaves when it is not crashed.
     last: FileTree,
+    /// The files that are exempt from damage.
+    untouched: UntouchedFiles,
     pub(crate) invariants: Arc<Invariants>,
 }
 
@@ -52,10 +56,19 @@ impl Checker<'_> {
 impl<'a, 'b> ControlRunner<'a, 'b> {
     pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Timeline) -> Result<Self> {
         let mut invariants = Invariants::new(timeline, checker.config.roles)?;
-        if !checker.config.has_check() {
+        let mut untouched = UntouchedFiles::default();
+        if checker.config.has_check() {
+            untouched = UntouchedFiles::new(timeline);
+        } else {
             invariants.add_rule(timeline, &checker.config);
         }
-        Ok(Self { checker, timeline, last: timeline.final_tree(), invariants: invariants.into() })
+        Ok(Self {
+            checker,
+            timeline,
+            last: timeline.final_tree(),
+            untouched,
+            invariants: invariants.into(),
+        })
     }
 
     /// Runs and reports the controls, and returns whether the run can go on.
@@ -83,7 +96,8 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
 
     /// `tree` with every acknowledgement. With fewer, a correct check may accept an empty
     /// directory.
-    fn input(&self, tree: FileTree) -> CheckInput {
+    fn input(&self, mut tree: FileTree) -> CheckInput {
+        self.untouched.restore(&mut tree, &self.timeline.trace().start);
         CheckInput {
             tree,
             acks: self.timeline.trace().acks.clone(),

@@ -29,8 +29,14 @@ impl GlobList {
         self.0.is_match_candidate(&Candidate::from_bytes(text))
     }
 
-    /// Whether any glob matches `path` or one of its parent directories.
+    /// Whether any glob matches `path` or one of its parent directories. The directories above an
+    /// extra directory do not count.
     pub fn matches_path(&self, path: &TreePath) -> bool {
+        if path.is_in_extra_dir() {
+            let shown = path.as_user_path();
+            return self.matches_text(shown.strip_prefix(b"/").unwrap_or(&shown))
+                || self.matches_path(&path.parent());
+        }
         let path = path.as_bytes();
         let ends = (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
         !self.0.is_empty() && ends.map(|end| &path[..end]).any(|path| self.matches_text(path))

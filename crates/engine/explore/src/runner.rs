@@ -142,6 +142,11 @@ pub trait Runner: Send {
     /// Saves `result`, if this run is one that can be merged or resumed.
     fn save_result(&self, _result: SavedResult<'_>) {}
 
+    /// Says how to have the [outside `files`](ObservedReads::outside_files) crashed too.
+    fn outside_remedy(&self, _files: &BTreeSet<String>) -> String {
+        "Move it into the data directory".to_owned()
+    }
+
     /// The text of `advice` for this runner's users.
     fn advise(&self, advice: RunnerSpecificMessage) -> String;
 }

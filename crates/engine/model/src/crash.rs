@@ -17,7 +17,7 @@
 //! - A rename within a directory is atomic. A file that moves to another directory can end up with
 //!   both names, but never with neither. A directory moves atomically.
 //! - The removal of a directory persists only after every change to its entries.
-//! - On ext4 and XFS, changes to names and attributes persist in one global order.
+//! - On ext4 and XFS, changes to names and attributes persist in one order for each device.
 //!
 //! [`Timeline`](crate::Timeline) works out the ordering constraints. A state is built backwards, by
 //! undoing the losses in the tree that the program saw, so its cost is proportional to the losses.
@@ -29,6 +29,7 @@ use bytes::Bytes;
 use rangemap::RangeSet;
 
 use crate::content::FileContent;
+use crate::devices::Device;
 use crate::durability::{DurabilityPoints, PersistenceModel};
 use crate::shift::ExtentShift;
 use crate::timeline::{DataEffect, MetadataAtom, OpEffect};
@@ -160,21 +161,26 @@ impl DurabilityPoints<'_> {
         let mut implied = vec![false; point.index() * 2 - first.index()];
         let mut wanted = wanted.iter().peekable();
         let mut order = timeline.order_from(first).iter().peekable();
-        let (mut last_implied, mut is_log_truncated) = (first, false);
+        let (mut last_implied, mut is_any_log_truncated) = (first, false);
+        let mut truncated_logs = [false; Device::COUNT];
         for op in (first.op().0..point.0).map(OpId) {
-            if wanted.peek().is_none() && last_implied.op() < op && !is_log_truncated {
+            if wanted.peek().is_none() && last_implied.op() < op && !is_any_log_truncated {
                 break;
             }
-            let logged = self.rules().model.has_log() && timeline.is_logged(op);
+            let log = self.log_of(op);
             let (mut main, mut old_name) = (None, None);
             while let Some(&loss) = wanted.next_if(|loss| loss.op == op) {
                 let slot = if loss.part == LostPart::OldName { &mut old_name } else { &mut main };
                 slot.get_or_insert(loss);
-                is_log_truncated |=
-                    logged && loss.atom().is_some_and(|atom| self.loss_of(atom, point).is_some());
+                if let Some(log) = log
+                    && loss.atom().is_some_and(|atom| self.loss_of(atom, point).is_some())
+                {
+                    (is_any_log_truncated, truncated_logs[log.index()]) = (true, true);
+                }
             }
+            let is_past_log_end = log.is_some_and(|log| truncated_logs[log.index()]);
             for (atom, requested) in MetadataAtom::both(op).into_iter().zip([main, old_name]) {
-                let forced = implied[atom.index() - first.index()] || (logged && is_log_truncated);
+                let forced = implied[atom.index() - first.index()] || is_past_log_end;
                 if !forced && requested.is_none() {
                     continue;
                 }
@@ -194,6 +200,11 @@ impl DurabilityPoints<'_> {
                 }
             }
         }
+    }
+
+    /// The device whose log orders `op`, if the model has logs and `op` is logged.
+    pub(crate) fn log_of(&self, op: OpId) -> Option<Device> {
+        if self.rules().model.has_log() { self.timeline().log_of(op) } else { None }
     }
 
     /// Whether `requested` stops a file's growth partway: above the size that `full_loss` leaves,
@@ -230,11 +241,11 @@ impl DurabilityPoints<'_> {
                 }
             }
         }
-        let in_log = self.rules().model.has_log() && timeline.is_logged(kept);
+        let log = self.log_of(kept);
         let is_kept = |loss: &Loss| {
             loss.op == kept
                 || loss.atom().is_some_and(|atom| needed.get(atom.index() - oldest) == Some(&true))
-                || (in_log && loss.op < kept && timeline.is_logged(loss.op))
+                || (log.is_some() && loss.op < kept && self.log_of(loss.op) == log)
         };
         pending.iter().filter(|loss| !is_kept(loss)).copied().collect()
     }

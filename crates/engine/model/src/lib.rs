@@ -16,6 +16,7 @@
 
 mod content;
 mod crash;
+mod devices;
 mod diagnose;
 mod durability;
 mod enumerate;
@@ -34,6 +35,7 @@ mod units;
 
 pub use content::{ContentHasher, FileContent};
 pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
+pub use devices::{Device, InodeDevices, MAX_EXTRA_DIRS};
 pub use diagnose::{
     DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
     RootCause, diagnose, last_safe_point,

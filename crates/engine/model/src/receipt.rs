@@ -54,12 +54,14 @@ impl TraceIoCounts {
                 Change::Sync {
                     scope: SyncScope::AlreadyDurable | SyncScope::InodeFlag, ..
                 } => continue,
+                Change::SyncAll | Change::Sync { scope: SyncScope::Filesystem, .. } => {
+                    receipt.filesystem_syncs += 1
+                }
                 Change::Sync { inode, .. } | Change::FailedSync { inode, .. } => {
                     saves_inode = new_inodes.remove(inode);
                     receipt.directory_syncs += u64::from(timeline.is_dir(*inode));
                     receipt.file_syncs += u64::from(!timeline.is_dir(*inode));
                 }
-                Change::SyncAll => receipt.filesystem_syncs += 1,
                 _ => {}
             }
             if !saves_inode && durability.redundant_syncs.binary_search(&op).is_ok() {

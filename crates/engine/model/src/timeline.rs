@@ -11,6 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::crash::{Loss, LostPart};
+use crate::devices::{Device, InodeDevices};
 use crate::name::TreePath;
 use crate::shift::ExtentShift;
 use crate::similarity::SimilarityHash;
@@ -206,6 +207,7 @@ pub struct Timeline {
     epochs: Vec<CrashPoint>,
     /// The collapses and insertions of each file that has any.
     shifts: BTreeMap<Inode, Vec<OpId>>,
+    devices: InodeDevices,
 }
 
 impl Timeline {
@@ -393,6 +395,16 @@ impl Timeline {
     /// Whether `op` changed a name or an attribute, which a journaling filesystem logs in order.
     pub(crate) fn is_logged(&self, op: OpId) -> bool {
         matches!(self.info(op).effect, OpEffect::Dentries(_) | OpEffect::Attrs { .. })
+    }
+
+    /// The device that `inode` is on.
+    pub fn device(&self, inode: Inode) -> Device {
+        self.devices.of(inode)
+    }
+
+    /// The device whose log has `op`, if a journaling filesystem logs it.
+    pub(crate) fn log_of(&self, op: OpId) -> Option<Device> {
+        Some(self.device(self.subject(op).filter(|_| self.is_logged(op))?))
     }
 
     pub(crate) fn atoms(&self, op: OpId) -> impl Iterator<Item = MetadataAtom> + use<> {

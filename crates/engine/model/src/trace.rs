@@ -103,7 +103,7 @@ pub enum Change {
     Attr { inode: Inode, change: AttrChange },
     /// A sync of a file or directory succeeds.
     Sync { inode: Inode, scope: SyncScope },
-    /// A sync of the whole filesystem succeeds.
+    /// A sync of every filesystem of the trace succeeds.
     SyncAll,
     /// A sync fails, and the kernel forgets that the pages in `span` are dirty.
     FailedSync { inode: Inode, span: ByteSpan },
@@ -199,6 +199,9 @@ pub enum SyncScope {
     /// Not a system call: the inode's [`InodeSyncFlags`] make the kernel commit a directory's
     /// entries, or a file's size, as soon as they change. XFS and Btrfs ignore this.
     InodeFlag,
+    /// Everything on the inode's [`Device`](crate::Device), as `syncfs` does. A trace with only one
+    /// device has [`Change::SyncAll`] instead.
+    Filesystem,
 }
 
 /// A change to an inode's [`Attrs`].

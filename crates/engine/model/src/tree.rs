@@ -169,6 +169,14 @@ impl FileTree {
         }
     }
 
+    /// The name and the inode of each [extra directory](FileName::for_extra_dir).
+    pub fn extra_dirs(&self) -> Vec<(&FileName, Inode)> {
+        // These names sort before all others.
+        let entries = self.entries(Inode::ROOT).into_iter().flatten();
+        let extra = entries.take_while(|(name, _)| name.is_extra_dir());
+        extra.map(|(name, &inode)| (name, inode)).collect()
+    }
+
     /// The inode at `path`. Symbolic links are not followed.
     pub fn lookup(&self, path: &[u8]) -> Option<Inode> {
         let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());

@@ -1,5 +1,5 @@
-//! Runs programs under ptrace and records a [`Trace`](brownout_model::Trace) of what they do in one
-//! directory. Internal to brownout: there is no stable API.
+//! Runs programs under ptrace and records a [`Trace`](brownout_model::Trace) of what they do in some
+//! directories. Internal to brownout: there is no stable API.
 //!
 //! A [`PtraceSession`] runs some [`TracedProgram`]s, and follows every task (thread) that they
 //! create. A seccomp filter stops the tasks at the system calls of interest. There are four uses:
@@ -15,6 +15,7 @@
 //! that they took effect. Every recording is verified: applying the trace to the starting tree must
 //! give the tree that is really on disk.
 
+mod data_dirs;
 mod error;
 mod inputs;
 mod io_counts;
@@ -29,6 +30,7 @@ mod syscalls;
 mod tracee;
 mod writes;
 
+pub use data_dirs::DataDirs;
 pub use error::RecordError;
 pub use inputs::track_inputs;
 pub use io_counts::{IoCounts, count_io};

@@ -18,7 +18,6 @@ mod syncs;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{File, Metadata};
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -28,6 +27,7 @@ use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::data::PendingData;
 use self::inject::{ExitAction, Injection, InjectorState};
+use crate::data_dirs::TraceeDirs;
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::outside::OutsideChangeTracker;
@@ -122,10 +122,7 @@ pub(crate) struct SyscallRecorder {
     details: RecordingDetails,
     /// When each file of the data directory was first read.
     first_reads: BTreeMap<Inode, CrashPoint>,
-    /// The data directory's path, as the tracees see it.
-    dir: PathBuf,
-    /// The device that the data directory is on.
-    device: u64,
+    dirs: TraceeDirs,
     stdout: Option<FileIdentity>,
     /// The files that the session gave its programs as stdin.
     stdins: Vec<FileIdentity>,
@@ -139,8 +136,7 @@ pub(crate) struct SyscallRecorder {
 impl SyscallRecorder {
     pub(crate) fn new(
         log: OpLog,
-        dir: PathBuf,
-        device: u64,
+        dirs: TraceeDirs,
         stdout: Option<FileIdentity>,
         mode: RecorderFaultMode,
         flags: Arc<RecorderStopSignals>,
@@ -156,8 +152,7 @@ impl SyscallRecorder {
             injector: InjectorState::default(),
             details: RecordingDetails::default(),
             first_reads: BTreeMap::new(),
-            dir,
-            device,
+            dirs,
             stdout,
             stdins: Vec::new(),
             acked: 0,

@@ -1,22 +1,21 @@
 //! Runs one recording, from the starting snapshot to the verification of the trace.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
-use std::{fs, io};
 
-use brownout_dirtree::{DirSnapshot, first_difference};
+use brownout_dirtree::{DirSnapshot, TreeLocation, first_difference};
 use brownout_model::{DataDirReadCounts, RecordedRun, RecorderFaultMode};
 use brownout_sys::ByteSpool;
 
+use crate::data_dirs::TraceeDirs;
 use crate::error::Result;
 use crate::op_log::OpLog;
 use crate::recorder::{RecorderOutput, RecorderStopSignals, SyscallRecorder};
 use crate::{
-    ChangesOutsideDataDir, PtraceSession, RecordError, SessionConfig, SyscallObserverSession,
-    TracedProgram, syscalls,
+    ChangesOutsideDataDir, DataDirs, PtraceSession, RecordError, SessionConfig,
+    SyscallObserverSession, TracedProgram, syscalls,
 };
 
 /// A monotonic counter that is sampled at each operation, such as a position in a block trace.
@@ -43,19 +42,18 @@ pub struct RecordSession {
     pub session: PtraceSession,
     output: Receiver<RecorderOutput>,
     flags: Arc<RecorderStopSignals>,
-    data_dir: PathBuf,
+    location: TreeLocation,
     /// Verification does not read the files whose ctime is older than this time.
     started_at: i64,
 }
 
 impl RecordSession {
-    /// Spawns `programs`, held until they are launched. `real` is our own path to their data
-    /// directory, which is scratch space and holds `start`. The bytes they write are kept in
-    /// `spool`.
+    /// Spawns `programs`, held until they are launched. Their directories `dirs` hold `start`. The
+    /// bytes that they write are kept in `spool`.
     pub fn start(
         config: SessionConfig<'_>,
         programs: Vec<TracedProgram>,
-        real: &Path,
+        dirs: DataDirs,
         start: DirSnapshot,
         spool: ByteSpool,
         mode: RecorderFaultMode,
@@ -63,16 +61,15 @@ impl RecordSession {
     ) -> Result<Self> {
         let is_baseline = matches!(mode, RecorderFaultMode::Baseline);
         let started_at = if is_baseline { 0 } else { brownout_dirtree::now_nanos() };
-        let device = fs::metadata(real)?.dev();
-        let dir = config.dir.to_owned();
+        let tracee_dirs = TraceeDirs::new(&dirs, &start.tree, config.dir)?;
         let rules = syscalls::seccomp_rules(&mode);
         let log = OpLog::new(start, spool, clock);
         let flags = Arc::new(RecorderStopSignals::default());
         let shared = Arc::clone(&flags);
-        let recorder = move |stdout| SyscallRecorder::new(log, dir, device, stdout, mode, shared);
+        let recorder = move |stdout| SyscallRecorder::new(log, tracee_dirs, stdout, mode, shared);
         let SyscallObserverSession { session, output } =
             PtraceSession::start(config, programs, rules, recorder)?;
-        Ok(Self { session, output, flags, data_dir: real.to_owned(), started_at })
+        Ok(Self { session, output, flags, location: dirs.real, started_at })
     }
 
     /// Stops injecting faults.
@@ -95,7 +92,7 @@ impl RecordSession {
             if acked != acks.len() {
                 return Err(RecordError::AcksLost { written: acked, read: acks.len() });
             }
-            if let Some(difference) = first_difference(&self.data_dir, &tree, self.started_at)? {
+            if let Some(difference) = first_difference(&self.location, &tree, self.started_at)? {
                 return Err(RecordError::Incomplete(difference));
             }
         }

@@ -55,7 +55,7 @@ impl TracedProgram {
 /// The working directory, environment and namespaces of a session's programs.
 #[derive(Clone, Copy, Debug)]
 pub struct SessionConfig<'a> {
-    /// The data directory as the programs see it, which is also their working directory.
+    /// The programs' working directory, as they see it.
     pub dir: &'a Path,
     /// Variables to add to the programs' environment.
     pub env: &'a [(OsString, OsString)],

@@ -57,8 +57,16 @@ fn record(dir: &Path, script: &str, mode: RecorderFaultMode) -> RecordSession {
     let mut spool = ByteSpool::new(dir.parent().unwrap());
     let start = snapshot(dir, DirOwner::Brownout, &mut spool).unwrap();
     let programs = vec![TracedProgram { acknowledges: true, ..shell(script) }];
-    let recorder =
-        RecordSession::start(config(dir), programs, dir, start, spool, mode, None).unwrap();
+    let recorder = RecordSession::start(
+        config(dir),
+        programs,
+        brownout_record::DataDirs::single(dir),
+        start,
+        spool,
+        mode,
+        None,
+    )
+    .unwrap();
     run(&recorder.session);
     recorder
 }

@@ -1,4 +1,6 @@
+use std::ffi::OsStr;
 use std::fs::{File, Permissions};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 
 use brownout_model::{Change, Dentry, FileName, Inode};
@@ -86,10 +88,10 @@ fn the_mirror_repairs_any_modification_and_never_writes_through_a_link() {
         modifications.iter().flat_map(|modify| trees.iter().map(move |tree| (modify, tree)))
     {
         mirror.materialize(&trees[0]).unwrap();
-        assert!(crate::first_difference(&root, &trees[0], 0).unwrap().is_none());
+        assert!(crate::first_difference(mirror.location(), &trees[0], 0).unwrap().is_none());
         modify().unwrap();
         mirror.materialize(tree).unwrap();
-        let difference = crate::first_difference(&root, tree, 0).unwrap();
+        let difference = crate::first_difference(mirror.location(), tree, 0).unwrap();
         assert!(difference.is_none(), "{difference:?}");
         assert_eq!(read_tree(&outside).digest(), untouched);
     }
@@ -119,6 +121,6 @@ fn the_mirror_compares_only_the_declared_written_ranges() {
     let declared: RangeSet<u64> = std::iter::once(5..9).collect();
     mirror.set_written_ranges([((&fs::metadata(&big).unwrap()).into(), declared)].into());
     mirror.materialize(&tree).unwrap();
-    let difference = crate::first_difference(&root, &tree, 0).unwrap().unwrap();
+    let difference = crate::first_difference(mirror.location(), &tree, 0).unwrap().unwrap();
     assert_eq!(difference.description, "differs from the trace at byte 200000");
 }

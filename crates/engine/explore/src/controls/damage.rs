@@ -8,8 +8,17 @@ const GARBAGE_BYTES: u64 = 1 << 16;
 /// The maximum number of files that [`slightly_damaged`] damages, one at a time.
 const MAX_DAMAGED_FILES: usize = 8;
 
-/// An empty tree with the same root attributes as `tree`.
+/// A copy of `tree` in which the data directory and each extra directory is empty.
 pub(crate) fn emptied(tree: &FileTree) -> FileTree {
+    if !tree.extra_dirs().is_empty() {
+        let mut damaged = tree.clone();
+        for (_, dentry, _) in tree.paths() {
+            if !dentry.name.is_extra_dir() {
+                damaged.set_entry(&dentry, None);
+            }
+        }
+        return damaged;
+    }
     FileTree::new(tree.node(Inode::ROOT).map(|root| (*root.attrs).clone()).unwrap_or_default())
 }
 

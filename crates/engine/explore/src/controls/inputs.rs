@@ -47,8 +47,9 @@ impl ControlRunner<'_, '_> {
             let message = format!(
                 "the workload changes {} outside the data directory, and the recovery or the \
                  check reads it. Crashes are not simulated there, so the results would be wrong. \
-                 Move it into the data directory",
-                abbreviated_list(outside_files)
+                 {}",
+                abbreviated_list(&outside_files),
+                self.checker.runners[0].outside_remedy(&outside_files)
             );
             ("control/outside-data", message)
         } else if reads_acks && lacks_acks {

@@ -187,6 +187,7 @@ fn describe_target(timeline: &Timeline, op: OpId) -> String {
             return format!("{target} (injected: {})", printable(effect.as_bytes()));
         }
         Change::SyncHint { .. } => "(makes nothing durable)".to_owned(),
+        Change::Sync { scope: SyncScope::Filesystem, .. } => "(its filesystem only)".to_owned(),
         Change::SyncAll => return "(everything)".to_owned(),
         Change::Ack { upto } => {
             let text =

@@ -38,7 +38,9 @@ impl CompleteVersions {
         for op in timeline.ops() {
             let change = timeline.change(op);
             let completed = match change {
-                Change::Ack { .. } | Change::SyncAll => walk.dirty_inodes(),
+                Change::Ack { .. }
+                | Change::SyncAll
+                | Change::Sync { scope: SyncScope::Filesystem, .. } => walk.dirty_inodes(),
                 Change::Sync { inode, scope: SyncScope::Full | SyncScope::Data }
                 | Change::Resize { inode, size: 0 }
                 | Change::Link { inode, .. } => vec![*inode],

@@ -7,14 +7,15 @@
 //! - A range sync (`msync`, or a write with `O_SYNC` or `O_DSYNC`) makes that range durable, along
 //!   with the size changes and block moves that are needed to read it.
 //! - A sync of a directory makes its entries durable, but not their contents or its own name.
-//! - `sync` and `syncfs` make everything durable. `sync_file_range` makes nothing durable.
+//! - `sync` makes everything durable, and `syncfs` everything on one device. `sync_file_range`
+//!   makes nothing durable.
 //! - A failed sync marks its pages clean. Later syncs skip them until they are written again.
 //!
 //! The filesystem models add these rules:
 //!
-//! - ext4 and XFS keep changes to names and attributes in one log. `fsync` commits the log up to
-//!   the inode's last change. `fdatasync` commits it up to the last change that is needed to read
-//!   the data, and a range sync counts only such changes inside its range.
+//! - ext4 and XFS keep changes to names and attributes in one log for each device. `fsync` commits
+//!   the log up to the inode's last change. `fdatasync` commits it up to the last change that is
+//!   needed to read the data, and a range sync counts only such changes inside its range.
 //! - On ext4, a sync of a directory commits the whole log.
 //! - On Btrfs, a sync also persists the inode's names, and the names of new directories above them.
 //! - XFS and Btrfs ignore the syncs that inode flags request for directory entries and truncations.
@@ -26,6 +27,7 @@ use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use super::{DurabilityPoints, PersistenceModel};
+use crate::devices::Device;
 use crate::timeline::{DataEffect, MetadataAtom, OpEffect, Timeline};
 use crate::trace::{Change, SyncScope};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
@@ -66,8 +68,8 @@ struct SyncPass<'a, 'b> {
     touched: Vec<Inode>,
     /// For each partly durable write, how many of its bytes are still pending.
     pending_len: HashMap<OpId, u64>,
-    /// The log is committed up to this point.
-    log_committed: CrashPoint,
+    /// Each device's log is committed up to this point.
+    log_committed: [CrashPoint; Device::COUNT],
     /// Whether the current operation has made anything durable.
     made_durable: bool,
 }
@@ -84,7 +86,7 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
         dirty,
         touched: Vec::new(),
         pending_len: HashMap::new(),
-        log_committed: CrashPoint(0),
+        log_committed: [CrashPoint(0); Device::COUNT],
         made_durable: false,
     };
     for op in timeline.ops() {
@@ -94,6 +96,9 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
         match timeline.change(op) {
             Change::Sync { scope: SyncScope::InodeFlag, .. }
                 if matches!(model, PersistenceModel::Xfs | PersistenceModel::Btrfs) => {}
+            Change::Sync { inode, scope: SyncScope::Filesystem } => {
+                pass.sync_all(Some(timeline.device(*inode)), sync)
+            }
             Change::Sync { inode, scope } => {
                 pass.sync_inode(*inode, *scope, sync);
                 if let OpEffect::SyncedPaths(atoms) = &timeline.info(op).effect
@@ -102,7 +107,7 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
                     pass.persist_atoms(&mut atoms.to_vec(), sync);
                 }
             }
-            Change::SyncAll => pass.sync_all(sync),
+            Change::SyncAll => pass.sync_all(None, sync),
             Change::FailedSync { inode, span } => pass.drop_pages(*inode, *span, sync),
             _ => {}
         }
@@ -232,9 +237,10 @@ impl SyncPass<'_, '_> {
         }
         // Contents that were already durable commit no log.
         let model = self.durability.rules.model;
+        let device = self.timeline.device(inode);
         let commits_log = model.has_log() && scope != SyncScope::AlreadyDurable;
         if commits_log && model == PersistenceModel::Ext4 && self.timeline.is_dir(inode) {
-            self.commit_log(sync.began, sync.done);
+            self.commit_log(device, sync.began, sync.done);
         } else if commits_log {
             // A change outside the synced range may still be a delayed allocation. That is in no
             // transaction yet, so it cannot force a log commit.
@@ -245,7 +251,7 @@ impl SyncPass<'_, '_> {
                     && self.covers(sync, op)
             };
             if let Some(last) = dirty.changes.iter().rposition(matters) {
-                self.commit_log(dirty.changes[last].0.after(), sync.done);
+                self.commit_log(device, dirty.changes[last].0.after(), sync.done);
                 dirty.changes.drain(..=last);
             }
             // Of the changes that only `fsync` commits, only the newest matters.
@@ -257,12 +263,15 @@ impl SyncPass<'_, '_> {
         self.dirty[inode.index()] = dirty;
     }
 
-    fn sync_all(&mut self, sync: SyncWindow) {
+    /// Applies a sync of every inode on the device `only`, or on all devices.
+    fn sync_all(&mut self, only: Option<Device>, sync: SyncWindow) {
         let mut touched = take(&mut self.touched);
         touched.sort_unstable();
         touched.dedup();
         for inode in touched {
-            self.sync_inode(inode, SyncScope::Full, sync);
+            if only.is_none_or(|only| only == self.timeline.device(inode)) {
+                self.sync_inode(inode, SyncScope::Full, sync);
+            }
             let DirtyInode { bytes, moved, sizes, attrs, entries, .. } = &self.dirty[inode.index()];
             if bytes.len() + moved.len() + sizes.len() + attrs.len() + entries.len() > 0 {
                 self.touched.push(inode);
@@ -348,14 +357,16 @@ impl SyncPass<'_, '_> {
         self.persist_first(index + usize::from(!is_partial), sizes, sync);
     }
 
-    /// Commits the log up to `upto`. The logged changes are durable from `done`.
-    fn commit_log(&mut self, upto: CrashPoint, done: CrashPoint) {
+    /// Commits the log of `device` up to `upto`. The logged changes are durable from `done`.
+    fn commit_log(&mut self, device: Device, upto: CrashPoint, done: CrashPoint) {
         let timeline = self.timeline;
-        let logged = (self.log_committed.0..upto.0).map(OpId).filter(|&op| timeline.is_logged(op));
+        let committed = &mut self.log_committed[device.index()];
+        let logged =
+            (committed.0..upto.0).map(OpId).filter(|&op| timeline.log_of(op) == Some(device));
         for atom in logged.flat_map(|op| timeline.atoms(op)) {
             move_earlier(&mut self.durability.atom_durable[atom.index()], done);
         }
-        self.log_committed = self.log_committed.max(upto);
+        *committed = upto.max(*committed);
     }
 
     /// Makes each change durable no later than the changes that depend on it.

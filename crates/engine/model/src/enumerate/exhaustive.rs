@@ -11,6 +11,7 @@ use std::rc::Rc;
 use super::StateEnumerator;
 use crate::content::FileContent;
 use crate::crash::{Loss, LostPart};
+use crate::devices::Device;
 use crate::durability::DurabilityPoints;
 use crate::timeline::Timeline;
 use crate::trace::Change;
@@ -194,7 +195,9 @@ fn loss_space(
     }
     let mut sectors: BTreeMap<(Inode, Sector, usize), Vec<OpId>> = BTreeMap::new();
     let mut files: BTreeMap<Inode, FileLosses> = BTreeMap::new();
-    let (mut names, mut independent) = (LossAlternatives::new(), Vec::new());
+    // A log can end at any one of its changes. Without a log, each change is a choice of its own.
+    let mut logs: BTreeMap<Device, LossAlternatives> = BTreeMap::new();
+    let (mut names, mut independent) = (Vec::new(), Vec::new());
     for &loss in pending {
         match (loss.part, timeline.data(loss.op)) {
             (LostPart::Bytes(_), Some(data)) if data.is_untorn() => {
@@ -231,14 +234,13 @@ fn loss_space(
                     sizes.extend(cuts.map(|cut| Loss { op: loss.op, part: LostPart::Size(cut) }));
                 }
             }
-            _ => names.push(vec![loss]),
+            _ => match durability.log_of(loss.op) {
+                Some(log) => logs.entry(log).or_default().push(vec![loss]),
+                None => names.push(vec![vec![loss]]),
+            },
         }
     }
-    let names: Vec<LossAlternatives> = match durability.rules().model.has_log() {
-        true => vec![names],
-        false => names.into_iter().map(|loss| vec![loss]).collect(),
-    };
-    let metadata = names.into_iter().chain(independent).map(Rc::new).collect();
+    let metadata = logs.into_values().chain(names).chain(independent).map(Rc::new).collect();
     for ((inode, sector, _), writes) in sectors {
         let file = files.entry(inode).or_default();
         file.is_shifted = timeline.is_shifted(inode);

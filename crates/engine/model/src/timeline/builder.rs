@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::names::NameTracker;
 use super::{DataEffect, DentryUpdate, MetadataAtom, OpEffect, OpInfo, Timeline, TraceError};
+use crate::devices::InodeDevices;
 use crate::name::TreePath;
 use crate::shift::ExtentShift;
 use crate::similarity;
@@ -66,6 +67,7 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         order.iter().map(|&(earlier, later)| (later, earlier)).collect();
     reverse_order.sort_unstable();
     Ok(Timeline {
+        devices: InodeDevices::new(&trace),
         trace,
         infos,
         checkpoints,

@@ -1,6 +1,7 @@
 //! Tests of the model through its public interface.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers may panic")]
 
+mod devices;
 mod diagnosis;
 mod enumeration;
 mod floor;

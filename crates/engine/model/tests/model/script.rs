@@ -7,7 +7,8 @@ use brownout_model::*;
 
 /// Builds a trace from steps separated by `;`. The steps before `|` build the starting tree.
 ///
-/// For example, `write f 0 a 600` writes 600 copies of the letter `a` to `f` at offset 0.
+/// For example, `write f 0 a 600` writes 600 copies of the letter `a` to `f` at offset 0. The
+/// step `extra @w` adds the extra directory `/w`, which the other steps know as `@w`.
 pub(crate) fn trace(script: &str) -> Trace {
     let (setup, workload) = script.split_once('|').unwrap_or(("", script));
     let mut tree = FileTree::new(Attrs::default());
@@ -41,12 +42,16 @@ pub(crate) fn push(trace: &mut Trace, change: Change, line: &str) {
 }
 
 pub(crate) fn parse_step(tree: &FileTree, line: &str, acks: &mut Vec<u8>) -> Option<Change> {
+    let line = line.replace('@', "\0\0");
     let words: Vec<&str> = line.split_whitespace().collect();
     let inode = || tree.lookup(words[1].trim_start_matches('.').as_bytes());
     let number = |index: usize| words[index].parse::<u64>().unwrap();
     let dentry = |index: usize| {
         let (dir, name) = words[index].rsplit_once('/').unwrap_or(("", words[index]));
-        Some(Dentry { dir: tree.lookup(dir.as_bytes())?, name: FileName::new(name.as_bytes())? })
+        Some(Dentry {
+            dir: tree.lookup(dir.as_bytes())?,
+            name: FileName::of_tree(name.as_bytes())?,
+        })
     };
     let create = |kind| {
         Some(Change::Create {
@@ -58,7 +63,7 @@ pub(crate) fn parse_step(tree: &FileTree, line: &str, acks: &mut Vec<u8>) -> Opt
     };
     Some(match words[0] {
         "create" => create(InodeKind::File)?,
-        "mkdir" => create(InodeKind::Dir)?,
+        "mkdir" | "extra" => create(InodeKind::Dir)?,
         "link" => Change::Link { inode: inode()?, dentry: dentry(2)? },
         "unlink" => Change::Unlink { dentry: dentry(1)? },
         "rename" => Change::Rename { from: dentry(1)?, to: dentry(2)? },
@@ -84,6 +89,7 @@ pub(crate) fn parse_step(tree: &FileTree, line: &str, acks: &mut Vec<u8>) -> Opt
         },
         "fsync" => Change::Sync { inode: inode()?, scope: SyncScope::Full },
         "fdatasync" => Change::Sync { inode: inode()?, scope: SyncScope::Data },
+        "syncfs" => Change::Sync { inode: inode()?, scope: SyncScope::Filesystem },
         "flagged" => Change::Sync { inode: inode()?, scope: SyncScope::InodeFlag },
         "msync" => Change::Sync {
             inode: inode()?,

@@ -3,7 +3,6 @@
 //! A call may fail only as its Linux or POSIX manual page says, or with `EIO` if it reaches the
 //! disk.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
@@ -169,7 +168,7 @@ impl SyscallRecorder {
         }
     }
 
-    /// `path` relative to the data directory, if it is under that directory.
+    /// The path in the tree of `path`, if it is under the data directory or an extra directory.
     fn relative_path(&self, path: &Path) -> Option<TreePath> {
         let mut normalized = PathBuf::new();
         for part in path.components() {
@@ -179,7 +178,7 @@ impl SyscallRecorder {
                 normalized.push(part);
             }
         }
-        let inside = normalized.strip_prefix(&self.dir).ok()?.as_os_str().as_bytes();
-        Some(TreePath::new(inside.strip_suffix(b" (deleted)").unwrap_or(inside)))
+        let inside = self.dirs.seen.tree_path(&normalized)?;
+        Some(inside.as_bytes().strip_suffix(b" (deleted)").map_or(inside.clone(), TreePath::new))
     }
 }

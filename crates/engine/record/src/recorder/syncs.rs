@@ -4,7 +4,9 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_model::{ByteSpan, Change, CrashPoint, Inode, RecorderFaultMode, SyncScope};
+use brownout_model::{
+    ByteSpan, Change, CrashPoint, Inode, InodeDevices, RecorderFaultMode, SyncScope,
+};
 
 use super::mappings::SyncedCopies;
 use super::{CallExit, SyscallRecorder};
@@ -38,7 +40,7 @@ impl SyscallRecorder {
         let inode = metadata.as_ref().and_then(|metadata| self.log.inode(metadata));
         let copies = self.copy_before_sync(tracee, call, metadata.as_ref())?;
         let mut pending = PendingSync { began: self.log.now(), copies, ..PendingSync::default() };
-        let is_on_device = metadata.as_ref().is_some_and(|file| file.dev() == self.device);
+        let is_on_device = metadata.as_ref().is_some_and(|file| file.dev() == self.dirs.device);
         match (call, inode) {
             (Call::Sync { .. }, None) => {
                 return Ok(Some(PendingSync { outside: metadata, ..pending }));
@@ -56,6 +58,19 @@ impl SyscallRecorder {
                 }
             }
             (Call::SyncFileRange { .. }, None) => {}
+            (Call::Syncfs(_), _) if self.dirs.has_extra() => {
+                let covered = match (inode, &metadata) {
+                    (Some(inode), _) => vec![inode],
+                    (None, Some(outside)) => self.dirs.roots_on(outside.dev()),
+                    (None, None) => Vec::new(),
+                };
+                if covered.contains(&Inode::ROOT) {
+                    self.outside.mark_all_synced();
+                }
+                for inode in covered {
+                    pending.changes.push(Change::Sync { inode, scope: SyncScope::Filesystem });
+                }
+            }
             (Call::Syncfs(_), None) if !is_on_device => {}
             _ => {
                 self.outside.mark_all_synced();
@@ -132,13 +147,18 @@ impl SyscallRecorder {
             Change::Sync { inode, scope: SyncScope::Range(span) } => {
                 Change::FailedSync { inode, span }
             }
-            Change::Sync { inode, .. } => Change::FailedSync { inode, span },
-            Change::SyncAll => {
-                for inode in self.log.unsynced_files() {
+            Change::SyncAll | Change::Sync { scope: SyncScope::Filesystem, .. } => {
+                let mut files = self.log.unsynced_files();
+                if let Some(synced) = change.inode() {
+                    let devices = InodeDevices::new(&self.log.trace);
+                    files.retain(|&file| devices.of(file) == devices.of(synced));
+                }
+                for inode in files {
                     self.log.push(Change::FailedSync { inode, span }, origin)?;
                 }
                 return Ok(());
             }
+            Change::Sync { inode, .. } => Change::FailedSync { inode, span },
             _ => return Ok(()),
         };
         self.log.push(change, origin)?.began = began;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use brownout_model::{
-    Change, CrashPoint, Dentry, DurabilityPoints, Inode, InodeBody, OpId, TreePath,
+    Change, CrashPoint, Dentry, DurabilityPoints, Inode, InodeBody, OpId, SyncScope, TreePath,
 };
 
 use crate::invariants::walk::FileWalk;
@@ -200,6 +200,9 @@ impl LifetimeBuilder<'_> {
             }
             Change::Zero { inode, span } => self.write(op, *inode, span.start),
             Change::Shift { inode, shift } => self.write(op, *inode, shift.span().start),
+            Change::SyncAll
+            | Change::Sync { scope: SyncScope::Filesystem, .. }
+            | Change::Ack { .. } => self.snapshot_all(),
             Change::Sync { inode, .. } => {
                 if let Some(&id) = self.current.get(inode) {
                     let file = &mut self.lifetimes.files[id];
@@ -209,7 +212,6 @@ impl LifetimeBuilder<'_> {
                     self.snapshot(*inode);
                 }
             }
-            Change::SyncAll | Change::Ack { .. } => self.snapshot_all(),
             Change::Attr { .. }
             | Change::FailedSync { .. }
             | Change::SyncHint { .. }

@@ -71,11 +71,12 @@ impl SyscallRecorder {
         fd: i32,
         metadata: &Metadata,
     ) -> io::Result<bool> {
-        if metadata.dev() == self.device {
+        if metadata.dev() == self.dirs.device {
             return Ok(true);
         }
         // On overlayfs, a file can report a different device than its directory.
-        let dir = tracee.proc_path("root").join(self.dir.strip_prefix("/").unwrap_or(&self.dir));
+        let dir = &self.dirs.seen.root;
+        let dir = tracee.proc_path("root").join(dir.strip_prefix("/").unwrap_or(dir));
         let mount = mount_id(&tracee.fd_path(fd))?;
         Ok(mount.is_some() && mount == mount_id(&dir)?)
     }
@@ -117,7 +118,7 @@ impl SyscallRecorder {
         for (&identity, outside) in &self.mapped.outside {
             let is_whole = match call {
                 Call::Sync { .. } => target.map(FileIdentity::from) == Some(identity),
-                Call::Syncfs(_) => target.is_some_and(|file| file.dev() == self.device),
+                Call::Syncfs(_) => target.is_some_and(|file| file.dev() == self.dirs.device),
                 _ => matches!(call, Call::SyncAll),
             };
             let own = ranges.iter().filter(|(name, _)| *name == outside.file_key);
