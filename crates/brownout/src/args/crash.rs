@@ -21,7 +21,7 @@ use crate::AnyError;
 
 const REAL_FS_HEADING: &str = "On a real filesystem";
 const ABOUT_CRASH: &str = "\
-Every command runs in a scratch data directory, and each CMD is run with `sh -c`. Whatever the workload prints \
+Every command runs in a scratch data directory, unless you pass --here, and each CMD is run with `sh -c`. Whatever the workload prints \
 is an acknowledgement: the check finds everything printed before the crash in the file $BROWNOUT_ACKS.
 
 Example:
@@ -46,6 +46,13 @@ pub(crate) struct CrashArgs {
     /// Start from a copy of this directory. The original is never modified
     #[arg(long, value_name = "DIR")]
     from: Option<PathBuf>,
+    /// Also crash this directory, as a device of its own. Every command sees a private copy at this
+    /// path, and the original is never modified. May be repeated
+    #[arg(long, value_name = "PATH")]
+    data: Vec<PathBuf>,
+    /// Run the commands in the current directory, and crash only the --data directories
+    #[arg(long, requires = "data", conflicts_with = "from")]
+    here: bool,
     /// Command that prepares the data directory. Everything it writes is treated as durable
     #[arg(long, value_name = "CMD")]
     setup: Option<OsString>,
@@ -181,6 +188,8 @@ impl CrashArgs {
         let source = self.trace.map_or(TraceSource::Workload(self.workload), TraceSource::Stored);
         let options = CrashOptions {
             from: self.from,
+            data: self.data,
+            here: self.here,
             setup: self.setup,
             workload_timeout: self.workload_timeout,
             checking: self.checking.into(),
@@ -249,7 +258,8 @@ pub(crate) struct ReplayArgs {
     evidence: PathBuf,
     /// The finding's number [default: all of them]
     finding: Option<u32>,
-    /// Write the crashed state to DIR/data and its acknowledgements to DIR/acks, for debugging
+    /// Write the crashed state to DIR/data, any --data directories to DIR/data-N, and the
+    /// acknowledgements to DIR/acks, for debugging
     #[arg(long = "keep-in", value_name = "DIR")]
     keep: Option<PathBuf>,
     #[command(flatten)]

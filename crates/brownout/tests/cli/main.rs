@@ -11,6 +11,7 @@ mod compatibility;
 mod compound;
 mod coverage;
 mod differential;
+mod directories;
 mod evidence;
 mod faults;
 mod findings;

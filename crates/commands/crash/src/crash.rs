@@ -13,10 +13,16 @@ use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
 use crate::sharding::{self, ResultWriter};
 use crate::stored::TraceEvidenceWriter;
-use crate::{CrashOptions, FileRole, Result, figures};
+use crate::{CrashOptions, DataPathError, Error, FileRole, Result, figures};
 
 /// Records the workload or loads a stored recording, and reports what a power loss can do to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<()> {
+    if let (Some(_), Some(path)) = (&options.on, options.data.first()) {
+        return Err(Error::DataPath {
+            path: path.clone(),
+            cause: DataPathError::WithRealFilesystem,
+        });
+    }
     if options.on.is_some() && !run.is_child() {
         return real_fs::run_in_child(options, run);
     }

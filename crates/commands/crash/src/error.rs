@@ -8,6 +8,8 @@ use brownout_process::{ReaperError, SubprocessError};
 use brownout_record::RecordError;
 use brownout_sys::ProcessExit;
 
+use crate::DataPathError;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error that stops a crash test. Each message gives the cause and the remedy.
@@ -55,6 +57,22 @@ pub enum Error {
          directory, which is the data directory{0}"
     )]
     NoChanges(String),
+    #[error(
+        "the workload changed nothing in the --data directories, so there is nothing to crash. Name the directories in which it keeps its files{0}"
+    )]
+    NoChangesHere(String),
+    #[error("--data {path:?} {cause}")]
+    DataPath { path: PathBuf, cause: DataPathError },
+    #[error("the stored recording was not made with --here. Record the workload again with it")]
+    NotRecordedHere,
+    #[error(
+        "--here runs the commands in {path:?}, which cannot be used: {cause}. Create that directory"
+    )]
+    WorkingDir { path: PathBuf, cause: io::Error },
+    #[error(
+        "--data needs a mount namespace to give the commands a private copy, and none could be set up: {0}. No command was run. `brownout doctor` says how to allow namespaces"
+    )]
+    NoPrivateCopy(String),
     #[error(
         "the recording depends on the path {path:?}, which cannot be recreated: {cause}. Wait for any run that is using that path, and make sure that its parent directory exists"
     )]

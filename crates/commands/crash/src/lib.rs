@@ -6,6 +6,7 @@
 //!
 //! - A `Scenario` holds the workload, the recovery and check commands, and their environment.
 //! - A `CrashWorkspace` is the scratch space, including the data directory in which commands run.
+//! - `UserDirs` are the user's own directories that `--data` and `--here` name.
 //! - A `CommandRunner` writes one crash state to disk and runs the commands on it. Each parallel
 //!   job has its own.
 //! - A `TraceEvidenceWriter` saves traces in the evidence, for [`replay`] and `--trace`.
@@ -19,6 +20,7 @@ mod error;
 mod evidence;
 mod figures;
 mod options;
+mod outside;
 mod prepare;
 mod project;
 mod real_fs;
@@ -29,6 +31,7 @@ mod scenario;
 mod sharding;
 mod stdin;
 mod stored;
+mod user_dirs;
 mod workspace;
 
 pub use brownout_explore::{ExploreOptions, FileRole, FileRoleOptions, MAX_DEPTH};
@@ -45,3 +48,4 @@ pub use options::{
 pub use project::{ProjectOptions, ProjectProfile, run_project};
 pub use replay::replay;
 pub use sharding::merge;
+pub use user_dirs::DataPathError;

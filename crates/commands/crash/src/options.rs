@@ -66,6 +66,10 @@ pub struct CrashOptions {
     pub source: TraceSource,
     /// A directory whose copy is the starting state.
     pub from: Option<PathBuf>,
+    /// Further directories to crash. A relative path starts from `base_dir`.
+    pub data: Vec<PathBuf>,
+    /// Whether the commands run in `base_dir` instead of the data directory.
+    pub here: bool,
     /// A shell command that prepares the data directory.
     pub setup: Option<OsString>,
     /// The timeout for the set-up and for the workload, or `None` for the default.
@@ -97,6 +101,8 @@ impl CrashOptions {
             env: Vec::new(),
             source,
             from: None,
+            data: Vec::new(),
+            here: false,
             setup: None,
             workload_timeout: None,
             checking: CheckOptions::default(),

@@ -18,6 +18,7 @@ use crate::real_fs::{WorkloadBlockLog, WorkloadVolume};
 use crate::recording::{copy_start_tree, record_workload, run_setup};
 use crate::scenario::{Scenario, scenario_reporter};
 use crate::stdin::StdinRecorder;
+use crate::user_dirs::UserDirs;
 use crate::workspace::CrashWorkspace;
 use crate::{CheckOptions, CrashOptions, Error, FileRoleOptions, Result, TraceSource, stored};
 
@@ -79,8 +80,13 @@ fn record(
     // brownout: allow(exists) a command's first word may not be a path at all
     let in_data = |path: &Path| data_dir.join(path).exists();
     let resolver = ProgramResolver { base_dir: options.base_dir.as_deref(), in_data: &in_data };
-    let mut scenario =
-        Scenario { env: options.env.clone(), data_dir: data_dir.to_owned(), ..Scenario::default() };
+    let dirs = UserDirs::new(options, &workspace)?;
+    let mut scenario = Scenario {
+        env: options.env.clone(),
+        dirs,
+        data_dir: data_dir.to_owned(),
+        ..Scenario::default()
+    };
     let server = options.checking.server.as_ref();
     if server.is_some() {
         scenario.allocate_port()?;
@@ -89,7 +95,11 @@ fn record(
         options.on.as_ref().map(|on| WorkloadVolume::new(&workspace, on)).transpose()?;
     if let Some(from) = &options.from {
         let to = volume.as_ref().map_or(data_dir.to_owned(), WorkloadVolume::data_dir);
-        copy_start_tree(&workspace, from, &to)?;
+        copy_start_tree(&workspace, from, &to, Some(from))?;
+    }
+    let copies = scenario.dirs.copies_beside(data_dir).extra_dirs;
+    for (dir, (_, copy)) in scenario.dirs.extra.iter().zip(&copies) {
+        copy_start_tree(&workspace, &dir.path, copy, options.from.as_deref())?;
     }
     if let Some(volume) = &volume {
         volume.bind()?;
@@ -100,7 +110,8 @@ fn record(
     }
     scenario.workload = workload(resolver);
     scenario.commands.server = server.map(|server| resolver.server(server));
-    let program = scenario.workload.0.first().and_then(|name| find_program(name, data_dir));
+    let program =
+        scenario.workload.0.first().and_then(|name| find_program(name, scenario.working_dir()));
     // The hash is optional: the program may be execute-only, or missing, which recording reports.
     scenario.program_sha256 = program.and_then(|path| sha256_of(&path).ok());
     let stdin_recorder = StdinRecorder::default();
@@ -153,6 +164,7 @@ fn load_recording(dir: &Path, options: &CrashOptions, run: &Run) -> Result<Prepa
     let CheckOptions { recover, server, check, scratch, .. } = &options.checking;
     let (timeline, mut scenario) = stored::open(dir)?;
     let workspace = wait_for_workspace(&mut scenario, &timeline, scratch.as_deref(), run)?;
+    scenario.dirs.require_recorded(options)?;
     let workload = scenario.workload.display();
     run.note("trace", format!("{} operations recorded from {workload}", timeline.end().0));
     scenario.report_caveats(reporter);

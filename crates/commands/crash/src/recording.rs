@@ -16,6 +16,7 @@ use brownout_record::{ChangesOutsideDataDir, OpPositionSampler};
 
 use crate::caveat::{CaveatKind, RecordingCaveat, acks_are_batched, acks_come_late};
 use crate::command::UserCommand;
+use crate::outside::enclosing_dirs;
 use crate::runner::{CommandRunner, LINGER_TIMEOUT, rejection};
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
@@ -24,13 +25,20 @@ use crate::{Error, Result};
 /// The timeout for the `--ready` probe that checks that no server is answering yet.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Copies the `--from` directory `from` to `to`.
+/// Copies the user's directory `source` to `to`.
 ///
-/// An absolute symlink into `from` is redirected into the data directory. Otherwise the workload
-/// could write to the user's original through that link.
-pub(crate) fn copy_start_tree(workspace: &CrashWorkspace, from: &Path, to: &Path) -> Result<()> {
-    let mut tree = snapshot(from, DirOwner::User, &mut workspace.spool())?.tree;
+/// An absolute symlink into the `--from` directory `from` is redirected into the data directory.
+/// Otherwise the workload could write to the user's original through that link.
+pub(crate) fn copy_start_tree(
+    workspace: &CrashWorkspace,
+    source: &Path,
+    to: &Path,
+    from: Option<&Path>,
+) -> Result<()> {
+    let mut tree = snapshot(source, DirOwner::User, &mut workspace.spool())?.tree;
     let mut copy = || -> io::Result<()> {
+        std::fs::create_dir_all(to)?;
+        let Some(from) = from else { return DirMirror::new(to).materialize(&tree) };
         let original = from.canonicalize()?;
         for (_, dentry, inode) in tree.paths() {
             let Some(node) = tree.node(inode) else { continue };
@@ -68,11 +76,11 @@ pub(crate) fn run_setup(
         return Ok(());
     }
     workspace.require_free_space()?;
-    Err(command_error(rejection(CrashTestStep::Setup, exit, output), setup))
+    Err(command_error(rejection(CrashTestStep::Setup, exit, output), setup, scenario))
 }
 
 /// Builds the error, with a remedy, for a command that failed before any crash was simulated.
-fn command_error(failure: Rejection, command: &UserCommand) -> Error {
+fn command_error(failure: Rejection, command: &UserCommand, scenario: &Scenario) -> Error {
     let remedy = match (failure.is_hang(), failure.step) {
         (true, CrashTestStep::Server) => {
             "Check that --ready succeeds once the server is up, or raise --workload-timeout."
@@ -83,7 +91,14 @@ fn command_error(failure: Rejection, command: &UserCommand) -> Error {
         }
         (false, _) => "Fix the command: it must succeed when there is no crash or fault.",
     };
-    let hint = if failure.is_hang() { String::new() } else { command.path_hint() };
+    let mut hint = if failure.is_hang() { String::new() } else { scenario.path_hint(command) };
+    let output = failure.reason.to_ascii_lowercase();
+    let mount_errors = ["cross-device", "exdev", "resource busy", "ebusy"];
+    if !scenario.dirs.extra.is_empty() && mount_errors.iter().any(|text| output.contains(text)) {
+        hint += " Each --data directory is a mount point: it cannot be removed or renamed, and no \
+                 file can be renamed or linked into or out of it. If the program needs that, give \
+                 --data a parent directory.";
+    }
     failure.into_error(format!("{remedy}{hint}")).into()
 }
 
@@ -112,14 +127,14 @@ pub(crate) fn record_workload(
         add(CaveatKind::ReadyTooSoon, text);
     }
     let old_mounts = mount_points(workspace)?;
-    let start = workspace.snapshot(workspace.data_dir())?;
+    let start = workspace.snapshot_all(&scenario.dirs.copies_beside(workspace.data_dir()))?;
     let (WorkloadRun { recording, failure, left_processes, elapsed }, details) =
         runner.record_workload(start, stdin, RecorderFaultMode::Baseline, timeout)?;
     drop(progress);
     if let Some(failure) = failure {
         let server = server.filter(|_| failure.step == CrashTestStep::Server);
         let command = server.map_or(&scenario.workload, |server| &server.serve);
-        return Err(command_error(failure, command));
+        return Err(command_error(failure, command, scenario));
     }
     let timeline = Timeline::new(recording.trace)?;
     let ChangesOutsideDataDir { mut remaining, transient, filled_dirs } = details.outside;
@@ -131,11 +146,17 @@ pub(crate) fn record_workload(
     drop(runner);
     let is_outside = |path: &PathBuf| !server_mounts.iter().any(|dir| path.starts_with(dir));
     remaining.retain(is_outside);
+    let changed = [&remaining[..], &transient].concat();
+    scenario.outside_dirs = enclosing_dirs(&changed);
     if !timeline.has_changes() {
-        return Err(Error::NoChanges(match &[remaining, transient].concat()[..] {
-            [] => String::new(),
-            paths => format!(". It wrote to {}", format_paths(paths)),
-        }));
+        let mut hint = String::new();
+        if !changed.is_empty() {
+            let remedy =
+                scenario.suggest_data(if remaining.is_empty() { &changed } else { &remaining });
+            hint = format!(". It wrote to {}: to crash that, {remedy}", format_paths(&changed));
+        }
+        let is_here = scenario.dirs.here.is_some();
+        return Err(if is_here { Error::NoChangesHere(hint) } else { Error::NoChanges(hint) });
     }
     let processes: BTreeSet<&str> =
         timeline.trace().origins.iter().map(|origin| origin.process.as_str()).collect();
@@ -164,8 +185,9 @@ pub(crate) fn record_workload(
     if !remaining.is_empty() {
         let text = format!(
             "the workload wrote outside the data directory, where no crash is simulated: {}. If \
-             those files are part of its data, move them into the data directory",
-            format_paths(&remaining)
+             those files are part of its data, {}",
+            format_paths(&remaining),
+            scenario.suggest_data(&remaining)
         );
         add(CaveatKind::OutsideWrites, &text);
     }

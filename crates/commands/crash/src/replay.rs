@@ -14,6 +14,7 @@ use brownout_report::{Evidence, Run, command_line};
 use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
 use crate::stored::{self, StoredReproducer};
+use crate::user_dirs::UserDirs;
 use crate::{Error, ReplayOptions, Result};
 
 /// The labels of notes that describe how a finding arose. A replay copies these unchanged.
@@ -53,13 +54,18 @@ fn replay_scenario(
         let (tree, acks) = input
             .as_ref()
             .map_or((&timeline.trace().start, &[][..]), |input| (&input.tree, &input.acks));
-        let dir = write_state(dir, tree, acks)
+        let dir = write_state(dir, tree, acks, &scenario.dirs)
             .map_err(|cause| Error::KeepIn { path: dir.to_owned(), cause })?;
         let [data, acks] =
             ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));
         let number = first_check.finding.unwrap_or(1);
         let command = format!("cd {data} && export BROWNOUT_ACKS={acks}");
-        run.note("kept", format!("finding {number}, in its crashed state: {command}"));
+        let mut text = format!("finding {number}, in its crashed state: {command}");
+        let copies = scenario.dirs.copies_beside(&dir.join("data")).extra_dirs;
+        for (extra, (_, copy)) in scenario.dirs.extra.iter().zip(&copies) {
+            text += &format!("\n--data {:?} is in {copy:?}", extra.shown);
+        }
+        run.note("kept", text);
     }
     let workspace = scenario.recreate_workspace(&timeline, options.checking.scratch.as_deref())?;
     scenario.override_commands(&options.checking, None, &timeline)?;
@@ -105,13 +111,13 @@ fn replayed_check(original: &Check, result: ReplayResult) -> Check {
 }
 
 /// Writes a crash state and its acknowledgements to `dir` for `--keep-in`. `dir` must be empty.
-fn write_state(dir: &Path, tree: &FileTree, acks: &[u8]) -> io::Result<PathBuf> {
+fn write_state(dir: &Path, tree: &FileTree, acks: &[u8], dirs: &UserDirs) -> io::Result<PathBuf> {
     fs::create_dir_all(dir)?;
     if fs::read_dir(dir)?.next().is_some() {
         return Err(io::ErrorKind::DirectoryNotEmpty.into());
     }
     let dir = std::path::absolute(dir)?;
     fs::create_dir(dir.join("data"))?;
-    DirMirror::new(&dir.join("data")).materialize(tree)?;
+    DirMirror::at(dirs.copies_beside(&dir.join("data"))).materialize(tree)?;
     fs::write(dir.join("acks"), acks).map(|()| dir)
 }

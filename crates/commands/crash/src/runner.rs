@@ -20,7 +20,7 @@ use brownout_explore::{CheckInput, CrashTestStep, RecoveryOutcome, Rejection};
 use brownout_model::{FileTree, RecorderFaultMode};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_record::{
-    OpPositionSampler, PtraceSession, RecordSession, SessionConfig, TracedProgram,
+    DataDirs, OpPositionSampler, PtraceSession, RecordSession, SessionConfig, TracedProgram,
 };
 use brownout_sys::{ProcessExit, interrupt};
 
@@ -133,12 +133,12 @@ impl CommandRunner<'_> {
 
     fn session_config<'b>(&'b self, env: &'b [(OsString, OsString)]) -> SessionConfig<'b> {
         let namespaces = Some(self.reaper.namespaces());
-        SessionConfig { dir: self.workspace.data_dir(), env, namespaces }
+        SessionConfig { dir: self.scenario.working_dir(), env, namespaces }
     }
 
     /// Takes a snapshot of the runner's directory, which must have just been made to match `tree`.
     fn snapshot_of(&self, tree: &FileTree) -> Result<DirSnapshot> {
-        Ok(snapshot_known_tree(self.mirror.root(), tree.clone())?)
+        Ok(snapshot_known_tree(self.mirror.location(), tree.clone())?)
     }
 
     fn start_recorder(
@@ -148,9 +148,11 @@ impl CommandRunner<'_> {
         start: DirSnapshot,
         mode: RecorderFaultMode,
     ) -> Result<RecordSession> {
-        let (config, root) = (self.session_config(env), self.mirror.root());
+        let seen = self.scenario.dirs.as_seen(self.workspace.data_dir());
+        let dirs = DataDirs { real: self.mirror.location().clone(), seen };
+        let config = self.session_config(env);
         let (spool, clock) = (self.workspace.spool(), self.clock.clone());
-        Ok(RecordSession::start(config, programs, root, start, spool, mode, clock)?)
+        Ok(RecordSession::start(config, programs, dirs, start, spool, mode, clock)?)
     }
 
     /// Runs `command` through the reaper. Processes that it leaves running are killed, unless
@@ -162,7 +164,7 @@ impl CommandRunner<'_> {
         timeout: Duration,
         keep_daemons: bool,
     ) -> Result<(ProcessExit, String)> {
-        let (argv, cwd) = (command.0.clone(), self.workspace.data_dir().into());
+        let (argv, cwd) = (command.0.clone(), self.scenario.working_dir().into());
         let spec = CommandSpec { argv, cwd, env, timeout, keep_daemons };
         Ok(self.reaper.run(&spec).map(|result| (result.exit, result.output))?)
     }

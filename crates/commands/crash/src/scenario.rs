@@ -14,6 +14,7 @@ use bytes::Bytes;
 
 use crate::caveat::{CaveatKind, RecordingCaveat};
 use crate::command::{CheckCommands, ProgramResolver, UserCommand};
+use crate::user_dirs::UserDirs;
 use crate::workspace::CrashWorkspace;
 use crate::{CheckOptions, Error, FileRoleOptions, Result};
 
@@ -33,11 +34,14 @@ pub(crate) struct Scenario {
     pub(crate) env: Vec<(OsString, OsString)>,
     /// The data directory's path.
     pub(crate) data_dir: PathBuf,
+    pub(crate) dirs: UserDirs,
     /// The server's TCP port. The data may contain it, so every state uses the same port.
     pub(crate) port: Option<u16>,
     pub(crate) caveats: Vec<RecordingCaveat>,
     /// The files that the workload left outside the data directory.
     pub(crate) outside_files: Vec<PathBuf>,
+    /// The directories that `--data` would have to name to cover `outside_files`.
+    pub(crate) outside_dirs: Vec<PathBuf>,
     pub(crate) read_counts: DataDirReadCounts,
     pub(crate) commands: CheckCommands,
     pub(crate) roles: FileRoleOptions,
@@ -45,10 +49,20 @@ pub(crate) struct Scenario {
 }
 
 impl Scenario {
+    /// The working directory of every command.
+    pub(crate) fn working_dir(&self) -> &Path {
+        self.dirs.here.as_deref().unwrap_or(&self.data_dir)
+    }
+
+    /// The [hint](UserCommand::path_hint) for a failed `command`, unless it runs where it was typed.
+    pub(crate) fn path_hint(&self, command: &UserCommand) -> String {
+        if self.dirs.here.is_some() { String::new() } else { command.path_hint() }
+    }
+
     /// The variables to add to every command's environment.
     pub(crate) fn environment(&self) -> Vec<(OsString, OsString)> {
         let mut env = self.env.clone();
-        env.push(("PWD".into(), self.data_dir.clone().into()));
+        env.push(("PWD".into(), self.working_dir().into()));
         if let Some(port) = self.port {
             env.push(("BROWNOUT_PORT".into(), port.to_string().into()));
         }
@@ -141,6 +155,7 @@ impl Scenario {
             })?,
         };
         self.data_dir = workspace.data_dir().to_owned();
+        self.dirs.resolve_stored(&workspace)?;
         Ok(workspace)
     }
 

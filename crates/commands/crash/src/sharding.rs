@@ -35,6 +35,10 @@ struct CrashJobConfig {
     workload: Vec<String>,
     setup: Option<String>,
     from: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    data: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    here: bool,
     recovery: Option<String>,
     server: Option<(String, String)>,
     check: Option<String>,
@@ -74,6 +78,8 @@ impl CrashJobConfig {
             workload,
             setup: options.setup.as_ref().map(text),
             from: options.from.as_ref().map(|dir| dir.to_string_lossy().into_owned()),
+            data: options.data.iter().map(|dir| dir.to_string_lossy().into_owned()).collect(),
+            here: options.here,
             recovery: checking.recover.as_ref().map(text),
             server: checking.server.as_ref().map(|(serve, ready)| (text(serve), text(ready))),
             check: checking.check.as_ref().map(text),

@@ -4,7 +4,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use brownout_dirtree::{DirOwner, DirSnapshot, SnapshotError, snapshot};
+use brownout_dirtree::{
+    DirOwner, DirSnapshot, SnapshotError, TreeLocation, snapshot, snapshot_location,
+};
 use brownout_process::ScratchDir;
 use brownout_sys::ByteSpool;
 
@@ -75,6 +77,14 @@ impl CrashWorkspace {
     /// Reads `dir`, which is scratch space, into a tree.
     pub(crate) fn snapshot(&self, dir: &Path) -> Result<DirSnapshot, SnapshotError> {
         snapshot(dir, DirOwner::Brownout, &mut self.spool())
+    }
+
+    /// Reads the directories of `location`, which are scratch space, into one tree.
+    pub(crate) fn snapshot_all(
+        &self,
+        location: &TreeLocation,
+    ) -> Result<DirSnapshot, SnapshotError> {
+        snapshot_location(location, &mut self.spool())
     }
 
     pub(crate) fn scratch_error(&self, cause: io::Error) -> Error {

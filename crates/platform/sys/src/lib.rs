@@ -29,6 +29,7 @@ mod host;
 pub mod interrupt;
 mod loop_device;
 mod mapping;
+mod mount_point;
 mod mount_table;
 mod namespace;
 mod path_error;

@@ -34,7 +34,7 @@ pub struct IsolationConfig {
 pub struct BindMount {
     /// The directory to mount.
     pub source: std::ffi::OsString,
-    /// The mount point.
+    /// The mount point. If it is missing, it is created for these commands only.
     pub target: std::ffi::OsString,
 }
 
@@ -68,6 +68,7 @@ impl IsolationConfig {
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         }
         for BindMount { source, target } in &self.binds {
+            crate::mount_point::create_privately(target.as_ref())?;
             mount_bind(source, target)?;
         }
         if self.network { bring_up_loopback() } else { Ok(()) }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use brownout_model::{FaultKind, PersistenceModel};
 use brownout_report::{
@@ -47,6 +47,8 @@ struct ProfileTables {
 struct ScenarioTable {
     workload: Option<OneOrMany>,
     from: Option<String>,
+    data: Option<OneOrMany>,
+    here: Option<bool>,
     setup: Option<String>,
     recover: Option<String>,
     serve: Option<String>,
@@ -192,6 +194,11 @@ impl ScenarioLayers<'_> {
         self.tables().filter_map(|table| key(table).as_ref()).last().cloned()
     }
 
+    fn data(&self) -> Vec<PathBuf> {
+        let paths = self.get(|table| &table.data).map_or(Vec::new(), OneOrMany::into_vec);
+        paths.into_iter().map(PathBuf::from).collect()
+    }
+
     fn validate(&self, name: &Spanned<String>) -> Result<(), ConfigError> {
         for (variable, value) in self.tables().flat_map(|table| &table.env) {
             let text = variable.get_ref();
@@ -202,6 +209,7 @@ impl ScenarioLayers<'_> {
             }
         }
         let mut profile_tables = [self.shared, self.specific].into_iter().flatten();
+        let is_here = self.get(|table| &table.here) == Some(true);
         let cause = if !is_scenario_name(name.get_ref()) {
             "needs a name of 1 to 100 letters, digits, `-` or `_`"
         } else if profile_tables.any(|table| table.quick.is_some() || table.thorough.is_some()) {
@@ -212,6 +220,10 @@ impl ScenarioLayers<'_> {
             != self.get(|table| &table.ready).is_some()
         {
             "must have both `serve` and `ready`, or neither"
+        } else if is_here && self.data().is_empty() {
+            "has `here`, so it needs `data` to name the directories to crash"
+        } else if is_here && self.get(|table| &table.from).is_some() {
+            "cannot have both `here` and `from`, because `here` uses no scratch data directory"
         } else {
             return Ok(());
         };
@@ -248,6 +260,8 @@ impl ScenarioLayers<'_> {
             base_dir: Some(base_dir.to_owned()),
             env,
             from: self.get(|table| &table.from).map(|dir| base_dir.join(dir)),
+            data: self.data(),
+            here: self.get(|table| &table.here).unwrap_or(false),
             setup: self.get(|table| &table.setup).map(OsString::from),
             workload_timeout: self.get(|table| &table.workload_timeout).map(|time| time.0),
             roles: FileRoleOptions {

@@ -134,7 +134,7 @@ impl CommandRunner<'_> {
 
     /// The digests of the files on disk on which a role or a generation places a requirement.
     pub(super) fn guarded_files(&self, input: &CheckInput) -> Result<FileDigests> {
-        Ok(file_digests(self.mirror.root(), |path| input.invariants.is_guarded(path))?)
+        Ok(file_digests(self.mirror.location(), |path| input.invariants.is_guarded(path))?)
     }
 
     fn recover_and_check(&mut self, attempt: Attempt<'_>) -> Result<CheckResult> {
@@ -226,7 +226,7 @@ impl CommandRunner<'_> {
             };
         }
         if commands.check.is_none() && !result.is_rejected_or_refused() {
-            let recovered = self.workspace.snapshot(self.mirror.root())?;
+            let recovered = self.workspace.snapshot_all(self.mirror.location())?;
             let by_rule = invariants.apply_rule(&recovered.tree, input.epoch);
             result = CheckResult { outcome: result.outcome, ..by_rule };
         }

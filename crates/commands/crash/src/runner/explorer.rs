@@ -1,8 +1,9 @@
 //! Implements the explorer's [`Runner`] trait with the user's commands.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use brownout_base::Check;
+use brownout_base::{Check, printable};
 use brownout_explore::{
     CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Error, FaultedRecovery, FileDigests,
     FindingReport, ObservedReads, Runner, RunnerSpecificMessage, SavedResult, WorkloadRun,
@@ -105,6 +106,13 @@ impl Runner for CommandRunner<'_> {
         }
     }
 
+    fn outside_remedy(&self, files: &BTreeSet<String>) -> String {
+        let all = self.scenario.outside_files.iter();
+        let read =
+            all.filter(|path| files.contains(&printable(path.as_os_str().as_encoded_bytes())));
+        format!("To crash it too, {}", self.scenario.suggest_data(read))
+    }
+
     fn advise(&self, advice: RunnerSpecificMessage) -> String {
         let commands = &self.scenario.commands;
         let text = match advice {
@@ -117,10 +125,12 @@ impl Runner for CommandRunner<'_> {
                 match (step, &commands.recover, &commands.check) {
                     (CrashTestStep::Recovery, Some(command), _)
                     | (CrashTestStep::Check, _, Some(command)) => {
+                        let dir =
+                            if self.scenario.dirs.here.is_some() { "current" } else { "data" };
                         return format!(
-                            "The command runs in the data directory, with the workload's output in the \
+                            "The command runs in the {dir} directory, with the workload's output in the \
                          file $BROWNOUT_ACKS, and must exit 0 on correct data.{}",
-                            command.path_hint()
+                            self.scenario.path_hint(command)
                         );
                     }
                     _ => {

@@ -35,6 +35,9 @@ impl<'a> CommandRunner<'a> {
         let has_commands = scenario.commands.check.is_some() || scenario.commands.has_recovery();
         let mut runners = if !has_commands && !records {
             vec![Self::in_place(workspace, scenario)?]
+        } else if scenario.dirs.share_working_dir() {
+            // Parallel checks would overwrite each other's temporary files.
+            vec![serial("--here runs the commands in a directory that --data does not cover")?]
         } else if has_absolute_links && records {
             vec![serial("a symbolic link contains the data directory's absolute path")?]
         } else {
@@ -66,9 +69,17 @@ impl<'a> CommandRunner<'a> {
 
     /// Creates a runner that uses the data directory itself, so only one can exist at a time.
     pub(crate) fn in_place(workspace: &'a CrashWorkspace, scenario: &'a Scenario) -> Result<Self> {
-        match Self::new(workspace, scenario, None, scenario.port.is_some()) {
+        let runner = match Self::new(workspace, scenario, None, scenario.port.is_some()) {
             Err(Error::Reaper(ReaperError::RequestFailed(_))) => {
                 Self::new(workspace, scenario, None, false)
+            }
+            runner => runner,
+        };
+        match runner {
+            Err(Error::Reaper(ReaperError::RequestFailed(cause)))
+                if !scenario.dirs.extra.is_empty() =>
+            {
+                Err(Error::NoPrivateCopy(cause))
             }
             runner => runner,
         }
@@ -86,13 +97,18 @@ impl<'a> CommandRunner<'a> {
         let tree = if number.is_some() { &own_tree } else { workspace.data_dir() };
         let bind =
             number.map(|_| BindMount { source: tree.into(), target: workspace.data_dir().into() });
-        let binds = Vec::from_iter(bind);
+        let mut binds = Vec::from_iter(bind);
+        let copies = scenario.dirs.copies_beside(tree);
+        for (_, copy) in &copies.extra_dirs {
+            std::fs::create_dir_all(copy).map_err(|cause| workspace.scratch_error(cause))?;
+        }
+        binds.extend(scenario.dirs.bind_mounts(&copies));
         let isolation = IsolationConfig { binds, network, ..IsolationConfig::default() };
         Ok(Self {
             workspace,
             scenario,
             reaper: Reaper::spawn(&isolation)?,
-            mirror: DirMirror::new(tree),
+            mirror: DirMirror::at(copies),
             dir,
             outcome_is_empty: false,
             write_monitor: WriteTracingState::Forbidden,

@@ -72,7 +72,8 @@ impl CommandRunner<'_> {
                 }
                 // The shell could not execute the ready command, so waiting longer is pointless.
                 _ if matches!(ready_exit, ProcessExit::Exited(126 | 127)) => {
-                    let remedy = format!("Fix the --ready command.{}", ready.path_hint());
+                    let remedy =
+                        format!("Fix the --ready command.{}", self.scenario.path_hint(ready));
                     let failure = rejection(CrashTestStep::ReadyCommand, ready_exit, output);
                     return Err(failure.into_error(remedy).into());
                 }

@@ -60,6 +60,14 @@ pub(super) struct StoredScenario {
     pub(super) stdin: StoredRange,
     pub(super) env: Vec<(StoredBytes, StoredBytes)>,
     pub(super) data_dir: StoredBytes,
+    /// Each `--data` directory: its path as the user gave it, and its absolute path. In the starting
+    /// tree it is an entry of the root, whose name is a NUL and then the given path with a NUL for
+    /// each `/`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) extra_dirs: Vec<(StoredBytes, StoredBytes)>,
+    /// With `--here`, the commands' working directory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) working_dir: Option<StoredBytes>,
     pub(super) port: Option<u16>,
     pub(super) recover: Option<StoredArgv>,
     /// The `--serve` and `--ready` commands.
@@ -77,6 +85,9 @@ pub(super) struct StoredScenario {
     /// The files that the workload left outside the data directory.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) outside_files: Vec<StoredBytes>,
+    /// The directories that `--data` would have to name to cover those files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) outside_dirs: Vec<StoredBytes>,
     pub(super) opens_count: u64,
     pub(super) reads_count: u64,
     pub(super) read_bytes: u64,
@@ -190,6 +201,7 @@ pub(super) enum StoredChange {
     AlreadyDurable { inode: u32 },
     SyncByFlag { inode: u32 },
     SyncAll,
+    SyncFilesystem { inode: u32 },
     FailedSync { inode: u32, span: StoredRange },
     Hint { inode: u32 },
     Fault { path: Option<StoredBytes>, effect: String },

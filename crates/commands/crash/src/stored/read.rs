@@ -18,6 +18,7 @@ use super::format::{
 };
 use super::{TRACE_STEM, damaged, rerun_name};
 use crate::scenario::Scenario;
+use crate::user_dirs::ExtraDir;
 use crate::{Error, Result};
 
 static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
@@ -42,7 +43,13 @@ pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline,
         trace.first_reads = (header.first_reads).map(|reads| {
             reads.into_iter().map(|(inode, at)| (Inode(inode), CrashPoint(at))).collect()
         });
-        Ok((Timeline::new(trace)?, super::scenario::from_stored(stored, stdin)?))
+        let scenario = super::scenario::from_stored(stored, stdin)?;
+        let mut listed: Vec<FileName> = scenario.dirs.extra.iter().map(ExtraDir::name).collect();
+        listed.sort_unstable();
+        if !trace.start.extra_dirs().into_iter().map(|(name, _)| name).eq(&listed) {
+            return Err("the starting tree does not have the scenario's --data directories".into());
+        }
+        Ok((Timeline::new(trace)?, scenario))
     })
 }
 
@@ -109,8 +116,13 @@ impl TraceReader {
                     trace.start.set_content(inode, self.content(size, runs, zeros)?);
                 }
                 StoredTraceLine::Name { place, inode } => {
-                    let dentry = dentry(place)?;
                     let inode = Inode(inode);
+                    let dentry = match FileName::of_tree(&place.1.clone().into_bytes()) {
+                        Some(name) if place.0 == Inode::ROOT.0 && trace.start.is_dir(inode) => {
+                            Dentry { dir: Inode::ROOT, name }
+                        }
+                        _ => dentry(place)?,
+                    };
                     let attached = dentry.dir == Inode::ROOT || named_dirs.contains(&dentry.dir);
                     if !attached
                         || (trace.start.is_dir(inode)
@@ -227,6 +239,7 @@ impl TraceReader {
             Stored::SyncRange { inode, span } => sync(inode, SyncScope::Range(clamped_span(span))),
             Stored::AlreadyDurable { inode } => sync(inode, SyncScope::AlreadyDurable),
             Stored::SyncByFlag { inode } => sync(inode, SyncScope::InodeFlag),
+            Stored::SyncFilesystem { inode } => sync(inode, SyncScope::Filesystem),
             Stored::SyncAll => Change::SyncAll,
             Stored::FailedSync { inode, span } => {
                 Change::FailedSync { inode: Inode(inode), span: clamped_span(span) }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::format::{StoredArgv, StoredBytes, StoredRange, StoredRoles, StoredScenario};
 use crate::command::{CheckCommands, ServerCommands, UserCommand};
 use crate::scenario::Scenario;
+use crate::user_dirs::{ExtraDir, UserDirs};
 use crate::{ANY_REFUSAL, FileRole, FileRoleOptions};
 
 /// Converts `scenario` for storage. `stdin` is the range of `trace.bin` that holds its stdin.
@@ -23,6 +24,10 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenar
         stdin,
         env: scenario.env.iter().map(|(name, value)| (text(name), text(value))).collect(),
         data_dir: text(scenario.data_dir.as_os_str()),
+        extra_dirs: (scenario.dirs.extra.iter())
+            .map(|dir| (text(dir.shown.as_os_str()), text(dir.path.as_os_str())))
+            .collect(),
+        working_dir: scenario.dirs.here.as_ref().map(|dir| text(dir.as_os_str())),
         port: scenario.port,
         recover: commands.recover.as_ref().map(words),
         server: commands.server.as_ref().map(|server| (words(&server.serve), words(&server.ready))),
@@ -39,6 +44,7 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenar
         stale_garbage: scenario.rules.stale_garbage,
         caveats: scenario.caveats.clone(),
         outside_files: scenario.outside_files.iter().map(|path| text(path.as_os_str())).collect(),
+        outside_dirs: scenario.outside_dirs.iter().map(|path| text(path.as_os_str())).collect(),
         opens_count: read_counts.opens,
         reads_count: read_counts.reads,
         read_bytes: read_counts.read_bytes,
@@ -53,15 +59,22 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
     for (role, glob) in stored.roles.roles {
         roles.push((parse_choice(&FileRole::ALL, FileRole::name, &role)?, glob));
     }
+    let extra_dir = |(shown, path)| ExtraDir { shown: word(shown).into(), path: word(path).into() };
+    let dirs = UserDirs {
+        extra: stored.extra_dirs.into_iter().map(extra_dir).collect(),
+        here: stored.working_dir.map(|dir| word(dir).into()),
+    };
     Ok(Scenario {
         workload: command(stored.workload),
         program_sha256: stored.program_sha256,
         stdin,
         env: stored.env.into_iter().map(|(name, value)| (word(name), word(value))).collect(),
         data_dir: word(stored.data_dir).into(),
+        dirs,
         port: stored.port,
         caveats: stored.caveats,
         outside_files: stored.outside_files.into_iter().map(|path| word(path).into()).collect(),
+        outside_dirs: stored.outside_dirs.into_iter().map(|path| word(path).into()).collect(),
         read_counts: DataDirReadCounts {
             opens: stored.opens_count,
             reads: stored.reads_count,

@@ -162,6 +162,7 @@ impl TraceWriter {
                 SyncScope::Data => Stored::SyncData { inode },
                 SyncScope::Range(span) => Stored::SyncRange { inode, span: range(&span) },
                 SyncScope::AlreadyDurable => Stored::AlreadyDurable { inode },
+                SyncScope::Filesystem => Stored::SyncFilesystem { inode },
                 SyncScope::InodeFlag => Stored::SyncByFlag { inode },
             },
             Change::SyncAll => Stored::SyncAll,
