@@ -81,6 +81,14 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<()> {
         report(id, isolated, Status::Warn);
         scenario.allocate_port()?;
     }
+    let reboots = match CommandRunner::in_place(&workspace, &scenario)?.reboot_refusal() {
+        None => Ok("a recovery gets a new boot id, and no shared memory from before".to_owned()),
+        Some(cause) => Err(format!(
+            "reboots cannot be simulated ({cause}), so a program that reads the boot id cannot be tested. {}",
+            namespace_remedy()
+        )),
+    };
+    report("reboot", reboots, Status::Warn);
     let ability = if ready {
         "can run crash, replay and demo"
     } else {
@@ -91,7 +99,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<()> {
 }
 
 /// Suggests how to enable unprivileged namespaces on this machine.
-fn namespace_remedy() -> String {
+pub(crate) fn namespace_remedy() -> String {
     let sysctls = [
         ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
         ("kernel.unprivileged_userns_clone", "0", "1"),

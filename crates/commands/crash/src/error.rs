@@ -97,6 +97,11 @@ pub enum Error {
         "$BROWNOUT_OUTCOME contains {0:?}, which is not a valid outcome. Write `committed`, `rolled-back`, or `refused` followed by the type of error"
     )]
     InvalidOutcome(String),
+    #[error(
+        "the recovery or the check reads the boot id, and brownout cannot give it the new one that follows a power cut, because namespaces are not permitted here ({0}). {remedy}",
+        remedy = crate::doctor::namespace_remedy()
+    )]
+    BootIdShared(String),
     #[error("no TCP port is free for the server: {0}. Check that 127.0.0.1 is up")]
     NoFreePort(io::Error),
     #[error(

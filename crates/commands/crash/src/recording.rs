@@ -73,7 +73,7 @@ pub(crate) fn run_setup(
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
     let (exit, output) = runner.run(setup, scenario.environment(), timeout, false)?;
     if exit.is_success() {
-        return Ok(());
+        return runner.save_setup_state();
     }
     workspace.require_free_space()?;
     Err(command_error(rejection(CrashTestStep::Setup, exit, output), setup, scenario))
@@ -116,6 +116,7 @@ pub(crate) fn record_workload(
     let progress = reporter.progress("recording", None);
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
     runner.clock = clock;
+    runner.boot_for_workload()?;
     let server = scenario.commands.server.as_ref();
     let mut caveats = Vec::new();
     let mut add = |kind: CaveatKind, text: &str| caveats.push(RecordingCaveat::new(kind, text));
@@ -126,7 +127,6 @@ pub(crate) fn record_workload(
                     unavailable, so another server may be answering. Use $BROWNOUT_PORT in every command";
         add(CaveatKind::ReadyTooSoon, text);
     }
-    let old_mounts = mount_points(workspace)?;
     let start = workspace.snapshot_all(&scenario.dirs.copies_beside(workspace.data_dir()))?;
     let (WorkloadRun { recording, failure, left_processes, elapsed }, details) =
         runner.record_workload(start, stdin, RecorderFaultMode::Baseline, timeout)?;
@@ -137,17 +137,15 @@ pub(crate) fn record_workload(
         return Err(command_error(failure, command, scenario));
     }
     let timeline = Timeline::new(recording.trace)?;
-    let ChangesOutsideDataDir { mut remaining, transient, filled_dirs } = details.outside;
-    // Files under a mount that the server created are a view of its data, not outside data.
-    let server_mounts = match server {
-        Some(_) => &mount_points(workspace)? - &old_mounts,
-        None => BTreeSet::new(),
-    };
+    let ChangesOutsideDataDir { mut remaining, mut transient, filled_dirs } = details.outside;
+    let outside_files = [&remaining[..], &transient, &filled_dirs].concat();
+    let is_volatile = runner.volatile_paths()?;
     drop(runner);
-    let is_outside = |path: &PathBuf| !server_mounts.iter().any(|dir| path.starts_with(dir));
-    remaining.retain(is_outside);
     let changed = [&remaining[..], &transient].concat();
-    scenario.outside_dirs = enclosing_dirs(&changed);
+    // A reboot removes these files, so the crash is simulated for them too.
+    remaining.retain(|path| !is_volatile(path));
+    transient.retain(|path| !is_volatile(path));
+    scenario.outside_dirs = enclosing_dirs(&[&remaining[..], &transient].concat());
     if !timeline.has_changes() {
         let mut hint = String::new();
         if !changed.is_empty() {
@@ -208,16 +206,9 @@ pub(crate) fn record_workload(
     }
     scenario.caveats = caveats;
     scenario.report_caveats(reporter);
-    scenario.outside_files = [remaining, transient, filled_dirs].concat();
-    scenario.outside_files.retain(is_outside);
+    scenario.outside_files = outside_files;
     scenario.read_counts = details.read_counts;
     Ok((timeline, details.clock_values))
-}
-
-/// The mount points of this mount namespace.
-fn mount_points(workspace: &CrashWorkspace) -> Result<BTreeSet<PathBuf>> {
-    let table = brownout_sys::mount_table().map_err(|cause| workspace.scratch_error(cause))?;
-    Ok(table.into_iter().map(|mount| mount.dir).collect())
 }
 
 fn format_paths(paths: &[PathBuf]) -> String {

@@ -4,6 +4,7 @@ mod checking;
 mod explorer;
 mod outcome;
 mod pool;
+mod reboot;
 mod recovery;
 mod server;
 mod workload;
@@ -25,6 +26,7 @@ use brownout_record::{
 use brownout_sys::{ProcessExit, interrupt};
 
 pub(crate) use self::outcome::rejection;
+use self::reboot::BootIsolation;
 pub(crate) use self::workload::LINGER_TIMEOUT;
 use crate::Result;
 use crate::command::UserCommand;
@@ -43,6 +45,7 @@ pub(crate) struct CommandRunner<'a> {
     workspace: &'a CrashWorkspace,
     scenario: &'a Scenario,
     reaper: Reaper,
+    boot: BootIsolation,
     /// The tree that this runner's commands see as the data directory.
     mirror: DirMirror,
     /// The runner's private directory, which holds the $BROWNOUT_ACKS and $BROWNOUT_OUTCOME files.
@@ -99,9 +102,10 @@ impl CommandRunner<'_> {
         write(&self.dir.join(name)).map_err(|cause| self.workspace.scratch_error(cause))
     }
 
-    /// Writes a crash state and its acknowledgements to disk, ready for the commands.
+    /// Reboots, and writes a crash state and its acknowledgements to disk, ready for the commands.
     fn prepare_state(&mut self, input: &CheckInput) -> Result<()> {
         self.slowest_step = Duration::ZERO;
+        self.boot_for_recovery(input.reboots)?;
         self.materialize(&input.tree)?;
         self.recreate_file("acks", &input.acks)?;
         self.clear_outcome()

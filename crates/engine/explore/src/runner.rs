@@ -104,6 +104,11 @@ pub trait Runner: Send {
     /// Runs the recovery and the check on `input`, to find out what else they read.
     fn observe_reads(&mut self, input: &CheckInput, timeout: Duration) -> Result<ObservedReads>;
 
+    /// Whether a step may have read the boot id since the last call of this method.
+    fn may_have_read_boot_id(&mut self) -> bool {
+        false
+    }
+
     /// How long the slowest step took on the last state that was checked.
     fn slowest_step(&self) -> Duration;
 

@@ -21,6 +21,7 @@ mod filter;
 mod first_crash;
 mod later_crashes;
 mod real_crashes;
+mod reboot;
 mod recovery_faults;
 mod summary;
 mod usual_lines;
@@ -452,6 +453,7 @@ impl Explorer<'_> {
             let intact = findings::describe_last_intact(&mut self.checker, execution, &state.crash);
             findings::compound_check(id, &state, finding, all, &intact)
         };
+        check = self.note_boot_id(check, &state, &rejection);
         if execution.fault.is_some() {
             check = self.downgrade_for_fault_only_lines(check, &state);
         }

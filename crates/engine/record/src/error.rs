@@ -46,6 +46,10 @@ pub enum RecordError {
     Diverged { call: &'static str, cause: String },
     #[error("the recording is incomplete: \"{}\" {}. {UNTRACED_CHANGE_HINT}", .0.path, .0.description)]
     Incomplete(TreeDifference),
+    #[error(
+        "the recorder and a FUSE daemon that it traces were waiting for each other. Do not run programs from the daemon's mount, pass memory that maps its files to a system call, or put another filesystem on top of it"
+    )]
+    FuseDeadlock,
     #[error("interrupted")]
     Interrupted,
 }

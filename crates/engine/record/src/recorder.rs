@@ -171,6 +171,12 @@ impl SyscallRecorder {
         use Call::*;
         self.poll_aio()?;
         Ok(match call {
+            // These would run exclusively, and so stop the daemon that must answer them.
+            Resize { target, .. } | Attr(target, _) | Link { from: target, .. }
+                if tracee.needs_traced_daemon(target)? =>
+            {
+                None
+            }
             Open { .. }
             | Openat2 { .. }
             | MakeNode(_)

@@ -27,6 +27,7 @@ use self::tasks::{SharedTraceeTable, TaskTable};
 pub(crate) use self::tracer::SyscallHandler;
 use crate::RecordError;
 use crate::error::Result;
+use crate::tracee::MOUNT_RULES;
 
 /// Stdout is a terminal only to make programs flush each line. These variables ask programs not to
 /// use colour or a pager.
@@ -92,9 +93,10 @@ impl PtraceSession {
     pub(crate) fn start<H: SyscallHandler>(
         config: SessionConfig<'_>,
         programs: Vec<TracedProgram>,
-        rules: Vec<SeccompRule>,
+        mut rules: Vec<SeccompRule>,
         make_handler: impl FnOnce(Option<FileIdentity>) -> H + Send + 'static,
     ) -> Result<SyscallObserverSession<H::Output>> {
+        rules.extend(MOUNT_RULES);
         let (mut acks, mut terminal, mut stdout) = (None, None, None);
         if programs.iter().any(|program| program.acknowledges) {
             let (reader, writer) = brownout_sys::raw_terminal().map_err(RecordError::Terminal)?;
@@ -230,6 +232,10 @@ impl PtraceSession {
 
     /// Kills every running tracee. Programs that are still held can be launched afterwards.
     pub fn kill_tracees(&self) -> Result<()> {
+        self.tasks.break_deadlock(|table| {
+            table.running().for_each(Tid::kill);
+            table.running().next().is_some()
+        });
         self.wait_until(Duration::MAX, |table| {
             table.running().for_each(Tid::kill);
             table.running().next().is_none().then_some(())
@@ -246,6 +252,7 @@ impl PtraceSession {
 
     fn kill_and_join(&mut self) {
         self.tasks.kill_all();
+        self.tasks.break_deadlock(TaskTable::has_live_tasks);
         for thread in self.threads.drain(..) {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }

@@ -1,12 +1,14 @@
 //! Inspects a stopped task: its memory, its descriptors, and the files that its paths resolve to.
 //!
 //! A result of `None` means that the task's own system call cannot succeed either, or that the task
-//! has been killed. Any other failure to inspect the task is an error.
+//! has been killed, or that the file is on one of the [`served_mounts`], which the tracer must not
+//! touch. Any other failure to inspect the task is an error.
 //!
 //! `/proc` is parsed here as bytes, because the `procfs` crate rejects a process or a mapped file
 //! whose name is not UTF-8.
 
 mod paths;
+mod served_mounts;
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
@@ -21,6 +23,7 @@ use brownout_model::ByteSpan;
 use brownout_sys::page_bytes;
 use brownout_sys::ptrace::Tid;
 
+pub(crate) use self::served_mounts::MOUNT_RULES;
 use crate::syscalls::{FileArg, UserBuffer};
 
 const PATH_MAX: usize = 4096;
@@ -105,7 +108,12 @@ impl Tracee {
     }
 
     pub(crate) fn stat_fd(self, fd: i32) -> io::Result<Option<Metadata>> {
-        if fd < 0 { Ok(None) } else { if_exists(fs::metadata(self.fd_path(fd))) }
+        let path = self.fd_path(fd);
+        if fd < 0 || self.is_served(&path, true)? {
+            Ok(None)
+        } else {
+            if_exists(fs::metadata(path))
+        }
     }
 
     /// The position and flags of the descriptor `fd`.

@@ -5,6 +5,7 @@
 //! which happens even if brownout is killed. A reaper can have its own namespaces, so that many
 //! crash states can be checked in parallel at the same path and port.
 
+mod boot;
 mod descendants;
 mod server;
 
@@ -22,6 +23,7 @@ use brownout_sys::{
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use self::boot::{BootSpec, SHARED_MEMORY_DIR, SharedMemoryContents};
 pub use self::descendants::{parent_of, process_ids, read_stat};
 pub(crate) use self::server::serve;
 use crate::helper::REAPER_HELPER;
@@ -37,6 +39,9 @@ static REQUEST_SOCKETS: Mutex<Vec<Weak<UnixStream>>> = Mutex::new(Vec::new());
 enum ReaperRequest {
     Run(CommandSpec, Option<OutputLog>),
     KillDaemons,
+    Reboot(BootSpec),
+    RemoveMounts,
+    SaveSharedMemory(OsString),
 }
 
 /// The reaper's answer, or the text of its error. Only a `Run` request has a result.
@@ -200,6 +205,22 @@ impl Reaper {
     /// Kills the processes kept by [`CommandSpec::keep_daemons`].
     pub fn kill_daemons(&mut self) -> Result<(), ReaperError> {
         self.request(&ReaperRequest::KillDaemons, Duration::ZERO).map(drop)
+    }
+
+    /// Kills the kept daemons, discards the commands' volatile state, and starts the boot `spec`.
+    /// Without an [`IsolationConfig::boot_dir`], this and the next two methods only kill daemons.
+    pub fn reboot(&mut self, spec: BootSpec) -> Result<(), ReaperError> {
+        self.request(&ReaperRequest::Reboot(spec), Duration::ZERO).map(drop)
+    }
+
+    /// Unmounts the filesystems that were mounted in the reaper's namespace since the last reboot.
+    pub fn remove_mounts(&mut self) -> Result<(), ReaperError> {
+        self.request(&ReaperRequest::RemoveMounts, Duration::ZERO).map(drop)
+    }
+
+    /// Copies the commands' `/dev/shm` to the new directory `to`, for a later [`BootSpec`].
+    pub fn save_shared_memory(&mut self, to: &Path) -> Result<(), ReaperError> {
+        self.request(&ReaperRequest::SaveSharedMemory(to.into()), Duration::ZERO).map(drop)
     }
 
     fn run_with(

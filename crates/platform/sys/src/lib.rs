@@ -22,6 +22,7 @@
 compile_error!("brownout runs only on Linux, on x86-64 and aarch64");
 
 pub mod block;
+mod boot_id;
 mod exit;
 mod files;
 mod helper;
@@ -44,6 +45,7 @@ mod tool;
 mod uring;
 mod wait;
 
+pub use boot_id::BootIdMount;
 pub use exit::ProcessExit;
 pub use files::{
     FileExtent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, data_ranges, extents,
@@ -56,8 +58,10 @@ pub use host::{
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;
-pub use mount_table::{MountEntry, find_mount, mount_table};
-pub use namespace::{BindMount, IsolationConfig, ProcessNamespaces, free_port, unshare_mounts};
+pub use mount_table::{MountEntry, MountTableFile, cached_device, find_mount, mount_table};
+pub use namespace::{
+    BindMount, IsolationConfig, ProcessNamespaces, free_port, unshare_ipc, unshare_mounts,
+};
 pub use path_error::{AtPath, PathError};
 pub use poll::{FAST_POLL, wait_readable, wait_until};
 pub use replace::{parent_dir, replace_file, sync_parent};

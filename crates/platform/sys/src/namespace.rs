@@ -9,8 +9,8 @@ use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 
 use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
-use rustix::process::{getegid, geteuid};
-use rustix::thread::{UnshareFlags, move_into_link_name_space};
+use rustix::process::{Pid, getegid, geteuid};
+use rustix::thread::{CapabilitySet, UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 
 use crate::files::check_errno;
@@ -25,6 +25,12 @@ pub struct IsolationConfig {
     /// Whether the commands can make private mounts. To allow that, an unprivileged user is mapped
     /// to root.
     pub mounts: bool,
+    /// Whether an unprivileged user's commands can mount FUSE filesystems and keep their user id.
+    /// They get `CAP_SYS_ADMIN` in their own user namespace, where `fusermount` cannot become root.
+    pub fuse: bool,
+    /// A scratch directory for the reaper, if it must simulate reboots. The commands then get a
+    /// private boot id, `/dev/shm` and IPC namespace, and their mounts are private.
+    pub boot_dir: Option<std::ffi::OsString>,
     /// The namespaces of another reaper process, which are joined first.
     pub joins: Option<ProcessNamespaces>,
 }
@@ -52,6 +58,9 @@ impl IsolationConfig {
         let mut flags = UnshareFlags::empty();
         flags.set(UnshareFlags::NEWNS, !self.binds.is_empty() || self.mounts);
         flags.set(UnshareFlags::NEWNET | UnshareFlags::NEWIPC, self.network);
+        if self.boot_dir.is_some() {
+            flags |= UnshareFlags::NEWNS | UnshareFlags::NEWIPC;
+        }
         if flags.is_empty() {
             return Ok(());
         }
@@ -63,6 +72,9 @@ impl IsolationConfig {
             let map = |id: u32| format!("{} {id} 1", if self.mounts { 0 } else { id });
             fs::write("/proc/self/uid_map", map(uid.as_raw()))?;
             fs::write("/proc/self/gid_map", map(gid.as_raw()))?;
+            if self.fuse {
+                pass_on_mount_capability()?;
+            }
         }
         if flags.contains(UnshareFlags::NEWNS) {
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
@@ -83,6 +95,20 @@ pub fn unshare_mounts() -> io::Result<File> {
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     Ok(original)
+}
+
+/// Moves this process into a new, empty IPC namespace.
+pub fn unshare_ipc() -> io::Result<()> {
+    // SAFETY: only `CLONE_FILES` can invalidate descriptors, and it is not passed.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWIPC) }?)
+}
+
+/// Makes `CAP_SYS_ADMIN`, which this process has in its user namespace, survive `exec`.
+fn pass_on_mount_capability() -> io::Result<()> {
+    let mut sets = rustix::thread::capabilities(None)?;
+    sets.inheritable |= CapabilitySet::SYS_ADMIN;
+    rustix::thread::set_capabilities(None, sets)?;
+    Ok(rustix::thread::configure_capability_in_ambient_set(CapabilitySet::SYS_ADMIN, true)?)
 }
 
 fn bring_up_loopback() -> io::Result<()> {
@@ -112,6 +138,11 @@ impl ProcessNamespaces {
         }
         for namespace in to_join {
             move_into_link_name_space(namespace.as_fd(), None)?;
+        }
+        // A process that joins gets what `IsolationConfig::fuse` gave to the reaper's commands.
+        let theirs = rustix::thread::capabilities(Pid::from_raw(self.0.cast_signed()))?;
+        if !geteuid().is_root() && theirs.inheritable.contains(CapabilitySet::SYS_ADMIN) {
+            pass_on_mount_capability()?;
         }
         Ok(())
     }

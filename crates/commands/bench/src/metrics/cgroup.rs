@@ -193,6 +193,7 @@ mod tests {
     #[test]
     fn own_cgroup_is_found_in_v1_in_v2_and_in_a_container() {
         let mount = |root: &str, dir: &str, fs_type: &str, options: &str| MountEntry {
+            device: 0,
             id: 0,
             root: root.into(),
             dir: dir.into(),

@@ -1,5 +1,7 @@
 //! Checks one crash state: writes it to disk, runs the recovery, and runs the check command.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_base::printable;
@@ -117,19 +119,30 @@ impl CommandRunner<'_> {
 
     /// Runs the recovery and check commands under a tracer, to see which files they read.
     pub(super) fn trace_reads(&mut self, attempt: Attempt<'_>) -> Result<ObservedReads> {
-        self.prepare_state(attempt.input)?;
-        let (mut programs, env) = (Vec::new(), self.check_env());
-        let ids = TracedCommands::add(&self.scenario.commands, true, &mut programs);
-        let acks = self.dir.join("acks").canonicalize();
-        let acks = acks.map_err(|cause| self.workspace.scratch_error(cause))?;
-        let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
-        let traced = track_inputs(self.session_config(&env), programs, watched)?;
-        let result = self.recover_and_check(attempt.in_session(&traced.session, ids))?;
-        let mut read = traced.finish()?;
+        let (acks, is_volatile) = (self.dir.join("acks"), self.volatile_paths()?);
+        let mut watched = self.scenario.outside_files.clone();
+        watched.retain(|path| !is_volatile(path));
+        watched.push(acks.clone());
+        let (mut read, result) = self.trace_inputs(attempt, watched)?;
         let reads_acks = read.remove(&acks);
         let outside_files =
             read.iter().map(|path| printable(path.as_os_str().as_encoded_bytes())).collect();
         Ok(ObservedReads { reads_acks, outside_files, accepted: !result.is_rejected_or_refused() })
+    }
+
+    /// Runs the recovery and check commands under a tracer. Returns the `watched` files that they
+    /// depend on, whose paths must be canonical, and the state's result.
+    pub(super) fn trace_inputs(
+        &mut self,
+        attempt: Attempt<'_>,
+        watched: Vec<PathBuf>,
+    ) -> Result<(BTreeSet<PathBuf>, CheckResult)> {
+        self.prepare_state(attempt.input)?;
+        let (mut programs, env) = (Vec::new(), self.check_env());
+        let ids = TracedCommands::add(&self.scenario.commands, true, &mut programs);
+        let traced = track_inputs(self.session_config(&env), programs, watched)?;
+        let result = self.recover_and_check(attempt.in_session(&traced.session, ids))?;
+        Ok((traced.finish()?, result))
     }
 
     /// The digests of the files on disk on which a role or a generation places a requirement.

@@ -21,7 +21,10 @@ impl Runner for CommandRunner<'_> {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
-        Ok(self.check_state(Attempt::new(input, mode, timeout))?)
+        let attempt = Attempt::new(input, mode, timeout);
+        let result = self.check_state(attempt)?;
+        self.require_real_reboot(attempt)?;
+        Ok(result)
     }
 
     fn stop_monitoring(&mut self) -> bool {
@@ -38,6 +41,10 @@ impl Runner for CommandRunner<'_> {
         timeout: Duration,
     ) -> Result<ObservedReads, Error> {
         Ok(self.trace_reads(Attempt::new(input, CheckStepsMode::IgnoreRecoveryFailure, timeout))?)
+    }
+
+    fn may_have_read_boot_id(&mut self) -> bool {
+        self.take_boot_id_event()
     }
 
     fn slowest_step(&self) -> Duration {
@@ -59,6 +66,7 @@ impl Runner for CommandRunner<'_> {
         mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun, Error> {
+        self.boot_for_workload()?;
         self.materialize(start)?;
         let stdin = stdin::from_bytes(&self.scenario.stdin, &self.dir)?;
         Ok(self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?.0)
@@ -129,8 +137,9 @@ impl Runner for CommandRunner<'_> {
                             if self.scenario.dirs.here.is_some() { "current" } else { "data" };
                         return format!(
                             "The command runs in the {dir} directory, with the workload's output in the \
-                         file $BROWNOUT_ACKS, and must exit 0 on correct data.{}",
-                            self.scenario.path_hint(command)
+                         file $BROWNOUT_ACKS, and must exit 0 on correct data.{}{}",
+                            self.scenario.path_hint(command),
+                            self.shared_memory_hint()
                         );
                     }
                     _ => {

@@ -8,8 +8,9 @@ use brownout_dirtree::DirMirror;
 use brownout_model::Timeline;
 use brownout_process::{Reaper, ReaperError};
 use brownout_sys::{BindMount, IsolationConfig};
+use rustix::fs::{Access, access};
 
-use super::{CommandRunner, WriteTracingState};
+use super::{BootIsolation, CommandRunner, WriteTracingState};
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
 use crate::{Error, Result};
@@ -49,6 +50,9 @@ impl<'a> CommandRunner<'a> {
                 runners => runners?,
             }
         };
+        if has_commands {
+            runners[0].watch_boot_id();
+        }
         if !has_absolute_links {
             for runner in &mut runners {
                 runner.write_monitor = WriteTracingState::Available;
@@ -103,11 +107,23 @@ impl<'a> CommandRunner<'a> {
             std::fs::create_dir_all(copy).map_err(|cause| workspace.scratch_error(cause))?;
         }
         binds.extend(scenario.dirs.bind_mounts(&copies));
-        let isolation = IsolationConfig { binds, network, ..IsolationConfig::default() };
+        let plain = IsolationConfig { binds, network, ..IsolationConfig::default() };
+        // Only a server that could be a FUSE daemon gets the capability to mount.
+        let fuse = scenario.port.is_some()
+            && access("/dev/fuse", Access::READ_OK | Access::WRITE_OK) == Ok(());
+        let rebootable =
+            IsolationConfig { fuse, boot_dir: Some(dir.clone().into()), ..plain.clone() };
+        let (reaper, boot) = match Reaper::spawn(&rebootable) {
+            Err(ReaperError::RequestFailed(cause)) => {
+                (Reaper::spawn(&plain)?, BootIsolation::shared(cause))
+            }
+            reaper => (reaper?, BootIsolation::Private { watch: None }),
+        };
         Ok(Self {
             workspace,
             scenario,
-            reaper: Reaper::spawn(&isolation)?,
+            reaper,
+            boot,
             mirror: DirMirror::at(copies),
             dir,
             outcome_is_empty: false,

@@ -95,6 +95,8 @@ impl CommandRunner<'_> {
         attempt: Attempt<'_>,
     ) -> Result<Option<CheckResult>> {
         session.kill_tracees()?;
+        // A killed FUSE daemon leaves a dead mount, on which it could not mount again.
+        self.reaper.remove_mounts()?;
         self.clear_outcome()?;
         self.recover(attempt)
     }

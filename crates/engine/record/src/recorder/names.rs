@@ -328,5 +328,5 @@ fn socket_path(tracee: Tracee, pointer: u64, len: u64) -> io::Result<Option<Path
     if_exists(tracee.read(pointer, &mut address))?;
     let name = address.strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes()).unwrap_or_default();
     let path: Vec<u8> = name.iter().copied().take_while(|&byte| byte != 0).collect();
-    Ok((!path.is_empty()).then(|| tracee.resolve(libc::AT_FDCWD, path)))
+    if path.is_empty() { Ok(None) } else { tracee.resolve(libc::AT_FDCWD, path) }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
+use std::time::Duration;
 
+use brownout_process::Reaper;
 use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::Tid;
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -10,6 +12,9 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::RecordError;
 use crate::error::Result;
 use crate::tracee::Tracee;
+
+/// How long killed tasks may take to exit before the tracer counts as deadlocked.
+const DEADLOCK_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A session's [`TaskTable`] behind a lock, with a condition variable that signals exits.
 #[derive(Default)]
@@ -28,6 +33,8 @@ pub(super) struct TaskTable {
     pub(super) executed: HashSet<Tid>,
     /// How each program's first process exited.
     pub(super) exits: HashMap<Tid, ProcessExit>,
+    /// Whether a task has called `mount`, and so may be a FUSE daemon.
+    pub(super) has_mounts: bool,
     /// Whether every task, including any new one, must be killed.
     is_killing: bool,
     failure: Option<RecordError>,
@@ -78,6 +85,21 @@ impl SharedTraceeTable {
         table.live.iter().copied().for_each(Tid::kill);
     }
 
+    /// Waits until the killed tasks for which `remain` tests have exited.
+    ///
+    /// If the tracer has made a request to a traced FUSE daemon, such as by reading memory that maps
+    /// one of its files, no signal ends the wait: the killed daemon stops as it exits, with its
+    /// connection open. The reapers abort those connections when they shut down.
+    pub(super) fn break_deadlock(&self, remain: impl Fn(&TaskTable) -> bool) {
+        let mut table = self.table();
+        let is_stuck = |table: &mut TaskTable| table.has_mounts && remain(table);
+        self.changed.wait_while_for(&mut table, is_stuck, DEADLOCK_TIMEOUT);
+        if table.has_mounts && remain(&table) {
+            table.failure.get_or_insert(RecordError::FuseDeadlock);
+            Reaper::shut_down_all();
+        }
+    }
+
     pub(super) fn fail(&self, error: RecordError) {
         self.table().failure.get_or_insert(error);
         self.kill_all();
@@ -96,6 +118,10 @@ impl TaskTable {
             Some(error) => Err(error),
             None => Ok(()),
         }
+    }
+
+    pub(super) fn has_live_tasks(&self) -> bool {
+        !self.live.is_empty()
     }
 
     pub(super) fn running(&self) -> impl Iterator<Item = Tid> {

@@ -9,7 +9,7 @@ use brownout_sys::ptrace::{self, PendingCall, Registers, Syscall, Tid, TraceeSto
 
 use super::tasks::SharedTraceeTable;
 use crate::error::Result;
-use crate::tracee::if_exists;
+use crate::tracee::{MOUNT_RULES, Tracee, if_exists};
 
 /// How long to poll for the next stop before sleeping. It is longer than a cached write and the
 /// work between two writes, and shorter than a real sync.
@@ -192,6 +192,11 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
 
     fn enter_call(&mut self, tid: Tid) -> Result<()> {
         let Some(syscall) = if_exists(tid.syscall())? else { return Ok(()) };
+        if MOUNT_RULES.iter().any(|rule| Some(rule.number()) == syscall.number) {
+            self.tasks.table().has_mounts = true;
+            Tracee(tid).note_mount()?;
+            return resume(tid);
+        }
         let Some(marker) = if_exists(tid.mark_pending(&syscall))? else { return Ok(()) };
         let Some(state) = self.handler.on_entry(tid, syscall)? else { return resume(tid) };
         self.exclusive = H::is_exclusive(&state).then_some(tid);

@@ -9,8 +9,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::{Tracee, if_exists};
-use crate::syscalls::PathArg;
+use super::{Tracee, if_exists, served_mounts};
+use crate::syscalls::{FileArg, PathArg};
 
 /// The kernel's limit on the number of symlinks that one lookup follows.
 const MAX_SYMLINKS: usize = 40;
@@ -72,13 +72,20 @@ impl Tracee {
             rest: given.strip_prefix("/").unwrap_or(given).to_owned(),
             is_in_proc: false,
         };
-        Ok(self.read_path(at)?.map(|given| follow_links(start(&given), true, start).joined()))
+        let Some(given) = self.read_path(at)? else { return Ok(None) };
+        Ok(self.follow_links(start(&given), true, start)?.map(|resolved| resolved.joined()))
     }
 
     /// Like [`Self::path`], for a path that was already read and is relative to the descriptor
     /// `dir`. A final symlink is not followed.
-    pub(crate) fn resolve(self, dir: i32, given: Vec<u8>) -> PathBuf {
-        self.walk(dir, &PathBuf::from(OsString::from_vec(given)), false).joined()
+    pub(crate) fn resolve(self, dir: i32, given: Vec<u8>) -> io::Result<Option<PathBuf>> {
+        let given = PathBuf::from(OsString::from_vec(given));
+        Ok(self.walk(dir, &given, false)?.map(|resolved| resolved.joined()))
+    }
+
+    /// Whether the lookup of `target` may send a request to a FUSE daemon among the tracees.
+    pub(crate) fn needs_traced_daemon(self, target: FileArg) -> io::Result<bool> {
+        Ok(served_mounts::has_mounts() && self.lookup(target.at, target.follow)?.is_none())
     }
 
     /// The absolute, symlink-free path of `at` as the tracee sees it, and whether `at` has a name
@@ -107,11 +114,12 @@ impl Tracee {
     }
 
     fn lookup(self, at: PathArg, follows_last: bool) -> io::Result<Option<ProcPath>> {
-        Ok(self.read_path(at)?.map(|given| self.walk(at.dir, &given, follows_last)))
+        let Some(given) = self.read_path(at)? else { return Ok(None) };
+        self.walk(at.dir, &given, follows_last)
     }
 
-    fn walk(self, dir: i32, given: &Path, follows_last: bool) -> ProcPath {
-        follow_links(self.start(dir, given), follows_last, |target| self.start(dir, target))
+    fn walk(self, dir: i32, given: &Path, follows_last: bool) -> io::Result<Option<ProcPath>> {
+        self.follow_links(self.start(dir, given), follows_last, |target| self.start(dir, target))
     }
 
     /// Splits `given` at the start of its lookup, which is the descriptor `dir` if it is relative.
@@ -126,22 +134,27 @@ impl Tracee {
         });
         ProcPath { base, rest: rest.to_owned(), is_in_proc }
     }
-}
 
-/// Replaces each symlink in `path` by its target. `restart` gives the start of an absolute target.
-fn follow_links(
-    mut path: ProcPath,
-    follows_last: bool,
-    restart: impl Fn(&Path) -> ProcPath,
-) -> ProcPath {
-    for _ in 0..MAX_SYMLINKS {
-        if path.is_in_proc {
-            break;
+    /// Replaces each symlink in `path` by its target. `restart` gives the start of an absolute target.
+    /// Returns `None` if the path reaches one of the [`served_mounts`].
+    fn follow_links(
+        self,
+        mut path: ProcPath,
+        follows_last: bool,
+        restart: impl Fn(&Path) -> ProcPath,
+    ) -> io::Result<Option<ProcPath>> {
+        for _ in 0..MAX_SYMLINKS {
+            if self.reaches_served(&path.base, &path.rest, path.is_in_proc)? {
+                return Ok(None);
+            } else if path.is_in_proc {
+                break;
+            }
+            let Some((dir, target, after)) = path.first_link(follows_last) else { break };
+            // Joining an absolute target discards `dir`.
+            let next: PathBuf = dir.join(target).join(after).components().collect();
+            path =
+                if next.is_absolute() { restart(&next) } else { ProcPath { rest: next, ..path } };
         }
-        let Some((dir, target, after)) = path.first_link(follows_last) else { break };
-        // Joining an absolute target discards `dir`.
-        let next: PathBuf = dir.join(target).join(after).components().collect();
-        path = if next.is_absolute() { restart(&next) } else { ProcPath { rest: next, ..path } };
+        Ok(Some(path))
     }
-    path
 }

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use brownout_sys::ProcessExit;
@@ -11,9 +11,17 @@ use procfs::process::Stat;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
+/// A killed process that has not exited after this long is probably waiting for a filesystem.
+const STUCK_AFTER: Duration = Duration::from_secs(2);
+
 /// Kills this process's children, then the orphans that it adopts from them, until none remain.
-pub(super) fn kill_all() -> io::Result<()> {
+/// Calls `on_stuck` while killed processes are slow to exit.
+pub(super) fn kill_all(mut on_stuck: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    let started = Instant::now();
     while any_running()? {
+        if started.elapsed() > STUCK_AFTER {
+            on_stuck()?;
+        }
         // A child's pid is not reused until we reap it, so these signals cannot hit another
         // process.
         for child in children(std::process::id())? {

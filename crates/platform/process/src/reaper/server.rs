@@ -7,9 +7,10 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use brownout_sys::{IsolationConfig, ProcessExit, wait_readable};
+use brownout_sys::{IsolationConfig, MountTableFile, ProcessExit, wait_readable};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
+use super::boot::SimulatedBoot;
 use super::{CommandResult, CommandSpec, OutputLog, ReaperRequest, ReaperResponse, descendants};
 use crate::{CapturedOutput, ParentConnection};
 
@@ -18,41 +19,73 @@ use crate::{CapturedOutput, ParentConnection};
 const REAP_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(crate) fn serve() -> io::Result<()> {
-    let served = serve_requests();
-    descendants::kill_all().and(served)
+    let mut boot = None;
+    let served = serve_requests(&mut boot);
+    // brownout's tracer thread may be waiting for a FUSE daemon, and could not exit until then.
+    let unmounted = remove_mounts(&mut boot);
+    kill_descendants(&mut boot).and(unmounted).and(served)
 }
 
-fn serve_requests() -> io::Result<()> {
+fn serve_requests(boot: &mut Option<SimulatedBoot>) -> io::Result<()> {
     let (parent, isolation) = ParentConnection::<ReaperRequest, ReaperResponse>::connect()?;
     // `ParentConnection::send` would exit if brownout has gone, and so leave the daemons running.
     let reply = |result: io::Result<_>| parent.try_send(&result.map_err(|error| error.to_string()));
-    reply(prepare(&isolation).map(|()| None))?;
+    reply(prepare(&isolation, boot).map(|()| None))?;
     let mut pipes = OutputPipes(Vec::new());
     while wait_for_request(&mut pipes)?
         && let Some(request) = parent.receive()?
     {
-        let (result, keeps_daemons) = match request {
-            ReaperRequest::Run(spec, log) => {
-                let result = run(&spec, log, &mut pipes);
-                let has_succeeded = result.as_ref().is_ok_and(|result| result.exit.is_success());
-                (result.map(Some), has_succeeded && spec.keep_daemons)
-            }
-            ReaperRequest::KillDaemons => (Ok(None), false),
-        };
+        let (mut result, mut keeps_daemons) = (Ok(None), false);
+        if let ReaperRequest::Run(spec, log) = &request {
+            let ran = run(spec, log.as_ref(), &mut pipes);
+            keeps_daemons =
+                spec.keep_daemons && ran.as_ref().is_ok_and(|ran| ran.exit.is_success());
+            result = ran.map(Some);
+        }
         if !keeps_daemons {
-            descendants::kill_all()?;
+            kill_descendants(boot)?;
             pipes.0.clear();
         }
-        reply(result)?;
+        let changed = match (&request, boot.as_mut()) {
+            (ReaperRequest::Reboot(spec), Some(boot)) => boot.reboot(spec),
+            (ReaperRequest::RemoveMounts, Some(boot)) => boot.remove_mounts(),
+            (ReaperRequest::SaveSharedMemory(to), Some(boot)) => boot.save_shared_memory(to),
+            _ => Ok(()),
+        };
+        reply(changed.map_err(reboot_error).and(result))?;
     }
     Ok(())
 }
 
-fn prepare(isolation: &IsolationConfig) -> io::Result<()> {
+fn prepare(isolation: &IsolationConfig, boot: &mut Option<SimulatedBoot>) -> io::Result<()> {
     // In a new session, the reaper survives a signal to brownout's process group, and cleans up.
     rustix::process::setsid()?;
     rustix::process::set_child_subreaper(Some(getpid()))?;
-    isolation.enter()
+    let Some(dir) = &isolation.boot_dir else { return isolation.enter() };
+    let host = MountTableFile::open()?;
+    isolation.enter()?;
+    *boot = Some(SimulatedBoot::new(dir.as_ref(), &isolation.binds, host)?);
+    Ok(())
+}
+
+fn reboot_error(cause: io::Error) -> io::Error {
+    io::Error::other(format!(
+        "cannot simulate a reboot: {cause}. Check that the scratch space and the memory are not \
+         full, and that your commands leave brownout's own mounts alone"
+    ))
+}
+
+fn remove_mounts(boot: &mut Option<SimulatedBoot>) -> io::Result<()> {
+    match boot {
+        Some(boot) => boot.remove_mounts(),
+        None => Ok(()),
+    }
+}
+
+/// Kills every descendant. SIGKILL does not end a process whose request a FUSE daemon has read and
+/// never answers, but aborting the connection does.
+fn kill_descendants(boot: &mut Option<SimulatedBoot>) -> io::Result<()> {
+    descendants::kill_all(|| remove_mounts(boot))
 }
 
 /// The output pipes of the running command and of kept daemons. A daemon would get SIGPIPE if its
@@ -100,12 +133,12 @@ fn wait_for_request(pipes: &mut OutputPipes) -> io::Result<bool> {
 
 fn run(
     spec: &CommandSpec,
-    log: Option<OutputLog>,
+    log: Option<&OutputLog>,
     pipes: &mut OutputPipes,
 ) -> io::Result<CommandResult> {
     tracing::debug!(argv = ?spec.argv, cwd = ?spec.cwd, "running a command");
     let mut log = match log {
-        Some(OutputLog { path, max_bytes }) => Some((File::create(path)?, max_bytes)),
+        Some(OutputLog { path, max_bytes }) => Some((File::create(path)?, *max_bytes)),
         None => None,
     };
     let (program, arguments) = spec.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
