@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use brownout_crash::{
     ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
-    MAX_DEPTH, PersistenceModel, ProjectOptions, ProjectProfile, RealFsOptions, ReplayOptions,
-    TraceSource, parse_role,
+    MAX_DEPTH, MAX_SCHEDULES, PersistenceModel, ProjectOptions, ProjectProfile, RealFsOptions,
+    ReplayOptions, TraceSource, parse_role,
 };
-use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size};
+use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size, parse_time};
 use clap::Args;
 
 use super::common::{
@@ -93,6 +93,14 @@ pub(crate) struct CrashArgs {
     /// Number of consecutive crashes. With 2, the recovery is crashed too [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: Option<u32>,
+    /// Record the workload this many times, with its threads and processes in different orders
+    /// [default: 4 to 10 if they run concurrently, and otherwise 1]
+    #[arg(long, value_name = "N", conflicts_with_all = ["trace", "on"], value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SCHEDULES)))]
+    schedules: Option<u32>,
+    /// Longest time for which a sync is held open while other threads run, as on a slow disk. With
+    /// 0, no call is held or delayed [default: 250ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    max_hold: Option<Duration>,
     #[command(flatten)]
     budget: BudgetArgs,
     /// Crash only after the workload prints a line that matches this glob
@@ -116,7 +124,7 @@ struct BudgetArgs {
     /// the profile's budget, and more if the coverage floor needs it]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..=u64::from(u32::MAX)))]
     max_states: Option<u64>,
-    /// Stop this long after the first recording. A time-limited run is not exactly repeatable
+    /// Stop this long after the workload has been recorded. A time-limited run is not exactly repeatable
     #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     max_time: Option<Duration>,
     /// Percentage of the coverage floor (the crashes and faults that a pass requires) that must be
@@ -182,6 +190,7 @@ impl CrashArgs {
             paths: self.only_path.concat(),
             min_coverage: self.budget.min_coverage,
             depth: self.depth,
+            schedules: self.schedules,
             ..ExploreOptions::default()
         };
         InjectItem::apply(&self.inject, &mut explore);
@@ -192,6 +201,7 @@ impl CrashArgs {
             here: self.here,
             setup: self.setup,
             workload_timeout: self.workload_timeout,
+            max_hold: self.max_hold,
             checking: self.checking.into(),
             roles: FileRoleOptions { roles: self.role, generations: self.generation },
             model: self.model,

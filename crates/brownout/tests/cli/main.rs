@@ -35,6 +35,7 @@ mod reboot;
 mod recorder;
 mod reports;
 mod safety;
+mod schedules;
 mod servers;
 mod shards;
 mod snapshot;

@@ -19,6 +19,10 @@ pub(crate) enum CaveatKind {
     TransientOutsideFiles,
     LateAcks,
     BufferedAcks,
+    /// A recording under a later schedule failed.
+    FewerSchedules,
+    /// The same, when the user had asked for a number of schedules.
+    Unrepeatable,
 }
 
 impl CaveatKind {
@@ -33,6 +37,8 @@ impl CaveatKind {
             Self::TransientOutsideFiles => "outside",
             Self::LateAcks => "late-acknowledgements",
             Self::BufferedAcks => "buffered",
+            Self::FewerSchedules => "schedules",
+            Self::Unrepeatable => "unrepeatable",
         }
     }
 }
@@ -50,8 +56,9 @@ pub(crate) struct RecordingCaveat {
 
 impl RecordingCaveat {
     pub(crate) fn new(kind: CaveatKind, text: &str) -> Self {
-        use CaveatKind::{LateAcks, LeftRunning, OutsideWrites, ReadyTooSoon};
-        let warns = matches!(kind, LeftRunning | ReadyTooSoon | OutsideWrites | LateAcks);
+        use CaveatKind::{LateAcks, LeftRunning, OutsideWrites, ReadyTooSoon, Unrepeatable};
+        let warns =
+            matches!(kind, LeftRunning | ReadyTooSoon | OutsideWrites | LateAcks | Unrepeatable);
         Self { name: kind.name().to_owned(), warns, text: text.to_owned() }
     }
 

@@ -41,9 +41,11 @@ pub(crate) fn crash_with(
     let mount_images = |blocks: &WorkloadBlockLog| blocks.mount_images(&test, options, reporter);
     let images = test.blocks.as_ref().map(mount_images).transpose()?;
     run.report_unmounted();
-    let PreparedTest { workspace, blocks, timeline, scenario, ready_at } = test;
+    let PreparedTest { workspace, blocks, timeline, schedules, scenario, ready_at } = test;
     let timeline = Arc::new(timeline);
-    let mut archive = TraceEvidenceWriter::new(run, options.name.as_deref(), &scenario, &timeline);
+    let schedules: Vec<_> = schedules.into_iter().map(Arc::new).collect();
+    let mut archive =
+        TraceEvidenceWriter::new(run, options.name.as_deref(), &scenario, &timeline, &schedules);
     // Only the first shard stores the recording, and does so before any result that depends on it.
     let stores_trace = run.saves_results() && run.shard().is_none_or(|shard| shard.index() == 1);
     let keeps_evidence = run.has_evidence() && run.shard().is_none();
@@ -74,6 +76,7 @@ pub(crate) fn crash_with(
         seed: options.seed,
         workload_timeout: options.workload_timeout,
         real_crashes: images.as_ref().map(RealFsCrashStates::as_real_crashes),
+        schedules: &schedules,
         shard,
         earlier: earlier.as_ref(),
     };

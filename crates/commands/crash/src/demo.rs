@@ -61,7 +61,7 @@ pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
             ..Scenario::default()
         };
         run_setup(&workspace, &scenario, &command(DemoStep::Setup), TIMEOUT)?;
-        let (timeline, _) =
+        let (timeline, ..) =
             record_workload(&workspace, &mut scenario, Stdio::null(), TIMEOUT, None, reporter)?;
         let options = ExploreOptions::default();
         let mut runners = CommandRunner::pool(&workspace, &scenario, &timeline, jobs, false, run)?;

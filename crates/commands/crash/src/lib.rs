@@ -28,6 +28,7 @@ mod recording;
 mod replay;
 mod runner;
 mod scenario;
+mod schedules;
 mod sharding;
 mod stdin;
 mod stored;
@@ -47,5 +48,6 @@ pub use options::{
 };
 pub use project::{ProjectOptions, ProjectProfile, run_project};
 pub use replay::replay;
+pub use schedules::MAX_SCHEDULES;
 pub use sharding::merge;
 pub use user_dirs::DataPathError;

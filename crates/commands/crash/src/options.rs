@@ -74,6 +74,8 @@ pub struct CrashOptions {
     pub setup: Option<OsString>,
     /// The timeout for the set-up and for the workload, or `None` for the default.
     pub workload_timeout: Option<Duration>,
+    /// The longest time for which a sync is held, or `None` for the default.
+    pub max_hold: Option<Duration>,
     /// How each crash state is recovered and checked.
     pub checking: CheckOptions,
     /// The files' roles and generations, from `--role` and `--generation`.
@@ -105,6 +107,7 @@ impl CrashOptions {
             here: false,
             setup: None,
             workload_timeout: None,
+            max_hold: None,
             checking: CheckOptions::default(),
             roles: FileRoleOptions::default(),
             model: None,

@@ -17,6 +17,7 @@ use crate::command::{ProgramResolver, UserCommand};
 use crate::real_fs::{WorkloadBlockLog, WorkloadVolume};
 use crate::recording::{copy_start_tree, record_workload, run_setup};
 use crate::scenario::{Scenario, scenario_reporter};
+use crate::schedules::{max_recordings, record_later_schedules};
 use crate::stdin::StdinRecorder;
 use crate::user_dirs::UserDirs;
 use crate::workspace::CrashWorkspace;
@@ -29,6 +30,8 @@ pub(crate) struct PreparedTest {
     pub(crate) blocks: Option<WorkloadBlockLog>,
     pub(crate) workspace: CrashWorkspace,
     pub(crate) timeline: Timeline,
+    /// The workload's other recordings, whose calls are in other orders.
+    pub(crate) schedules: Vec<Timeline>,
     pub(crate) scenario: Scenario,
     /// When the recording finished or was loaded. `--max-time` counts from this moment.
     pub(crate) ready_at: Instant,
@@ -63,6 +66,7 @@ pub(crate) fn prepare(options: &CrashOptions, run: &Run) -> Result<PreparedTest>
     scenario.rules.stale_garbage |= options.stale_garbage;
     if scenario.commands.check.is_none() {
         test.timeline = test.timeline.with_epochs();
+        test.schedules = test.schedules.into_iter().map(Timeline::with_epochs).collect();
     }
     Ok(test)
 }
@@ -84,6 +88,7 @@ fn record(
     let mut scenario = Scenario {
         env: options.env.clone(),
         dirs,
+        max_hold: options.max_hold,
         data_dir: data_dir.to_owned(),
         ..Scenario::default()
     };
@@ -114,19 +119,26 @@ fn record(
         scenario.workload.0.first().and_then(|name| find_program(name, scenario.working_dir()));
     // The hash is optional: the program may be execute-only, or missing, which recording reports.
     scenario.program_sha256 = program.and_then(|path| sha256_of(&path).ok());
-    let stdin_recorder = StdinRecorder::default();
+    let mut stdin_recorder = StdinRecorder::default();
+    let must_rerun =
+        !options.explore.inject.is_empty() || options.explore.schedules.is_some_and(|n| n > 1);
     let stdin = match options.name {
         // The scenarios of a project cannot share one stdin.
         Some(_) => Stdio::null(),
-        None => stdin_recorder.open(!options.explore.inject.is_empty(), run)?,
+        None => stdin_recorder.open(must_rerun, run)?,
     };
     heartbeat();
     let clock = volume.as_mut().map(WorkloadVolume::start_recording).transpose()?;
-    let (timeline, clock_values) =
+    let (timeline, clock_values, timing) =
         record_workload(&workspace, &mut scenario, stdin, timeout, clock, reporter)?;
     let blocks = volume.map(|volume| volume.finish(&timeline, &clock_values)).transpose()?;
+    if max_recordings(options, timing) > 1 {
+        stdin_recorder.save_file()?;
+    }
     scenario.stdin = stdin_recorder.into_bytes()?;
-    Ok(PreparedTest { blocks, workspace, timeline, scenario, ready_at: Instant::now() })
+    let schedules =
+        record_later_schedules(&workspace, &mut scenario, &timeline, timing, options, reporter)?;
+    Ok(PreparedTest { blocks, workspace, timeline, schedules, scenario, ready_at: Instant::now() })
 }
 
 /// Creates the workspace for a stored recording. If the recording depends on its original path,
@@ -162,7 +174,8 @@ fn wait_for_workspace(
 fn load_recording(dir: &Path, options: &CrashOptions, run: &Run) -> Result<PreparedTest> {
     let reporter = &scenario_reporter(run, options.name.as_deref());
     let CheckOptions { recover, server, check, scratch, .. } = &options.checking;
-    let (timeline, mut scenario) = stored::open(dir)?;
+    let (timeline, mut scenario, schedules) = stored::open(dir)?;
+    scenario.max_hold = options.max_hold.or(scenario.max_hold);
     let workspace = wait_for_workspace(&mut scenario, &timeline, scratch.as_deref(), run)?;
     scenario.dirs.require_recorded(options)?;
     let workload = scenario.workload.display();
@@ -188,5 +201,12 @@ fn load_recording(dir: &Path, options: &CrashOptions, run: &Run) -> Result<Prepa
             run.note(label, format!("from the recorded run: {}", command.display()));
         }
     }
-    Ok(PreparedTest { blocks: None, workspace, timeline, scenario, ready_at: Instant::now() })
+    Ok(PreparedTest {
+        blocks: None,
+        workspace,
+        timeline,
+        schedules,
+        scenario,
+        ready_at: Instant::now(),
+    })
 }

@@ -12,18 +12,21 @@ use brownout_base::{Reporter, Status, abbreviated_list, printable};
 use brownout_dirtree::{DirMirror, DirOwner, snapshot};
 use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
 use brownout_model::{Change, InodeBody, InodeKind, RecorderFaultMode, Timeline};
-use brownout_record::{ChangesOutsideDataDir, OpPositionSampler};
+use brownout_record::{ChangesOutsideDataDir, OpPositionSampler, Schedule};
 
 use crate::caveat::{CaveatKind, RecordingCaveat, acks_are_batched, acks_come_late};
 use crate::command::UserCommand;
 use crate::outside::enclosing_dirs;
 use crate::runner::{CommandRunner, LINGER_TIMEOUT, rejection};
 use crate::scenario::Scenario;
+use crate::schedules::FirstRunTiming;
 use crate::workspace::CrashWorkspace;
 use crate::{Error, Result};
 
 /// The timeout for the `--ready` probe that checks that no server is answering yet.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A sync that is held for this long may have caused the workload to time out.
+const NOTICEABLE_HOLD: Duration = Duration::from_millis(20);
 
 /// Copies the user's directory `source` to `to`.
 ///
@@ -76,11 +79,22 @@ pub(crate) fn run_setup(
         return runner.save_setup_state();
     }
     workspace.require_free_space()?;
-    Err(command_error(rejection(CrashTestStep::Setup, exit, output), setup, scenario))
+    Err(command_error(
+        rejection(CrashTestStep::Setup, exit, output),
+        setup,
+        scenario,
+        Duration::ZERO,
+    ))
 }
 
 /// Builds the error, with a remedy, for a command that failed before any crash was simulated.
-fn command_error(failure: Rejection, command: &UserCommand, scenario: &Scenario) -> Error {
+/// `longest_hold` is the longest time for which one of its syncs was held.
+fn command_error(
+    failure: Rejection,
+    command: &UserCommand,
+    scenario: &Scenario,
+    longest_hold: Duration,
+) -> Error {
     let remedy = match (failure.is_hang(), failure.step) {
         (true, CrashTestStep::Server) => {
             "Check that --ready succeeds once the server is up, or raise --workload-timeout."
@@ -99,12 +113,19 @@ fn command_error(failure: Rejection, command: &UserCommand, scenario: &Scenario)
                  file can be renamed or linked into or out of it. If the program needs that, give \
                  --data a parent directory.";
     }
+    if longest_hold >= NOTICEABLE_HOLD {
+        hint += &format!(
+            " To simulate a slow disk, brownout held its syncs for up to {} ms. If that made it \
+             time out, lower --max-hold.",
+            longest_hold.as_millis()
+        );
+    }
     failure.into_error(format!("{remedy}{hint}")).into()
 }
 
 /// Records the workload in the data directory. Adds to `scenario` what the recording shows about
-/// the workload, and reports the recording's caveats. Returns the trace, and the value of `clock`
-/// at each operation.
+/// the workload, and reports the recording's caveats. Returns the trace, the value of `clock` at
+/// each operation, and the run's timing.
 pub(crate) fn record_workload(
     workspace: &CrashWorkspace,
     scenario: &mut Scenario,
@@ -112,9 +133,11 @@ pub(crate) fn record_workload(
     timeout: Duration,
     clock: Option<OpPositionSampler>,
     reporter: &Reporter,
-) -> Result<(Timeline, Vec<u64>)> {
+) -> Result<(Timeline, Vec<u64>, FirstRunTiming)> {
     let progress = reporter.progress("recording", None);
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
+    let schedule = Schedule::first(scenario.max_hold()).within(timeout);
+    runner.schedule = Some(if clock.is_some() { schedule.for_real_disk() } else { schedule });
     runner.clock = clock;
     runner.boot_for_workload()?;
     let server = scenario.commands.server.as_ref();
@@ -134,7 +157,7 @@ pub(crate) fn record_workload(
     if let Some(failure) = failure {
         let server = server.filter(|_| failure.step == CrashTestStep::Server);
         let command = server.map_or(&scenario.workload, |server| &server.serve);
-        return Err(command_error(failure, command, scenario));
+        return Err(command_error(failure, command, scenario, details.scheduling.longest_pause));
     }
     let timeline = Timeline::new(recording.trace)?;
     let ChangesOutsideDataDir { mut remaining, mut transient, filled_dirs } = details.outside;
@@ -208,7 +231,8 @@ pub(crate) fn record_workload(
     scenario.report_caveats(reporter);
     scenario.outside_files = outside_files;
     scenario.read_counts = details.read_counts;
-    Ok((timeline, details.clock_values))
+    let timing = FirstRunTiming { elapsed, is_concurrent: details.scheduling.is_concurrent };
+    Ok((timeline, details.clock_values, timing))
 }
 
 fn format_paths(paths: &[PathBuf]) -> String {

@@ -18,7 +18,7 @@ use crate::user_dirs::UserDirs;
 use crate::{Error, ReplayOptions, Result};
 
 /// The labels of notes that describe how a finding arose. A replay copies these unchanged.
-const COPIED_NOTES: [&str; 2] = ["first fault", "recovery fault"];
+const COPIED_NOTES: [&str; 3] = ["first fault", "recovery fault", "schedule"];
 
 /// Rebuilds the state of each stored finding, and runs the recovery and check commands on it.
 pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result<()> {

@@ -21,7 +21,8 @@ use brownout_explore::{CheckInput, CrashTestStep, RecoveryOutcome, Rejection};
 use brownout_model::{FileTree, RecorderFaultMode};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_record::{
-    DataDirs, OpPositionSampler, PtraceSession, RecordSession, SessionConfig, TracedProgram,
+    DataDirs, OpPositionSampler, PtraceSession, RecordSession, Schedule, SessionConfig,
+    TracedProgram,
 };
 use brownout_sys::{ProcessExit, interrupt};
 
@@ -59,6 +60,8 @@ pub(crate) struct CommandRunner<'a> {
     pub(crate) evidence: Option<&'a FindingWriter<'a>>,
     /// With `--on`, the clock that gives each recorded operation its position in the block log.
     pub(crate) clock: Option<OpPositionSampler>,
+    /// The schedule for recordings of the workload. If `None`, they have only a few short holds.
+    pub(crate) schedule: Option<Schedule>,
     /// An estimate of how long the server takes to become ready.
     server_start_time: Duration,
     /// The longest time that any command took on the most recent state.
@@ -145,18 +148,28 @@ impl CommandRunner<'_> {
         Ok(snapshot_known_tree(self.mirror.location(), tree.clone())?)
     }
 
+    /// Starts a recorder for commands that are each limited to `timeout`.
     fn start_recorder(
         &self,
         programs: Vec<TracedProgram>,
         env: &[(OsString, OsString)],
         start: DirSnapshot,
         mode: RecorderFaultMode,
+        timeout: Duration,
     ) -> Result<RecordSession> {
+        let schedule = match mode {
+            RecorderFaultMode::ListFaultSites => None,
+            _ => self.schedule.or(Some(Schedule::brief(self.scenario.max_hold()).within(timeout))),
+        };
         let seen = self.scenario.dirs.as_seen(self.workspace.data_dir());
         let dirs = DataDirs { real: self.mirror.location().clone(), seen };
         let config = self.session_config(env);
         let (spool, clock) = (self.workspace.spool(), self.clock.clone());
-        Ok(RecordSession::start(config, programs, dirs, start, spool, mode, clock)?)
+        let recorder = RecordSession::start(config, programs, dirs, start, spool, mode, clock)?;
+        if let Some(schedule) = schedule {
+            recorder.set_schedule(schedule);
+        }
+        Ok(recorder)
     }
 
     /// Runs `command` through the reaper. Processes that it leaves running are killed, unless

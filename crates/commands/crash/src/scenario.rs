@@ -10,6 +10,7 @@ use brownout_model::{
     ByteSpan, Change, CrashRules, DataDirReadCounts, InodeBody, InodeKind, InodeState, Op,
     Timeline, Trace,
 };
+use brownout_record::DEFAULT_MAX_HOLD;
 use bytes::Bytes;
 
 use crate::caveat::{CaveatKind, RecordingCaveat};
@@ -46,6 +47,10 @@ pub(crate) struct Scenario {
     pub(crate) commands: CheckCommands,
     pub(crate) roles: FileRoleOptions,
     pub(crate) rules: CrashRules,
+    /// The user's `--max-hold`.
+    pub(crate) max_hold: Option<Duration>,
+    /// How many recordings of the workload there are besides the first.
+    pub(crate) later_schedules: u32,
 }
 
 impl Scenario {
@@ -67,6 +72,11 @@ impl Scenario {
             env.push(("BROWNOUT_PORT".into(), port.to_string().into()));
         }
         env
+    }
+
+    /// The longest time for which a sync is held.
+    pub(crate) fn max_hold(&self) -> Duration {
+        self.max_hold.unwrap_or(DEFAULT_MAX_HOLD)
     }
 
     pub(crate) fn has_caveat(&self, kind: CaveatKind) -> bool {

@@ -199,6 +199,7 @@ fn rerun_with_verdicts(
             inject: kinds(&config.inject)?,
             tolerated_lying_syncs: kinds(&config.tolerated_lies)?,
             depth: config.depth,
+            schedules: None,
         },
         ..CrashOptions::new(TraceSource::Stored(first), jobs, seed)
     };

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::process::Stdio;
 use std::sync::Arc;
 
@@ -17,7 +18,11 @@ const MAX_STDIN_BYTES: usize = 64 << 20;
 
 /// Keeps a copy of the bytes that pass from brownout's stdin to the workload.
 #[derive(Default)]
-pub(crate) struct StdinRecorder(Arc<Mutex<Vec<u8>>>);
+pub(crate) struct StdinRecorder {
+    copy: Arc<Mutex<Vec<u8>>>,
+    /// A regular file that the workload reads directly, and its position before the workload ran.
+    file: Option<(File, u64)>,
+}
 
 /// Opens the stdin that the user gave to brownout. A child run must take it from its parent.
 fn users_stdin(run: &Run) -> io::Result<File> {
@@ -36,15 +41,19 @@ fn users_stdin(run: &Run) -> io::Result<File> {
 impl StdinRecorder {
     /// Returns the workload's stdin: brownout's own, or `/dev/null` if that is a terminal. With
     /// `save`, the input is also copied.
-    pub(crate) fn open(&self, save: bool, run: &Run) -> Result<Stdio> {
+    pub(crate) fn open(&mut self, save: bool, run: &Run) -> Result<Stdio> {
         let mut input = users_stdin(run).map_err(Error::Stdin)?;
         if input.is_terminal() {
             return Ok(Stdio::null());
         } else if !save {
+            if input.metadata().map_err(Error::Stdin)?.is_file() {
+                let position = input.stream_position().map_err(Error::Stdin)?;
+                self.file = Some((input.try_clone().map_err(Error::Stdin)?, position));
+            }
             return Ok(input.into());
         }
         let (reader, mut writer) = io::pipe().map_err(Error::Stdin)?;
-        let copy = Arc::clone(&self.0);
+        let copy = Arc::clone(&self.copy);
         // The thread is never joined, because stdin may never be closed.
         let forward = move || -> io::Result<()> {
             let mut buffer = vec![0; 1 << 16];
@@ -62,8 +71,21 @@ impl StdinRecorder {
         Ok(reader.into())
     }
 
+    /// Copies the input after the workload has run, if it is a regular file that the workload read
+    /// and that is within the limit.
+    pub(crate) fn save_file(&mut self) -> Result<()> {
+        let Some((mut file, start)) = self.file.take() else { return Ok(()) };
+        let len = file.metadata().map_err(Error::Stdin)?.len().saturating_sub(start);
+        if file.stream_position().map_err(Error::Stdin)? != start && len <= MAX_STDIN_BYTES as u64 {
+            let mut copy = self.copy.lock();
+            copy.resize(len as usize, 0);
+            file.read_exact_at(&mut copy, start).map_err(Error::Stdin)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn into_bytes(self) -> Result<Bytes> {
-        let copy = std::mem::take(&mut *self.0.lock());
+        let copy = std::mem::take(&mut *self.copy.lock());
         if copy.len() > MAX_STDIN_BYTES {
             Err(Error::Stdin(io::Error::other("the input is larger than 64 MiB")))
         } else {

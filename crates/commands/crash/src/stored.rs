@@ -3,7 +3,8 @@
 //! `trace.jsonl` holds the scenario, the starting tree and the operations, and `trace.bin` holds
 //! the bytes that they refer to. `trace.txt` lists the operations for people, and is never read
 //! back. If a finding needs another recorded run, such as a recovery, that goes in `rerun-N.*`,
-//! without a scenario or a tree. Each scenario of a project has its own subdirectory.
+//! without a scenario or a tree. The workload's later schedules are the first of those. Each
+//! scenario of a project has its own subdirectory.
 
 mod finding;
 mod format;
@@ -37,8 +38,16 @@ fn damaged(evidence: &Evidence, cause: impl ToString) -> Error {
 }
 
 /// Loads the recording in `dir`, which is an evidence directory or a scenario's subdirectory in
-/// one.
-pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario)> {
+/// one. Also returns the workload's later schedules.
+pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario, Vec<Timeline>)> {
+    let load = |evidence: &Evidence, name: Option<&str>| {
+        let (first, scenario) = load(evidence, name)?;
+        let mut schedules = Vec::new();
+        for number in 1..=scenario.later_schedules {
+            schedules.push(read::load_rerun(evidence, name, number, &first.trace().start)?);
+        }
+        Ok((first, scenario, schedules))
+    };
     // brownout: allow(exists) if this is false, the original error is returned
     let has_trace = || dir.join(TRACE_STEM).with_extension("jsonl").is_file();
     match Evidence::open(dir) {
@@ -77,17 +86,22 @@ impl<'a> TraceEvidenceWriter<'a> {
         name: Option<&'a str>,
         scenario: &'a Scenario,
         first: &'a Arc<Timeline>,
+        schedules: &[Arc<Timeline>],
     ) -> Self {
-        Self { run, name, scenario, first, dir: None, reruns: Vec::new() }
+        Self { run, name, scenario, first, dir: None, reruns: schedules.to_vec() }
     }
 
-    /// Stores the first recording if it is not yet stored, and returns its directory.
+    /// Stores the first recording and the later schedules if they are not yet stored, and returns
+    /// their directory.
     pub(crate) fn save_first(&mut self) -> Result<PathBuf> {
         if let Some(dir) = &self.dir {
             return Ok(dir.clone());
         }
         let dir = self.run.evidence_dir()?.join(self.name.unwrap_or_default());
         fs::create_dir_all(&dir).map_err(brownout_report::Error::writing(&dir))?;
+        for (number, schedule) in (1..).zip(&self.reruns) {
+            write::save(&dir.join(rerun_name(number)), schedule, None)?;
+        }
         write::save(&dir.join(TRACE_STEM), self.first, Some(self.scenario))?;
         Ok(self.dir.insert(dir).clone())
     }

@@ -24,7 +24,7 @@ const MIN_HANG_TIMEOUT: Duration = Duration::from_secs(5);
 const FLAKY_RECHECKS: u32 = 10;
 
 /// The time after which a step that usually takes `usual` counts as hung.
-pub(crate) fn hang_timeout(usual: Duration) -> Duration {
+pub fn hang_timeout(usual: Duration) -> Duration {
     usual.saturating_mul(HANG_FACTOR).max(MIN_HANG_TIMEOUT)
 }
 

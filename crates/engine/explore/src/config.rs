@@ -131,6 +131,8 @@ pub struct ExploreOptions {
     pub tolerated_lying_syncs: Vec<FaultKind>,
     /// The number of consecutive crashes. `None` means 1.
     pub depth: Option<u32>,
+    /// How many times the user asked for the workload to be recorded, each with another schedule.
+    pub schedules: Option<u32>,
 }
 
 impl ExploreOptions {

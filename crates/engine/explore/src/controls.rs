@@ -98,15 +98,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     /// directory.
     fn input(&self, mut tree: FileTree) -> CheckInput {
         self.untouched.restore(&mut tree, &self.timeline.trace().start);
-        CheckInput {
-            tree,
-            acks: self.timeline.trace().acks.clone(),
-            epoch: self.timeline.epoch_at(self.timeline.end()),
-            // With a reboot, a program that loses its data at every boot would fail a control, and
-            // so get no finding.
-            reboots: 0,
-            invariants: Arc::clone(&self.invariants),
-        }
+        CheckInput::uncrashed(self.timeline, tree, &self.invariants)
     }
 
     /// Whether any step rejects or refuses `tree`.

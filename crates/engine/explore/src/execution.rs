@@ -100,8 +100,26 @@ pub struct CheckInput {
 pub type CheckInputKey = (u128, u128);
 
 impl CheckInput {
+    /// The input for a control: `tree`, with every acknowledgement of `timeline`.
+    pub(crate) fn uncrashed(
+        timeline: &Timeline,
+        tree: FileTree,
+        invariants: &Arc<Invariants>,
+    ) -> Self {
+        Self {
+            tree,
+            acks: timeline.trace().acks.clone(),
+            epoch: timeline.epoch_at(timeline.end()),
+            // With a reboot, a program that loses its data at every boot would fail a control, and
+            // so get no finding.
+            reboots: 0,
+            invariants: Arc::clone(invariants),
+        }
+    }
+
     pub(crate) fn key(&self) -> CheckInputKey {
-        key_of(self.tree.digest(), &self.acks, self.epoch, self.reboots)
+        let tree = self.invariants.salted(self.tree.digest());
+        key_of(tree, &self.acks, self.epoch, self.reboots)
     }
 }
 
@@ -168,7 +186,8 @@ impl RecordedExecution {
     /// The cache key of the [`CheckInput`] for `state`.
     pub(crate) fn key_of(&self, state: StateKey) -> CheckInputKey {
         let reboots = self.reboots_after_crash();
-        key_of(state.tree, &self.acks(state.acked), self.epoch(state.epoch), reboots)
+        let tree = self.invariants.salted(state.tree);
+        key_of(tree, &self.acks(state.acked), self.epoch(state.epoch), reboots)
     }
 
     pub(crate) fn check_input(&self, state: &State) -> CheckInput {

@@ -63,6 +63,21 @@ pub(crate) fn explain<R>(
 
 fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
     let noun = |op: OpId| noun_phrase(timeline, op);
+    if let (Some(sync), RootCause::NotDurable { loss, trigger }) =
+        (finding.running_sync, finding.cause)
+    {
+        let sync = sync_phrase(timeline, sync, loss);
+        return match timeline.is_ack(trigger) {
+            true => format!(
+                "acknowledged data lost: the acknowledgement comes while {sync} is still running"
+            ),
+            false => format!(
+                "out of order: {} can reach the disk before {}, because {sync} is still running",
+                noun(trigger),
+                loss_phrase(timeline, loss)
+            ),
+        };
+    }
     match finding.cause {
         RootCause::BadStart => {
             "the starting state fails the check, before the workload has changed anything".into()
@@ -150,6 +165,16 @@ fn noun_phrase(timeline: &Timeline, op: OpId) -> String {
     format!("{words} {path}")
 }
 
+/// Describes the sync `op`, which covers `lost`, as a noun phrase such as "the fdatasync of log".
+fn sync_phrase(timeline: &Timeline, op: OpId, lost: Loss) -> String {
+    let call = table::call_name(timeline, op);
+    let call = if call.contains("sync") { &call } else { "sync" };
+    let Some(inode) = timeline.change(op).inode() else { return format!("the {call}") };
+    // The file may be renamed during the sync, so use the name under which it was written.
+    let is_written = timeline.data(lost.op).is_some_and(|data| data.inode == inode);
+    format!("the {call} of {}", timeline.path(if is_written { lost.op } else { op }))
+}
+
 fn loss_phrase(timeline: &Timeline, loss: Loss) -> String {
     match loss.part {
         LostPart::OldName => format!("the removal of the old name {}", timeline.path(loss.op)),
@@ -172,11 +197,21 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
     let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
     let path = timeline.path_after(after, inode);
     let mut sync = format!("fsync the {kind} \"{path}\" after operation {after}");
+    let mut with_fix = "with it";
+    if let (Some(running), RootCause::NotDurable { loss, trigger }) =
+        (finding.running_sync, finding.cause)
+    {
+        let (running, trigger) =
+            (sync_phrase(timeline, running, loss), noun_phrase(timeline, trigger));
+        sync = format!("wait for {running} to return before {trigger}");
+        with_fix = "with the sync finished by then";
+    }
     if let repeats @ 1.. = finding.missing_syncs.len() as u64 - 1 {
         sync += &format!(", and at {}", pluralize(repeats, "similar call"));
     }
     let is_only_fix = findings.iter().filter(|other| !other.missing_syncs.is_empty()).count() == 1;
-    let with = if is_only_fix { "with it" } else { "with it and the other syncs proposed here" };
+    let others = if is_only_fix { "" } else { " and the other syncs proposed here" };
+    let with = format!("{with_fix}{others}");
     match finding.fix_result {
         FixResult::AllPass(coverage) => {
             let caveat = if coverage.is_exhaustive() { "" } else { "; these are a sample" };

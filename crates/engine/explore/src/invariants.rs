@@ -17,8 +17,8 @@ pub(crate) use self::at_exit::not_durable_at_exit;
 use self::history::ContentHistory;
 pub(crate) use self::history::changed_shapes;
 pub(crate) use self::roles::RoleMap;
-use self::rule::BuiltInRule;
 pub(crate) use self::rule::RuleResult;
+use self::rule::{BuiltInRule, RuleSettings};
 use crate::{CheckConfig, CheckResult, CrashTestStep, FileRoleOptions, Rejection, Result};
 
 /// The content digests of regular files, by path.
@@ -55,6 +55,9 @@ pub struct Invariants {
     history: ContentHistory,
     /// The path shapes of the files whose contents differ between runs of the workload.
     pub varying_shapes: BTreeSet<String>,
+    /// The later schedule that these invariants were derived from, counting from 1. It is 0 for the
+    /// first recording, and if there is nothing to verify.
+    schedule: u32,
 }
 
 impl Invariants {
@@ -63,14 +66,42 @@ impl Invariants {
     pub fn new(timeline: &Timeline, roles: &FileRoleOptions) -> Result<Self> {
         let roles = Arc::new(RoleMap::new(roles, timeline)?);
         let history = ContentHistory::new(timeline, &roles);
-        Ok(Self { roles, rule: None, history, varying_shapes: BTreeSet::new() })
+        Ok(Self { roles, rule: None, history, varying_shapes: BTreeSet::new(), schedule: 0 })
     }
 
     /// Adds the built-in rule. `timeline` must have [epochs](Timeline::with_epochs).
     pub(crate) fn add_rule(&mut self, timeline: &Timeline, config: &CheckConfig<'_>) {
-        let durability = DurabilityPoints::new(timeline, config.rules);
-        let rule = BuiltInRule::new(&durability, config, |path| self.roles.is_expendable(path));
-        self.rule = Some(Arc::new(rule));
+        let CheckConfig { rules, has_recovery, writes_outside, .. } = *config;
+        self.rule =
+            Some(self.new_rule(timeline, RuleSettings { rules, has_recovery, writes_outside }));
+    }
+
+    fn new_rule(&self, timeline: &Timeline, settings: RuleSettings) -> Arc<BuiltInRule> {
+        let durability = DurabilityPoints::new(timeline, settings.rules);
+        Arc::new(BuiltInRule::new(&durability, settings, |path| self.roles.is_expendable(path)))
+    }
+
+    /// Whether the built-in rule applies, so that timelines need [epochs](Timeline::with_epochs).
+    pub fn has_rule(&self) -> bool {
+        self.rule.is_some()
+    }
+
+    /// The invariants for `timeline`, which is later schedule `number` of the same workload.
+    pub fn for_schedule(&self, timeline: &Timeline, number: u32) -> Self {
+        let mut history = ContentHistory::new(timeline, &self.roles);
+        history.defaults.clone_from(&self.history.defaults);
+        Self {
+            roles: Arc::clone(&self.roles),
+            rule: self.rule.as_ref().map(|rule| self.new_rule(timeline, rule.settings)),
+            history,
+            varying_shapes: BTreeSet::new(),
+            schedule: if self.has_rule() || self.has_roles() { number } else { 0 },
+        }
+    }
+
+    /// The digest of a `tree`, changed so that a result is not reused under other invariants.
+    pub(crate) fn salted(&self, tree: u128) -> u128 {
+        tree ^ u128::from(self.schedule)
     }
 
     /// Whether any file has a role or belongs to a generation.
@@ -104,6 +135,7 @@ impl Invariants {
             history: self.history.with_rerun(timeline, varying),
             rule: self.rule.as_ref().map(|rule| Arc::new(rule.for_rerun())),
             varying_shapes: varying.clone(),
+            schedule: self.schedule,
         }
     }
 

@@ -35,7 +35,7 @@ pub use check_result::{
     CheckResult, CrashTestStep, FailureKind, RecoveryOutcome, Rejection, StepFailure,
     describe_outcomes,
 };
-pub use checker::Checker;
+pub use checker::{Checker, hang_timeout};
 pub use config::{
     CheckConfig, CheckKind, DEFAULT_WORKLOAD_TIMEOUT, ExploreOptions, FileRole, FileRoleOptions,
     MAX_DEPTH,

@@ -3,6 +3,7 @@
 //! | Stage | Module |
 //! |---|---|
 //! | Crash the workload | [`first_crash`], or [`real_crashes`] with `--on` |
+//! | Crash the workload's other recordings | [`schedules`] |
 //! | Inject faults into the workload, and crash each run | [`workload_faults`] |
 //! | Remove derived caches from states that passed | [`caches`] |
 //! | Crash the recovery | [`later_crashes`] |
@@ -23,6 +24,7 @@ mod later_crashes;
 mod real_crashes;
 mod reboot;
 mod recovery_faults;
+mod schedules;
 mod summary;
 mod usual_lines;
 mod workload_faults;
@@ -46,6 +48,7 @@ pub use self::first_crash::all_pass_message;
 use self::later_crashes::RecoveryCrashStage;
 pub use self::real_crashes::{MountedCrashImageStates, RealFsCrashState, floor_points};
 pub(crate) use self::recovery_faults::{MAX_FAULT_RETRIES, run_recovery_with_fault};
+use self::schedules::ScheduleStage;
 pub use self::summary::REFUSED_AFTER_ACK_COUNT;
 pub(crate) use self::workload_faults::run_workload_with_fault;
 use crate::checker::{CheckerOracle, StageCounts};
@@ -82,6 +85,8 @@ pub struct ExploreConfig<'a> {
     pub workload_timeout: Option<Duration>,
     /// With `--on`, the states that a real filesystem left. They replace the model's first crashes.
     pub real_crashes: Option<MountedCrashImageStates<'a>>,
+    /// Further recordings of the workload, in which it made its calls in other orders.
+    pub schedules: &'a [Arc<Timeline>],
     /// The part of the first stage to run, if this run is a shard. A shard runs no later stage.
     pub shard: Option<Shard>,
     /// The results of other shards, or of an interrupted run.
@@ -98,6 +103,7 @@ impl<'a> ExploreConfig<'a> {
             seed,
             workload_timeout: None,
             real_crashes: None,
+            schedules: &[],
             shard: None,
             earlier: None,
         }
@@ -161,8 +167,9 @@ pub fn explore<'a>(
     // With no recovery step, there is nothing to run after the first crash.
     let depth = if checker.config.has_recovery { asked_depth } else { 0 };
     let recovery_stages = depth.saturating_sub(1) + u32::from(injects) * depth;
-    let budget =
-        StageBudget::new(options, 1 + u32::from(injects) + recovery_stages, config.started);
+    let later_stages =
+        u32::from(!config.schedules.is_empty()) + u32::from(injects) + recovery_stages;
+    let budget = StageBudget::new(options, 1 + later_stages, config.started);
     checker.shard = config.shard;
     checker.earlier = config.earlier;
     checker.run_deadline = budget.deadline();
@@ -193,7 +200,7 @@ pub fn explore<'a>(
         longest_recovery: None,
     };
     let finished = match config.shard {
-        Some(_) => explorer.run_shard(injects || recovery_stages > 0 || has_caches),
+        Some(_) => explorer.run_shard(later_stages > 0 || has_caches),
         None if recovery_stages > 0 => explorer.run_stages(depth, MAX_FRONTIER_STATES),
         None => explorer.run_stages(depth, if has_caches { caches::MAX_CACHE_STATES } else { 0 }),
     };
@@ -251,6 +258,7 @@ impl Explorer<'_> {
             Some(real) => (None, self.run_real_crashes(real)?),
             None => (Some(self.plan_first_crash()), Vec::new()),
         };
+        let mut schedules = ScheduleStage::default();
         for pass in 1..=passes {
             self.budget.is_floor_only = pass < passes;
             self.frontier_limit = frontier_limit;
@@ -259,6 +267,7 @@ impl Explorer<'_> {
                 accepted.clone_from(&stage.accepted);
             }
             self.add_to_frontier(&Arc::clone(&self.base), &accepted, usize::MAX);
+            self.run_schedules(&mut schedules)?;
             if injects {
                 self.run_workload_faults()?;
             }
@@ -446,9 +455,10 @@ impl Explorer<'_> {
             }
         }
         let all = &diagnosis.findings;
-        let mut check = if Arc::ptr_eq(execution, &self.base) {
+        let mut check = if execution.fault.is_none() && execution.recovers_from.is_none() {
             let states = self.checker.counts.stage.explored;
-            findings::crash_check(&execution.timeline, finding, all, states)
+            let check = findings::crash_check(&execution.timeline, finding, all, states);
+            self.note_schedule(check, execution)
         } else {
             let intact = findings::describe_last_intact(&mut self.checker, execution, &state.crash);
             findings::compound_check(id, &state, finding, all, &intact)

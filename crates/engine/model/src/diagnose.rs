@@ -176,6 +176,9 @@ pub struct Finding<R> {
     /// Each missing `fsync`, as the operation that it should follow and the inode to sync. The
     /// first fixes `crash`, and the others fix similar calls elsewhere in the trace.
     pub missing_syncs: Vec<(OpId, Inode)>,
+    /// The sync that makes the lost change durable, if it was already running when the program
+    /// relied on that change. The program then needs to wait for it, and needs no new sync.
+    pub running_sync: Option<OpId>,
     /// Whether adding the missing syncs was shown to remove the failures.
     pub fix_result: FixResult,
 }
@@ -369,6 +372,7 @@ impl<O: Oracle> Diagnoser<'_, O> {
             states: 0,
             possible_on: vec![durability.rules().model],
             missing_syncs: Vec::new(),
+            running_sync: cause::running_sync(durability, cause),
             fix_result: FixResult::NotTried,
         }
     }

@@ -13,6 +13,7 @@ mod floor;
 mod kinds;
 mod patterns;
 mod sample;
+mod schedules;
 mod simple;
 
 use std::ops::ControlFlow;
@@ -24,6 +25,7 @@ use self::duplicates::DuplicateFilter;
 pub use self::floor::{CoverageFloor, CoverageFloorStates, CoveredCrashKinds};
 pub(crate) use self::kinds::point_kinds;
 pub use self::kinds::spread_order;
+pub use self::schedules::CoveredOrders;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::DurabilityPoints;
 use crate::scope::CrashScope;

@@ -319,6 +319,12 @@ impl Timeline {
         &self.trace.ops[op.index()].change
     }
 
+    /// Whether `op` is a sync that began before the last operation before `point`, and that has not
+    /// returned by `point`.
+    pub fn is_running_sync(&self, op: OpId, point: CrashPoint) -> bool {
+        self.is_sync(op) && self.trace.ops[op.index()].began < point && point <= op.before()
+    }
+
     /// The first operation that is an injected fault.
     pub fn first_fault(&self) -> Option<OpId> {
         self.ops().find(|&op| matches!(self.change(op), Change::Fault { .. }))

@@ -14,6 +14,8 @@
 //! handling. Calls that change the directory run one at a time, so the trace has them in the order
 //! that they took effect. Every recording is verified: applying the trace to the starting tree must
 //! give the tree that is really on disk.
+//!
+//! A recording can have a [`Schedule`], which pauses some calls so that other tasks get ahead.
 
 mod data_dirs;
 mod error;
@@ -24,6 +26,7 @@ mod op_log;
 mod outside;
 mod recorder;
 mod recording;
+mod schedule;
 mod session;
 mod stacks;
 mod syscalls;
@@ -36,5 +39,8 @@ pub use inputs::track_inputs;
 pub use io_counts::{IoCounts, count_io};
 pub use outside::ChangesOutsideDataDir;
 pub use recording::{OpPositionSampler, RecordSession, RecordingDetails};
-pub use session::{PtraceSession, SessionConfig, SyscallObserverSession, TracedProgram};
+pub use schedule::{DEFAULT_MAX_HOLD, Schedule};
+pub use session::{
+    PtraceSession, SchedulingSummary, SessionConfig, SyscallObserverSession, TracedProgram,
+};
 pub use writes::track_writes;

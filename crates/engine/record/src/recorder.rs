@@ -8,6 +8,7 @@ mod aio;
 mod attrs;
 mod data;
 mod fault_sites;
+mod holds;
 mod inject;
 
 mod mappings;
@@ -31,6 +32,7 @@ use crate::data_dirs::TraceeDirs;
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::outside::OutsideChangeTracker;
+use crate::schedule::PauseKind;
 use crate::session::SyscallHandler;
 use crate::stacks::{CallStackInterner, RawStack};
 use crate::syscalls::{self, Call, UserBuffer};
@@ -58,6 +60,7 @@ pub(crate) enum PendingChange {
 /// A system call that has been entered and has not yet returned.
 pub(crate) struct RunningCall {
     call: &'static str,
+    decoded: Call,
     change: Option<PendingChange>,
     /// What an injected fault must do when the call returns.
     exit_action: Option<ExitAction>,
@@ -70,6 +73,8 @@ pub(crate) struct RecorderStopSignals {
     pub(crate) disarmed: AtomicBool,
     /// Set to stop recording calls.
     pub(crate) stopped: AtomicBool,
+    /// Set if the session's schedule holds syncs.
+    pub(crate) holds_syncs: AtomicBool,
 }
 
 /// A system call that has returned: its tracee, its name and the registers that hold its result.
@@ -131,6 +136,7 @@ pub(crate) struct SyscallRecorder {
     /// The tasks that have changed the data directory.
     writer_tasks: HashSet<Tid>,
     fdinfo_files: HashMap<(Tid, i32), File>,
+    held_writes: Vec<holds::HeldWrite>,
 }
 
 impl SyscallRecorder {
@@ -159,6 +165,7 @@ impl SyscallRecorder {
             tasks: HashSet::new(),
             writer_tasks: HashSet::new(),
             fdinfo_files: HashMap::new(),
+            held_writes: Vec::new(),
         }
     }
 
@@ -247,6 +254,22 @@ impl SyscallRecorder {
         Ok(())
     }
 
+    /// Completes the injected fault of a call that has returned, and logs the call's change.
+    fn finish_call(
+        &mut self,
+        exit: CallExit,
+        action: Option<ExitAction>,
+        change: Option<PendingChange>,
+    ) -> Result<()> {
+        if let Some(action) = action {
+            if_exists(action.apply(exit))?;
+        }
+        match change {
+            Some(change) => self.log_change(exit, change),
+            None => Ok(()),
+        }
+    }
+
     /// Logs what a call did, now that it has returned.
     fn log_change(&mut self, exit: CallExit, change: PendingChange) -> Result<()> {
         match change {
@@ -310,6 +333,7 @@ impl SyscallHandler for SyscallRecorder {
             return Ok(None);
         };
         let tracee = Tracee(tid);
+        self.end_writes_blocking(tracee, call)?;
         let mut change = self.pending_change(tracee, call)?;
         let mut injection = None;
         match self.mode {
@@ -327,6 +351,11 @@ impl SyscallHandler for SyscallRecorder {
                 return Ok(None);
             }
             None if change.is_none() => return Ok(None),
+            // A skipped sync can still be held, if the tracee stops when it returns.
+            None if self.may_hold_syncs() && self.can_skip_sync(tracee, call)? => {
+                if_exists(tid.skip_call(0))?;
+                None
+            }
             None if self.can_skip_sync(tracee, call)? => {
                 if let Some(change) = change
                     && let Some(registers) = if_exists(tid.registers())?
@@ -340,18 +369,13 @@ impl SyscallHandler for SyscallRecorder {
             None => None,
         };
         if_exists(self.resume_call(tid, name, change.as_mut()))?;
-        Ok(Some(RunningCall { call: name, change, exit_action }))
+        Ok(Some(RunningCall { call: name, decoded: call, change, exit_action }))
     }
 
     fn on_exit(&mut self, tid: Tid, running: RunningCall, registers: Registers) -> Result<()> {
         let exit = CallExit { tracee: Tracee(tid), call: running.call, registers };
-        if let Some(action) = running.exit_action {
-            if_exists(action.apply(exit))?;
-        }
-        match running.change {
-            Some(change) => self.log_change(exit, change),
-            None => Ok(()),
-        }
+        self.end_held_write(tid)?;
+        self.finish_call(exit, running.exit_action, running.change)
     }
 
     fn finish(mut self) -> Result<RecorderOutput> {
@@ -384,6 +408,29 @@ impl SyscallHandler for SyscallRecorder {
     fn needs_only_result(call: &RunningCall) -> bool {
         let Some(PendingChange::Data(data)) = &call.change else { return false };
         call.exit_action.is_none() && matches!(data, PendingData::Write { prefetched: Some(_), .. })
+    }
+
+    fn pause_kind(call: &Syscall) -> Option<PauseKind> {
+        holds::pause_kind(call)
+    }
+
+    fn site_at_entry(&mut self, tid: Tid, call: &Syscall) -> io::Result<Option<u64>> {
+        match syscalls::decode(call) {
+            Some((_, call)) => self.pause_site(tid, call),
+            None => Ok(None),
+        }
+    }
+
+    fn can_hold(&self, call: &RunningCall) -> bool {
+        self.is_holdable(call)
+    }
+
+    fn site_at_exit(&mut self, tid: Tid, call: &RunningCall) -> io::Result<Option<u64>> {
+        self.pause_site(tid, call.decoded)
+    }
+
+    fn on_held(&mut self, tid: Tid, call: &mut RunningCall, registers: Registers) -> Result<()> {
+        self.log_held_write(tid, call, registers)
     }
 
     fn on_program_spawned(&mut self, pid: Tid) -> io::Result<()> {

@@ -14,8 +14,8 @@ use crate::error::Result;
 use crate::op_log::OpLog;
 use crate::recorder::{RecorderOutput, RecorderStopSignals, SyscallRecorder};
 use crate::{
-    ChangesOutsideDataDir, DataDirs, PtraceSession, RecordError, SessionConfig,
-    SyscallObserverSession, TracedProgram, syscalls,
+    ChangesOutsideDataDir, DataDirs, PtraceSession, RecordError, Schedule, SchedulingSummary,
+    SessionConfig, SyscallObserverSession, TracedProgram, syscalls,
 };
 
 /// A monotonic counter that is sampled at each operation, such as a position in a block trace.
@@ -34,6 +34,8 @@ pub struct RecordingDetails {
     pub acks_relayed: bool,
     /// The opens and reads in the data directory. Counted only in [`RecorderFaultMode::Baseline`].
     pub read_counts: DataDirReadCounts,
+    /// Whether the tasks ran concurrently, and how they were paused.
+    pub scheduling: SchedulingSummary,
 }
 
 /// A ptrace session that records a trace of its programs.
@@ -72,6 +74,12 @@ impl RecordSession {
         Ok(Self { session, output, flags, location: dirs.real, started_at })
     }
 
+    /// Pauses calls as `schedule` says. Call this before any program is launched.
+    pub fn set_schedule(&self, schedule: Schedule) {
+        self.flags.holds_syncs.store(!schedule.max_added_time().is_zero(), Ordering::SeqCst);
+        self.session.set_schedule(schedule);
+    }
+
     /// Stops injecting faults.
     pub fn disarm(&self) {
         self.flags.disarmed.store(true, Ordering::SeqCst);
@@ -85,6 +93,7 @@ impl RecordSession {
     /// Kills any remaining tracees and returns the recording. Unless [`Self::stop_recording`] was
     /// called, it first verifies that the trace gives the tree that is on disk.
     pub fn finish(self) -> Result<(RecordedRun, RecordingDetails)> {
+        let scheduling = self.session.scheduling();
         let acks = self.session.finish()?;
         let RecorderOutput { mut run, details, tree, acked } =
             self.output.recv().map_err(io::Error::other)?;
@@ -98,6 +107,6 @@ impl RecordSession {
         }
         tracing::debug!(ops = run.trace.ops.len(), acked, "finished a recording");
         run.trace.acks = acks.into();
-        Ok((run, details))
+        Ok((run, RecordingDetails { scheduling, ..details }))
     }
 }

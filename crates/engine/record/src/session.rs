@@ -4,6 +4,9 @@
 //! session's programs are spawned at the start, and held just before `exec` until they are
 //! launched.
 
+mod activity;
+mod lineage;
+mod scheduler;
 mod streams;
 mod tasks;
 mod tracer;
@@ -22,12 +25,13 @@ use brownout_dirtree::FileIdentity;
 use brownout_sys::ptrace::{self, LaunchSpec, SeccompRule, Tid};
 use brownout_sys::{ProcessExit, ProcessNamespaces, interrupt};
 
+pub use self::scheduler::SchedulingSummary;
 use self::streams::OutputStreams;
 use self::tasks::{SharedTraceeTable, TaskTable};
 pub(crate) use self::tracer::SyscallHandler;
-use crate::RecordError;
 use crate::error::Result;
 use crate::tracee::MOUNT_RULES;
+use crate::{RecordError, Schedule};
 
 /// Stdout is a terminal only to make programs flush each line. These variables ask programs not to
 /// use colour or a pager.
@@ -98,7 +102,8 @@ impl PtraceSession {
     ) -> Result<SyscallObserverSession<H::Output>> {
         rules.extend(MOUNT_RULES);
         let (mut acks, mut terminal, mut stdout) = (None, None, None);
-        if programs.iter().any(|program| program.acknowledges) {
+        let client = programs.iter().position(|program| program.acknowledges);
+        if client.is_some() {
             let (reader, writer) = brownout_sys::raw_terminal().map_err(RecordError::Terminal)?;
             stdout = Some(FileIdentity::from(&writer.metadata()?));
             (acks, terminal) = (Some(reader), Some(writer));
@@ -143,6 +148,7 @@ impl PtraceSession {
                 }
             }
             tasks.add_held(&pids);
+            tasks.table().client = client.map(|index| pids[index]);
             // Sends on either channel fail only if the session has already been dropped.
             let _ = pid_sender.send(pids.clone());
             match tracer::run(&pids, make_handler(stdout), &tasks) {
@@ -157,6 +163,16 @@ impl PtraceSession {
         session.programs = pids.recv().unwrap_or_default().into_iter().zip(names).collect();
         session.tasks.table().take_failure()?;
         Ok(SyscallObserverSession { session, output })
+    }
+
+    /// Sets the pauses to make. This has no effect once a program has been launched.
+    pub(crate) fn set_schedule(&self, schedule: Schedule) {
+        self.tasks.table().schedule = Some(schedule);
+    }
+
+    /// What the scheduler has seen and done so far.
+    pub(crate) fn scheduling(&self) -> SchedulingSummary {
+        self.tasks.table().scheduling
     }
 
     /// Lets the held `program` execute.

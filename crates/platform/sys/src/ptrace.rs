@@ -45,10 +45,15 @@ pub enum TraceeStop {
 ///
 /// The wait busy-polls for `spin` before blocking, because most system calls take less time than
 /// waking an idle core.
-pub fn wait(spin: Duration) -> io::Result<Option<(Tid, TraceeStop)>> {
+///
+/// With a `timeout`, it also returns `None` when that has passed. `waitpid` has no timeout, so such
+/// a wait sleeps between polls.
+pub fn wait(spin: Duration, timeout: Option<Duration>) -> io::Result<Option<(Tid, TraceeStop)>> {
+    const POLL_INTERVAL: Duration = Duration::from_micros(100);
     let (mut status, started) = (0, Instant::now());
     let tid = loop {
-        let polling = if started.elapsed() < spin { libc::WNOHANG } else { 0 };
+        let elapsed = started.elapsed();
+        let polling = if elapsed < spin || timeout.is_some() { libc::WNOHANG } else { 0 };
         // SAFETY: the only pointer is to a live integer.
         let tid = unsafe {
             libc::waitpid(-1, &raw mut status, libc::__WALL | libc::__WNOTHREAD | polling)
@@ -56,6 +61,8 @@ pub fn wait(spin: Duration) -> io::Result<Option<(Tid, TraceeStop)>> {
         let error = io::Error::last_os_error();
         match error.raw_os_error() {
             _ if tid > 0 => break Tid(tid),
+            _ if tid == 0 && timeout.is_some_and(|timeout| elapsed >= timeout) => return Ok(None),
+            _ if tid == 0 && elapsed >= spin => std::thread::sleep(POLL_INTERVAL),
             // Yield, because the tracee may be waiting to run on this core.
             _ if tid == 0 => std::thread::yield_now(),
             Some(libc::EINTR) => {}

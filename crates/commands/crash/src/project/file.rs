@@ -16,7 +16,7 @@ use super::{ProjectOptions, ProjectProfile};
 use crate::options::is_scenario_name;
 use crate::{
     ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
-    MAX_DEPTH, Result, TraceSource,
+    MAX_DEPTH, MAX_SCHEDULES, Result, TraceSource,
 };
 
 /// The parts of `brownout.toml` that `brownout run` uses.
@@ -63,6 +63,8 @@ struct ScenarioTable {
     stale_garbage: Option<bool>,
     inject: Option<InjectList>,
     depth: Option<InRange<1, MAX_DEPTH>>,
+    schedules: Option<InRange<1, MAX_SCHEDULES>>,
+    max_hold: Option<PositiveDuration>,
     max_states: Option<InRange<2, { u32::MAX }>>,
     max_time: Option<PositiveDuration>,
     min_coverage: Option<InRange<0, 100>>,
@@ -264,6 +266,7 @@ impl ScenarioLayers<'_> {
             here: self.get(|table| &table.here).unwrap_or(false),
             setup: self.get(|table| &table.setup).map(OsString::from),
             workload_timeout: self.get(|table| &table.workload_timeout).map(|time| time.0),
+            max_hold: self.get(|table| &table.max_hold).map(|time| time.0),
             roles: FileRoleOptions {
                 roles: self.get(|table| &table.roles).map_or(Vec::new(), |roles| roles.0),
                 generations: self.get(|table| &table.generations).unwrap_or_default(),
@@ -289,6 +292,7 @@ impl ScenarioLayers<'_> {
             phase_end: self.get(|table| &table.phase_end),
             paths: self.get(|table| &table.only_paths).map_or(Vec::new(), OneOrMany::into_vec),
             depth: self.get(|table| &table.depth).map(|depth| depth.0),
+            schedules: self.get(|table| &table.schedules).map(|count| count.0),
             ..ExploreOptions::default()
         };
         if given.max_states.is_none() && given.max_time.is_none() {

@@ -57,7 +57,7 @@ pub(super) struct Attempt<'a> {
     pub(super) input: &'a CheckInput,
     mode: CheckStepsMode,
     /// The time limit of each command.
-    timeout: Duration,
+    pub(super) timeout: Duration,
     /// The ptrace session that runs the `traced` commands. The reaper runs the others.
     session: Option<&'a PtraceSession>,
     traced: TracedCommands,

@@ -12,7 +12,7 @@ use brownout_model::{Fault, FileTree, RecordedRun, RecorderFaultMode};
 
 use super::checking::Attempt;
 use super::{CommandRunner, WriteTracingState};
-use crate::{figures, stdin};
+use crate::figures;
 
 impl Runner for CommandRunner<'_> {
     fn check(
@@ -66,10 +66,7 @@ impl Runner for CommandRunner<'_> {
         mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun, Error> {
-        self.boot_for_workload()?;
-        self.materialize(start)?;
-        let stdin = stdin::from_bytes(&self.scenario.stdin, &self.dir)?;
-        Ok(self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?.0)
+        Ok(self.record_from(start, mode, timeout)?)
     }
 
     fn record_recovery(

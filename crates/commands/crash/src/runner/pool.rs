@@ -131,6 +131,7 @@ impl<'a> CommandRunner<'a> {
             shares_network: !network,
             evidence: None,
             clock: None,
+            schedule: None,
             server_start_time: Duration::ZERO,
             slowest_step: Duration::ZERO,
         })

@@ -23,7 +23,7 @@ impl CommandRunner<'_> {
         let ids =
             [(); N].map(|()| TracedCommands::add(&self.scenario.commands, false, &mut programs));
         let start = self.snapshot_of(&attempt.input.tree)?;
-        Ok((self.start_recorder(programs, &self.check_env(), start, mode)?, ids))
+        Ok((self.start_recorder(programs, &self.check_env(), start, mode, attempt.timeout)?, ids))
     }
 
     /// Records a recovery, up to the moment when its server is ready. Returns the rejection instead

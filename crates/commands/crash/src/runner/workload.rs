@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use brownout_dirtree::DirSnapshot;
 use brownout_explore::{CrashTestStep, WorkloadRun};
-use brownout_model::RecorderFaultMode;
+use brownout_model::{FileTree, RecorderFaultMode};
 use brownout_record::{PtraceSession, RecordingDetails, TracedProgram};
 use brownout_sys::ProcessExit;
 
 use super::{CommandRunner, SessionProgram, StepResult, server};
-use crate::Result;
+use crate::{Result, stdin};
 
 /// How long background processes may outlive the workload, and how long a client may outlive its
 /// server.
@@ -20,6 +20,19 @@ const WORKLOAD: usize = 0;
 const SERVER: usize = 1;
 
 impl CommandRunner<'_> {
+    /// Records the workload again, on the files of `start` and with its saved stdin.
+    pub(crate) fn record_from(
+        &mut self,
+        start: &FileTree,
+        mode: RecorderFaultMode,
+        timeout: Duration,
+    ) -> Result<WorkloadRun> {
+        self.boot_for_workload()?;
+        self.materialize(start)?;
+        let stdin = stdin::from_bytes(&self.scenario.stdin, &self.dir)?;
+        Ok(self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?.0)
+    }
+
     /// Records the workload in the runner's tree, whose snapshot is `start`. The trace is verified
     /// against the final tree, unless a command hung.
     pub(crate) fn record_workload(
@@ -36,7 +49,7 @@ impl CommandRunner<'_> {
         if let Some(server) = server {
             programs.push(TracedProgram::new(&server.serve.0));
         }
-        let recorder = self.start_recorder(programs, &env, start, mode)?;
+        let recorder = self.start_recorder(programs, &env, start, mode, timeout)?;
         let (session, started) = (&recorder.session, Instant::now());
         let mut failure = None;
         if let Some(server) = server {

@@ -223,6 +223,13 @@ impl StoredReproducer {
                 (Some(_), None) => {
                     return Err(damaged(evidence, "a crashed recovery has no trace"));
                 }
+                // A rerun of the workload with no fault is a later schedule.
+                (None, Some(timeline)) if fault.is_none() => {
+                    let timeline =
+                        if invariants.has_rule() { timeline.with_epochs() } else { timeline };
+                    let invariants = invariants.for_schedule(&timeline, crash.rerun.unwrap_or(0));
+                    Arc::new(RecordedExecution::workload(timeline.into(), None, invariants.into()))
+                }
                 (None, timeline) => {
                     let timeline = timeline.map_or_else(|| Arc::clone(first), Arc::new);
                     let invariants = if fault.is_some() {

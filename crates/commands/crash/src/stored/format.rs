@@ -91,6 +91,12 @@ pub(super) struct StoredScenario {
     pub(super) opens_count: u64,
     pub(super) reads_count: u64,
     pub(super) read_bytes: u64,
+    /// The longest time for which a sync is held, if the user set it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) max_hold_ns: Option<u64>,
+    /// How many further recordings of the workload there are. They are the first `rerun-N` traces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) later_schedules_count: Option<u32>,
 }
 
 /// A line of `trace.jsonl` after the header. Inodes and origins are numbered from 0, in order of

@@ -40,9 +40,7 @@ pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline,
         let mut trace = reader.trace(FileTree::new(model_attrs(attrs)), header.acks, lines)?;
         let stdin = reader.fetch(stored.stdin)?;
         trace.start.mark_as_base();
-        trace.first_reads = (header.first_reads).map(|reads| {
-            reads.into_iter().map(|(inode, at)| (Inode(inode), CrashPoint(at))).collect()
-        });
+        trace.first_reads = header.first_reads.map(first_reads);
         let scenario = super::scenario::from_stored(stored, stdin)?;
         let mut listed: Vec<FileName> = scenario.dirs.extra.iter().map(ExtraDir::name).collect();
         listed.sort_unstable();
@@ -61,8 +59,14 @@ pub(super) fn load_rerun(
     start: &FileTree,
 ) -> Result<Timeline> {
     read(evidence, name, &rerun_name(number), |reader, header, lines| {
-        Ok(Timeline::new(reader.trace(start.clone(), header.acks, lines)?)?)
+        let mut trace = reader.trace(start.clone(), header.acks, lines)?;
+        trace.first_reads = header.first_reads.map(first_reads);
+        Ok(Timeline::new(trace)?)
     })
+}
+
+fn first_reads(stored: Vec<(u32, u32)>) -> Vec<(Inode, CrashPoint)> {
+    stored.into_iter().map(|(inode, at)| (Inode(inode), CrashPoint(at))).collect()
 }
 
 type TraceLines<'a> = &'a mut dyn Iterator<Item = Result<StoredTraceLine, FormatError>>;

@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
 
 use brownout_model::{CrashRules, DataDirReadCounts, PersistenceModel};
 use brownout_report::parse_choice;
@@ -48,6 +49,8 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenar
         opens_count: read_counts.opens,
         reads_count: read_counts.reads,
         read_bytes: read_counts.read_bytes,
+        max_hold_ns: scenario.max_hold.map(|time| time.as_nanos() as u64),
+        later_schedules_count: Some(scenario.later_schedules).filter(|&count| count > 0),
     }
 }
 
@@ -72,6 +75,8 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
         data_dir: word(stored.data_dir).into(),
         dirs,
         port: stored.port,
+        max_hold: stored.max_hold_ns.map(Duration::from_nanos),
+        later_schedules: stored.later_schedules_count.unwrap_or(0),
         caveats: stored.caveats,
         outside_files: stored.outside_files.into_iter().map(|path| word(path).into()).collect(),
         outside_dirs: stored.outside_dirs.into_iter().map(|path| word(path).into()).collect(),

@@ -66,6 +66,7 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
         lost.iter().take(MAX_LOST_ROWS).map(|parts| parts[0].op).collect();
     shown.extend(finding.missing_syncs.first().map(|(after, _)| *after));
     shown.extend(crash.point.last_op());
+    shown.extend(finding.running_sync);
     shown.extend(shown.first().and_then(|first| first.before().last_op()));
     if let RootCause::NotAtomic { last, .. } = finding.cause {
         shown.extend(last);
@@ -89,7 +90,10 @@ fn format_table(
     let mut rows = Vec::new();
     for op in shown {
         let parts = lost.iter().find(|parts| parts[0].op == op).copied().unwrap_or_default();
-        let [call, target, loss] = op_row(timeline, op, parts);
+        let [call, target, mut loss] = op_row(timeline, op, parts);
+        if crash.is_some_and(|point| timeline.is_running_sync(op, point)) {
+            loss = "running at the crash".to_owned();
+        }
         let is_fault = matches!(timeline.change(op), Change::Fault { .. });
         let shows_origin = !parts.is_empty() || Some(op.after()) >= crash || is_fault;
         let origin = if shows_origin { describe_origin(timeline, op) } else { String::new() };
@@ -155,7 +159,7 @@ fn describe_loss(timeline: &Timeline, parts: &[Loss]) -> String {
     phrases.join(", ")
 }
 
-fn call_name(timeline: &Timeline, op: OpId) -> String {
+pub(super) fn call_name(timeline: &Timeline, op: OpId) -> String {
     printable(timeline.origin(op).call.as_bytes())
 }
 

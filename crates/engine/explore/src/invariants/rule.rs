@@ -21,10 +21,20 @@ mod replacements;
 
 use std::collections::HashMap;
 
-use brownout_model::{CrashPoint, FileContent, FileTree, OpId, TreePath};
+use brownout_model::{CrashPoint, CrashRules, FileContent, FileTree, OpId, TreePath};
 
 use self::replacements::Disposition::{self, Deleted, Kept, Replaced};
 use self::replacements::ReplacementDoubt;
+
+/// What the built-in rule depends on, other than the trace.
+#[derive(Clone, Copy)]
+pub(crate) struct RuleSettings {
+    pub(crate) rules: CrashRules,
+    /// Whether a recovery runs before the rule is applied to a state.
+    pub(crate) has_recovery: bool,
+    /// Whether the workload left files outside the data directory.
+    pub(crate) writes_outside: bool,
+}
 
 /// The built-in rule for one trace: the file versions that every crash state must contain.
 #[derive(Clone)]
@@ -39,8 +49,7 @@ pub(crate) struct BuiltInRule {
     journals: Vec<(usize, OpId, Option<OpId>)>,
     /// The digests of the files at the start.
     start: HashMap<TreePath, u128>,
-    /// Whether a recovery runs before the rule is applied to a state.
-    has_recovery: bool,
+    pub(crate) settings: RuleSettings,
     /// Set if the rule cannot pass this trace whatever its states, with the reason.
     pub(crate) undecidable: Option<String>,
 }
@@ -164,7 +173,7 @@ impl BuiltInRule {
     /// a check can tell whether that change had been promised.
     fn is_rolled_back(&self, index: usize, tree: &FileTree) -> bool {
         let FileVersion { path, disposition, .. } = &self.versions[index];
-        if !self.has_recovery {
+        if !self.settings.has_recovery {
             return false;
         }
         let Some(found) = tree.content_at(path) else {

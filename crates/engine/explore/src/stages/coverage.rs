@@ -5,6 +5,7 @@
 //! | Stage | Its floor |
 //! |---|---|
 //! | Crashes | The states of [`brownout_model::CoverageFloor`] |
+//! | Other schedules | Some acknowledgements of each, and the points with a new order of calls |
 //! | Faults | The faults that [`super::fault_plan`] requires, each followed by a few crashes of its run |
 //! | Later crashes | The recovery from each state of the previous floor, at each new kind of crash point |
 //! | Faults in recovery | The required faults of those recoveries, at each new site |
@@ -21,6 +22,7 @@ pub(super) enum FloorUnit {
     CrashStates,
     CrashImages,
     ImageStates,
+    ScheduleStates,
     WorkloadFaults,
     StatesWithoutCaches,
     Recoveries,
@@ -35,6 +37,7 @@ impl FloorUnit {
             Self::CrashStates => "crash states",
             Self::CrashImages => "crash images",
             Self::ImageStates => "states of those images",
+            Self::ScheduleStates => "states of other schedules",
             Self::WorkloadFaults => "faults in the workload",
             Self::StatesWithoutCaches => "states without their caches",
             Self::Recoveries => "recoveries",

@@ -58,6 +58,14 @@ impl<O: Oracle> StateEvaluator<'_, O> {
     }
 }
 
+/// The sync that makes the lost change of `cause` durable, if it is running during the trigger.
+pub(super) fn running_sync(durability: &DurabilityPoints<'_>, cause: RootCause) -> Option<OpId> {
+    let RootCause::NotDurable { loss, trigger } = cause else { return None };
+    let (timeline, durable) = (durability.timeline(), durability.durable_from(loss.op));
+    let sync = durable.last_op().filter(|_| durable <= timeline.end())?;
+    timeline.is_running_sync(sync, trigger.after()).then_some(sync)
+}
+
 /// A key that is equal for causes that one change to the program would remove.
 pub(super) fn grouping_key(
     timeline: &Timeline,

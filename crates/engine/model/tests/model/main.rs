@@ -11,5 +11,6 @@ mod oracle;
 mod posix;
 mod properties;
 mod receipts;
+mod schedules;
 mod scope;
 mod script;

@@ -29,6 +29,13 @@ pub(crate) struct PendingSync {
     copies: SyncedCopies,
 }
 
+impl PendingSync {
+    /// Whether the call makes something in the data directory durable if it succeeds.
+    pub(super) fn makes_data_durable(&self) -> bool {
+        self.changes.iter().any(|change| !matches!(change, Change::SyncHint { .. }))
+    }
+}
+
 impl SyscallRecorder {
     pub(super) fn enter_sync(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingSync>> {
         let metadata = match call {

@@ -9,9 +9,10 @@ use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::Tid;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::RecordError;
+use super::SchedulingSummary;
 use crate::error::Result;
 use crate::tracee::Tracee;
+use crate::{RecordError, Schedule};
 
 /// How long killed tasks may take to exit before the tracer counts as deadlocked.
 const DEADLOCK_TIMEOUT: Duration = Duration::from_secs(4);
@@ -38,6 +39,11 @@ pub(super) struct TaskTable {
     /// Whether every task, including any new one, must be killed.
     is_killing: bool,
     failure: Option<RecordError>,
+    /// The first process of the program whose stdout carries acknowledgements.
+    pub(super) client: Option<Tid>,
+    /// The pauses to make. The tracer reads this when the first program executes.
+    pub(super) schedule: Option<Schedule>,
+    pub(super) scheduling: SchedulingSummary,
 }
 
 impl SharedTraceeTable {
@@ -122,6 +128,11 @@ impl TaskTable {
 
     pub(super) fn has_live_tasks(&self) -> bool {
         !self.live.is_empty()
+    }
+
+    /// The first process of the program that acknowledges, once that program has been launched.
+    pub(super) fn launched_client(&self) -> Option<Tid> {
+        self.client.filter(|client| !self.held.contains(client))
     }
 
     pub(super) fn running(&self) -> impl Iterator<Item = Tid> {

@@ -1,4 +1,5 @@
 //! The ptrace event loop. It resumes tracees, and runs only one exclusive system call at a time.
+//! It leaves a tracee stopped for as long as the [`Scheduler`] pauses it.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
@@ -7,8 +8,10 @@ use std::time::Duration;
 use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::{self, PendingCall, Registers, Syscall, Tid, TraceeStop};
 
+use super::scheduler::{PausedAt, Scheduler};
 use super::tasks::SharedTraceeTable;
 use crate::error::Result;
+use crate::schedule::PauseKind;
 use crate::tracee::{MOUNT_RULES, Tracee, if_exists};
 
 /// How long to poll for the next stop before sleeping. It is longer than a cached write and the
@@ -40,6 +43,31 @@ pub(crate) trait SyscallHandler {
     /// Whether the handler needs only the result of `call`, so that its task can resume at once.
     fn needs_only_result(_call: &Self::CallState) -> bool {
         false
+    }
+
+    /// Why a schedule might pause `call` before it starts, whichever file it acts on.
+    fn pause_kind(_call: &Syscall) -> Option<PauseKind> {
+        None
+    }
+
+    /// A hash of the call site of `call`, if it may be paused before it starts.
+    fn site_at_entry(&mut self, _tid: Tid, _call: &Syscall) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Whether `call` is a sync that may be held before it returns.
+    fn can_hold(&self, _call: &Self::CallState) -> bool {
+        false
+    }
+
+    /// A hash of the call site of `call`, for which [`Self::can_hold`] is true.
+    fn site_at_exit(&mut self, _tid: Tid, _call: &Self::CallState) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
+
+    /// Called when the sync `call` has succeeded and is held. [`Self::on_exit`] follows later.
+    fn on_held(&mut self, _tid: Tid, _call: &mut Self::CallState, _: Registers) -> Result<()> {
+        Ok(())
     }
 
     /// Called for each program's first process, before it executes the program.
@@ -74,6 +102,7 @@ struct TracerLoop<'a, H: SyscallHandler> {
     /// returns.
     exclusive: Option<Tid>,
     waiting: VecDeque<Tid>,
+    scheduler: Scheduler<'a>,
 }
 
 /// Traces `pids` and their descendants until all have exited. After an error it kills them.
@@ -96,15 +125,22 @@ pub(super) fn run<H: SyscallHandler>(
         running_calls: HashMap::new(),
         exclusive: None,
         waiting: VecDeque::new(),
+        scheduler: Scheduler::new(tasks, pids),
     };
     let mut failed = false;
-    while let Some((tid, stop)) = ptrace::wait(SPIN_TIME)? {
-        tracer.track_tasks(tid, stop);
-        if !failed && let Err(error) = tracer.handle(tid, stop) {
+    loop {
+        let timeout = tracer.scheduler.time_to_next_sample().filter(|_| !failed);
+        let event = ptrace::wait(SPIN_TIME, timeout)?;
+        match event {
+            Some((tid, stop)) => tracer.track_tasks(tid, stop),
+            None if timeout.is_none() => break,
+            None => {}
+        }
+        if !failed && let Err(error) = tracer.advance(event) {
             tasks.fail(error);
             failed = true;
         }
-        if failed {
+        if failed && let Some((tid, _)) = event {
             // Even a killed task stops once more, as it exits.
             resume(tid)?;
         }
@@ -119,6 +155,7 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
             self.unannounced.insert(tid);
             self.add_task(tid);
         }
+        self.scheduler.on_stop(tid, stop);
         match stop {
             TraceeStop::Exited(exit) => {
                 self.launchers.remove(&tid);
@@ -160,10 +197,30 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
         self.handler.on_task_started(tid);
     }
 
+    /// Handles `event`, ends a pause whose time has come, and starts the calls that were waiting.
+    fn advance(&mut self, event: Option<(Tid, TraceeStop)>) -> Result<()> {
+        if let Some((tid, stop)) = event {
+            self.handle(tid, stop)?;
+        }
+        match self.scheduler.next_to_continue()? {
+            Some((tid, PausedAt::Entry)) => self.waiting.push_back(tid),
+            Some((tid, PausedAt::Exit)) => self.exit_call(tid, true)?,
+            None => {}
+        }
+        while self.exclusive.is_none()
+            && let Some(next) = self.waiting.pop_front()
+        {
+            self.enter_call(next)?;
+        }
+        Ok(())
+    }
+
     fn handle(&mut self, tid: Tid, stop: TraceeStop) -> Result<()> {
         match stop {
             TraceeStop::SyscallEntry if self.launchers.contains(&tid) => resume(tid)?,
+            TraceeStop::SyscallEntry if self.pause_at_entry(tid)? => {}
             TraceeStop::SyscallEntry => self.waiting.push_back(tid),
+            TraceeStop::SyscallExit if self.pause_at_exit(tid)? => {}
             TraceeStop::SyscallExit => self.exit_call(tid, true)?,
             TraceeStop::Exiting => {
                 self.waiting.retain(|&other| other != tid);
@@ -182,12 +239,47 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
             TraceeStop::GroupStop => drop(if_exists(tid.listen())?),
             TraceeStop::Spawned | TraceeStop::Other => resume(tid)?,
         }
-        while self.exclusive.is_none()
-            && let Some(next) = self.waiting.pop_front()
-        {
-            self.enter_call(next)?;
-        }
         Ok(())
+    }
+
+    /// Pauses `tid` before the call that it is entering, if the schedule says so. Returns whether
+    /// it did.
+    fn pause_at_entry(&mut self, tid: Tid) -> Result<bool> {
+        let may_pause = |kind: &PauseKind| self.scheduler.may_pause(*kind, PausedAt::Entry);
+        if self.known_tasks.len() == 1 || ![PauseKind::Delay, PauseKind::Hold].iter().any(may_pause)
+        {
+            return Ok(false);
+        }
+        if let Some(call) = if_exists(tid.syscall())?
+            && let Some(kind) = H::pause_kind(&call).filter(may_pause)
+            && self.scheduler.has_company(tid)?
+            && let Some(site) = self.handler.site_at_entry(tid, &call)?
+        {
+            return Ok(self.scheduler.pause(tid, kind, PausedAt::Entry, site));
+        }
+        Ok(false)
+    }
+
+    /// Holds `tid` in the sync that it is returning from, if the schedule says so. Returns whether
+    /// it did.
+    fn pause_at_exit(&mut self, tid: Tid) -> Result<bool> {
+        if self.known_tasks.len() == 1 {
+            return Ok(false);
+        }
+        let Some((call, _)) = self.running_calls.get_mut(&tid) else { return Ok(false) };
+        self.scheduler.detect_concurrency(tid)?;
+        if self.scheduler.may_pause(PauseKind::Hold, PausedAt::Exit)
+            && self.handler.can_hold(call)
+            && self.scheduler.has_company(tid)?
+            && let Some(registers) = if_exists(tid.registers())?.filter(|all| all.result >= 0)
+            && let Some(site) = self.handler.site_at_exit(tid, call)?
+            && self.scheduler.pause(tid, PauseKind::Hold, PausedAt::Exit, site)
+        {
+            self.handler.on_held(tid, call, registers)?;
+            self.exclusive.take_if(|holder| *holder == tid);
+            return Ok(true);
+        }
+        Ok(false)
     }
 
     fn enter_call(&mut self, tid: Tid) -> Result<()> {

@@ -9,8 +9,7 @@ use super::lifetimes::Destruction::{Removed, RenamedOver, Truncated};
 use super::lifetimes::{FileId, FileLifetime, FileLifetimes, FileSnapshot};
 use super::replacements::Disposition::{self, Deleted, Kept, Replaced};
 use super::replacements::{ReplacementFinder, SnapshotId};
-use super::{BuiltInRule, FileVersion};
-use crate::CheckConfig;
+use super::{BuiltInRule, FileVersion, RuleSettings};
 use crate::invariants::file_digests;
 
 /// Under which of a file's names a version counts as present in a crash state.
@@ -39,7 +38,7 @@ impl BuiltInRule {
     /// Builds the rule for the trace of `durability`. It requires nothing of `expendable` paths.
     pub(crate) fn new(
         durability: &DurabilityPoints<'_>,
-        config: &CheckConfig<'_>,
+        settings: RuleSettings,
         expendable: impl Fn(&TreePath) -> bool,
     ) -> Self {
         let timeline = durability.timeline();
@@ -62,7 +61,7 @@ impl BuiltInRule {
         };
         let in_place: HashSet<FileId> =
             relevant.iter().copied().filter(|&id| builder.is_overwritten(id)).collect();
-        let undecidable = builder.undecidable_reason(&relevant, &in_place, config);
+        let undecidable = builder.undecidable_reason(&relevant, &in_place, settings);
 
         let (mut durable, mut never_named, mut journals) = (Vec::new(), Vec::new(), Vec::new());
         for &id in relevant.iter().filter(|id| !in_place.contains(id)) {
@@ -75,7 +74,7 @@ impl BuiltInRule {
                         && (undecidable.is_none() || file.ends_by(RenamedOver))
                 }
                 // A recovery may finish the deletion.
-                Deleted(_) => undecidable.is_none() && !config.has_recovery,
+                Deleted(_) => undecidable.is_none() && !settings.has_recovery,
                 Kept => undecidable.is_none(),
             };
             if let Some((snapshot, from)) = builder.last_durable(file).filter(|_| is_required) {
@@ -98,8 +97,8 @@ impl BuiltInRule {
             }
         }
         let start = file_digests(&timeline.trace().start, |_| true).into_iter().collect();
-        let (versions, has_recovery) = (builder.into_versions(), config.has_recovery);
-        Self { versions, durable, never_named, journals, start, has_recovery, undecidable }
+        let versions = builder.into_versions();
+        Self { versions, durable, never_named, journals, start, settings, undecidable }
     }
 }
 
@@ -160,7 +159,7 @@ impl RuleBuilder<'_> {
         &self,
         relevant: &[FileId],
         in_place: &HashSet<FileId>,
-        config: &CheckConfig<'_>,
+        settings: RuleSettings,
     ) -> Option<String> {
         let (files, replacements) = (&self.lifetimes.files, &self.replacements);
         let find = |wanted: &dyn Fn(FileId) -> bool| {
@@ -184,7 +183,7 @@ impl RuleBuilder<'_> {
             ));
         }
         let may_move_outside = |id: FileId| {
-            config.writes_outside
+            settings.writes_outside
                 && matches!(self.dispositions[id], Deleted(_))
                 && self.matcher.first_read(&files[id]).is_some()
                 && self.last_durable(&files[id]).is_some()

@@ -1,0 +1,188 @@
+//! The stage that crashes the workload's later schedules: further recordings, in which its threads
+//! and processes made their calls in other orders.
+
+use std::sync::Arc;
+
+use brownout_base::{Check, Status, pluralize};
+use brownout_model::{CoverageFloor, CoverageFloorStates, CoveredOrders, DiagnoseOptions};
+
+use super::budget::DEFAULT_STATES;
+use super::{CrashPlan, Explorer, FloorUnit};
+use crate::checker::StageCounts;
+use crate::{CheckInput, Error, RecordedExecution, Rejection, Result};
+
+const ID: &str = "schedules";
+const UNIT: FloorUnit = FloorUnit::ScheduleStates;
+
+/// A later schedule, and the crashes to try in it.
+struct PlannedSchedule {
+    execution: Arc<RecordedExecution>,
+    plan: CrashPlan,
+    floor_states: CoverageFloorStates,
+}
+
+/// The progress of the stage. A run with a limit enters it twice: once for its coverage floor, and
+/// once for its share of the budget.
+#[derive(Default)]
+pub(super) struct ScheduleStage {
+    is_planned: bool,
+    planned: Vec<PlannedSchedule>,
+    /// Why the uncrashed result was rejected, for each schedule that is left out for that reason.
+    unusable: Vec<Rejection>,
+    counts: StageCounts,
+}
+
+impl Explorer<'_> {
+    pub(super) fn run_schedules(&mut self, stage: &mut ScheduleStage) -> Result<()> {
+        if self.config.schedules.is_empty() {
+            return Ok(());
+        }
+        self.begin_stage(stage.counts);
+        if !self.has_failure && !std::mem::replace(&mut stage.is_planned, true) {
+            self.plan_schedules(stage)?;
+        }
+        for schedule in &stage.planned {
+            if self.must_exceed_share(&[UNIT]) {
+                let unchecked = schedule.floor_states.keys.len() as u64
+                    - self.count_checked(&schedule.execution, &schedule.floor_states);
+                self.crash_schedule(schedule, unchecked.min(self.budget.limit()))?;
+                self.count_schedule_floor(&stage.planned);
+            }
+        }
+        // A share of time has no useful limit on states, so it is spent in rounds.
+        let mut explored = None;
+        while self.has_share_left() && explored != Some(self.checker.counts.explored) {
+            explored = Some(self.checker.counts.explored);
+            for (index, schedule) in stage.planned.iter().enumerate() {
+                let part = self.budget.share().div_ceil((stage.planned.len() - index) as u64);
+                self.crash_schedule(schedule, part.min(DEFAULT_STATES))?;
+            }
+        }
+        self.count_schedule_floor(&stage.planned);
+        stage.counts = self.checker.counts.stage;
+        self.checker.clear_progress();
+        if !self.budget.is_floor_only {
+            self.report_schedules(stage);
+        }
+        Ok(())
+    }
+
+    /// Lists the floor of each schedule whose uncrashed result passes.
+    fn plan_schedules(&mut self, stage: &mut ScheduleStage) -> Result<()> {
+        let (base, mut covered) = (Arc::clone(&self.base), CoveredOrders::default());
+        covered.add(&self.durability(&base), &self.filter.workload_scope(&base.timeline));
+        for (number, timeline) in (1..).zip(self.config.schedules) {
+            let invariants = Arc::new(base.invariants.for_schedule(timeline, number));
+            let execution =
+                Arc::new(RecordedExecution::workload(Arc::clone(timeline), None, invariants));
+            match self.uncrashed_rejection(&execution) {
+                Ok(None) => {}
+                Ok(Some(rejection)) => {
+                    stage.unusable.push(rejection);
+                    continue;
+                }
+                // The schedule is still planned, so that its floor counts as missed.
+                Err(Error::OutOfTime) => {}
+                Err(error) => return Err(error),
+            }
+            if let Some(rule) = &execution.invariants.rule
+                && let Some(reason) = &rule.undecidable
+                && base.invariants.rule.as_ref().is_some_and(|rule| rule.undecidable.is_none())
+            {
+                let reason = format!("in another schedule, {reason}");
+                self.checker.counts.undecidable.get_or_insert(reason);
+            }
+            let (durability, scope) =
+                (self.durability(&execution), self.filter.workload_scope(timeline));
+            let floor = CoverageFloor::of_later_schedule(&durability, &scope, &mut covered);
+            let plan = CrashPlan { scope, floor };
+            let floor_states = self.build_floor_states(&execution, &durability, &plan);
+            self.floor.part(UNIT).required +=
+                floor_states.keys.len() as u64 + floor_states.unlisted;
+            stage.planned.push(PlannedSchedule { execution, plan, floor_states });
+        }
+        self.count_schedule_floor(&stage.planned);
+        Ok(())
+    }
+
+    /// Why the files that `execution` leaves with no crash are rejected, if they are. A workload
+    /// that depends on its first run could otherwise fail in every state.
+    fn uncrashed_rejection(&mut self, execution: &RecordedExecution) -> Result<Option<Rejection>> {
+        let timeline = &execution.timeline;
+        let input = CheckInput::uncrashed(timeline, timeline.final_tree(), &execution.invariants);
+        let result = self.checker.check_once(&input)?;
+        Ok(result.refusal().or(result.rejection))
+    }
+
+    fn count_schedule_floor(&mut self, planned: &[PlannedSchedule]) {
+        let checked = |one: &PlannedSchedule| self.count_checked(&one.execution, &one.floor_states);
+        let tried = planned.iter().map(checked).sum();
+        self.floor.part(UNIT).tried = tried;
+    }
+
+    /// Checks up to `states` new crash states of `schedule`. It checks none once the run has
+    /// failed, because another schedule would mostly show the same bugs under other ids.
+    fn crash_schedule(&mut self, schedule: &PlannedSchedule, states: u64) -> Result<()> {
+        if states == 0 || self.has_failure {
+            return Ok(());
+        }
+        let (execution, explored) = (&schedule.execution, self.checker.counts.explored);
+        let options = self.diagnose_options(&schedule.plan, states);
+        let diagnosis = self.diagnose(execution, DiagnoseOptions { verify_fixes: true, ..options });
+        self.budget.spend(self.checker.counts.explored - explored);
+        self.checker.clear_progress();
+        for finding in &diagnosis.findings {
+            if !self.may_be_duplicate(finding) {
+                self.report_crash(execution, finding.id.clone(), finding, &diagnosis, None);
+            }
+        }
+        self.propagate_error(diagnosis.error)
+    }
+
+    /// Adds a note to `check` if `execution` is a later schedule.
+    pub(super) fn note_schedule(&self, check: Check, execution: &RecordedExecution) -> Check {
+        let schedules = self.config.schedules;
+        let Some(index) = schedules.iter().position(|one| Arc::ptr_eq(one, &execution.timeline))
+        else {
+            return check;
+        };
+        let text = format!(
+            "{} of {}: the failure depends on the order in which threads or processes run. The \
+             evidence lists this order in rerun-{}.txt",
+            index + 2,
+            schedules.len() + 1,
+            index + 1
+        );
+        check.note("schedule", text)
+    }
+
+    fn report_schedules(&self, stage: &ScheduleStage) {
+        let (reporter, later) = (self.reporter, self.config.schedules.len() as u64);
+        reporter.count("schedules_count", later + 1);
+        if let Some(rejection) = stage.unusable.first() {
+            let is_repeatable = !stage.planned.is_empty();
+            let (status, cause) = match is_repeatable || self.config.options.schedules.is_some() {
+                true => (Status::CouldNotRun, "Either the program or the check has a race, or the"),
+                false => (Status::Skipped, "They were not crashed. Perhaps the"),
+            };
+            let message = format!(
+                "the {} fails on the uncrashed result of {}. {cause} workload depends on its \
+                 first run. To record only one schedule, set {} to 1",
+                rejection.step,
+                pluralize(stage.unusable.len() as u64, "later schedule"),
+                self.checker.setting_name("schedules")
+            );
+            reporter.check(rejection.truncated().annotate(Check::new(ID, status, message)));
+        } else if self.has_failure && stage.counts.findings == 0 {
+            let message = "the other schedules are crashed only if the first one passes";
+            reporter.simple_check(ID, Status::Skipped, message);
+        } else if stage.counts.rejected == 0 && self.checker.counts.flakes.is_empty() {
+            let message = format!(
+                "the order of the workload's calls varies: {} checked in {}",
+                pluralize(stage.counts.explored, "new state"),
+                pluralize(later, "more schedule"),
+            );
+            reporter.simple_check(ID, Status::Pass, message);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Compares the schedules of one workload, and gives each later schedule its coverage floor.
+//!
+//! A later schedule makes mostly the same calls as the first, whose floor has already torn and lost
+//! each kind of change. What is new is the order. So its floor has only:
+//!
+//! - Everything lost, after some of its acknowledgements and at its end.
+//! - A few simple losses at the first point with each new *order*: a pair of call sites that are
+//!   adjacent, or of which one acts while the other has a change pending.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::CoverageFloor;
+use super::kinds::{follows_ack, spread_order};
+use super::simple::LossRule;
+use crate::durability::DurabilityPoints;
+use crate::scope::CrashScope;
+use crate::similarity::SimilarityHash;
+use crate::timeline::Timeline;
+use crate::trace::Change;
+use crate::units::{CrashPoint, OpId};
+
+/// How many acknowledgements of a later schedule are in its floor.
+const FLOOR_ACKS: usize = 8;
+
+/// How a call site's operation is related to another call site.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Order {
+    Precedes(SimilarityHash),
+    WhilePending(SimilarityHash),
+}
+
+/// The orders of call sites that the floors of earlier schedules have covered.
+#[derive(Debug, Default)]
+pub struct CoveredOrders(FxHashSet<(SimilarityHash, Order)>);
+
+impl CoveredOrders {
+    /// Adds the orders at the points of `scope`, and returns the points that had a new order.
+    pub fn add(
+        &mut self,
+        durability: &DurabilityPoints<'_>,
+        scope: &CrashScope,
+    ) -> Vec<CrashPoint> {
+        let timeline = durability.timeline();
+        // For each call site, the point from which all its changes so far are durable.
+        let mut pending: FxHashMap<SimilarityHash, CrashPoint> = FxHashMap::default();
+        let mut points = Vec::new();
+        for op in timeline.ops() {
+            let (site, point) = (timeline.info(op).stack_key, op.after());
+            pending.retain(|_, durable| *durable > point);
+            if scope.has_point(point) {
+                let known = self.0.len();
+                self.0.extend(pending.keys().map(|&other| (site, Order::WhilePending(other))));
+                if point < timeline.end() {
+                    self.0.insert((site, Order::Precedes(timeline.info(OpId(point.0)).stack_key)));
+                }
+                if self.0.len() > known {
+                    points.push(point);
+                }
+            }
+            let durable = pending.entry(site).or_insert(point);
+            *durable = durability.durable_from(op).max(*durable);
+        }
+        points
+    }
+}
+
+impl CoverageFloor {
+    /// Builds the floor of a later schedule, and adds its orders to `covered`.
+    pub fn of_later_schedule(
+        durability: &DurabilityPoints<'_>,
+        scope: &CrashScope,
+        covered: &mut CoveredOrders,
+    ) -> Self {
+        let timeline = durability.timeline();
+        let acks: Vec<CrashPoint> =
+            scope.points(timeline).filter(|&point| follows_ack(timeline, point)).collect();
+        let chosen = spread_order(acks.len()).take(FLOOR_ACKS);
+        let mut crashes: Vec<_> = chosen.map(|index| (acks[index], LossRule::Everything)).collect();
+        for point in covered.add(durability, scope) {
+            let losses = [LossRule::Nothing, LossRule::Everything, LossRule::Data];
+            crashes.extend(losses.map(|loss| (point, loss)));
+            let newest = point.last_op().filter(|&op| durability.durable_from(op) > point);
+            crashes.extend(newest.map(|op| (point, LossRule::AllBut(op))));
+        }
+        Self { crashes }
+    }
+}
+
+impl Timeline {
+    /// A hash that is equal for recordings that make the same calls in the same order, on the same
+    /// ranges of the same files. It ignores the bytes, which often contain times.
+    pub fn schedule_hash(&self) -> u64 {
+        let mut hash = SimilarityHash::default();
+        for (id, op) in self.ops().zip(&self.trace().ops) {
+            let (offset, len) = match &op.change {
+                Change::Write { offset, data, .. } => (*offset, data.len() as u64),
+                _ => (0, 0),
+            };
+            let inode = self.subject(id).map_or(0, |inode| inode.0);
+            for part in [inode.into(), offset, len, op.began.0.into(), op.ended.0.into()] {
+                hash = hash.combine(SimilarityHash(part));
+            }
+            hash = hash.combine(self.info(id).stack_key);
+        }
+        hash.0
+    }
+}

@@ -1,0 +1,294 @@
+//! Keeps tasks paused while the other tasks make progress, as the session's [`Schedule`] asks.
+//!
+//! A paused task is left in its ptrace stop. Only the clock of the task that is next in the
+//! schedule's order runs. That task continues when no other task can make progress without it, or
+//! when it has used its allowance. Time counts against the allowance only while the other tasks
+//! sleep or use a processor, so they get as far on a busy machine as on an idle one.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io;
+use std::time::{Duration, Instant};
+
+use brownout_sys::ptrace::{Tid, TraceeStop};
+
+use super::activity::{Wakeup, share_a_process};
+use super::lineage::TaskTree;
+use super::tasks::SharedTraceeTable;
+use crate::schedule::{PauseBudget, PauseKind, PausePool, Schedule, TaskOrder};
+use crate::tracee::Tracee;
+
+/// The other tasks are sampled at an interval that doubles from the first of these to the second.
+const MIN_SAMPLE_INTERVAL: Duration = Duration::from_micros(250);
+const MAX_SAMPLE_INTERVAL: Duration = Duration::from_millis(2);
+/// The interval is at least this many times the cost of a sample, which grows with the tasks.
+const INTERVAL_PER_SAMPLE_COST: u32 = 3;
+
+/// What a session's scheduler saw and did.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SchedulingSummary {
+    /// Whether a task changed the data or acknowledged while another task could run, so that
+    /// another recording may have another order.
+    pub is_concurrent: bool,
+    /// The longest time for which a task was paused.
+    pub longest_pause: Duration,
+}
+
+/// The ptrace stop in which a task is paused.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum PausedAt {
+    Entry,
+    Exit,
+}
+
+struct Pause {
+    tid: Tid,
+    at: PausedAt,
+    /// The pause with the lowest rank ends first.
+    rank: u128,
+    pool: PausePool,
+    allowance: Duration,
+    began: Instant,
+}
+
+/// What the tasks that are not paused were doing when they were sampled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    /// Some are busy, and have used this much processor time since the previous sample.
+    Busy(Duration),
+    /// All sleep, and a timer may wake one of them.
+    Sleeping,
+    /// All wait for another task, and have gone to sleep this many times in total.
+    Blocked(u64),
+    /// All wait for a child, or there are none.
+    WaitingForChildren,
+}
+
+/// Pauses the tasks of one session, and decides when each continues.
+pub(super) struct Scheduler<'a> {
+    tasks: &'a SharedTraceeTable,
+    /// `None` until the first program is launched, and in a session that has no schedule.
+    schedule: Option<Schedule>,
+    budget: PauseBudget,
+    tree: TaskTree,
+    /// The tasks that are known to be waiting for a child. Nothing that can wake one has happened.
+    waiting_parents: HashSet<Tid>,
+    is_concurrent: bool,
+    pauses: Vec<Pause>,
+    pause_count: u64,
+    sampled_at: Instant,
+    sample_interval: Duration,
+    last_activity: Option<Activity>,
+    /// The processor time of each task that was busy in the last sample.
+    cpu_times: HashMap<Tid, Duration>,
+}
+
+impl<'a> Scheduler<'a> {
+    pub(super) fn new(tasks: &'a SharedTraceeTable, programs: &[Tid]) -> Self {
+        Self {
+            tasks,
+            schedule: None,
+            budget: PauseBudget::default(),
+            tree: TaskTree::new(programs),
+            waiting_parents: HashSet::new(),
+            is_concurrent: false,
+            pauses: Vec::new(),
+            pause_count: 0,
+            sampled_at: Instant::now(),
+            sample_interval: MIN_SAMPLE_INTERVAL,
+            last_activity: None,
+            cpu_times: HashMap::new(),
+        }
+    }
+
+    /// Updates what is known about the tasks for the event `stop`.
+    pub(super) fn on_stop(&mut self, tid: Tid, stop: TraceeStop) {
+        match stop {
+            TraceeStop::SyscallEntry | TraceeStop::SyscallExit => return,
+            TraceeStop::Exec if self.schedule.is_none() => {
+                self.schedule = self.tasks.table().schedule;
+                self.budget = PauseBudget::new(self.schedule.unwrap_or_default());
+            }
+            TraceeStop::Spawned if self.schedule.is_some() => {
+                if let Ok(new) = tid.event_tid() {
+                    self.tree.add(tid, new);
+                }
+            }
+            TraceeStop::Exited(_) => self.tree.remove(tid),
+            _ => {}
+        }
+        // A paused task stops again only if it has been killed.
+        self.pauses.retain(|pause| pause.tid != tid);
+        // Every exit and every signal passes through the tracer before a parent can act on it.
+        self.waiting_parents.clear();
+    }
+
+    /// Whether a call of this `kind` could be paused in the stop `at`.
+    pub(super) fn may_pause(&self, kind: PauseKind, at: PausedAt) -> bool {
+        let Some(schedule) = &self.schedule else { return false };
+        let is_at_entry = kind == PauseKind::Delay || schedule.holds_before_call;
+        is_at_entry == (at == PausedAt::Entry) && self.budget.has_time_for(kind)
+    }
+
+    /// The launched tasks other than `tid`, without those that are known to wait for a child.
+    fn others(&self, tid: Tid) -> Vec<Tid> {
+        let is_other = |other: &Tid| *other != tid && !self.waiting_parents.contains(other);
+        self.tasks.table().running().filter(is_other).collect()
+    }
+
+    /// Like [`Tracee::wakeup`], but a parent that waits for a signal is waiting for its child, as a
+    /// shell's `wait` and `timeout` do.
+    fn wakeup(&mut self, tid: Tid) -> io::Result<Option<Wakeup>> {
+        let wakeup = match Tracee(tid).wakeup()? {
+            Some(Wakeup::Signal) if self.tree.has_child(tid) => Some(Wakeup::Child),
+            wakeup => wakeup,
+        };
+        if wakeup == Some(Wakeup::Child) {
+            self.waiting_parents.insert(tid);
+        }
+        Ok(wakeup)
+    }
+
+    /// Whether any other task could make progress while `tid` is paused.
+    pub(super) fn has_company(&mut self, tid: Tid) -> io::Result<bool> {
+        for other in self.others(tid) {
+            if self.wakeup(other)? != Some(Wakeup::Child) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Notes whether another task could have run while `tid` changed the data or acknowledged.
+    pub(super) fn detect_concurrency(&mut self, tid: Tid) -> io::Result<()> {
+        if self.is_concurrent || self.schedule.is_none() {
+            return Ok(());
+        }
+        for other in self.others(tid) {
+            // On a busy machine, a shell may not have begun to wait for its command yet.
+            let is_starting_command = self.tree.may_descend_from(tid, other)
+                && Tracee(other).status()?.is_busy
+                && !share_a_process(tid, other)?;
+            if !is_starting_command && self.wakeup(other)? != Some(Wakeup::Child) {
+                self.is_concurrent = true;
+                self.tasks.table().scheduling.is_concurrent = true;
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Pauses `tid` in a call from `site`, if the budget allows. Returns whether it did.
+    pub(super) fn pause(&mut self, tid: Tid, kind: PauseKind, at: PausedAt, site: u64) -> bool {
+        let client = self.tasks.table().launched_client();
+        let has_client = client.is_some_and(|program| self.tree.has_program(program));
+        let Some((allowance, pool)) = self.budget.allowance(kind, site, has_client) else {
+            return false;
+        };
+        if self.pauses.is_empty() {
+            self.sampled_at = Instant::now();
+        }
+        self.restart_sampling();
+        self.pause_count += 1;
+        let rank = self.rank(tid, site);
+        self.pauses.push(Pause { tid, at, rank, pool, allowance, began: Instant::now() });
+        true
+    }
+
+    fn rank(&self, tid: Tid, site: u64) -> u128 {
+        let schedule = self.schedule.unwrap_or_default();
+        let rank = match schedule.order {
+            TaskOrder::LatestPause => !u128::from(self.pause_count),
+            TaskOrder::OldestTask => self.tree.position(tid),
+            TaskOrder::Shuffled(seed) => {
+                let mut hasher = DefaultHasher::new();
+                (seed, self.tree.position(tid), site).hash(&mut hasher);
+                hasher.finish().into()
+            }
+        };
+        if schedule.is_reversed { !rank } else { rank }
+    }
+
+    fn restart_sampling(&mut self) {
+        (self.sample_interval, self.last_activity) = (MIN_SAMPLE_INTERVAL, None);
+    }
+
+    /// How long the tracer may wait before it calls [`Self::next_to_continue`]. `None` if no task
+    /// is paused.
+    pub(super) fn time_to_next_sample(&self) -> Option<Duration> {
+        self.pauses.first()?;
+        Some(self.sample_interval.saturating_sub(self.sampled_at.elapsed()))
+    }
+
+    /// Ends one pause if its time has come, and returns its task.
+    pub(super) fn next_to_continue(&mut self) -> io::Result<Option<(Tid, PausedAt)>> {
+        if self.time_to_next_sample() != Some(Duration::ZERO) {
+            return Ok(None);
+        }
+        let next = (0..self.pauses.len()).min_by_key(|&index| self.pauses[index].rank).unwrap_or(0);
+        let started = Instant::now();
+        let activity = self.sample()?;
+        let now = Instant::now();
+        let elapsed = now - std::mem::replace(&mut self.sampled_at, now);
+        let charged = match activity {
+            Activity::Busy(cpu_time) => elapsed.min(cpu_time),
+            // A late sample says little about the time before it.
+            _ => elapsed.min(2 * self.sample_interval.max(MAX_SAMPLE_INTERVAL)),
+        };
+        let pause = &mut self.pauses[next];
+        pause.allowance = pause.allowance.saturating_sub(charged);
+        self.budget.spend(pause.pool, charged, elapsed);
+        // The tasks are read one by one, so one sample can miss a task that wakes another and then
+        // sleeps. Two equal samples show that all of them were asleep at once.
+        let is_stuck = activity == Activity::WaitingForChildren
+            || (matches!(activity, Activity::Blocked(_)) && self.last_activity == Some(activity));
+        let max_pause = self.schedule.unwrap_or_default().max_pause();
+        let ended = if is_stuck || pause.allowance.is_zero() || self.budget.is_out_of_wall_time() {
+            Some(next)
+        } else {
+            self.pauses.iter().position(|pause| now - pause.began >= max_pause)
+        };
+        let Some(ended) = ended else {
+            let doubled = (2 * self.sample_interval).min(MAX_SAMPLE_INTERVAL);
+            self.sample_interval = doubled.max((now - started) * INTERVAL_PER_SAMPLE_COST);
+            self.last_activity = Some(activity);
+            return Ok(None);
+        };
+        let Pause { tid, at, pool, began, .. } = self.pauses.remove(ended);
+        tracing::debug!(%tid, ?pool, is_stuck, time = ?now - began, "ending a pause");
+        self.restart_sampling();
+        let summary = &mut self.tasks.table().scheduling;
+        summary.longest_pause = summary.longest_pause.max(now - began);
+        Ok(Some((tid, at)))
+    }
+
+    /// Finds out what the tasks that are not paused are doing.
+    fn sample(&mut self) -> io::Result<Activity> {
+        let mut others: Vec<Tid> = self.tasks.table().running().collect();
+        others.retain(|&other| self.pauses.iter().all(|pause| pause.tid != other));
+        let earlier = std::mem::take(&mut self.cpu_times);
+        let (mut sleeps, mut used) = (0, Duration::ZERO);
+        for &other in &others {
+            let status = Tracee(other).status()?;
+            sleeps += status.sleeps;
+            if status.is_busy {
+                let total = Tracee(other).cpu_time()?;
+                used += total.saturating_sub(*earlier.get(&other).unwrap_or(&total));
+                self.cpu_times.insert(other, total);
+            }
+        }
+        if !self.cpu_times.is_empty() {
+            return Ok(Activity::Busy(used));
+        }
+        let mut activity = Activity::WaitingForChildren;
+        for other in others {
+            match self.wakeup(other)? {
+                None => return Ok(Activity::Busy(Duration::ZERO)),
+                Some(Wakeup::Timer | Wakeup::Signal) => return Ok(Activity::Sleeping),
+                Some(Wakeup::OtherTask) => activity = Activity::Blocked(sleeps),
+                Some(Wakeup::Child) => {}
+            }
+        }
+        Ok(activity)
+    }
+}
