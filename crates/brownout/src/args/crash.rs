@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use brownout_crash::{
     ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
-    MAX_DEPTH, PersistenceModel, ProjectOptions, ProjectProfile, RealFsOptions, ReplayOptions,
-    TraceSource, parse_role,
+    MAX_DEPTH, MAX_SCHEDULES, PersistenceModel, ProjectOptions, ProjectProfile, RealFsOptions,
+    ReplayOptions, TraceSource, parse_role,
 };
-use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size};
+use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size, parse_time};
 use clap::Args;
 
 use super::common::{
@@ -21,7 +21,7 @@ use crate::AnyError;
 
 const REAL_FS_HEADING: &str = "On a real filesystem";
 const ABOUT_CRASH: &str = "\
-Every command runs in a scratch data directory, and each CMD is run with `sh -c`. Whatever the workload prints \
+Every command runs in a scratch data directory, unless you pass --here, and each CMD is run with `sh -c`. Whatever the workload prints \
 is an acknowledgement: the check finds everything printed before the crash in the file $BROWNOUT_ACKS.
 
 Example:
@@ -46,6 +46,13 @@ pub(crate) struct CrashArgs {
     /// Start from a copy of this directory. The original is never modified
     #[arg(long, value_name = "DIR")]
     from: Option<PathBuf>,
+    /// Also crash this directory, as a device of its own. Every command sees a private copy at this
+    /// path, and the original is never modified. May be repeated
+    #[arg(long, value_name = "PATH")]
+    data: Vec<PathBuf>,
+    /// Run the commands in the current directory, and crash only the --data directories
+    #[arg(long, requires = "data", conflicts_with = "from")]
+    here: bool,
     /// Command that prepares the data directory. Everything it writes is treated as durable
     #[arg(long, value_name = "CMD")]
     setup: Option<OsString>,
@@ -86,6 +93,14 @@ pub(crate) struct CrashArgs {
     /// Number of consecutive crashes. With 2, the recovery is crashed too [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: Option<u32>,
+    /// Record the workload this many times, with its threads and processes in different orders
+    /// [default: 4 to 10 if they run concurrently, and otherwise 1]
+    #[arg(long, value_name = "N", conflicts_with_all = ["trace", "on"], value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SCHEDULES)))]
+    schedules: Option<u32>,
+    /// Longest time for which a sync is held open while other threads run, as on a slow disk. With
+    /// 0, no call is held or delayed [default: 250ms]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    max_hold: Option<Duration>,
     #[command(flatten)]
     budget: BudgetArgs,
     /// Crash only after the workload prints a line that matches this glob
@@ -109,7 +124,7 @@ struct BudgetArgs {
     /// the profile's budget, and more if the coverage floor needs it]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..=u64::from(u32::MAX)))]
     max_states: Option<u64>,
-    /// Stop this long after the first recording. A time-limited run is not exactly repeatable
+    /// Stop this long after the workload has been recorded. A time-limited run is not exactly repeatable
     #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     max_time: Option<Duration>,
     /// Percentage of the coverage floor (the crashes and faults that a pass requires) that must be
@@ -175,14 +190,18 @@ impl CrashArgs {
             paths: self.only_path.concat(),
             min_coverage: self.budget.min_coverage,
             depth: self.depth,
+            schedules: self.schedules,
             ..ExploreOptions::default()
         };
         InjectItem::apply(&self.inject, &mut explore);
         let source = self.trace.map_or(TraceSource::Workload(self.workload), TraceSource::Stored);
         let options = CrashOptions {
             from: self.from,
+            data: self.data,
+            here: self.here,
             setup: self.setup,
             workload_timeout: self.workload_timeout,
+            max_hold: self.max_hold,
             checking: self.checking.into(),
             roles: FileRoleOptions { roles: self.role, generations: self.generation },
             model: self.model,
@@ -249,7 +268,8 @@ pub(crate) struct ReplayArgs {
     evidence: PathBuf,
     /// The finding's number [default: all of them]
     finding: Option<u32>,
-    /// Write the crashed state to DIR/data and its acknowledgements to DIR/acks, for debugging
+    /// Write the crashed state to DIR/data, any --data directories to DIR/data-N, and the
+    /// acknowledgements to DIR/acks, for debugging
     #[arg(long = "keep-in", value_name = "DIR")]
     keep: Option<PathBuf>,
     #[command(flatten)]

@@ -13,10 +13,16 @@ use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
 use crate::sharding::{self, ResultWriter};
 use crate::stored::TraceEvidenceWriter;
-use crate::{CrashOptions, FileRole, Result, figures};
+use crate::{CrashOptions, DataPathError, Error, FileRole, Result, figures};
 
 /// Records the workload or loads a stored recording, and reports what a power loss can do to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<()> {
+    if let (Some(_), Some(path)) = (&options.on, options.data.first()) {
+        return Err(Error::DataPath {
+            path: path.clone(),
+            cause: DataPathError::WithRealFilesystem,
+        });
+    }
     if options.on.is_some() && !run.is_child() {
         return real_fs::run_in_child(options, run);
     }
@@ -35,9 +41,11 @@ pub(crate) fn crash_with(
     let mount_images = |blocks: &WorkloadBlockLog| blocks.mount_images(&test, options, reporter);
     let images = test.blocks.as_ref().map(mount_images).transpose()?;
     run.report_unmounted();
-    let PreparedTest { workspace, blocks, timeline, scenario, ready_at } = test;
+    let PreparedTest { workspace, blocks, timeline, schedules, scenario, ready_at } = test;
     let timeline = Arc::new(timeline);
-    let mut archive = TraceEvidenceWriter::new(run, options.name.as_deref(), &scenario, &timeline);
+    let schedules: Vec<_> = schedules.into_iter().map(Arc::new).collect();
+    let mut archive =
+        TraceEvidenceWriter::new(run, options.name.as_deref(), &scenario, &timeline, &schedules);
     // Only the first shard stores the recording, and does so before any result that depends on it.
     let stores_trace = run.saves_results() && run.shard().is_none_or(|shard| shard.index() == 1);
     let keeps_evidence = run.has_evidence() && run.shard().is_none();
@@ -68,6 +76,7 @@ pub(crate) fn crash_with(
         seed: options.seed,
         workload_timeout: options.workload_timeout,
         real_crashes: images.as_ref().map(RealFsCrashStates::as_real_crashes),
+        schedules: &schedules,
         shard,
         earlier: earlier.as_ref(),
     };

@@ -8,6 +8,8 @@ use brownout_process::{ReaperError, SubprocessError};
 use brownout_record::RecordError;
 use brownout_sys::ProcessExit;
 
+use crate::DataPathError;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error that stops a crash test. Each message gives the cause and the remedy.
@@ -56,6 +58,22 @@ pub enum Error {
     )]
     NoChanges(String),
     #[error(
+        "the workload changed nothing in the --data directories, so there is nothing to crash. Name the directories in which it keeps its files{0}"
+    )]
+    NoChangesHere(String),
+    #[error("--data {path:?} {cause}")]
+    DataPath { path: PathBuf, cause: DataPathError },
+    #[error("the stored recording was not made with --here. Record the workload again with it")]
+    NotRecordedHere,
+    #[error(
+        "--here runs the commands in {path:?}, which cannot be used: {cause}. Create that directory"
+    )]
+    WorkingDir { path: PathBuf, cause: io::Error },
+    #[error(
+        "--data needs a mount namespace to give the commands a private copy, and none could be set up: {0}. No command was run. `brownout doctor` says how to allow namespaces"
+    )]
+    NoPrivateCopy(String),
+    #[error(
         "the recording depends on the path {path:?}, which cannot be recreated: {cause}. Wait for any run that is using that path, and make sure that its parent directory exists"
     )]
     RecordedPath { path: PathBuf, cause: io::Error },
@@ -79,6 +97,11 @@ pub enum Error {
         "$BROWNOUT_OUTCOME contains {0:?}, which is not a valid outcome. Write `committed`, `rolled-back`, or `refused` followed by the type of error"
     )]
     InvalidOutcome(String),
+    #[error(
+        "the recovery or the check reads the boot id, and brownout cannot give it the new one that follows a power cut, because namespaces are not permitted here ({0}). {remedy}",
+        remedy = crate::doctor::namespace_remedy()
+    )]
+    BootIdShared(String),
     #[error("no TCP port is free for the server: {0}. Check that 127.0.0.1 is up")]
     NoFreePort(io::Error),
     #[error(

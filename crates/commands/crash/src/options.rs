@@ -66,10 +66,16 @@ pub struct CrashOptions {
     pub source: TraceSource,
     /// A directory whose copy is the starting state.
     pub from: Option<PathBuf>,
+    /// Further directories to crash. A relative path starts from `base_dir`.
+    pub data: Vec<PathBuf>,
+    /// Whether the commands run in `base_dir` instead of the data directory.
+    pub here: bool,
     /// A shell command that prepares the data directory.
     pub setup: Option<OsString>,
     /// The timeout for the set-up and for the workload, or `None` for the default.
     pub workload_timeout: Option<Duration>,
+    /// The longest time for which a sync is held, or `None` for the default.
+    pub max_hold: Option<Duration>,
     /// How each crash state is recovered and checked.
     pub checking: CheckOptions,
     /// The files' roles and generations, from `--role` and `--generation`.
@@ -97,8 +103,11 @@ impl CrashOptions {
             env: Vec::new(),
             source,
             from: None,
+            data: Vec::new(),
+            here: false,
             setup: None,
             workload_timeout: None,
+            max_hold: None,
             checking: CheckOptions::default(),
             roles: FileRoleOptions::default(),
             model: None,

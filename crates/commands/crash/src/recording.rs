@@ -12,25 +12,36 @@ use brownout_base::{Reporter, Status, abbreviated_list, printable};
 use brownout_dirtree::{DirMirror, DirOwner, snapshot};
 use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
 use brownout_model::{Change, InodeBody, InodeKind, RecorderFaultMode, Timeline};
-use brownout_record::{ChangesOutsideDataDir, OpPositionSampler};
+use brownout_record::{ChangesOutsideDataDir, OpPositionSampler, Schedule};
 
 use crate::caveat::{CaveatKind, RecordingCaveat, acks_are_batched, acks_come_late};
 use crate::command::UserCommand;
+use crate::outside::enclosing_dirs;
 use crate::runner::{CommandRunner, LINGER_TIMEOUT, rejection};
 use crate::scenario::Scenario;
+use crate::schedules::FirstRunTiming;
 use crate::workspace::CrashWorkspace;
 use crate::{Error, Result};
 
 /// The timeout for the `--ready` probe that checks that no server is answering yet.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A sync that is held for this long may have caused the workload to time out.
+const NOTICEABLE_HOLD: Duration = Duration::from_millis(20);
 
-/// Copies the `--from` directory `from` to `to`.
+/// Copies the user's directory `source` to `to`.
 ///
-/// An absolute symlink into `from` is redirected into the data directory. Otherwise the workload
-/// could write to the user's original through that link.
-pub(crate) fn copy_start_tree(workspace: &CrashWorkspace, from: &Path, to: &Path) -> Result<()> {
-    let mut tree = snapshot(from, DirOwner::User, &mut workspace.spool())?.tree;
+/// An absolute symlink into the `--from` directory `from` is redirected into the data directory.
+/// Otherwise the workload could write to the user's original through that link.
+pub(crate) fn copy_start_tree(
+    workspace: &CrashWorkspace,
+    source: &Path,
+    to: &Path,
+    from: Option<&Path>,
+) -> Result<()> {
+    let mut tree = snapshot(source, DirOwner::User, &mut workspace.spool())?.tree;
     let mut copy = || -> io::Result<()> {
+        std::fs::create_dir_all(to)?;
+        let Some(from) = from else { return DirMirror::new(to).materialize(&tree) };
         let original = from.canonicalize()?;
         for (_, dentry, inode) in tree.paths() {
             let Some(node) = tree.node(inode) else { continue };
@@ -65,14 +76,25 @@ pub(crate) fn run_setup(
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
     let (exit, output) = runner.run(setup, scenario.environment(), timeout, false)?;
     if exit.is_success() {
-        return Ok(());
+        return runner.save_setup_state();
     }
     workspace.require_free_space()?;
-    Err(command_error(rejection(CrashTestStep::Setup, exit, output), setup))
+    Err(command_error(
+        rejection(CrashTestStep::Setup, exit, output),
+        setup,
+        scenario,
+        Duration::ZERO,
+    ))
 }
 
 /// Builds the error, with a remedy, for a command that failed before any crash was simulated.
-fn command_error(failure: Rejection, command: &UserCommand) -> Error {
+/// `longest_hold` is the longest time for which one of its syncs was held.
+fn command_error(
+    failure: Rejection,
+    command: &UserCommand,
+    scenario: &Scenario,
+    longest_hold: Duration,
+) -> Error {
     let remedy = match (failure.is_hang(), failure.step) {
         (true, CrashTestStep::Server) => {
             "Check that --ready succeeds once the server is up, or raise --workload-timeout."
@@ -83,13 +105,27 @@ fn command_error(failure: Rejection, command: &UserCommand) -> Error {
         }
         (false, _) => "Fix the command: it must succeed when there is no crash or fault.",
     };
-    let hint = if failure.is_hang() { String::new() } else { command.path_hint() };
+    let mut hint = if failure.is_hang() { String::new() } else { scenario.path_hint(command) };
+    let output = failure.reason.to_ascii_lowercase();
+    let mount_errors = ["cross-device", "exdev", "resource busy", "ebusy"];
+    if !scenario.dirs.extra.is_empty() && mount_errors.iter().any(|text| output.contains(text)) {
+        hint += " Each --data directory is a mount point: it cannot be removed or renamed, and no \
+                 file can be renamed or linked into or out of it. If the program needs that, give \
+                 --data a parent directory.";
+    }
+    if longest_hold >= NOTICEABLE_HOLD {
+        hint += &format!(
+            " To simulate a slow disk, brownout held its syncs for up to {} ms. If that made it \
+             time out, lower --max-hold.",
+            longest_hold.as_millis()
+        );
+    }
     failure.into_error(format!("{remedy}{hint}")).into()
 }
 
 /// Records the workload in the data directory. Adds to `scenario` what the recording shows about
-/// the workload, and reports the recording's caveats. Returns the trace, and the value of `clock`
-/// at each operation.
+/// the workload, and reports the recording's caveats. Returns the trace, the value of `clock` at
+/// each operation, and the run's timing.
 pub(crate) fn record_workload(
     workspace: &CrashWorkspace,
     scenario: &mut Scenario,
@@ -97,10 +133,13 @@ pub(crate) fn record_workload(
     timeout: Duration,
     clock: Option<OpPositionSampler>,
     reporter: &Reporter,
-) -> Result<(Timeline, Vec<u64>)> {
+) -> Result<(Timeline, Vec<u64>, FirstRunTiming)> {
     let progress = reporter.progress("recording", None);
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
+    let schedule = Schedule::first(scenario.max_hold()).within(timeout);
+    runner.schedule = Some(if clock.is_some() { schedule.for_real_disk() } else { schedule });
     runner.clock = clock;
+    runner.boot_for_workload()?;
     let server = scenario.commands.server.as_ref();
     let mut caveats = Vec::new();
     let mut add = |kind: CaveatKind, text: &str| caveats.push(RecordingCaveat::new(kind, text));
@@ -111,31 +150,34 @@ pub(crate) fn record_workload(
                     unavailable, so another server may be answering. Use $BROWNOUT_PORT in every command";
         add(CaveatKind::ReadyTooSoon, text);
     }
-    let old_mounts = mount_points(workspace)?;
-    let start = workspace.snapshot(workspace.data_dir())?;
+    let start = workspace.snapshot_all(&scenario.dirs.copies_beside(workspace.data_dir()))?;
     let (WorkloadRun { recording, failure, left_processes, elapsed }, details) =
         runner.record_workload(start, stdin, RecorderFaultMode::Baseline, timeout)?;
     drop(progress);
     if let Some(failure) = failure {
         let server = server.filter(|_| failure.step == CrashTestStep::Server);
         let command = server.map_or(&scenario.workload, |server| &server.serve);
-        return Err(command_error(failure, command));
+        return Err(command_error(failure, command, scenario, details.scheduling.longest_pause));
     }
     let timeline = Timeline::new(recording.trace)?;
-    let ChangesOutsideDataDir { mut remaining, transient, filled_dirs } = details.outside;
-    // Files under a mount that the server created are a view of its data, not outside data.
-    let server_mounts = match server {
-        Some(_) => &mount_points(workspace)? - &old_mounts,
-        None => BTreeSet::new(),
-    };
+    let ChangesOutsideDataDir { mut remaining, mut transient, filled_dirs } = details.outside;
+    let outside_files = [&remaining[..], &transient, &filled_dirs].concat();
+    let is_volatile = runner.volatile_paths()?;
     drop(runner);
-    let is_outside = |path: &PathBuf| !server_mounts.iter().any(|dir| path.starts_with(dir));
-    remaining.retain(is_outside);
+    let changed = [&remaining[..], &transient].concat();
+    // A reboot removes these files, so the crash is simulated for them too.
+    remaining.retain(|path| !is_volatile(path));
+    transient.retain(|path| !is_volatile(path));
+    scenario.outside_dirs = enclosing_dirs(&[&remaining[..], &transient].concat());
     if !timeline.has_changes() {
-        return Err(Error::NoChanges(match &[remaining, transient].concat()[..] {
-            [] => String::new(),
-            paths => format!(". It wrote to {}", format_paths(paths)),
-        }));
+        let mut hint = String::new();
+        if !changed.is_empty() {
+            let remedy =
+                scenario.suggest_data(if remaining.is_empty() { &changed } else { &remaining });
+            hint = format!(". It wrote to {}: to crash that, {remedy}", format_paths(&changed));
+        }
+        let is_here = scenario.dirs.here.is_some();
+        return Err(if is_here { Error::NoChangesHere(hint) } else { Error::NoChanges(hint) });
     }
     let processes: BTreeSet<&str> =
         timeline.trace().origins.iter().map(|origin| origin.process.as_str()).collect();
@@ -164,8 +206,9 @@ pub(crate) fn record_workload(
     if !remaining.is_empty() {
         let text = format!(
             "the workload wrote outside the data directory, where no crash is simulated: {}. If \
-             those files are part of its data, move them into the data directory",
-            format_paths(&remaining)
+             those files are part of its data, {}",
+            format_paths(&remaining),
+            scenario.suggest_data(&remaining)
         );
         add(CaveatKind::OutsideWrites, &text);
     }
@@ -186,16 +229,10 @@ pub(crate) fn record_workload(
     }
     scenario.caveats = caveats;
     scenario.report_caveats(reporter);
-    scenario.outside_files = [remaining, transient, filled_dirs].concat();
-    scenario.outside_files.retain(is_outside);
+    scenario.outside_files = outside_files;
     scenario.read_counts = details.read_counts;
-    Ok((timeline, details.clock_values))
-}
-
-/// The mount points of this mount namespace.
-fn mount_points(workspace: &CrashWorkspace) -> Result<BTreeSet<PathBuf>> {
-    let table = brownout_sys::mount_table().map_err(|cause| workspace.scratch_error(cause))?;
-    Ok(table.into_iter().map(|mount| mount.dir).collect())
+    let timing = FirstRunTiming { elapsed, is_concurrent: details.scheduling.is_concurrent };
+    Ok((timeline, details.clock_values, timing))
 }
 
 fn format_paths(paths: &[PathBuf]) -> String {

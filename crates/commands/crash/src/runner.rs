@@ -4,6 +4,7 @@ mod checking;
 mod explorer;
 mod outcome;
 mod pool;
+mod reboot;
 mod recovery;
 mod server;
 mod workload;
@@ -20,11 +21,13 @@ use brownout_explore::{CheckInput, CrashTestStep, RecoveryOutcome, Rejection};
 use brownout_model::{FileTree, RecorderFaultMode};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_record::{
-    OpPositionSampler, PtraceSession, RecordSession, SessionConfig, TracedProgram,
+    DataDirs, OpPositionSampler, PtraceSession, RecordSession, Schedule, SessionConfig,
+    TracedProgram,
 };
 use brownout_sys::{ProcessExit, interrupt};
 
 pub(crate) use self::outcome::rejection;
+use self::reboot::BootIsolation;
 pub(crate) use self::workload::LINGER_TIMEOUT;
 use crate::Result;
 use crate::command::UserCommand;
@@ -43,6 +46,7 @@ pub(crate) struct CommandRunner<'a> {
     workspace: &'a CrashWorkspace,
     scenario: &'a Scenario,
     reaper: Reaper,
+    boot: BootIsolation,
     /// The tree that this runner's commands see as the data directory.
     mirror: DirMirror,
     /// The runner's private directory, which holds the $BROWNOUT_ACKS and $BROWNOUT_OUTCOME files.
@@ -56,6 +60,8 @@ pub(crate) struct CommandRunner<'a> {
     pub(crate) evidence: Option<&'a FindingWriter<'a>>,
     /// With `--on`, the clock that gives each recorded operation its position in the block log.
     pub(crate) clock: Option<OpPositionSampler>,
+    /// The schedule for recordings of the workload. If `None`, they have only a few short holds.
+    pub(crate) schedule: Option<Schedule>,
     /// An estimate of how long the server takes to become ready.
     server_start_time: Duration,
     /// The longest time that any command took on the most recent state.
@@ -99,9 +105,10 @@ impl CommandRunner<'_> {
         write(&self.dir.join(name)).map_err(|cause| self.workspace.scratch_error(cause))
     }
 
-    /// Writes a crash state and its acknowledgements to disk, ready for the commands.
+    /// Reboots, and writes a crash state and its acknowledgements to disk, ready for the commands.
     fn prepare_state(&mut self, input: &CheckInput) -> Result<()> {
         self.slowest_step = Duration::ZERO;
+        self.boot_for_recovery(input.reboots)?;
         self.materialize(&input.tree)?;
         self.recreate_file("acks", &input.acks)?;
         self.clear_outcome()
@@ -133,24 +140,36 @@ impl CommandRunner<'_> {
 
     fn session_config<'b>(&'b self, env: &'b [(OsString, OsString)]) -> SessionConfig<'b> {
         let namespaces = Some(self.reaper.namespaces());
-        SessionConfig { dir: self.workspace.data_dir(), env, namespaces }
+        SessionConfig { dir: self.scenario.working_dir(), env, namespaces }
     }
 
     /// Takes a snapshot of the runner's directory, which must have just been made to match `tree`.
     fn snapshot_of(&self, tree: &FileTree) -> Result<DirSnapshot> {
-        Ok(snapshot_known_tree(self.mirror.root(), tree.clone())?)
+        Ok(snapshot_known_tree(self.mirror.location(), tree.clone())?)
     }
 
+    /// Starts a recorder for commands that are each limited to `timeout`.
     fn start_recorder(
         &self,
         programs: Vec<TracedProgram>,
         env: &[(OsString, OsString)],
         start: DirSnapshot,
         mode: RecorderFaultMode,
+        timeout: Duration,
     ) -> Result<RecordSession> {
-        let (config, root) = (self.session_config(env), self.mirror.root());
+        let schedule = match mode {
+            RecorderFaultMode::ListFaultSites => None,
+            _ => self.schedule.or(Some(Schedule::brief(self.scenario.max_hold()).within(timeout))),
+        };
+        let seen = self.scenario.dirs.as_seen(self.workspace.data_dir());
+        let dirs = DataDirs { real: self.mirror.location().clone(), seen };
+        let config = self.session_config(env);
         let (spool, clock) = (self.workspace.spool(), self.clock.clone());
-        Ok(RecordSession::start(config, programs, root, start, spool, mode, clock)?)
+        let recorder = RecordSession::start(config, programs, dirs, start, spool, mode, clock)?;
+        if let Some(schedule) = schedule {
+            recorder.set_schedule(schedule);
+        }
+        Ok(recorder)
     }
 
     /// Runs `command` through the reaper. Processes that it leaves running are killed, unless
@@ -162,7 +181,7 @@ impl CommandRunner<'_> {
         timeout: Duration,
         keep_daemons: bool,
     ) -> Result<(ProcessExit, String)> {
-        let (argv, cwd) = (command.0.clone(), self.workspace.data_dir().into());
+        let (argv, cwd) = (command.0.clone(), self.scenario.working_dir().into());
         let spec = CommandSpec { argv, cwd, env, timeout, keep_daemons };
         Ok(self.reaper.run(&spec).map(|result| (result.exit, result.output))?)
     }

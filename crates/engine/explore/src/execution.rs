@@ -89,6 +89,9 @@ pub struct CheckInput {
     pub acks: Bytes,
     /// The [epoch](Timeline::with_epochs) in which the workload was crashed.
     pub epoch: CrashPoint,
+    /// How many times the machine has rebooted since the workload started. A power cut adds one,
+    /// and a killed process does not.
+    pub reboots: u32,
     /// What brownout itself requires of the files.
     pub invariants: Arc<Invariants>,
 }
@@ -97,13 +100,34 @@ pub struct CheckInput {
 pub type CheckInputKey = (u128, u128);
 
 impl CheckInput {
+    /// The input for a control: `tree`, with every acknowledgement of `timeline`.
+    pub(crate) fn uncrashed(
+        timeline: &Timeline,
+        tree: FileTree,
+        invariants: &Arc<Invariants>,
+    ) -> Self {
+        Self {
+            tree,
+            acks: timeline.trace().acks.clone(),
+            epoch: timeline.epoch_at(timeline.end()),
+            // With a reboot, a program that loses its data at every boot would fail a control, and
+            // so get no finding.
+            reboots: 0,
+            invariants: Arc::clone(invariants),
+        }
+    }
+
     pub(crate) fn key(&self) -> CheckInputKey {
-        key_of(self.tree.digest(), &self.acks, self.epoch)
+        let tree = self.invariants.salted(self.tree.digest());
+        key_of(tree, &self.acks, self.epoch, self.reboots)
     }
 }
 
-fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint) -> CheckInputKey {
-    (tree, xxh3_128_with_seed(acks, epoch.0.into()))
+/// The key says only whether there was a reboot. After any power cut the boot id is one that the
+/// files cannot contain, so equal files have the same result after one power cut or several.
+fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint, reboots: u32) -> CheckInputKey {
+    let is_first_boot = u64::from(reboots == 0);
+    (tree, xxh3_128_with_seed(acks, is_first_boot << 32 | u64::from(epoch.0)))
 }
 
 impl RecordedExecution {
@@ -154,9 +178,16 @@ impl RecordedExecution {
         self.recovers_from.as_ref().map_or(epoch, |state| state.input.epoch)
     }
 
+    /// The number of reboots that precede the recovery from a crash of this execution.
+    fn reboots_after_crash(&self) -> u32 {
+        self.recovers_from.as_ref().map_or(0, |state| state.input.reboots) + 1
+    }
+
     /// The cache key of the [`CheckInput`] for `state`.
     pub(crate) fn key_of(&self, state: StateKey) -> CheckInputKey {
-        key_of(state.tree, &self.acks(state.acked), self.epoch(state.epoch))
+        let reboots = self.reboots_after_crash();
+        let tree = self.invariants.salted(state.tree);
+        key_of(tree, &self.acks(state.acked), self.epoch(state.epoch), reboots)
     }
 
     pub(crate) fn check_input(&self, state: &State) -> CheckInput {
@@ -164,6 +195,7 @@ impl RecordedExecution {
             tree: state.tree.clone(),
             acks: self.acks(state.acked),
             epoch: self.epoch(state.epoch),
+            reboots: self.reboots_after_crash(),
             invariants: Arc::clone(&self.invariants),
         }
     }

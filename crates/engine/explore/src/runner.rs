@@ -104,6 +104,11 @@ pub trait Runner: Send {
     /// Runs the recovery and the check on `input`, to find out what else they read.
     fn observe_reads(&mut self, input: &CheckInput, timeout: Duration) -> Result<ObservedReads>;
 
+    /// Whether a step may have read the boot id since the last call of this method.
+    fn may_have_read_boot_id(&mut self) -> bool {
+        false
+    }
+
     /// How long the slowest step took on the last state that was checked.
     fn slowest_step(&self) -> Duration;
 
@@ -141,6 +146,11 @@ pub trait Runner: Send {
 
     /// Saves `result`, if this run is one that can be merged or resumed.
     fn save_result(&self, _result: SavedResult<'_>) {}
+
+    /// Says how to have the [outside `files`](ObservedReads::outside_files) crashed too.
+    fn outside_remedy(&self, _files: &BTreeSet<String>) -> String {
+        "Move it into the data directory".to_owned()
+    }
 
     /// The text of `advice` for this runner's users.
     fn advise(&self, advice: RunnerSpecificMessage) -> String;

@@ -16,6 +16,7 @@
 
 mod content;
 mod crash;
+mod devices;
 mod diagnose;
 mod durability;
 mod enumerate;
@@ -34,14 +35,15 @@ mod units;
 
 pub use content::{ContentHasher, FileContent};
 pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
+pub use devices::{Device, InodeDevices, MAX_EXTRA_DIRS};
 pub use diagnose::{
     DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
     RootCause, diagnose, last_safe_point,
 };
 pub use durability::{CrashRules, DurabilityPoints, PersistenceModel};
 pub use enumerate::{
-    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, StateBudget, VisitResult,
-    enumerate_states, random_crash, spread_order,
+    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, CoveredOrders, StateBudget,
+    VisitResult, enumerate_states, random_crash, spread_order,
 };
 pub use fault::{
     CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, FaultTrigger, PathMatch,

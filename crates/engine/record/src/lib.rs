@@ -1,5 +1,5 @@
-//! Runs programs under ptrace and records a [`Trace`](brownout_model::Trace) of what they do in one
-//! directory. Internal to brownout: there is no stable API.
+//! Runs programs under ptrace and records a [`Trace`](brownout_model::Trace) of what they do in some
+//! directories. Internal to brownout: there is no stable API.
 //!
 //! A [`PtraceSession`] runs some [`TracedProgram`]s, and follows every task (thread) that they
 //! create. A seccomp filter stops the tasks at the system calls of interest. There are four uses:
@@ -14,7 +14,10 @@
 //! handling. Calls that change the directory run one at a time, so the trace has them in the order
 //! that they took effect. Every recording is verified: applying the trace to the starting tree must
 //! give the tree that is really on disk.
+//!
+//! A recording can have a [`Schedule`], which pauses some calls so that other tasks get ahead.
 
+mod data_dirs;
 mod error;
 mod inputs;
 mod io_counts;
@@ -23,16 +26,21 @@ mod op_log;
 mod outside;
 mod recorder;
 mod recording;
+mod schedule;
 mod session;
 mod stacks;
 mod syscalls;
 mod tracee;
 mod writes;
 
+pub use data_dirs::DataDirs;
 pub use error::RecordError;
 pub use inputs::track_inputs;
 pub use io_counts::{IoCounts, count_io};
 pub use outside::ChangesOutsideDataDir;
 pub use recording::{OpPositionSampler, RecordSession, RecordingDetails};
-pub use session::{PtraceSession, SessionConfig, SyscallObserverSession, TracedProgram};
+pub use schedule::{DEFAULT_MAX_HOLD, Schedule};
+pub use session::{
+    PtraceSession, SchedulingSummary, SessionConfig, SyscallObserverSession, TracedProgram,
+};
 pub use writes::track_writes;

@@ -4,6 +4,9 @@
 //! session's programs are spawned at the start, and held just before `exec` until they are
 //! launched.
 
+mod activity;
+mod lineage;
+mod scheduler;
 mod streams;
 mod tasks;
 mod tracer;
@@ -22,11 +25,13 @@ use brownout_dirtree::FileIdentity;
 use brownout_sys::ptrace::{self, LaunchSpec, SeccompRule, Tid};
 use brownout_sys::{ProcessExit, ProcessNamespaces, interrupt};
 
+pub use self::scheduler::SchedulingSummary;
 use self::streams::OutputStreams;
 use self::tasks::{SharedTraceeTable, TaskTable};
 pub(crate) use self::tracer::SyscallHandler;
-use crate::RecordError;
 use crate::error::Result;
+use crate::tracee::MOUNT_RULES;
+use crate::{RecordError, Schedule};
 
 /// Stdout is a terminal only to make programs flush each line. These variables ask programs not to
 /// use colour or a pager.
@@ -55,7 +60,7 @@ impl TracedProgram {
 /// The working directory, environment and namespaces of a session's programs.
 #[derive(Clone, Copy, Debug)]
 pub struct SessionConfig<'a> {
-    /// The data directory as the programs see it, which is also their working directory.
+    /// The programs' working directory, as they see it.
     pub dir: &'a Path,
     /// Variables to add to the programs' environment.
     pub env: &'a [(OsString, OsString)],
@@ -92,11 +97,13 @@ impl PtraceSession {
     pub(crate) fn start<H: SyscallHandler>(
         config: SessionConfig<'_>,
         programs: Vec<TracedProgram>,
-        rules: Vec<SeccompRule>,
+        mut rules: Vec<SeccompRule>,
         make_handler: impl FnOnce(Option<FileIdentity>) -> H + Send + 'static,
     ) -> Result<SyscallObserverSession<H::Output>> {
+        rules.extend(MOUNT_RULES);
         let (mut acks, mut terminal, mut stdout) = (None, None, None);
-        if programs.iter().any(|program| program.acknowledges) {
+        let client = programs.iter().position(|program| program.acknowledges);
+        if client.is_some() {
             let (reader, writer) = brownout_sys::raw_terminal().map_err(RecordError::Terminal)?;
             stdout = Some(FileIdentity::from(&writer.metadata()?));
             (acks, terminal) = (Some(reader), Some(writer));
@@ -141,6 +148,7 @@ impl PtraceSession {
                 }
             }
             tasks.add_held(&pids);
+            tasks.table().client = client.map(|index| pids[index]);
             // Sends on either channel fail only if the session has already been dropped.
             let _ = pid_sender.send(pids.clone());
             match tracer::run(&pids, make_handler(stdout), &tasks) {
@@ -155,6 +163,16 @@ impl PtraceSession {
         session.programs = pids.recv().unwrap_or_default().into_iter().zip(names).collect();
         session.tasks.table().take_failure()?;
         Ok(SyscallObserverSession { session, output })
+    }
+
+    /// Sets the pauses to make. This has no effect once a program has been launched.
+    pub(crate) fn set_schedule(&self, schedule: Schedule) {
+        self.tasks.table().schedule = Some(schedule);
+    }
+
+    /// What the scheduler has seen and done so far.
+    pub(crate) fn scheduling(&self) -> SchedulingSummary {
+        self.tasks.table().scheduling
     }
 
     /// Lets the held `program` execute.
@@ -230,6 +248,10 @@ impl PtraceSession {
 
     /// Kills every running tracee. Programs that are still held can be launched afterwards.
     pub fn kill_tracees(&self) -> Result<()> {
+        self.tasks.break_deadlock(|table| {
+            table.running().for_each(Tid::kill);
+            table.running().next().is_some()
+        });
         self.wait_until(Duration::MAX, |table| {
             table.running().for_each(Tid::kill);
             table.running().next().is_none().then_some(())
@@ -246,6 +268,7 @@ impl PtraceSession {
 
     fn kill_and_join(&mut self) {
         self.tasks.kill_all();
+        self.tasks.break_deadlock(TaskTable::has_live_tasks);
         for thread in self.threads.drain(..) {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use brownout_model::{FaultKind, PersistenceModel};
 use brownout_report::{
@@ -16,7 +16,7 @@ use super::{ProjectOptions, ProjectProfile};
 use crate::options::is_scenario_name;
 use crate::{
     ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
-    MAX_DEPTH, Result, TraceSource,
+    MAX_DEPTH, MAX_SCHEDULES, Result, TraceSource,
 };
 
 /// The parts of `brownout.toml` that `brownout run` uses.
@@ -47,6 +47,8 @@ struct ProfileTables {
 struct ScenarioTable {
     workload: Option<OneOrMany>,
     from: Option<String>,
+    data: Option<OneOrMany>,
+    here: Option<bool>,
     setup: Option<String>,
     recover: Option<String>,
     serve: Option<String>,
@@ -61,6 +63,8 @@ struct ScenarioTable {
     stale_garbage: Option<bool>,
     inject: Option<InjectList>,
     depth: Option<InRange<1, MAX_DEPTH>>,
+    schedules: Option<InRange<1, MAX_SCHEDULES>>,
+    max_hold: Option<PositiveDuration>,
     max_states: Option<InRange<2, { u32::MAX }>>,
     max_time: Option<PositiveDuration>,
     min_coverage: Option<InRange<0, 100>>,
@@ -192,6 +196,11 @@ impl ScenarioLayers<'_> {
         self.tables().filter_map(|table| key(table).as_ref()).last().cloned()
     }
 
+    fn data(&self) -> Vec<PathBuf> {
+        let paths = self.get(|table| &table.data).map_or(Vec::new(), OneOrMany::into_vec);
+        paths.into_iter().map(PathBuf::from).collect()
+    }
+
     fn validate(&self, name: &Spanned<String>) -> Result<(), ConfigError> {
         for (variable, value) in self.tables().flat_map(|table| &table.env) {
             let text = variable.get_ref();
@@ -202,6 +211,7 @@ impl ScenarioLayers<'_> {
             }
         }
         let mut profile_tables = [self.shared, self.specific].into_iter().flatten();
+        let is_here = self.get(|table| &table.here) == Some(true);
         let cause = if !is_scenario_name(name.get_ref()) {
             "needs a name of 1 to 100 letters, digits, `-` or `_`"
         } else if profile_tables.any(|table| table.quick.is_some() || table.thorough.is_some()) {
@@ -212,6 +222,10 @@ impl ScenarioLayers<'_> {
             != self.get(|table| &table.ready).is_some()
         {
             "must have both `serve` and `ready`, or neither"
+        } else if is_here && self.data().is_empty() {
+            "has `here`, so it needs `data` to name the directories to crash"
+        } else if is_here && self.get(|table| &table.from).is_some() {
+            "cannot have both `here` and `from`, because `here` uses no scratch data directory"
         } else {
             return Ok(());
         };
@@ -248,8 +262,11 @@ impl ScenarioLayers<'_> {
             base_dir: Some(base_dir.to_owned()),
             env,
             from: self.get(|table| &table.from).map(|dir| base_dir.join(dir)),
+            data: self.data(),
+            here: self.get(|table| &table.here).unwrap_or(false),
             setup: self.get(|table| &table.setup).map(OsString::from),
             workload_timeout: self.get(|table| &table.workload_timeout).map(|time| time.0),
+            max_hold: self.get(|table| &table.max_hold).map(|time| time.0),
             roles: FileRoleOptions {
                 roles: self.get(|table| &table.roles).map_or(Vec::new(), |roles| roles.0),
                 generations: self.get(|table| &table.generations).unwrap_or_default(),
@@ -275,6 +292,7 @@ impl ScenarioLayers<'_> {
             phase_end: self.get(|table| &table.phase_end),
             paths: self.get(|table| &table.only_paths).map_or(Vec::new(), OneOrMany::into_vec),
             depth: self.get(|table| &table.depth).map(|depth| depth.0),
+            schedules: self.get(|table| &table.schedules).map(|count| count.0),
             ..ExploreOptions::default()
         };
         if given.max_states.is_none() && given.max_time.is_none() {

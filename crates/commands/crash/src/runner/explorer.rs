@@ -1,8 +1,9 @@
 //! Implements the explorer's [`Runner`] trait with the user's commands.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use brownout_base::Check;
+use brownout_base::{Check, printable};
 use brownout_explore::{
     CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Error, FaultedRecovery, FileDigests,
     FindingReport, ObservedReads, Runner, RunnerSpecificMessage, SavedResult, WorkloadRun,
@@ -11,7 +12,7 @@ use brownout_model::{Fault, FileTree, RecordedRun, RecorderFaultMode};
 
 use super::checking::Attempt;
 use super::{CommandRunner, WriteTracingState};
-use crate::{figures, stdin};
+use crate::figures;
 
 impl Runner for CommandRunner<'_> {
     fn check(
@@ -20,7 +21,10 @@ impl Runner for CommandRunner<'_> {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
-        Ok(self.check_state(Attempt::new(input, mode, timeout))?)
+        let attempt = Attempt::new(input, mode, timeout);
+        let result = self.check_state(attempt)?;
+        self.require_real_reboot(attempt)?;
+        Ok(result)
     }
 
     fn stop_monitoring(&mut self) -> bool {
@@ -37,6 +41,10 @@ impl Runner for CommandRunner<'_> {
         timeout: Duration,
     ) -> Result<ObservedReads, Error> {
         Ok(self.trace_reads(Attempt::new(input, CheckStepsMode::IgnoreRecoveryFailure, timeout))?)
+    }
+
+    fn may_have_read_boot_id(&mut self) -> bool {
+        self.take_boot_id_event()
     }
 
     fn slowest_step(&self) -> Duration {
@@ -58,9 +66,7 @@ impl Runner for CommandRunner<'_> {
         mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun, Error> {
-        self.materialize(start)?;
-        let stdin = stdin::from_bytes(&self.scenario.stdin, &self.dir)?;
-        Ok(self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?.0)
+        Ok(self.record_from(start, mode, timeout)?)
     }
 
     fn record_recovery(
@@ -105,6 +111,13 @@ impl Runner for CommandRunner<'_> {
         }
     }
 
+    fn outside_remedy(&self, files: &BTreeSet<String>) -> String {
+        let all = self.scenario.outside_files.iter();
+        let read =
+            all.filter(|path| files.contains(&printable(path.as_os_str().as_encoded_bytes())));
+        format!("To crash it too, {}", self.scenario.suggest_data(read))
+    }
+
     fn advise(&self, advice: RunnerSpecificMessage) -> String {
         let commands = &self.scenario.commands;
         let text = match advice {
@@ -117,10 +130,13 @@ impl Runner for CommandRunner<'_> {
                 match (step, &commands.recover, &commands.check) {
                     (CrashTestStep::Recovery, Some(command), _)
                     | (CrashTestStep::Check, _, Some(command)) => {
+                        let dir =
+                            if self.scenario.dirs.here.is_some() { "current" } else { "data" };
                         return format!(
-                            "The command runs in the data directory, with the workload's output in the \
-                         file $BROWNOUT_ACKS, and must exit 0 on correct data.{}",
-                            command.path_hint()
+                            "The command runs in the {dir} directory, with the workload's output in the \
+                         file $BROWNOUT_ACKS, and must exit 0 on correct data.{}{}",
+                            self.scenario.path_hint(command),
+                            self.shared_memory_hint()
                         );
                     }
                     _ => {

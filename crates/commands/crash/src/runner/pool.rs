@@ -8,8 +8,9 @@ use brownout_dirtree::DirMirror;
 use brownout_model::Timeline;
 use brownout_process::{Reaper, ReaperError};
 use brownout_sys::{BindMount, IsolationConfig};
+use rustix::fs::{Access, access};
 
-use super::{CommandRunner, WriteTracingState};
+use super::{BootIsolation, CommandRunner, WriteTracingState};
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
 use crate::{Error, Result};
@@ -35,6 +36,9 @@ impl<'a> CommandRunner<'a> {
         let has_commands = scenario.commands.check.is_some() || scenario.commands.has_recovery();
         let mut runners = if !has_commands && !records {
             vec![Self::in_place(workspace, scenario)?]
+        } else if scenario.dirs.share_working_dir() {
+            // Parallel checks would overwrite each other's temporary files.
+            vec![serial("--here runs the commands in a directory that --data does not cover")?]
         } else if has_absolute_links && records {
             vec![serial("a symbolic link contains the data directory's absolute path")?]
         } else {
@@ -46,6 +50,9 @@ impl<'a> CommandRunner<'a> {
                 runners => runners?,
             }
         };
+        if has_commands {
+            runners[0].watch_boot_id();
+        }
         if !has_absolute_links {
             for runner in &mut runners {
                 runner.write_monitor = WriteTracingState::Available;
@@ -66,9 +73,17 @@ impl<'a> CommandRunner<'a> {
 
     /// Creates a runner that uses the data directory itself, so only one can exist at a time.
     pub(crate) fn in_place(workspace: &'a CrashWorkspace, scenario: &'a Scenario) -> Result<Self> {
-        match Self::new(workspace, scenario, None, scenario.port.is_some()) {
+        let runner = match Self::new(workspace, scenario, None, scenario.port.is_some()) {
             Err(Error::Reaper(ReaperError::RequestFailed(_))) => {
                 Self::new(workspace, scenario, None, false)
+            }
+            runner => runner,
+        };
+        match runner {
+            Err(Error::Reaper(ReaperError::RequestFailed(cause)))
+                if !scenario.dirs.extra.is_empty() =>
+            {
+                Err(Error::NoPrivateCopy(cause))
             }
             runner => runner,
         }
@@ -86,18 +101,37 @@ impl<'a> CommandRunner<'a> {
         let tree = if number.is_some() { &own_tree } else { workspace.data_dir() };
         let bind =
             number.map(|_| BindMount { source: tree.into(), target: workspace.data_dir().into() });
-        let isolation = IsolationConfig { bind, network, ..IsolationConfig::default() };
+        let mut binds = Vec::from_iter(bind);
+        let copies = scenario.dirs.copies_beside(tree);
+        for (_, copy) in &copies.extra_dirs {
+            std::fs::create_dir_all(copy).map_err(|cause| workspace.scratch_error(cause))?;
+        }
+        binds.extend(scenario.dirs.bind_mounts(&copies));
+        let plain = IsolationConfig { binds, network, ..IsolationConfig::default() };
+        // Only a server that could be a FUSE daemon gets the capability to mount.
+        let fuse = scenario.port.is_some()
+            && access("/dev/fuse", Access::READ_OK | Access::WRITE_OK) == Ok(());
+        let rebootable =
+            IsolationConfig { fuse, boot_dir: Some(dir.clone().into()), ..plain.clone() };
+        let (reaper, boot) = match Reaper::spawn(&rebootable) {
+            Err(ReaperError::RequestFailed(cause)) => {
+                (Reaper::spawn(&plain)?, BootIsolation::shared(cause))
+            }
+            reaper => (reaper?, BootIsolation::Private { watch: None }),
+        };
         Ok(Self {
             workspace,
             scenario,
-            reaper: Reaper::spawn(&isolation)?,
-            mirror: DirMirror::new(tree),
+            reaper,
+            boot,
+            mirror: DirMirror::at(copies),
             dir,
             outcome_is_empty: false,
             write_monitor: WriteTracingState::Forbidden,
             shares_network: !network,
             evidence: None,
             clock: None,
+            schedule: None,
             server_start_time: Duration::ZERO,
             slowest_step: Duration::ZERO,
         })

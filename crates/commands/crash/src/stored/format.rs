@@ -60,6 +60,14 @@ pub(super) struct StoredScenario {
     pub(super) stdin: StoredRange,
     pub(super) env: Vec<(StoredBytes, StoredBytes)>,
     pub(super) data_dir: StoredBytes,
+    /// Each `--data` directory: its path as the user gave it, and its absolute path. In the starting
+    /// tree it is an entry of the root, whose name is a NUL and then the given path with a NUL for
+    /// each `/`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) extra_dirs: Vec<(StoredBytes, StoredBytes)>,
+    /// With `--here`, the commands' working directory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) working_dir: Option<StoredBytes>,
     pub(super) port: Option<u16>,
     pub(super) recover: Option<StoredArgv>,
     /// The `--serve` and `--ready` commands.
@@ -77,9 +85,18 @@ pub(super) struct StoredScenario {
     /// The files that the workload left outside the data directory.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) outside_files: Vec<StoredBytes>,
+    /// The directories that `--data` would have to name to cover those files.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) outside_dirs: Vec<StoredBytes>,
     pub(super) opens_count: u64,
     pub(super) reads_count: u64,
     pub(super) read_bytes: u64,
+    /// The longest time for which a sync is held, if the user set it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) max_hold_ns: Option<u64>,
+    /// How many further recordings of the workload there are. They are the first `rerun-N` traces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) later_schedules_count: Option<u32>,
 }
 
 /// A line of `trace.jsonl` after the header. Inodes and origins are numbered from 0, in order of
@@ -190,6 +207,7 @@ pub(super) enum StoredChange {
     AlreadyDurable { inode: u32 },
     SyncByFlag { inode: u32 },
     SyncAll,
+    SyncFilesystem { inode: u32 },
     FailedSync { inode: u32, span: StoredRange },
     Hint { inode: u32 },
     Fault { path: Option<StoredBytes>, effect: String },

@@ -1,6 +1,7 @@
 //! Tests of the model through its public interface.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers may panic")]
 
+mod devices;
 mod diagnosis;
 mod enumeration;
 mod floor;
@@ -10,5 +11,6 @@ mod oracle;
 mod posix;
 mod properties;
 mod receipts;
+mod schedules;
 mod scope;
 mod script;
