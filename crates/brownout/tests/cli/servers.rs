@@ -35,12 +35,15 @@ fn redis_keeps_its_writes_only_if_it_always_syncs() {
     if !has_program("redis-server") {
         return;
     }
-    let (env, id) =
-        (TestEnv::new(), "crash/unsafe/lost-write/appendonlydir/appendonly.aof.#.incr.aof");
-    run(&env, "redis", &["--max-states", "30", "--evidence", "evidence"])
-        .fails_with(&[id])
+    let env = TestEnv::new();
+    let ran = run(&env, "redis", &["--max-states", "30", "--evidence", "evidence"])
+        .is("FAIL")
         .says("all 25 states pass");
-    env.run(&["replay", "evidence"]).fails_with(&[id]);
+    // With `everysec`, Redis postpones its writes while a background sync is held. So the ids
+    // depend on when that sync starts.
+    let ids = ran.ids("fail");
+    assert!(ids.iter().all(|id| id.starts_with("crash/unsafe/")), "{}", ran.text);
+    env.run(&["replay", "evidence"]).fails_with(&ids);
     // Without the repair step, Redis refuses to start on a log that ends in zeros.
     env.run(&["crash", "--trace", "evidence/safe", "--recover", "true"])
         .is("FAIL")

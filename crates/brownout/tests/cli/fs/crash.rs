@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use super::root_env;
 use brownout_block::{WriteLog, WriteLogEntry};
 
+use super::root_env;
 use crate::posix::FaultFs;
 use crate::support::{BROWNOUT, TestEnv};
 

@@ -69,8 +69,9 @@ impl Explorer<'_> {
 
     /// Lists the floor of each schedule whose uncrashed result passes.
     fn plan_schedules(&mut self, stage: &mut ScheduleStage) -> Result<()> {
-        let (base, mut covered) = (Arc::clone(&self.base), CoveredOrders::default());
-        covered.add(&self.durability(&base), &self.filter.workload_scope(&base.timeline));
+        let base = Arc::clone(&self.base);
+        let first_scope = self.filter.workload_scope(&base.timeline);
+        let mut covered = CoveredOrders::new(&self.durability(&base), &first_scope);
         for (number, timeline) in (1..).zip(self.config.schedules) {
             let invariants = Arc::new(base.invariants.for_schedule(timeline, number));
             let execution =

@@ -6,12 +6,14 @@
 //! - Everything lost, after some of its acknowledgements and at its end.
 //! - A few simple losses at the first point with each new *order*: a pair of call sites that are
 //!   adjacent, or of which one acts while the other has a change pending.
+//! - The first change of each new kind, torn. Other timing can take the program down other paths.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::CoverageFloor;
-use super::kinds::{follows_ack, spread_order};
-use super::simple::LossRule;
+use super::kinds::{change_kind, follows_ack, spread_order};
+use super::simple::TearPosition::{End, Head, Middle, Tail};
+use super::simple::{AlsoLost, LossRule};
 use crate::durability::DurabilityPoints;
 use crate::scope::CrashScope;
 use crate::similarity::SimilarityHash;
@@ -29,13 +31,30 @@ enum Order {
     WhilePending(SimilarityHash),
 }
 
-/// The orders of call sites that the floors of earlier schedules have covered.
+/// The orders of call sites, and the kinds of change, that the floors of earlier schedules cover.
 #[derive(Debug, Default)]
-pub struct CoveredOrders(FxHashSet<(SimilarityHash, Order)>);
+pub struct CoveredOrders {
+    orders: FxHashSet<(SimilarityHash, Order)>,
+    change_kinds: FxHashSet<SimilarityHash>,
+}
 
 impl CoveredOrders {
+    /// What the floor of the first schedule covers.
+    pub fn new(first: &DurabilityPoints<'_>, scope: &CrashScope) -> Self {
+        let mut covered = Self::default();
+        covered.add_orders(first, scope);
+        covered.add_changes(first.timeline(), scope);
+        covered
+    }
+
+    /// Adds the kinds of change in `scope`, and returns the first change of each new kind.
+    fn add_changes(&mut self, timeline: &Timeline, scope: &CrashScope) -> Vec<OpId> {
+        let in_scope = timeline.ops().filter(|op| scope.has_point(op.after()));
+        in_scope.filter(|&op| self.change_kinds.insert(change_kind(timeline, op))).collect()
+    }
+
     /// Adds the orders at the points of `scope`, and returns the points that had a new order.
-    pub fn add(
+    fn add_orders(
         &mut self,
         durability: &DurabilityPoints<'_>,
         scope: &CrashScope,
@@ -48,12 +67,13 @@ impl CoveredOrders {
             let (site, point) = (timeline.info(op).stack_key, op.after());
             pending.retain(|_, durable| *durable > point);
             if scope.has_point(point) {
-                let known = self.0.len();
-                self.0.extend(pending.keys().map(|&other| (site, Order::WhilePending(other))));
+                let known = self.orders.len();
+                self.orders.extend(pending.keys().map(|&other| (site, Order::WhilePending(other))));
                 if point < timeline.end() {
-                    self.0.insert((site, Order::Precedes(timeline.info(OpId(point.0)).stack_key)));
+                    self.orders
+                        .insert((site, Order::Precedes(timeline.info(OpId(point.0)).stack_key)));
                 }
-                if self.0.len() > known {
+                if self.orders.len() > known {
                     points.push(point);
                 }
             }
@@ -76,11 +96,18 @@ impl CoverageFloor {
             scope.points(timeline).filter(|&point| follows_ack(timeline, point)).collect();
         let chosen = spread_order(acks.len()).take(FLOOR_ACKS);
         let mut crashes: Vec<_> = chosen.map(|index| (acks[index], LossRule::Everything)).collect();
-        for point in covered.add(durability, scope) {
+        for point in covered.add_orders(durability, scope) {
             let losses = [LossRule::Nothing, LossRule::Everything, LossRule::Data];
             crashes.extend(losses.map(|loss| (point, loss)));
             let newest = point.last_op().filter(|&op| durability.durable_from(op) > point);
             crashes.extend(newest.map(|op| (point, LossRule::AllBut(op))));
+        }
+        for op in covered.add_changes(timeline, scope) {
+            for tear in [Tail, Middle, Head, End] {
+                if tear.loss(timeline, op).is_some() {
+                    crashes.push((op.after(), LossRule::Torn(op, tear, AlsoLost::None)));
+                }
+            }
         }
         Self { crashes }
     }

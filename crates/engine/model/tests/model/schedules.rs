@@ -48,4 +48,6 @@ fn the_floor_of_a_later_schedule_has_only_its_new_orders_and_its_acknowledgement
     assert!(floor_size("write f 0 a 9; fsync f; unlink g; ack") > 1);
     assert_eq!(floor_size("write f 0 a 9; fsync f; unlink g; ack"), 1);
     assert!(floor_size("write f 0 a 9; unlink g; fsync f; ack") > 1);
+    // The order is known, but a write of several sectors is a new kind of change.
+    assert!(floor_size("write f 0 a 2000; fsync f; unlink g; ack") > 1);
 }
