@@ -10,6 +10,7 @@ mod misuse;
 mod outcomes;
 mod planted;
 mod program;
+mod restarts;
 mod segments;
 mod work;
 

@@ -90,7 +90,7 @@ pub(crate) struct CrashArgs {
     /// short-read, short-write, corrupt-read, lying-file-sync, lying-dir-sync, or all
     #[arg(long, value_name = "KIND,..", value_delimiter = ',', value_parser = InjectItem::parse)]
     inject: Vec<InjectItem>,
-    /// Number of consecutive crashes. With 2, the recovery is crashed too [default: 1]
+    /// Number of consecutive crashes. With 2, the recovery is crashed too, after a power cut and after a kill [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: Option<u32>,
     /// Record the workload this many times, with its threads and processes in different orders

@@ -34,6 +34,7 @@ mod project;
 mod reboot;
 mod recorder;
 mod reports;
+mod restarts;
 mod safety;
 mod schedules;
 mod servers;

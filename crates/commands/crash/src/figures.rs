@@ -7,7 +7,7 @@ use brownout_base::{
     Figure, FigureData, Status, TableCell, TimelineStep, TimelineStepKind, abbreviated_list,
     pluralize, printable,
 };
-use brownout_explore::{CrashState, Reproducer, describe_origin, op_row};
+use brownout_explore::{CrashKind, CrashState, Reproducer, describe_origin, op_row};
 use brownout_model::{Change, FileTree, InodeBody, InodeState, Loss, OpId, Timeline, TreePath};
 
 const MAX_STEPS: usize = 1000;
@@ -28,7 +28,9 @@ fn step_kind(change: &Change) -> TimelineStepKind {
         | Change::Exchange { .. } => TimelineStepKind::Name,
         Change::Sync { .. } | Change::SyncAll => TimelineStepKind::Sync,
         Change::Ack { .. } => TimelineStepKind::Acknowledgement,
-        Change::Fault { .. } | Change::FailedSync { .. } => TimelineStepKind::Fault,
+        Change::Fault { .. } | Change::FailedSync { .. } | Change::Restart => {
+            TimelineStepKind::Fault
+        }
         // A sync hint guarantees nothing, so it must not be drawn as a sync.
         Change::Write { .. }
         | Change::Zero { .. }
@@ -123,7 +125,7 @@ fn crash_timeline(state: &CrashState) -> Figure {
         near.chain(lost.keys().copied().take(MAX_LOST_OPS)).chain(timeline.first_fault()).collect();
     let steps =
         shown.iter().map(|op| step(timeline, *op, lost.get(op).copied().unwrap_or_default()));
-    let run = if state.execution.recovers_from.is_some() { "recovery" } else { "workload" };
+    let run = if state.execution.is_recovery() { "recovery" } else { "workload" };
     let drawing = FigureData::Timeline { steps: steps.collect(), crash: Some(point) };
     let caption = showing(shown.len(), timeline.end().index(), "operations");
     Figure::new(format!("The crash of the {run}"), drawing).with_caption(caption)
@@ -177,5 +179,8 @@ pub(crate) fn finding_figures(reproducer: &Reproducer) -> Vec<Figure> {
     else {
         return Vec::new();
     };
-    state.crash_chain().into_iter().map(crash_timeline).chain([tree_comparison(state)]).collect()
+    // A kill appears in the timeline of the power cut that follows it.
+    let power_cuts =
+        state.crash_chain().into_iter().filter(|state| state.kind == CrashKind::PowerCut);
+    power_cuts.map(crash_timeline).chain([tree_comparison(state)]).collect()
 }

@@ -14,7 +14,7 @@ use crate::{Checker, FileRole, Invariants, RecoveryOutcome};
 
 /// The [`NextStageStateQueue`] stops growing once the executions that it keeps alive use this many
 /// bytes.
-const MAX_FRONTIER_BYTES: u64 = 96 << 20;
+pub(crate) const MAX_FRONTIER_BYTES: u64 = 96 << 20;
 
 /// One recorded run of the workload or of a recovery.
 pub struct RecordedExecution {
@@ -22,16 +22,31 @@ pub struct RecordedExecution {
     pub timeline: Arc<Timeline>,
     /// The fault that was injected into the run, if any.
     pub fault: Option<Fault>,
-    /// The crash state that a recovery started from. `None` for a run of the workload.
+    /// The power cut whose durable state `timeline` starts from. `None` if it starts with the
+    /// workload.
     pub recovers_from: Option<Arc<CrashState>>,
+    /// The kill that a recovery follows. `timeline` then begins with the killed run's operations,
+    /// because their changes can still be lost.
+    pub killed: Option<Arc<CrashState>>,
     /// The invariants that the run's crash states must satisfy.
     pub invariants: Arc<Invariants>,
+}
+
+/// What ends a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CrashKind {
+    /// The power fails. What is left is durable.
+    PowerCut,
+    /// Only the program's processes end. Nothing is lost, and nothing becomes durable.
+    Kill,
 }
 
 /// The state that one crash of a [`RecordedExecution`] leaves.
 pub struct CrashState {
     /// The run that was crashed.
     pub execution: Arc<RecordedExecution>,
+    /// Whether the power failed, or the run was killed.
+    pub kind: CrashKind,
     /// When the crash happened, and which operations it lost.
     pub crash: Crash,
     /// The files and acknowledgements that the crash left.
@@ -137,7 +152,7 @@ impl RecordedExecution {
         fault: Option<Fault>,
         invariants: Arc<Invariants>,
     ) -> Self {
-        Self { timeline, fault, recovers_from: None, invariants }
+        Self { timeline, fault, recovers_from: None, killed: None, invariants }
     }
 
     /// A run of the recovery, which started from `state` and is recorded in `timeline`. The
@@ -149,7 +164,36 @@ impl RecordedExecution {
     ) -> Arc<Self> {
         let invariants = Arc::clone(&state.input.invariants);
         let recovers_from = Some(Arc::clone(state));
-        Arc::new(Self { timeline: Arc::new(timeline), fault, recovers_from, invariants })
+        let timeline = Arc::new(timeline);
+        Arc::new(Self { timeline, fault, recovers_from, killed: None, invariants })
+    }
+
+    /// A run of the recovery after the kill `state`. `timeline` is the killed run's,
+    /// [restarted](Timeline::restarted) with the recovery's operations.
+    pub fn restart(timeline: Timeline, state: &Arc<CrashState>) -> Arc<Self> {
+        let killed = &state.execution;
+        Arc::new(Self {
+            timeline: Arc::new(timeline.with_epochs_of(&killed.timeline, state.crash.point)),
+            fault: None,
+            recovers_from: killed.recovers_from.clone(),
+            killed: Some(Arc::clone(state)),
+            invariants: Arc::clone(&killed.invariants),
+        })
+    }
+
+    /// The kill or the power cut that this run follows. `None` for a run of the workload.
+    fn previous_crash(&self) -> Option<&CrashState> {
+        self.killed.as_deref().or(self.recovers_from.as_deref())
+    }
+
+    /// Whether this is a run of the recovery.
+    pub fn is_recovery(&self) -> bool {
+        self.previous_crash().is_some()
+    }
+
+    /// The number of kills and power cuts before this run.
+    pub(crate) fn earlier_failures(&self) -> u32 {
+        self.previous_crash().map_or(0, |state| state.execution.earlier_failures() + 1)
     }
 
     /// Whether a lying sync was injected into this execution or an earlier one in its chain.
@@ -206,7 +250,7 @@ impl RecordedExecution {
     }
 
     /// An estimate of the bytes of memory that this execution uses.
-    fn memory_bytes(&self) -> u64 {
+    pub(crate) fn memory_bytes(&self) -> u64 {
         let written = self.timeline.ops().map(|op| match self.timeline.change(op) {
             brownout_model::Change::Write { data, .. } => data.len() as u64,
             _ => 0,
@@ -223,7 +267,34 @@ impl CrashState {
         crash: Crash,
     ) -> Self {
         let input = execution.check_input(&durability.state(&crash));
-        Self { execution: Arc::clone(execution), crash, input, outcome: None }
+        let kind = CrashKind::PowerCut;
+        Self { execution: Arc::clone(execution), kind, crash, input, outcome: None }
+    }
+
+    /// The state that a kill of `execution` at `point` leaves: the files as the program saw them.
+    pub fn killed(execution: &Arc<RecordedExecution>, point: CrashPoint) -> Self {
+        let timeline = &execution.timeline;
+        let point = point.min(timeline.end());
+        let (acked, epoch) = (timeline.acked_at(point), timeline.epoch_at(point));
+        let mut input =
+            execution.check_input(&State { tree: timeline.tree_at(point), acked, epoch });
+        input.reboots = execution.reboots_after_crash() - 1;
+        let crash = Crash { point, lost: Vec::new() };
+        Self {
+            execution: Arc::clone(execution),
+            kind: CrashKind::Kill,
+            crash,
+            input,
+            outcome: None,
+        }
+    }
+
+    /// The durable files from which the timeline of the next recovery starts.
+    pub fn durable_tree(&self) -> &FileTree {
+        match self.kind {
+            CrashKind::PowerCut => &self.input.tree,
+            CrashKind::Kill => &self.execution.timeline.trace().start,
+        }
     }
 
     /// This state with its derived caches removed, and the paths of those caches.
@@ -235,7 +306,7 @@ impl CrashState {
 
     /// This crash and its predecessors, oldest first.
     pub fn crash_chain(&self) -> Vec<&Self> {
-        let earlier = self.execution.recovers_from.as_deref();
+        let earlier = self.execution.previous_crash();
         let mut chain = earlier.map_or_else(Vec::new, Self::crash_chain);
         chain.push(self);
         chain

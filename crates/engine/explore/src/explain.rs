@@ -13,6 +13,7 @@ use brownout_model::{
 
 pub(crate) use self::table::{describe_op, fault_excerpt};
 pub use self::table::{describe_origin, op_row, trace_listing};
+use crate::findings::restart_fix;
 
 /// The report text for one finding, apart from the oracle's own message.
 pub(crate) struct FindingText {
@@ -139,6 +140,7 @@ fn noun_phrase(timeline: &Timeline, op: OpId) -> String {
     let words = match timeline.change(op) {
         Change::Ack { .. } => return "the acknowledgement".into(),
         Change::Fault { .. } => return "the fault".into(),
+        Change::Restart => return "the restart".into(),
         Change::Rename { .. } => return format!("the rename of {path} to {new_path}"),
         Change::Exchange { .. } => return format!("the exchange of {path} and {new_path}"),
         Change::Create { kind: InodeKind::Dir, .. } => "the creation of the directory",
@@ -194,9 +196,13 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
     let Some(&(after, inode)) = finding.missing_syncs.first() else {
         return advice(timeline, finding.cause).to_owned();
     };
-    let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
-    let path = timeline.path_after(after, inode);
-    let mut sync = format!("fsync the {kind} \"{path}\" after operation {after}");
+    let mut sync = if timeline.is_restart(after) {
+        restart_fix(timeline, after, inode)
+    } else {
+        let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
+        let path = timeline.path_after(after, inode);
+        format!("fsync the {kind} \"{path}\" after operation {after}")
+    };
     let mut with_fix = "with it";
     if let (Some(running), RootCause::NotDurable { loss, trigger }) =
         (finding.running_sync, finding.cause)

@@ -2,6 +2,7 @@
 
 mod faults;
 mod history;
+mod restarts;
 
 use brownout_base::{Check, Status};
 use brownout_model::{Fault, Finding, Timeline};
@@ -11,6 +12,8 @@ use self::faults::{describe_fault, fault_remedy};
 pub(crate) use self::faults::{describe_target, fault_id};
 use self::history::describe_rejection;
 pub(crate) use self::history::{INTACT_BEFORE_RECOVERY, describe_history, describe_last_intact};
+use self::restarts::InheritedLoss;
+pub(crate) use self::restarts::{rejected_kill_check, restart_fix, restart_id};
 use crate::explain::{callers, explain, fault_excerpt};
 use crate::{CrashState, CrashTestStep, Rejection, Reproducer};
 
@@ -92,7 +95,9 @@ pub(crate) fn compound_check(
     let history = EventSequence { events: describe_history(state), consequence, rejection, intact };
     let Some(fault) = &execution.fault else {
         let text = explain(timeline, finding, all);
-        let message = format!("in recovery, {}", text.headline);
+        let context =
+            InheritedLoss::of(timeline, finding).map_or("in recovery", InheritedLoss::context);
+        let message = format!("{context}, {}", text.headline);
         let check = history.into_check(id, message, text.excerpt.clone());
         return text.annotate(check);
     };

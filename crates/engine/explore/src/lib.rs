@@ -42,7 +42,9 @@ pub use config::{
 };
 pub use error::Error;
 use error::Result;
-pub use execution::{CheckInput, CheckInputKey, CrashState, RecordedExecution, Reproducer};
+pub use execution::{
+    CheckInput, CheckInputKey, CrashKind, CrashState, RecordedExecution, Reproducer,
+};
 pub use explain::{describe_origin, op_row, trace_listing};
 pub use findings::{FindingReport, fault_clause};
 pub use globs::GlobList;

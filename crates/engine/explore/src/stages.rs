@@ -7,9 +7,10 @@
 //! | Inject faults into the workload, and crash each run | [`workload_faults`] |
 //! | Remove derived caches from states that passed | [`caches`] |
 //! | Crash the recovery | [`later_crashes`] |
+//! | Kill a run, and crash the recovery that follows | [`restarts`] |
 //! | Inject faults into the recovery | [`recovery_faults`] |
 //!
-//! The last two repeat for each level of `--depth`. Each stage first tries its part of the coverage
+//! The last three repeat for each level of `--depth`. Each stage first tries its part of the coverage
 //! floor (see [`coverage`]), and then spends its share of the [`budget`].
 
 mod budget;
@@ -24,6 +25,7 @@ mod later_crashes;
 mod real_crashes;
 mod reboot;
 mod recovery_faults;
+mod restarts;
 mod schedules;
 mod summary;
 mod usual_lines;
@@ -48,6 +50,7 @@ pub use self::first_crash::all_pass_message;
 use self::later_crashes::RecoveryCrashStage;
 pub use self::real_crashes::{MountedCrashImageStates, RealFsCrashState, floor_points};
 pub(crate) use self::recovery_faults::{MAX_FAULT_RETRIES, run_recovery_with_fault};
+use self::restarts::RestartProgress;
 use self::schedules::ScheduleStage;
 pub use self::summary::REFUSED_AFTER_ACK_COUNT;
 pub(crate) use self::workload_faults::run_workload_with_fault;
@@ -127,6 +130,7 @@ struct Explorer<'a> {
     faults: FaultProgress,
     /// The progress of crashing recoveries, by the number of earlier crashes.
     later_crashes: HashMap<u32, RecoveryCrashStage>,
+    restarts: RestartProgress,
     /// Whether a finding has been reported that the user has not excused.
     has_failure: bool,
     /// An error that occurred while confirming a finding. It is returned after the finding is
@@ -166,7 +170,7 @@ pub fn explore<'a>(
     let asked_depth = options.depth.unwrap_or(1);
     // With no recovery step, there is nothing to run after the first crash.
     let depth = if checker.config.has_recovery { asked_depth } else { 0 };
-    let recovery_stages = depth.saturating_sub(1) + u32::from(injects) * depth;
+    let recovery_stages = 2 * depth.saturating_sub(1) + u32::from(injects) * depth;
     let later_stages =
         u32::from(!config.schedules.is_empty()) + u32::from(injects) + recovery_stages;
     let budget = StageBudget::new(options, 1 + later_stages, config.started);
@@ -190,6 +194,7 @@ pub fn explore<'a>(
         covered_in_recovery: CoveredCrashKinds::default(),
         faults: FaultProgress::default(),
         later_crashes: HashMap::new(),
+        restarts: RestartProgress::default(),
         has_failure: false,
         deferred_error: None,
         reported_ids: HashSet::new(),
@@ -259,6 +264,8 @@ impl Explorer<'_> {
             None => (Some(self.plan_first_crash()), Vec::new()),
         };
         let mut schedules = ScheduleStage::default();
+        let base = Arc::clone(&self.base);
+        self.plan_kills(&base, &self.filter.workload_scope(&base.timeline), true);
         for pass in 1..=passes {
             self.budget.is_floor_only = pass < passes;
             self.frontier_limit = frontier_limit;
@@ -266,7 +273,7 @@ impl Explorer<'_> {
                 self.run_first_crash(stage)?;
                 accepted.clone_from(&stage.accepted);
             }
-            self.add_to_frontier(&Arc::clone(&self.base), &accepted, usize::MAX);
+            self.add_to_frontier(&base, &accepted, usize::MAX);
             self.run_schedules(&mut schedules)?;
             if injects {
                 self.run_workload_faults()?;
@@ -281,6 +288,7 @@ impl Explorer<'_> {
                 }
                 if level < depth {
                     self.run_later_crashes(&frontier, level)?;
+                    self.run_restarts(level)?;
                 }
                 if injects {
                     self.run_recovery_faults(&frontier, level, level < depth)?;
@@ -464,7 +472,9 @@ impl Explorer<'_> {
             findings::compound_check(id, &state, finding, all, &intact)
         };
         check = self.note_boot_id(check, &state, &rejection);
-        if execution.fault.is_some() {
+        let mut killed =
+            std::iter::successors(Some(execution), |run| Some(&run.killed.as_ref()?.execution));
+        if killed.any(|run| run.fault.is_some()) {
             check = self.downgrade_for_fault_only_lines(check, &state);
         }
         // With no cause there is no id to match, so this may be a failure that the user expects.

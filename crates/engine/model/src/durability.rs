@@ -77,7 +77,8 @@ impl From<PersistenceModel> for CrashRules {
     }
 }
 
-/// A hypothetical `fsync` of `inode`, right after the operation `after`, to test a fix.
+/// A hypothetical `fsync` of `inode`, right after the operation `after`, to test a fix. After a
+/// restart, the pages that a failed sync dropped are first written again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct AddedSync {
     pub(crate) after: OpId,

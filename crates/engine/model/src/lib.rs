@@ -25,6 +25,7 @@ mod fault;
 mod name;
 mod reachability;
 mod receipt;
+mod restart;
 mod scope;
 mod shift;
 mod similarity;
@@ -42,7 +43,7 @@ pub use diagnose::{
 };
 pub use durability::{CrashRules, DurabilityPoints, PersistenceModel};
 pub use enumerate::{
-    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, CoveredOrders, StateBudget,
+    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, CoveredOrders, KillPoints, StateBudget,
     VisitResult, enumerate_states, random_crash, spread_order,
 };
 pub use fault::{

@@ -43,6 +43,7 @@ pub(crate) fn verb(change: &Change) -> &'static str {
         Change::SyncHint { .. } => "hint",
         Change::Fault { .. } => "fault",
         Change::Ack { .. } => "acknowledgement",
+        Change::Restart => "restart",
     }
 }
 

@@ -232,6 +232,14 @@ impl Timeline {
         self
     }
 
+    /// Gives this timeline the epochs that `killed` had up to `kill`. The recovery that follows a
+    /// kill promises nothing, so it stays in the last of them.
+    #[must_use]
+    pub fn with_epochs_of(mut self, killed: &Self, kill: CrashPoint) -> Self {
+        self.epochs = killed.epochs.iter().copied().filter(|&first| first <= kill).collect();
+        self
+    }
+
     /// The first point of the epoch that contains `point`.
     pub fn epoch_at(&self, point: CrashPoint) -> CrashPoint {
         let earlier = &self.epochs[..self.epochs.partition_point(|&first| first <= point)];
@@ -332,8 +340,13 @@ impl Timeline {
 
     /// A hash of the set of call sites in the trace. It ignores how often each was used.
     pub fn call_sites_hash(&self) -> u64 {
+        self.call_sites_hash_from(OpId(0))
+    }
+
+    /// Like [`Self::call_sites_hash`], for only the operations from `first` on.
+    pub fn call_sites_hash_from(&self, first: OpId) -> u64 {
         let sites: BTreeSet<SimilarityHash> =
-            self.infos.iter().map(|info| info.stack_key).collect();
+            self.infos.iter().skip(first.index()).map(|info| info.stack_key).collect();
         sites.into_iter().fold(SimilarityHash::default(), SimilarityHash::combine).0
     }
 

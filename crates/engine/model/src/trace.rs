@@ -114,6 +114,9 @@ pub enum Change {
     Fault { path: Option<TreePath>, effect: String },
     /// The program has now acknowledged the first `upto` bytes of [`Trace::acks`].
     Ack { upto: usize },
+    /// The program is killed or ends, and starts again with no reboot. The later operations are
+    /// those of its recovery. Nothing is lost, and nothing becomes durable.
+    Restart,
 }
 
 impl Change {
@@ -163,7 +166,7 @@ impl Change {
             | Self::Sync { inode, .. }
             | Self::FailedSync { inode, .. }
             | Self::SyncHint { inode } => update(inode),
-            Self::SyncAll | Self::Fault { .. } | Self::Ack { .. } => {}
+            Self::SyncAll | Self::Fault { .. } | Self::Ack { .. } | Self::Restart => {}
         }
     }
 

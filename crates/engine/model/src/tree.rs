@@ -289,7 +289,7 @@ impl FileTree {
             | Change::SyncHint { inode } => {
                 require(self.node(*inode).is_some(), UNKNOWN_INODE)?;
             }
-            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => {}
+            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } | Change::Restart => {}
         }
         Ok(())
     }

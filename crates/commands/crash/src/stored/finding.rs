@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use brownout_base::Check;
-use brownout_explore::{CrashState, Invariants, RecordedExecution, Reproducer};
+use brownout_explore::{CrashKind, CrashState, Invariants, RecordedExecution, Reproducer};
 use brownout_model::{
     ByteSpan, CallSelector, CrashPoint, CrashRules, DurabilityPoints, Fault, FaultKind, Loss,
     LostPart, OpId, PathMatch, Timeline, TreePath,
@@ -52,6 +52,10 @@ struct StoredCrash {
     /// The number of operations before the crash.
     point: u32,
     lost: StoredLosses,
+    /// Whether the run was killed, with no power cut. The trace of the next crash then repeats this
+    /// run's operations up to `point`, and continues with a restart and the recovery's operations.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    killed: bool,
 }
 
 /// The losses of one crash: each operation's zero-based index, and the part of it that was lost.
@@ -148,10 +152,14 @@ impl StoredCrash {
             varying: state.execution.invariants.varying_shapes.clone(),
             point: state.crash.point.0,
             lost: StoredLosses::new(&state.crash.lost),
+            killed: state.kind == CrashKind::Kill,
         }
     }
 
     fn rebuild(&self, execution: &Arc<RecordedExecution>, rules: CrashRules) -> CrashState {
+        if self.killed {
+            return CrashState::killed(execution, CrashPoint(self.point));
+        }
         let durability = DurabilityPoints::new(&execution.timeline, rules);
         let crash = durability.crash(CrashPoint(self.point), &self.lost.to_losses());
         CrashState::new(execution, &durability, crash)
@@ -212,11 +220,14 @@ impl StoredReproducer {
         let read = |fault: &StoredFault| fault.to_fault().map_err(|cause| damaged(evidence, cause));
         let mut last: Option<Arc<CrashState>> = None;
         for crash in &self.crashes {
-            let start = last.as_ref().map_or(&first.trace().start, |state| &state.input.tree);
+            let start = last.as_ref().map_or(&first.trace().start, |state| state.durable_tree());
             let load = |number| load_rerun(evidence, self.scenario.as_deref(), number, start);
             let timeline = crash.rerun.map(load).transpose()?;
             let fault = crash.fault.as_ref().map(read).transpose()?;
             let execution = match (&last, timeline) {
+                (Some(state), Some(timeline)) if state.kind == CrashKind::Kill => {
+                    RecordedExecution::restart(timeline, state)
+                }
                 (Some(state), Some(timeline)) => {
                     RecordedExecution::recovery(timeline, fault, state)
                 }

@@ -212,6 +212,7 @@ pub(super) enum StoredChange {
     Hint { inode: u32 },
     Fault { path: Option<StoredBytes>, effect: String },
     Ack { upto: usize },
+    Restart,
 }
 
 #[derive(Serialize, Deserialize)]

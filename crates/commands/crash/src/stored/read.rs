@@ -245,6 +245,7 @@ impl TraceReader {
             Stored::SyncByFlag { inode } => sync(inode, SyncScope::InodeFlag),
             Stored::SyncFilesystem { inode } => sync(inode, SyncScope::Filesystem),
             Stored::SyncAll => Change::SyncAll,
+            Stored::Restart => Change::Restart,
             Stored::FailedSync { inode, span } => {
                 Change::FailedSync { inode: Inode(inode), span: clamped_span(span) }
             }

@@ -166,6 +166,7 @@ impl TraceWriter {
                 SyncScope::InodeFlag => Stored::SyncByFlag { inode },
             },
             Change::SyncAll => Stored::SyncAll,
+            Change::Restart => Stored::Restart,
             Change::FailedSync { inode, span } => {
                 Stored::FailedSync { inode: inode.0, span: range(span) }
             }

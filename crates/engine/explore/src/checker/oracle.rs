@@ -38,7 +38,11 @@ impl Oracle for CheckerOracle<'_, '_> {
             .map(|(key, (_, state))| (*key, state))
             .collect();
         if !unchecked.is_empty() {
-            self.checker.check_batch(self.execution, &unchecked, phase)?;
+            self.checker.check_batch(
+                &unchecked,
+                |state| self.execution.check_input(state),
+                phase,
+            )?;
         }
         let expected = self.execution.expected_outcome();
         let cached = keys.iter().map_while(|key| self.checker.cache.get(key));
@@ -73,12 +77,21 @@ impl Oracle for CheckerOracle<'_, '_> {
 }
 
 impl Checker<'_> {
-    /// Checks `states` of `execution` and caches the results, until time runs out or too many have
-    /// hung.
-    fn check_batch(
+    /// Checks those of `inputs` that have no result yet, and caches the results.
+    pub(crate) fn check_inputs(&mut self, inputs: &[&CheckInput]) -> Result<()> {
+        let mut queued = FxHashSet::default();
+        let mut unchecked: Vec<_> = inputs.iter().map(|&input| (input.key(), input)).collect();
+        unchecked.retain(|(key, _)| !self.is_checked(*key) && queued.insert(*key));
+        self.pause_at = None;
+        self.check_batch(&unchecked, CheckInput::clone, DiagnosePhase::Exploring)
+    }
+
+    /// Checks the input of each of `states` and caches the results, until time runs out or too many
+    /// have hung.
+    fn check_batch<S: Sync>(
         &mut self,
-        execution: &RecordedExecution,
-        states: &[(CheckInputKey, &State)],
+        states: &[(CheckInputKey, &S)],
+        input_of: impl Fn(&S) -> CheckInput + Sync,
         phase: DiagnosePhase,
     ) -> Result<()> {
         self.show_progress(phase, states.len());
@@ -106,7 +119,7 @@ impl Checker<'_> {
             let known = earlier.and_then(|earlier| earlier.states.get(key));
             let confirmed = match known {
                 Some(result) => result.as_deref().cloned().unwrap_or_default(),
-                None => check_and_confirm(runner, &execution.check_input(state), &limits)?,
+                None => check_and_confirm(runner, &input_of(state), &limits)?,
             };
             if known.is_none() && saves_results {
                 runner.save_result(SavedResult::State(*key, &confirmed));
@@ -145,7 +158,7 @@ impl Checker<'_> {
                 self.counts.add_explored(&result);
                 let is_allowed_refusal =
                     result.is_rejected_or_refused() && result.rejection.is_none();
-                if is_allowed_refusal && !execution.acks(state.acked).is_empty() {
+                if is_allowed_refusal && !input_of(state).acks.is_empty() {
                     self.counts.refused_after_ack += 1;
                 }
             }

@@ -34,6 +34,7 @@ pub fn op_row(timeline: &Timeline, op: OpId, lost: &[Loss]) -> [String; 3] {
 pub(crate) fn describe_op(timeline: &Timeline, op: OpId) -> String {
     let what = match timeline.change(op) {
         Change::Fault { .. } => "the fault".to_owned(),
+        Change::Restart => "the restart".to_owned(),
         Change::FailedSync { .. } => {
             format!("the failed {} of {}", call_name(timeline, op), timeline.path(op))
         }
@@ -72,6 +73,7 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
         shown.extend(last);
     }
     shown.extend(timeline.first_fault().filter(|fault| fault.after() <= crash.point));
+    shown.extend(timeline.restart_between(OpId(0), crash.point));
     // A gap of one or two operations is shown in full, which takes no more room than eliding it.
     let ends: Vec<OpId> = shown.iter().copied().collect();
     for pair in ends.windows(2).filter(|pair| pair[1].0 - pair[0].0 <= 3) {
@@ -192,6 +194,7 @@ fn describe_target(timeline: &Timeline, op: OpId) -> String {
         }
         Change::SyncHint { .. } => "(makes nothing durable)".to_owned(),
         Change::Sync { scope: SyncScope::Filesystem, .. } => "(its filesystem only)".to_owned(),
+        Change::Restart => return "(unsynced changes are still readable)".to_owned(),
         Change::SyncAll => return "(everything)".to_owned(),
         Change::Ack { upto } => {
             let text =

@@ -4,23 +4,27 @@ use brownout_base::abbreviated_list;
 use brownout_model::{Crash, DurabilityPoints, OpId, Timeline, last_safe_point, losses_by_op};
 
 use super::faults::describe_fault;
+use super::restarts::describe_kill;
 use crate::checker::CheckerOracle;
 use crate::explain::describe_op;
-use crate::{Checker, CrashState, CrashTestStep, RecordedExecution, Rejection};
+use crate::{Checker, CrashKind, CrashState, CrashTestStep, RecordedExecution, Rejection};
 
 pub(crate) const INTACT_BEFORE_RECOVERY: &str =
     "before this recovery began: with no fault or crash, the recovery passes";
 
 /// One line for each run that led to `state`, describing that run's fault and crash.
 pub(crate) fn describe_history(state: &CrashState) -> Vec<String> {
-    let line = |CrashState { execution, crash, .. }: &CrashState| {
+    let line = |CrashState { execution, kind, crash, .. }: &CrashState| {
         let timeline = &*execution.timeline;
-        let power_cut = describe_crash(timeline, crash);
+        let end = match kind {
+            CrashKind::PowerCut => describe_crash(timeline, crash),
+            CrashKind::Kill => describe_kill(timeline, crash.point),
+        };
         match (&execution.fault, timeline.first_fault()) {
             (Some(fault), Some(op)) if op.after() <= crash.point => {
-                format!("{}, then {power_cut}", describe_fault(fault, Some(timeline)))
+                format!("{}, then {end}", describe_fault(fault, Some(timeline)))
             }
-            _ => power_cut,
+            _ => end,
         }
     };
     state.crash_chain().into_iter().map(line).collect()
@@ -69,9 +73,11 @@ pub(crate) fn describe_last_intact(
             .to_owned();
     }
     let harm = describe_op(timeline, OpId(point.0));
-    let is_recovery = execution.recovers_from.is_some();
+    let is_recovery =
+        execution.recovers_from.is_some() || timeline.restart_between(OpId(0), point).is_some();
     let run = if is_recovery { "recovery" } else { "workload" };
     match point.last_op() {
+        Some(op) if timeline.is_restart(op) => INTACT_BEFORE_RECOVERY.to_owned(),
         Some(op) => format!("after {} of the {run}, until {harm}", describe_op(timeline, op)),
         None if is_recovery => INTACT_BEFORE_RECOVERY.to_owned(),
         None => format!("at the start of the workload, until {harm}"),

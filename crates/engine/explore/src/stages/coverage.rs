@@ -8,6 +8,7 @@
 //! | Other schedules | Some acknowledgements of each, and the points with a new order of calls |
 //! | Faults | The faults that [`super::fault_plan`] requires, each followed by a few crashes of its run |
 //! | Later crashes | The recovery from each state of the previous floor, at each new kind of crash point |
+//! | Restarts | A kill at each kind of crash point and after each required failed sync, then [`brownout_model::CoverageFloor::after_restart`] |
 //! | Faults in recovery | The required faults of those recoveries, at each new site |
 
 use std::collections::BTreeMap;
@@ -27,6 +28,8 @@ pub(super) enum FloorUnit {
     StatesWithoutCaches,
     Recoveries,
     RecoveryCrashStates,
+    Restarts,
+    RestartCrashStates,
     RecoveryScans,
     RecoveryFaults,
 }
@@ -42,6 +45,8 @@ impl FloorUnit {
             Self::StatesWithoutCaches => "states without their caches",
             Self::Recoveries => "recoveries",
             Self::RecoveryCrashStates => "states of a crashed recovery",
+            Self::Restarts => "restarts after a kill",
+            Self::RestartCrashStates => "states of a crashed restart",
             Self::RecoveryScans => "recoveries searched for faults",
             Self::RecoveryFaults => "faults in recovery",
         }

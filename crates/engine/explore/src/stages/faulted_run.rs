@@ -107,7 +107,11 @@ impl Explorer<'_> {
     /// Whether the injected fault caused `finding`. It did not if the same failure was already
     /// found with no fault. The exception is data that a failed sync dropped: excusing the earlier
     /// failure must not excuse that loss too.
-    fn is_caused_by_fault(&self, timeline: &Timeline, finding: &Finding<Rejection>) -> bool {
+    pub(super) fn is_caused_by_fault(
+        &self,
+        timeline: &Timeline,
+        finding: &Finding<Rejection>,
+    ) -> bool {
         let is_known = self.reported_ids.contains(&finding.id)
             || self.reported_ids.contains(&findings::recovery_id(&finding.id, false));
         let was_dropped = |lost: OpId| {

@@ -110,6 +110,7 @@ impl Explorer<'_> {
         }
         stage.crashed.insert(key);
         let scope = self.filter.recovery_scope(timeline);
+        self.plan_kills(execution, &scope, is_new_to_floor);
         let durability = self.durability(execution);
         let floor = match is_new_to_floor {
             true => CoverageFloor::new(&durability, &scope, &mut self.covered_in_recovery),

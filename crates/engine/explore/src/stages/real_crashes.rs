@@ -156,7 +156,7 @@ impl Explorer<'_> {
         self.reporter.note("explored", text);
         if self.config.options.records_again(true) {
             let text = "only the first power cut is on the real filesystem. The states after a \
-                        fault or a second cut come from the model";
+                        fault, a kill or a second cut come from the model";
             self.reporter.note("scope", text);
         }
     }

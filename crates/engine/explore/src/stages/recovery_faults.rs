@@ -122,6 +122,8 @@ impl Explorer<'_> {
         execution: &Arc<RecordedExecution>,
         attempt: &PlannedFault,
     ) -> Result<bool> {
+        let scope = self.filter.recovery_scope(&execution.timeline);
+        self.plan_kills_after_fault(execution, &scope, attempt.is_required);
         // Every site gets a fault before states are spent on crashing. But a lying sync has no
         // visible effect without a crash.
         let is_lying_sync = attempt.fault.kind.is_lying_sync();
@@ -131,7 +133,6 @@ impl Explorer<'_> {
             return Ok(true);
         }
         let is_required = attempt.is_required && is_lying_sync;
-        let scope = self.filter.recovery_scope(&execution.timeline);
         self.crash_faulted_run(execution, scope, &PlannedFault { is_required, ..attempt.clone() })
     }
 

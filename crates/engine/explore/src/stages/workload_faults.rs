@@ -216,7 +216,9 @@ impl Explorer<'_> {
         let scope = self.filter.workload_scope(&timeline);
         let execution =
             RecordedExecution::workload(timeline, Some(attempt.fault.clone()), invariants.into());
-        self.crash_faulted_run(&Arc::new(execution), scope, attempt)
+        let execution = Arc::new(execution);
+        self.plan_kills_after_fault(&execution, &scope, attempt.is_required);
+        self.crash_faulted_run(&execution, scope, attempt)
     }
 
     /// Reports that the workload hung, if the fault of `attempt` was `hit` before that.

@@ -79,7 +79,11 @@ pub(super) fn grouping_key(
         RootCause::Torn(op) => (3, Some(op)),
         RootCause::NotDurable { loss, .. } => {
             let of_directory = sync.is_some_and(|sync| timeline.is_dir(sync.inode));
-            (4 + u64::from(of_directory), Some(sync.map_or(loss.op, |sync| sync.after)))
+            // Every sync at a restart has the same place, so the lost change tells them apart.
+            match sync.map(|sync| sync.after) {
+                Some(after) if timeline.is_restart(after) => (6, Some(loss.op)),
+                after => (4 + u64::from(of_directory), Some(after.unwrap_or(loss.op))),
+            }
         }
     };
     op.map_or(SimilarityHash(kind), |op| timeline.info(op).line_key.combine(SimilarityHash(kind)))

@@ -155,6 +155,10 @@ fn missing_syncs(durability: &DurabilityPoints<'_>, loss: Loss, trigger: OpId) -
     let timeline = durability.timeline();
     let side = usize::from(loss.atom().is_some_and(|atom| atom.is_old_name()));
     let Some(inode) = sync_targets(timeline, loss.op)[side] else { return Vec::new() };
+    // A kill can come before any sync in the killed run, so only the recovery's sync can help.
+    if let Some(restart) = timeline.restart_between(loss.op, trigger.after()) {
+        return vec![AddedSync { after: restart, inode }];
+    }
     let mut between = (loss.op.0..trigger.0).rev().map(OpId);
     // Another thread's changes to the directory are coincidental, so they do not move the sync.
     let is_same_thread = |op: OpId| {

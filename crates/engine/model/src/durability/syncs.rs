@@ -115,6 +115,10 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
             pass.durability.redundant_syncs.push(op);
         }
         while let Some(sync) = added.next_if(|sync| sync.after == op) {
+            if timeline.is_restart(op) {
+                let DirtyInode { bytes, dropped, .. } = &mut pass.dirty[sync.inode.index()];
+                bytes.append(dropped);
+            }
             // The power can still fail between the operation and the added sync, so the first safe
             // point is one later.
             let window = SyncWindow { began: op.after(), done: CrashPoint(op.0 + 2) };

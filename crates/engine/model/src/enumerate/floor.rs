@@ -27,11 +27,11 @@ use crate::timeline::Timeline;
 use crate::units::{CrashPoint, Inode, OpId};
 
 /// At every point of the floor, this many of the newest kinds of change are each lost alone.
-const RECENT_KINDS: usize = 6;
+pub(super) const RECENT_KINDS: usize = 6;
 /// A torn write is combined with the loss of each of this many recently written files.
 const RECENT_FILES: usize = 2;
 /// How many members represent a kind. [`group_by_kind`] puts the first and the last in front.
-const REPRESENTATIVES: usize = 2;
+pub(super) const REPRESENTATIVES: usize = 2;
 
 /// The order of the floor's crashes, starting with the groups that expose the most bugs. A budget
 /// that is smaller than the floor reaches only the first groups.
@@ -57,7 +57,7 @@ pub struct CoverageFloor {
 /// The kinds of crash that earlier floors included. Recoveries from different states mostly repeat
 /// each other, so the floor of each recovery includes only the new kinds.
 #[derive(Debug, Default)]
-pub struct CoveredCrashKinds(FxHashSet<SimilarityHash>);
+pub struct CoveredCrashKinds(pub(super) FxHashSet<SimilarityHash>);
 
 /// The distinct states that a floor's crashes leave.
 #[derive(Clone, Debug, Default)]

@@ -20,6 +20,10 @@ pub(super) enum LossRule {
     Bytes,
     /// All pending names and attributes are lost. Data persists.
     Names,
+    /// Every change before this operation is lost.
+    Before(OpId),
+    /// The bytes and file sizes from before this operation are lost.
+    DataBefore(OpId),
     /// Only this operation is lost.
     Only(OpId),
     /// Everything is lost except this operation and the changes that must persist before it.
@@ -75,6 +79,8 @@ impl LossRule {
             Self::Data => select(&is_data),
             Self::Bytes => select(&|loss| matches!(loss.part, LostPart::Bytes(_))),
             Self::Names => select(&|loss| !is_data(loss)),
+            Self::Before(op) => select(&|loss| loss.op < op),
+            Self::DataBefore(op) => select(&|loss| loss.op < op && is_data(loss)),
             Self::Only(op) => select(&|loss| loss.op == op),
             Self::AllBut(op) => durability.all_but(op, pending, point),
             Self::AllDataBut(op) => durability.all_but(op, &select(&is_data), point),

@@ -11,6 +11,7 @@ mod oracle;
 mod posix;
 mod properties;
 mod receipts;
+mod restarts;
 mod schedules;
 mod scope;
 mod script;

@@ -215,7 +215,8 @@ impl LifetimeBuilder<'_> {
             Change::Attr { .. }
             | Change::FailedSync { .. }
             | Change::SyncHint { .. }
-            | Change::Fault { .. } => {}
+            | Change::Fault { .. }
+            | Change::Restart => {}
         }
     }
 

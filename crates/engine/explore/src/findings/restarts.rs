@@ -1,0 +1,89 @@
+//! Names and describes the failures that need a killed process and a restart.
+
+use brownout_base::Check;
+use brownout_model::{CrashPoint, Finding, Inode, OpId, Timeline};
+
+use super::history::describe_rejection;
+use super::{EventSequence, describe_history, recovery_id};
+use crate::explain::describe_op;
+use crate::{CrashState, RecordedExecution, Rejection};
+
+/// Why a change that the recovery could read was not on the disk.
+#[derive(Clone, Copy)]
+pub(super) enum InheritedLoss {
+    /// The program was killed before it synced the change.
+    Unsynced,
+    /// A sync of the file failed, which left its pages readable and clean.
+    Dropped,
+}
+
+impl InheritedLoss {
+    /// `None` if the crash of `finding` loses nothing from before a restart.
+    pub(super) fn of<R>(timeline: &Timeline, finding: &Finding<R>) -> Option<Self> {
+        let lost = finding.crash.lost.first()?.op;
+        let restart = timeline.restart_between(lost, finding.crash.point)?;
+        match timeline.data(lost) {
+            Some(data) if timeline.has_dropped_pages(data.inode, restart) => Some(Self::Dropped),
+            _ => Some(Self::Unsynced),
+        }
+    }
+
+    /// The words that introduce the finding's headline.
+    pub(super) fn context(self) -> &'static str {
+        match self {
+            Self::Unsynced => "after a kill and a restart",
+            Self::Dropped => "after a failed sync and a restart",
+        }
+    }
+}
+
+/// The id of `finding`, a crash of the restarted `execution`. A failure that loses only the
+/// recovery's own changes needs no kill, and has the id that a second crash gives it.
+pub(crate) fn restart_id<R>(execution: &RecordedExecution, finding: &Finding<R>) -> String {
+    let prefix = match InheritedLoss::of(&execution.timeline, finding) {
+        Some(InheritedLoss::Unsynced) => "after-a-kill/",
+        Some(InheritedLoss::Dropped) => "after-a-failed-sync/",
+        None => "",
+    };
+    recovery_id(&format!("{prefix}{}", finding.id), execution.has_lying_sync())
+}
+
+/// Describes the end of the run `timeline` at `point`, and its restart.
+pub(super) fn describe_kill(timeline: &Timeline, point: CrashPoint) -> String {
+    let how = if point == timeline.end() { "ends" } else { "is killed" };
+    let when = match point.last_op() {
+        Some(last) => format!("after {}", describe_op(timeline, last)),
+        None => "before the first operation".to_owned(),
+    };
+    format!("the program {how} {when}, and is restarted with no reboot")
+}
+
+/// The fix that makes `inode` durable at `restart`, before the recovery relies on it.
+pub(crate) fn restart_fix(timeline: &Timeline, restart: OpId, inode: Inode) -> String {
+    let paths = timeline.tree_at(restart.after()).paths();
+    let path = match paths.iter().find(|(.., named)| *named == inode) {
+        Some((path, ..)) => path,
+        None => timeline.last_path(inode),
+    };
+    let when = "when the recovery starts, before it relies on what it reads";
+    if timeline.is_dir(inode) {
+        format!("fsync the directory \"{path}\" {when}")
+    } else if timeline.has_dropped_pages(inode, restart) {
+        format!(
+            "write the unconfirmed part of \"{path}\" again and fsync it {when}. A sync alone \
+             skips the pages of a failed sync"
+        )
+    } else {
+        format!("fsync the file \"{path}\" {when}")
+    }
+}
+
+/// The check for the kill `state`, from which the recovery fails although nothing was lost.
+pub(crate) fn rejected_kill_check(state: &CrashState, rejection: &Rejection) -> Check {
+    let consequence = describe_rejection(rejection);
+    let message = format!("after a kill and a restart with no reboot, {consequence}");
+    let history =
+        EventSequence { events: describe_history(state), consequence, rejection, intact: "" };
+    let fix = "make the recovery handle an interrupted run even if the boot id has not changed";
+    history.into_check(recovery_id("after-a-kill", false), message, Vec::new()).note("fix", fix)
+}

@@ -1,0 +1,428 @@
+//! The `--depth` stage in which a failure is a kill: records the recovery from the files that a
+//! killed run leaves readable, and cuts the power while their changes may still be unsynced.
+//!
+//! The earlier stages plan the kills, as they record each run. A run that ends after a fault, such
+//! as a failed sync, is restarted in the same way.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+
+use brownout_base::{Status, pluralize};
+use brownout_model::{
+    Change, CoverageFloor, CoveredCrashKinds, Crash, CrashPoint, CrashScope, DiagnoseOptions,
+    Finding, KillPoints, RecorderFaultMode, Trace,
+};
+
+use super::fault_schedule::batch_size;
+use super::{CrashPlan, Diagnosis, Explorer, FloorUnit};
+use crate::checker::StageCounts;
+use crate::execution::MAX_FRONTIER_BYTES;
+use crate::{
+    CheckInputKey, CrashState, FindingReport, RecordedExecution, Rejection, Reproducer, Result,
+    findings,
+};
+
+/// A restart that takes a new code path may use one part in this many of the remaining states.
+const NEW_PATH_DIVISOR: u64 = 6;
+/// The minimum and maximum number of new crash states to check for one restart.
+const MIN_STATES_PER_RUN: u64 = 4;
+const MAX_STATES_PER_RUN: u64 = 500;
+/// The number of states in which a fix is verified.
+const FIX_STATES: u64 = 200;
+/// How many states one restart passes on to the next level.
+const FRONTIER_STATES_PER_RUN: usize = 4;
+/// Each kill indexes the killed run's trace again, so kills beyond the floor are planned only until
+/// their traces total this many operations.
+const MAX_REPEATED_OPS: usize = 2_000_000;
+const UNITS: [FloorUnit; 2] = [FloorUnit::Restarts, FloorUnit::RestartCrashStates];
+
+/// The progress of the stages that kill and restart a run.
+#[derive(Default)]
+pub(super) struct RestartProgress {
+    /// The stage at each level, which is the number of failures up to and including the kill.
+    stages: HashMap<u32, RestartStage>,
+    /// The kinds of kill point that the coverage floor has, and those planned beyond it.
+    required_kinds: CoveredCrashKinds,
+    other_kinds: CoveredCrashKinds,
+    /// The kinds of crash after a restart that are already in the coverage floor.
+    covered_crashes: CoveredCrashKinds,
+}
+
+/// A point at which to kill a recorded run.
+struct PlannedKill {
+    execution: Arc<RecordedExecution>,
+    point: CrashPoint,
+    /// Whether the floor pass has already restarted from this kill.
+    is_revisit: bool,
+}
+
+/// Identifies what a kill leaves: the readable files, the durable state that the killed run started
+/// from, and the changes that are pending.
+type KillKey = (CheckInputKey, Option<CheckInputKey>, u64);
+
+/// The kills at one level of `--depth` that are still to be tried, and the results of the others.
+#[derive(Default)]
+struct RestartStage {
+    /// The kills that the coverage floor requires.
+    required: VecDeque<PlannedKill>,
+    others: VecDeque<PlannedKill>,
+    /// The memory that the runs of `others` keep alive.
+    memory_bytes: u64,
+    seen: HashSet<KillKey>,
+    recorded: u64,
+    /// How many of the recorded recoveries changed the data, and so were crashed.
+    crashed: u64,
+    /// Hashes of the distinct code paths of those restarts.
+    code_paths: HashSet<u64>,
+    counts: StageCounts,
+}
+
+/// Whether the run that `trace` records may have changed the data.
+fn may_change_data(trace: &Trace) -> bool {
+    let is_inert = |change: &Change| {
+        matches!(change, Change::Sync { .. } | Change::SyncAll | Change::SyncHint { .. })
+    };
+    !trace.ops.iter().all(|op| is_inert(&op.change))
+}
+
+impl Explorer<'_> {
+    /// Whether `--depth` allows both a kill of `execution` and a power cut after it. A lying sync
+    /// voids every promise, so the runs that follow one are only crashed.
+    fn may_kill(&self, execution: &RecordedExecution) -> bool {
+        self.checker.config.has_recovery
+            && execution.earlier_failures() + 2 <= self.config.options.depth.unwrap_or(1)
+            && !execution.has_lying_sync()
+    }
+
+    /// Plans kills of `execution` within `scope`, at the kinds of point that no earlier run had.
+    pub(super) fn plan_kills(
+        &mut self,
+        execution: &Arc<RecordedExecution>,
+        scope: &CrashScope,
+        is_in_floor: bool,
+    ) {
+        if !self.may_kill(execution) {
+            return;
+        }
+        let durability = self.durability(execution);
+        let RestartProgress { required_kinds, other_kinds, .. } = &mut self.restarts;
+        let covered = if is_in_floor { required_kinds } else { other_kinds };
+        let KillPoints { representatives, mut repeats } =
+            KillPoints::new(&durability, scope, covered);
+        repeats.truncate(MAX_REPEATED_OPS / execution.timeline.end().index().max(1));
+        self.queue_kills(execution, representatives, is_in_floor);
+        self.queue_kills(execution, repeats, false);
+    }
+
+    /// Plans restarts of `execution`, a run with a fault. The coverage floor requires them if it
+    /// required the fault, and the fault made a sync fail.
+    pub(super) fn plan_kills_after_fault(
+        &mut self,
+        execution: &Arc<RecordedExecution>,
+        scope: &CrashScope,
+        is_required_fault: bool,
+    ) {
+        if self.may_kill(execution) {
+            let points = KillPoints::after_fault(&self.durability(execution), scope);
+            let has_failed_sync = execution.timeline.failed_syncs().next().is_some();
+            self.queue_kills(execution, points, is_required_fault && has_failed_sync);
+        }
+    }
+
+    fn queue_kills(
+        &mut self,
+        execution: &Arc<RecordedExecution>,
+        points: Vec<CrashPoint>,
+        is_required: bool,
+    ) {
+        let stage = self.restarts.stages.entry(execution.earlier_failures() + 1).or_default();
+        let kill =
+            |point| PlannedKill { execution: Arc::clone(execution), point, is_revisit: false };
+        if is_required {
+            self.floor.part(FloorUnit::Restarts).required += points.len() as u64;
+            stage.required.extend(points.into_iter().map(kill));
+        } else if !points.is_empty() && stage.memory_bytes <= MAX_FRONTIER_BYTES {
+            // The run with no fault stays in memory anyway.
+            if !Arc::ptr_eq(execution, &self.base) {
+                stage.memory_bytes += execution.memory_bytes();
+            }
+            stage.others.extend(points.into_iter().map(kill));
+        }
+    }
+
+    /// Tries the kills that are failure number `level`, each followed by a restart and a power cut.
+    pub(super) fn run_restarts(&mut self, level: u32) -> Result<()> {
+        let mut stage = self.restarts.stages.remove(&level).unwrap_or_default();
+        self.begin_stage(stage.counts);
+        self.checker.start_progress("restarting after a kill");
+        loop {
+            let is_required = !stage.required.is_empty();
+            let room = if is_required && self.must_exceed_share(&UNITS) {
+                self.floor.shortfall(FloorUnit::Restarts).clamp(1, self.budget.limit())
+            } else if self.has_share_left() {
+                self.budget.share().div_ceil(MIN_STATES_PER_RUN)
+            } else {
+                break;
+            };
+            let queue = if is_required { &mut stage.required } else { &mut stage.others };
+            let size = queue.len().min(room as usize).min(batch_size(self.longest_recovery));
+            if size == 0 {
+                break;
+            }
+            let kills: Vec<PlannedKill> = queue.drain(..size).collect();
+            self.restart_batch(&mut stage, kills, is_required)?;
+        }
+        stage.counts = self.checker.counts.stage;
+        if !self.budget.is_floor_only {
+            self.report_restarts(&stage, level);
+        }
+        self.restarts.stages.insert(level, stage);
+        Ok(())
+    }
+
+    /// Checks the state that each of `kills` leaves, records the recovery from it, and crashes that.
+    fn restart_batch(
+        &mut self,
+        stage: &mut RestartStage,
+        kills: Vec<PlannedKill>,
+        is_required: bool,
+    ) -> Result<()> {
+        let mut new_states = Vec::new();
+        for PlannedKill { execution, point, is_revisit } in kills {
+            let state = Arc::new(CrashState::killed(&execution, point));
+            let start = execution.recovers_from.as_ref().map(|state| state.input.key());
+            let key = (state.input.key(), start, self.durability(&execution).inherited_hash(point));
+            if stage.seen.insert(key) || is_revisit {
+                new_states.push((state, is_revisit));
+            } else {
+                self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
+            }
+        }
+        let checked = self.checker.counts.checked;
+        let inputs: Vec<_> = new_states.iter().map(|(state, _)| &state.input).collect();
+        self.checker.check_inputs(&inputs)?;
+        self.budget.spend(self.checker.counts.checked - checked);
+
+        let mut accepted = Vec::new();
+        for (state, is_revisit) in new_states {
+            let key = state.input.key();
+            match self.checker.result_of(key).and_then(|result| result.rejection.clone()) {
+                Some(rejection) => {
+                    self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
+                    self.report_rejected_kill(state, rejection)?;
+                }
+                None if self.checker.is_checked(key) => accepted.push((state, is_revisit)),
+                // Time ran out, or too many states hung. The coverage floor is then not reached.
+                None => {}
+            }
+        }
+        let (timeout, deadline) = (self.checker.step_timeout, self.checker.stage_deadline);
+        let recordings = self.checker.run_until(deadline, &accepted, |runner, (state, _)| {
+            runner.record_recovery(&state.input, RecorderFaultMode::Plain, timeout)
+        })?;
+        let mut in_batch = accepted.len();
+        for ((state, is_revisit), recording) in accepted.iter().zip(recordings) {
+            let (recovery, spent) = (recording.trace, self.budget.spent);
+            self.longest_recovery = self.longest_recovery.max(Some(recovery.ops.len()));
+            stage.recorded += u64::from(!is_revisit);
+            // If the recovery changes nothing, a power cut leaves a state of the killed run.
+            if may_change_data(&recovery) {
+                stage.crashed += u64::from(!is_revisit);
+                let timeline = state.execution.timeline.restarted(state.crash.point, recovery)?;
+                let execution = RecordedExecution::restart(timeline, state);
+                let remaining = in_batch + stage.required.len() + stage.others.len();
+                self.crash_restart(stage, &execution, is_required, remaining)?;
+                if self.budget.is_floor_only {
+                    let (execution, point) = (Arc::clone(&state.execution), state.crash.point);
+                    stage.others.push_front(PlannedKill { execution, point, is_revisit: true });
+                }
+            }
+            self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
+            // Beyond the floor, every restart costs at least one state.
+            if !is_required && self.budget.spent == spent {
+                self.budget.spend(self.budget.share().min(1));
+            }
+            in_batch -= 1;
+        }
+        Ok(())
+    }
+
+    /// Cuts the power in the recovery's part of `execution`, which shares the stage's budget with
+    /// `remaining` restarts.
+    fn crash_restart(
+        &mut self,
+        stage: &mut RestartStage,
+        execution: &Arc<RecordedExecution>,
+        is_required: bool,
+        remaining: usize,
+    ) -> Result<()> {
+        let timeline = &execution.timeline;
+        let Some(restart) = timeline.last_restart() else { return Ok(()) };
+        let exceeds_share = is_required && self.must_exceed_share(&UNITS);
+        let mut scope = self.filter.recovery_scope(timeline);
+        scope.keep_from(CrashPoint(restart.after().0 + 1));
+        let durability = self.durability(execution);
+        let floor = if is_required {
+            let covered = &mut self.restarts.covered_crashes;
+            CoverageFloor::after_restart(&durability, &scope, restart, covered)
+        } else {
+            CoverageFloor::after_restart(&durability, &scope, restart, &mut Default::default())
+        };
+        let plan = CrashPlan { scope, floor };
+        let floor_states = match is_required {
+            true => self.build_floor_states(execution, &durability, &plan),
+            false => Default::default(),
+        };
+        let floor_size = floor_states.keys.len() as u64 + floor_states.unlisted;
+        let share = self.budget.share();
+        let mut fair = share / remaining as u64;
+        if share > 0 && stage.code_paths.insert(timeline.call_sites_hash_from(restart)) {
+            fair = fair.max(share / NEW_PATH_DIVISOR);
+        }
+        let mut states = fair.clamp(MIN_STATES_PER_RUN, MAX_STATES_PER_RUN).min(share);
+        if exceeds_share {
+            let needed = floor_size - self.count_checked(execution, &floor_states);
+            states = states.max(needed.min(self.budget.limit()));
+        }
+
+        let checked = self.checker.counts.checked;
+        let mut diagnosis = self.diagnose(execution, self.diagnose_options(&plan, states));
+        self.budget.spend(self.checker.counts.checked - checked);
+        let accepted = std::mem::take(&mut diagnosis.accepted);
+        let is_new = |finding: &Finding<Rejection>| {
+            finding.crash.point > restart.after()
+                && !self.reported_ids.contains(&findings::restart_id(execution, finding))
+        };
+        // Most restarts repeat a known finding, so a fix is verified only for a new one.
+        if diagnosis.error.is_none() && diagnosis.findings.iter().any(is_new) {
+            let crashes = Some(diagnosis.failures.into_iter().map(|(_, crash)| crash).collect());
+            let options = self.diagnose_options(&plan, FIX_STATES);
+            diagnosis = self
+                .diagnose(execution, DiagnoseOptions { crashes, verify_fixes: true, ..options });
+        }
+        let tried = self.count_checked(execution, &floor_states);
+        let part = self.floor.part(FloorUnit::RestartCrashStates);
+        part.required += floor_size;
+        part.tried += tried;
+        self.add_to_frontier(execution, &accepted, FRONTIER_STATES_PER_RUN);
+        self.plan_kills(execution, &plan.scope, is_required);
+        self.report_diagnosis(execution, diagnosis)
+    }
+
+    /// Reports the findings of `diagnosis`, each under the id that the stage which crashes
+    /// `execution` gives it.
+    fn report_diagnosis(
+        &mut self,
+        execution: &Arc<RecordedExecution>,
+        diagnosis: Diagnosis,
+    ) -> Result<()> {
+        let (is_recovery, after_lie) = (execution.is_recovery(), execution.has_lying_sync());
+        for finding in &diagnosis.findings {
+            let id = match (&execution.killed, &execution.fault) {
+                _ if self.may_be_duplicate(finding) => continue,
+                // The failure has shrunk to a crash that needs no restart.
+                (Some(killed), _) if finding.crash.point.0 <= killed.crash.point.0 + 1 => {
+                    let point = finding.crash.point.min(killed.crash.point);
+                    let crash =
+                        self.durability(&killed.execution).crash(point, &finding.crash.lost);
+                    if self.has_failure || self.report_plain_crash(&killed.execution, crash)? {
+                        continue;
+                    }
+                    findings::restart_id(execution, finding)
+                }
+                (Some(_), _) => findings::restart_id(execution, finding),
+                (None, Some(_)) if !self.is_caused_by_fault(&execution.timeline, finding) => {
+                    continue;
+                }
+                (None, Some(fault)) => findings::fault_id(fault, is_recovery, after_lie),
+                (None, None) if is_recovery => findings::recovery_id(&finding.id, after_lie),
+                (None, None) => finding.id.clone(),
+            };
+            self.report_crash(execution, id, finding, &diagnosis, None);
+        }
+        self.propagate_error(diagnosis.error)
+    }
+
+    /// Diagnoses and reports `crash`, a power cut in `execution` that an earlier stage may have
+    /// reported or left unchecked. Returns whether its state is rejected.
+    fn report_plain_crash(
+        &mut self,
+        execution: &Arc<RecordedExecution>,
+        crash: Crash,
+    ) -> Result<bool> {
+        let options = self.diagnose_options(&CrashPlan::default(), 1);
+        let diagnosis =
+            self.diagnose(execution, DiagnoseOptions { crashes: Some(vec![crash]), ..options });
+        let is_rejected = diagnosis.rejected > 0;
+        self.report_diagnosis(execution, diagnosis)?;
+        Ok(is_rejected)
+    }
+
+    /// Reports that the recovery from the kill `state` fails with no power cut at all. A power cut
+    /// that loses nothing usually fails in the same way, and is then reported instead.
+    fn report_rejected_kill(&mut self, state: Arc<CrashState>, rejection: Rejection) -> Result<()> {
+        let power_cut = CrashState::new(
+            &state.execution,
+            &self.durability(&state.execution),
+            state.crash.clone(),
+        );
+        self.checker.check_inputs(&[&power_cut.input])?;
+        let after_reboot = self.checker.result_of(power_cut.input.key());
+        if after_reboot.is_some_and(|result| result.rejection.is_some()) {
+            if !self.has_failure {
+                self.report_plain_crash(&state.execution, power_cut.crash)?;
+            }
+            return Ok(());
+        }
+        let check = findings::rejected_kill_check(&state, &rejection);
+        self.report_finding(FindingReport::new(check, rejection, Reproducer::Crash(state)));
+        Ok(())
+    }
+
+    fn report_restarts(&mut self, stage: &RestartStage, level: u32) {
+        self.checker.clear_progress();
+        let (reporter, id) = (self.reporter, format!("recovery/restarts/{}", level + 1));
+        reporter.count("restarts_recorded_count", stage.recorded);
+        reporter.count("restarts_crashed_count", stage.crashed);
+        let subject = match level {
+            1 => "a power cut after a kill and a restart".to_owned(),
+            _ => format!("a power cut after a kill that is failure number {level}"),
+        };
+        let untried = stage.required.iter().chain(&stage.others).filter(|kill| !kill.is_revisit);
+        let more = match untried.count() {
+            0 => String::new(),
+            untried => format!(
+                ", with {} left untried{}",
+                pluralize(untried as u64, "kill"),
+                self.raise_limit()
+            ),
+        };
+        let restarts = pluralize(stage.recorded, "restart");
+        // If the stage tried nothing, the coverage floor decides whether the run can still pass.
+        if stage.crashed == 0 {
+            let message = match stage.recorded {
+                0 if more.is_empty() => {
+                    format!("{subject} was not tried, because no new state passed")
+                }
+                0 => format!("the budget ran out before {subject} was tried{more}"),
+                _ => format!("the recovery changed nothing in {restarts} after a kill{more}"),
+            };
+            return reporter.simple_check(id, Status::Skipped, message);
+        }
+        let text = format!("{subject}, in {restarts}. {} changed the data{more}", stage.crashed);
+        reporter.note("explored", text);
+        let StageCounts { explored, rejected, findings } = stage.counts;
+        if findings == 0 && self.checker.counts.flakes.is_empty() {
+            let states = pluralize(explored, "new state");
+            let how = match rejected {
+                0 => format!("{states} checked"),
+                _ => format!("of {states}, {rejected} fail for causes that are reported above"),
+            };
+            reporter.simple_check(
+                id,
+                Status::Pass,
+                format!("the recovery survives {subject}: {how}"),
+            );
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Tests of a trace that continues after a kill.
+
+use brownout_model::*;
+
+use crate::script;
+
+const START: &str = "create f; write f 0 o 4";
+
+/// `workload`, killed at its end and followed by `recovery`.
+fn restarted(workload: &str, recovery: &str) -> Timeline {
+    let killed = Timeline::new(script::trace(&format!("{START} | {workload}"))).unwrap();
+    let mut tree = killed.final_tree();
+    let mut trace = Trace::new(tree.clone());
+    for line in recovery.split(';') {
+        let change = script::parse_step(&tree, line, &mut Vec::new()).unwrap();
+        tree.apply(&change).unwrap();
+        script::push(&mut trace, change, line);
+    }
+    killed.restarted(killed.end(), trace).unwrap()
+}
+
+/// The files after a power cut at the end of `timeline` that loses all that it can.
+fn worst_state(timeline: &Timeline) -> String {
+    let (durability, end) =
+        (DurabilityPoints::new(timeline, CrashRules::default()), timeline.end());
+    script::format_tree(&durability.state(&durability.crash(end, &durability.pending(end))).tree)
+}
+
+#[test]
+fn a_killed_run_s_write_is_at_risk_until_the_recovery_syncs_it() {
+    assert_eq!(worst_state(&restarted("write f 0 n 4", "fsync .")), "f=o4");
+    assert_eq!(worst_state(&restarted("write f 0 n 4", "fsync f")), "f=n4");
+}
+
+#[test]
+fn the_pages_of_a_failed_sync_persist_only_if_the_recovery_writes_them_again() {
+    let workload = "write f 0 n 4; failed-fsync f";
+    assert_eq!(worst_state(&restarted(workload, "fsync f")), "f=o4");
+    assert_eq!(worst_state(&restarted(workload, "write f 0 n 4; fsync f")), "f=n4");
+}
+
+#[test]
+fn no_kill_separates_a_synchronous_write_from_its_sync() {
+    let kill_points = |sync_call: &str| {
+        let mut trace = script::trace(&format!("{START} | write f 0 n 4"));
+        let inode = trace.start.lookup(b"f").unwrap();
+        let scope = SyncScope::Range(ByteSpan::at(0, 4));
+        script::push(&mut trace, Change::Sync { inode, scope }, sync_call);
+        let timeline = Timeline::new(trace).unwrap();
+        let durability = DurabilityPoints::new(&timeline, CrashRules::default());
+        let covered = &mut CoveredCrashKinds::default();
+        KillPoints::new(&durability, &CrashScope::default(), covered).representatives
+    };
+    assert_eq!(kill_points("msync"), [CrashPoint(1), CrashPoint(2)]);
+    assert_eq!(kill_points("O_SYNC"), [CrashPoint(2)]);
+}
