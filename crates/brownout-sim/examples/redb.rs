@@ -86,8 +86,22 @@ fn main() {
 
 #[test]
 fn immediate_commits_survive_crashes_and_faults() {
-    let report = test(Durability::Immediate).max_states(400).min_coverage(0).run();
+    let report = test(Durability::Immediate).depth(1).max_states(300).min_coverage(0).run();
     assert!(report.faults() > 50 && report.committed() > 0 && report.rolled_back() > 0, "{report}");
+}
+
+#[test]
+fn immediate_commits_survive_a_second_crash_and_a_kill() {
+    test(Durability::Immediate).inject([]).max_states(150).min_coverage(0).run();
+}
+
+/// The repair trusts a commit whose pages it reads from the page cache, and discards the older one.
+#[test]
+fn a_restart_after_a_failed_sync_can_corrupt_the_database() {
+    let test = test(Durability::Immediate).inject([brownout_sim::FaultKind::Eio]);
+    let report = test.max_states(400).min_coverage(0).seed(1).explore();
+    let id = "crash/recovery/after-a-failed-sync/lost-write/orders.redb";
+    assert!(report.findings().iter().any(|finding| finding.id() == id), "{report}");
 }
 
 #[test]

@@ -43,6 +43,7 @@ const DEFAULT_FAULTS: [FaultKind; 8] = [
 /// | Crashes | The power fails before and after each operation, and loses what the [`Model`] allows |
 /// | Faults | The workload runs again with one call failing, either once or persistently, and is crashed again |
 /// | Second crashes | The recovery is crashed, and then runs again |
+/// | Restarts | The workload is killed, or ends after a fault such as a failed sync. The recovery reads its unsynced changes, and then the power fails |
 /// | Faults in recovery | The recovery runs with one call failing, and the check follows. If the recovery returns an error or panics, it first runs again with no fault |
 ///
 /// Under a fault, the workload and the recovery may return an error or panic. They must not
@@ -179,7 +180,8 @@ impl<'a, T> CrashTest<'a, T> {
     }
 
     /// Sets the number of consecutive crashes, from 1 to 8. The default is 2, which also crashes
-    /// the recovery.
+    /// the recovery. Each crash but the last may be a kill, which loses nothing and makes nothing
+    /// durable.
     pub fn depth(mut self, crashes: u32) -> Self {
         self.options.depth = Some(crashes);
         self

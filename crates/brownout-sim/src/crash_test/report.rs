@@ -114,6 +114,7 @@ impl Finding {
     /// | `early-acknowledgement`, `starting-state` | An acknowledgement that precedes its work; a starting tree that is rejected |
     /// | `inject/HOW-CALL/PATH` | Harm from a fault in the workload. `HOW` is `failed`, `short`, `corrupt` or `lying` |
     /// | `recovery/...` | Any of the above, in a recovery |
+    /// | `recovery/after-a-kill/...`, `recovery/after-a-failed-sync/...` | A recovery relies on a change that it can read, and that is not durable |
     /// | `roles/cache-needed` | The program fails when a derived cache is removed |
     ///
     /// In `PATH`, `#` stands for numbers.

@@ -13,6 +13,7 @@ use brownout_model::{
 
 pub(crate) use self::table::{describe_op, fault_excerpt};
 pub use self::table::{describe_origin, op_row, trace_listing};
+use crate::all_pass_message;
 use crate::findings::restart_fix;
 
 /// The report text for one finding, apart from the oracle's own message.
@@ -221,7 +222,7 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
     match finding.fix_result {
         FixResult::AllPass(coverage) => {
             let caveat = if coverage.is_exhaustive() { "" } else { "; these are a sample" };
-            format!("{sync} ({with}, all {} states pass{caveat})", coverage.states)
+            format!("{sync} ({with}, {}{caveat})", all_pass_message(coverage.states))
         }
         FixResult::OthersRemain(states) => format!(
             "{sync} ({with}, none of the {states} states fails this way, but other findings remain)"
