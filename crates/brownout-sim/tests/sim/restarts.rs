@@ -68,8 +68,9 @@ fn a_recovery_must_rewrite_what_a_failed_sync_dropped() {
 
 #[test]
 fn a_limit_that_leaves_a_required_kill_untried_cannot_pass() {
-    let verdicts =
-        (1..40).step_by(2).map(|states| store(Precaution::None).max_states(states).explore().verdict());
+    let verdicts = (1..40)
+        .step_by(2)
+        .map(|states| store(Precaution::None).max_states(states).explore().verdict());
     let verdicts: Vec<_> = verdicts.collect();
     assert!(!verdicts.contains(&brownout_sim::Verdict::Pass), "{verdicts:?}");
     assert_eq!(verdicts.last(), Some(&brownout_sim::Verdict::Fail));

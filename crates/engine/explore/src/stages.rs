@@ -463,7 +463,7 @@ impl Explorer<'_> {
             }
         }
         let all = &diagnosis.findings;
-        let mut check = if execution.fault.is_none() && execution.recovers_from.is_none() {
+        let mut check = if execution.fault.is_none() && !execution.is_recovery() {
             let states = self.checker.counts.stage.explored;
             let check = findings::crash_check(&execution.timeline, finding, all, states);
             self.note_schedule(check, execution)

@@ -43,8 +43,8 @@ pub use diagnose::{
 };
 pub use durability::{CrashRules, DurabilityPoints, PersistenceModel};
 pub use enumerate::{
-    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, CoveredOrders, KillPoints, StateBudget,
-    VisitResult, enumerate_states, random_crash, spread_order,
+    Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, CoveredOrders, KillPoints,
+    StateBudget, VisitResult, enumerate_states, random_crash, spread_order,
 };
 pub use fault::{
     CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, FaultTrigger, PathMatch,

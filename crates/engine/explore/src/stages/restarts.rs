@@ -65,8 +65,11 @@ type KillKey = (CheckInputKey, Option<CheckInputKey>, u64);
 struct RestartStage {
     /// The kills that the coverage floor requires.
     required: VecDeque<PlannedKill>,
+    /// The kills beyond the floor.
     others: VecDeque<PlannedKill>,
-    /// The memory that the runs of `others` keep alive.
+    /// Further kills at kinds of point that already have two. They are tried last.
+    repeats: VecDeque<PlannedKill>,
+    /// The memory that the runs of `others` and `repeats` keep alive.
     memory_bytes: u64,
     seen: HashSet<KillKey>,
     recorded: u64,
@@ -75,6 +78,30 @@ struct RestartStage {
     /// Hashes of the distinct code paths of those restarts.
     code_paths: HashSet<u64>,
     counts: StageCounts,
+}
+
+/// Which of a [`RestartStage`]'s queues a kill belongs in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum KillPriority {
+    Required,
+    Other,
+    Repeat,
+}
+
+impl KillPriority {
+    fn first_of_kind(is_required: bool) -> Self {
+        if is_required { Self::Required } else { Self::Other }
+    }
+}
+
+impl RestartStage {
+    fn queue(&mut self, priority: KillPriority) -> &mut VecDeque<PlannedKill> {
+        match priority {
+            KillPriority::Required => &mut self.required,
+            KillPriority::Other => &mut self.others,
+            KillPriority::Repeat => &mut self.repeats,
+        }
+    }
 }
 
 /// Whether the run that `trace` records may have changed the data.
@@ -110,8 +137,8 @@ impl Explorer<'_> {
         let KillPoints { representatives, mut repeats } =
             KillPoints::new(&durability, scope, covered);
         repeats.truncate(MAX_REPEATED_OPS / execution.timeline.end().index().max(1));
-        self.queue_kills(execution, representatives, is_in_floor);
-        self.queue_kills(execution, repeats, false);
+        self.queue_kills(execution, representatives, KillPriority::first_of_kind(is_in_floor));
+        self.queue_kills(execution, repeats, KillPriority::Repeat);
     }
 
     /// Plans restarts of `execution`, a run with a fault. The coverage floor requires them if it
@@ -125,7 +152,8 @@ impl Explorer<'_> {
         if self.may_kill(execution) {
             let points = KillPoints::after_fault(&self.durability(execution), scope);
             let has_failed_sync = execution.timeline.failed_syncs().next().is_some();
-            self.queue_kills(execution, points, is_required_fault && has_failed_sync);
+            let priority = KillPriority::first_of_kind(is_required_fault && has_failed_sync);
+            self.queue_kills(execution, points, priority);
         }
     }
 
@@ -133,21 +161,20 @@ impl Explorer<'_> {
         &mut self,
         execution: &Arc<RecordedExecution>,
         points: Vec<CrashPoint>,
-        is_required: bool,
+        priority: KillPriority,
     ) {
         let stage = self.restarts.stages.entry(execution.earlier_failures() + 1).or_default();
         let kill =
             |point| PlannedKill { execution: Arc::clone(execution), point, is_revisit: false };
-        if is_required {
+        if priority == KillPriority::Required {
             self.floor.part(FloorUnit::Restarts).required += points.len() as u64;
-            stage.required.extend(points.into_iter().map(kill));
-        } else if !points.is_empty() && stage.memory_bytes <= MAX_FRONTIER_BYTES {
-            // The run with no fault stays in memory anyway.
-            if !Arc::ptr_eq(execution, &self.base) {
-                stage.memory_bytes += execution.memory_bytes();
-            }
-            stage.others.extend(points.into_iter().map(kill));
+        } else if points.is_empty() || stage.memory_bytes > MAX_FRONTIER_BYTES {
+            return;
+        } else if execution.fault.is_some() || execution.is_recovery() {
+            // The workload's runs with no fault stay in memory anyway.
+            stage.memory_bytes += execution.memory_bytes();
         }
+        stage.queue(priority).extend(points.into_iter().map(kill));
     }
 
     /// Tries the kills that are failure number `level`, each followed by a restart and a power cut.
@@ -164,7 +191,11 @@ impl Explorer<'_> {
             } else {
                 break;
             };
-            let queue = if is_required { &mut stage.required } else { &mut stage.others };
+            let priority = match is_required || !stage.others.is_empty() {
+                true => KillPriority::first_of_kind(is_required),
+                false => KillPriority::Repeat,
+            };
+            let queue = stage.queue(priority);
             let size = queue.len().min(room as usize).min(batch_size(self.longest_recovery));
             if size == 0 {
                 break;
@@ -388,7 +419,12 @@ impl Explorer<'_> {
             1 => "a power cut after a kill and a restart".to_owned(),
             _ => format!("a power cut after a kill that is failure number {level}"),
         };
-        let untried = stage.required.iter().chain(&stage.others).filter(|kill| !kill.is_revisit);
+        let untried = stage
+            .required
+            .iter()
+            .chain(&stage.others)
+            .chain(&stage.repeats)
+            .filter(|kill| !kill.is_revisit);
         let more = match untried.count() {
             0 => String::new(),
             untried => format!(

@@ -95,6 +95,7 @@ impl Explorer<'_> {
             let (durability, scope) =
                 (self.durability(&execution), self.filter.workload_scope(timeline));
             let floor = CoverageFloor::of_later_schedule(&durability, &scope, &mut covered);
+            self.plan_kills(&execution, &scope, false);
             let plan = CrashPlan { scope, floor };
             let floor_states = self.build_floor_states(&execution, &durability, &plan);
             self.floor.part(UNIT).required +=

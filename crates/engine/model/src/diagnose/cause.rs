@@ -62,6 +62,10 @@ impl<O: Oracle> StateEvaluator<'_, O> {
 pub(super) fn running_sync(durability: &DurabilityPoints<'_>, cause: RootCause) -> Option<OpId> {
     let RootCause::NotDurable { loss, trigger } = cause else { return None };
     let (timeline, durable) = (durability.timeline(), durability.durable_from(loss.op));
+    // Waiting for a sync does not help if the program is killed first.
+    if timeline.restart_between(loss.op, trigger.after()).is_some() {
+        return None;
+    }
     let sync = durable.last_op().filter(|_| durable <= timeline.end())?;
     timeline.is_running_sync(sync, trigger.after()).then_some(sync)
 }

@@ -111,7 +111,7 @@ fn impossible_kills(timeline: &Timeline) -> Vec<bool> {
                 let writes = timeline.data_ops_before(*inode, op.before());
                 writes.iter().rfind(is_its_write).map(|write| write.after())
             }
-            SyncScope::Range(_) | SyncScope::Full | SyncScope::Data => None,
+            SyncScope::Range(_) | SyncScope::Full | SyncScope::Data | SyncScope::Filesystem => None,
         };
         if let Some(first) = first {
             is_impossible[first.index()..=op.index()].fill(true);
