@@ -62,6 +62,10 @@ impl<O: Oracle> StateEvaluator<'_, O> {
 pub(super) fn running_sync(durability: &DurabilityPoints<'_>, cause: RootCause) -> Option<OpId> {
     let RootCause::NotDurable { loss, trigger } = cause else { return None };
     let (timeline, durable) = (durability.timeline(), durability.durable_from(loss.op));
+    // Waiting for a sync does not help if the program is killed first.
+    if timeline.restart_between(loss.op, trigger.after()).is_some() {
+        return None;
+    }
     let sync = durable.last_op().filter(|_| durable <= timeline.end())?;
     timeline.is_running_sync(sync, trigger.after()).then_some(sync)
 }
@@ -79,7 +83,11 @@ pub(super) fn grouping_key(
         RootCause::Torn(op) => (3, Some(op)),
         RootCause::NotDurable { loss, .. } => {
             let of_directory = sync.is_some_and(|sync| timeline.is_dir(sync.inode));
-            (4 + u64::from(of_directory), Some(sync.map_or(loss.op, |sync| sync.after)))
+            // Every sync at a restart has the same place, so the lost change tells them apart.
+            match sync.map(|sync| sync.after) {
+                Some(after) if timeline.is_restart(after) => (6, Some(loss.op)),
+                after => (4 + u64::from(of_directory), Some(after.unwrap_or(loss.op))),
+            }
         }
     };
     op.map_or(SimilarityHash(kind), |op| timeline.info(op).line_key.combine(SimilarityHash(kind)))
