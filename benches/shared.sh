@@ -58,6 +58,14 @@ record_sqlite() {
     -- sh -c "sqlite3 db < $PWD/input.sql" >/dev/null
 }
 
+# Records 20,000 writes by fio, which gets these options, and reports the time of the recording.
+record_fio() {
+  time_of crash --seed 1 --json report.json --scratch . --max-states 2 --min-coverage 0 --schedules 1 --max-hold 0s \
+    --setup 'echo a >kept' --check 'grep -qx a kept' --role 'diagnostic=data*' \
+    -- fio --name=data --thread --rw=write --bs=4k --size=80000k --fdatasync=100 --output=/dev/null "$@" >/dev/null
+  count run_ns .recording_ns
+}
+
 # Leaves eight shards of a million states, of a workload that starts with this command.
 million_states() {
   time_of crash --setup 'echo a >kept' --max-states 2 --min-coverage 0 --evidence recording -- sh -c "$1; mkdir \$(seq 24); sync ." >/dev/null

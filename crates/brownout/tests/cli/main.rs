@@ -43,3 +43,4 @@ mod snapshot;
 mod soak;
 mod support;
 mod transcript;
+mod uring;

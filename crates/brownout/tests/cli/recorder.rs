@@ -137,12 +137,7 @@ fn a_sync_covers_an_asynchronous_write_only_once_it_was_collected() {
     };
     run("aio_waits").is("PASS");
     run("aio_races").fails_with(&["crash/lost-write/old"]);
-}
-
-#[test]
-fn io_uring_is_refused_and_the_report_says_so() {
-    let env = TestEnv::new();
-    env.run(&["crash", "--", &env.compile("calls"), "io_uring"]).says("fallback");
+    run("aio_batch").fails_with(&["crash/lost-write/old"]);
 }
 
 #[test]

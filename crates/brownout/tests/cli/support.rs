@@ -85,10 +85,16 @@ impl TestEnv {
 
     /// Compiles `tests/programs/NAME.c`, and returns the executable's path.
     pub(crate) fn compile(&self, name: &str) -> String {
+        self.compile_with(name, &[])
+    }
+
+    /// Like [`Self::compile`], with more `options` for the compiler, such as libraries.
+    pub(crate) fn compile_with(&self, name: &str, options: &[&str]) -> String {
         let source = format!("{}/tests/programs/{name}.c", env!("CARGO_MANIFEST_DIR"));
         assert!(
             Command::new("cc")
                 .args(["-g", "-pthread", "-o", &self.path_string(name), &source])
+                .args(options)
                 .status()
                 .unwrap()
                 .success()

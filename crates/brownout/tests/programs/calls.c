@@ -175,10 +175,16 @@ static void aio(int wait_first) {
 static void aio_waits(void) { aio(1); }
 static void aio_races(void) { aio(0); }
 
-static void io_uring(void) {
-    char parameters[120] = {0};
-    if (syscall(SYS_io_uring_setup, 4, parameters) >= 0 || errno != ENOSYS) exit(1);
-    OK(write(create("f", 0), "fallback", 8));
+/* Submits a write and a sync together, and waits for both. */
+static void aio_batch(void) {
+    aio_context_t context = 0;
+    struct io_event events[2];
+    struct iocb write = {.aio_lio_opcode = IOCB_CMD_PWRITE, .aio_fildes = create("old", 0), .aio_buf = (size_t)"new\n", .aio_nbytes = 4};
+    struct iocb sync = {.aio_lio_opcode = IOCB_CMD_FSYNC, .aio_fildes = write.aio_fildes};
+    OK(syscall(SYS_io_setup, 8, &context));
+    OK(syscall(SYS_io_submit, context, 2, (struct iocb *[]){&write, &sync}));
+    OK(syscall(SYS_io_getevents, context, 2, 2, events, NULL));
+    print("done\n");
 }
 
 static int shared_fd;
@@ -309,7 +315,7 @@ static const struct {
 } scenarios[] = {
     SCENARIO(writes), SCENARIO(shared_offsets), SCENARIO(copies), SCENARIO(sizes), SCENARIO(fallocate_modes),
     SCENARIO(names), SCENARIO(unnamed), SCENARIO(attributes), SCENARIO(syncs), SCENARIO(mappings),
-    SCENARIO(aio_waits), SCENARIO(aio_races), SCENARIO(io_uring), SCENARIO(threads), SCENARIO(exit_during_calls),
+    SCENARIO(aio_waits), SCENARIO(aio_races), SCENARIO(aio_batch), SCENARIO(threads), SCENARIO(exit_during_calls),
     SCENARIO(thread_executes), SCENARIO(stop_and_continue), SCENARIO(call_32_bit), SCENARIO(publish_without_sync),
     SCENARIO(store_then_synced_write), SCENARIO(contended_lock), SCENARIO(replace_each), SCENARIO(exit_during_splice),
 };

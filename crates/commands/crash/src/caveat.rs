@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 /// A way in which a recording can fall short of showing all that the workload does.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum CaveatKind {
-    IoUringBlocked,
     LeftRunning,
     ServerIgnoresSigterm,
     ReadyTooSoon,
@@ -29,7 +28,6 @@ impl CaveatKind {
     /// The name in the stored trace, which is also the check's id or the note's label.
     fn name(self) -> &'static str {
         match self {
-            Self::IoUringBlocked => "io_uring",
             Self::LeftRunning => "left-running",
             Self::ServerIgnoresSigterm => "server",
             Self::ReadyTooSoon => "ready-too-soon",

@@ -189,11 +189,6 @@ pub(crate) fn record_workload(
     reporter.simple_check("recording", Status::Pass, message);
     reporter.count("recording_ns", elapsed.as_nanos() as u64);
 
-    if details.refused_io_uring {
-        let text = "the workload tried to use io_uring, which brownout blocks, so this run tests \
-                    its fallback code";
-        add(CaveatKind::IoUringBlocked, text);
-    }
     if left_processes && server.is_some() {
         add(CaveatKind::ServerIgnoresSigterm, "the server did not stop on SIGTERM, and was killed");
     } else if left_processes {

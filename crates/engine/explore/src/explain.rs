@@ -1,6 +1,7 @@
 //! Writes the report text for a finding, using the user's own paths.
 
 mod table;
+mod unordered;
 
 #[cfg(test)]
 mod tests;
@@ -24,6 +25,8 @@ pub(crate) struct FindingText {
     pub(crate) excerpt: Vec<String>,
     /// The functions that called the faulty operation's call site, as [`callers`] lists them.
     callers: String,
+    /// Why a sync that the program made does not help, or nothing.
+    unordered: String,
     /// The proposed fix, and whether it was shown to work.
     fix_text: String,
     /// The models that allow the crash, separated by commas.
@@ -33,7 +36,8 @@ pub(crate) struct FindingText {
 impl FindingText {
     /// Adds the notes that say where the cause is and how to fix it.
     pub(crate) fn annotate(self, check: Check) -> Check {
-        let check = check.note("called from", self.callers).note("fix", self.fix_text);
+        let check = check.note("called from", self.callers).note("cause", self.unordered);
+        let check = check.note("fix", self.fix_text);
         check.note("possible on", self.possible_on)
     }
 }
@@ -58,6 +62,7 @@ pub(crate) fn explain<R>(
         headline: headline(timeline, finding),
         excerpt: table::excerpt(timeline, finding),
         callers: faulty_op.map_or_else(String::new, |op| callers(timeline, op)),
+        unordered: unordered::describe(timeline, finding).unwrap_or_default(),
         fix_text: fix_text(timeline, finding, findings),
         possible_on,
     }
@@ -197,6 +202,7 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
     let Some(&(after, inode)) = finding.missing_syncs.first() else {
         return advice(timeline, finding.cause).to_owned();
     };
+<<<<<<< HEAD
     let mut sync = if timeline.is_restart(after) {
         restart_fix(timeline, after, inode)
     } else {
@@ -204,6 +210,14 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
         let path = timeline.path_after(after, inode);
         format!("fsync the {kind} \"{path}\" after operation {after}")
     };
+=======
+    let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
+    let path = timeline.path_after(after, inode);
+    let mut sync = format!("fsync the {kind} \"{path}\" after operation {after}");
+    if unordered::must_wait(timeline, finding, after) {
+        sync += " has completed";
+    }
+>>>>>>> c119a82 (Record io_uring in place of refusing it)
     let mut with_fix = "with it";
     if let (Some(running), RootCause::NotDurable { loss, trigger }) =
         (finding.running_sync, finding.cause)

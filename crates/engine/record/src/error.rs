@@ -6,6 +6,8 @@ use std::io;
 use brownout_dirtree::{SnapshotError, TreeDifference};
 use brownout_sys::ptrace::LaunchError;
 
+use crate::UringLimit;
+
 pub(crate) type Result<T, E = RecordError> = std::result::Result<T, E>;
 
 /// Why a workload could not be run or recorded. Each message gives the cause and the remedy.
@@ -50,6 +52,8 @@ pub enum RecordError {
         "the recorder and a FUSE daemon that it traces were waiting for each other. Do not run programs from the daemon's mount, pass memory that maps its files to a system call, or put another filesystem on top of it"
     )]
     FuseDeadlock,
+    #[error("cannot follow io_uring: the workload {0}")]
+    IoUring(#[from] UringLimit),
     #[error("interrupted")]
     Interrupted,
 }

@@ -3,6 +3,8 @@
 //! Files are identified by path, and a file that is not watched is never accessed. A tracee may be
 //! the server behind a mount, and would deadlock us if we accessed that mount while it is stopped.
 
+mod uring;
+
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,6 +14,7 @@ use std::{fs, io};
 use brownout_model::RecorderFaultMode;
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
+use self::uring::{PendingUring, WatchedRings};
 use crate::error::Result;
 use crate::session::SyscallHandler;
 use crate::syscalls::{self, Call, CopySource, PathArg};
@@ -25,17 +28,19 @@ pub fn track_inputs(
     programs: Vec<TracedProgram>,
     watched: impl IntoIterator<Item = PathBuf>,
 ) -> Result<SyscallObserverSession<BTreeSet<PathBuf>>> {
-    let mut tracker = WatchedPathTracker::default();
-    for path in watched {
-        if metadata(&path)?.is_none() {
-            tracker.absent.insert(path.clone());
+    let watched: HashSet<PathBuf> = watched.into_iter().collect();
+    let names = watched.iter().filter_map(|path| path.file_name().map(Into::into)).collect();
+    let mut absent = HashSet::new();
+    for path in &watched {
+        if metadata(path)?.is_none() {
+            absent.insert(path.clone());
         }
-        tracker.names.extend(path.file_name().map(Into::into));
-        tracker.watched.insert(path);
     }
+    let tracker =
+        |_| WatchedPathTracker { watched, names, absent, ..WatchedPathTracker::default() };
     let modes = [RecorderFaultMode::ListFaultSites, RecorderFaultMode::Baseline];
     let rules = modes.iter().flat_map(syscalls::seccomp_rules).collect();
-    PtraceSession::start(config, programs, rules, |_| tracker)
+    PtraceSession::start(config, programs, rules, tracker)
 }
 
 /// Records how the tracees use each watched path.
@@ -52,6 +57,7 @@ struct WatchedPathTracker {
     /// The files whose existence or size was queried.
     inspected: BTreeSet<PathBuf>,
     written: HashSet<PathBuf>,
+    rings: WatchedRings,
 }
 
 impl WatchedPathTracker {
@@ -119,24 +125,36 @@ fn canonical_dir(tracee: Tracee, dir: &Path) -> io::Result<Option<PathBuf>> {
 }
 
 impl SyscallHandler for WatchedPathTracker {
-    type CallState = ();
+    type CallState = PendingUring;
     type Output = BTreeSet<PathBuf>;
 
-    fn on_entry(&mut self, tid: Tid, call: Syscall) -> Result<Option<()>> {
+    fn on_entry(&mut self, tid: Tid, call: Syscall) -> Result<Option<PendingUring>> {
         if call.number.is_none() {
             // A 32-bit call cannot be decoded, so it may read any of the files.
             self.read.extend(self.watched.drain());
         } else if let Some((_, call)) = syscalls::decode(&call) {
             self.record_use(Tracee(tid), call)?;
+            return self.enter_uring(Tracee(tid), call);
         }
         Ok(None)
     }
 
-    fn on_exit(&mut self, _: Tid, (): (), _: Registers) -> Result<()> {
-        Ok(())
+    fn on_exit(&mut self, tid: Tid, pending: PendingUring, registers: Registers) -> Result<()> {
+        self.exit_uring(Tracee(tid), pending, registers.result)
+    }
+
+    fn forget_task(&mut self, tid: Tid, exited: bool) {
+        self.rings.forget_task(tid, exited);
+    }
+
+    fn on_task_started(&mut self, tid: Tid) {
+        self.rings.add_task(tid);
     }
 
     fn finish(mut self) -> Result<BTreeSet<PathBuf>> {
+        if self.rings.has_unseen_requests() {
+            self.read.extend(self.watched.drain());
+        }
         // If a file did not exist at the start, the programs wrote whatever they read from it.
         self.read.retain(|path| !self.absent.contains(path));
         // A logger checks the size of the file that it appends to, but does not depend on its data.

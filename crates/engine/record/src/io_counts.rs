@@ -104,7 +104,7 @@ impl SyscallHandler for IoCounter {
             Some(Call::SyncAll | Call::Syncfs(_)) => counts.filesystem_syncs += 1,
             Some(Call::Rename { .. }) => counts.renames += 1,
             Some(Call::Unlink(_)) => counts.removes += 1,
-            Some(Call::IoUringSetup) => counts.uncounted_api = Some("io_uring"),
+            Some(Call::IoUringSetup { .. }) => counts.uncounted_api = Some("io_uring"),
             Some(Call::IoSubmit { .. }) => counts.uncounted_api = Some("io_submit"),
             _ => {}
         }

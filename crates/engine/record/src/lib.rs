@@ -31,6 +31,7 @@ mod session;
 mod stacks;
 mod syscalls;
 mod tracee;
+mod uring;
 mod writes;
 
 pub use data_dirs::DataDirs;
@@ -43,4 +44,5 @@ pub use schedule::{DEFAULT_MAX_HOLD, Schedule};
 pub use session::{
     PtraceSession, SchedulingSummary, SessionConfig, SyscallObserverSession, TracedProgram,
 };
+pub use uring::UringLimit;
 pub use writes::track_writes;

@@ -35,6 +35,9 @@ pub(crate) struct OpLog {
     link_counts: Vec<u32>,
     /// The inodes that have changed since their last sync, in case one is moved out and back in.
     unsynced: HashSet<Inode>,
+    /// The syncs that have begun since the last operation, each with the inode that it syncs. They
+    /// are noted only while asynchronous operations are in flight.
+    started_syncs: Vec<(Option<Inode>, CallOrigin)>,
     written_bytes: u64,
     clock: Option<OpPositionSampler>,
     pub(crate) clock_values: Vec<u64>,
@@ -60,6 +63,7 @@ impl OpLog {
             inodes,
             link_counts,
             unsynced: HashSet::new(),
+            started_syncs: Vec::new(),
             written_bytes: 0,
             clock,
             clock_values: Vec::new(),
@@ -198,12 +202,42 @@ impl OpLog {
                 unlinked.extend(entries.values());
             }
         }
+        self.started_syncs.clear();
         let index = self.trace.ops.len();
         self.trace.push(change, origin.id);
         if let Some(clock) = &self.clock {
             self.clock_values.push(clock());
         }
         Ok(&mut self.trace.ops[index])
+    }
+
+    /// Notes that the sync `change` begins now, and will be logged later.
+    pub(crate) fn start_sync(&mut self, change: &Change, origin: CallOrigin) {
+        match change {
+            Change::Sync { scope: SyncScope::Filesystem, .. } | Change::SyncAll => {
+                self.started_syncs.push((None, origin))
+            }
+            Change::Sync { inode, .. } => self.started_syncs.push((Some(*inode), origin)),
+            _ => {}
+        }
+    }
+
+    /// Records that the program can know from now on that the asynchronous `op` is complete.
+    ///
+    /// Time is counted in operations. If a sync began since the last one, it would seem to cover
+    /// `op`, so the start of that sync is first logged as an operation with no effect.
+    pub(crate) fn end_now(&mut self, op: OpId) -> Result<()> {
+        let change = &self.trace.ops[op.index()].change;
+        for inode in change.inode().into_iter().chain(change.changed_dirs()) {
+            let mut syncs = self.started_syncs.iter();
+            if let Some(&(_, origin)) =
+                syncs.find(|(synced, _)| synced.is_none_or(|it| it == inode))
+            {
+                self.push(Change::SyncHint { inode }, origin)?;
+            }
+        }
+        self.set_ended(op, self.now());
+        Ok(())
     }
 
     /// Records that the program could know at `point` that `op` was complete.

@@ -15,6 +15,7 @@ mod mappings;
 mod names;
 mod reads;
 mod syncs;
+mod uring;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{File, Metadata};
@@ -53,6 +54,7 @@ pub(crate) enum PendingChange {
     Sync(syncs::PendingSync),
     Map(mappings::PendingMap),
     Aio(aio::PendingAio),
+    Uring(uring::PendingUring),
     /// The call changes nothing, but must run exclusively so that this stays true.
     NoChange,
 }
@@ -121,6 +123,7 @@ pub(crate) struct SyscallRecorder {
     mapped: mappings::MappedFiles,
     /// The AIO contexts that have requests in flight.
     rings: HashMap<aio::RingId, aio::AioRing>,
+    uring: uring::UringState,
     mode: RecorderFaultMode,
     flags: Arc<RecorderStopSignals>,
     injector: InjectorState,
@@ -153,6 +156,7 @@ impl SyscallRecorder {
             outside: OutsideChangeTracker::default(),
             mapped: mappings::MappedFiles::default(),
             rings: HashMap::new(),
+            uring: uring::UringState::default(),
             mode,
             flags,
             injector: InjectorState::default(),
@@ -177,6 +181,7 @@ impl SyscallRecorder {
     fn pending_change(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingChange>> {
         use Call::*;
         self.poll_aio()?;
+        self.poll_uring()?;
         Ok(match call {
             // These would run exclusively, and so stop the daemon that must answer them.
             Resize { target, .. } | Attr(target, _) | Link { from: target, .. }
@@ -222,13 +227,10 @@ impl SyscallRecorder {
             | ListDir(_)
             | Close(_)
             | Brk(_)
-            | MapMemory => None,
-            IoUringSetup => {
-                // ptrace cannot see io_uring's operations. ENOSYS makes programs use a fallback.
-                self.details.refused_io_uring = true;
-                if_exists(tracee.0.skip_call(-i64::from(libc::ENOSYS)))?;
-                None
-            }
+            | MapMemory
+            | IoUringSetup { .. }
+            | IoUringEnter(_)
+            | IoUringRegister(_) => None,
         })
     }
 
@@ -275,6 +277,7 @@ impl SyscallRecorder {
         match change {
             PendingChange::Sync(change) => self.exit_sync(exit, change),
             PendingChange::Aio(change) => self.exit_aio(exit, change),
+            PendingChange::Uring(change) => self.exit_uring(exit, change),
             PendingChange::Data(change) if exit.has_failed() => {
                 self.exit_failed_data(exit, &change)
             }
@@ -329,12 +332,19 @@ impl SyscallHandler for SyscallRecorder {
 
     fn on_entry(&mut self, tid: Tid, syscall: Syscall) -> Result<Option<RunningCall>> {
         syscall.number.ok_or(RecordError::Not64Bit)?;
-        let Some((name, call)) = syscalls::decode(&syscall).filter(|_| !self.is_stopped()) else {
-            return Ok(None);
-        };
+        let Some((name, call)) = syscalls::decode(&syscall) else { return Ok(None) };
         let tracee = Tracee(tid);
+        // A ring depends on the recorder even after the recording has stopped.
+        if let Call::IoUringSetup { .. } | Call::IoUringEnter(_) | Call::IoUringRegister(_) = call {
+            return self.enter_uring(tracee, syscall, name, call);
+        } else if self.is_stopped() {
+            return Ok(None);
+        }
         self.end_writes_blocking(tracee, call)?;
         let mut change = self.pending_change(tracee, call)?;
+        if let Some(PendingChange::Sync(sync)) = &change {
+            self.start_sync(tracee, sync)?;
+        }
         let mut injection = None;
         match self.mode {
             RecorderFaultMode::Plain => {}
@@ -401,6 +411,7 @@ impl SyscallHandler for SyscallRecorder {
             None | Some(PendingChange::Sync(_)) => false,
             Some(PendingChange::Data(change)) => !change.may_block(),
             Some(PendingChange::Aio(change)) => change.affects_data_dir(),
+            Some(PendingChange::Uring(change)) => change.is_exclusive(),
             Some(_) => true,
         }
     }
@@ -443,7 +454,8 @@ impl SyscallHandler for SyscallRecorder {
     }
 
     fn on_task_exiting(&mut self) -> Result<()> {
-        self.poll_aio()
+        self.poll_aio()?;
+        self.poll_uring()
     }
 
     fn forget_task(&mut self, tid: Tid, exited: bool) {
@@ -455,5 +467,6 @@ impl SyscallHandler for SyscallRecorder {
             self.tasks.remove(&tid);
             self.writer_tasks.remove(&tid);
         }
+        self.forget_uring_task(tid);
     }
 }

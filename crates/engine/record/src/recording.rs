@@ -28,8 +28,6 @@ pub struct RecordingDetails {
     pub clock_values: Vec<u64>,
     /// What the programs changed outside the data directory.
     pub outside: ChangesOutsideDataDir,
-    /// Whether a program tried to set up io_uring, which the recorder refuses with `ENOSYS`.
-    pub refused_io_uring: bool,
     /// Whether an acknowledgement passed through a pipe and another process, which can delay it.
     pub acks_relayed: bool,
     /// The opens and reads in the data directory. Counted only in [`RecorderFaultMode::Baseline`].

@@ -89,15 +89,20 @@ impl CallStackInterner {
         self.processes.remove(&tid);
     }
 
+    /// The leader of the process that `tracee` belongs to.
+    pub(crate) fn leader(&mut self, tracee: Tracee) -> io::Result<Tid> {
+        Ok(match self.leaders.entry(tracee.0) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(slot) => *slot.insert(tracee.leader()?),
+        })
+    }
+
     /// The process that `tracee` belongs to, and the shared state that unwinding needs.
     fn process(
         &mut self,
         tracee: Tracee,
     ) -> io::Result<(&mut TracedProcess, &mut BinaryCache, &mut UnwindCache)> {
-        let leader = match self.leaders.entry(tracee.0) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(slot) => *slot.insert(tracee.leader()?),
-        };
+        let leader = self.leader(tracee)?;
         let process = match self.processes.entry(leader) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(slot) => {

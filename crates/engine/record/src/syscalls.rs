@@ -1,7 +1,7 @@
 //! The table of system calls that change or inspect files, and how to decode their arguments.
 //!
 //! Decoding is pure, and a [`Call`] says nothing about how the request was made. The entries of an
-//! AIO submission decode to the same type.
+//! AIO or io_uring submission decode to the same type.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -11,6 +11,7 @@ use brownout_sys::ptrace::{SeccompRule, Syscall};
 
 use self::Call::*;
 use crate::numbers::*;
+use crate::uring::{EnterCall, RegisterCall};
 
 /// A path argument: a pointer to the string, and the directory descriptor for a relative path.
 #[derive(Clone, Copy, Debug)]
@@ -131,8 +132,12 @@ pub(crate) enum Call {
     IoSubmit { context: u64, count: u64, list: u64 },
     /// `io_destroy`, of this AIO context.
     IoDestroy(u64),
-    /// `io_uring_setup`, after which I/O would bypass ptrace.
-    IoUringSetup,
+    /// `params` is the address of the `struct io_uring_params`.
+    IoUringSetup { params: u64 },
+    /// `io_uring_enter`, which submits requests and waits for their completions.
+    IoUringEnter(EnterCall),
+    /// `io_uring_register`.
+    IoUringRegister(RegisterCall),
 }
 
 /// One intercepted system call: its seccomp rule, its name in reports, and its argument decoder.
@@ -177,7 +182,7 @@ fn iovec(a: &[u64; 6]) -> UserBuffer {
 }
 
 /// The offset of `preadv2` or `pwritev2`, for which -1 means the descriptor's position.
-fn optional_offset(offset: u64) -> Option<u64> {
+pub(crate) fn optional_offset(offset: u64) -> Option<u64> {
     (offset != u64::MAX).then_some(offset)
 }
 
@@ -337,7 +342,9 @@ const MODIFYING_CALLS: &[SyscallSpec] = &[
 
     always(SYS_io_submit, "io_submit", |a| IoSubmit { context: a[0], count: a[1], list: a[2] }),
     always(SYS_io_destroy, "io_destroy", |a| IoDestroy(a[0])),
-    always(SYS_io_uring_setup, "io_uring_setup", |_| IoUringSetup),
+    always(SYS_io_uring_setup, "io_uring_setup", |a| IoUringSetup { params: a[1] }),
+    always(SYS_io_uring_enter, "io_uring_enter", |a| IoUringEnter(EnterCall(*a))),
+    always(SYS_io_uring_register, "io_uring_register", |a| IoUringRegister(RegisterCall::new(a))),
 ];
 
 #[rustfmt::skip]

@@ -7,6 +7,7 @@
 //! `/proc` is parsed here as bytes, because the `procfs` crate rejects a process or a mapped file
 //! whose name is not UTF-8.
 
+mod descriptors;
 mod paths;
 mod served_mounts;
 
@@ -23,6 +24,7 @@ use brownout_model::ByteSpan;
 use brownout_sys::page_bytes;
 use brownout_sys::ptrace::Tid;
 
+pub(crate) use self::descriptors::{DescriptorTable, borrowed_fd};
 pub(crate) use self::served_mounts::MOUNT_RULES;
 use crate::syscalls::{FileArg, UserBuffer};
 
@@ -95,11 +97,7 @@ impl Tracee {
 
     /// A path by which we can reach the file that `fd` refers to, even if the file has no name.
     pub(crate) fn fd_path(self, fd: i32) -> PathBuf {
-        if fd == libc::AT_FDCWD {
-            self.proc_path("cwd")
-        } else {
-            self.proc_path(format_args!("fd/{fd}"))
-        }
+        if fd == libc::AT_FDCWD { self.proc_path("cwd") } else { self.fd_entry("fd", fd) }
     }
 
     /// The path that the kernel gives for the file that `fd` refers to.
@@ -122,7 +120,7 @@ impl Tracee {
     }
 
     pub(crate) fn open_fd_info(self, fd: i32) -> io::Result<File> {
-        File::open(self.proc_path(format_args!("fdinfo/{fd}")))
+        File::open(self.fd_entry("fdinfo", fd))
     }
 
     /// The contents of `/proc/TID/{entry}`, which are empty if the task has exited.

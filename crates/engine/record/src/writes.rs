@@ -80,7 +80,9 @@ impl WriteTracker {
             Call::MapShared { fd, .. } | Call::Copy { fd, .. } | Call::Reflink(fd, _) => {
                 self.add_range(file(fd)?, from(0))
             }
-            Call::Openat2 { .. } | Call::IoSubmit { .. } | Call::IoUringSetup => self.0 = None,
+            Call::Openat2 { .. } | Call::IoSubmit { .. } | Call::IoUringSetup { .. } => {
+                self.0 = None
+            }
             _ => {}
         }
         Ok(None)

@@ -42,6 +42,13 @@ pub fn truncate(path: &str, size: i64) -> io::Result<()> {
     check_errno(unsafe { libc::truncate(path.as_ptr(), size) }).map(drop)
 }
 
+/// Calls `sync_file_range`, which starts or waits for writeback and makes nothing durable.
+pub fn sync_file_range(fd: BorrowedFd<'_>, offset: u64, len: u64, flags: u32) -> io::Result<()> {
+    // SAFETY: the call takes no pointer.
+    let result = unsafe { libc::sync_file_range(fd.as_raw_fd(), offset as i64, len as i64, flags) };
+    check_errno(result).map(drop)
+}
+
 /// Freezes the filesystem that contains `fd`, with `FIFREEZE`.
 pub fn freeze(fd: BorrowedFd<'_>) -> io::Result<()> {
     plain_ioctl(fd, FIFREEZE).map(drop)

@@ -49,7 +49,7 @@ pub use boot_id::BootIdMount;
 pub use exit::ProcessExit;
 pub use files::{
     FileExtent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, data_ranges, extents,
-    extents_from, freeze, thaw, truncate, unassigned_ioctl,
+    extents_from, freeze, sync_file_range, thaw, truncate, unassigned_ioctl,
 };
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
@@ -70,5 +70,5 @@ pub use spawn::spawn_with_death_signal;
 pub use spool::{ByteSpool, map_file};
 pub use terminal::raw_terminal;
 pub use tool::output_with_timeout;
-pub use uring::{UringCompletion, UringOp, UringQueue};
+pub use uring::{CompletionSender, UringCompletion, UringOp, UringQueue, UringSupport};
 pub use wait::{ResourceUsage, reap, reap_orphans};

@@ -5,6 +5,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{Ordering, fence};
 
 use rustix::mm::{MapFlags, MsyncFlags, ProtFlags, mmap, msync, munmap};
 use rustix::param::page_size;
@@ -56,6 +57,16 @@ impl FileMapping {
             bytes.set_len(len);
         }
         Ok(bytes)
+    }
+
+    /// Fills `bytes` from the mapping, starting at `offset`. Later loads are ordered after this one,
+    /// as the reader of a shared queue needs.
+    pub fn load_into(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
+        let from = self.address(offset, bytes.len())?;
+        // SAFETY: the source is inside the mapping, into which `bytes` cannot point.
+        unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) };
+        fence(Ordering::Acquire);
+        Ok(())
     }
 
     /// Copies `bytes` into the mapping at `offset`.

@@ -1,5 +1,7 @@
 //! Reads and writes one file through io_uring. The queue owns each buffer while it is in flight.
 
+mod sender;
+
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -8,6 +10,8 @@ use std::sync::Arc;
 
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, opcode, squeue};
+
+pub use self::sender::{CompletionSender, UringSupport};
 
 /// A request id is a sequence number above a tag of this many bits. The sequence number keeps a
 /// late cancellation from hitting the next request with the same tag.

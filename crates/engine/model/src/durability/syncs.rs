@@ -57,6 +57,8 @@ struct SyncWindow {
     began: CrashPoint,
     /// The covered operations are durable from this point.
     done: CrashPoint,
+    /// Whether the program first waits for the asynchronous operations that it has started.
+    waits: bool,
 }
 
 /// Walks a timeline in order, and records in `durability` when each change becomes durable.
@@ -92,7 +94,8 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
     for op in timeline.ops() {
         pass.mark_pending(op);
         pass.made_durable = false;
-        let sync = SyncWindow { began: timeline.trace().ops[op.index()].began, done: op.after() };
+        let began = timeline.trace().ops[op.index()].began;
+        let sync = SyncWindow { began, done: op.after(), waits: false };
         match timeline.change(op) {
             Change::Sync { scope: SyncScope::InodeFlag, .. }
                 if matches!(model, PersistenceModel::Xfs | PersistenceModel::Btrfs) => {}
@@ -121,7 +124,7 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
             }
             // The power can still fail between the operation and the added sync, so the first safe
             // point is one later.
-            let window = SyncWindow { began: op.after(), done: CrashPoint(op.0 + 2) };
+            let window = SyncWindow { began: op.after(), done: CrashPoint(op.0 + 2), waits: true };
             pass.sync_inode(sync.inode, SyncScope::Full, window);
         }
     }
@@ -131,7 +134,9 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
 
 impl SyncPass<'_, '_> {
     fn covers(&self, sync: SyncWindow, op: OpId) -> bool {
-        self.timeline.trace().ops[op.index()].ended <= sync.began
+        let ended =
+            if sync.waits { op.after() } else { self.timeline.trace().ops[op.index()].ended };
+        ended <= sync.began
     }
 
     /// Records that `op` changed `inode`, and returns the inode's pending changes.

@@ -60,7 +60,7 @@ impl PendingAio {
 
 /// An AIO request that was submitted, and that the program does not yet know to be complete.
 #[derive(Clone)]
-enum InFlightAio {
+pub(super) enum InFlightAio {
     Write { op: OpId, inode: Inode, span: ByteSpan, synced: bool, origin: CallOrigin },
     Sync { change: Change, began: CrashPoint, origin: CallOrigin },
     Unrelated,
@@ -150,6 +150,10 @@ impl SyscallRecorder {
                         Some(origin) => origin,
                         None => *known_origin.insert(self.origin(exit)?),
                     };
+                    if let AioRequest::Sync(change) = &request {
+                        let start = self.sync_start_origin(exit.tracee)?;
+                        self.log.start_sync(change, start);
+                    }
                     self.log_submission(request, origin)?
                 }
                 None => InFlightAio::Unrelated,
@@ -191,7 +195,7 @@ impl SyscallRecorder {
         self.shorten_writes(&completed)?;
         // Every collected write must end before any collected sync is logged.
         for (op, _) in collected.iter().filter_map(|(in_flight, _)| in_flight.as_write()) {
-            self.log.set_ended(op, self.log.now());
+            self.log.end_now(op)?;
         }
         for (in_flight, result) in collected {
             self.log_collected(in_flight, result)?;
@@ -218,7 +222,7 @@ impl SyscallRecorder {
     }
 
     /// Logs a collected request as a sync, if it was one or was a synchronous write.
-    fn log_collected(&mut self, in_flight: InFlightAio, result: i64) -> Result<()> {
+    pub(super) fn log_collected(&mut self, in_flight: InFlightAio, result: i64) -> Result<()> {
         match in_flight {
             InFlightAio::Sync { change, began, origin } => {
                 self.log_sync(change, began, result, origin)

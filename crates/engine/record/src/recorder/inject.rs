@@ -51,6 +51,13 @@ pub(super) enum ExitAction {
     SetResult(i64),
 }
 
+/// The fault that a call must have.
+pub(super) struct SelectedFault {
+    pub(super) kind: FaultKind,
+    /// How many bytes the call transfers, if the fault makes it short.
+    pub(super) short_len: u64,
+}
+
 impl SyscallRecorder {
     /// Lists `call` as a fault site, or injects the fault if this is the selected call.
     pub(super) fn inject(
@@ -60,6 +67,21 @@ impl SyscallRecorder {
         call: Call,
         arguments: [u64; 6],
     ) -> Result<Option<Injection>> {
+        let Some(SelectedFault { kind, short_len }) = self.select_fault(tracee, name, call)? else {
+            return Ok(None);
+        };
+        let Some(registers) = if_exists(tracee.0.registers())? else { return Ok(None) };
+        let entering = CallExit { tracee, call: name, registers };
+        Ok(if_exists(alter_call(entering, kind, call, arguments, short_len))?)
+    }
+
+    /// Lists `call` as a fault site, or logs and returns its fault if this is the selected call.
+    pub(super) fn select_fault(
+        &mut self,
+        tracee: Tracee,
+        name: &'static str,
+        call: Call,
+    ) -> Result<Option<SelectedFault>> {
         let is_allocation = matches!(call, Call::Brk(_) | Call::MapMemory);
         // An anonymous `mmap` shares its entry in the table with the mapping of a file.
         let name = if is_allocation { "allocate" } else { name };
@@ -104,12 +126,12 @@ impl SyscallRecorder {
             tracing::debug!(fault = kind.name(), call = name, path = ?candidate.path, "injecting");
             self.log_call(entering, Change::Fault { path: candidate.path, effect: kind.effect() })?;
         }
-        Ok(if_exists(alter_call(entering, kind, call, arguments, candidate.short_len))?)
+        Ok(Some(SelectedFault { kind, short_len: candidate.short_len }))
     }
 }
 
 /// The error number that `kind` makes a call return, or 0 if it is not an error.
-fn errno(kind: FaultKind) -> i32 {
+pub(super) fn errno(kind: FaultKind) -> i32 {
     match kind {
         FaultKind::Eio => libc::EIO,
         FaultKind::Enospc => libc::ENOSPC,

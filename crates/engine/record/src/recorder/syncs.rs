@@ -12,6 +12,7 @@ use super::mappings::SyncedCopies;
 use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
+use crate::stacks::RawStack;
 use crate::syscalls::Call;
 use crate::tracee::Tracee;
 
@@ -20,7 +21,7 @@ use crate::tracee::Tracee;
 pub(crate) struct PendingSync {
     /// The operations to log. One `msync` can cover several files.
     changes: Vec<Change>,
-    began: CrashPoint,
+    pub(super) began: CrashPoint,
     /// The file being synced, if it is outside the data directory.
     outside: Option<Metadata>,
     /// For `sync_file_range`, the range whose dirty pages are dropped if the call fails.
@@ -30,6 +31,11 @@ pub(crate) struct PendingSync {
 }
 
 impl PendingSync {
+    /// The first file or directory that the call syncs.
+    pub(super) fn inode(&self) -> Option<Inode> {
+        self.changes.first()?.inode()
+    }
+
     /// Whether the call makes something in the data directory durable if it succeeds.
     pub(super) fn makes_data_durable(&self) -> bool {
         self.changes.iter().any(|change| !matches!(change, Change::SyncHint { .. }))
@@ -89,6 +95,21 @@ impl SyscallRecorder {
         }
         self.log_stores(None)?;
         Ok(Some(PendingSync { began: self.log.now(), ..pending }))
+    }
+
+    /// Notes that `sync` begins, if asynchronous operations are in flight and it begins now.
+    pub(super) fn start_sync(&mut self, tracee: Tracee, sync: &PendingSync) -> io::Result<()> {
+        if sync.began == self.log.now() && (!self.rings.is_empty() || self.uring.has_requests()) {
+            let origin = self.sync_start_origin(tracee)?;
+            for change in &sync.changes {
+                self.log.start_sync(change, origin);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn sync_start_origin(&mut self, tracee: Tracee) -> io::Result<CallOrigin> {
+        self.origins.intern(tracee, "begin sync", RawStack::default())
     }
 
     /// Whether `call` can be logged without being run: a sync of scratch space that is sure to

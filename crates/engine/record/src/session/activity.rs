@@ -11,9 +11,9 @@ use crate::tracee::Tracee;
 
 /// The fields of `/proc/TID/status` that show whether a task is making progress.
 #[derive(Clone, Copy)]
-pub(super) struct TaskStatus {
+pub(crate) struct TaskStatus {
     /// Whether the task is running, or waits only for a processor, the disk or the tracer.
-    pub(super) is_busy: bool,
+    pub(crate) is_busy: bool,
     /// How often the task has gone to sleep. If this stays the same, the task has not woken.
     pub(super) sleeps: u64,
 }
@@ -32,7 +32,7 @@ pub(super) enum Wakeup {
 }
 
 impl Tracee {
-    pub(super) fn status(self) -> io::Result<TaskStatus> {
+    pub(crate) fn status(self) -> io::Result<TaskStatus> {
         let text = self.read_proc("status")?;
         let text = String::from_utf8_lossy(&text);
         let field = |label| text.split_once(label).and_then(|(_, rest)| rest.lines().next());
@@ -43,7 +43,7 @@ impl Tracee {
     }
 
     /// The processor time that the task has used, or zero if the kernel does not count it.
-    pub(super) fn cpu_time(self) -> io::Result<Duration> {
+    pub(crate) fn cpu_time(self) -> io::Result<Duration> {
         let text = self.read_proc("schedstat")?;
         let nanos = String::from_utf8_lossy(&text).split(' ').next().and_then(|n| n.parse().ok());
         Ok(Duration::from_nanos(nanos.unwrap_or(0)))

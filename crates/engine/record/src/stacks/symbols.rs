@@ -9,8 +9,8 @@ use object::{Object, ObjectSymbol, SymbolKind};
 use super::binary::ElfBinary;
 
 /// Libraries that only forward calls to the kernel.
-const RUNTIME_LIBRARIES: [&str; 6] =
-    ["libc.so", "libc-", "ld-", "libpthread", "libstdc++", "libaio"];
+const RUNTIME_LIBRARIES: [&str; 7] =
+    ["libc.so", "libc-", "ld-", "libpthread", "libstdc++", "libaio", "liburing"];
 
 /// Name prefixes of the C, C++, Rust and Go functions that only forward calls to the kernel.
 #[rustfmt::skip]

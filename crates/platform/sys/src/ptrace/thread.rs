@@ -197,6 +197,21 @@ impl Tid {
         Ok(check_errno(read)?.cast_unsigned())
     }
 
+    /// Writes all of `bytes` to the thread's memory at `address`, which must be writable.
+    pub fn write_memory(self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let local =
+            libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+        let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: bytes.len() };
+        // SAFETY: the kernel only reads `local`, and `remote` refers only to the tracee's memory.
+        let written = unsafe {
+            libc::process_vm_writev(self.0, &raw const local, 1, &raw const remote, 1, 0)
+        };
+        if check_errno(written)?.cast_unsigned() < bytes.len() {
+            return Err(io::Error::from_raw_os_error(libc::EFAULT));
+        }
+        Ok(())
+    }
+
     /// Lets a newly launched tracee run, by sending SIGCONT.
     ///
     /// This, [`Self::terminate`] and [`Self::kill`] can be called from any thread, as long as the

@@ -65,7 +65,7 @@ fn mount_id(path: &Path) -> io::Result<Option<u64>> {
 
 impl SyscallRecorder {
     /// Whether the file that is open as `fd` could be renamed or linked into the data directory.
-    pub(super) fn can_move_in(
+    pub(crate) fn can_move_in(
         &self,
         tracee: Tracee,
         fd: i32,

@@ -87,6 +87,31 @@ impl Tid {
         if index == 0 { Ok(()) } else { self.set_argument(index, value) }
     }
 
+    /// Makes the thread run another system call than the one that it is entering. When that returns,
+    /// use [`Self::finish_call`] or [`Self::restart_call`].
+    pub fn replace_call(self, number: i64, arguments: [u64; 6]) -> io::Result<()> {
+        self.set_register_set(NT_ARM_SYSTEM_CALL, &(number as i32))?;
+        self.change_registers(|all| all.regs[..6].copy_from_slice(&arguments))
+    }
+
+    /// Makes the replaced system call that the thread is returning from look like `call`, returning
+    /// `result`.
+    pub fn finish_call(self, call: &Syscall, result: i64) -> io::Result<()> {
+        self.change_registers(|all| {
+            all.regs[..6].copy_from_slice(&call.arguments);
+            all.regs[0] = result as u64;
+        })
+    }
+
+    /// Makes the thread, which is returning from a replaced system call, enter `call` again.
+    pub fn restart_call(self, call: &Syscall) -> io::Result<()> {
+        // `x8` still holds the number of `call`.
+        self.change_registers(|all| {
+            all.regs[..6].copy_from_slice(&call.arguments);
+            all.pc = call.instruction - 4;
+        })
+    }
+
     /// Marks the system call that the thread is entering, in case the thread is killed during it.
     pub fn mark_pending(self, call: &Syscall) -> io::Result<PendingCall> {
         let mut first_argument = call.arguments[0];

@@ -46,6 +46,33 @@ impl Tid {
         self.set_argument(index, value)
     }
 
+    /// Makes the thread run another system call than the one that it is entering. When that returns,
+    /// use [`Self::finish_call`] or [`Self::restart_call`].
+    pub fn replace_call(self, number: i64, arguments: [u64; 6]) -> io::Result<()> {
+        self.change_registers(|all| {
+            all.orig_rax = number as u64;
+            [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = arguments;
+        })
+    }
+
+    /// Makes the replaced system call that the thread is returning from look like `call`, returning
+    /// `result`.
+    pub fn finish_call(self, call: &Syscall, result: i64) -> io::Result<()> {
+        self.change_registers(|all| {
+            all.rax = result as u64;
+            [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = call.arguments;
+        })
+    }
+
+    /// Makes the thread, which is returning from a replaced system call, enter `call` again.
+    pub fn restart_call(self, call: &Syscall) -> io::Result<()> {
+        self.change_registers(|all| {
+            // The `syscall` instruction is two bytes long.
+            (all.rax, all.rip) = (call.number.unwrap_or(-1) as u64, call.instruction - 2);
+            [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = call.arguments;
+        })
+    }
+
     /// Marks the system call that the thread is entering, in case the thread is killed during it.
     pub fn mark_pending(self, _call: &Syscall) -> io::Result<PendingCall> {
         Ok(PendingCall(()))

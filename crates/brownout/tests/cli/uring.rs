@@ -1,0 +1,99 @@
+//! File I/O through io_uring: what is recorded, what orders it, and how it fails.
+
+use crate::snapshot::assert_snapshot;
+use crate::support::*;
+
+const SQPOLL: u32 = 1 << 1;
+const LARGE_ENTRIES: u32 = 1 << 10 | 1 << 11;
+const DEFER_TASKRUN: u32 = 1 << 12 | 1 << 13;
+
+/// A test environment with the program `uring`, if this kernel has the io_uring of Linux 6.0.
+fn with_program() -> Option<(TestEnv, String)> {
+    let env = TestEnv::new();
+    let program = env.compile_with("uring", &["-luring"]);
+    let works = env.command(&program).arg("probe").status().unwrap().success();
+    is_available(works, "io_uring").then_some((env, program))
+}
+
+#[test]
+fn a_sync_covers_the_requests_that_the_program_put_before_it() {
+    let Some((env, program)) = with_program() else { return };
+    let scenarios =
+        "linked drained skipped linked_ack write_seen dsync spins polls reaper_thread replaces";
+    for scenario in scenarios.split(' ') {
+        env.crash_save(&[], &format!("exec {program} {scenario}")).is("PASS");
+    }
+}
+
+#[test]
+fn requests_have_no_order_that_the_program_does_not_give_them() {
+    let Some((env, program)) = with_program() else { return };
+    let run = |scenario: &str| env.crash_save(&[], &format!("exec {program} {scenario}"));
+    for scenario in ["write_not_awaited", "sync_not_awaited", "dsync_not_awaited", "unlinked_ack"] {
+        run(scenario).fails_with(&["crash/lost-write/f"]);
+    }
+    run(&format!("unlinked {SQPOLL}")).fails_with(&["crash/lost-write/f"]);
+    run("rename_unlinked").fails_with(&["crash/lost-rename/f"]).says("IOSQE_IO_LINK");
+    let unlinked = run("unlinked");
+    let [cause, fix] = ["cause", "fix"].map(|label| unlinked.note("crash/lost-write/f", label));
+    assert_snapshot(&format!("{cause}\n{fix}"));
+}
+
+#[test]
+fn each_request_is_recorded_and_has_the_result_that_the_kernel_gives() {
+    let Some((env, program)) = with_program() else { return };
+    let script =
+        format!("mkdir native; cd native; echo old > f; {program} requests 2> ../expected");
+    assert!(env.command("sh").args(["-c", &script]).status().unwrap().success());
+    let expected = env.path_string("expected");
+    for flags in [0, SQPOLL, LARGE_ENTRIES] {
+        let workload = format!("{program} requests {flags} 2>&1 | diff {expected} - >&2");
+        let evidence = format!("ev{flags}");
+        let options = ["--setup", "echo old > f", "--max-states", "2", "--evidence", &evidence];
+        let run = env.crash(&options, &workload);
+        assert!(run.ids("pass").contains(&"crash/recording"), "{}", run.text);
+    }
+    let trace = env.read("ev0/trace.txt");
+    let operations = trace.lines().map(|line| line.split("  uring").next().unwrap_or(line));
+    assert_snapshot(&operations.collect::<Vec<_>>().join("\n"));
+}
+
+#[test]
+fn a_ring_that_defers_its_work_gets_only_the_completions_that_it_waits_for() {
+    let Some((env, program)) = with_program() else { return };
+    let run = |scenario| env.crash_save(&[], &format!("exec {program} {scenario} {DEFER_TASKRUN}"));
+    run("replaces").is("PASS");
+    run("sync_not_awaited").fails_with(&["crash/lost-write/f"]);
+}
+
+#[test]
+fn flags_that_the_kernel_refuses_with_sqpoll_are_still_refused() {
+    let Some((env, program)) = with_program() else { return };
+    let run = env.crash_save(&[], &format!("exec {program} linked {}", SQPOLL | DEFER_TASKRUN));
+    run.is("COULD-NOT-RUN").says("status 2");
+}
+
+#[test]
+fn faults_strike_requests() {
+    let Some((env, program)) = with_program() else { return };
+    let run =
+        |scenario| env.crash_save(&["--inject", "eio"], &format!("exec {program} {scenario}"));
+    run("replaces").is("PASS");
+    run("ignores_errors").is("FAIL").says("write").says("fails with EIO");
+}
+
+#[test]
+fn a_check_that_reads_an_outside_file_through_a_ring_could_not_run() {
+    let Some((env, program)) = with_program() else { return };
+    let outside = env.path_string("outside");
+    let check = format!("INPUT={outside} {program} reads_input && {{ {CHECK}; }}");
+    let workload = format!("echo x > {outside}; {SAFE_SAVE}");
+    env.crash(&["--setup", SETUP, "--check", &check], &workload).is("COULD-NOT-RUN").says("reads");
+}
+
+#[test]
+fn a_request_that_cannot_be_followed_could_not_run() {
+    let Some((env, program)) = with_program() else { return };
+    let run = env.crash_save(&[], &format!("exec {program} personality"));
+    run.is("COULD-NOT-RUN").says("a registered personality");
+}

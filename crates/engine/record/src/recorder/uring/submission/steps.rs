@@ -1,0 +1,266 @@
+//! Takes a thread through the system calls that its [`Submission`] needs.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::{Link, Progress, Step, Submission};
+use crate::error::Result;
+use crate::recorder::uring::PendingUring;
+use crate::recorder::uring::fixed::SharedFile;
+use crate::recorder::uring::requests::Outcome;
+use crate::recorder::{CallExit, SyscallRecorder};
+use crate::tracee::Tracee;
+use crate::uring::{FILES_SKIP, Request, Sqe, UringLimit, read_fds};
+
+/// How long one wait for the kernel lasts. Another thread may take the completion that would end it.
+const WAIT_SLICE: Duration = Duration::from_millis(10);
+/// The results of a system call that was interrupted, or never ran because its thread was killed.
+const UNFINISHED: [i32; 6] = [-libc::EINTR, -libc::ENOSYS, -512, -513, -514, -516];
+
+/// Where a thread is stopped. A system call can be replaced only at its entry, and only there is it
+/// certain that no other thread is changing the data directory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stop {
+    Entry,
+    Exit,
+}
+
+/// The address of 64 unused bytes on the stack of a stopped thread, below x86-64's red zone.
+pub(super) fn scratch(stop: CallExit) -> u64 {
+    stop.registers.stack.wrapping_sub(128 + 64) & !15
+}
+
+/// Whether the `position` in a queue is at or after `target`.
+pub(super) fn has_reached(position: u32, target: u32) -> bool {
+    position.wrapping_sub(target) as i32 >= 0
+}
+
+impl Submission {
+    /// The result of the program's call. One on a polled ring returns its own argument.
+    fn result(&self) -> u32 {
+        let is_polled = self.ring.ring.has_polled_submissions();
+        if is_polled { self.enter_call().submit_count() } else { self.count }
+    }
+
+    /// Whether the program's call waits. The kernel returns at once if it submitted too few.
+    fn wait_count(&self) -> Option<u32> {
+        let call = self.enter_call();
+        call.wait_count().filter(|_| self.result() == call.submit_count())
+    }
+
+    /// Puts back what the program had in the entries that the kernel has taken. It may rely on that
+    /// when it uses them again.
+    fn restore_entries(&mut self, tracee: Tracee) -> io::Result<()> {
+        for (entry, replacement) in self.replaced.drain(..).rev() {
+            if self.ring.ring.entry(tracee, entry.index)? == replacement {
+                self.ring.ring.set_entry(tracee, entry.index, entry.sqe)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A call that waits briefly for one more completion.
+    fn brief_wait(&self, stop: CallExit, deadline: Instant) -> Result<Progress> {
+        if Instant::now() > deadline {
+            return UringLimit::Stalled.fail();
+        }
+        // A `struct io_uring_getevents_arg`, and then the `struct timespec` that it points to.
+        let address = scratch(stop);
+        let words = [0, 0, address + 24, 0, WAIT_SLICE.as_nanos() as u64];
+        stop.tracee.0.write_memory(address, words.map(u64::to_ne_bytes).as_flattened())?;
+        let count = self.ring.ring.ready_completions(stop.tracee)? + 1;
+        let arguments = self.enter_call().timed_wait(count, address);
+        Ok(Progress::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Step))
+    }
+
+    /// Updates our fixed files as the kernel has updated its own, and completes the request `sqe`.
+    fn follow_update(
+        &mut self,
+        tracee: Tracee,
+        [sqe, update]: [Sqe; 2],
+        files: Vec<(i32, Option<SharedFile>)>,
+        first_completion: u32,
+    ) -> io::Result<()> {
+        let Request::UpdateFiles { first, fds, count } = update.request() else { return Ok(()) };
+        let posted = self.ring.ring.result_since(tracee, first_completion, sqe.user_data())?;
+        if let Some(error) = posted.filter(|&result| result < 0) {
+            self.complete(sqe, Outcome::of(error), true);
+            return Ok(());
+        }
+        let slots: Vec<u32> = match first {
+            Some(first) => (0..files.len() as u32).map(|nth| first.wrapping_add(nth)).collect(),
+            None => read_fds(tracee, fds, count)?.into_iter().map(|slot| slot as u32).collect(),
+        };
+        let result = match (sqe.opens_fixed_file(), first) {
+            (true, None) => slots.first().copied().unwrap_or(0),
+            (true, Some(_)) => 0,
+            (false, _) => count,
+        };
+        for (slot, (fd, file)) in slots.into_iter().zip(files) {
+            if fd != FILES_SKIP {
+                self.ring.state.borrow_mut().fixed.set_file(slot, file);
+            }
+        }
+        self.complete(sqe, Outcome::of(result as i32), false);
+        Ok(())
+    }
+}
+
+impl SyscallRecorder {
+    /// Continues `submission`, whose thread is at the entry of its `io_uring_enter`.
+    pub(super) fn continue_at_entry(
+        &mut self,
+        stop: CallExit,
+        mut submission: Submission,
+    ) -> Result<Option<PendingUring>> {
+        let (tracee, call) = (stop.tracee, submission.enter_call());
+        if let Progress::Call(number, arguments, pending) =
+            self.advance(stop, Stop::Entry, &mut submission)?
+        {
+            submission.is_altered = true;
+            self.uring.submissions.insert(tracee.0, submission);
+            tracee.0.replace_call(number, arguments)?;
+            return Ok(Some(pending));
+        }
+        self.hand_over(tracee, &mut submission)?;
+        if submission.wait_count().is_some() {
+            self.post_wanted(tracee, &submission.ring, call, submission.count == 0)?;
+        }
+        if !submission.is_altered {
+            return Ok(None);
+        }
+        let arguments = call.with_counts(0, submission.wait_count().unwrap_or(0));
+        tracee.0.replace_call(libc::SYS_io_uring_enter, arguments)?;
+        Ok(Some(PendingUring::Wait { call: submission.call, submitted: submission.result() }))
+    }
+
+    /// Continues the submission of a thread that has made the call for the step `pending`.
+    pub(in crate::recorder::uring) fn exit_submission_step(
+        &mut self,
+        exit: CallExit,
+        pending: PendingUring,
+    ) -> Result<()> {
+        let (tracee, result) = (exit.tracee, exit.registers.result as i32);
+        let Some(mut submission) = self.uring.submissions.remove(&tracee.0) else { return Ok(()) };
+        match (pending, submission.entries.front().copied()) {
+            _ if UNFINISHED.contains(&result) => {}
+            (PendingUring::Request(request), Some(entry)) => {
+                let outcome = self.finish_request(exit, entry.sqe, *request)?;
+                self.finish_entry(tracee, &mut submission, entry, outcome)?;
+            }
+            // The recorder has done nothing yet, so the program can have the kernel's refusal.
+            (PendingUring::Submit, None)
+                if result < 0
+                    && submission.replaced.is_empty()
+                    && submission.completions.is_empty() =>
+            {
+                return Ok(tracee.0.finish_call(&submission.call, result.into())?);
+            }
+            (PendingUring::Submit, _) if result <= 0 => {
+                return UringLimit::Refused(io::Error::from_raw_os_error(-result)).fail();
+            }
+            _ => {}
+        }
+        if matches!(self.advance(exit, Stop::Exit, &mut submission)?, Progress::Done) {
+            self.hand_over(tracee, &mut submission)?;
+            let (ring, call) = (&submission.ring, submission.enter_call());
+            if submission.wait_count().is_none() || self.post_wanted(tracee, ring, call, false)? {
+                return Ok(tracee.0.finish_call(&submission.call, submission.result().into())?);
+            }
+        }
+        tracee.0.restart_call(&submission.call)?;
+        self.uring.submissions.insert(tracee.0, submission);
+        Ok(())
+    }
+
+    /// Does the work of `submission` until it needs its thread to act, or is done.
+    fn advance(
+        &mut self,
+        stop: CallExit,
+        at: Stop,
+        submission: &mut Submission,
+    ) -> Result<Progress> {
+        loop {
+            let progress = if let Some(step) = submission.steps.pop_front() {
+                self.take_step(stop, at, submission, step)?
+            } else if let Some(&entry) = submission.entries.front() {
+                match at {
+                    Stop::Entry => self.handle_entry(stop, submission, entry)?,
+                    Stop::Exit => Progress::Restart,
+                }
+            } else {
+                // The kernel ends a chain with the submission.
+                submission.end_chain();
+                let head = submission.ring.ring.submission_head(stop.tracee)?;
+                if !submission.is_altered || has_reached(head, submission.handled) {
+                    return Ok(Progress::Done);
+                }
+                submission.steps.push_back(Step::Submit);
+                Progress::Continue
+            };
+            if !matches!(progress, Progress::Continue) {
+                return Ok(progress);
+            }
+        }
+    }
+
+    /// Takes `step`. If it is not finished, it is put back as the first of the steps.
+    fn take_step(
+        &mut self,
+        stop: CallExit,
+        at: Stop,
+        submission: &mut Submission,
+        step: Step,
+    ) -> Result<Progress> {
+        let (tracee, ring) = (stop.tracee, submission.ring.clone());
+        let progress = match step {
+            Step::Submit => {
+                let head = ring.ring.submission_head(tracee)?;
+                if has_reached(head, submission.handled) {
+                    submission.has_kernel_work = false;
+                    submission.restore_entries(tracee)?;
+                    return Ok(Progress::Continue);
+                }
+                let count = submission.handled.wrapping_sub(head);
+                let arguments = submission.enter_call().with_counts(count, 0);
+                Progress::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Submit)
+            }
+            Step::AwaitRequest { sqe, first, deadline } => {
+                if let Some(result) = ring.ring.result_since(tracee, first, sqe.user_data())? {
+                    let is_cancelled = result == -libc::ECANCELED;
+                    submission.link =
+                        if sqe.has_failed(result) && (!sqe.hard_links() || is_cancelled) {
+                            Link::Broken { is_silent: false }
+                        } else {
+                            Link::Completed
+                        };
+                    return Ok(Progress::Continue);
+                }
+                submission.brief_wait(stop, deadline)?
+            }
+            Step::AwaitTail { tail, deadline } => {
+                if has_reached(ring.ring.completion_tail(tracee)?, tail) {
+                    return Ok(Progress::Continue);
+                }
+                submission.brief_wait(stop, deadline)?
+            }
+            Step::FollowUpdate { sqe, update, files, first } => {
+                submission.follow_update(tracee, [sqe, update], files, first)?;
+                return Ok(Progress::Continue);
+            }
+            Step::Install { .. } | Step::Close(_) if at == Stop::Exit => Progress::Restart,
+            Step::Install { entry, fd } => {
+                let address = scratch(stop);
+                tracee.0.write_memory(address, &fd.to_ne_bytes())?;
+                self.change_fixed_files(tracee, submission, entry, entry.sqe.installing(address))?;
+                return Ok(Progress::Continue);
+            }
+            Step::Close(fd) => {
+                let arguments = [fd as u64, 0, 0, 0, 0, 0];
+                return Ok(Progress::Call(libc::SYS_close, arguments, PendingUring::Step));
+            }
+        };
+        submission.steps.push_front(step);
+        Ok(if at == Stop::Entry { progress } else { Progress::Restart })
+    }
+}
