@@ -202,22 +202,15 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
     let Some(&(after, inode)) = finding.missing_syncs.first() else {
         return advice(timeline, finding.cause).to_owned();
     };
-<<<<<<< HEAD
     let mut sync = if timeline.is_restart(after) {
         restart_fix(timeline, after, inode)
     } else {
         let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
         let path = timeline.path_after(after, inode);
-        format!("fsync the {kind} \"{path}\" after operation {after}")
+        let waits = unordered::must_wait(timeline, finding, after);
+        let completed = if waits { " has completed" } else { "" };
+        format!("fsync the {kind} \"{path}\" after operation {after}{completed}")
     };
-=======
-    let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
-    let path = timeline.path_after(after, inode);
-    let mut sync = format!("fsync the {kind} \"{path}\" after operation {after}");
-    if unordered::must_wait(timeline, finding, after) {
-        sync += " has completed";
-    }
->>>>>>> c119a82 (Record io_uring in place of refusing it)
     let mut with_fix = "with it";
     if let (Some(running), RootCause::NotDurable { loss, trigger }) =
         (finding.running_sync, finding.cause)
