@@ -18,7 +18,7 @@ use crate::durability::DurabilityPoints;
 use crate::scope::CrashScope;
 use crate::similarity::SimilarityHash;
 use crate::timeline::Timeline;
-use crate::trace::Change;
+use crate::trace::{Change, OpOrigin};
 use crate::units::{CrashPoint, OpId};
 
 /// How many acknowledgements of a later schedule are in its floor.
@@ -114,17 +114,27 @@ impl CoverageFloor {
 }
 
 impl Timeline {
-    /// A hash that is equal for recordings that make the same calls in the same order, on the same
-    /// ranges of the same files. It ignores the bytes, which often contain times.
+    /// A hash that is equal for recordings whose threads make the same calls in the same order, on
+    /// the same ranges of the same files.
+    ///
+    /// It ignores the bytes, which often contain times. Of an acknowledgement it takes only the
+    /// rank among all of them, which shows whether two have changed places.
     pub fn schedule_hash(&self) -> u64 {
+        let text =
+            |op: OpId| &self.trace().acks[self.acked_at(op.before())..self.acked_at(op.after())];
+        let mut acks: Vec<&[u8]> = self.ops().filter(|&op| self.is_ack(op)).map(text).collect();
+        acks.sort_unstable();
         let mut hash = SimilarityHash::default();
         for (id, op) in self.ops().zip(&self.trace().ops) {
             let (offset, len) = match &op.change {
                 Change::Write { offset, data, .. } => (*offset, data.len() as u64),
+                Change::Ack { .. } => (acks.partition_point(|ack| *ack < text(id)) as u64, 0),
                 _ => (0, 0),
             };
             let inode = self.subject(id).map_or(0, |inode| inode.0);
-            for part in [inode.into(), offset, len, op.began.0.into(), op.ended.0.into()] {
+            let OpOrigin { process_number, thread_number, .. } = *self.origin(id);
+            let numbers = [inode, process_number, thread_number, op.began.0, op.ended.0];
+            for part in numbers.map(u64::from).into_iter().chain([offset, len]) {
                 hash = hash.combine(SimilarityHash(part));
             }
             hash = hash.combine(self.info(id).stack_key);

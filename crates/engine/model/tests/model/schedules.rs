@@ -34,6 +34,12 @@ fn the_schedule_hash_depends_on_the_order_and_not_on_the_bytes() {
     let hash = |steps| timeline(steps).schedule_hash();
     assert_eq!(hash("write f 0 a 9; write g 0 a 9"), hash("write f 0 b 9; write g 0 b 9"));
     assert_ne!(hash("write f 0 a 9; write g 0 a 9"), hash("write g 0 a 9; write f 0 a 9"));
+    let with_acks = |acks: &'static str| {
+        let trace = Trace { acks: acks.into(), ..trace("ack; ack") };
+        Timeline::new(trace).unwrap().schedule_hash()
+    };
+    assert_eq!(with_acks("at 1\nat 2\n"), with_acks("at 5\nat 7\n"));
+    assert_ne!(with_acks("at 1\nat 2\n"), with_acks("at 2\nat 1\n"));
 }
 
 #[test]
