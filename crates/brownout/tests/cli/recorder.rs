@@ -1,5 +1,6 @@
 //! Every way to write, name, resize or sync a file, and the operations that the recorder must log.
 
+mod stores;
 mod verdicts;
 
 use std::process::Command;
@@ -109,8 +110,8 @@ fn only_syncs_that_succeed_on_this_filesystem_count() {
 #[test]
 fn stores_through_a_shared_mapping_are_ordered_with_syncs_and_acknowledgements() {
     let [third, fourth, end] = [2, 3, 4].map(|pages| pages * brownout_sys::page_bytes());
-    let store = |at: u64| format!("store f [{at}..{}]", at + 512);
-    let [first, second, last] = [fourth, third, third + 512].map(store);
+    let store = |at: u64| format!("store f [{at}..{}]", at + 1);
+    let [first, second, last] = [fourth + 4, third, third + 600].map(store);
     assert_records(
         "mappings",
         &format!(
@@ -273,7 +274,7 @@ fn code_that_cannot_be_recorded_is_refused() {
 fn a_store_is_ordered_before_a_later_synchronous_write() {
     assert_records(
         "store_then_synced_write",
-        "create log; store old [0..4]; write log [0..1]; O_SYNC log [0..1]",
+        "create log; store old [0..1]; write log [0..1]; O_SYNC log [0..1]",
     );
 }
 

@@ -34,12 +34,14 @@ static void acknowledge(void) {
 }
 
 static void sync_directory(void) { OK(fsync(OK(open(".", O_RDONLY)))); }
+/* Replaces "ooo" with one store. A memcpy of three bytes makes two, and a crash can part them. */
+static char *store_new(char *bytes) { *(volatile int *)bytes = *(int *)"newo"; return bytes; }
 static char *map(int fd, int protection) { return (char *)OK(mmap(NULL, BLOCK, protection, MAP_SHARED, fd, 0)); }
 static char *map_writable(int fd) { return map(fd, PROT_READ | PROT_WRITE); }
 
 static void msync_through(int flags) {
     char *view = map(OK(open("f", flags)), PROT_READ);
-    memcpy(map_writable(f), "new", 3);
+    store_new(map_writable(f));
     OK(msync(view, BLOCK, MS_SYNC));
 }
 static void msync_read_only_descriptor(void) { msync_through(O_RDONLY); }
@@ -69,13 +71,13 @@ static void move_in(void) {
 }
 
 static void stored_outside(void) {
-    memcpy(mapped_draft(), "new", 3);
+    store_new(mapped_draft());
     move_in();
 }
 
 /* The recorder stops tracking an unmapped file after many other mmap calls. */
 static void stored_outside_and_unmapped(int syncs) {
-    char *bytes = memcpy(mapped_draft(), "new", 3);
+    char *bytes = store_new(mapped_draft());
     if (syncs) OK(msync(bytes, BLOCK, MS_SYNC));
     OK(munmap(bytes, BLOCK));
     for (int n = 0; n < 300; n++) OK(munmap(map(f, PROT_READ), BLOCK));
@@ -85,7 +87,7 @@ static void stored_outside_long_ago(void) { stored_outside_and_unmapped(0); }
 static void msynced_outside_long_ago(void) { stored_outside_and_unmapped(1); }
 
 static void msynced_outside(void) {
-    OK(msync(memcpy(mapped_draft(), "new", 3), BLOCK, MS_SYNC));
+    OK(msync(store_new(mapped_draft()), BLOCK, MS_SYNC));
     move_in();
 }
 
@@ -97,13 +99,13 @@ static void stored_outside_and_synced_inside(void) {
 static void stored_after_moving_in(void) {
     char *bytes = mapped_draft();
     move_in();
-    memcpy(bytes, "new", 3);
+    store_new(bytes);
 }
 
 static void msynced_after_moving_in(void) {
     char *bytes = mapped_draft();
     move_in();
-    OK(msync(memcpy(bytes, "new", 3), BLOCK, MS_SYNC));
+    OK(msync(store_new(bytes), BLOCK, MS_SYNC));
 }
 
 static void stored_while_moved_out(void) {
@@ -112,7 +114,7 @@ static void stored_while_moved_out(void) {
     char *bytes = map_writable(fd);
     OK(rename("t", draft));
     OK(fsync(fd));
-    memcpy(bytes, "new", 3);
+    store_new(bytes);
     move_in();
 }
 

@@ -1,5 +1,6 @@
 //! Writes the report text for a finding, using the user's own paths.
 
+mod stores;
 mod table;
 mod unordered;
 
@@ -122,6 +123,9 @@ fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
             let work = last.map_or("the work".into(), noun);
             format!("acknowledged too early: the acknowledgement comes before {work}")
         }
+        RootCause::NotAtomic { first, last: Some(last) } if timeline.is_store(first) => {
+            stores::headline(timeline, first, last)
+        }
         RootCause::NotAtomic { first, last: Some(last) } => {
             let [first, last] = [first, last].map(noun);
             format!("not atomic: a crash between {first} and {last} leaves a bad state")
@@ -153,6 +157,7 @@ fn noun_phrase(timeline: &Timeline, op: OpId) -> String {
         Change::Create { .. } => "the creation of",
         Change::Link { .. } => "the new link",
         Change::Unlink { .. } => "the removal of",
+        Change::Write { .. } if timeline.is_store(op) => "the store to",
         Change::Write { .. } => "the write to",
         Change::Zero { .. } => "the hole punched in",
         Change::Resize { .. } if timeline.data(op).is_some_and(DataEffect::shrinks) => {
@@ -199,6 +204,11 @@ fn final_name_suffix(timeline: &Timeline, op: OpId) -> String {
 }
 
 fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>]) -> String {
+    if let (Some(proposal), RootCause::NotAtomic { first, .. }) =
+        (finding.store_move, finding.cause)
+    {
+        return stores::fix_text(timeline, first, proposal, finding.fix_result);
+    }
     let Some(&(after, inode)) = finding.missing_syncs.first() else {
         return advice(timeline, finding.cause).to_owned();
     };
@@ -226,17 +236,26 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
     let is_only_fix = findings.iter().filter(|other| !other.missing_syncs.is_empty()).count() == 1;
     let others = if is_only_fix { "" } else { " and the other syncs proposed here" };
     let with = format!("{with_fix}{others}");
-    match finding.fix_result {
-        FixResult::AllPass(coverage) => {
-            let caveat = if coverage.is_exhaustive() { "" } else { "; these are a sample" };
-            format!("{sync} ({with}, {}{caveat})", all_pass_message(coverage.states))
-        }
-        FixResult::OthersRemain(states) => format!(
-            "{sync} ({with}, none of the {states} states fails this way, but other findings remain)"
-        ),
-        FixResult::NotTried => format!("{sync} (this fix was not tested)"),
-        FixResult::Unproven => format!("no fix was confirmed: states still fail if you {sync}"),
+    match test_result(timeline, finding.fix_result, &with) {
+        Some(tested) => format!("{sync} ({tested})"),
+        None => format!("no fix was confirmed: states still fail if you {sync}"),
     }
+}
+
+/// What the test of a fix showed, unless the fix failed it. `with` refers to the fix.
+fn test_result(timeline: &Timeline, result: FixResult, with: &str) -> Option<String> {
+    Some(match result {
+        FixResult::AllPass(coverage) => {
+            let is_all = coverage.is_exhaustive() && !timeline.trace().has_unordered_stores;
+            let caveat = if is_all { "" } else { "; these are a sample" };
+            format!("{with}, {}{caveat}", all_pass_message(coverage.states))
+        }
+        FixResult::OthersRemain(states) => {
+            format!("{with}, none of the {states} states fails this way, but other findings remain")
+        }
+        FixResult::NotTried => "this fix was not tested".to_owned(),
+        FixResult::Unproven => return None,
+    })
 }
 
 /// The usual remedy for a cause that has no sync to propose.
@@ -253,6 +272,7 @@ fn advice(timeline: &Timeline, cause: RootCause) -> &'static str {
         RootCause::NotAtomic { first, .. } if timeline.is_ack(first) => {
             "print the acknowledgement only after the work is done and synced"
         }
+        RootCause::NotAtomic { first, last: Some(_) } if timeline.is_store(first) => stores::ADVICE,
         RootCause::NotAtomic { .. } => {
             "no sync can help: write a new file, fsync it and rename it into place, or make recovery finish or undo the change"
         }

@@ -6,12 +6,14 @@
 //!    failures that now pass had the same cause. Repeat step 2 with the rest.
 //! 4. Explore the trace again with the proposed syncs added. This either confirms the fix or
 //!    exposes failures that the first ones were hiding.
+//! 5. If a store to a mapping comes too early, explore the trace again with that store moved.
 
 mod cause;
 mod evaluator;
 mod fixes;
 mod safe_point;
 mod shrink;
+mod store_order;
 
 use std::collections::HashMap;
 
@@ -19,6 +21,7 @@ pub use self::evaluator::MAX_HANGS;
 use self::evaluator::StateEvaluator;
 use self::fixes::Fixes;
 pub use self::safe_point::last_safe_point;
+pub use self::store_order::StoreMove;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::{CrashRules, DurabilityPoints, PersistenceModel};
 use crate::enumerate::{Coverage, CoverageFloor, StateBudget};
@@ -179,7 +182,9 @@ pub struct Finding<R> {
     /// The sync that makes the lost change durable, if it was already running when the program
     /// relied on that change. The program then needs to wait for it, and needs no new sync.
     pub running_sync: Option<OpId>,
-    /// Whether adding the missing syncs was shown to remove the failures.
+    /// The store to make later, if the cause is the order of stores to a mapping.
+    pub store_move: Option<StoreMove>,
+    /// Whether adding the missing syncs, or moving the store, was shown to remove the failures.
     pub fix_result: FixResult,
 }
 
@@ -288,6 +293,9 @@ pub fn diagnose<O: Oracle>(
             Err(error) => diagnosis.error = Some(error),
         }
     }
+    if diagnosis.error.is_none() && options.verify_fixes {
+        diagnosis.error = diagnoser.verify_store_moves(&fix_options).err();
+    }
     diagnosis.cut_short |= !diagnoser.unexplained.is_empty();
     diagnoser.report_remaining();
     diagnosis.findings = diagnoser.findings;
@@ -373,6 +381,7 @@ impl<O: Oracle> Diagnoser<'_, O> {
             possible_on: vec![durability.rules().model],
             missing_syncs: Vec::new(),
             running_sync: cause::running_sync(durability, cause),
+            store_move: None,
             fix_result: FixResult::NotTried,
         }
     }

@@ -39,7 +39,7 @@ pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
 pub use devices::{Device, InodeDevices, MAX_EXTRA_DIRS};
 pub use diagnose::{
     DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
-    RootCause, diagnose, last_safe_point,
+    RootCause, StoreMove, diagnose, last_safe_point,
 };
 pub use durability::{CrashRules, DurabilityPoints, PersistenceModel};
 pub use enumerate::{

@@ -16,7 +16,7 @@ use crate::trace::{Change, OpOrigin, StackFrame, Trace};
 pub(crate) struct SimilarityHash(pub(crate) u64);
 
 impl SimilarityHash {
-    fn of<'a>(parts: impl IntoIterator<Item = &'a str>) -> Self {
+    pub(crate) fn of<'a>(parts: impl IntoIterator<Item = &'a str>) -> Self {
         Self(xxh3_64(parts.into_iter().collect::<Vec<&str>>().join("\0").as_bytes()))
     }
 

@@ -15,7 +15,7 @@ use crate::devices::{Device, InodeDevices};
 use crate::name::TreePath;
 use crate::shift::ExtentShift;
 use crate::similarity::SimilarityHash;
-use crate::trace::{Atomicity, Change, Dentry, OpOrigin, Trace};
+use crate::trace::{Atomicity, Change, Dentry, Op, OpOrigin, Trace};
 use crate::tree::{Attrs, FileTree, InvalidChange};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
 
@@ -240,6 +240,11 @@ impl Timeline {
         self
     }
 
+    /// The timeline of `trace`, which differs from this one's only in the order of adjacent writes.
+    pub(crate) fn with_reordered_writes(&self, trace: Trace) -> Option<Self> {
+        Some(Self { epochs: self.epochs.clone(), ..Self::new(trace).ok()? })
+    }
+
     /// The first point of the epoch that contains `point`.
     pub fn epoch_at(&self, point: CrashPoint) -> CrashPoint {
         let earlier = &self.epochs[..self.epochs.partition_point(|&first| first <= point)];
@@ -398,6 +403,24 @@ impl Timeline {
     /// Whether `op` is an acknowledgement.
     pub fn is_ack(&self, op: OpId) -> bool {
         matches!(self.change(op), Change::Ack { .. })
+    }
+
+    /// Whether `op` is one instruction's store to a mapping.
+    pub fn is_store(&self, op: OpId) -> bool {
+        self.trace.ops.get(op.index()).is_some_and(|op| op.atomicity == Atomicity::Store)
+    }
+
+    /// Whether the operations on both sides of `point` are stores.
+    pub(crate) fn is_between_stores(&self, point: CrashPoint) -> bool {
+        point.last_op().is_some_and(|op| self.is_store(op)) && self.is_store(OpId(point.0))
+    }
+
+    /// The point at which the unbroken series of writes that starts with `first` ends.
+    pub(crate) fn end_of_writes(&self, first: OpId) -> CrashPoint {
+        let is_write = |op: &&Op| matches!(op.change, Change::Write { .. });
+        CrashPoint(
+            first.0 + self.trace.ops[first.index()..].iter().take_while(is_write).count() as u32,
+        )
     }
 
     /// Whether `op` is a successful sync.

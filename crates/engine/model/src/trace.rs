@@ -20,12 +20,22 @@ pub struct Trace {
     pub acks: Bytes,
     /// When the program first read each file. `None` if reads were not recorded.
     pub first_reads: Option<Vec<(Inode, CrashPoint)>>,
+    /// Whether some stores to a mapping may not have been seen one by one. If so, a crash can leave
+    /// states that the trace does not give.
+    pub has_unordered_stores: bool,
 }
 
 impl Trace {
     /// An empty trace that starts from the tree `start`.
     pub fn new(start: FileTree) -> Self {
-        Self { start, ops: Vec::new(), origins: Vec::new(), acks: Bytes::new(), first_reads: None }
+        Self {
+            start,
+            ops: Vec::new(),
+            origins: Vec::new(),
+            acks: Bytes::new(),
+            first_reads: None,
+            has_unordered_stores: false,
+        }
     }
 
     /// The point after the last operation.
@@ -66,6 +76,8 @@ pub enum Atomicity {
     Untorn,
     /// The resize grows the file block by block, as `fallocate` does.
     Stepwise,
+    /// The write is one instruction's store to a mapping. It persists sector by sector too.
+    Store,
 }
 
 /// A directory and a name in it. As with the kernel's dentries, the name need not exist.

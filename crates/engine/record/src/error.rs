@@ -54,6 +54,10 @@ pub enum RecordError {
     FuseDeadlock,
     #[error("cannot follow io_uring: the workload {0}")]
     IoUring(#[from] UringLimit),
+    #[error(
+        "brownout write-protected a mapping of the workload to see its stores, and the kernel refuses to make it writable again. Raise `sysctl vm.max_map_count`, or run the workload without its security policy"
+    )]
+    MappingStaysProtected,
     #[error("interrupted")]
     Interrupted,
 }

@@ -11,6 +11,7 @@ mod absent {
         SYS_access SYS_chmod SYS_chown SYS_creat SYS_futimesat SYS_getdents SYS_lchown SYS_link
         SYS_lstat SYS_mkdir SYS_mknod SYS_open SYS_pause SYS_readlink SYS_rename SYS_rmdir
         SYS_stat SYS_symlink SYS_unlink SYS_utime SYS_utimes
+        SYS_epoll_wait SYS_fork SYS_poll SYS_vfork
     }
 }
 

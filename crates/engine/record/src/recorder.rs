@@ -34,7 +34,7 @@ use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::outside::OutsideChangeTracker;
 use crate::schedule::PauseKind;
-use crate::session::SyscallHandler;
+use crate::session::{CallRoute, SyscallHandler};
 use crate::stacks::{CallStackInterner, RawStack};
 use crate::syscalls::{self, Call, UserBuffer};
 use crate::tracee::{FdInfo, Tracee, if_exists};
@@ -121,6 +121,7 @@ pub(crate) struct SyscallRecorder {
     origins: CallStackInterner,
     outside: OutsideChangeTracker,
     mapped: mappings::MappedFiles,
+    watch: mappings::StoreWatch,
     /// The AIO contexts that have requests in flight.
     rings: HashMap<aio::RingId, aio::AioRing>,
     uring: uring::UringState,
@@ -155,6 +156,7 @@ impl SyscallRecorder {
             origins: CallStackInterner::default(),
             outside: OutsideChangeTracker::default(),
             mapped: mappings::MappedFiles::default(),
+            watch: mappings::StoreWatch::new(&mode),
             rings: HashMap::new(),
             uring: uring::UringState::default(),
             mode,
@@ -444,6 +446,26 @@ impl SyscallHandler for SyscallRecorder {
         self.log_held_write(tid, call, registers)
     }
 
+    fn route_call(&mut self, tid: Tid, call: &Syscall) -> Result<CallRoute> {
+        self.prepare_call(tid, call)
+    }
+
+    fn awaits_return(&mut self, tid: Tid) -> Result<bool> {
+        self.watch_awaits_return(tid)
+    }
+
+    fn before_return(&mut self, tid: Tid, registers: Registers) -> Result<()> {
+        self.watch_after_call(tid, registers)
+    }
+
+    fn before_start(&mut self, tid: Tid) -> Result<()> {
+        self.watch_new_task(tid)
+    }
+
+    fn on_segv(&mut self, tid: Tid) -> Result<bool> {
+        self.handle_segv(tid)
+    }
+
     fn on_program_spawned(&mut self, pid: Tid) -> io::Result<()> {
         self.stdins.extend(Tracee(pid).stat_fd(0)?.as_ref().map(FileIdentity::from));
         Ok(())
@@ -451,6 +473,7 @@ impl SyscallHandler for SyscallRecorder {
 
     fn on_task_started(&mut self, tid: Tid) {
         self.tasks.insert(tid);
+        self.watch.add_task(tid);
     }
 
     fn on_task_exiting(&mut self) -> Result<()> {
@@ -461,6 +484,7 @@ impl SyscallHandler for SyscallRecorder {
     fn forget_task(&mut self, tid: Tid, exited: bool) {
         self.fdinfo_files.retain(|(owner, _), _| *owner != tid);
         self.origins.forget(tid);
+        self.watch.forget_task(tid);
         // The kernel waits for a process's AIO requests before it exits or executes a program.
         self.end_rings(|(leader, _)| leader == tid);
         if exited {

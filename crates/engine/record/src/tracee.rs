@@ -290,9 +290,22 @@ impl Tracee {
 
     /// The task id in the field `label` of `/proc/TID/status`.
     fn status_tid(self, label: &[u8]) -> io::Result<Option<Tid>> {
+        let [id] = self.status_numbers([label], 10)?;
+        Ok(id.map(|id| Tid(id as i32)))
+    }
+
+    /// The numbers, in base `radix`, in the fields `labels` of `/proc/TID/status`.
+    pub(crate) fn status_numbers<const N: usize>(
+        self,
+        labels: [&[u8]; N],
+        radix: u32,
+    ) -> io::Result<[Option<u64>; N]> {
         let status = self.read_proc("status")?;
-        let field = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(label));
-        Ok(field.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()).map(Tid))
+        Ok(labels.map(|label| {
+            let mut lines = status.split(|&byte| byte == b'\n');
+            let digits = lines.find_map(|line| line.strip_prefix(label))?;
+            u64::from_str_radix(str::from_utf8(digits).ok()?, radix).ok()
+        }))
     }
 }
 

@@ -46,6 +46,9 @@ pub(super) struct StoredTraceHeader {
     /// recorded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) first_reads: Option<Vec<(u32, u32)>>,
+    /// Whether some stores to a mapping may not have been seen one by one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) unordered_stores: bool,
 }
 
 /// A program and its arguments.
@@ -146,6 +149,8 @@ pub(super) enum StoredAtomicity {
     Untorn,
     /// The resize grows the file block by block.
     Stepwise,
+    /// The write is one instruction's store to a mapping.
+    Store,
 }
 
 #[derive(Serialize, Deserialize)]

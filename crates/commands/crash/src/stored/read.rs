@@ -40,6 +40,7 @@ pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline,
         let mut trace = reader.trace(FileTree::new(model_attrs(attrs)), header.acks, lines)?;
         let stdin = reader.fetch(stored.stdin)?;
         trace.start.mark_as_base();
+        trace.has_unordered_stores = header.unordered_stores;
         trace.first_reads = header.first_reads.map(first_reads);
         let scenario = super::scenario::from_stored(stored, stdin)?;
         let mut listed: Vec<FileName> = scenario.dirs.extra.iter().map(ExtraDir::name).collect();
@@ -60,6 +61,7 @@ pub(super) fn load_rerun(
 ) -> Result<Timeline> {
     read(evidence, name, &rerun_name(number), |reader, header, lines| {
         let mut trace = reader.trace(start.clone(), header.acks, lines)?;
+        trace.has_unordered_stores = header.unordered_stores;
         trace.first_reads = header.first_reads.map(first_reads);
         Ok(Timeline::new(trace)?)
     })
@@ -152,6 +154,7 @@ impl TraceReader {
                             None => Atomicity::Default,
                             Some(StoredAtomicity::Untorn) => Atomicity::Untorn,
                             Some(StoredAtomicity::Stepwise) => Atomicity::Stepwise,
+                            Some(StoredAtomicity::Store) => Atomicity::Store,
                         },
                     });
                 }

@@ -67,6 +67,7 @@ impl TraceWriter {
             acks: self.append_bytes(&trace.acks)?,
             first_reads: (trace.first_reads.as_ref())
                 .map(|reads| reads.iter().map(|(inode, point)| (inode.0, point.0)).collect()),
+            unordered_stores: trace.has_unordered_stores,
         };
         self.write_line(&header)?;
         if scenario.is_some() {
@@ -87,6 +88,7 @@ impl TraceWriter {
                 Atomicity::Default => None,
                 Atomicity::Untorn => Some(StoredAtomicity::Untorn),
                 Atomicity::Stepwise => Some(StoredAtomicity::Stepwise),
+                Atomicity::Store => Some(StoredAtomicity::Store),
             };
             let origin = op.origin.0;
             self.write_line(&StoredTraceLine::Op { change, origin, overlap, atomicity })?;

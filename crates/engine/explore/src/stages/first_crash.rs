@@ -206,8 +206,11 @@ impl Explorer<'_> {
     fn report_coverage(&self, stage: &FirstCrashStage) {
         let Coverage { states, sampled, points, points_visited, points_exhausted, .. } =
             stage.coverage;
+        let has_unordered_stores = self.base.timeline.trace().has_unordered_stores;
         let how = if stage.cut_short {
             "before the exploration stopped early".to_owned()
+        } else if stage.coverage.is_exhaustive() && has_unordered_stores {
+            format!("sampled: every state of the recorded operations, at all {points} crash points")
         } else if stage.coverage.is_exhaustive() {
             format!("exhaustive: every state that the model allows, at all {points} crash points")
         } else if stage.coverage.patterns_complete {
@@ -229,6 +232,11 @@ impl Explorer<'_> {
         let (states, model) =
             (pluralize(states, "distinct state"), self.checker.config.rules.model);
         self.reporter.note("explored", format!("{states} under {model}, {how}"));
+        if has_unordered_stores {
+            let text = "some stores to a mapping were not seen one by one, so no state between \
+                        them was checked";
+            self.reporter.note("stores", text);
+        }
         for (name, value) in [
             ("states_random_count", sampled),
             ("crash_points_count", points),

@@ -28,10 +28,20 @@ impl<O: Oracle> StateEvaluator<'_, O> {
     }
 
     /// Finds a point after `rejected` at which the state, with nothing lost, becomes acceptable again.
-    fn next_accepted(&mut self, rejected: CrashPoint) -> Result<Option<CrashPoint>, O::Error> {
-        let end = self.durability.timeline().end();
+    pub(super) fn next_accepted(
+        &mut self,
+        rejected: CrashPoint,
+    ) -> Result<Option<CrashPoint>, O::Error> {
+        let timeline = self.durability.timeline();
+        let mut end = timeline.end();
         let mut passes = |point| Ok(self.rejection(&Crash { point, lost: Vec::new() })?.is_none());
-        if !passes(end)? {
+        // Bisecting the whole trace could find the end of a later series of stores.
+        let store = rejected.last_op().filter(|&op| timeline.is_store(op));
+        if let Some(end_of_stores) = store.map(|store| timeline.end_of_writes(store))
+            && passes(end_of_stores)?
+        {
+            end = end_of_stores;
+        } else if !passes(end)? {
             return Ok(None);
         }
         let linear_end = end.0.min(rejected.0 + LINEAR_SEARCH_POINTS);

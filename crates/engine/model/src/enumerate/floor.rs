@@ -9,6 +9,8 @@
 //!   data lost.
 //! - Where the most is at risk (before a sync, after an acknowledgement and at the end): each kind
 //!   of change lost alone, kept alone and torn, and every write torn at once.
+//! - Between two stores to a mapping, only nothing lost. Each call site's stores are lost alone and
+//!   kept alone only where the most is at risk, and only for the first such kind of point.
 //!
 //! `docs/coverage.md` gives the same list for users.
 
@@ -16,6 +18,7 @@ use rustc_hash::FxHashSet;
 
 use super::kinds::{
     change_kind, follows_ack, group_by_kind, neighbour_kinds, point_kinds, spread_order,
+    store_group,
 };
 use super::simple::TearPosition::{End, Head, Middle, Tail};
 use super::simple::{AlsoLost, LossRule};
@@ -82,6 +85,10 @@ impl CoverageFloor {
                 continue;
             }
             for (nth, point) in points.into_iter().enumerate() {
+                if timeline.is_between_stores(point) && scope.has_point(OpId(point.0).after()) {
+                    builder.crashes.push((Priority::Extremes, point, LossRule::Nothing));
+                    continue;
+                }
                 let pending = scope.pending(durability, point);
                 let next = OpId(point.0);
                 let is_peak = follows_ack(timeline, point)
@@ -89,6 +96,9 @@ impl CoverageFloor {
                     || !scope.has_point(next.after());
                 builder.add_whole_point(point, &pending);
                 builder.add_single_changes(point, &pending, is_peak, nth);
+                if is_peak {
+                    builder.add_single_stores(point, &pending, nth);
+                }
             }
         }
         builder.crashes.sort_by_key(|(priority, ..)| *priority);
@@ -201,6 +211,27 @@ impl CoverageFloorBuilder<'_> {
         }
     }
 
+    /// Adds the crashes that lose or keep one store in `pending` from each new call site.
+    fn add_single_stores(&mut self, point: CrashPoint, pending: &[Loss], nth: usize) {
+        let timeline = self.timeline;
+        let newest_first = losses_by_op(pending).rev().map(|parts| parts[0].op);
+        let stores = newest_first.filter(|&op| timeline.is_store(op));
+        for stores in group_by_kind(stores.map(|op| (change_kind(timeline, op), op))) {
+            if !self
+                .covered
+                .0
+                .insert(change_kind(timeline, stores[0]).combine(SimilarityHash(nth as u64)))
+            {
+                continue;
+            }
+            self.crashes.push((Priority::OneKept, point, LossRule::AllBut(stores[0])));
+            // The last, the first and a middle store of a long copy stand for its tears.
+            for &op in stores.iter().take(REPRESENTATIVES + 1) {
+                self.crashes.push((Priority::OneLost, point, LossRule::Only(op)));
+            }
+        }
+    }
+
     /// Adds the crashes that lose, keep or tear one change of each kind in `pending`.
     fn add_single_changes(
         &mut self,
@@ -212,7 +243,9 @@ impl CoverageFloorBuilder<'_> {
         let timeline = self.timeline;
         let context = neighbour_kinds(timeline, point).combine(SimilarityHash(nth as u64));
         let newest_first = losses_by_op(pending).rev().map(|parts| parts[0].op);
-        let kinds = group_by_kind(newest_first.map(|op| (change_kind(timeline, op), op)));
+        let kind =
+            |op: OpId| store_group(timeline, op).unwrap_or_else(|| change_kind(timeline, op));
+        let kinds = group_by_kind(newest_first.map(|op| (kind(op), op)));
         let one_lost = match follows_ack(timeline, point) {
             true => Priority::OneLostAtAck,
             false => Priority::OneLost,
@@ -220,7 +253,7 @@ impl CoverageFloorBuilder<'_> {
         let mut add = |priority, loss| self.crashes.push((priority, point, loss));
         let count = if is_peak { kinds.len() } else { RECENT_KINDS };
         for changes in kinds.iter().take(count) {
-            if !self.covered.0.insert(context.combine(change_kind(timeline, changes[0]))) {
+            if !self.covered.0.insert(context.combine(kind(changes[0]))) {
                 continue;
             }
             // Use the newest change of the kind, and at a peak also the oldest.

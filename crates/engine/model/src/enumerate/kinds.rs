@@ -2,14 +2,15 @@
 //!
 //! Two changes are of the same kind if the same call site made them, on paths of the same shape,
 //! with the same write pattern. Two crash points are of the same kind if the operations on both
-//! sides of them are, and the same call sites have changes pending.
+//! sides of them are, and the same call sites have changes pending. Between two stores to a
+//! mapping, only those two call sites count.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
 use crate::durability::DurabilityPoints;
-use crate::similarity::SimilarityHash;
+use crate::similarity::{SimilarityHash, path_shape};
 use crate::timeline::Timeline;
 use crate::units::{CrashPoint, OpId};
 use crate::{ByteSpan, Inode};
@@ -21,6 +22,9 @@ use crate::{ByteSpan, Inode};
 /// wrote. Those writes fail in different ways, so they are different kinds.
 pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> SimilarityHash {
     let site = timeline.info(op).stack_key;
+    if timeline.is_store(op) {
+        return site;
+    }
     let Some(data) = timeline.data(op) else { return site };
     let Some(written) = data.written else { return site };
     let overwrites = !data.old_fragments.is_empty();
@@ -32,6 +36,13 @@ pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> SimilarityHash {
     ];
     let bits = pattern.into_iter().fold(0, |bits, has| bits << 1 | u64::from(has));
     site.combine(SimilarityHash(bits))
+}
+
+/// A key that is equal for all the stores to one file, if `op` is a store. A program stores from so
+/// many call sites that their combinations would make almost every crash point a kind of its own.
+pub(super) fn store_group(timeline: &Timeline, op: OpId) -> Option<SimilarityHash> {
+    let path = timeline.is_store(op).then(|| timeline.path(op))?;
+    Some(SimilarityHash::of(["store", path_shape(path).as_str()]))
 }
 
 /// The range that the last change to `inode` before `op` wrote, if that change was a write.
@@ -58,7 +69,7 @@ pub(crate) fn point_kinds(durability: &DurabilityPoints<'_>) -> Vec<SimilarityHa
     let mut pending_sites = 0;
     let kinds = (0..=timeline.end().0).map(CrashPoint).map(|point| {
         if let Some(op) = point.last_op().filter(|&op| durability.durable_from(op) > point) {
-            let site = timeline.info(op).stack_key;
+            let site = store_group(timeline, op).unwrap_or(timeline.info(op).stack_key);
             let count = at_risk.entry(site).or_default();
             pending_sites ^= if *count == 0 { site.0 } else { 0 };
             *count += 1;
@@ -69,7 +80,8 @@ pub(crate) fn point_kinds(durability: &DurabilityPoints<'_>) -> Vec<SimilarityHa
             *count -= 1;
             pending_sites ^= if *count == 0 { site.0 } else { 0 };
         }
-        neighbour_kinds(timeline, point).combine(SimilarityHash(pending_sites))
+        let context = if timeline.is_between_stores(point) { 0 } else { pending_sites };
+        neighbour_kinds(timeline, point).combine(SimilarityHash(context))
     });
     kinds.collect()
 }

@@ -12,6 +12,9 @@ use super::{Flow, StateEnumerator, sample};
 use crate::crash::losses_by_op;
 use crate::units::CrashPoint;
 
+/// Points between two stores are numerous and the floor has each kind of them, so they rank lower.
+const RANKS_PER_STORE_POINT: usize = 8;
+
 /// A family of simple losses that are tried together at a crash point.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LossPattern {
@@ -59,13 +62,19 @@ impl StateEnumerator<'_> {
         let spread = spread_order(classes.len()).map(|index| &classes[index]);
         let (after_acks, ordinary): (Vec<_>, Vec<_>) =
             spread.partition(|class| follows_ack(timeline, class[0]));
+        let step = |class: &[CrashPoint]| match timeline.is_between_stores(class[0]) {
+            true => RANKS_PER_STORE_POINT,
+            false => 1,
+        };
         let mut max_rank = 1;
         loop {
-            let mut has_more = classes.iter().any(|class| class.len() > max_rank);
+            let mut has_more = classes.iter().any(|class| class.len() * step(class) > max_rank);
             for (pattern, point_class) in PATTERN_ORDER {
                 let group = if point_class == AckClass::AfterAck { &after_acks } else { &ordinary };
                 for class in group {
-                    for (&point, rank) in class.iter().zip(1..=max_rank) {
+                    for (&point, rank) in
+                        class.iter().zip((step(class)..=max_rank).step_by(step(class)))
+                    {
                         let ranks = max_rank / 2 / rank..max_rank / rank;
                         has_more |= self.offer_pattern(pattern, point, ranks)?;
                     }
@@ -129,6 +138,9 @@ impl StateEnumerator<'_> {
                 {
                     let op = parts[0].op;
                     match pattern {
+                        OneLost if timeline.is_store(op) => {
+                            self.offer(point, &simple(LossRule::Only(op)))?;
+                        }
                         OneLost => self.offer(point, parts)?,
                         OneKept => {
                             self.offer(point, &simple(LossRule::AllBut(op)))?;

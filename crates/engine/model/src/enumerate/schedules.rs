@@ -11,7 +11,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::CoverageFloor;
-use super::kinds::{change_kind, follows_ack, spread_order};
+use super::kinds::{change_kind, follows_ack, spread_order, store_group};
 use super::simple::TearPosition::{End, Head, Middle, Tail};
 use super::simple::{AlsoLost, LossRule};
 use crate::durability::DurabilityPoints;
@@ -19,7 +19,7 @@ use crate::scope::CrashScope;
 use crate::similarity::SimilarityHash;
 use crate::timeline::Timeline;
 use crate::trace::{Change, OpOrigin};
-use crate::units::{CrashPoint, OpId};
+use crate::units::{CrashPoint, OpId, SECTOR_BYTES};
 
 /// How many acknowledgements of a later schedule are in its floor.
 const FLOOR_ACKS: usize = 8;
@@ -63,15 +63,15 @@ impl CoveredOrders {
         // For each call site, the point from which all its changes so far are durable.
         let mut pending: FxHashMap<SimilarityHash, CrashPoint> = FxHashMap::default();
         let mut points = Vec::new();
+        let site_of = |op: OpId| store_group(timeline, op).unwrap_or(timeline.info(op).stack_key);
         for op in timeline.ops() {
-            let (site, point) = (timeline.info(op).stack_key, op.after());
+            let (site, point) = (site_of(op), op.after());
             pending.retain(|_, durable| *durable > point);
             if scope.has_point(point) {
                 let known = self.orders.len();
                 self.orders.extend(pending.keys().map(|&other| (site, Order::WhilePending(other))));
                 if point < timeline.end() {
-                    self.orders
-                        .insert((site, Order::Precedes(timeline.info(OpId(point.0)).stack_key)));
+                    self.orders.insert((site, Order::Precedes(site_of(OpId(point.0)))));
                 }
                 if self.orders.len() > known {
                     points.push(point);
@@ -127,6 +127,8 @@ impl Timeline {
         let mut hash = SimilarityHash::default();
         for (id, op) in self.ops().zip(&self.trace().ops) {
             let (offset, len) = match &op.change {
+                // A store covers only the bytes that it changed.
+                Change::Write { offset, .. } if self.is_store(id) => (offset / SECTOR_BYTES, 0),
                 Change::Write { offset, data, .. } => (*offset, data.len() as u64),
                 Change::Ack { .. } => (acks.partition_point(|ack| *ack < text(id)) as u64, 0),
                 _ => (0, 0),

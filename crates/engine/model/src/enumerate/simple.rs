@@ -24,7 +24,7 @@ pub(super) enum LossRule {
     Before(OpId),
     /// The bytes and file sizes from before this operation are lost.
     DataBefore(OpId),
-    /// Only this operation is lost.
+    /// Only this operation is lost. A store is lost with the later stores to its sectors.
     Only(OpId),
     /// Everything is lost except this operation and the changes that must persist before it.
     AllBut(OpId),
@@ -81,6 +81,7 @@ impl LossRule {
             Self::Names => select(&|loss| !is_data(loss)),
             Self::Before(op) => select(&|loss| loss.op < op),
             Self::DataBefore(op) => select(&|loss| loss.op < op && is_data(loss)),
+            Self::Only(op) if timeline.is_store(op) => sectors_before(timeline, op, pending),
             Self::Only(op) => select(&|loss| loss.op == op),
             Self::AllBut(op) => durability.all_but(op, pending, point),
             Self::AllDataBut(op) => durability.all_but(op, &select(&is_data), point),
@@ -98,6 +99,24 @@ impl LossRule {
             }
         }
     }
+}
+
+/// The losses in `pending` that leave the sectors of `store` as they were before it. Losing the
+/// store alone would change nothing if a later store to its sector persisted.
+fn sectors_before(timeline: &Timeline, store: OpId, pending: &[Loss]) -> Vec<Loss> {
+    let Some(&DataEffect { inode, written: Some(written), .. }) = timeline.data(store) else {
+        return Vec::new();
+    };
+    let mut losses = Vec::new();
+    for &Loss { op, part } in &pending[pending.partition_point(|loss| loss.op < store)..] {
+        if let LostPart::Bytes(span) = part
+            && timeline.data(op).is_some_and(|data| data.inode == inode)
+            && let Some(span) = span.overlap(written.widened(SECTOR_BYTES))
+        {
+            losses.push(Loss { op, part: LostPart::Bytes(span) });
+        }
+    }
+    losses
 }
 
 impl TearPosition {

@@ -15,3 +15,4 @@ mod restarts;
 mod schedules;
 mod scope;
 mod script;
+mod stores;

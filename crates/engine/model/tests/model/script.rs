@@ -30,13 +30,17 @@ pub(crate) fn trace(script: &str) -> Trace {
 pub(crate) fn push(trace: &mut Trace, change: Change, line: &str) {
     let call = line.split_whitespace().next().unwrap().to_owned();
     let known = trace.origins.iter().position(|origin| origin.call == call).unwrap_or_else(|| {
-        trace.origins.push(OpOrigin { call, process: "test".into(), ..OpOrigin::default() });
+        // Each kind of store has a call site of its own.
+        let site = StackFrame { address: call.clone(), ..StackFrame::default() };
+        let stack = if call.starts_with("store") { vec![site] } else { Vec::new() };
+        trace.origins.push(OpOrigin { call, process: "test".into(), stack, ..OpOrigin::default() });
         trace.origins.len() - 1
     });
     trace.push(change, OpOriginId(known as u32));
     trace.ops.last_mut().unwrap().atomicity = match trace.origins[known].call.as_str() {
         "untorn-write" => Atomicity::Untorn,
         "fallocate" => Atomicity::Stepwise,
+        call if call.starts_with("store") => Atomicity::Store,
         _ => Atomicity::Default,
     };
 }
@@ -68,7 +72,7 @@ pub(crate) fn parse_step(tree: &FileTree, line: &str, acks: &mut Vec<u8>) -> Opt
         "unlink" => Change::Unlink { dentry: dentry(1)? },
         "rename" => Change::Rename { from: dentry(1)?, to: dentry(2)? },
         "exchange" => Change::Exchange { from: dentry(1)?, to: dentry(2)? },
-        "write" | "untorn-write" => Change::Write {
+        "write" | "untorn-write" | "store-mark" | "store-body" | "store-copy" => Change::Write {
             inode: inode()?,
             offset: number(2),
             data: words[3].repeat(number(4) as usize).into(),

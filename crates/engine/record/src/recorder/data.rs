@@ -66,6 +66,7 @@ impl SyscallRecorder {
         let Some((metadata, path)) = target else { return Ok(None) };
         if Some(FileIdentity::from(&metadata)) == self.stdout {
             self.log_stores(None)?;
+            self.watch.end_interval();
             return Ok(match call {
                 Call::Write { .. } => Some(PendingData::Acknowledge { may_block: false }),
                 Call::Copy { .. } => Some(PendingData::Acknowledge { may_block: true }),
@@ -122,6 +123,7 @@ impl SyscallRecorder {
         let synced = fd_info.syncs_write(flags) || self.log.sync_flags(inode).sync;
         if synced {
             self.log_stores(None)?;
+            self.watch.end_interval();
         }
         Ok(Some(WriteTarget { inode, offset, appends, synced, atomicity }))
     }

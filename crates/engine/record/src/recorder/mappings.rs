@@ -1,11 +1,12 @@
 //! Records stores through shared mappings, which make no system call.
 //!
-//! A mapped file is compared with its logged contents at each event that a store could be ordered
-//! against: a sync, an acknowledgement, a change of name, or a call on that file. Sectors that
-//! differ are logged as writes. Several stores to one sector between two such events are seen as
-//! one.
+//! A limited number of stores are seen one by one: see [`watch`]. For the others, a mapped file is
+//! compared with its logged contents at each event that a store could be ordered against: a sync,
+//! an acknowledgement, a change of name, or a call on that file. Sectors that differ are logged as
+//! writes, so several such stores to one sector are seen as one.
 
 mod outside;
+mod watch;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{File, Metadata};
@@ -16,6 +17,7 @@ use brownout_model::{ByteSpan, FileContent, Inode, SECTOR_BYTES};
 
 use self::outside::OutsideMappings;
 pub(super) use self::outside::SyncedCopies;
+pub(super) use self::watch::StoreWatch;
 use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
@@ -39,7 +41,7 @@ pub(crate) enum PendingMap {
 struct MappedFile {
     file: File,
     writable: bool,
-    /// The origin of the `mmap` call. Stores are attributed to it, as their own origin is unknown.
+    /// The origin of the `mmap` call. Stores that were not watched are attributed to it.
     origin: CallOrigin,
 }
 
@@ -62,8 +64,18 @@ impl MappedFiles {
     ) -> io::Result<Vec<(Inode, ByteSpan)>> {
         let ranges =
             if self.files.is_empty() { Vec::new() } else { tracee.shared_ranges(addresses)? };
-        let mapped = |(file_key, span)| Some((*self.inodes.get(&file_key)?, span));
-        Ok(ranges.into_iter().filter_map(mapped).collect())
+        let mut files: Vec<(Inode, ByteSpan)> = Vec::new();
+        for (file_key, span) in ranges {
+            let Some(&inode) = self.inodes.get(&file_key) else { continue };
+            match files.last_mut() {
+                // Pages that differ in their protection are listed as separate mappings.
+                Some((file, last)) if *file == inode && last.end == span.start => {
+                    last.end = span.end
+                }
+                _ => files.push((inode, span)),
+            }
+        }
+        Ok(files)
     }
 }
 
@@ -99,7 +111,8 @@ impl SyscallRecorder {
     }
 
     pub(super) fn exit_map(&mut self, exit: CallExit, pending: PendingMap) -> Result<()> {
-        let file_key = exit.tracee.mapping_at(exit.value())?.map(|mapping| mapping.file_key);
+        let mapping = exit.tracee.mapping_at(exit.value())?;
+        let file_key = mapping.as_ref().map(|mapping| mapping.file_key.clone());
         let (inode, file, writable) = match pending {
             PendingMap::Inside { inode, file, writable } => (inode, file, writable),
             PendingMap::Outside { file, is_clean } => {
@@ -107,6 +120,9 @@ impl SyscallRecorder {
                 return self.track_outside(file, file_key, is_clean);
             }
         };
+        if let Some(mapping) = &mapping {
+            self.watch.add_mapped(mapping.addresses);
+        }
         if let Some(file_key) = file_key {
             self.mapped.inodes.insert(file_key, inode);
         }
@@ -115,13 +131,20 @@ impl SyscallRecorder {
             let origin = self.origin(exit)?;
             self.mapped.files.insert(inode, MappedFile { file, writable, origin });
         }
+        if writable {
+            self.watch_new_mapping(exit.tracee)?;
+        }
         Ok(())
     }
 
-    pub(super) fn make_writable(&mut self, tracee: Tracee, addresses: ByteSpan) -> io::Result<()> {
-        if self.mapped.files.values().any(|mapped| !mapped.writable) {
+    pub(super) fn make_writable(&mut self, tracee: Tracee, addresses: ByteSpan) -> Result<()> {
+        // Reading a process's map is slow, and runtimes call `mprotect` often on their own memory.
+        if self.mapped.files.values().any(|mapped| !mapped.writable)
+            || self.watch.may_cover(addresses)
+        {
             for (inode, _) in self.mapped.files_at(tracee, addresses)? {
                 self.mapped.files.entry(inode).and_modify(|mapped| mapped.writable = true);
+                self.watch_new_mapping(tracee)?;
             }
         }
         Ok(())
@@ -133,15 +156,19 @@ impl SyscallRecorder {
         self.sweep_unmapped()
     }
 
-    fn log_stores_to(&mut self, chosen: impl Fn(Inode) -> bool) -> Result<()> {
+    /// Logs the stores made so far to the `chosen` files. Returns the number of bytes compared.
+    fn log_stores_to(&mut self, chosen: impl Fn(Inode) -> bool) -> Result<u64> {
+        let (start, mut total) = (self.log.now(), 0);
         for (&inode, MappedFile { file, writable, origin }) in &self.mapped.files {
             if *writable && chosen(inode) {
                 let size = self.log.size(inode).min(file.metadata()?.len());
                 let compared = log_differences(&mut self.log, inode, file, size, *origin)?;
                 self.mapped.compared_bytes += OVERHEAD_BYTES + compared;
+                total += compared;
             }
         }
-        Ok(())
+        self.log.trace.has_unordered_stores |= self.log.now() > start;
+        Ok(total)
     }
 
     /// Occasionally stops tracking the files that no tracee maps any more.

@@ -94,6 +94,7 @@ impl SyscallRecorder {
             return Ok(None);
         }
         self.log_stores(None)?;
+        self.watch.end_interval();
         Ok(Some(PendingSync { began: self.log.now(), ..pending }))
     }
 

@@ -18,6 +18,17 @@ use crate::tracee::{MOUNT_RULES, Tracee, if_exists};
 /// work between two writes, and shorter than a real sync.
 const SPIN_TIME: Duration = Duration::from_micros(50);
 
+/// What becomes of a system call that a task is entering.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CallRoute {
+    /// It goes to [`SyscallHandler::on_entry`].
+    Handle,
+    /// It only runs.
+    Ignore,
+    /// It was cancelled, and the task will make it again.
+    Repeat,
+}
+
 /// Receives the system calls at which a session's tracees stop.
 pub(crate) trait SyscallHandler {
     /// What the handler remembers about a call between its entry and its exit.
@@ -70,6 +81,31 @@ pub(crate) trait SyscallHandler {
         Ok(())
     }
 
+    /// Called before [`Self::on_entry`]. The handler may run system calls of its own in the task.
+    fn route_call(&mut self, _tid: Tid, _call: &Syscall) -> Result<CallRoute> {
+        Ok(CallRoute::Handle)
+    }
+
+    /// Whether `tid` must stop for [`Self::before_return`] when its running call returns.
+    fn awaits_return(&mut self, _tid: Tid) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Called last when a call returns. The handler may run system calls of its own in the task.
+    fn before_return(&mut self, _tid: Tid, _registers: Registers) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called when a task is new or was continued, before it runs.
+    fn before_start(&mut self, _tid: Tid) -> Result<()> {
+        Ok(())
+    }
+
+    /// Handles a SIGSEGV, and returns whether to discard it. No exclusive call is running.
+    fn on_segv(&mut self, _tid: Tid) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Called for each program's first process, before it executes the program.
     fn on_program_spawned(&mut self, _pid: Tid) -> io::Result<()> {
         Ok(())
@@ -103,6 +139,8 @@ struct TracerLoop<'a, H: SyscallHandler> {
     exclusive: Option<Tid>,
     waiting: VecDeque<Tid>,
     scheduler: Scheduler<'a>,
+    /// The tasks that are stopped for a SIGSEGV, which also wait for the exclusive call.
+    faulted: VecDeque<Tid>,
 }
 
 /// Traces `pids` and their descendants until all have exited. After an error it kills them.
@@ -126,6 +164,7 @@ pub(super) fn run<H: SyscallHandler>(
         exclusive: None,
         waiting: VecDeque::new(),
         scheduler: Scheduler::new(tasks, pids),
+        faulted: VecDeque::new(),
     };
     let mut failed = false;
     loop {
@@ -216,6 +255,8 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
     }
 
     fn handle(&mut self, tid: Tid, stop: TraceeStop) -> Result<()> {
+        // A task that waits with a fault stops again only if it is killed.
+        self.faulted.retain(|&other| other != tid);
         match stop {
             TraceeStop::SyscallEntry if self.launchers.contains(&tid) => resume(tid)?,
             TraceeStop::SyscallEntry if self.pause_at_entry(tid)? => {}
@@ -235,9 +276,20 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
                 self.handler.forget_task(tid, false);
                 resume(tid)?;
             }
+            TraceeStop::Signal(libc::SIGSEGV) => self.faulted.push_back(tid),
             TraceeStop::Signal(signal) => drop(if_exists(tid.resume(signal))?),
             TraceeStop::GroupStop => drop(if_exists(tid.listen())?),
-            TraceeStop::Spawned | TraceeStop::Other => resume(tid)?,
+            TraceeStop::Spawned => resume(tid)?,
+            TraceeStop::Other => {
+                self.handler.before_start(tid)?;
+                resume(tid)?;
+            }
+        }
+        while self.exclusive.is_none()
+            && let Some(next) = self.faulted.pop_front()
+        {
+            let signal = if self.handler.on_segv(next)? { 0 } else { libc::SIGSEGV };
+            if_exists(next.resume(signal))?;
         }
         Ok(())
     }
@@ -289,10 +341,26 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
             Tracee(tid).note_mount()?;
             return resume(tid);
         }
+        match self.handler.route_call(tid, &syscall)? {
+            CallRoute::Handle => {}
+            CallRoute::Ignore => return self.resume_unhandled(tid),
+            CallRoute::Repeat => return resume(tid),
+        }
         let Some(marker) = if_exists(tid.mark_pending(&syscall))? else { return Ok(()) };
-        let Some(state) = self.handler.on_entry(tid, syscall)? else { return resume(tid) };
+        let Some(state) = self.handler.on_entry(tid, syscall)? else {
+            return self.resume_unhandled(tid);
+        };
         self.exclusive = H::is_exclusive(&state).then_some(tid);
         self.running_calls.insert(tid, (state, marker));
+        Ok(())
+    }
+
+    /// Lets `tid` make a call whose result the handler does not need.
+    fn resume_unhandled(&mut self, tid: Tid) -> Result<()> {
+        if !self.handler.awaits_return(tid)? {
+            return resume(tid);
+        }
+        if_exists(tid.resume_until_return())?;
         Ok(())
     }
 
@@ -303,7 +371,9 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
         let Some(registers) = if_exists(tid.registers())? else { return Ok(()) };
         self.exclusive.take_if(|holder| *holder == tid);
         let call = self.running_calls.remove(&tid);
-        let at_once = resumes && call.as_ref().is_none_or(|(call, _)| H::needs_only_result(call));
+        let at_once = resumes
+            && call.as_ref().is_none_or(|(call, _)| H::needs_only_result(call))
+            && !self.handler.awaits_return(tid)?;
         if at_once {
             resume(tid)?;
         }
@@ -312,6 +382,7 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
             self.handler.on_exit(tid, call, registers)?;
         }
         if resumes && !at_once {
+            self.handler.before_return(tid, registers)?;
             resume(tid)?;
         }
         Ok(())

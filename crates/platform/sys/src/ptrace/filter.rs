@@ -1,13 +1,16 @@
 //! Builds and installs the seccomp filter, a classic BPF program over `struct seccomp_data`.
 
 use std::io;
+use std::ops::Range;
 
 use libc::{
-    BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET, BPF_W, SECCOMP_RET_ALLOW,
-    SECCOMP_RET_ERRNO, sock_filter,
+    BPF_ABS, BPF_ADD, BPF_ALU, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET, BPF_LD, BPF_MISC,
+    BPF_NEG, BPF_RET, BPF_SUB, BPF_TAX, BPF_W, BPF_X, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO,
+    sock_filter,
 };
 use serde::{Deserialize, Serialize};
 
+use super::Syscall;
 use crate::files::check_errno;
 
 #[cfg(target_arch = "x86_64")]
@@ -45,13 +48,87 @@ impl SeccompRule {
         | Self::Equal { number, .. }) = self;
         number
     }
+
+    /// Whether this rule selects `call`.
+    pub fn matches(self, call: &Syscall) -> bool {
+        let low_bits = |index: u32| call.arguments.get(index as usize).map_or(0, |&all| all as u32);
+        call.number == Some(self.number())
+            && match self {
+                Self::Always(_) | Self::FakeSuccess(_) => true,
+                Self::AnyBit { argument, bits, .. } => low_bits(argument) & bits != 0,
+                Self::Equal { argument, value, .. } => low_bits(argument) == value,
+            }
+    }
+}
+
+/// The calls that take an address and then a length, with the index of the address.
+const RANGE_ARGUMENTS: [(i64, u32); 6] = [
+    (libc::SYS_mmap, 0),
+    (libc::SYS_munmap, 0),
+    (libc::SYS_mprotect, 0),
+    (libc::SYS_pkey_mprotect, 0),
+    (libc::SYS_read, 1),
+    (libc::SYS_pread64, 1),
+];
+
+fn op(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt, jf, k }
+}
+
+fn load(offset: u32) -> sock_filter {
+    op(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0)
+}
+
+fn stop(message: u32) -> sock_filter {
+    op(BPF_RET, libc::SECCOMP_RET_TRACE | message, 0, 0)
+}
+
+/// A filter that stops at the calls of `rules`, at any call with an argument in `addresses`, and
+/// at the calls whose range of memory begins below `addresses` and reaches them.
+///
+/// BPF has only 32-bit arithmetic, so the filter also stops at a few other calls.
+pub(super) fn compile_with_addresses(
+    rules: &[SeccompRule],
+    addresses: &Range<u64>,
+) -> Vec<sock_filter> {
+    let low = |argument: u32| load(ARGUMENTS_OFFSET + 8 * argument);
+    let high = |argument: u32| load(ARGUMENTS_OFFSET + 8 * argument + 4);
+    let (start, last) = (addresses.start, addresses.end - 1);
+    let mut program = compile(rules);
+    let allow = program.pop();
+    for (number, address) in RANGE_ARGUMENTS {
+        // Stop if the length needs more than 32 bits, or exceeds the distance up to `start`.
+        program.extend([
+            load(NUMBER_OFFSET),
+            op(BPF_JMP | BPF_JEQ, number as u32, 0, 9),
+            high(address + 1),
+            op(BPF_JMP | BPF_JEQ, 0, 0, 6),
+            low(address + 1),
+            op(BPF_MISC | BPF_TAX, 0, 0, 0),
+            low(address),
+            op(BPF_ALU | BPF_NEG, 0, 0, 0),
+            op(BPF_ALU | BPF_ADD, start as u32, 0, 0),
+            op(BPF_JMP | BPF_JGE | BPF_X, 0, 1, 0),
+            stop(0),
+        ]);
+    }
+    for argument in 0..6 {
+        program.extend([
+            high(argument),
+            op(BPF_JMP | BPF_JGE, (start >> 32) as u32, 0, 5),
+            op(BPF_JMP | BPF_JGT, (last >> 32) as u32, 4, 0),
+            low(argument),
+            op(BPF_ALU | BPF_SUB, start as u32, 0, 0),
+            op(BPF_JMP | BPF_JGT, u32::try_from(last - start).unwrap_or(u32::MAX), 1, 0),
+            stop(0),
+        ]);
+    }
+    program.extend(allow);
+    program
 }
 
 fn compile(rules: &[SeccompRule]) -> Vec<sock_filter> {
-    let op = |code: u32, k: u32, jt: u8, jf: u8| sock_filter { code: code as u16, jt, jf, k };
-    let load = |offset: u32| op(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
     let skip_unless = |test: u32, value: u32, skip: u8| op(BPF_JMP | test, value, 0, skip);
-    let stop = |message: u32| op(BPF_RET, libc::SECCOMP_RET_TRACE | message, 0, 0);
     let mut program = vec![
         load(ARCH_OFFSET),
         op(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 1, 0),

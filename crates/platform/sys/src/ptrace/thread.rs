@@ -5,6 +5,7 @@
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
+pub(super) mod remote;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
@@ -14,9 +15,10 @@ use libc::{c_long, c_uint, user_regs_struct};
 use rustix::process::{Pid, Signal, kill_process};
 
 #[cfg(target_arch = "aarch64")]
-pub use self::aarch64::PendingCall;
+use self::aarch64 as arch;
+pub use self::arch::PendingCall;
 #[cfg(target_arch = "x86_64")]
-pub use self::x86_64::PendingCall;
+use self::x86_64 as arch;
 use super::filter::FOREIGN_ABI;
 use crate::files::check_errno;
 
@@ -199,6 +201,14 @@ impl Tid {
 
     /// Writes all of `bytes` to the thread's memory at `address`, which must be writable.
     pub fn write_memory(self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        if self.write_prefix(address, bytes)? < bytes.len() {
+            return Err(io::Error::from_raw_os_error(libc::EFAULT));
+        }
+        Ok(())
+    }
+
+    /// Writes `bytes` at `address` as far as the memory is writable, and returns how many it wrote.
+    fn write_prefix(self, address: u64, bytes: &[u8]) -> io::Result<usize> {
         let local =
             libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
         let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: bytes.len() };
@@ -206,10 +216,7 @@ impl Tid {
         let written = unsafe {
             libc::process_vm_writev(self.0, &raw const local, 1, &raw const remote, 1, 0)
         };
-        if check_errno(written)?.cast_unsigned() < bytes.len() {
-            return Err(io::Error::from_raw_os_error(libc::EFAULT));
-        }
-        Ok(())
+        Ok(check_errno(written)?.cast_unsigned())
     }
 
     /// Lets a newly launched tracee run, by sending SIGCONT.

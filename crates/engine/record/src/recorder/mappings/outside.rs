@@ -159,11 +159,13 @@ impl SyscallRecorder {
         let OutsideMapping { file, file_key, .. } = moved_in;
         let size = file.metadata()?.len();
         let origin = self.origin(exit.named("store"))?;
+        let start = self.log.now();
         log_differences(&mut self.log, inode, &file, size, origin)?;
+        self.log.trace.has_unordered_stores |= self.log.now() > start;
         self.log_resize(exit.named("move in"), inode, size)?;
         self.mapped.inodes.insert(file_key, inode);
         self.mapped.files.insert(inode, MappedFile { file, writable: true, origin });
-        Ok(())
+        self.watch_new_mapping(exit.tracee)
     }
 
     /// Tracks the mapped files that were moved out of the data directory as outside files.

@@ -3,7 +3,10 @@
 use std::io;
 use std::sync::OnceLock;
 
-use super::{Registers, Syscall, Tid};
+use libc::user_regs_struct;
+
+use super::remote::{RemoteThread, StoreInstruction, StringStore};
+use super::{NT_PRSTATUS, Registers, Syscall, Tid};
 
 const NT_ARM_SYSTEM_CALL: usize = 0x404;
 const NT_ARM_PAC_MASK: usize = 0x406;
@@ -142,5 +145,50 @@ impl PendingCall {
             return Registers { result: -i64::from(libc::ENOSYS), ..registers };
         }
         registers
+    }
+}
+
+/// `svc #0`.
+pub(super) const SYSCALL_INSTRUCTION: [u8; 4] = 0xd400_0001_u32.to_le_bytes();
+const CALL_NUMBER: usize = 8;
+
+/// `all`, changed so that the instruction at `at` makes the system call `number`.
+pub(super) fn for_call(
+    mut all: user_regs_struct,
+    at: u64,
+    number: i64,
+    arguments: [u64; 6],
+) -> user_regs_struct {
+    (all.pc, all.regs[CALL_NUMBER]) = (at, number as u64);
+    all.regs[..6].copy_from_slice(&arguments);
+    all
+}
+
+/// Changes the registers of a system call's entry to those from just before the call.
+pub(super) fn rewind_call(all: &mut user_regs_struct) {
+    all.pc -= SYSCALL_INSTRUCTION.len() as u64;
+}
+
+impl Tid {
+    /// Sets all the registers. The kernel neither runs nor restarts the call that the thread is in.
+    pub(super) fn load_registers(self, all: &user_regs_struct) -> io::Result<()> {
+        self.set_register_set(NT_ARM_SYSTEM_CALL, &-1_i32)?;
+        self.set_register_set(NT_PRSTATUS, all)
+    }
+}
+
+impl RemoteThread {
+    /// What kind of store the program's next instruction is.
+    pub fn store_instruction(&self) -> io::Result<StoreInstruction> {
+        let mut code = [0; 4];
+        self.tid.read_memory(self.registers.pc, &mut code)?;
+        // `stxr`, `stlxr`, `stxp` and `stlxp`, of any size.
+        let is_exclusive = u32::from_le_bytes(code) & 0x3fc0_0000 == 0x0800_0000;
+        Ok(if is_exclusive { StoreInstruction::Exclusive } else { StoreInstruction::Single })
+    }
+
+    /// Returns false, because aarch64 has no string instruction that needs more than one step.
+    pub fn run_string(&mut self, _string: StringStore, _max_len: u64) -> io::Result<bool> {
+        Ok(false)
     }
 }

@@ -4,7 +4,8 @@ use std::io;
 
 use libc::user_regs_struct;
 
-use super::{Registers, Syscall, Tid};
+use super::remote::{RemoteThread, StoreInstruction, StringStore};
+use super::{NT_PRSTATUS, Registers, Syscall, Tid};
 
 impl Tid {
     /// Reads the thread's registers.
@@ -89,5 +90,85 @@ impl PendingCall {
     pub fn final_registers(self, registers: Registers) -> Registers {
         // The kernel itself keeps -ENOSYS in `rax` until the call has run.
         registers
+    }
+}
+
+pub(super) const SYSCALL_INSTRUCTION: [u8; 2] = [0x0f, 0x05];
+/// The flag that makes string instructions run towards lower addresses.
+const DIRECTION_FLAG: u64 = 1 << 10;
+
+/// `all`, changed so that the instruction at `at` makes the system call `number`.
+pub(super) fn for_call(
+    mut all: user_regs_struct,
+    at: u64,
+    number: i64,
+    arguments: [u64; 6],
+) -> user_regs_struct {
+    (all.rip, all.rax, all.orig_rax) = (at, number as u64, u64::MAX);
+    [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = arguments;
+    all
+}
+
+/// Changes the registers of a system call's entry to those from just before the call.
+pub(super) fn rewind_call(all: &mut user_regs_struct) {
+    all.rip -= SYSCALL_INSTRUCTION.len() as u64;
+    (all.rax, all.orig_rax) = (all.orig_rax, u64::MAX);
+}
+
+impl Tid {
+    /// Sets all the registers. With -1 in `orig_rax`, a call that is being entered is skipped.
+    pub(super) fn load_registers(self, all: &user_regs_struct) -> io::Result<()> {
+        self.set_register_set(NT_PRSTATUS, all)
+    }
+}
+
+impl RemoteThread {
+    /// What kind of store the program's next instruction is.
+    pub fn store_instruction(&self) -> io::Result<StoreInstruction> {
+        let (all, mut code) = (&self.registers, [0; 3]);
+        self.tid.read_memory(all.rip, &mut code)?;
+        let (opcode, element_len) = match code {
+            [0xf3, opcode @ (0xa4 | 0xaa), _] => (opcode, 1),
+            [0x66, 0xf3, opcode] | [0xf3, 0x66, opcode] if opcode & 1 == 1 => (opcode, 2),
+            [0xf3, 0x48, opcode] if opcode & 1 == 1 => (opcode, 8),
+            [0xf3, opcode, _] => (opcode, 4),
+            _ => return Ok(StoreInstruction::Single),
+        };
+        let source = match opcode {
+            _ if all.eflags & DIRECTION_FLAG != 0 => return Ok(StoreInstruction::Single),
+            0xa4 | 0xa5 => Some(all.rsi),
+            0xaa | 0xab => None,
+            _ => return Ok(StoreInstruction::Single),
+        };
+        let len = all.rcx.saturating_mul(element_len);
+        Ok(StoreInstruction::String(StringStore { start: all.rdi, len, element_len, source }))
+    }
+
+    /// Does the work of `string` for up to `max_len` bytes. Returns false if it can do none.
+    pub fn run_string(&mut self, string: StringStore, max_len: u64) -> io::Result<bool> {
+        let StringStore { start, len, element_len, source } = string;
+        let whole_elements = |len: u64| (len - len % element_len) as usize;
+        // A copy to a slightly higher address reads back what it has stored.
+        let distance = source.map_or(u64::MAX, |source| start.wrapping_sub(source));
+        let mut bytes = vec![0; whole_elements(len.min(max_len).min(distance))];
+        let or_nothing = |result: io::Result<usize>| match result {
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Ok(0),
+            result => result,
+        };
+        if let Some(source) = source {
+            let read = or_nothing(self.tid.read_memory(source, &mut bytes))?;
+            bytes.truncate(whole_elements(read as u64));
+        } else {
+            for element in bytes.chunks_mut(element_len as usize) {
+                element.copy_from_slice(&self.registers.rax.to_le_bytes()[..element.len()]);
+            }
+        }
+        let done = whole_elements(or_nothing(self.tid.write_prefix(start, &bytes))? as u64) as u64;
+        // The instruction itself still runs, with whatever count remains.
+        let all = &mut self.registers;
+        all.rcx -= done / element_len;
+        all.rdi += done;
+        all.rsi += if source.is_some() { done } else { 0 };
+        Ok(done > 0)
     }
 }

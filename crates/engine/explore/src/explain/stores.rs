@@ -1,0 +1,43 @@
+//! Writes the report text for a finding whose cause is the order of stores to a mapping.
+
+use brownout_base::pluralize;
+use brownout_model::{FixResult, OpId, StoreMove, Timeline};
+
+use super::table::describe_op;
+use super::{noun_phrase, test_result};
+
+/// The usual remedy for a range of stores that no single move makes safe.
+pub(super) const ADVICE: &str = "no sync can help: a page can be written back between any two \
+    stores. Write the new data to unused space and publish it last with one aligned store, or \
+    detect the damage with a checksum";
+
+/// The headline for a state that is rejected from the store `first` until the operation `last`.
+pub(super) fn headline(timeline: &Timeline, first: OpId, last: OpId) -> String {
+    let [first, last] =
+        [first, last].map(|op| match timeline.data(op).and_then(|data| data.written) {
+            Some(span) => format!("{} [{:?}]", noun_phrase(timeline, op), span.range()),
+            None => noun_phrase(timeline, op),
+        });
+    format!("unsafe order of stores: a crash between {first} and {last} leaves a bad state")
+}
+
+/// The proposal to move `store`, and the `result` of testing it.
+pub(super) fn fix_text(
+    timeline: &Timeline,
+    store: OpId,
+    proposal: StoreMove,
+    result: FixResult,
+) -> String {
+    let StoreMove { after, repeats, needs_sync } = proposal;
+    let mut change = format!("move {} after operation {after}", describe_op(timeline, store));
+    if needs_sync {
+        change += ", with an msync between them";
+    }
+    if repeats > 0 {
+        change += &format!(", and likewise {}", pluralize(repeats, "similar store"));
+    }
+    match test_result(timeline, result, "with that") {
+        Some(tested) => format!("{change} ({tested})"),
+        None => ADVICE.to_owned(),
+    }
+}

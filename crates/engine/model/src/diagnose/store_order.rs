@@ -1,0 +1,156 @@
+//! Proposes and tests the fix for a store to a mapping that comes too early.
+//!
+//! If the state is rejected from one store until a later one, the first is typically a length or a
+//! flag that vouches for the others. The fix is to make it last, and to sync before it if the
+//! others are in another sector.
+
+use std::collections::BTreeMap;
+
+use super::{DiagnoseOptions, DiagnosePhase, Diagnoser, FixResult, Oracle, RootCause};
+use crate::crash::Crash;
+use crate::durability::{AddedSync, DurabilityPoints};
+use crate::timeline::Timeline;
+use crate::units::{CrashPoint, OpId};
+
+/// A proposal to make a store later, which is the fix for its [`RootCause::NotAtomic`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StoreMove {
+    /// The operation that the store should follow.
+    pub after: OpId,
+    /// At how many other places in the trace the same call site needs the same change.
+    pub repeats: u64,
+    /// Whether a sync must come between that operation and the store.
+    pub needs_sync: bool,
+}
+
+/// The stores to move, each with the operation that it should follow.
+type Moves = BTreeMap<OpId, OpId>;
+
+/// `timeline` with the stores moved, unless that changes what the program has written.
+fn with_moves(timeline: &Timeline, moves: &Moves) -> Option<Timeline> {
+    let mut trace = timeline.trace().clone();
+    for (store, after) in moves {
+        for index in store.index()..after.index() {
+            let [earlier, later] = trace.ops.get_disjoint_mut([index, index + 1]).ok()?;
+            std::mem::swap(earlier, later);
+            // The times belong to the position, not to the operation.
+            std::mem::swap(&mut earlier.began, &mut later.began);
+            std::mem::swap(&mut earlier.ended, &mut later.ended);
+        }
+    }
+    let moved = timeline.with_reordered_writes(trace)?;
+    let digest = |timeline: &Timeline, op: &OpId| timeline.tree_at(op.after()).digest();
+    moves.values().all(|op| digest(timeline, op) == digest(&moved, op)).then_some(moved)
+}
+
+/// For each moved store, a sync of each file that the operations before it wrote.
+fn syncs_before(timeline: &Timeline, moves: &Moves) -> Vec<AddedSync> {
+    let mut syncs = Vec::new();
+    for (store, last) in moves {
+        let files = (store.0 + 1..=last.0).filter_map(|op| timeline.data(OpId(op)));
+        syncs.extend(files.map(|data| AddedSync { after: OpId(last.0 - 1), inode: data.inode }));
+    }
+    syncs
+}
+
+impl<O: Oracle> Diagnoser<'_, O> {
+    /// Proposes a later place for each store that opens a range of rejected states, and explores
+    /// the trace again with all those stores moved.
+    pub(super) fn verify_store_moves(&mut self, options: &DiagnoseOptions) -> Result<(), O::Error> {
+        let timeline = self.evaluator.durability.timeline();
+        let (mut moves, mut proposals) = (Moves::new(), Vec::new());
+        for index in 0..self.findings.len() {
+            let RootCause::NotAtomic { first, last: Some(after) } = self.findings[index].cause
+            else {
+                continue;
+            };
+            if timeline.is_store(first) && after.after() <= timeline.end_of_writes(first) {
+                let before = moves.len();
+                self.add_similar_moves(first, options, &mut moves)?;
+                let repeats = (moves.len() - before).saturating_sub(1) as u64;
+                proposals.push((index, StoreMove { after, repeats, needs_sync: false }));
+            }
+        }
+        if moves.is_empty() {
+            return Ok(());
+        }
+        let has_others = proposals.len() < self.findings.len();
+        let (mut result, mut needs_sync) = (FixResult::Unproven, false);
+        if let Some(moved) = with_moves(timeline, &moves) {
+            (result, needs_sync) = self.explore_moved(&moved, &moves, has_others, options)?;
+        }
+        for (index, proposal) in proposals {
+            self.findings[index].store_move = Some(StoreMove { needs_sync, ..proposal });
+            self.findings[index].fix_result = result;
+        }
+        Ok(())
+    }
+
+    /// Adds to `moves` each store from the call site of `example` that turns an accepted state into
+    /// a rejected one.
+    fn add_similar_moves(
+        &mut self,
+        example: OpId,
+        options: &DiagnoseOptions,
+        moves: &mut Moves,
+    ) -> Result<(), O::Error> {
+        let timeline = self.evaluator.durability.timeline();
+        let is_similar = |op: OpId| {
+            timeline.is_store(op)
+                && timeline.info(op).line_key == timeline.info(example).line_key
+                && options.scope.has_point(op.after())
+        };
+        let intact = |point: CrashPoint| Crash { point, lost: Vec::new() };
+        let stores: Vec<OpId> = timeline.ops().filter(|&op| is_similar(op)).collect();
+        let crashes: Vec<Crash> = stores.iter().map(|op| intact(op.after())).collect();
+        for (store, is_rejected) in stores.into_iter().zip(self.evaluator.rejected(&crashes)?) {
+            let is_covered =
+                moves.range(..=store).next_back().is_some_and(|(_, last)| store <= *last);
+            if is_rejected
+                && !is_covered
+                && self.evaluator.rejection(&intact(store.before()))?.is_none()
+                && let Some(end) = self.evaluator.next_accepted(store.after())?
+                && end <= timeline.end_of_writes(store)
+            {
+                moves.extend(end.last_op().map(|last| (store, last)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Explores `moved`, and if states still fail, again with a sync before each moved store.
+    /// Returns the result, and whether it needs those syncs.
+    fn explore_moved(
+        &mut self,
+        moved: &Timeline,
+        moves: &Moves,
+        has_other_findings: bool,
+        options: &DiagnoseOptions,
+    ) -> Result<(FixResult, bool), O::Error> {
+        let mut best = (FixResult::Unproven, false);
+        for syncs in [Vec::new(), syncs_before(self.evaluator.durability.timeline(), moves)] {
+            let has_syncs = !syncs.is_empty();
+            let durability = DurabilityPoints::with_syncs(moved, options.rules, syncs);
+            let explored =
+                self.evaluator.explore(&durability, options, DiagnosePhase::VerifyingFix);
+            if let Some(error) = explored.error {
+                return Err(error);
+            }
+            if explored.failures.is_empty() && !explored.cut_short {
+                return Ok((FixResult::AllPass(explored.coverage), has_syncs));
+            }
+            // No sync can help a state in which nothing is lost.
+            let is_unfixed = |crash: &Crash| {
+                let range = moves.range(..OpId(crash.point.0)).next_back();
+                crash.lost.is_empty() && range.is_some_and(|(_, last)| crash.point <= last.after())
+            };
+            if explored.cut_short || explored.failures.iter().any(|(_, crash)| is_unfixed(crash)) {
+                break;
+            }
+            if has_other_findings && !has_syncs {
+                best = (FixResult::OthersRemain(explored.coverage.states), false);
+            }
+        }
+        Ok(best)
+    }
+}
