@@ -5,9 +5,12 @@
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <stddef.h>
 #include <sys/mman.h>
+#include <sys/ptrace.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
+#include <sys/user.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -155,6 +158,29 @@ static void after_hazards(void) {
     append();
 }
 
+/* Whether a hardware breakpoint stops a traced child. */
+static int has_breakpoints(void) {
+    int status, child = OK(fork());
+    if (child == 0) {
+        OK(ptrace(PTRACE_TRACEME, 0, 0, 0));
+        raise(SIGSTOP);
+        threads();
+    }
+    OK(waitpid(child, &status, 0));
+#ifdef __x86_64__
+    ptrace(PTRACE_POKEUSER, child, offsetof(struct user, u_debugreg[0]), threads);
+    ptrace(PTRACE_POKEUSER, child, offsetof(struct user, u_debugreg[7]), 1);
+#else
+    size_t state[9] = {0, (size_t)threads, 0x1e5};
+    ptrace(PTRACE_SETREGSET, child, 0x402 /* NT_ARM_HW_BREAK */, &(struct iovec){state, sizeof state});
+#endif
+    /* Without the breakpoint, the child stops for SIGSEGV instead: it has no mapping. */
+    OK(ptrace(PTRACE_CONT, child, 0, 0));
+    OK(waitpid(child, &status, 0));
+    kill(child, SIGKILL);
+    return WSTOPSIG(status) == SIGTRAP;
+}
+
 #define SCENARIO(name) {#name, name}
 
 int main(int count, char **arguments) {
@@ -162,6 +188,7 @@ int main(int count, char **arguments) {
         SCENARIO(append), SCENARIO(in_child), SCENARIO(after_loop), SCENARIO(without_sync),
         SCENARIO(after_hazards),
     };
+    if (strcmp(arguments[1], "--breakpoint") == 0) return !has_breakpoints();
     page = getpagesize();
     size = 2 * page;
     is_mark_first = count > 2;

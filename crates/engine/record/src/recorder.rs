@@ -462,8 +462,8 @@ impl SyscallHandler for SyscallRecorder {
         self.watch_new_task(tid)
     }
 
-    fn on_segv(&mut self, tid: Tid) -> Result<bool> {
-        self.handle_segv(tid)
+    fn on_fault(&mut self, tid: Tid, signal: i32) -> Result<bool> {
+        if signal == libc::SIGTRAP { self.handle_trap(tid) } else { self.handle_segv(tid) }
     }
 
     fn on_program_spawned(&mut self, pid: Tid) -> io::Result<()> {

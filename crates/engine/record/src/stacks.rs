@@ -36,6 +36,10 @@ type CodeAddress = (BinaryId, u64);
 pub(crate) struct RawStack(Vec<CodeAddress>);
 
 impl RawStack {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// A hash that is equal for the same callers in another run.
     pub(crate) fn hash(&self) -> u64 {
         self.0.iter().fold(0, |hash: u64, (_, address)| {
@@ -164,6 +168,24 @@ impl CallStackInterner {
             next = unsigned.and_then(FrameAddress::from_return_address);
         }
         Ok(RawStack(stack))
+    }
+
+    /// The addresses in `tracee` to which the frames of its `stack` return, innermost first.
+    pub(crate) fn return_addresses(
+        &mut self,
+        tracee: Tracee,
+        stack: &RawStack,
+    ) -> io::Result<Vec<u64>> {
+        let (process, ..) = self.process(tracee)?;
+        let mut addresses = Vec::new();
+        for &(binary, offset) in stack.0.iter().skip(1) {
+            let mut loaded = process.code.iter().filter_map(|code| code.binary);
+            if let Some((_, bias)) = loaded.find(|(id, _)| *id == binary) {
+                // A caller's frame has the last byte of its call instruction.
+                addresses.push(offset.wrapping_add(bias).wrapping_add(1));
+            }
+        }
+        Ok(addresses)
     }
 
     /// The id of the origin for a `call` that `tracee` made with this stack.

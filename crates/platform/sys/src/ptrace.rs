@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use self::filter::SeccompRule;
 pub use self::launch::{LaunchError, LaunchSpec, become_tracee, launch};
+pub use self::thread::breakpoints::MAX_BREAKPOINTS;
 pub use self::thread::remote::{RemoteThread, SignalAction, StoreInstruction, StringStore};
 pub use self::thread::{PendingCall, Registers, Syscall, Tid};
 use crate::ProcessExit;

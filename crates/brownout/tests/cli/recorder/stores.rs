@@ -56,6 +56,19 @@ fn a_run_with_too_many_stores_is_not_called_exhaustive() {
 }
 
 #[test]
+fn a_loop_with_too_many_stores_does_not_hide_those_that_follow_it() {
+    let stores = Stores::new();
+    let ran = stores.run(&[], &["after_loop", "mark-first"]);
+    // The end of the loop is found with a hardware breakpoint, which not every machine has.
+    let has_breakpoints =
+        stores.env.command(&stores.program).arg("--breakpoint").status().unwrap().success();
+    match has_breakpoints {
+        true => ran.fails_with(&[TOO_EARLY]),
+        false => ran.is("PASS").says("not seen one by one"),
+    };
+}
+
+#[test]
 fn the_program_does_not_notice_that_its_stores_are_watched() {
     let ran = Stores::new().run(&["--max-states", "150"], &["after_hazards", "mark-first"]);
     ran.fails_with(&[TOO_EARLY]);

@@ -101,8 +101,9 @@ pub(crate) trait SyscallHandler {
         Ok(())
     }
 
-    /// Handles a SIGSEGV, and returns whether to discard it. No exclusive call is running.
-    fn on_segv(&mut self, _tid: Tid) -> Result<bool> {
+    /// Handles a SIGSEGV or a SIGTRAP, and returns whether to discard it. No exclusive call is
+    /// running.
+    fn on_fault(&mut self, _tid: Tid, _signal: i32) -> Result<bool> {
         Ok(false)
     }
 
@@ -139,8 +140,8 @@ struct TracerLoop<'a, H: SyscallHandler> {
     exclusive: Option<Tid>,
     waiting: VecDeque<Tid>,
     scheduler: Scheduler<'a>,
-    /// The tasks that are stopped for a SIGSEGV, which also wait for the exclusive call.
-    faulted: VecDeque<Tid>,
+    /// The tasks that are stopped for a SIGSEGV or a SIGTRAP. They too wait for the exclusive call.
+    faulted: VecDeque<(Tid, i32)>,
 }
 
 /// Traces `pids` and their descendants until all have exited. After an error it kills them.
@@ -256,7 +257,7 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
 
     fn handle(&mut self, tid: Tid, stop: TraceeStop) -> Result<()> {
         // A task that waits with a fault stops again only if it is killed.
-        self.faulted.retain(|&other| other != tid);
+        self.faulted.retain(|&(other, _)| other != tid);
         match stop {
             TraceeStop::SyscallEntry if self.launchers.contains(&tid) => resume(tid)?,
             TraceeStop::SyscallEntry if self.pause_at_entry(tid)? => {}
@@ -276,7 +277,9 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
                 self.handler.forget_task(tid, false);
                 resume(tid)?;
             }
-            TraceeStop::Signal(libc::SIGSEGV) => self.faulted.push_back(tid),
+            TraceeStop::Signal(signal @ (libc::SIGSEGV | libc::SIGTRAP)) => {
+                self.faulted.push_back((tid, signal))
+            }
             TraceeStop::Signal(signal) => drop(if_exists(tid.resume(signal))?),
             TraceeStop::GroupStop => drop(if_exists(tid.listen())?),
             TraceeStop::Spawned => resume(tid)?,
@@ -286,9 +289,9 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
             }
         }
         while self.exclusive.is_none()
-            && let Some(next) = self.faulted.pop_front()
+            && let Some((next, signal)) = self.faulted.pop_front()
         {
-            let signal = if self.handler.on_segv(next)? { 0 } else { libc::SIGSEGV };
+            let signal = if self.handler.on_fault(next, signal)? { 0 } else { signal };
             if_exists(next.resume(signal))?;
         }
         Ok(())

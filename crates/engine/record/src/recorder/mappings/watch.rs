@@ -17,6 +17,7 @@
 
 mod budget;
 mod calls;
+mod loops;
 mod process;
 mod step;
 
@@ -28,6 +29,7 @@ use rangemap::RangeSet;
 
 use self::budget::StoreBudget;
 use self::calls::CallEffect;
+use self::loops::BusyLoops;
 use self::process::WatchedProcess;
 use crate::error::Result;
 use crate::recorder::SyscallRecorder;
@@ -42,6 +44,7 @@ const RESTART_RESULTS: std::ops::RangeInclusive<i64> = -516..=-512;
 /// The processes whose stores are watched, and the budget that they share.
 pub(in crate::recorder) struct StoreWatch {
     budget: StoreBudget,
+    busy_loops: BusyLoops,
     /// The processes that have mapped a file of the data directory for writing, by leader.
     processes: HashMap<Tid, WatchedProcess>,
     leaders: HashMap<Tid, Tid>,
@@ -59,6 +62,7 @@ impl StoreWatch {
     pub(in crate::recorder) fn new(mode: &RecorderFaultMode) -> Self {
         Self {
             budget: StoreBudget::new(mode),
+            busy_loops: BusyLoops::default(),
             processes: HashMap::new(),
             leaders: HashMap::new(),
             new_tasks: HashSet::new(),
@@ -96,6 +100,7 @@ impl StoreWatch {
     /// Forgets a task that has exited or executed another program.
     pub(in crate::recorder) fn forget_task(&mut self, tid: Tid) {
         self.new_tasks.remove(&tid);
+        self.busy_loops.forget_task(tid);
         self.processes.remove(&tid);
         let leader = self.leaders.remove(&tid);
         if let Some(process) = leader.and_then(|leader| self.processes.get_mut(&leader)) {

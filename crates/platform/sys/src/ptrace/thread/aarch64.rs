@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use libc::user_regs_struct;
 
+use super::breakpoints::MAX_BREAKPOINTS;
 use super::remote::{RemoteThread, StoreInstruction, StringStore};
 use super::{NT_PRSTATUS, Registers, Syscall, Tid};
 
@@ -190,5 +191,35 @@ impl RemoteThread {
     /// Returns false, because aarch64 has no string instruction that needs more than one step.
     pub fn run_string(&mut self, _string: StringStore, _max_len: u64) -> io::Result<bool> {
         Ok(false)
+    }
+}
+
+pub(super) const INSTRUCTION_ALIGNMENT: usize = 4;
+const NT_ARM_HW_BREAK: usize = 0x402;
+/// The control value of a breakpoint that is enabled, in user mode, for a whole instruction.
+const BREAKPOINT_ENABLED: u64 = 0xf << 5 | 2 << 1 | 1;
+
+/// If `code` starts with a direct branch, its length, and the distance from it to its target.
+pub(super) fn decode_branch(code: &[u8]) -> Option<(u64, i64)> {
+    let word = u32::from_le_bytes(*code.first_chunk()?);
+    let (lowest_bit, bits) = match word >> 24 {
+        // `b`; then `b.cond`, `cbz` and `cbnz`; then `tbz` and `tbnz`.
+        0x14..=0x17 => (0, 26),
+        0x54 | 0x34 | 0x35 | 0xb4 | 0xb5 => (5, 19),
+        0x36 | 0x37 | 0xb6 | 0xb7 => (5, 14),
+        _ => return None,
+    };
+    let instructions = (word << (32 - lowest_bit - bits)).cast_signed() >> (32 - bits);
+    Some((4, 4 * i64::from(instructions)))
+}
+
+impl Tid {
+    pub(super) fn load_breakpoints(self, addresses: &[u64]) -> io::Result<()> {
+        // The start of `struct user_hwdebug_state`: a header, then addresses and control values.
+        let mut state = [0_u64; 1 + 2 * MAX_BREAKPOINTS];
+        for (slot, &address) in state[1..].chunks_mut(2).zip(addresses) {
+            slot.copy_from_slice(&[address, BREAKPOINT_ENABLED]);
+        }
+        self.set_register_set(NT_ARM_HW_BREAK, &state)
     }
 }

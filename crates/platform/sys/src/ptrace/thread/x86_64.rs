@@ -172,3 +172,33 @@ impl RemoteThread {
         Ok(done > 0)
     }
 }
+
+pub(super) const INSTRUCTION_ALIGNMENT: usize = 1;
+const DEBUG_CONTROL_REGISTER: usize = 7;
+
+/// If `code` starts with a direct branch, its length, and the distance from it to its target.
+pub(super) fn decode_branch(code: &[u8]) -> Option<(u64, i64)> {
+    let (len, from_end): (u8, i32) = match *code {
+        [0x70..=0x7f | 0xeb, offset, ..] => (2, offset.cast_signed().into()),
+        [0xe9, a, b, c, d, ..] => (5, i32::from_le_bytes([a, b, c, d])),
+        [0x0f, 0x80..=0x8f, a, b, c, d, ..] => (6, i32::from_le_bytes([a, b, c, d])),
+        _ => return None,
+    };
+    Some((len.into(), i64::from(len) + i64::from(from_end)))
+}
+
+impl Tid {
+    pub(super) fn load_breakpoints(self, addresses: &[u64]) -> io::Result<()> {
+        let set = |register: usize, value: u64| {
+            let offset = std::mem::offset_of!(libc::user, u_debugreg) + 8 * register;
+            // SAFETY: the data is the register's new value.
+            unsafe { self.request(libc::PTRACE_POKEUSER, offset, value as usize) }
+        };
+        let mut enabled = 0;
+        for (register, &address) in addresses.iter().enumerate() {
+            set(register, address)?;
+            enabled |= 1 << (2 * register);
+        }
+        set(DEBUG_CONTROL_REGISTER, enabled)
+    }
+}

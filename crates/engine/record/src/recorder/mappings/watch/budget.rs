@@ -14,7 +14,8 @@ const MAX_RERUN_FAULTS: u32 = 512;
 const MAX_INTERVAL_FAULTS: u32 = 1024;
 /// How many stores of one call site are watched in an interval.
 const MAX_SITE_STORES: u32 = 256;
-/// The same limit for a call site that has exceeded it in an earlier interval.
+/// The same limit once the interval has had that many faults, because one loop can have many call
+/// sites. It also holds for a call site that has exceeded its limit in an earlier interval.
 const MAX_BUSY_SITE_STORES: u32 = 16;
 
 /// What to do about a store that has faulted.
@@ -35,6 +36,8 @@ pub(super) struct StoreBudget {
     interval_faults: u32,
     /// How often each call site has faulted in this interval.
     site_faults: HashMap<u64, u32>,
+    /// How many of those faults were over the call site's limit.
+    excess_faults: HashMap<u64, u32>,
     known_sites: HashSet<u64>,
     busy_sites: HashSet<u64>,
     /// How many intervals were skipped after the last watched one, and how many of them remain.
@@ -55,6 +58,7 @@ impl StoreBudget {
             left,
             interval_faults: 0,
             site_faults: HashMap::new(),
+            excess_faults: HashMap::new(),
             known_sites: HashSet::new(),
             busy_sites: HashSet::new(),
             gap: 0,
@@ -84,11 +88,16 @@ impl StoreBudget {
         }
         self.charge(1);
         self.interval_faults += 1;
-        let share =
-            if self.busy_sites.contains(&site) { MAX_BUSY_SITE_STORES } else { MAX_SITE_STORES };
+        let is_busy = self.interval_faults > MAX_SITE_STORES || self.busy_sites.contains(&site);
+        let share = if is_busy { MAX_BUSY_SITE_STORES } else { MAX_SITE_STORES };
         let faults = self.site_faults.entry(site).or_default();
         *faults += 1;
-        if *faults > share { Allowance::SiteSpent(*faults - share) } else { Allowance::Watch }
+        if *faults <= share {
+            return Allowance::Watch;
+        }
+        let excess = self.excess_faults.entry(site).or_default();
+        *excess += 1;
+        Allowance::SiteSpent(*excess)
     }
 
     /// Starts the next interval. Once half of the budget is spent, intervals that only repeat known
@@ -99,12 +108,10 @@ impl StoreBudget {
             return;
         }
         let mut has_new_site = false;
-        for (site, faults) in self.site_faults.drain() {
+        for (site, _) in self.site_faults.drain() {
             has_new_site |= self.known_sites.insert(site);
-            if faults > MAX_SITE_STORES {
-                self.busy_sites.insert(site);
-            }
         }
+        self.busy_sites.extend(self.excess_faults.drain().map(|(site, _)| site));
         self.gap = match has_new_site || self.left > self.total / 2 {
             true => 0,
             false => self.gap.saturating_add(self.gap / 2 + 1),

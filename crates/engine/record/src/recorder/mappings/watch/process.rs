@@ -57,10 +57,10 @@ pub(super) struct WatchedProcess {
     pub(super) is_abandoned: bool,
 }
 
-/// Whether the process of `tracee` handles or ignores SIGSEGV.
-fn has_segv_action(tracee: Tracee) -> io::Result<bool> {
+/// Whether the process of `tracee` handles or ignores `signal`.
+pub(super) fn has_action(tracee: Tracee, signal: i32) -> io::Result<bool> {
     let masks = tracee.status_numbers([b"SigCgt:\t", b"SigIgn:\t"], 16)?;
-    Ok(masks.iter().flatten().any(|mask| mask & 1 << (libc::SIGSEGV - 1) != 0))
+    Ok(masks.iter().flatten().any(|mask| mask & 1 << (signal - 1) != 0))
 }
 
 /// Whether `tracee` has more seccomp filters than ours, the session's and the `added` ones. A
@@ -186,7 +186,7 @@ impl WatchedProcess {
             return Ok(());
         }
         self.segv_action = None;
-        if has_segv_action(tracee)? {
+        if has_action(tracee, libc::SIGSEGV)? {
             self.segv_action = remote.swap_action(libc::SIGSEGV, None)?;
             self.is_abandoned |= self.segv_action.is_none();
         }
@@ -207,7 +207,7 @@ impl WatchedProcess {
         if let Some(action) = self.segv_action {
             let is_setting =
                 self.running_calls.values().any(|call| *call == CallEffect::SetsSegvAction);
-            if is_setting || self.is_handler_stale || has_segv_action(tracee)? {
+            if is_setting || self.is_handler_stale || has_action(tracee, libc::SIGSEGV)? {
                 return Ok(());
             }
             remote.swap_action(libc::SIGSEGV, Some(action))?;

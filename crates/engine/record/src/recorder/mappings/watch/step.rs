@@ -8,7 +8,7 @@ use brownout_sys::ptrace::{Registers, RemoteThread, StoreInstruction, StringStor
 
 use super::budget::Allowance;
 use super::control;
-use super::process::{WatchedMapping, WatchedProcess};
+use super::process::{WatchedMapping, WatchedProcess, has_action};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
 use crate::recorder::SyscallRecorder;
@@ -21,7 +21,7 @@ const MAX_STRING_BYTES: u64 = 1 << 20;
 /// The length of the longest instruction.
 const MAX_INSTRUCTION_BYTES: u64 = 15;
 /// A busy call site gets one page for each fault at first, and one more for every so many faults.
-const FAULTS_PER_EXTRA_PAGE: u32 = 64;
+const FAULTS_PER_EXTRA_PAGE: u32 = 4;
 /// Comparing this many bytes of a file takes about as long as handling a fault.
 const COMPARED_BYTES_PER_FAULT: u64 = 1 << 20;
 /// How often a range is read before we conclude that another process keeps changing it.
@@ -113,9 +113,11 @@ impl SyscallRecorder {
         remote: &mut RemoteThread,
     ) -> Result<()> {
         let stack = self.origins.stack(store.tracee, store.registers)?;
+        // Compiled code that is in no file has no stack.
+        let site = if stack.is_empty() { store.registers.instruction } else { stack.hash() };
         let allowance = match self.is_stopped() || process.is_abandoned {
             true => Allowance::IntervalSpent,
-            false => self.watch.budget.charge_fault(stack.hash()),
+            false => self.watch.budget.charge_fault(site),
         };
         let mut page_count = 1;
         match allowance {
@@ -126,8 +128,17 @@ impl SyscallRecorder {
             _ if store.is_in_robust_mutex()? => {
                 process.lock_pages.insert(store.pages(ByteSpan::at(store.address, 1)).range());
             }
-            Allowance::SiteSpent(faults) => page_count += faults / FAULTS_PER_EXTRA_PAGE,
+            Allowance::SiteSpent(faults) => {
+                page_count += faults / FAULTS_PER_EXTRA_PAGE;
+                // A breakpoint would remove the program's handler for a blocked SIGTRAP.
+                if !remote.is_blocked(libc::SIGTRAP) || !has_action(store.tracee, libc::SIGTRAP)? {
+                    let mut frames = vec![store.registers.instruction];
+                    frames.extend(self.origins.return_addresses(store.tracee, &stack)?);
+                    self.watch.busy_loops.await_end(store.tracee.0, site, &frames)?;
+                }
+            }
             Allowance::Watch => {
+                self.watch.busy_loops.leave(store.tracee.0)?;
                 self.writer_tasks.insert(store.tracee.0);
                 let origin = self.origins.intern(store.tracee, "store", stack)?;
                 if self.run_store(store, origin, process, remote)? {
