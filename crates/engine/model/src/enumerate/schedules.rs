@@ -6,7 +6,8 @@
 //! - Everything lost, after some of its acknowledgements and at its end.
 //! - A few simple losses at the first point with each new *order*: a pair of call sites that are
 //!   adjacent, or of which one acts while the other has a change pending.
-//! - The first change of each new kind, torn. Other timing can take the program down other paths.
+//! - The first change of each new kind, torn, and the state just after it if it is a store. Other
+//!   timing can take the program down other paths.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -103,6 +104,9 @@ impl CoverageFloor {
             crashes.extend(newest.map(|op| (point, LossRule::AllBut(op))));
         }
         for op in covered.add_changes(timeline, scope) {
+            if timeline.is_store(op) {
+                crashes.push((op.after(), LossRule::Nothing));
+            }
             for tear in [Tail, Middle, Head, End] {
                 if tear.loss(timeline, op).is_some() {
                     crashes.push((op.after(), LossRule::Torn(op, tear, AlsoLost::None)));

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use brownout_model::RecorderFaultMode;
 
 /// The limit for the first recording of a workload.
-const MAX_FAULTS: u32 = 4096;
+const MAX_FAULTS: u32 = 3072;
 /// The limit for a recovery or a run with a fault, of which there can be thousands.
 const MAX_RERUN_FAULTS: u32 = 512;
 const MAX_INTERVAL_FAULTS: u32 = 1024;
@@ -140,12 +140,12 @@ mod tests {
         let mut budget = StoreBudget::new(&RecorderFaultMode::Baseline);
         let mut watched = Vec::new();
         for interval in 0..10_000 {
-            if (0..50).all(|site| budget.charge_fault(site) == Allowance::Watch) {
+            if (0..40).all(|site| budget.charge_fault(site) == Allowance::Watch) {
                 watched.push(interval);
             }
             budget.end_interval();
         }
         assert!(watched.starts_with(&[0, 1, 2]) && watched.last() > Some(&5000), "{watched:?}");
-        assert!(watched.len() * 50 <= MAX_FAULTS as usize);
+        assert!(watched.len() * 40 <= MAX_FAULTS as usize);
     }
 }
