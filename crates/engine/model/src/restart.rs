@@ -21,6 +21,7 @@ impl Timeline {
         for op in &mut trace.ops {
             op.ended = op.ended.min(kill);
         }
+        trace.has_unordered_stores = killed.has_unordered_stores || recovery.has_unordered_stores;
         trace.origins.clone_from(&killed.origins);
         trace.origins.push(OpOrigin { call: "restart".to_owned(), ..OpOrigin::default() });
         trace.push(Change::Restart, OpOriginId(killed.origins.len() as u32));

@@ -93,7 +93,8 @@ impl KillPoints {
 /// - Stores that were found by comparing a mapping are listed by offset, not in the program's order.
 fn impossible_kills(timeline: &Timeline) -> Vec<bool> {
     let mut is_impossible = vec![false; timeline.end().index() + 1];
-    let is_compared_store = |op: OpId| timeline.origin(op).call == "mmap";
+    let is_compared_store =
+        |op: OpId| timeline.origin(op).call == "store" && !timeline.is_store(op);
     for op in timeline.ops() {
         if is_compared_store(op) && op.before().last_op().is_some_and(is_compared_store) {
             is_impossible[op.index()] = true;
