@@ -14,6 +14,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use brownout_explore::{ExploreOptions, FileRoleOptions};
+use brownout_model::DamageKind;
 
 pub use self::outcome::{IllegalNamespace, Outcome, Refusal, Role, StepResult};
 pub use self::report::{Finding, Report, Verdict};
@@ -45,6 +46,7 @@ const DEFAULT_FAULTS: [FaultKind; 8] = [
 /// | Second crashes | The recovery is crashed, and then runs again |
 /// | Restarts | The workload is killed, or ends after a fault such as a failed sync. The recovery reads its unsynced changes, and then the power fails |
 /// | Faults in recovery | The recovery runs with one call failing, and the check follows. If the recovery returns an error or panics, it first runs again with no fault |
+/// | Damage at rest | Only if you [ask for it](Self::inject): a stored file is damaged, and the recovery must report that or return the right data |
 ///
 /// Under a fault, the workload and the recovery may return an error or panic. They must not
 /// acknowledge data that is then lost, damage existing data, or run forever.
@@ -135,7 +137,7 @@ impl<'a, T> CrashTest<'a, T> {
             settings: SimConfig::default(),
             seed: None,
             options: ExploreOptions {
-                inject: DEFAULT_FAULTS.map(FaultKind::to_internal).into(),
+                inject: DEFAULT_FAULTS.into_iter().filter_map(FaultKind::as_call_fault).collect(),
                 depth: Some(2),
                 ..ExploreOptions::default()
             },
@@ -174,8 +176,20 @@ impl<'a, T> CrashTest<'a, T> {
     /// After a lying sync the check is given no acknowledgements, and a state that it rejects is a
     /// failure. A correct program may rely on a sync that succeeded, so inject lying syncs only if
     /// your program promises to stay consistent on a disk that ignores them.
+    ///
+    /// [`FaultKind::BitFlip`] and the kinds after it damage one stored file before the recovery, in
+    /// bytes that the recovery reads. The recovery may then return any error or panic, and the
+    /// check may return any [`Refusal`]. A hang, or a recovered value that the check rejects, is a
+    /// failure. If only a damaged last commit is dropped, as a torn write must be, that is a
+    /// warning. A recovery that trusts a damaged length may fail to allocate memory, which aborts
+    /// the test process.
     pub fn inject(mut self, kinds: impl IntoIterator<Item = FaultKind>) -> Self {
-        self.options.inject = kinds.into_iter().map(FaultKind::to_internal).collect();
+        let kinds: Vec<FaultKind> = kinds.into_iter().collect();
+        self.options.inject = kinds.iter().filter_map(|kind| kind.as_call_fault()).collect();
+        self.options.damage = DamageKind::ALL.into();
+        self.options
+            .damage
+            .retain(|damage| kinds.iter().any(|kind| kind.as_damage() == Some(*damage)));
         Self { has_explicit_faults: true, ..self }
     }
 

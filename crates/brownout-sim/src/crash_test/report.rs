@@ -115,6 +115,7 @@ impl Finding {
     /// | `inject/HOW-CALL/PATH` | Harm from a fault in the workload. `HOW` is `failed`, `short`, `corrupt` or `lying` |
     /// | `recovery/...` | Any of the above, in a recovery |
     /// | `recovery/after-a-kill/...`, `recovery/after-a-failed-sync/...` | A recovery relies on a change that it can read, and that is not durable |
+    /// | `damage/KIND/HARM/PATH` | Harm from damage at rest. `HARM` is `bad-data`, `hang` or `last-commit` |
     /// | `roles/cache-needed` | The program fails when a derived cache is removed |
     ///
     /// In `PATH`, `#` stands for numbers.
@@ -144,8 +145,8 @@ impl Finding {
         self.settings.seed
     }
 
-    /// The files as the finding's last crash left them, to inspect or to recover under a debugger.
-    /// `None` for a workload that hangs.
+    /// The files as the finding's last crash and any damage left them, to inspect or to recover
+    /// under a debugger. `None` for a workload that hangs.
     pub fn state(&self) -> Option<SimFs> {
         let (tree, acks) = self.crashed.as_ref()?;
         Some(SimFs::with_contents(tree, acks, self.settings))

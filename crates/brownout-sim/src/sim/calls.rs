@@ -77,6 +77,7 @@ impl SimDisk {
         fail_if(options.create_new, EEXIST)?;
         let inode = resolved.existing_inode(&self.tree)?;
         fail_if(writes && self.tree.is_dir(inode), EISDIR)?;
+        self.list_read(inode, ByteSpan::at(0, 0));
         if options.truncate && self.tree.content(inode).is_some_and(|content| content.size() > 0) {
             self.apply("truncate", Change::Resize { inode, size: 0 })?;
         }
@@ -85,7 +86,9 @@ impl SimDisk {
 
     fn stat(&mut self, path: &Path, follow: FollowSymlink) -> io::Result<Metadata> {
         self.inject(Call::Metadata, "stat", CallTarget::Path(bytes_of(path)), 0)?;
-        Ok(metadata_of(&self.tree, lookup(&self.tree, bytes_of(path), follow)?))
+        let inode = lookup(&self.tree, bytes_of(path), follow)?;
+        self.list_read(inode, ByteSpan::at(0, 0));
+        Ok(metadata_of(&self.tree, inode))
     }
 
     fn rename(&mut self, from: &[u8], to: &[u8]) -> io::Result<()> {

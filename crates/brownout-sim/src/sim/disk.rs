@@ -5,7 +5,8 @@ use std::panic::Location;
 
 use brownout_explore::CrashTestStep;
 use brownout_model::{
-    Change, CrashPoint, DataDirReadCounts, DurabilityPoints, FileContent, FileTree, TreePath,
+    ByteSpan, Change, CrashPoint, DataDirReadCounts, DurabilityPoints, FileContent, FileRead,
+    FileTree, Inode, Transfer, TreePath,
 };
 
 use super::fault::InjectedEffect;
@@ -14,7 +15,7 @@ use super::history::{AckLog, LoggedOp, OpHistory};
 use super::injector::{FaultInjector, SimCall};
 use super::limits::EndlessLoopDetector;
 use super::projection::{DentryIndexedTree, TouchedInodesTrace};
-use super::{SimConfig, walk};
+use super::{SimConfig, repeatable_hash, walk};
 use crate::Call;
 
 /// The history is compacted when it has doubled in length and has at least this many operations.
@@ -38,6 +39,8 @@ pub(super) struct SimDisk {
     pub(super) handles: HandleTable,
     pub(super) injector: FaultInjector,
     pub(super) read_counts: DataDirReadCounts,
+    /// The uses of files so far, if a crash test has asked for them.
+    pub(super) file_reads: Option<Vec<FileRead>>,
     /// The source location of the current call.
     pub(super) caller: &'static Location<'static>,
     /// The step of a crash test that this filesystem is for. A step needs its whole history, so the
@@ -63,6 +66,7 @@ impl SimDisk {
             handles: HandleTable::default(),
             injector: FaultInjector::default(),
             read_counts: DataDirReadCounts::default(),
+            file_reads: None,
             caller: Location::caller(),
             step: None,
             limits: None,
@@ -134,6 +138,13 @@ impl SimDisk {
         self.history = compacted;
     }
 
+    /// Notes that the current call reads `span` of `inode`, or only uses the file if that is empty.
+    pub(super) fn list_read(&mut self, inode: Inode, span: ByteSpan) {
+        if let Some(reads) = &mut self.file_reads {
+            reads.push(FileRead { inode, span, callers: repeatable_hash(self.caller) });
+        }
+    }
+
     /// Applies any fault that fires on the current call: returns its error, or else its effect on
     /// the call. `name` is the call's name in reports, and `len` is how many bytes it would move or
     /// names it would create.
@@ -143,6 +154,18 @@ impl SimDisk {
         name: &'static str,
         target: CallTarget<'_>,
         len: usize,
+    ) -> io::Result<Option<InjectedEffect>> {
+        self.inject_transfer(call, name, target, len, Transfer::None)
+    }
+
+    /// Like [`Self::inject`], for a call that moves the data `transfer`.
+    pub(super) fn inject_transfer(
+        &mut self,
+        call: Call,
+        name: &'static str,
+        target: CallTarget<'_>,
+        len: usize,
+        transfer: Transfer,
     ) -> io::Result<Option<InjectedEffect>> {
         if self.injector.is_idle() {
             return Ok(None);
@@ -155,7 +178,7 @@ impl SimDisk {
         };
         let by_name = !matches!(target, CallTarget::Handle(_));
         let (caller, point) = (self.caller, self.history.now());
-        let pending = SimCall { call, name, path, source, by_name, len, caller, point };
+        let pending = SimCall { call, name, path, source, by_name, len, transfer, caller, point };
         let Some((effect, record)) = self.injector.inject(pending) else { return Ok(None) };
         if let Some(limits) = &mut self.limits {
             limits.count_fault();

@@ -5,22 +5,23 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use brownout_explore::GlobList;
-use brownout_model::FaultKind as Kind;
+use brownout_model::{DamageKind, FaultForm, FaultKind as Kind};
 
 use super::errors::{EACCES, EDQUOT, EINTR, EIO, ENOMEM, ENOSPC, SimErrno};
 use super::injector::possible_faults;
 use crate::Call;
 
-/// A way in which a real filesystem call can go wrong. These are the kinds of `brownout crash
-/// --inject`.
+/// A way in which a real filesystem call can go wrong, or in which a stored file can be damaged.
+/// These are the kinds of `brownout crash --inject`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FaultKind {
     /// An I/O error, on any call except a lock. A sync that fails drops its dirty pages.
     Eio,
-    /// A full disk, on a write, a sync or the creation of a name.
+    /// A full disk, on a write, a sync or the creation of a name. A crash test also cuts a write
+    /// short at a block boundary, and fails the next one.
     Enospc,
-    /// An exceeded quota, on a write, a sync or the creation of a name.
+    /// An exceeded quota, on the same calls as [`Self::Enospc`].
     Edquot,
     /// Permission denied, on a call that looks up a path.
     Eacces,
@@ -33,28 +34,57 @@ pub enum FaultKind {
     ShortRead,
     /// A write accepts only half of its bytes.
     ShortWrite,
-    /// One bit is flipped in the data that a read returns. The file itself is not changed.
+    /// One bit is flipped in the data that a read returns. The file itself is not changed. A fault
+    /// that fires several times flips a different bit each time.
     CorruptRead,
     /// A sync of a file reports success but does nothing.
     LyingFileSync,
     /// A sync of a directory reports success but does nothing.
     LyingDirSync,
+    /// Damage at rest: one bit of a stored file is flipped.
+    BitFlip,
+    /// Damage at rest: a sector of 512 or 4,096 bytes reads as zeros.
+    ZeroedSector,
+    /// Damage at rest: a sector holds the data of another sector.
+    MisplacedSector,
+    /// Damage at rest: a file has lost its end.
+    TruncatedFile,
+    /// Damage at rest: a file is gone.
+    MissingFile,
 }
 
 impl FaultKind {
-    pub(crate) fn to_internal(self) -> Kind {
+    /// The engine's name for this kind, unless it is damage at rest.
+    pub(crate) fn as_call_fault(self) -> Option<Kind> {
         match self {
-            Self::Eio => Kind::Eio,
-            Self::Enospc => Kind::Enospc,
-            Self::Edquot => Kind::Edquot,
-            Self::Eacces => Kind::Eacces,
-            Self::Eintr => Kind::Eintr,
-            Self::Enomem => Kind::Enomem,
-            Self::ShortRead => Kind::ShortRead,
-            Self::ShortWrite => Kind::ShortWrite,
-            Self::CorruptRead => Kind::CorruptRead,
-            Self::LyingFileSync => Kind::LyingFileSync,
-            Self::LyingDirSync => Kind::LyingDirSync,
+            Self::Eio => Some(Kind::Eio),
+            Self::Enospc => Some(Kind::Enospc),
+            Self::Edquot => Some(Kind::Edquot),
+            Self::Eacces => Some(Kind::Eacces),
+            Self::Eintr => Some(Kind::Eintr),
+            Self::Enomem => Some(Kind::Enomem),
+            Self::ShortRead => Some(Kind::ShortRead),
+            Self::ShortWrite => Some(Kind::ShortWrite),
+            Self::CorruptRead => Some(Kind::CorruptRead),
+            Self::LyingFileSync => Some(Kind::LyingFileSync),
+            Self::LyingDirSync => Some(Kind::LyingDirSync),
+            Self::BitFlip
+            | Self::ZeroedSector
+            | Self::MisplacedSector
+            | Self::TruncatedFile
+            | Self::MissingFile => None,
+        }
+    }
+
+    /// The engine's name for this kind, if it is damage at rest.
+    pub(crate) fn as_damage(self) -> Option<DamageKind> {
+        match self {
+            Self::BitFlip => Some(DamageKind::BitFlip),
+            Self::ZeroedSector => Some(DamageKind::ZeroedSector),
+            Self::MisplacedSector => Some(DamageKind::MisplacedSector),
+            Self::TruncatedFile => Some(DamageKind::TruncatedFile),
+            Self::MissingFile => Some(DamageKind::MissingFile),
+            _ => None,
         }
     }
 }
@@ -65,13 +95,17 @@ pub(super) enum InjectedEffect {
     Errno(SimErrno),
     Error(ErrorKind),
     Short,
+    /// A write accepts only this many bytes, because the disk fills.
+    Cut(u64),
     Torn,
-    Corrupt,
+    Corrupt(FaultForm),
+    /// A read flips the bit at this position in the list of [`brownout_model::aimed_bits`].
+    CorruptAimed(u64),
     Lie,
 }
 
 impl InjectedEffect {
-    pub(super) fn of(kind: Kind) -> Self {
+    pub(super) fn of(kind: Kind, form: FaultForm) -> Self {
         match kind {
             Kind::Eio => Self::Errno(EIO),
             Kind::Enospc => Self::Errno(ENOSPC),
@@ -80,7 +114,7 @@ impl InjectedEffect {
             Kind::Eintr => Self::Errno(EINTR),
             Kind::Enomem => Self::Errno(ENOMEM),
             Kind::ShortRead | Kind::ShortWrite => Self::Short,
-            Kind::CorruptRead => Self::Corrupt,
+            Kind::CorruptRead => Self::Corrupt(form),
             Kind::LyingFileSync | Kind::LyingDirSync => Self::Lie,
         }
     }
@@ -119,8 +153,20 @@ impl Fault {
     }
 
     /// Creates a fault of `kind`, which applies to the calls that can really go wrong in that way.
+    ///
+    /// # Panics
+    ///
+    /// If `kind` is damage at rest, which hits no call.
+    #[track_caller]
+    #[allow(clippy::panic, reason = "a fault that cannot fire would let a test pass")]
     pub fn new(kind: FaultKind) -> Self {
-        Self::with(InjectedEffect::of(kind.to_internal()), Some(kind.to_internal()))
+        match kind.as_call_fault() {
+            Some(kind) => Self::with(InjectedEffect::of(kind, FaultForm::Plain), Some(kind)),
+            None => panic!(
+                "{kind:?} is damage at rest, which hits no call. Give it to `CrashTest::inject`, \
+                 or change the file yourself"
+            ),
+        }
     }
 
     /// Creates a fault that makes any call fail with this kind of error, as a remote or virtual

@@ -5,7 +5,10 @@ use std::fs::TryLockError;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::time::Duration;
 
-use brownout_model::{Change, Inode, MAX_FILE_BYTES, SECTOR_BYTES, SyncScope, TreePath};
+use brownout_model::{
+    ByteSpan, Change, Inode, MAX_FILE_BYTES, SECTOR_BYTES, SyncScope, Transfer, TreePath,
+    aimed_bits, len_that_fits,
+};
 use bytes::Bytes;
 
 use super::SimFs;
@@ -53,15 +56,20 @@ impl SimFile {
         if bytes.is_empty() {
             return Ok((offset, 0));
         }
-        let offset = if self.options.append { self.len(&disk) } else { offset };
+        let size = self.len(&disk);
+        let offset = if self.options.append { size } else { offset };
         fail_if(offset + bytes.len() as u64 > MAX_FILE_BYTES, EFBIG)?;
-        let effect = disk.inject(Call::Write, "write", CallTarget::Handle(self.id), bytes.len())?;
+        let fits = len_that_fits(ByteSpan::at(offset, bytes.len() as u64), size, false);
+        let transfer = fits.map_or(Transfer::Write, Transfer::PartialWrite);
+        let target = CallTarget::Handle(self.id);
+        let effect = disk.inject_transfer(Call::Write, "write", target, bytes.len(), transfer)?;
         let half = bytes.len() / 2;
         let past_boundary = ((offset + half as u64) % SECTOR_BYTES) as usize;
         let len = match effect {
             // Tear at the last sector boundary before the middle of the write, if there is one.
             Some(InjectedEffect::Torn) if past_boundary < half => half - past_boundary,
             Some(InjectedEffect::Torn | InjectedEffect::Short) => half,
+            Some(InjectedEffect::Cut(len)) => len as usize,
             _ => bytes.len(),
         };
         let data = Bytes::copy_from_slice(&bytes[..len]);
@@ -99,12 +107,21 @@ impl SimFile {
     }
 }
 
-/// Flips one bit in the middle non-zero byte. Most of a page is usually unused zeros, where a
-/// flipped bit would go unnoticed.
-fn corrupt(bytes: &mut [u8]) {
-    let mut used = bytes.iter().enumerate().filter(|(_, byte)| **byte != 0);
-    let at = used.nth(used.clone().count() / 2).map_or(0, |(at, _)| at);
-    bytes[at] ^= 1;
+/// Flips one bit of `bytes` if `effect` is a corrupt read.
+fn corrupt(bytes: &mut [u8], effect: Option<InjectedEffect>) {
+    let bit = match effect {
+        Some(InjectedEffect::Corrupt(form)) => Some(form.flipped_bit(bytes)),
+        Some(InjectedEffect::CorruptAimed(nth)) => {
+            let bits = aimed_bits(bytes);
+            bits.get(nth as usize % bits.len().max(1)).copied()
+        }
+        _ => None,
+    };
+    if let Some(bit) = bit
+        && let Some(byte) = bytes.get_mut(bit.offset as usize)
+    {
+        *byte ^= bit.mask();
+    }
 }
 
 impl File for SimFile {
@@ -114,14 +131,14 @@ impl File for SimFile {
         fail_if(!self.options.read, EBADF)?;
         let content = disk.tree.content(self.inode).ok_or(EISDIR)?.clone();
         let len = content.size().saturating_sub(offset).min(buffer.len() as u64) as usize;
-        let effect = disk.inject(Call::Read, "read", CallTarget::Handle(self.id), len)?;
+        let (target, span) = (CallTarget::Handle(self.id), ByteSpan::at(offset, len as u64));
+        let effect = disk.inject_transfer(Call::Read, "read", target, len, Transfer::Read(span))?;
+        disk.list_read(self.inode, span);
         let filled =
             &mut buffer[..if effect == Some(InjectedEffect::Short) { len / 2 } else { len }];
         filled.fill(0);
         content.copy_into_zeroed(offset, filled);
-        if effect == Some(InjectedEffect::Corrupt) {
-            corrupt(filled);
-        }
+        corrupt(filled, effect);
         disk.read_counts.reads += 1;
         disk.read_counts.read_bytes += filled.len() as u64;
         Ok(filled.len())

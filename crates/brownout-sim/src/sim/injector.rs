@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering;
 use brownout_base::{Rng, Seed};
 use brownout_model::FaultKind::{self as Kind, *};
 use brownout_model::{
-    Change, CrashPoint, FaultKindSet, FaultSite, FaultTrigger, RecorderFaultMode, TreePath,
-    path_shape,
+    Change, CrashPoint, FaultAction, FaultKindSet, FaultSite, FaultTrigger, RecorderFaultMode,
+    Transfer, TreePath, path_shape,
 };
 
 use super::fault::{Fault, InjectedEffect, Injection, InjectionState};
@@ -32,6 +32,7 @@ pub(super) struct SimCall {
     pub(super) by_name: bool,
     /// How many bytes the call would move, or how many names it would create.
     pub(super) len: usize,
+    pub(super) transfer: Transfer,
     pub(super) caller: &'static Location<'static>,
     pub(super) point: CrashPoint,
 }
@@ -108,6 +109,7 @@ impl FaultRequest {
             call: pending.name,
             path: Some((pending.path.clone(), path_shape(&pending.path).into())),
             kinds,
+            transfer: pending.transfer,
             callers: repeatable_hash(pending.caller),
             point: pending.point,
         };
@@ -119,16 +121,17 @@ impl FaultRequest {
             }
             _ => return None,
         };
-        let fits = (fault.affects_all_writes()
-            && self.trigger.hit.is_some()
-            && pending.call == Call::Write)
-            || (fault.selector.call == pending.name && fault.matches(&site()));
-        if !fits || !self.trigger.fires(fault) {
+        if fault.selector.call != pending.name && !self.trigger.is_disk_full(fault) {
             return None;
         }
+        let action = self.trigger.action(fault, &site())?;
+        let effect = match action {
+            FaultAction::Apply => InjectedEffect::of(fault.kind, fault.form),
+            FaultAction::CutWrite(len) => InjectedEffect::Cut(len),
+        };
         let record =
-            || Change::Fault { path: Some(pending.path.clone()), effect: fault.kind.effect() };
-        Some((InjectedEffect::of(fault.kind), self.trigger.should_log(fault).then(record)))
+            || Change::Fault { path: Some(pending.path.clone()), effect: action.effect(fault) };
+        Some((effect, self.trigger.should_log(fault).then(record)))
     }
 }
 
@@ -161,9 +164,13 @@ impl FaultInjector {
         self.armed.retain(|armed| !armed.state.is_disarmed.load(Ordering::SeqCst));
         for armed in &mut self.armed {
             if armed.should_fire(&pending, kinds) && fired.is_none() {
-                armed.state.fired.fetch_add(1, Ordering::SeqCst);
+                let earlier = armed.state.fired.fetch_add(1, Ordering::SeqCst);
                 armed.state.is_disarmed.fetch_or(!armed.fault.lasting, Ordering::SeqCst);
-                fired = Some((armed.fault.effect, None));
+                let effect = match (armed.fault.effect, earlier) {
+                    (InjectedEffect::Corrupt(_), 1..) => InjectedEffect::CorruptAimed(earlier - 1),
+                    (effect, _) => effect,
+                };
+                fired = Some((effect, None));
             }
         }
         fired

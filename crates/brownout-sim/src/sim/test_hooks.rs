@@ -33,6 +33,7 @@ impl SimFs {
         timeout: Duration,
     ) {
         let mut disk = self.disk();
+        disk.file_reads = matches!(mode, RecorderFaultMode::ListReads).then(Vec::new);
         disk.injector.request = FaultRequest::new(mode, step.name());
         disk.step = Some(step);
         disk.limits = Some(EndlessLoopDetector::new(started, timeout));
@@ -78,6 +79,7 @@ impl SimFs {
             None => (Vec::new(), None),
         };
         let trace = disk.history.trace(disk.step.map_or("", CrashTestStep::name), &disk.acks);
-        RecordedRun { trace, fault_sites, fault_hit }
+        let file_reads = disk.file_reads.take().unwrap_or_default();
+        RecordedRun { trace, fault_sites, file_reads, fault_hit }
     }
 }

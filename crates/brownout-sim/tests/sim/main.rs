@@ -4,6 +4,7 @@
 mod api;
 mod conformance;
 mod crashing;
+mod damage;
 mod differential;
 mod faults;
 mod misuse;

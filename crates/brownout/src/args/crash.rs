@@ -87,7 +87,9 @@ pub(crate) struct CrashArgs {
     #[arg(long)]
     stale_garbage: bool,
     /// Inject these faults, one system call at a time: eio, enospc, edquot, eacces, eintr, enomem,
-    /// short-read, short-write, corrupt-read, lying-file-sync, lying-dir-sync, or all
+    /// short-read, short-write, corrupt-read, lying-file-sync, lying-dir-sync, or all of those. Or
+    /// damage stored files before the recovery: bit-flip, zeroed-sector, misplaced-sector,
+    /// truncated-file, missing-file
     #[arg(long, value_name = "KIND,..", value_delimiter = ',', value_parser = InjectItem::parse)]
     inject: Vec<InjectItem>,
     /// Number of consecutive crashes. With 2, the recovery is crashed too, after a power cut and after a kill [default: 1]

@@ -153,8 +153,9 @@ fn difference(before: Option<&InodeState>, after: Option<&InodeState>) -> String
     }
 }
 
-fn tree_comparison(state: &CrashState) -> Figure {
-    let trees = [&state.execution.timeline.tree_at(state.crash.point), &state.input.tree];
+/// Compares the tree that the program saw before the crash of `state` with the tree `on_disk`.
+fn tree_comparison(state: &CrashState, on_disk: &FileTree) -> Figure {
+    let trees = [&state.execution.timeline.tree_at(state.crash.point), on_disk];
     let paths: BTreeSet<TreePath> =
         trees.iter().flat_map(|tree| tree.paths()).map(|(path, ..)| path).collect();
     let compare = |path| {
@@ -173,14 +174,13 @@ fn tree_comparison(state: &CrashState) -> Figure {
 
 /// Builds a timeline for each crash that leads to a finding, and a table of the resulting tree.
 pub(crate) fn finding_figures(reproducer: &Reproducer) -> Vec<Figure> {
-    let (Reproducer::Crash(state)
-    | Reproducer::CachesRemoved(state)
-    | Reproducer::RecoveryFault(state, _)) = reproducer
-    else {
-        return Vec::new();
+    let Some(state) = reproducer.crash_state() else { return Vec::new() };
+    let on_disk = match reproducer {
+        Reproducer::Damage(damaged) => &damaged.input.tree,
+        _ => &state.input.tree,
     };
     // A kill appears in the timeline of the power cut that follows it.
     let power_cuts =
         state.crash_chain().into_iter().filter(|state| state.kind == CrashKind::PowerCut);
-    power_cuts.map(crash_timeline).chain([tree_comparison(state)]).collect()
+    power_cuts.map(crash_timeline).chain([tree_comparison(state, on_disk)]).collect()
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use brownout_base::Seed;
 use brownout_explore::{ExploreOptions, FileRole, FileRoleOptions};
-use brownout_model::{FaultKind, PersistenceModel};
+use brownout_model::{DamageKind, FaultKind, PersistenceModel};
 use brownout_report::parse_choice;
 
 /// The `--allow-refusals` glob that allows every type of refusal.
@@ -146,23 +146,32 @@ pub(crate) fn is_scenario_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-/// One item in the `--inject` list: a kind of fault, or `all`.
+/// One item in the `--inject` list: a kind of fault or of damage, or `all`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InjectItem {
-    /// Every kind of fault.
+    /// Every kind of fault, but no damage at rest: most programs promise no checksums.
     All,
     /// One kind of fault that the user named.
     Named(FaultKind),
+    /// One kind of damage at rest.
+    Damage(DamageKind),
 }
 
 impl InjectItem {
-    /// Parses the name of a kind of fault, or `all`.
+    /// Parses the name of a kind of fault or of damage, or `all`.
     pub fn parse(text: &str) -> Result<Self, String> {
-        if text.trim().eq_ignore_ascii_case("all") {
-            return Ok(Self::All);
+        let mut items = Vec::from(FaultKind::ALL.map(Self::Named));
+        items.push(Self::All);
+        items.extend(DamageKind::ALL.map(Self::Damage));
+        parse_choice(&items, Self::name, text)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::All => "all",
+            Self::Named(kind) => kind.name(),
+            Self::Damage(kind) => kind.name(),
         }
-        let kind = parse_choice(&FaultKind::ALL, FaultKind::name, text);
-        kind.map(Self::Named).map_err(|choices| choices + ", all")
     }
 
     /// Sets the faults that `explore` injects. Damage after a lying sync is a failure only if the
@@ -174,6 +183,8 @@ impl InjectItem {
             kinds.filter(|kind| is_named(kind) || choices.contains(&Self::All)).collect();
         let lies = explore.inject.iter().copied().filter(|kind| kind.is_lying_sync());
         explore.tolerated_lying_syncs = lies.filter(|kind| !is_named(kind)).collect();
+        explore.damage = DamageKind::ALL.into();
+        explore.damage.retain(|kind| choices.contains(&Self::Damage(*kind)));
     }
 }
 

@@ -12,7 +12,7 @@ use brownout_base::{Check, Seed, Status};
 use brownout_explore::{
     EarlierResults, REFUSED_AFTER_ACK_COUNT, ShardSummary, all_pass_message, describe_outcomes,
 };
-use brownout_model::MAX_HANGS;
+use brownout_model::{DamageKind, MAX_HANGS};
 use brownout_report::{Evidence, RecomputedOnMerge, Run, ShardSet, parse_choice};
 use serde::{Deserialize, Serialize};
 
@@ -59,6 +59,8 @@ struct CrashJobConfig {
     inject: Vec<String>,
     #[serde(default)]
     tolerated_lies: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    damage: Vec<String>,
     depth: Option<u32>,
 }
 
@@ -98,6 +100,7 @@ impl CrashJobConfig {
             only_path: explore.paths.clone(),
             inject: names(&explore.inject),
             tolerated_lies: names(&explore.tolerated_lying_syncs),
+            damage: explore.damage.iter().map(|kind| kind.name().to_owned()).collect(),
             depth: explore.depth,
         })
     }
@@ -182,6 +185,8 @@ fn rerun_with_verdicts(
         let kinds = names.iter().map(|name| parse_choice(&FaultKind::ALL, FaultKind::name, name));
         kinds.collect::<Result<Vec<FaultKind>, String>>().map_err(Error::InconsistentShards)
     };
+    let parse_damage = |name: &String| parse_choice(&DamageKind::ALL, DamageKind::name, name);
+    let damage: Result<_, String> = config.damage.iter().map(parse_damage).collect();
     // The first shard stored the recording, along with the commands, roles and model.
     let first = shards.evidence().next().map(|shard| shard.dir().to_owned()).unwrap_or_default();
     let seed = shards.seed().unwrap_or(Seed(0));
@@ -198,6 +203,7 @@ fn rerun_with_verdicts(
             paths: config.only_path,
             inject: kinds(&config.inject)?,
             tolerated_lying_syncs: kinds(&config.tolerated_lies)?,
+            damage: damage.map_err(Error::InconsistentShards)?,
             depth: config.depth,
             schedules: None,
         },

@@ -6,6 +6,7 @@
 //! without a scenario or a tree. The workload's later schedules are the first of those. Each
 //! scenario of a project has its own subdirectory.
 
+mod damage;
 mod finding;
 mod format;
 mod read;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brownout_model::{CrashRules, DataDirReadCounts, FaultKind};
+use brownout_model::{CrashRules, DamageKind, DataDirReadCounts, FaultKind};
 
 /// The maximum number of consecutive crashes (`--depth`).
 pub const MAX_DEPTH: u32 = 8;
@@ -129,6 +129,8 @@ pub struct ExploreOptions {
     /// correct program may rely on a sync that succeeded, so harm after one of these is a warning
     /// rather than a failure.
     pub tolerated_lying_syncs: Vec<FaultKind>,
+    /// The kinds of damage to do to stored files before the recovery.
+    pub damage: Vec<DamageKind>,
     /// The number of consecutive crashes. `None` means 1.
     pub depth: Option<u32>,
     /// How many times the user asked for the workload to be recorded, each with another schedule.
@@ -139,6 +141,8 @@ impl ExploreOptions {
     /// Whether any stage may record the workload or a recovery again. `has_recovery` says whether
     /// there is a recovery.
     pub fn records_again(&self, has_recovery: bool) -> bool {
-        !self.inject.is_empty() || (has_recovery && self.depth.is_some_and(|depth| depth > 1))
+        !self.inject.is_empty()
+            || !self.damage.is_empty()
+            || (has_recovery && self.depth.is_some_and(|depth| depth > 1))
     }
 }

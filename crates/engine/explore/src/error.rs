@@ -32,6 +32,8 @@ pub enum Error {
     OutOfTime,
     #[error("cannot start a thread: {0}. Use fewer jobs")]
     Thread(std::io::Error),
+    #[error("cannot make a state in which {0}. Please report this")]
+    InapplicableDamage(String),
     #[error("faults cannot be injected: {0}")]
     Unrepeatable(String),
 }

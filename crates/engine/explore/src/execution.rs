@@ -10,7 +10,7 @@ use brownout_model::{
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use crate::{Checker, FileRole, Invariants, RecoveryOutcome};
+use crate::{Checker, DamagedState, FileRole, Invariants, RecoveryOutcome};
 
 /// The [`NextStageStateQueue`] stops growing once the executions that it keeps alive use this many
 /// bytes.
@@ -63,6 +63,8 @@ pub enum Reproducer {
     CachesRemoved(Arc<CrashState>),
     /// The recovery from this crash state goes wrong when this fault is injected.
     RecoveryFault(Arc<CrashState>, Fault),
+    /// The recovery from this damaged state goes wrong.
+    Damage(Box<DamagedState>),
     /// The workload hangs when this fault is injected.
     WorkloadHang(Fault),
 }
@@ -74,6 +76,7 @@ impl Reproducer {
             Self::Crash(state) | Self::CachesRemoved(state) | Self::RecoveryFault(state, _) => {
                 Some(state)
             }
+            Self::Damage(damaged) => Some(&damaged.intact),
             Self::WorkloadHang(_) => None,
         }
     }
@@ -82,6 +85,7 @@ impl Reproducer {
     pub fn input(&self) -> Option<CheckInput> {
         match self {
             Self::CachesRemoved(state) => Some(state.without_caches().0),
+            Self::Damage(damaged) => Some(damaged.input.clone()),
             _ => Some(self.crash_state()?.input.clone()),
         }
     }
@@ -90,7 +94,7 @@ impl Reproducer {
     pub(crate) fn lying_sync(&self) -> Option<FaultKind> {
         match self {
             Self::Crash(state) | Self::RecoveryFault(state, _) => state.execution.lying_sync(),
-            Self::CachesRemoved(_) | Self::WorkloadHang(_) => None,
+            Self::CachesRemoved(_) | Self::Damage(_) | Self::WorkloadHang(_) => None,
         }
     }
 }

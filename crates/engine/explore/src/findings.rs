@@ -1,5 +1,6 @@
 //! Turns diagnosed failures into the findings that the report shows.
 
+mod damage;
 mod faults;
 mod history;
 mod restarts;
@@ -7,6 +8,7 @@ mod restarts;
 use brownout_base::{Check, Status};
 use brownout_model::{Fault, Finding, Timeline};
 
+pub(crate) use self::damage::{damage_check, damage_id};
 pub use self::faults::fault_clause;
 use self::faults::{describe_fault, fault_remedy};
 pub(crate) use self::faults::{describe_target, fault_id};

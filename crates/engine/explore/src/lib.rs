@@ -3,7 +3,7 @@
 //!
 //! - [`explore`] is the entry point. It first runs the *controls*, which show that the user's check
 //!   can both pass and fail. It then crashes the workload, injects faults into the workload,
-//!   crashes the recovery, and injects faults into the recovery.
+//!   crashes the recovery, injects faults into the recovery, and damages stored files.
 //! - A [`Runner`] runs the user's workload, recovery and check, which are called *steps*, and saves
 //!   what reproduces a finding. `brownout crash` implements it with processes, and `brownout-sim`
 //!   with closures. This crate does no I/O of its own.
@@ -19,6 +19,7 @@ mod check_result;
 mod checker;
 mod config;
 mod controls;
+mod damaged_state;
 mod error;
 mod execution;
 mod explain;
@@ -40,6 +41,7 @@ pub use config::{
     CheckConfig, CheckKind, DEFAULT_WORKLOAD_TIMEOUT, ExploreOptions, FileRole, FileRoleOptions,
     MAX_DEPTH,
 };
+pub use damaged_state::DamagedState;
 pub use error::Error;
 use error::Result;
 pub use execution::{

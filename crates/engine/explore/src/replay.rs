@@ -3,6 +3,7 @@
 use brownout_model::{FileTree, RecorderFaultMode};
 
 use crate::checker::hang_timeout;
+use crate::damaged_state::DamageResult;
 use crate::stages::{MAX_FAULT_RETRIES, run_recovery_with_fault, run_workload_with_fault};
 use crate::{
     Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, RecoveryOutcome, Rejection, Reproducer, Result,
@@ -52,6 +53,13 @@ impl Checker<'_> {
                     was_hit |= run.recording.fault_hit.is_some();
                 }
                 None
+            }
+            Reproducer::Damage(damaged) => {
+                let (config, timeout) = (self.config, self.step_timeout);
+                match damaged.check(self.runner()?, &config, timeout)? {
+                    DamageResult::Harm(_, rejection) => Some(rejection),
+                    DamageResult::Harmless | DamageResult::Reported => None,
+                }
             }
             Reproducer::WorkloadHang(fault) => {
                 let mode = RecorderFaultMode::Plain;

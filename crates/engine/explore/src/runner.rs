@@ -80,6 +80,8 @@ pub enum RunnerSpecificMessage {
     FlakyStep,
     /// The remedy for a workload that changes nothing when it is run again.
     UnrepeatableWorkload,
+    /// How a check says that the program refused the data, as an imperative clause.
+    HowToRefuse,
 }
 
 /// Runs the user's workload, recovery and check. Each `timeout` applies to each step separately.
@@ -130,6 +132,12 @@ pub trait Runner: Send {
         mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<RecordedRun>;
+
+    /// Records what the recovery reads of `input`, a state that passes. If there is no recovery,
+    /// this records what the check reads.
+    fn list_reads(&mut self, input: &CheckInput, timeout: Duration) -> Result<RecordedRun> {
+        self.record_recovery(input, RecorderFaultMode::ListReads, timeout)
+    }
 
     /// Recovers from `input` with `fault` injected, and checks the result. If the recovery fails,
     /// it is run again with no fault before the check.

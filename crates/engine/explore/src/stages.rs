@@ -9,13 +9,15 @@
 //! | Crash the recovery | [`later_crashes`] |
 //! | Kill a run, and crash the recovery that follows | [`restarts`] |
 //! | Inject faults into the recovery | [`recovery_faults`] |
+//! | Damage stored files before the recovery | [`damage`] |
 //!
-//! The last three repeat for each level of `--depth`. Each stage first tries its part of the coverage
-//! floor (see [`coverage`]), and then spends its share of the [`budget`].
+//! The three before the last repeat for each level of `--depth`. Each stage first tries its part of
+//! the coverage floor (see [`coverage`]), and then spends its share of the [`budget`].
 
 mod budget;
 mod caches;
 mod coverage;
+mod damage;
 mod fault_plan;
 mod fault_schedule;
 mod faulted_run;
@@ -44,6 +46,7 @@ use brownout_model::{
 
 use self::budget::StageBudget;
 use self::coverage::{CoverageFloorProgress, FloorUnit};
+use self::damage::DamageStage;
 use self::fault_schedule::FaultProgress;
 use self::filter::CrashFilter;
 pub use self::first_crash::all_pass_message;
@@ -171,8 +174,9 @@ pub fn explore<'a>(
     // With no recovery step, there is nothing to run after the first crash.
     let depth = if checker.config.has_recovery { asked_depth } else { 0 };
     let recovery_stages = 2 * depth.saturating_sub(1) + u32::from(injects) * depth;
+    let damages = !options.damage.is_empty();
     let later_stages =
-        u32::from(!config.schedules.is_empty()) + u32::from(injects) + recovery_stages;
+        u32::from(!config.schedules.is_empty()) + u32::from(injects) + recovery_stages + u32::from(damages);
     let budget = StageBudget::new(options, 1 + later_stages, config.started);
     checker.shard = config.shard;
     checker.earlier = config.earlier;
@@ -220,6 +224,9 @@ pub fn explore<'a>(
     if !injects {
         reporter.mark_prefix_not_run("inject/");
     }
+    if !damages {
+        reporter.mark_prefix_not_run("damage/");
+    }
     if recovery_stages == 0 {
         reporter.mark_prefix_not_run("recovery/");
     }
@@ -264,6 +271,7 @@ impl Explorer<'_> {
             None => (Some(self.plan_first_crash()), Vec::new()),
         };
         let mut schedules = ScheduleStage::default();
+        let mut damage = DamageStage::default();
         let base = Arc::clone(&self.base);
         self.plan_kills(&base, &self.filter.workload_scope(&base.timeline), true);
         for pass in 1..=passes {
@@ -294,6 +302,9 @@ impl Explorer<'_> {
                     self.run_recovery_faults(&frontier, level, level < depth)?;
                 }
                 frontier = self.take_frontier();
+            }
+            if !self.config.options.damage.is_empty() {
+                self.run_damage(&mut damage)?;
             }
         }
         Ok(())

@@ -1,12 +1,17 @@
 //! The faults that can be injected into a system call, and how to find that call again in a rerun.
 
+mod full_disk;
+
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
+pub use self::full_disk::len_that_fits;
+use crate::bits::{BitPosition, middle_bit};
+use crate::damage::FileRead;
 use crate::name::TreePath;
 use crate::trace::Trace;
-use crate::units::CrashPoint;
+use crate::units::{ByteSpan, CrashPoint};
 
 /// A way in which an injected fault makes a system call misbehave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -73,6 +78,11 @@ impl FaultKind {
         self <= Self::Enomem
     }
 
+    /// Whether this is a full disk or quota, which, if persistent, fails writes to every file.
+    pub fn is_full_disk(self) -> bool {
+        matches!(self, Self::Enospc | Self::Edquot)
+    }
+
     /// Whether the fault makes a sync report success without syncing.
     pub fn is_lying_sync(self) -> bool {
         matches!(self, Self::LyingFileSync | Self::LyingDirSync)
@@ -116,6 +126,20 @@ impl FromIterator<FaultKind> for FaultKindSet {
     }
 }
 
+/// The data that a call moves, as far as the [`FaultForm`]s that it can have depend on that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Transfer {
+    /// The call neither reads a file nor needs space for its data.
+    #[default]
+    None,
+    /// The call returns these bytes of its file.
+    Read(ByteSpan),
+    /// The call needs space for a file's data, and a full disk can only fail it as a whole.
+    Write,
+    /// The call is a write, of which a disk that fills would accept this many bytes.
+    PartialWrite(u64),
+}
+
 /// A recorded system call into which a fault could be injected.
 #[derive(Clone, Debug)]
 pub struct FaultSite {
@@ -127,6 +151,8 @@ pub struct FaultSite {
     pub path: Option<(TreePath, Arc<str>)>,
     /// The kinds of fault that the call can have.
     pub kinds: FaultKindSet,
+    /// The data that the call moves.
+    pub transfer: Transfer,
     /// A hash of the call's stack.
     pub callers: u64,
     /// When the call was made.
@@ -159,11 +185,35 @@ pub struct CallSelector {
     pub occurrence: u32,
 }
 
+/// The variant of a kind of fault.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum FaultForm {
+    /// The fault as its [`FaultKind`] describes it.
+    #[default]
+    Plain,
+    /// For a full disk or quota: the selected write is short, and the file's next write fails.
+    MidWrite,
+    /// For a corrupt read: this bit of the returned data is flipped.
+    Bit(BitPosition),
+}
+
+impl FaultForm {
+    /// The bit that a corrupt read of this form flips in `bytes`.
+    pub fn flipped_bit(self, bytes: &[u8]) -> BitPosition {
+        match self {
+            Self::Bit(position) if position.offset < bytes.len() as u64 => position,
+            _ => middle_bit(bytes),
+        }
+    }
+}
+
 /// A fault to inject: its kind, and the call that gets it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fault {
     /// What goes wrong.
     pub kind: FaultKind,
+    /// The variant of that kind.
+    pub form: FaultForm,
     /// The call that gets the fault.
     pub selector: CallSelector,
     /// Whether every later matching call gets the fault too.
@@ -171,9 +221,13 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// Whether this is a full disk or quota, which, if persistent, fails writes to every file.
-    pub fn affects_all_writes(&self) -> bool {
-        matches!(self.kind, FaultKind::Enospc | FaultKind::Edquot)
+    /// What the selected call does under the fault, as a verb phrase such as "fails with EIO".
+    pub fn effect(&self) -> String {
+        match self.form {
+            FaultForm::Plain => self.kind.effect(),
+            FaultForm::MidWrite => format!("is cut short and then {}", self.kind.effect()),
+            FaultForm::Bit(position) => format!("returns data with {position} flipped"),
+        }
     }
 
     /// Whether `site` matches the fault's selector, ignoring the occurrence number.
@@ -187,7 +241,9 @@ impl Fault {
             _ => false,
         };
         let is_same_call = site.call == call && *site.process == **process;
-        site.kinds.contains(self.kind) && is_same_call && same_path()
+        let has_form =
+            self.form != FaultForm::MidWrite || matches!(site.transfer, Transfer::PartialWrite(_));
+        site.kinds.contains(self.kind) && has_form && is_same_call && same_path()
     }
 }
 
@@ -216,6 +272,8 @@ pub struct RecordedRun {
     pub trace: Trace,
     /// The calls at which a fault could be injected, in order. Empty unless they were asked for.
     pub fault_sites: Vec<FaultSite>,
+    /// The run's uses of files, in order. Empty unless they were asked for.
+    pub file_reads: Vec<FileRead>,
     /// Set if a fault was injected and the run reached the call that the fault targets.
     pub fault_hit: Option<FaultHit>,
 }
@@ -223,17 +281,72 @@ pub struct RecordedRun {
 /// A persistent fault is logged at most this many times. A retry loop could hit it forever.
 const MAX_LOGGED_HITS: u32 = 20;
 
+/// What to do to a call that gets a fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultAction {
+    /// The call has the effect of the fault's kind.
+    Apply,
+    /// The call writes only this many bytes, because the disk fills.
+    CutWrite(u64),
+}
+
+impl FaultAction {
+    /// What the program sees when a call gets `fault` in this way, as a verb phrase.
+    pub fn effect(self, fault: &Fault) -> String {
+        match (self, fault.form) {
+            (Self::CutWrite(len), _) => format!("has space for only {len} bytes"),
+            (Self::Apply, FaultForm::MidWrite) => fault.kind.effect(),
+            (Self::Apply, _) => fault.effect(),
+        }
+    }
+}
+
 /// Counts the calls of one run that match a fault, and decides which of them get it.
 #[derive(Debug, Default)]
 pub struct FaultTrigger {
     matches: u32,
+    /// The file whose write was cut short, until its next write has failed.
+    cut_file: Option<TreePath>,
     /// Set once the selected call has been reached.
     pub hit: Option<FaultHit>,
 }
 
 impl FaultTrigger {
+    /// Whether `fault` can now hit calls other than those that its selector matches.
+    pub fn is_disk_full(&self, fault: &Fault) -> bool {
+        fault.kind.is_full_disk() && self.hit.is_some()
+    }
+
+    /// Counts the call `site`, and returns what `fault` does to it, if anything.
+    pub fn action(&mut self, fault: &Fault, site: &FaultSite) -> Option<FaultAction> {
+        let finds_disk_full = self.is_disk_full(fault)
+            && site.kinds.contains(fault.kind)
+            && matches!(site.transfer, Transfer::Write | Transfer::PartialWrite(_));
+        let path = site.path.as_ref().map(|(path, _)| path);
+        if fault.form == FaultForm::MidWrite && finds_disk_full {
+            // Unless the fault is persistent, the disk has space again for every other write.
+            let is_next_write = self.cut_file.take_if(|cut| Some(&*cut) == path).is_some();
+            if !is_next_write {
+                self.hit = Some(FaultHit { recurs: true });
+            }
+            let fails = is_next_write || fault.persistent;
+            self.matches = self.matches.saturating_add(u32::from(fails));
+            return fails.then_some(FaultAction::Apply);
+        }
+        if !(finds_disk_full || fault.matches(site)) || !self.fires(fault) {
+            return None;
+        }
+        match (fault.form, site.transfer) {
+            (FaultForm::MidWrite, Transfer::PartialWrite(len)) => {
+                self.cut_file = path.cloned();
+                Some(FaultAction::CutWrite(len))
+            }
+            _ => Some(FaultAction::Apply),
+        }
+    }
+
     /// Counts a call that matches `fault`, and returns whether the call gets the fault.
-    pub fn fires(&mut self, fault: &Fault) -> bool {
+    fn fires(&mut self, fault: &Fault) -> bool {
         self.matches = self.matches.saturating_add(1);
         let Some(repeat) = self.matches.checked_sub(fault.selector.occurrence) else {
             return false;
@@ -258,6 +371,8 @@ pub enum RecorderFaultMode {
     Baseline,
     /// Lists every call into which a fault could be injected.
     ListFaultSites,
+    /// Lists the files and the bytes that the program reads.
+    ListReads,
     /// Injects this fault.
     Inject(Fault),
 }

@@ -14,9 +14,11 @@
 //! The persistence rules are listed at the top of `durability.rs`, `durability/syncs.rs` and
 //! `crash.rs`. Nothing in this crate does I/O, reads a clock or depends on the platform.
 
+mod bits;
 mod content;
 mod crash;
 mod devices;
+mod damage;
 mod diagnose;
 mod durability;
 mod enumerate;
@@ -34,9 +36,11 @@ mod trace;
 mod tree;
 mod units;
 
+pub use bits::{BitPosition, aimed_bits};
 pub use content::{ContentHasher, FileContent};
 pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
 pub use devices::{Device, InodeDevices, MAX_EXTRA_DIRS};
+pub use damage::{Damage, DamageEffect, DamageKind, FileRead};
 pub use diagnose::{
     DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
     RootCause, StoreMove, diagnose, last_safe_point,
@@ -47,8 +51,8 @@ pub use enumerate::{
     StateBudget, VisitResult, enumerate_states, random_crash, spread_order,
 };
 pub use fault::{
-    CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, FaultTrigger, PathMatch,
-    RecordedRun, RecorderFaultMode,
+    CallSelector, Fault, FaultAction, FaultForm, FaultHit, FaultKind, FaultKindSet, FaultSite,
+    FaultTrigger, PathMatch, RecordedRun, RecorderFaultMode, Transfer, len_that_fits,
 };
 pub use name::{FileName, TreePath};
 pub use reachability::CrashReachability;

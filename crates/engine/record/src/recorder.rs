@@ -8,6 +8,7 @@ mod aio;
 mod attrs;
 mod data;
 mod fault_sites;
+mod file_reads;
 mod holds;
 mod inject;
 
@@ -24,7 +25,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_dirtree::FileIdentity;
-use brownout_model::{Change, CrashPoint, FileTree, Inode, RecordedRun, RecorderFaultMode};
+use brownout_model::{
+    Change, CrashPoint, FileRead, FileTree, Inode, RecordedRun, RecorderFaultMode,
+};
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::data::PendingData;
@@ -131,6 +134,8 @@ pub(crate) struct SyscallRecorder {
     details: RecordingDetails,
     /// When each file of the data directory was first read.
     first_reads: BTreeMap<Inode, CrashPoint>,
+    /// The reads so far, in [`RecorderFaultMode::ListReads`].
+    file_reads: Vec<FileRead>,
     dirs: TraceeDirs,
     stdout: Option<FileIdentity>,
     /// The files that the session gave its programs as stdin.
@@ -164,6 +169,7 @@ impl SyscallRecorder {
             injector: InjectorState::default(),
             details: RecordingDetails::default(),
             first_reads: BTreeMap::new(),
+            file_reads: Vec::new(),
             dirs,
             stdout,
             stdins: Vec::new(),
@@ -351,6 +357,7 @@ impl SyscallHandler for SyscallRecorder {
         match self.mode {
             RecorderFaultMode::Plain => {}
             RecorderFaultMode::Baseline => self.count_read(tracee, call, change.as_ref())?,
+            RecorderFaultMode::ListReads => self.list_reads(tracee, call, Some(syscall.arguments))?,
             _ => injection = self.inject(tracee, name, call, syscall.arguments)?,
         }
         let exit_action = match injection {
@@ -400,7 +407,8 @@ impl SyscallHandler for SyscallRecorder {
             trace.first_reads = Some(self.first_reads.into_iter().collect());
         }
         let InjectorState { fault_sites, trigger, .. } = self.injector;
-        let run = RecordedRun { trace, fault_sites, fault_hit: trigger.hit };
+        let run =
+            RecordedRun { trace, fault_sites, file_reads: self.file_reads, fault_hit: trigger.hit };
         let details =
             RecordingDetails { clock_values, outside: self.outside.finish(), ..self.details };
         Ok(RecorderOutput { run, details, tree, acked: self.acked })

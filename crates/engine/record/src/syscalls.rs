@@ -197,6 +197,9 @@ pub(crate) fn seccomp_rules(mode: &RecorderFaultMode) -> Vec<SeccompRule> {
     match mode {
         RecorderFaultMode::Plain => {}
         RecorderFaultMode::Baseline => rules.push(mmap(MAP_PRIVATE)),
+        RecorderFaultMode::ListReads => {
+            rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_PRIVATE)]))
+        }
         RecorderFaultMode::ListFaultSites | RecorderFaultMode::Inject(_) => {
             rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_ANONYMOUS)]))
         }
@@ -238,6 +241,19 @@ pub(crate) fn decode_iocb(iocb: [u64; 8]) -> Option<Call> {
         _ => return None,
     };
     Some(Write { fd, source, offset: Some(offset), flags: (key_and_flags >> 32) as i32 })
+}
+
+/// Decodes a `struct iocb` that reads a file, assuming a little-endian machine.
+pub(crate) fn decode_read_iocb(iocb: [u64; 8]) -> Option<Call> {
+    const PREAD: u16 = 0;
+    const PREADV: u16 = 7;
+    let [_, _, opcode_and_fd, pointer, len, offset, ..] = iocb;
+    let into = match opcode_and_fd as u16 {
+        PREAD => UserBuffer::Contiguous { pointer, len },
+        PREADV => UserBuffer::Iovec { pointer, count: len },
+        _ => return None,
+    };
+    Some(Read { fd: (opcode_and_fd >> 32) as i32, into, offset: Some(offset) })
 }
 
 const fn always(number: i64, name: &'static str, decode: Decoder) -> SyscallSpec {

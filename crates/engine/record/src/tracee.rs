@@ -68,6 +68,12 @@ impl FdInfo {
         self.flags & libc::O_DSYNC != 0 || rwf_flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0
     }
 
+    /// Whether a write with these `RWF_` flags goes to the end of the file, whatever its offset.
+    pub(crate) fn appends(self, rwf_flags: i32) -> bool {
+        rwf_flags & libc::RWF_APPEND != 0
+            || (self.flags & libc::O_APPEND != 0 && rwf_flags & libc::RWF_NOAPPEND == 0)
+    }
+
     /// Whether a shared mapping of the descriptor could ever be written.
     pub(crate) fn is_read_write(self) -> bool {
         self.flags & libc::O_ACCMODE == libc::O_RDWR

@@ -10,7 +10,8 @@ use std::{env, fs};
 
 use brownout_dirtree::{DirOwner, FileIdentity, snapshot};
 use brownout_model::{
-    CallSelector, Change, Fault, FaultKind, PathMatch, RecordedRun, RecorderFaultMode, TreePath,
+    CallSelector, Change, Fault, FaultForm, FaultKind, PathMatch, RecordedRun, RecorderFaultMode,
+    TreePath,
 };
 use brownout_process::ScratchDir;
 use brownout_record::*;
@@ -103,7 +104,7 @@ fn a_listed_fault_site_can_be_given_its_fault(dir: &Path) {
         path,
         occurrence: 1,
     };
-    let fault = Fault { kind: FaultKind::Eio, selector, persistent: false };
+    let fault = Fault { kind: FaultKind::Eio, form: FaultForm::Plain, selector, persistent: false };
     let (recording, _) = record(dir, SAVE, RecorderFaultMode::Inject(fault)).finish().unwrap();
     assert!(recording.fault_hit.is_some());
     assert!(recording.trace.ops.iter().any(|op| matches!(op.change, Change::FailedSync { .. })));

@@ -86,6 +86,16 @@ impl Runner for CommandRunner<'_> {
         recording.map_err(|failure| failure.into_error(remedy))
     }
 
+    fn list_reads(&mut self, input: &CheckInput, timeout: Duration) -> Result<RecordedRun, Error> {
+        if self.scenario.commands.has_recovery() {
+            return self.record_recovery(input, RecorderFaultMode::ListReads, timeout);
+        }
+        let attempt = Attempt::new(input, CheckStepsMode::Full, timeout.saturating_mul(2));
+        let remedy = "The check accepted this state before, and fails only under the recorder. \
+                      Give a --recover command that reads the data.";
+        self.list_check_reads(attempt)?.map_err(|failure| failure.into_error(remedy))
+    }
+
     fn recover_with_fault(
         &mut self,
         input: &CheckInput,
@@ -154,6 +164,9 @@ impl Runner for CommandRunner<'_> {
                  change, so no data loss could be detected. Make the workload print a line to \
                  stdout, not to stderr, after each commit. If it promises nothing, remove \
                  $BROWNOUT_ACKS from the check"
+            }
+            RunnerSpecificMessage::HowToRefuse => {
+                "have the check write `refused TYPE` to $BROWNOUT_OUTCOME and exit 0"
             }
             RunnerSpecificMessage::FlakyStep => {
                 "Make the command depend only on the data directory and $BROWNOUT_ACKS. If \

@@ -45,6 +45,27 @@ impl CommandRunner<'_> {
         })
     }
 
+    /// Records what the check command reads, for a scenario with no recovery. Returns the rejection
+    /// instead if the check fails.
+    pub(super) fn list_check_reads(
+        &mut self,
+        attempt: Attempt<'_>,
+    ) -> Result<Result<RecordedRun, Rejection>> {
+        self.prepare_state(attempt.input)?;
+        let (mut programs, mode) = (Vec::new(), RecorderFaultMode::ListReads);
+        let ids = TracedCommands::add(&self.scenario.commands, true, &mut programs);
+        let start = self.snapshot_of(&attempt.input.tree)?;
+        let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;
+        let result = self.check_recovered(attempt.in_session(&recorder.session, ids))?;
+        // Only the reads are needed, so the trace is not verified.
+        recorder.stop_recording();
+        let (recording, _) = recorder.finish()?;
+        Ok(match result.rejection {
+            Some(failure) => Err(failure),
+            None => Ok(recording),
+        })
+    }
+
     /// Runs a recovery with `fault` injected. If the recovery reports success, the state is checked
     /// at once. Otherwise the recovery runs again without a fault, and then the check.
     pub(super) fn faulted_recovery(

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use brownout_base::Check;
 use brownout_explore::{CrashKind, CrashState, Invariants, RecordedExecution, Reproducer};
 use brownout_model::{
-    ByteSpan, CallSelector, CrashPoint, CrashRules, DurabilityPoints, Fault, FaultKind, Loss,
-    LostPart, OpId, PathMatch, Timeline, TreePath,
+    BitPosition, ByteSpan, CallSelector, CrashPoint, CrashRules, DurabilityPoints, Fault,
+    FaultForm, FaultKind, Loss, LostPart, OpId, PathMatch, Timeline, TreePath,
 };
 use brownout_report::{Evidence, parse_choice};
 use serde::{Deserialize, Serialize};
 
+use super::damage::StoredDamage;
 use super::damaged;
 use super::format::StoredBytes;
 use super::read::load_rerun;
@@ -38,6 +39,8 @@ enum StoredFinalStep {
     CheckWithoutCaches,
     /// A run with this fault injected: of the recovery or, if there was no crash, of the workload.
     Fault(StoredFault),
+    /// The recovery and the check, after this damage to the crash state.
+    Damage(StoredDamage),
 }
 
 /// One crash in a stored finding: which run is crashed, where, and what is lost.
@@ -80,6 +83,16 @@ struct StoredFault {
     path: StoredPathMatch,
     occurrence: u32,
     lasting: bool,
+    /// Absent for the plain form of the fault.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    form: Option<StoredFaultForm>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum StoredFaultForm {
+    MidWrite,
+    Bit { offset: u64, bit: u8 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -101,7 +114,14 @@ impl StoredFault {
             PathMatch::OtherShape(shapes) => StoredPathMatch::Unlike(Arc::unwrap_or_clone(shapes)),
         };
         let (kind, lasting) = (fault.kind.name().to_owned(), fault.persistent);
-        Self { kind, process, call, path, occurrence, lasting }
+        let form = match fault.form {
+            FaultForm::Plain => None,
+            FaultForm::MidWrite => Some(StoredFaultForm::MidWrite),
+            FaultForm::Bit(BitPosition { offset, bit }) => {
+                Some(StoredFaultForm::Bit { offset, bit })
+            }
+        };
+        Self { kind, process, call, path, occurrence, lasting, form }
     }
 
     fn to_fault(&self) -> Result<Fault, String> {
@@ -116,7 +136,14 @@ impl StoredFault {
         let (process, call) = (self.process.clone(), self.call.clone());
         let selector = CallSelector { process, call, path, occurrence: self.occurrence };
         let kind = parse_choice(&FaultKind::ALL, FaultKind::name, &self.kind)?;
-        Ok(Fault { kind, selector, persistent: self.lasting })
+        let form = match self.form {
+            None => FaultForm::Plain,
+            Some(StoredFaultForm::MidWrite) => FaultForm::MidWrite,
+            Some(StoredFaultForm::Bit { offset, bit }) => {
+                FaultForm::Bit(BitPosition { offset, bit })
+            }
+        };
+        Ok(Fault { kind, form, selector, persistent: self.lasting })
     }
 }
 
@@ -180,6 +207,9 @@ impl StoredReproducer {
             }
             Reproducer::RecoveryFault(state, fault) => {
                 (state.crash_chain(), StoredFinalStep::Fault(StoredFault::new(fault)))
+            }
+            Reproducer::Damage(state) => {
+                (state.intact.crash_chain(), StoredFinalStep::Damage(StoredDamage::new(state)))
             }
             Reproducer::WorkloadHang(fault) => {
                 (Vec::new(), StoredFinalStep::Fault(StoredFault::new(fault)))
@@ -261,6 +291,10 @@ impl StoredReproducer {
             (Some(state), StoredFinalStep::Fault(fault)) => {
                 Ok(Reproducer::RecoveryFault(state, read(fault)?))
             }
+            (Some(state), StoredFinalStep::Damage(damage)) => match damage.rebuild(&state) {
+                Some(state) => Ok(Reproducer::Damage(Box::new(state))),
+                None => Err(damaged(evidence, "a finding damages bytes that its state lacks")),
+            },
             (None, StoredFinalStep::Fault(fault)) => Ok(Reproducer::WorkloadHang(read(fault)?)),
             (None, _) => Err(damaged(evidence, "a finding has no crash")),
         }

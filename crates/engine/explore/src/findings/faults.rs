@@ -1,7 +1,9 @@
 //! Describes an injected fault: its finding id, its effect, and how a program should handle it.
 
 use brownout_base::printable;
-use brownout_model::{CallSelector, Change, Fault, FaultKind, PathMatch, Timeline, path_shape};
+use brownout_model::{
+    CallSelector, Change, Fault, FaultForm, FaultKind, PathMatch, Timeline, path_shape,
+};
 
 /// The finding id for `fault`. All errors from one system call on similar paths share an id,
 /// because one fix is likely to cure them all.
@@ -40,7 +42,7 @@ pub fn fault_clause(fault: &Fault, timeline: Option<&Timeline>) -> String {
         PathMatch::Memory => "an allocation".to_owned(),
         _ => format!("the {call} of {}", real_path.unwrap_or(path.to_string())),
     };
-    format!("{call} {}{}", fault.kind.effect(), if fault.persistent { " from then on" } else { "" })
+    format!("{call} {}{}", fault.effect(), if fault.persistent { " from then on" } else { "" })
 }
 
 /// Like [`fault_clause`], followed by the operation number, occurrence and process of the call.
@@ -57,6 +59,10 @@ pub(super) fn fault_remedy(fault: &Fault) -> &'static str {
         (FaultKind::LyingFileSync | FaultKind::LyingDirSync, _) => {
             "to survive a disk that ignores syncs, keep the old copy longer and verify a checksum. \
              A program that makes no such promise may rely on a sync"
+        }
+        _ if fault.form == FaultForm::MidWrite => {
+            "compare the count that each write returns with its length. If the rest cannot be \
+             written, acknowledge nothing, keep the old data, and remove the part that was written"
         }
         (FaultKind::ShortWrite, _) => "keep writing until every byte has been written",
         (FaultKind::ShortRead, _) => {

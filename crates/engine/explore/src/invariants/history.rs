@@ -70,7 +70,9 @@ fn changed_paths<'a>(
 /// If the fault interrupted a write, the digests of the incomplete file: at the fault, and after
 /// the short write that may follow it.
 fn incomplete_digests(timeline: &Timeline) -> Vec<u128> {
-    let is_write = |op: &_| matches!(timeline.origin(*op).call.as_str(), "write" | "copy");
+    let is_write = |op: &_| {
+        matches!(timeline.origin(*op).call.as_str(), "write" | "copy" | "sendfile" | "splice")
+    };
     let Some(fault) = timeline.first_fault().filter(is_write) else { return Vec::new() };
     let Change::Fault { path: Some(path), .. } = timeline.change(fault) else { return Vec::new() };
     let digest = |point| Some(timeline.tree_at(point).content_at(path)?.digest());

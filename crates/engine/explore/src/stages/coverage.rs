@@ -10,6 +10,7 @@
 //! | Later crashes | The recovery from each state of the previous floor, at each new kind of crash point |
 //! | Restarts | A kill at each kind of crash point and after each required failed sync, then [`brownout_model::CoverageFloor::after_restart`] |
 //! | Faults in recovery | The required faults of those recoveries, at each new site |
+//! | Damage at rest | Each kind of damage, in each group of similar regions that the recovery reads |
 
 use std::collections::BTreeMap;
 
@@ -32,6 +33,7 @@ pub(super) enum FloorUnit {
     RestartCrashStates,
     RecoveryScans,
     RecoveryFaults,
+    DamagedStates,
 }
 
 impl FloorUnit {
@@ -49,6 +51,7 @@ impl FloorUnit {
             Self::RestartCrashStates => "states of a crashed restart",
             Self::RecoveryScans => "recoveries searched for faults",
             Self::RecoveryFaults => "faults in recovery",
+            Self::DamagedStates => "damaged states",
         }
     }
 

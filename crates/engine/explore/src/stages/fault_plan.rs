@@ -2,14 +2,16 @@
 //! before any site gets a second.
 //!
 //! The coverage floor requires one fault of each requested [`family`] at each call site, and each
-//! requested kind once in each system call to which it applies.
+//! requested kind once in each system call to which it applies. Each [`Variant`] counts separately.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::Hash;
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use brownout_model::{
-    CallSelector, Fault, FaultKind, FaultSite, FileTree, PathMatch, TreePath, spread_order,
+    ByteSpan, CallSelector, Fault, FaultForm, FaultKind, FaultSite, FileTree, PAGE_BYTES,
+    PathMatch, Transfer, TreePath, aimed_bits, spread_order,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -23,6 +25,59 @@ const MIN_REPEATS: usize = 2;
 const MAX_REPEATS: usize = 64;
 /// The maximum number of further runs that a larger budget can pay for.
 const MAX_SURPLUS: usize = 100_000;
+/// The minimum number of aimed bits that are flipped at one site of a corrupt read.
+const MIN_AIMED_BITS: usize = 4;
+
+/// A group of [`FaultForm`]s that has its own sites.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Variant {
+    Plain,
+    /// The disk fills in the middle of a write.
+    MidWrite,
+    /// A corrupt read flips a different bit each time, starting with the header of its data.
+    AimedBit,
+}
+
+impl Variant {
+    fn of(kind: FaultKind) -> &'static [Self] {
+        match kind {
+            FaultKind::CorruptRead => &[Self::Plain, Self::AimedBit],
+            _ if kind.is_full_disk() => &[Self::Plain, Self::MidWrite],
+            _ => &[Self::Plain],
+        }
+    }
+
+    fn applies_to(self, site: &FaultSite) -> bool {
+        self != Self::MidWrite || matches!(site.transfer, Transfer::PartialWrite(_))
+    }
+
+    /// Which of a site's `calls` to inject, in order, if it can afford about `repeats` faults.
+    fn choose_calls(self, calls: usize, repeats: usize) -> Vec<usize> {
+        let mut chosen: Vec<usize> = spread_order(calls).take(repeats).collect();
+        if self == Self::AimedBit {
+            chosen = chosen.into_iter().cycle().take((repeats / 2).max(MIN_AIMED_BITS)).collect();
+        }
+        chosen
+    }
+
+    /// The form of the fault with this `rank` at `site`, in a run that starts from the tree `start`.
+    /// Returns `None` if the call has no further form.
+    fn form(self, rank: usize, site: &FaultSite, start: &FileTree) -> Option<FaultForm> {
+        match (self, site.transfer) {
+            (Self::Plain, _) => Some(FaultForm::Plain),
+            (Self::MidWrite, _) => Some(FaultForm::MidWrite),
+            (Self::AimedBit, Transfer::Read(span)) => {
+                let span = ByteSpan::at(span.start, span.len().min(PAGE_BYTES));
+                let content = start.content_at(&site.path.as_ref()?.0);
+                let mut bytes = content.map(|content| content.read(span)).unwrap_or_default();
+                // Bytes that the run itself wrote are unknown, and are assumed to be in use.
+                bytes.resize(span.len() as usize, u8::MAX);
+                aimed_bits(&bytes).get(rank).copied().map(FaultForm::Bit)
+            }
+            (Self::AimedBit, _) => None,
+        }
+    }
+}
 
 /// A fault to inject into one run of the workload or of a recovery.
 #[derive(Clone)]
@@ -122,10 +177,12 @@ pub(super) fn plan_faults(
     surplus: usize,
 ) -> Vec<PlannedFault> {
     let next_calls = calls_after_syncs(fault_sites);
-    let mut sites: Vec<(FaultKind, u64, SiteCalls)> = Vec::new();
+    let mut sites: Vec<(FaultKind, Variant, u64, SiteCalls)> = Vec::new();
     for kind in FaultKind::ALL.into_iter().filter(|kind| kinds.contains(kind)) {
-        let groups = group_by_site(fault_sites, &next_calls, stable, kind, &wanted);
-        sites.extend(groups.into_iter().map(|(site_id, calls)| (kind, site_id, calls)));
+        for &variant in Variant::of(kind) {
+            let groups = group_by_site(fault_sites, &next_calls, stable, kind, variant, &wanted);
+            sites.extend(groups.into_iter().map(|(id, calls)| (kind, variant, id, calls)));
+        }
     }
     let usual = (CALLS_PER_SITE / fault_sites.len().max(1)).clamp(MIN_REPEATS, MAX_REPEATS);
     let repeats = usual + surplus.min(MAX_SURPLUS) / sites.len().max(1);
@@ -133,10 +190,11 @@ pub(super) fn plan_faults(
     // call's priority, and the call's position.
     let mut planned: Vec<((usize, usize, u8, usize), PlannedFault)> = Vec::new();
     let mut errors = HashMap::new();
-    for (kind, site_id, calls) in sites {
-        for (rank, nth) in spread_order(calls.len()).take(repeats).enumerate() {
+    for (kind, variant, site_id, calls) in sites {
+        for (rank, nth) in variant.choose_calls(calls.len(), repeats).into_iter().enumerate() {
             let (index, occurrence) = calls[nth];
             let site = &fault_sites[index];
+            let Some(form) = variant.form(rank, site, stable.start) else { continue };
             let selector = CallSelector {
                 process: site.process.to_string(),
                 call: site.call.to_owned(),
@@ -145,7 +203,7 @@ pub(super) fn plan_faults(
             };
             // Programs handle most errors alike, so every call gets one before any gets two.
             let earlier = if kind.is_error() { next_count(&mut errors, index) } else { 0 };
-            let fault = Fault { kind, selector, persistent: false };
+            let fault = Fault { kind, form, selector, persistent: false };
             let turn = (rank, earlier, priority(site.call), index);
             let fault = PlannedFault { fault, site_id, rank, is_required: false, state: None };
             planned.push((turn, fault));
@@ -154,9 +212,9 @@ pub(super) fn plan_faults(
     planned.sort_by_key(|(turn, planned)| (*turn, planned.fault.kind));
     let (mut families, mut calls) = (HashSet::new(), HashSet::new());
     for ((.., index), planned) in planned.iter_mut().filter(|(_, planned)| planned.rank == 0) {
-        let kind = planned.fault.kind;
-        planned.is_required = families.insert((*index, family(kind)))
-            | calls.insert((fault_sites[*index].call, kind));
+        let (kind, variant) = (planned.fault.kind, discriminant(&planned.fault.form));
+        planned.is_required = families.insert((*index, family(kind), variant))
+            | calls.insert((fault_sites[*index].call, kind, variant));
     }
     planned.sort_by_key(|(_, planned)| !planned.is_required);
     planned.into_iter().map(|(_, planned)| planned).collect()
@@ -180,19 +238,20 @@ fn calls_after_syncs(fault_sites: &[FaultSite]) -> Vec<&'static str> {
     next_calls
 }
 
-/// Groups the `wanted` calls to which `kind` applies by their site id.
+/// Groups the `wanted` calls to which this `variant` of `kind` applies by their site id.
 fn group_by_site(
     fault_sites: &[FaultSite],
     next_calls: &[&str],
     stable: &StablePaths<'_>,
     kind: FaultKind,
+    variant: Variant,
     wanted: impl Fn(&FaultSite) -> bool,
 ) -> HashMap<u64, SiteCalls> {
     let (mut by_path, mut by_shape) = (HashMap::new(), HashMap::new());
     let mut calls: HashMap<u64, SiteCalls> = HashMap::new();
     let mut site_ids = HashMap::new();
-    let applicable = fault_sites.iter().enumerate().filter(|(_, site)| site.kinds.contains(kind));
-    for (index, site) in applicable {
+    let applies = |site: &FaultSite| site.kinds.contains(kind) && variant.applies_to(site);
+    for (index, site) in fault_sites.iter().enumerate().filter(|(_, site)| applies(site)) {
         let (path, shape) = site.path.as_ref().map(|(path, shape)| (path, &**shape)).unzip();
         let similar =
             (&*site.process, site.call, shape.filter(|shape| stable.shapes.contains(*shape)));
@@ -202,7 +261,7 @@ fn group_by_site(
             let earlier =
                 if matches!(stable.pattern_for(site), PathMatch::Exact(_)) { exact } else { loose };
             let key = (similar, site.callers, next_calls[index]);
-            let hash = || xxh3_64(format!("{kind:?}{key:?}").as_bytes());
+            let hash = || xxh3_64(format!("{kind:?}{variant:?}{key:?}").as_bytes());
             let site_id = *site_ids.entry(key).or_insert_with(hash);
             calls.entry(site_id).or_default().push((index, earlier as u32 + 1));
         }
@@ -225,6 +284,7 @@ mod tests {
                 call,
                 path,
                 kinds: [FaultKind::Eio].into_iter().collect(),
+                transfer: Transfer::None,
                 callers: 0,
                 point: CrashPoint(0),
             }

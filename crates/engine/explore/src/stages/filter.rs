@@ -103,6 +103,11 @@ impl CrashFilter {
         self.restrict_to_paths(CrashScope::default(), timeline)
     }
 
+    /// Whether the user chose `path`, or did not restrict the paths.
+    pub(super) fn is_chosen_path(&self, path: &TreePath) -> bool {
+        self.paths.as_ref().is_none_or(|paths| paths.matches_path(path))
+    }
+
     /// A predicate for the calls in `timeline` that may be given a fault. Phases apply only to the
     /// workload.
     pub(super) fn fault_predicate(

@@ -7,7 +7,7 @@ use brownout_base::{Check, Event, EventSink, Reporter, Seed, Shard, Status, Verd
 use brownout_explore::*;
 use brownout_model::{
     CrashPoint, DataDirReadCounts, Fault, FaultHit, FaultKind, FaultSite, FileTree, RecordedRun,
-    RecorderFaultMode, Timeline, Trace, TreePath,
+    RecorderFaultMode, Timeline, Trace, Transfer, TreePath,
 };
 
 use crate::script;
@@ -239,12 +239,14 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> Runner for FakeRunner<'_
             call: "fsync",
             path: Some((TreePath::new(b"t"), "t".into())),
             kinds: [FaultKind::Eio].into_iter().collect(),
+            transfer: Transfer::None,
             callers: 0,
             point: CrashPoint(2),
         };
         let recording = RecordedRun {
             trace: workload_trace(faulted.unwrap_or(self.test.workload)),
             fault_sites: vec![sync_of_t],
+            file_reads: Vec::new(),
             fault_hit: faulted.map(|_| FaultHit { recurs: false }),
         };
         Ok(WorkloadRun { recording, failure: None, left_processes: false, elapsed: Duration::ZERO })
@@ -261,7 +263,7 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> Runner for FakeRunner<'_
             let change = script::parse_step(&input.tree, line, &mut Vec::new()).unwrap();
             script::push(&mut trace, change, line);
         }
-        Ok(RecordedRun { trace, fault_sites: Vec::new(), fault_hit: None })
+        Ok(RecordedRun { trace, fault_sites: Vec::new(), file_reads: Vec::new(), fault_hit: None })
     }
 
     fn recover_with_fault(

@@ -114,8 +114,7 @@ impl SyscallRecorder {
         flags: i32,
     ) -> Result<Option<WriteTarget>> {
         let Some(fd_info) = self.fd_info(tracee, fd)? else { return Ok(None) };
-        let appends = flags & libc::RWF_APPEND != 0
-            || (fd_info.flags & libc::O_APPEND != 0 && flags & libc::RWF_NOAPPEND == 0);
+        let appends = fd_info.appends(flags);
         let offset =
             if appends { self.log.size(inode) } else { offset.unwrap_or(fd_info.position) };
         let is_untorn = flags & libc::RWF_ATOMIC != 0;

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use brownout_model::FaultKind::{self, *};
-use brownout_model::{FaultKindSet, PAGE_BYTES, TreePath};
+use brownout_model::{ByteSpan, FaultKindSet, PAGE_BYTES, Transfer, TreePath, len_that_fits};
 
 use super::SyscallRecorder;
 use crate::syscalls::Call::*;
@@ -19,6 +19,7 @@ pub(super) struct FaultCandidate {
     /// `None` for a memory allocation.
     pub(super) path: Option<TreePath>,
     pub(super) kinds: FaultKindSet,
+    pub(super) transfer: Transfer,
     /// How many bytes the call would transfer under a short read or write.
     pub(super) short_len: u64,
 }
@@ -62,11 +63,11 @@ impl SyscallRecorder {
                 kinds.push(kind)
             }
         };
-        let mut short = 0;
+        let (mut short, mut transfer) = (0, Transfer::None);
         let location = match call {
             Brk(1..) | MapMemory => {
                 let kinds = [Enomem].into_iter().collect();
-                return Ok(Some(FaultCandidate { path: None, kinds, short_len: 0 }));
+                return Ok(Some(FaultCandidate { path: None, kinds, transfer, short_len: 0 }));
             }
             Open { at, .. } | Openat2 { at, .. } => {
                 let flags = match call {
@@ -86,7 +87,11 @@ impl SyscallRecorder {
             Inspect(target) | Resize { target, .. } | Attr(target, _) => {
                 self.locate_target(tracee, target)?
             }
-            ListDir(fd) | Fallocate { fd, .. } | SyncFileRange { fd, .. } | Syncfs(fd) => {
+            Fallocate { fd, .. } => {
+                transfer = Transfer::Write;
+                self.locate(tracee, PathArg::of_fd(fd))?
+            }
+            ListDir(fd) | SyncFileRange { fd, .. } | Syncfs(fd) => {
                 self.locate(tracee, PathArg::of_fd(fd))?
             }
             Sync { fd, .. } => {
@@ -105,13 +110,19 @@ impl SyscallRecorder {
                 let Some(flags) = self.file_flags(tracee, fd)? else { return Ok(None) };
                 match call {
                     // An atomic write is never short.
-                    Write { flags, .. } if flags & libc::RWF_ATOMIC != 0 => {}
-                    Write { source, .. } => {
-                        short = short_len(tracee.length(source)?, flags);
+                    Write { flags, .. } if flags & libc::RWF_ATOMIC != 0 => {
+                        transfer = Transfer::Write
+                    }
+                    Write { source, offset, flags: rwf_flags, .. } => {
+                        let len = tracee.length(source)?;
+                        transfer = self.write_transfer(tracee, fd, offset, len, rwf_flags)?;
+                        short = short_len(len, flags);
                         add(short > 0, ShortWrite);
                     }
                     Read { .. } => {
-                        let len = self.expected_read_len(tracee, call)?.unwrap_or(0);
+                        let span = self.expected_read(tracee, call)?.map(|(_, span)| span);
+                        transfer = span.map_or(Transfer::None, Transfer::Read);
+                        let len = span.map_or(0, ByteSpan::len);
                         short = short_len(len, flags);
                         add(len > 0, CorruptRead);
                         add(short > 0, ShortRead);
@@ -122,16 +133,22 @@ impl SyscallRecorder {
                 }
                 self.locate(tracee, PathArg::of_fd(fd))?
             }
-            Copy { fd, from, may_block, .. } => {
-                let read = self.expected_read_len(tracee, call)?;
+            Copy { fd, from, pointer, .. } => {
+                let reads_data = self.data_file(tracee, from.fd)?.is_some();
                 let to = self.file_flags(tracee, fd)?;
-                let source = tracee.stat_fd(from.fd)?.filter(fs::Metadata::is_file);
-                let len = read.or(source.map(|file| file.len().min(from.len)));
-                short = short_len(len.unwrap_or(0), to.unwrap_or(0));
-                add(short > 0 && read.is_some(), ShortRead);
+                // How much a pipe or a socket will deliver is unknown.
+                let span = match tracee.stat_fd(from.fd)?.filter(fs::Metadata::is_file) {
+                    Some(source) => self.read_span(tracee, call, &source)?,
+                    None => None,
+                };
+                let len = span.map_or(0, ByteSpan::len);
+                short = short_len(len, to.unwrap_or(0));
+                add(short > 0 && reads_data, ShortRead);
                 add(short > 0 && to.is_some(), ShortWrite);
-                // Of the copying calls, only the manual page of `copy_file_range` lists ENOSPC.
-                add(!may_block && to.is_some(), Enospc);
+                // A copy passes on the errors of its write, though not every manual page says so.
+                add(to.is_some(), Enospc);
+                add(to.is_some(), Edquot);
+                transfer = self.write_transfer(tracee, fd, tracee.read_word(pointer)?, len, 0)?;
                 self.locate(tracee, PathArg::of_fd(if to.is_some() { fd } else { from.fd }))?
             }
             _ => None,
@@ -140,7 +157,25 @@ impl SyscallRecorder {
         // Only a call that looks up a name can fail with EACCES.
         add(by_name, Eacces);
         let kinds = kinds.into_iter().collect();
-        Ok(Some(FaultCandidate { path: Some(path), kinds, short_len: short }))
+        Ok(Some(FaultCandidate { path: Some(path), kinds, transfer, short_len: short }))
+    }
+
+    /// What a disk that fills can do to a write of `len` bytes to `fd`, with these `RWF_` flags.
+    fn write_transfer(
+        &mut self,
+        tracee: Tracee,
+        fd: i32,
+        offset: Option<u64>,
+        len: u64,
+        flags: i32,
+    ) -> io::Result<Transfer> {
+        let Some(file) = self.data_file(tracee, fd)? else { return Ok(Transfer::None) };
+        let Some(fd_info) = self.fd_info(tracee, fd)? else { return Ok(Transfer::None) };
+        let offset =
+            if fd_info.appends(flags) { file.len() } else { offset.unwrap_or(fd_info.position) };
+        let is_direct = fd_info.flags & libc::O_DIRECT != 0;
+        let fits = len_that_fits(ByteSpan::at(offset, len), file.len(), is_direct);
+        Ok(fits.map_or(Transfer::Write, Transfer::PartialWrite))
     }
 
     /// The open flags of `fd`, if it refers to a regular file in the data directory.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use brownout_model::{
-    Change, FaultKind, FaultSite, FaultTrigger, RecorderFaultMode, TreePath, path_shape,
+    Change, FaultAction, FaultForm, FaultKind, FaultSite, FaultTrigger, RecorderFaultMode,
+    TreePath, path_shape,
 };
 
 use super::{CallExit, SyscallRecorder};
@@ -46,7 +47,7 @@ pub(super) enum ExitAction {
     /// Restore the argument at `index`, and the `(address, length)` of a shortened `iovec`.
     Restore { index: usize, argument: u64, iovec_len: Option<(u64, u64)> },
     /// Flip one bit of the data that was read into this buffer.
-    Corrupt(UserBuffer),
+    Corrupt(UserBuffer, FaultForm),
     /// Replace the call's return value.
     SetResult(i64),
 }
@@ -54,6 +55,7 @@ pub(super) enum ExitAction {
 /// The fault that a call must have.
 pub(super) struct SelectedFault {
     pub(super) kind: FaultKind,
+    pub(super) form: FaultForm,
     /// How many bytes the call transfers, if the fault makes it short.
     pub(super) short_len: u64,
 }
@@ -67,12 +69,12 @@ impl SyscallRecorder {
         call: Call,
         arguments: [u64; 6],
     ) -> Result<Option<Injection>> {
-        let Some(SelectedFault { kind, short_len }) = self.select_fault(tracee, name, call)? else {
+        let Some(fault) = self.select_fault(tracee, name, call)? else {
             return Ok(None);
         };
         let Some(registers) = if_exists(tracee.0.registers())? else { return Ok(None) };
         let entering = CallExit { tracee, call: name, registers };
-        Ok(if_exists(alter_call(entering, kind, call, arguments, short_len))?)
+        Ok(if_exists(alter_call(entering, fault, call, arguments))?)
     }
 
     /// Lists `call` as a fault site, or logs and returns its fault if this is the selected call.
@@ -85,9 +87,8 @@ impl SyscallRecorder {
         let is_allocation = matches!(call, Call::Brk(_) | Call::MapMemory);
         // An anonymous `mmap` shares its entry in the table with the mapping of a file.
         let name = if is_allocation { "allocate" } else { name };
-        let mut is_disk_full = false;
         if let RecorderFaultMode::Inject(fault) = &self.mode {
-            is_disk_full = fault.affects_all_writes() && self.injector.trigger.hit.is_some();
+            let is_disk_full = self.injector.trigger.is_disk_full(fault);
             if fault.selector.call != name && !is_allocation && !is_disk_full {
                 return Ok(None);
             }
@@ -104,8 +105,8 @@ impl SyscallRecorder {
         }
         let path = candidate.path.as_ref().map(|path| self.injector.with_shape(path));
         let (process, point) = (self.origins.process_name(tracee)?, self.log.now());
-        let site =
-            FaultSite { process, call: name, path, kinds: candidate.kinds, callers: 0, point };
+        let (kinds, transfer) = (candidate.kinds, candidate.transfer);
+        let site = FaultSite { process, call: name, path, kinds, transfer, callers: 0, point };
         let RecorderFaultMode::Inject(fault) = &self.mode else {
             if self.injector.fault_sites.len() == MAX_FAULT_SITES {
                 return Err(RecordError::Limit("2,000,000 calls that can fail"));
@@ -114,19 +115,18 @@ impl SyscallRecorder {
             self.injector.fault_sites.push(FaultSite { callers, ..site });
             return Ok(None);
         };
-        let needs_space = site.kinds.contains(fault.kind)
-            && matches!(call, Call::Write { .. } | Call::Copy { .. } | Call::Fallocate { .. });
-        let is_match = fault.matches(&site) || (is_disk_full && needs_space);
-        if !is_match || !self.injector.trigger.fires(fault) {
-            return Ok(None);
-        }
-        let kind = fault.kind;
+        let Some(action) = self.injector.trigger.action(fault, &site) else { return Ok(None) };
+        let (kind, short_len) = match action {
+            FaultAction::Apply => (fault.kind, candidate.short_len),
+            FaultAction::CutWrite(len) => (FaultKind::ShortWrite, len),
+        };
+        let (form, effect) = (fault.form, action.effect(fault));
         let entering = CallExit { tracee, call: name, registers };
         if self.injector.trigger.should_log(fault) {
             tracing::debug!(fault = kind.name(), call = name, path = ?candidate.path, "injecting");
-            self.log_call(entering, Change::Fault { path: candidate.path, effect: kind.effect() })?;
+            self.log_call(entering, Change::Fault { path: candidate.path, effect })?;
         }
-        Ok(Some(SelectedFault { kind, short_len: candidate.short_len }))
+        Ok(Some(SelectedFault { kind, form, short_len }))
     }
 }
 
@@ -143,13 +143,12 @@ pub(super) fn errno(kind: FaultKind) -> i32 {
     }
 }
 
-/// Alters the call that the tracee is entering, so that it has a fault of this `kind`.
+/// Alters the call that the tracee is entering, so that it has the selected fault.
 fn alter_call(
     entering: CallExit,
-    kind: FaultKind,
+    SelectedFault { kind, form, short_len }: SelectedFault,
     call: Call,
     arguments: [u64; 6],
-    short_len: u64,
 ) -> io::Result<Injection> {
     let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
     let mut iovec_len = None;
@@ -159,7 +158,7 @@ fn alter_call(
             return Ok(Injection::Altered(ExitAction::SetResult(result)));
         }
         (FaultKind::CorruptRead, Call::Read { into, .. }) => {
-            return Ok(Injection::Altered(ExitAction::Corrupt(into)));
+            return Ok(Injection::Altered(ExitAction::Corrupt(into, form)));
         }
         // `brk` fails by returning the old break, which is also its answer for the address 0.
         (_, Call::Brk(_)) => (0, 0),
@@ -213,16 +212,13 @@ impl ExitAction {
                 tid.restore_argument(index, argument)
             }
             Self::SetResult(result) => tid.set_result(result),
-            Self::Corrupt(_) if exit.registers.result <= 0 => Ok(()),
-            Self::Corrupt(source) => {
-                // Pages are mostly unused zeros, so the bit is flipped in the middle non-zero byte.
-                let bytes = exit.tracee.read_buffer(source, exit.value())?;
-                let mut used = (0..).zip(&bytes).filter(|(_, byte)| **byte != 0);
-                let at = used.nth(used.clone().count() / 2).map_or(0, |(at, _)| at);
-                let (_, [address, _], before) = iovec_at(exit.tracee, source, at)?;
-                let address = address + at - before;
+            Self::Corrupt(..) if exit.registers.result <= 0 => Ok(()),
+            Self::Corrupt(source, form) => {
+                let bit = form.flipped_bit(&exit.tracee.read_buffer(source, exit.value())?);
+                let (_, [address, _], before) = iovec_at(exit.tracee, source, bit.offset)?;
+                let address = address + bit.offset - before;
                 let [word] = exit.tracee.read_words(address & !7)?;
-                tid.write_word(address & !7, word ^ 1 << (8 * (address & 7)))
+                tid.write_word(address & !7, word ^ u64::from(bit.mask()) << (8 * (address & 7)))
             }
         }
     }

@@ -3,6 +3,8 @@
 use std::fs::Metadata;
 use std::io;
 
+use brownout_model::ByteSpan;
+
 use super::{PendingChange, SyscallRecorder};
 use crate::syscalls::{Call, CopySource, FileArg, ReflinkSource};
 use crate::tracee::Tracee;
@@ -21,9 +23,9 @@ impl SyscallRecorder {
             let inside = matches!(change, Some(PendingChange::Name(change)) if change.creates_inside())
                 || tracee.stat_file(FileArg { at, follow: true })?.is_some_and(is_known);
             self.details.read_counts.opens += u64::from(inside);
-        } else if let Some(len) = self.expected_read_len(tracee, call)? {
+        } else if let Some((_, span)) = self.expected_read(tracee, call)? {
             self.details.read_counts.reads += 1;
-            self.details.read_counts.read_bytes += len;
+            self.details.read_counts.read_bytes += span.len();
         }
         Ok(())
     }
@@ -49,25 +51,35 @@ impl SyscallRecorder {
         Ok(())
     }
 
-    /// How many bytes `call` will read, if it reads a file in the data directory.
-    pub(super) fn expected_read_len(
+    /// The file and the bytes that `call` will read, if it reads a file in the data directory.
+    pub(super) fn expected_read(
         &mut self,
         tracee: Tracee,
         call: Call,
-    ) -> io::Result<Option<u64>> {
+    ) -> io::Result<Option<(Metadata, ByteSpan)>> {
         let (Call::Read { fd, .. } | Call::Copy { from: CopySource { fd, .. }, .. }) = call else {
             return Ok(None);
         };
         let Some(file) = self.data_file(tracee, fd)? else { return Ok(None) };
-        let (len, offset) = match call {
-            Call::Read { into, offset, .. } => (tracee.length(into)?, offset),
-            Call::Copy { from, .. } => (from.len, tracee.read_word(from.pointer)?),
-            _ => (0, None),
+        Ok(self.read_span(tracee, call, &file)?.map(|span| (file, span)))
+    }
+
+    /// The bytes that `call`, a read or a copy, will read from its source, the regular `file`.
+    pub(super) fn read_span(
+        &mut self,
+        tracee: Tracee,
+        call: Call,
+        file: &Metadata,
+    ) -> io::Result<Option<ByteSpan>> {
+        let (fd, len, offset) = match call {
+            Call::Read { fd, into, offset } => (fd, tracee.length(into)?, offset),
+            Call::Copy { from, .. } => (from.fd, from.len, tracee.read_word(from.pointer)?),
+            _ => return Ok(None),
         };
         let offset = match offset {
             None => self.fd_info(tracee, fd)?.map(|fd_info| fd_info.position),
             given => given,
         };
-        Ok(offset.map(|offset| len.min(file.len().saturating_sub(offset))))
+        Ok(offset.map(|offset| ByteSpan::at(offset, len.min(file.len().saturating_sub(offset)))))
     }
 }

@@ -82,6 +82,7 @@ impl RunningRequest {
             Some(SelectedFault {
                 kind: FaultKind::ShortRead | FaultKind::ShortWrite,
                 short_len,
+                ..
             }) => *short_len,
             _ => u64::MAX,
         }
@@ -185,6 +186,7 @@ impl SyscallRecorder {
             let read = Call::Read { fd: file.fd, into, offset: optional_offset(sqe.offset()) };
             match self.mode {
                 RecorderFaultMode::Baseline => self.count_read(tracee, read, None)?,
+                RecorderFaultMode::ListReads => self.list_reads(tracee, read, None)?,
                 RecorderFaultMode::ListFaultSites if self.data_file(tracee, file.fd)?.is_some() => {
                     return UringLimit::Feature("provided buffers, which cannot have faults")
                         .fail();
@@ -231,6 +233,7 @@ impl SyscallRecorder {
                 RecorderFaultMode::Baseline => {
                     self.count_read(tracee, call, request.change.as_ref())?
                 }
+                RecorderFaultMode::ListReads => self.list_reads(tracee, call, None)?,
                 _ => request.fault = self.select_fault(tracee, name, call)?,
             }
         }
@@ -245,12 +248,12 @@ impl SyscallRecorder {
         request: RunningRequest,
     ) -> Result<Outcome> {
         let RunningRequest { id, name, call, change, fault, began } = request;
-        let kind = fault.map(|fault| fault.kind);
+        let (kind, form) = fault.map(|fault| (fault.kind, fault.form)).unzip();
         let mut exit = exit.named(name);
         match (kind, call) {
             (Some(kind), Call::Close(_)) => exit = exit.with_result((-inject::errno(kind)).into()),
             (Some(FaultKind::CorruptRead), Call::Read { into, .. }) => {
-                ExitAction::Corrupt(into).apply(exit)?
+                ExitAction::Corrupt(into, form.unwrap_or_default()).apply(exit)?
             }
             _ => {}
         }
