@@ -6,7 +6,8 @@ use crate::support::{RunOutput, TestEnv, has_program};
 #[track_caller]
 fn test_fill(env: &TestEnv, options: &[&str], arguments: &[&str]) -> RunOutput {
     let setup = "seq 2000 > new; echo old > f";
-    let check = r#"cmp -s f new || { [ "$(cat f)" = old ] && [ ! -s "$BROWNOUT_ACKS" ]; }"#;
+    let check =
+        r#"seq 2000 | cmp -s - f || { [ "$(cat f)" = old ] && [ ! -s "$BROWNOUT_ACKS" ]; }"#;
     let steps = ["crash", "--max-states=60", "--setup", setup, "--check", check];
     env.run(&[&steps, options, &["--", "./fill"], arguments].concat())
 }
