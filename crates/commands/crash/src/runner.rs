@@ -158,7 +158,7 @@ impl CommandRunner<'_> {
         timeout: Duration,
     ) -> Result<RecordSession> {
         let schedule = match mode {
-            RecorderFaultMode::ListFaultSites => None,
+            RecorderFaultMode::ListFaultSites | RecorderFaultMode::ListReads => None,
             _ => self.schedule.or(Some(Schedule::brief(self.scenario.max_hold()).within(timeout))),
         };
         let seen = self.scenario.dirs.as_seen(self.workspace.data_dir());

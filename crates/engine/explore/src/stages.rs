@@ -175,8 +175,10 @@ pub fn explore<'a>(
     let depth = if checker.config.has_recovery { asked_depth } else { 0 };
     let recovery_stages = 2 * depth.saturating_sub(1) + u32::from(injects) * depth;
     let damages = !options.damage.is_empty();
-    let later_stages =
-        u32::from(!config.schedules.is_empty()) + u32::from(injects) + recovery_stages + u32::from(damages);
+    let later_stages = u32::from(!config.schedules.is_empty())
+        + u32::from(injects)
+        + recovery_stages
+        + u32::from(damages);
     let budget = StageBudget::new(options, 1 + later_stages, config.started);
     checker.shard = config.shard;
     checker.earlier = config.earlier;

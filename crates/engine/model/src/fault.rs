@@ -376,3 +376,35 @@ pub enum RecorderFaultMode {
     /// Injects this fault.
     Inject(Fault),
 }
+
+#[cfg(test)]
+mod tests {
+    use super::FaultAction::{Apply, CutWrite};
+    use super::*;
+
+    #[test]
+    fn after_a_cut_write_the_disk_fails_that_file_once_or_stays_full_for_all() {
+        let write = |(name, transfer): (&str, Transfer)| FaultSite {
+            process: "app".into(),
+            call: "write",
+            path: Some((TreePath::new(name.as_bytes()), name.into())),
+            kinds: [FaultKind::Enospc].into_iter().collect(),
+            transfer,
+            callers: 0,
+            point: CrashPoint(0),
+        };
+        let (small, large) = (Transfer::Write, Transfer::PartialWrite(7));
+        let calls = [("a", small), ("a", large), ("b", small), ("a", small), ("a", large)];
+        let actions = |persistent: bool| {
+            let (process, call) = ("app".into(), "write".into());
+            let path = PathMatch::Exact(TreePath::new(b"a"));
+            let selector = CallSelector { process, call, path, occurrence: 1 };
+            let (kind, form) = (FaultKind::Enospc, FaultForm::MidWrite);
+            let fault = Fault { kind, form, selector, persistent };
+            let mut trigger = FaultTrigger::default();
+            calls.map(|call| trigger.action(&fault, &write(call)))
+        };
+        assert_eq!(actions(false), [None, Some(CutWrite(7)), None, Some(Apply), None]);
+        assert_eq!(actions(true), [None, Some(CutWrite(7)), Some(Apply), Some(Apply), Some(Apply)]);
+    }
+}

@@ -17,8 +17,8 @@
 mod bits;
 mod content;
 mod crash;
-mod devices;
 mod damage;
+mod devices;
 mod diagnose;
 mod durability;
 mod enumerate;
@@ -39,8 +39,8 @@ mod units;
 pub use bits::{BitPosition, aimed_bits};
 pub use content::{ContentHasher, FileContent};
 pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
-pub use devices::{Device, InodeDevices, MAX_EXTRA_DIRS};
 pub use damage::{Damage, DamageEffect, DamageKind, FileRead};
+pub use devices::{Device, InodeDevices, MAX_EXTRA_DIRS};
 pub use diagnose::{
     DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
     RootCause, StoreMove, diagnose, last_safe_point,

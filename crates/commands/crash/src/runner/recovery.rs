@@ -55,7 +55,8 @@ impl CommandRunner<'_> {
         let (mut programs, mode) = (Vec::new(), RecorderFaultMode::ListReads);
         let ids = TracedCommands::add(&self.scenario.commands, true, &mut programs);
         let start = self.snapshot_of(&attempt.input.tree)?;
-        let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;
+        let recorder =
+            self.start_recorder(programs, &self.check_env(), start, mode, attempt.timeout)?;
         let result = self.check_recovered(attempt.in_session(&recorder.session, ids))?;
         // Only the reads are needed, so the trace is not verified.
         recorder.stop_recording();

@@ -311,7 +311,11 @@ impl Explorer<'_> {
         reporter.count("states_damage_reported_count", stage.reported);
         let mut unused = self.config.options.damage.clone();
         unused.retain(|kind| !stage.planned_kinds.contains(kind));
-        if stage.is_planned && !unused.is_empty() {
+        if stage.is_planned && stage.states.is_empty() {
+            let message = "no file was damaged, because no state passes when it is intact. Fix the \
+                           failures above first";
+            reporter.simple_check("damage/states", Status::CouldNotRun, message);
+        } else if stage.is_planned && !unused.is_empty() {
             let names: Vec<&str> = unused.iter().map(|kind| kind.name()).collect();
             let message = format!(
                 "{} was not tried, because the {reader} reads no stored data to which it applies. \

@@ -2,6 +2,7 @@
 
 use std::fs::Metadata;
 use std::io;
+use std::sync::atomic::Ordering;
 
 use brownout_model::{ByteSpan, FileRead};
 
@@ -24,6 +25,10 @@ impl SyscallRecorder {
         call: Call,
         arguments: Option<[u64; 6]>,
     ) -> Result<()> {
+        // What a server reads while it shuts down is not part of its recovery.
+        if self.flags.disarmed.load(Ordering::SeqCst) {
+            return Ok(());
+        }
         if let Call::IoSubmit { count, list, .. } = call {
             for position in 0..count.min(MAX_IOCBS) {
                 let address = tracee.read_word(list.wrapping_add(8 * position))?.unwrap_or(0);
