@@ -357,7 +357,9 @@ impl SyscallHandler for SyscallRecorder {
         match self.mode {
             RecorderFaultMode::Plain => {}
             RecorderFaultMode::Baseline => self.count_read(tracee, call, change.as_ref())?,
-            RecorderFaultMode::ListReads => self.list_reads(tracee, call, Some(syscall.arguments))?,
+            RecorderFaultMode::ListReads => {
+                self.list_reads(tracee, call, Some(syscall.arguments))?
+            }
             _ => injection = self.inject(tracee, name, call, syscall.arguments)?,
         }
         let exit_action = match injection {

@@ -1,7 +1,7 @@
 //! Plans the damage to try in each [region](super::regions). Every group of regions is damaged
 //! before any group is damaged in many places.
 //!
-//! The coverage floor requires each kind of damage in the first three regions of each group.
+//! The coverage floor requires each kind of damage in the first few regions of each group.
 
 use std::collections::HashSet;
 
@@ -45,10 +45,10 @@ pub(super) struct DamagePlanner<'a> {
 /// How much damage of `kind` the coverage floor requires in the `nth` region of a group.
 fn required_count(kind: DamageKind, nth: usize) -> usize {
     match (kind, nth) {
-        (_, 3..) => 0,
         // A low bit in each of 16 header bytes and in 2 later bytes, and a high bit in 8 bytes.
         (DamageKind::BitFlip, 0) => 26,
-        _ => 3,
+        (DamageKind::BitFlip, ..10) | (_, ..3) => 3,
+        _ => 0,
     }
 }
 
