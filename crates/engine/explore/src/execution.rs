@@ -111,6 +111,8 @@ pub struct CheckInput {
     /// How many times the machine has rebooted since the workload started. A power cut adds one,
     /// and a killed process does not.
     pub reboots: u32,
+    /// Whether the last of those reboots came after the run that left the files.
+    pub is_new_boot: bool,
     /// What brownout itself requires of the files.
     pub invariants: Arc<Invariants>,
 }
@@ -132,21 +134,22 @@ impl CheckInput {
             // With a reboot, a program that loses its data at every boot would fail a control, and
             // so get no finding.
             reboots: 0,
+            is_new_boot: false,
             invariants: Arc::clone(invariants),
         }
     }
 
     pub(crate) fn key(&self) -> CheckInputKey {
         let tree = self.invariants.salted(self.tree.digest());
-        key_of(tree, &self.acks, self.epoch, self.reboots)
+        key_of(tree, &self.acks, self.epoch, (!self.is_new_boot).then_some(self.reboots))
     }
 }
 
-/// The key says only whether there was a reboot. After any power cut the boot id is one that the
-/// files cannot contain, so equal files have the same result after one power cut or several.
-fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint, reboots: u32) -> CheckInputKey {
-    let is_first_boot = u64::from(reboots == 0);
-    (tree, xxh3_128_with_seed(acks, is_first_boot << 32 | u64::from(epoch.0)))
+/// `same_boot` is the number of the boot, unless that is new. The files cannot contain a new boot's
+/// id, so equal files have the same result after one power cut or several.
+fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint, same_boot: Option<u32>) -> CheckInputKey {
+    let boot = same_boot.map_or(0, |number| u64::from(number) + 1);
+    (tree, xxh3_128_with_seed(acks, boot << 32 | u64::from(epoch.0)))
 }
 
 impl RecordedExecution {
@@ -233,9 +236,8 @@ impl RecordedExecution {
 
     /// The cache key of the [`CheckInput`] for `state`.
     pub(crate) fn key_of(&self, state: StateKey) -> CheckInputKey {
-        let reboots = self.reboots_after_crash();
         let tree = self.invariants.salted(state.tree);
-        key_of(tree, &self.acks(state.acked), self.epoch(state.epoch), reboots)
+        key_of(tree, &self.acks(state.acked), self.epoch(state.epoch), None)
     }
 
     pub(crate) fn check_input(&self, state: &State) -> CheckInput {
@@ -244,6 +246,7 @@ impl RecordedExecution {
             acks: self.acks(state.acked),
             epoch: self.epoch(state.epoch),
             reboots: self.reboots_after_crash(),
+            is_new_boot: true,
             invariants: Arc::clone(&self.invariants),
         }
     }
@@ -283,6 +286,7 @@ impl CrashState {
         let mut input =
             execution.check_input(&State { tree: timeline.tree_at(point), acked, epoch });
         input.reboots = execution.reboots_after_crash() - 1;
+        input.is_new_boot = false;
         let crash = Crash { point, lost: Vec::new() };
         Self {
             execution: Arc::clone(execution),
@@ -373,5 +377,18 @@ impl NextStageStateQueue {
         }
         all.sort_by_key(|(turn, _)| *turn);
         all.into_iter().map(|(_, state)| state).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_files_have_another_key_in_each_boot_that_may_have_written_them() {
+        let key = |boot| key_of(1, b"saved", CrashPoint(3), boot);
+        assert_eq!(HashSet::from([None, Some(0), Some(1)].map(key)).len(), 3);
+        // Stored shard results use this key for a state that follows a power cut.
+        assert_eq!(key(None), (1, xxh3_128_with_seed(b"saved", 3)));
     }
 }

@@ -14,16 +14,16 @@ impl Explorer<'_> {
         state: &CrashState,
         rejection: &Rejection,
     ) -> Check {
-        let earlier = state.execution.recovers_from.as_ref();
-        let reboots = earlier.map_or(0, |earlier| earlier.input.reboots);
-        if reboots == state.input.reboots
+        if !state.input.is_new_boot
             || rejection.is_hang()
             || !self.checker.runners[0].may_have_read_boot_id()
         {
             return check;
         }
         let expected = state.execution.expected_outcome();
-        match self.checker.check_once(&CheckInput { reboots, ..state.input.clone() }) {
+        let reboots = state.input.reboots - 1;
+        let same_boot = CheckInput { reboots, is_new_boot: false, ..state.input.clone() };
+        match self.checker.check_once(&same_boot) {
             Ok(result) if result.rejection_against(expected).is_none() => {
                 let text = "the same files pass if the boot id does not change. Look at what the \
                             program does when /proc/sys/kernel/random/boot_id shows a reboot";
