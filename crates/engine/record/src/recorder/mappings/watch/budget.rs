@@ -52,7 +52,12 @@ impl StoreBudget {
             _ => MAX_RERUN_FAULTS,
         };
         // A run that only lists its calls is never crashed.
-        let left = if matches!(mode, RecorderFaultMode::ListFaultSites) { 0 } else { total };
+        let left =
+            if matches!(mode, RecorderFaultMode::ListFaultSites | RecorderFaultMode::ListReads) {
+                0
+            } else {
+                total
+            };
         Self {
             total,
             left,
