@@ -57,6 +57,7 @@ pub use fault::{
 pub use name::{FileName, TreePath};
 pub use reachability::CrashReachability;
 pub use receipt::{DataDirReadCounts, TraceIoCounts};
+pub use restart::Kill;
 pub use scope::CrashScope;
 pub use shift::ExtentShift;
 pub use similarity::path_shape;

@@ -5,21 +5,66 @@
 //! both runs form one trace, with a [`Change::Restart`] between them, and the usual persistence
 //! rules decide what is pending. The changes that are pending at the restart are *inherited*.
 
+use crate::durability::DurabilityPoints;
 use crate::timeline::{Timeline, TraceError};
-use crate::trace::{Change, OpOrigin, OpOriginId, Trace};
-use crate::units::{CrashPoint, Inode, OpId};
+use crate::trace::{Change, OpOrigin, OpOriginId, SyncScope, Trace};
+use crate::units::{ByteSpan, CrashPoint, Inode, OpId};
+
+/// Where and how a run stops, before it is restarted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kill {
+    /// The program is killed here.
+    pub point: CrashPoint,
+    /// Whether the sync that follows `point` fails first. This needs no run with a fault, because
+    /// the program does nothing more.
+    pub sync_fails: bool,
+}
+
+impl Kill {
+    /// A kill at `point`, with no failed sync.
+    pub fn at(point: CrashPoint) -> Self {
+        Self { point, sync_fails: false }
+    }
+}
+
+impl DurabilityPoints<'_> {
+    /// Whether a sync follows `point` that would drop pages if it failed.
+    pub fn can_fail_sync_at(&self, point: CrashPoint) -> bool {
+        self.timeline().failure_of_sync_at(point).is_some()
+            && self.redundant_syncs.binary_search(&OpId(point.0)).is_err()
+    }
+}
 
 impl Timeline {
+    /// If a sync of a regular file follows `point`, what it would do if it failed, and its origin.
+    fn failure_of_sync_at(&self, point: CrashPoint) -> Option<(Change, OpOriginId)> {
+        let op = self.trace().ops.get(point.index())?;
+        let Change::Sync { inode, scope } = op.change else { return None };
+        let span = match scope {
+            _ if self.is_dir(inode) => return None,
+            SyncScope::Full | SyncScope::Data => ByteSpan::ALL,
+            SyncScope::Range(span) => span,
+            SyncScope::AlreadyDurable | SyncScope::InodeFlag | SyncScope::Filesystem => {
+                return None;
+            }
+        };
+        Some((Change::FailedSync { inode, span }, op.origin))
+    }
+
     /// This timeline's operations up to `kill`, a restart, and then the operations of `recovery`.
     ///
     /// `recovery` must start from [`Self::tree_at`] that point, so that its inode numbers agree.
-    pub fn restarted(&self, kill: CrashPoint, recovery: Trace) -> Result<Self, TraceError> {
-        let (killed, kill) = (self.trace(), kill.min(self.end()));
+    pub fn restarted(&self, kill: Kill, recovery: Trace) -> Result<Self, TraceError> {
+        let failed_sync = self.failure_of_sync_at(kill.point).filter(|_| kill.sync_fails);
+        let (killed, kill) = (self.trace(), kill.point.min(self.end()));
         let mut trace = Trace::new(killed.start.clone());
         trace.ops = killed.ops[..kill.index()].to_vec();
         // A call that was in flight has ended by the time that its process is gone.
         for op in &mut trace.ops {
             op.ended = op.ended.min(kill);
+        }
+        if let Some((change, origin)) = failed_sync {
+            trace.push(change, origin);
         }
         trace.has_unordered_stores = killed.has_unordered_stores || recovery.has_unordered_stores;
         trace.origins.clone_from(&killed.origins);

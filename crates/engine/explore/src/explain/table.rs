@@ -73,7 +73,9 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
         shown.extend(last);
     }
     shown.extend(timeline.first_fault().filter(|fault| fault.after() <= crash.point));
-    shown.extend(timeline.restart_between(OpId(0), crash.point));
+    if let Some(restart) = timeline.restart_between(OpId(0), crash.point) {
+        shown.extend([restart].into_iter().chain(restart.before().last_op()));
+    }
     // A gap of one or two operations is shown in full, which takes no more room than eliding it.
     let ends: Vec<OpId> = shown.iter().copied().collect();
     for pair in ends.windows(2).filter(|pair| pair[1].0 - pair[0].0 <= 3) {

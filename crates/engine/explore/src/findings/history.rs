@@ -14,11 +14,14 @@ pub(crate) const INTACT_BEFORE_RECOVERY: &str =
 
 /// One line for each run that led to `state`, describing that run's fault and crash.
 pub(crate) fn describe_history(state: &CrashState) -> Vec<String> {
-    let line = |CrashState { execution, kind, crash, .. }: &CrashState| {
+    let chain = state.crash_chain();
+    let line = |index: usize| {
+        let CrashState { execution, kind, crash, .. } = chain[index];
+        let next_run = chain.get(index + 1).map(|next| &*next.execution.timeline);
         let timeline = &*execution.timeline;
         let end = match kind {
             CrashKind::PowerCut => describe_crash(timeline, crash),
-            CrashKind::Kill => describe_kill(timeline, crash.point),
+            CrashKind::Kill => describe_kill(timeline, crash.point, next_run),
         };
         match (&execution.fault, timeline.first_fault()) {
             (Some(fault), Some(op)) if op.after() <= crash.point => {
@@ -27,7 +30,7 @@ pub(crate) fn describe_history(state: &CrashState) -> Vec<String> {
             _ => end,
         }
     };
-    state.crash_chain().into_iter().map(line).collect()
+    (0..chain.len()).map(line).collect()
 }
 
 fn describe_crash(timeline: &Timeline, crash: &Crash) -> String {

@@ -48,8 +48,18 @@ pub(crate) fn restart_id<R>(execution: &RecordedExecution, finding: &Finding<R>)
     recovery_id(&format!("{prefix}{}", finding.id), execution.has_lying_sync())
 }
 
-/// Describes the end of the run `timeline` at `point`, and its restart.
-pub(super) fn describe_kill(timeline: &Timeline, point: CrashPoint) -> String {
+/// Describes the end of the run `timeline` at `point`, and its restart. `restarted` is the timeline
+/// that continues it, if there is one.
+pub(super) fn describe_kill(
+    timeline: &Timeline,
+    point: CrashPoint,
+    restarted: Option<&Timeline>,
+) -> String {
+    let next = OpId(point.0);
+    if let Some(restarted) = restarted.filter(|run| run.failed_syncs().any(|op| op == next)) {
+        let sync = describe_op(restarted, next);
+        return format!("the program is killed after {sync}, and is restarted with no reboot");
+    }
     let how = if point == timeline.end() { "ends" } else { "is killed" };
     let when = match point.last_op() {
         Some(last) => format!("after {}", describe_op(timeline, last)),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use brownout_base::{Status, pluralize};
 use brownout_model::{
     Change, CoverageFloor, CoveredCrashKinds, Crash, CrashPoint, CrashScope, DiagnoseOptions,
-    Finding, KillPoints, RecorderFaultMode, Trace,
+    FaultKind, Finding, Kill, KillPoints, RecorderFaultMode, Trace,
 };
 
 use super::fault_schedule::batch_size;
@@ -34,6 +34,8 @@ const FRONTIER_STATES_PER_RUN: usize = 4;
 /// Each kill indexes the killed run's trace again, so kills beyond the floor are planned only until
 /// their traces total this many operations.
 const MAX_REPEATED_OPS: usize = 2_000_000;
+/// The faults with which a sync drops its pages.
+const SYNC_FAILURES: [FaultKind; 3] = [FaultKind::Eio, FaultKind::Enospc, FaultKind::Edquot];
 const UNITS: [FloorUnit; 2] = [FloorUnit::Restarts, FloorUnit::RestartCrashStates];
 
 /// The progress of the stages that kill and restart a run.
@@ -51,14 +53,14 @@ pub(super) struct RestartProgress {
 /// A point at which to kill a recorded run.
 struct PlannedKill {
     execution: Arc<RecordedExecution>,
-    point: CrashPoint,
+    kill: Kill,
     /// Whether the floor pass has already restarted from this kill.
     is_revisit: bool,
 }
 
 /// Identifies what a kill leaves: the readable files, the durable state that the killed run started
-/// from, and the changes that are pending.
-type KillKey = (CheckInputKey, Option<CheckInputKey>, u64);
+/// from, the changes that are pending, and whether a last sync fails.
+type KillKey = (CheckInputKey, Option<CheckInputKey>, u64, bool);
 
 /// The kills at one level of `--depth` that are still to be tried, and the results of the others.
 #[derive(Default)]
@@ -122,6 +124,7 @@ impl Explorer<'_> {
     }
 
     /// Plans kills of `execution` within `scope`, at the kinds of point that no earlier run had.
+    /// If the user's faults can fail a sync, a kill before a sync is also tried after its failure.
     pub(super) fn plan_kills(
         &mut self,
         execution: &Arc<RecordedExecution>,
@@ -137,6 +140,18 @@ impl Explorer<'_> {
         let KillPoints { representatives, mut repeats } =
             KillPoints::new(&durability, scope, covered);
         repeats.truncate(MAX_REPEATED_OPS / execution.timeline.end().index().max(1));
+        let fails_syncs =
+            SYNC_FAILURES.iter().any(|kind| self.config.options.inject.contains(kind));
+        let [representatives, repeats] = [representatives, repeats].map(|points| {
+            let mut kills = Vec::new();
+            for point in points {
+                kills.push(Kill::at(point));
+                if fails_syncs && durability.can_fail_sync_at(point) {
+                    kills.push(Kill { point, sync_fails: true });
+                }
+            }
+            kills
+        });
         self.queue_kills(execution, representatives, KillPriority::first_of_kind(is_in_floor));
         self.queue_kills(execution, repeats, KillPriority::Repeat);
     }
@@ -153,28 +168,27 @@ impl Explorer<'_> {
             let points = KillPoints::after_fault(&self.durability(execution), scope);
             let has_failed_sync = execution.timeline.failed_syncs().next().is_some();
             let priority = KillPriority::first_of_kind(is_required_fault && has_failed_sync);
-            self.queue_kills(execution, points, priority);
+            self.queue_kills(execution, points.into_iter().map(Kill::at).collect(), priority);
         }
     }
 
     fn queue_kills(
         &mut self,
         execution: &Arc<RecordedExecution>,
-        points: Vec<CrashPoint>,
+        kills: Vec<Kill>,
         priority: KillPriority,
     ) {
         let stage = self.restarts.stages.entry(execution.earlier_failures() + 1).or_default();
-        let kill =
-            |point| PlannedKill { execution: Arc::clone(execution), point, is_revisit: false };
+        let plan = |kill| PlannedKill { execution: Arc::clone(execution), kill, is_revisit: false };
         if priority == KillPriority::Required {
-            self.floor.part(FloorUnit::Restarts).required += points.len() as u64;
-        } else if points.is_empty() || stage.memory_bytes > MAX_FRONTIER_BYTES {
+            self.floor.part(FloorUnit::Restarts).required += kills.len() as u64;
+        } else if kills.is_empty() || stage.memory_bytes > MAX_FRONTIER_BYTES {
             return;
         } else if execution.fault.is_some() || execution.is_recovery() {
             // The workload's runs with no fault stay in memory anyway.
             stage.memory_bytes += execution.memory_bytes();
         }
-        stage.queue(priority).extend(points.into_iter().map(kill));
+        stage.queue(priority).extend(kills.into_iter().map(plan));
     }
 
     /// Tries the kills that are failure number `level`, each followed by a restart and a power cut.
@@ -219,12 +233,14 @@ impl Explorer<'_> {
         is_required: bool,
     ) -> Result<()> {
         let mut new_states = Vec::new();
-        for PlannedKill { execution, point, is_revisit } in kills {
-            let state = Arc::new(CrashState::killed(&execution, point));
+        for planned in kills {
+            let PlannedKill { execution, kill: Kill { point, sync_fails }, is_revisit } = &planned;
+            let state = Arc::new(CrashState::killed(execution, *point));
             let start = execution.recovers_from.as_ref().map(|state| state.input.key());
-            let key = (state.input.key(), start, self.durability(&execution).inherited_hash(point));
-            if stage.seen.insert(key) || is_revisit {
-                new_states.push((state, is_revisit));
+            let inherited = self.durability(execution).inherited_hash(*point);
+            let key = (state.input.key(), start, inherited, *sync_fails);
+            if stage.seen.insert(key) || *is_revisit {
+                new_states.push((state, planned));
             } else {
                 self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
             }
@@ -235,14 +251,14 @@ impl Explorer<'_> {
         self.budget.spend(self.checker.counts.checked - checked);
 
         let mut accepted = Vec::new();
-        for (state, is_revisit) in new_states {
+        for (state, planned) in new_states {
             let key = state.input.key();
             match self.checker.result_of(key).and_then(|result| result.rejection.clone()) {
                 Some(rejection) => {
                     self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
                     self.report_rejected_kill(state, rejection)?;
                 }
-                None if self.checker.is_checked(key) => accepted.push((state, is_revisit)),
+                None if self.checker.is_checked(key) => accepted.push((state, planned)),
                 // Time ran out, or too many states hung. The coverage floor is then not reached.
                 None => {}
             }
@@ -252,20 +268,19 @@ impl Explorer<'_> {
             runner.record_recovery(&state.input, RecorderFaultMode::Plain, timeout)
         })?;
         let mut in_batch = accepted.len();
-        for ((state, is_revisit), recording) in accepted.iter().zip(recordings) {
+        for ((state, planned), recording) in accepted.into_iter().zip(recordings) {
             let (recovery, spent) = (recording.trace, self.budget.spent);
             self.longest_recovery = self.longest_recovery.max(Some(recovery.ops.len()));
-            stage.recorded += u64::from(!is_revisit);
+            stage.recorded += u64::from(!planned.is_revisit);
             // If the recovery changes nothing, a power cut leaves a state of the killed run.
             if may_change_data(&recovery) {
-                stage.crashed += u64::from(!is_revisit);
-                let timeline = state.execution.timeline.restarted(state.crash.point, recovery)?;
-                let execution = RecordedExecution::restart(timeline, state);
+                stage.crashed += u64::from(!planned.is_revisit);
+                let timeline = state.execution.timeline.restarted(planned.kill, recovery)?;
+                let execution = RecordedExecution::restart(timeline, &state);
                 let remaining = in_batch + stage.required.len() + stage.others.len();
                 self.crash_restart(stage, &execution, is_required, remaining)?;
                 if self.budget.is_floor_only {
-                    let (execution, point) = (Arc::clone(&state.execution), state.crash.point);
-                    stage.others.push_front(PlannedKill { execution, point, is_revisit: true });
+                    stage.others.push_front(PlannedKill { is_revisit: true, ..planned });
                 }
             }
             self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
@@ -348,11 +363,12 @@ impl Explorer<'_> {
         diagnosis: Diagnosis,
     ) -> Result<()> {
         let (is_recovery, after_lie) = (execution.is_recovery(), execution.has_lying_sync());
+        let restarted_at = execution.timeline.last_restart().map_or(CrashPoint(0), |op| op.after());
         for finding in &diagnosis.findings {
             let id = match (&execution.killed, &execution.fault) {
                 _ if self.may_be_duplicate(finding) => continue,
                 // The failure has shrunk to a crash that needs no restart.
-                (Some(killed), _) if finding.crash.point.0 <= killed.crash.point.0 + 1 => {
+                (Some(killed), _) if finding.crash.point <= restarted_at => {
                     let point = finding.crash.point.min(killed.crash.point);
                     let crash =
                         self.durability(&killed.execution).crash(point, &finding.crash.lost);

@@ -16,7 +16,7 @@ fn restarted(workload: &str, recovery: &str) -> Timeline {
         tree.apply(&change).unwrap();
         script::push(&mut trace, change, line);
     }
-    killed.restarted(killed.end(), trace).unwrap()
+    killed.restarted(Kill::at(killed.end()), trace).unwrap()
 }
 
 /// The files after a power cut at the end of `timeline` that loses all that it can.
@@ -37,6 +37,18 @@ fn the_pages_of_a_failed_sync_persist_only_if_the_recovery_writes_them_again() {
     let workload = "write f 0 n 4; failed-fsync f";
     assert_eq!(worst_state(&restarted(workload, "fsync f")), "f=o4");
     assert_eq!(worst_state(&restarted(workload, "write f 0 n 4; fsync f")), "f=n4");
+}
+
+#[test]
+fn a_kill_can_follow_the_failure_of_a_recorded_sync() {
+    let killed =
+        Timeline::new(script::trace(&format!("{START} | write f 0 n 4; fsync f"))).unwrap();
+    let state = |sync_fails: bool| {
+        let mut recovery = Trace::new(killed.tree_at(CrashPoint(1)));
+        script::push(&mut recovery, Change::SyncAll, "sync");
+        worst_state(&killed.restarted(Kill { point: CrashPoint(1), sync_fails }, recovery).unwrap())
+    };
+    assert_eq!([state(false), state(true)], ["f=n4", "f=o4"]);
 }
 
 #[test]
