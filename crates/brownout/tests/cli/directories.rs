@@ -136,3 +136,23 @@ fn a_path_that_cannot_be_copied_is_could_not_run() {
     env.run_command(&mut confined).is("COULD-NOT-RUN").says("needs a mount namespace");
     assert_untouched(&env);
 }
+
+#[test]
+fn damage_at_rest_reaches_the_data_but_not_the_scripts() {
+    let env = with_wal();
+    env.script("store/verify", "grep -qx kept store/wal/kept");
+    env.script("store/trust", "cat store/wal/kept");
+    let crash = |recover: &str| {
+        let options = ["--here", "--data", "store", "--inject", "bit-flip", "--recover", recover];
+        let check = ["--check", "grep -qx kept store/wal/kept && ! grep -qv x store/new"];
+        let setup = ["--setup", ": > store/new"];
+        env.crash(
+            &[&options[..], &check, &setup].concat(),
+            "echo x > store/t; sync store/t; mv store/t store/new",
+        )
+    };
+    let passed = crash("store/verify").is("PASS");
+    assert_eq!(passed.count("states_damage_reported_count"), passed.count("states_damaged_count"));
+    crash("store/trust").is("FAIL").says("store/wal/kept");
+    assert_untouched(&env);
+}

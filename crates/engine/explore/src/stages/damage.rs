@@ -4,6 +4,7 @@
 //! what the recovery reads in each, divides that into [`regions`], and makes a [`plan`]. The rules
 //! for the result are in [`crate::damaged_state`], with one exception for the [`last_commit`].
 
+mod code;
 mod last_commit;
 mod plan;
 mod regions;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use brownout_base::{Status, abbreviated_list, pluralize};
 use brownout_model::{Change, CrashPoint, Damage, DamageKind, DataEffect, TreePath, path_shape};
 
+use self::code::is_users_code;
 use self::last_commit::LastCommit;
 use self::plan::{DamagePlanner, PlannedDamage};
 use self::regions::UsedFiles;
@@ -158,7 +160,10 @@ impl Explorer<'_> {
                 continue;
             }
             let run = self.checker.runner()?.list_reads(&state.input, timeout)?;
-            let is_chosen = |path: &TreePath| self.filter.is_chosen_path(path);
+            let is_chosen = |path: &TreePath| {
+                self.filter.is_chosen_path(path)
+                    && !is_users_code(path, tree, &base.timeline.trace().start)
+            };
             let used = UsedFiles::new(tree, &run.trace.start, &run.file_reads, is_chosen);
             if stage.states.is_empty() {
                 for (path, inode, content) in tree.files().filter(|(path, ..)| is_chosen(path)) {
