@@ -74,7 +74,7 @@ pub struct Schedule {
 impl Schedule {
     /// The schedule of a workload's first recording. It holds syncs, and delays nothing.
     pub fn first(max_hold: Duration) -> Self {
-        Self { max_hold, pool_percents: [400, 200, 100, 0], chosen_call: 1, ..Self::default() }
+        Self { max_hold, pool_percents: [400, 140, 60, 0], chosen_call: 1, ..Self::default() }
     }
 
     /// The schedule of recording `number` of a workload, counting from 1.
