@@ -18,10 +18,10 @@ fn with_program() -> Option<(TestEnv, String)> {
 #[test]
 fn a_sync_covers_the_requests_that_the_program_put_before_it() {
     let Some((env, program)) = with_program() else { return };
-    let scenarios =
-        "linked drained skipped linked_ack write_seen dsync spins polls reaper_thread replaces";
+    let scenarios = "linked drained skipped linked_ack write_seen dsync spins polls reads_eventfd \
+                     reaper_thread replaces";
     for scenario in scenarios.split(' ') {
-        env.crash_save(&[], &format!("exec {program} {scenario}")).is("PASS");
+        env.crash_save(&["--schedules", "1"], &format!("exec {program} {scenario}")).is("PASS");
     }
 }
 
@@ -49,7 +49,16 @@ fn each_request_is_recorded_and_has_the_result_that_the_kernel_gives() {
     for flags in [0, SQPOLL, LARGE_ENTRIES] {
         let workload = format!("{program} requests {flags} 2>&1 | diff {expected} - >&2");
         let evidence = format!("ev{flags}");
-        let options = ["--setup", "echo old > f", "--max-states", "2", "--evidence", &evidence];
+        let options = [
+            "--setup",
+            "echo old > f",
+            "--max-states",
+            "2",
+            "--schedules",
+            "1",
+            "--evidence",
+            &evidence,
+        ];
         let run = env.crash(&options, &workload);
         assert!(run.ids("pass").contains(&"crash/recording"), "{}", run.text);
     }

@@ -9,6 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -91,6 +92,15 @@ static void polls(void) {
     saved();
 }
 
+static void reads_eventfd(void) {
+    eventfd_t count;
+    int events = OK(eventfd(0, 0));
+    io_uring_register_eventfd_async(&ring, events);
+    queue_save(LINK, 0), submit();
+    while (io_uring_cq_ready(&ring) < 2) OK(eventfd_read(events, &count));
+    saved();
+}
+
 static void *reap_two(void *unused) { return reap(2), unused; }
 static void reaper_thread(void) {
     pthread_t thread;
@@ -156,6 +166,7 @@ static void requests(void) {
     /* A short read and a buffer that is not registered break their links. A hard link holds. */
     QUEUE(LINK, read, fd, buffer, 16, 10), QUEUE(LINK, write, fd, "no", 2, 0), QUEUE(0, nop), show(3);
     QUEUE(IOSQE_IO_HARDLINK, write_fixed, fd, buffer, 9, 0, 0), QUEUE(0, write, fd, "h", 1, 0), show(2);
+    QUEUE(0, fsync, fd, 0), sqe->buf_index = 1, show(1);
     QUEUE(LINK, unlinkat, AT_FDCWD, "none", 0), QUEUE(0, nop), show(2);
 
     /* Links and drains between file I/O and the requests that the kernel runs. */
@@ -198,7 +209,7 @@ static const struct { const char *name; void (*run)(void); } scenarios[] = {
     SCENARIO(linked_ack), SCENARIO(unlinked_ack), SCENARIO(write_seen), SCENARIO(write_not_awaited),
     SCENARIO(dsync), SCENARIO(dsync_not_awaited), SCENARIO(spins), SCENARIO(polls), SCENARIO(reaper_thread),
     SCENARIO(ignores_errors), SCENARIO(replaces), SCENARIO(rename_unlinked), SCENARIO(requests),
-    SCENARIO(personality), SCENARIO(reads_input), SCENARIO(probe),
+    SCENARIO(personality), SCENARIO(reads_input), SCENARIO(reads_eventfd), SCENARIO(probe),
 };
 
 int main(int count, char **arguments) {

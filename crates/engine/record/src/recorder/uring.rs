@@ -114,8 +114,8 @@ pub(crate) enum PendingUring {
     Submit,
     /// Any other step of the thread's [`Submission`].
     Step,
-    /// The wait at the end of `call`, which then returns `submitted` unless that is 0.
-    Wait {
+    /// What is left of `call`, with other arguments. It returns `submitted` unless that is 0.
+    Last {
         call: Syscall,
         submitted: u32,
     },
@@ -145,7 +145,7 @@ impl SyscallRecorder {
                 let Some(call) = SetupCall::enter(tracee, params)? else { return Ok(None) };
                 Ok(Some(PendingUring::Setup(call.without_polling_thread(tracee)?)))
             }
-            Call::IoUringRegister(call) => self.enter_register(tracee, call),
+            Call::IoUringRegister(call) => self.enter_register(tracee, syscall, call),
             Call::IoUringEnter(call) => self.enter_submission(tracee, syscall, call),
             _ => Ok(None),
         };
@@ -158,11 +158,16 @@ impl SyscallRecorder {
     fn enter_register(
         &mut self,
         tracee: Tracee,
+        syscall: Syscall,
         call: RegisterCall,
     ) -> Result<Option<PendingUring>> {
         let Some(ring) = self.uring.rings.find(tracee, call.ring)? else { return Ok(None) };
         if call.cancels() {
             self.uring.completions.post_all(ring.id);
+        } else if call.registers_async_eventfd() {
+            // The program must also be woken for the completions that we post.
+            tracee.0.set_argument(1, call.eventfd_opcode())?;
+            return Ok(Some(PendingUring::Last { call: syscall, submitted: 0 }));
         }
         Ok(Some(PendingUring::Register(ring, call)))
     }
@@ -176,7 +181,7 @@ impl SyscallRecorder {
                 let registration = self.uring.rings.register(tracee, &ring.ring, call, result)?;
                 self.apply_registration(tracee, &ring, registration)
             }
-            PendingUring::Wait { call, submitted } => {
+            PendingUring::Last { call, submitted } => {
                 let result = if submitted == 0 { result } else { submitted.into() };
                 Ok(if_exists(tracee.0.finish_call(&call, result)).map(drop)?)
             }

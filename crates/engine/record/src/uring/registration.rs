@@ -54,6 +54,18 @@ impl RegisterCall {
         self.opcode == 24
     }
 
+    /// Whether this is `IORING_REGISTER_EVENTFD_ASYNC`. That eventfd is signalled only for the
+    /// completions of the kernel's own worker threads.
+    pub(crate) fn registers_async_eventfd(self) -> bool {
+        self.opcode == 7
+    }
+
+    /// The second argument that would make this call `IORING_REGISTER_EVENTFD`.
+    pub(crate) fn eventfd_opcode(self) -> u64 {
+        let is_registered = matches!(self.ring, RingArg::Registered(_));
+        4 | if is_registered { u64::from(USE_REGISTERED_RING) } else { 0 }
+    }
+
     /// Reads what the call registered, given that it returned `result`.
     pub(super) fn read(self, tracee: Tracee, result: u32) -> io::Result<Registration> {
         const BUFFERS: u32 = 0;

@@ -7,7 +7,7 @@
 //! - blocks in another call, such as `epoll_wait`, and the rest of its process is idle too;
 //! - has run for [`BUSY_TIME`] or slept for [`SLEEP_TIME`], as it does if it polls the queue.
 //!
-//! A thread of ours watches for the last two. They cost time, so apart from the first requests on
+//! A thread of ours watches for the last two. All cost time, so apart from the first requests on
 //! each file, completions are held only while that time is within [`FREE_DELAY`] plus a quarter of
 //! the recording.
 
@@ -32,6 +32,8 @@ const SLEEP_TIME: Duration = Duration::from_millis(20);
 /// No completion is held for longer, whatever its submitter does.
 const MAX_HOLD: Duration = Duration::from_millis(500);
 const FREE_DELAY: Duration = Duration::from_millis(100);
+/// What it costs a program to have to ask for a completion that it could have found in its queue.
+const WAIT_COST: Duration = Duration::from_micros(50);
 const WATCH_INTERVAL: Duration = Duration::from_micros(250);
 
 /// The completion of one request.
@@ -78,7 +80,9 @@ struct HeldCompletions {
     sent: HashMap<u64, u32>,
     failure: Option<io::Error>,
     started: Instant,
-    /// How long programs have waited for the watching thread.
+    /// When a program last submitted requests or waited for them.
+    used_at: Instant,
+    /// How much the holds have delayed the programs.
     delay: Duration,
     /// Whether the watching thread sleeps until it is notified.
     is_parked: bool,
@@ -116,6 +120,11 @@ impl HeldCompletions {
 
     /// Posts the completions of each thread that seems to be waiting for them.
     fn post_awaited(&mut self) -> io::Result<()> {
+        // Inspecting a thread is slow, and one that keeps calling `io_uring_enter` does not need it.
+        let is_recent = |batch: &HeldBatch| batch.since.elapsed() < SLEEP_TIME;
+        if self.used_at.elapsed() < WATCH_INTERVAL && self.batches.first().is_none_or(is_recent) {
+            return Ok(());
+        }
         let (mut seen, mut waiting) = (Vec::new(), Vec::new());
         for batch in &mut self.batches {
             if batch.since.elapsed() >= WATCH_INTERVAL && !seen.contains(&batch.to.thread) {
@@ -210,6 +219,7 @@ impl CompletionQueue {
             sent: HashMap::new(),
             failure: None,
             started: Instant::now(),
+            used_at: Instant::now(),
             delay: Duration::ZERO,
             is_parked: false,
             is_closed: false,
@@ -231,6 +241,7 @@ impl CompletionQueue {
             stopped => stopped.insert(Self::start().map_err(UringLimit::Undeliverable)?),
         };
         let mut held = shared.held.lock();
+        held.used_at = Instant::now();
         let is_cheap = held.delay < FREE_DELAY + held.started.elapsed() / 4;
         let mut later = VecDeque::new();
         for completion in completions {
@@ -258,7 +269,9 @@ impl CompletionQueue {
 
     /// Posts the oldest `count` completions that `submitter` is owed on `ring`.
     pub(super) fn post(&self, ring: u64, submitter: Tid, count: u32) {
-        if let Some(mut held) = self.lock() {
+        if let Some(mut held) = self.lock().filter(|held| count > 0 && !held.batches.is_empty()) {
+            held.used_at = Instant::now();
+            held.delay += WAIT_COST;
             held.post(count as usize, |batch| {
                 batch.to.ring == ring && batch.to.thread == submitter
             });

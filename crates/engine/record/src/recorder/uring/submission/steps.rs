@@ -131,7 +131,7 @@ impl SyscallRecorder {
         }
         let arguments = call.with_counts(0, submission.wait_count().unwrap_or(0));
         tracee.0.replace_call(libc::SYS_io_uring_enter, arguments)?;
-        Ok(Some(PendingUring::Wait { call: submission.call, submitted: submission.result() }))
+        Ok(Some(PendingUring::Last { call: submission.call, submitted: submission.result() }))
     }
 
     /// Continues the submission of a thread that has made the call for the step `pending`.
