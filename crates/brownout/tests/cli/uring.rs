@@ -89,6 +89,8 @@ fn faults_strike_requests() {
         |scenario| env.crash_save(&["--inject", "eio"], &format!("exec {program} {scenario}"));
     run("replaces").is("PASS");
     run("ignores_errors").is("FAIL").says("write").says("fails with EIO");
+    let workload = format!("exec {program} ignores_short_write");
+    env.crash_save(&["--inject", "short-write"], &workload).is("FAIL").says("is cut short");
 }
 
 #[test]

@@ -109,6 +109,11 @@ static void reaper_thread(void) {
     pthread_join(thread, NULL), saved();
 }
 
+/* Takes any count of bytes for success. */
+static void ignores_short_write(void) {
+    queue_save(IOSQE_IO_HARDLINK, 0), finish(2);
+}
+
 static void ignores_errors(void) {
     queue_save(LINK, 0);
     io_uring_submit_and_wait(&ring, 2), saved();
@@ -208,7 +213,7 @@ static const struct { const char *name; void (*run)(void); } scenarios[] = {
     SCENARIO(unlinked), SCENARIO(linked), SCENARIO(drained), SCENARIO(skipped), SCENARIO(sync_not_awaited),
     SCENARIO(linked_ack), SCENARIO(unlinked_ack), SCENARIO(write_seen), SCENARIO(write_not_awaited),
     SCENARIO(dsync), SCENARIO(dsync_not_awaited), SCENARIO(spins), SCENARIO(polls), SCENARIO(reaper_thread),
-    SCENARIO(ignores_errors), SCENARIO(replaces), SCENARIO(rename_unlinked), SCENARIO(requests),
+    SCENARIO(ignores_errors), SCENARIO(ignores_short_write), SCENARIO(replaces), SCENARIO(rename_unlinked), SCENARIO(requests),
     SCENARIO(personality), SCENARIO(reads_input), SCENARIO(reads_eventfd), SCENARIO(probe),
 };
 

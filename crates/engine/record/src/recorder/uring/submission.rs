@@ -80,6 +80,8 @@ pub(super) struct Submission {
     has_kernel_work: bool,
     /// Whether the call can no longer reach the kernel as the program made it.
     is_altered: bool,
+    /// Whether the thread's running system call is exactly the one that the program made.
+    runs_own_call: bool,
     steps: VecDeque<Step>,
     link: Link,
     /// The number of the first request of the current chain.
@@ -260,6 +262,7 @@ impl SyscallRecorder {
             handled: ring.ring.submission_head(tracee)?,
             has_kernel_work: false,
             is_altered: ring.ring.has_polled_submissions(),
+            runs_own_call: false,
             steps: VecDeque::new(),
             link: Link::None,
             chain_start: 0,

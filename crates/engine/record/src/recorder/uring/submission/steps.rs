@@ -118,8 +118,12 @@ impl SyscallRecorder {
             self.advance(stop, Stop::Entry, &mut submission)?
         {
             submission.is_altered = true;
+            submission.runs_own_call =
+                (Some(number), arguments) == (submission.call.number, call.0);
+            if !submission.runs_own_call {
+                tracee.0.replace_call(number, arguments)?;
+            }
             self.uring.submissions.insert(tracee.0, submission);
-            tracee.0.replace_call(number, arguments)?;
             return Ok(Some(pending));
         }
         self.hand_over(tracee, &mut submission)?;
@@ -165,7 +169,10 @@ impl SyscallRecorder {
             self.hand_over(tracee, &mut submission)?;
             let (ring, call) = (&submission.ring, submission.enter_call());
             if submission.wait_count().is_none() || self.post_wanted(tracee, ring, call, false)? {
-                return Ok(tracee.0.finish_call(&submission.call, submission.result().into())?);
+                if !submission.runs_own_call || result as u32 != submission.result() {
+                    tracee.0.finish_call(&submission.call, submission.result().into())?;
+                }
+                return Ok(());
             }
         }
         tracee.0.restart_call(&submission.call)?;
@@ -222,7 +229,20 @@ impl SyscallRecorder {
                     return Ok(Progress::Continue);
                 }
                 let count = submission.handled.wrapping_sub(head);
-                let arguments = submission.enter_call().with_counts(count, 0);
+                let call = submission.enter_call();
+                let is_whole_call = at == Stop::Entry
+                    && submission.entries.is_empty()
+                    && submission.steps.is_empty()
+                    && count == call.submit_count();
+                // The program's own call does the job if it will not block, which saves changing
+                // its registers.
+                let mut arguments = call.with_counts(count, 0);
+                if is_whole_call && call.wait_count().is_some_and(|wanted| wanted > 0) {
+                    self.hand_over(tracee, submission)?;
+                    if self.post_wanted(tracee, &ring, call, false)? {
+                        arguments = call.0;
+                    }
+                }
                 Progress::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Submit)
             }
             Step::AwaitRequest { sqe, first, deadline } => {
