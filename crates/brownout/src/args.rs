@@ -1,5 +1,7 @@
 //! The command line's definition. Scripts rely on these names, so they must stay compatible.
 
+#![allow(rustdoc::broken_intra_doc_links, reason = "the comments are help text, with brackets")]
+
 mod bench;
 mod common;
 mod crash;

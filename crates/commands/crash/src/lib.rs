@@ -1,6 +1,6 @@
 //! `brownout crash`, with `run`, `replay` and `demo`. Internal to brownout: there is no stable API.
 //!
-//! [`crash`] runs the user's workload under the recorder, and passes the trace to
+//! [`crash()`] runs the user's workload under the recorder, and passes the trace to
 //! `brownout-explore`, which lists the states that a power loss could leave. This crate runs the
 //! user's commands on those states, and stores what is needed to replay each finding.
 //!
@@ -9,7 +9,7 @@
 //! - `UserDirs` are the user's own directories that `--data` and `--here` name.
 //! - A `CommandRunner` writes one crash state to disk and runs the commands on it. Each parallel
 //!   job has its own.
-//! - A `TraceEvidenceWriter` saves traces in the evidence, for [`replay`] and `--trace`.
+//! - A `TraceEvidenceWriter` saves traces in the evidence, for [`replay()`] and `--trace`.
 
 mod caveat;
 mod command;

@@ -1,7 +1,7 @@
 //! Converts between real directories and [`FileTree`](brownout_model::FileTree)s. Internal to
 //! brownout: there is no stable API.
 //!
-//! - [`snapshot`] reads a directory into a tree.
+//! - [`snapshot()`] reads a directory into a tree.
 //! - A [`DirMirror`] makes a scratch directory match one tree after another, rewriting only what
 //!   differs.
 //! - [`first_difference`] compares a directory with a tree.

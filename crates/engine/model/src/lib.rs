@@ -8,7 +8,7 @@
 //!   becomes durable. Until then the change is *pending*, and a crash can lose it.
 //! - A [`Crash`] is a [`CrashPoint`] and the [`Loss`]es there. It leaves a [`State`].
 //! - [`enumerate_states`] lists distinct states, starting with the most likely to expose a bug.
-//! - [`diagnose`] has an [`Oracle`] evaluate those states, and reduces the rejected states to one
+//! - [`diagnose()`] has an [`Oracle`] evaluate those states, and reduces the rejected states to one
 //!   [`Finding`] for each root cause.
 //!
 //! The persistence rules are listed at the top of `durability.rs`, `durability/syncs.rs` and

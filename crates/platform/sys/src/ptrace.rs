@@ -1,7 +1,7 @@
 //! Traces a process tree, with a seccomp filter that stops it only at selected system calls.
 //!
 //! The kernel accepts ptrace requests only from the thread that attached to the tracee. So
-//! [`launch`], [`wait`] and the ptrace methods of [`Tid`] must all be called from one thread. If
+//! [`launch()`], [`wait`] and the ptrace methods of [`Tid`] must all be called from one thread. If
 //! that thread exits for any reason, the kernel kills every tracee.
 
 mod filter;

@@ -49,7 +49,7 @@ pub type ChildRun<T> = Subprocess<EvidenceDirReply, RunMessage, T>;
 /// What a child run sends to its parent, apart from events.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RunMessage {
-    /// The child has called [`Run::begin_results`] with this configuration.
+    /// The child has called `Run::begin_results` with this configuration.
     JobConfig(Map<String, Value>),
     /// The child has called [`Run::save_result`] with this result.
     Result(Value),
