@@ -83,11 +83,33 @@ fn flags_that_the_kernel_refuses_with_sqpoll_are_still_refused() {
 }
 
 #[test]
+fn an_asynchronous_sync_is_held_while_another_thread_acknowledges() {
+    let Some((env, program)) = with_program() else { return };
+    let run = |workload: String| env.crash_save(&["--schedules", "1"], &workload);
+    for scenario in ["races_wait", "races_poll", "races_chain", "races_aio"] {
+        run(format!("exec {program} {scenario}")).fails_with(&["crash/lost-write/f"]);
+        run(format!("JOINS=1 exec {program} {scenario}")).is("PASS");
+    }
+}
+
+#[test]
+fn an_injected_error_breaks_a_chain_only_if_a_real_one_does() {
+    let Some((env, program)) = with_program() else { return };
+    let run =
+        |scenario| env.crash_save(&["--inject", "eio"], &format!("exec {program} {scenario}"));
+    if env.command(&program).arg("failed_sync_cancels").status().unwrap().success() {
+        run("replaces").is("PASS");
+    } else {
+        run("replaces").is("FAIL").says("fdatasync").says("fails with EIO");
+    }
+    run("replaces_after_sync").is("PASS");
+}
+
+#[test]
 fn faults_strike_requests() {
     let Some((env, program)) = with_program() else { return };
     let run =
         |scenario| env.crash_save(&["--inject", "eio"], &format!("exec {program} {scenario}"));
-    run("replaces").is("PASS");
     run("ignores_errors").is("FAIL").says("write").says("fails with EIO");
     let workload = format!("exec {program} ignores_short_write");
     env.crash_save(&["--inject", "short-write"], &workload).is("FAIL").says("is cut short");

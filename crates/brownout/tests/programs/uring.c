@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <liburing.h>
+#include <linux/aio_abi.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -11,6 +12,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "ok.h"
@@ -109,6 +111,42 @@ static void reaper_thread(void) {
     pthread_join(thread, NULL), saved();
 }
 
+/* Ways to write and sync f, and to wait for that. */
+static void flush_waiting(void) { queue_save(LINK, 0), io_uring_submit_and_wait(&ring, 2), reap(2); }
+static void flush_polling(void) {
+    queue_save(LINK, 0), submit();
+    for (int n = 0; n < 2; n++) OK(poll(&(struct pollfd){ring.ring_fd, POLLIN}, 1, -1)), reap(1);
+}
+static void flush_chain(void) {
+    queue_save(LINK, LINK), QUEUE(0, write, OK(open("/dev/null", O_WRONLY)), "x", 1, 0);
+    submit(), reap(3);
+}
+static void flush_aio(void) {
+    aio_context_t context = 0;
+    struct iocb sync = {.aio_lio_opcode = IOCB_CMD_FSYNC, .aio_fildes = fd}, *list = &sync;
+    struct io_event event;
+    OK(syscall(SYS_io_setup, 1, &context)), OK(pwrite(fd, "new\n", 4, 0));
+    OK(syscall(SYS_io_submit, context, 1, &list));
+    OK(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
+}
+
+/* Acknowledges 40 ms after another thread has written f. It waits for that thread's sync only if
+   the variable JOINS is set. */
+static void *run_flush(void *flush) { return ((void (*)(void))flush)(), NULL; }
+static void race(void (*flush)(void)) {
+    pthread_t thread;
+    char first = 0;
+    pthread_create(&thread, NULL, run_flush, (void *)flush);
+    while (first != 'n') usleep(1000), OK(pread(fd, &first, 1, 0));
+    usleep(40000);
+    if (getenv("JOINS")) pthread_join(thread, NULL), saved();
+    else saved(), pthread_join(thread, NULL);
+}
+static void races_wait(void) { race(flush_waiting); }
+static void races_poll(void) { race(flush_polling); }
+static void races_chain(void) { race(flush_chain); }
+static void races_aio(void) { race(flush_aio); }
+
 /* Takes any count of bytes for success. */
 static void ignores_short_write(void) {
     queue_save(IOSQE_IO_HARDLINK, 0), finish(2);
@@ -120,18 +158,29 @@ static void ignores_errors(void) {
 }
 
 /* Replaces f through a fixed file that never has a descriptor. */
-static void replace(int rename_flags) {
+static void replace(int awaits_sync, int rename_flags) {
     if (io_uring_register_files(&ring, (int[]){OK(open(".", O_RDONLY)), -1}, 2) < 0) exit(2);
     QUEUE(LINK, openat_direct, AT_FDCWD, "t", O_WRONLY | O_CREAT | O_TRUNC, 0644, 1);
     QUEUE(LINK | FIXED, write, 1, "new\n", 4, 0);
     QUEUE(LINK | FIXED, fsync, 1, IORING_FSYNC_DATASYNC);
+    if (awaits_sync) submit(), reap(3);
     QUEUE(LINK, close_direct, 1);
     QUEUE(rename_flags, renameat, AT_FDCWD, "t", AT_FDCWD, "f", 0);
     QUEUE(FIXED, fsync, 0, 0);
-    finish(6);
+    finish(awaits_sync ? 3 : 6);
 }
-static void replaces(void) { replace(LINK); }
-static void rename_unlinked(void) { replace(0); }
+static void replaces(void) { replace(0, LINK); }
+static void replaces_after_sync(void) { replace(1, LINK); }
+static void rename_unlinked(void) { replace(0, 0); }
+
+/* Succeeds if a sync that fails cancels the request linked after it. A pipe cannot be synced. */
+static void failed_sync_cancels(void) {
+    int pipes[2];
+    OK(pipe(pipes));
+    QUEUE(LINK, fsync, pipes[0], 0), QUEUE(0, nop), submit();
+    io_uring_cqe_seen(&ring, peek());
+    exit(peek()->res != -ECANCELED);
+}
 
 /* Submits the batch, and prints its `count` completions in the order of their requests. */
 static void show(int count) {
@@ -215,6 +264,8 @@ static const struct { const char *name; void (*run)(void); } scenarios[] = {
     SCENARIO(dsync), SCENARIO(dsync_not_awaited), SCENARIO(spins), SCENARIO(polls), SCENARIO(reaper_thread),
     SCENARIO(ignores_errors), SCENARIO(ignores_short_write), SCENARIO(replaces), SCENARIO(rename_unlinked), SCENARIO(requests),
     SCENARIO(personality), SCENARIO(reads_input), SCENARIO(reads_eventfd), SCENARIO(probe),
+    SCENARIO(races_wait), SCENARIO(races_poll), SCENARIO(races_chain), SCENARIO(races_aio),
+    SCENARIO(replaces_after_sync), SCENARIO(failed_sync_cancels),
 };
 
 int main(int count, char **arguments) {

@@ -37,7 +37,7 @@ use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::outside::OutsideChangeTracker;
 use crate::schedule::PauseKind;
-use crate::session::{CallRoute, SyscallHandler};
+use crate::session::{CallRoute, HeldSync, SyscallHandler};
 use crate::stacks::{CallStackInterner, RawStack};
 use crate::syscalls::{self, Call, UserBuffer};
 use crate::tracee::{FdInfo, Tracee, if_exists};
@@ -445,15 +445,26 @@ impl SyscallHandler for SyscallRecorder {
     }
 
     fn can_hold(&self, call: &RunningCall) -> bool {
-        self.is_holdable(call)
+        call.change.as_ref().is_some_and(|change| self.is_holdable(change))
     }
 
     fn site_at_exit(&mut self, tid: Tid, call: &RunningCall) -> io::Result<Option<u64>> {
-        self.pause_site(tid, call.decoded)
+        match call.change {
+            Some(PendingChange::Uring(uring::PendingUring::Hold { site })) => Ok(Some(site)),
+            _ => self.pause_site(tid, call.decoded),
+        }
     }
 
     fn on_held(&mut self, tid: Tid, call: &mut RunningCall, registers: Registers) -> Result<()> {
-        self.log_held_write(tid, call, registers)
+        self.log_held_call(tid, call, registers)
+    }
+
+    fn take_held_sync(&mut self) -> Option<HeldSync> {
+        self.uring.take_held_sync()
+    }
+
+    fn release_sync(&mut self, id: u64) {
+        self.uring.release_sync(id);
     }
 
     fn route_call(&mut self, tid: Tid, call: &Syscall) -> Result<CallRoute> {

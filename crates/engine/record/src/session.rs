@@ -28,7 +28,7 @@ use brownout_sys::{ProcessExit, ProcessNamespaces, interrupt};
 pub use self::scheduler::SchedulingSummary;
 use self::streams::OutputStreams;
 use self::tasks::{SharedTraceeTable, TaskTable};
-pub(crate) use self::tracer::{CallRoute, SyscallHandler};
+pub(crate) use self::tracer::{CallRoute, HeldSync, SyscallHandler};
 use crate::error::Result;
 use crate::tracee::MOUNT_RULES;
 use crate::{RecordError, Schedule};

@@ -56,6 +56,16 @@ impl PendingAio {
     pub(super) fn affects_data_dir(&self) -> bool {
         matches!(self, Self::Submit(_, all) if all.iter().any(|one| one.request.is_some()))
     }
+
+    /// Whether the call submits a sync or a synchronous write of a file of the data directory.
+    pub(super) fn requests_sync(&self) -> bool {
+        let Self::Submit(_, all) = self else { return false };
+        all.iter().any(|one| match &one.request {
+            Some(AioRequest::Sync(_)) => true,
+            Some(AioRequest::Write { to, .. }) => to.synced,
+            None => false,
+        })
+    }
 }
 
 /// An AIO request that was submitted, and that the program does not yet know to be complete.

@@ -14,6 +14,7 @@ use brownout_model::{
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use super::data::PendingData;
+use super::uring::PendingUring;
 use super::{CallExit, PendingChange, RunningCall, SyscallRecorder};
 use crate::error::Result;
 use crate::op_log::CallOrigin;
@@ -55,11 +56,13 @@ impl SyscallRecorder {
             && !self.is_stopped()
     }
 
-    /// Whether `running` makes something in the data directory durable before it returns.
-    pub(super) fn is_holdable(&self, running: &RunningCall) -> bool {
-        let syncs = match &running.change {
-            Some(PendingChange::Sync(sync)) => sync.makes_data_durable(),
-            Some(PendingChange::Data(PendingData::Write { to, .. })) => to.synced,
+    /// Whether `change` makes something in the data directory durable, and may be held.
+    pub(super) fn is_holdable(&self, change: &PendingChange) -> bool {
+        let syncs = match change {
+            PendingChange::Sync(sync) => sync.makes_data_durable(),
+            PendingChange::Data(PendingData::Write { to, .. }) => to.synced,
+            PendingChange::Aio(aio) => aio.requests_sync(),
+            PendingChange::Uring(PendingUring::Hold { .. }) => true,
             _ => false,
         };
         syncs && self.may_hold_syncs()
@@ -71,8 +74,8 @@ impl SyscallRecorder {
     /// files with the same code that later commits.
     pub(super) fn pause_site(&mut self, tid: Tid, call: Call) -> io::Result<Option<u64>> {
         let path = self.fault_candidate(Tracee(tid), call)?.and_then(|candidate| candidate.path);
-        if self.is_stopped() || (path.is_none() && !matches!(call, Call::SyncAll | Call::Syncfs(_)))
-        {
+        let needs_path = !matches!(call, Call::SyncAll | Call::Syncfs(_) | Call::IoSubmit { .. });
+        if self.is_stopped() || (path.is_none() && needs_path) {
             return Ok(None);
         }
         let Some(registers) = if_exists(tid.registers())? else { return Ok(None) };
@@ -82,19 +85,23 @@ impl SyscallRecorder {
         Ok(Some(hasher.finish()))
     }
 
-    /// Logs the bytes of `running`, if it is a synchronous write. Other tasks can read them while
-    /// the write's sync is held.
-    pub(super) fn log_held_write(
+    /// Logs the bytes of `running`, if it is a synchronous write or an `io_submit`. Other tasks can
+    /// read them while the sync is held.
+    pub(super) fn log_held_call(
         &mut self,
         tid: Tid,
         running: &mut RunningCall,
         registers: Registers,
     ) -> Result<()> {
+        let exit = CallExit { tracee: Tracee(tid), call: running.call, registers };
+        if matches!(running.change, Some(PendingChange::Aio(_))) {
+            // Its syncs are logged when the program collects their completions.
+            return self.finish_call(exit, running.exit_action.take(), running.change.take());
+        }
         let Some(PendingChange::Data(PendingData::Write { to, .. })) = &mut running.change else {
             return Ok(());
         };
         to.synced = false;
-        let exit = CallExit { tracee: Tracee(tid), call: running.call, registers };
         let (inode, span) = (to.inode, ByteSpan::at(to.offset, exit.value()));
         self.finish_call(exit, running.exit_action.take(), running.change.take())?;
         if !span.is_empty() {

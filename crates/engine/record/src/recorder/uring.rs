@@ -36,6 +36,7 @@ use self::requests::RunningRequest;
 use self::submission::Submission;
 use super::{CallExit, PendingChange, RunningCall, SyscallRecorder};
 use crate::error::Result;
+use crate::session::HeldSync;
 use crate::syscalls::Call;
 use crate::tracee::{DescriptorTable, Tracee, if_exists};
 use crate::uring::{FollowedRing, RegisterCall, RingTable, SetupCall, UringLimit};
@@ -75,6 +76,8 @@ pub(super) struct UringState {
     /// acknowledged anything.
     request_counts: HashMap<(Option<Inode>, bool, bool), u32>,
     completions: CompletionQueue,
+    /// The held syncs that the scheduler has not been told of.
+    new_held_syncs: Vec<HeldSync>,
     descriptors: HashMap<Tid, DescriptorTable>,
     support: Option<UringSupport>,
     swept_at: Option<Instant>,
@@ -84,6 +87,14 @@ impl UringState {
     /// Whether any request is in flight.
     pub(super) fn has_requests(&self) -> bool {
         !self.in_flight.is_empty()
+    }
+
+    pub(super) fn take_held_sync(&mut self) -> Option<HeldSync> {
+        self.new_held_syncs.pop()
+    }
+
+    pub(super) fn release_sync(&self, id: u64) {
+        self.completions.release_sync(id);
     }
 
     fn descriptors(&mut self, tracee: Tracee) -> io::Result<&DescriptorTable> {
@@ -112,6 +123,11 @@ pub(crate) enum PendingUring {
     Request(Box<RunningRequest>),
     /// A step of the thread's [`Submission`] that gives entries to the kernel.
     Submit,
+    /// A step of the thread's [`Submission`] in which it may be held, because its next request
+    /// waits for the sync from `site`.
+    Hold {
+        site: u64,
+    },
     /// Any other step of the thread's [`Submission`].
     Step,
     /// What is left of `call`, with other arguments. It returns `submitted` unless that is 0.

@@ -27,6 +27,8 @@ pub(super) enum Wakeup {
     Signal,
     /// Only an action of another task.
     OtherTask,
+    /// A completion of io_uring, which may be that of a timer.
+    Completion,
     /// Possibly a timer. This includes every call that is not known to have none.
     Timer,
 }
@@ -65,6 +67,7 @@ impl Tracee {
         Ok(Some(match number.filter(|&number: &i64| number != ABSENT) {
             Some(SYS_wait4 | SYS_waitid) => Wakeup::Child,
             Some(SYS_rt_sigsuspend | SYS_pause) => Wakeup::Signal,
+            Some(libc::SYS_io_uring_enter) => Wakeup::Completion,
             // The fourth argument of a waiting `futex` is its timeout.
             Some(SYS_futex) if argument(3) == Some(0) => Wakeup::OtherTask,
             Some(SYS_read | SYS_readv) => {

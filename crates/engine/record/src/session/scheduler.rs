@@ -4,6 +4,8 @@
 //! schedule's order runs. That task continues when no other task can make progress without it, or
 //! when it has used its allowance. Time counts against the allowance only while the other tasks
 //! sleep or use a processor, so they get as far on a busy machine as on an idle one.
+//!
+//! The completion of an asynchronous sync is paused in the same way, while its task runs on.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -34,11 +36,13 @@ pub struct SchedulingSummary {
     pub longest_pause: Duration,
 }
 
-/// The ptrace stop in which a task is paused.
+/// The ptrace stop in which a task is paused, or what is held in its place.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum PausedAt {
     Entry,
     Exit,
+    /// The task runs, and the completion of its sync is held. The handler chose this id.
+    Completion(u64),
 }
 
 struct Pause {
@@ -49,6 +53,13 @@ struct Pause {
     pool: PausePool,
     allowance: Duration,
     began: Instant,
+}
+
+impl Pause {
+    /// Whether the pause keeps `tid` in a ptrace stop.
+    fn stops(&self, tid: Tid) -> bool {
+        self.tid == tid && !matches!(self.at, PausedAt::Completion(_))
+    }
 }
 
 /// What the tasks that are not paused were doing when they were sampled.
@@ -118,7 +129,7 @@ impl<'a> Scheduler<'a> {
             _ => {}
         }
         // A paused task stops again only if it has been killed.
-        self.pauses.retain(|pause| pause.tid != tid);
+        self.pauses.retain(|pause| !pause.stops(tid));
         // Every exit and every signal passes through the tracer before a parent can act on it.
         self.waiting_parents.clear();
     }
@@ -265,7 +276,7 @@ impl<'a> Scheduler<'a> {
     /// Finds out what the tasks that are not paused are doing.
     fn sample(&mut self) -> io::Result<Activity> {
         let mut others: Vec<Tid> = self.tasks.table().running().collect();
-        others.retain(|&other| self.pauses.iter().all(|pause| pause.tid != other));
+        others.retain(|&other| self.pauses.iter().all(|pause| !pause.stops(other)));
         let earlier = std::mem::take(&mut self.cpu_times);
         let (mut sleeps, mut used) = (0, Duration::ZERO);
         for &other in &others {
@@ -282,9 +293,15 @@ impl<'a> Scheduler<'a> {
         }
         let mut activity = Activity::WaitingForChildren;
         for other in others {
+            let is_owed_completion = self.pauses.iter().any(|pause| pause.tid == other);
             match self.wakeup(other)? {
                 None => return Ok(Activity::Busy(Duration::ZERO)),
-                Some(Wakeup::Timer | Wakeup::Signal) => return Ok(Activity::Sleeping),
+                Some(Wakeup::Completion) if is_owed_completion => {
+                    activity = Activity::Blocked(sleeps)
+                }
+                Some(Wakeup::Timer | Wakeup::Signal | Wakeup::Completion) => {
+                    return Ok(Activity::Sleeping);
+                }
                 Some(Wakeup::OtherTask) => activity = Activity::Blocked(sleeps),
                 Some(Wakeup::Child) => {}
             }

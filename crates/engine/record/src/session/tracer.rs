@@ -29,6 +29,15 @@ pub(crate) enum CallRoute {
     Repeat,
 }
 
+/// An asynchronous sync whose completion waits for [`SyscallHandler::release_sync`].
+pub(crate) struct HeldSync {
+    pub(crate) id: u64,
+    /// The task that requested the sync.
+    pub(crate) tid: Tid,
+    /// A hash of the request's call site.
+    pub(crate) site: u64,
+}
+
 /// Receives the system calls at which a session's tracees stop.
 pub(crate) trait SyscallHandler {
     /// What the handler remembers about a call between its entry and its exit.
@@ -80,6 +89,14 @@ pub(crate) trait SyscallHandler {
     fn on_held(&mut self, _tid: Tid, _call: &mut Self::CallState, _: Registers) -> Result<()> {
         Ok(())
     }
+
+    /// Returns each asynchronous sync once, so that the schedule can decide how long to hold it.
+    fn take_held_sync(&mut self) -> Option<HeldSync> {
+        None
+    }
+
+    /// Lets the [`HeldSync`] with this id complete.
+    fn release_sync(&mut self, _id: u64) {}
 
     /// Called before [`Self::on_entry`]. The handler may run system calls of its own in the task.
     fn route_call(&mut self, _tid: Tid, _call: &Syscall) -> Result<CallRoute> {
@@ -245,12 +262,22 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
         match self.scheduler.next_to_continue()? {
             Some((tid, PausedAt::Entry)) => self.waiting.push_back(tid),
             Some((tid, PausedAt::Exit)) => self.exit_call(tid, true)?,
+            Some((_, PausedAt::Completion(id))) => self.handler.release_sync(id),
             None => {}
         }
         while self.exclusive.is_none()
             && let Some(next) = self.waiting.pop_front()
         {
             self.enter_call(next)?;
+        }
+        while let Some(HeldSync { id, tid, site }) = self.handler.take_held_sync() {
+            let at = PausedAt::Completion(id);
+            let is_held = self.scheduler.may_pause(PauseKind::Hold, at)
+                && self.scheduler.has_company(tid)?
+                && self.scheduler.pause(tid, PauseKind::Hold, at, site);
+            if !is_held {
+                self.handler.release_sync(id);
+            }
         }
         Ok(())
     }

@@ -10,6 +10,10 @@
 //! A thread of ours watches for the last two. All cost time, so apart from the first requests on
 //! each file, completions are held only while that time is within [`FREE_DELAY`] plus a quarter of
 //! the recording.
+//!
+//! While other tasks can run, the [schedule](crate::Schedule) also holds a sync, as it holds
+//! `fsync`. Until that hold ends, none of the three posts the sync's completion, or the later ones
+//! of its submission.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
@@ -24,6 +28,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::in_flight::RequestRange;
 use crate::error::Result;
+use crate::session::HeldSync;
 use crate::tracee::{Tracee, if_exists};
 use crate::uring::UringLimit;
 
@@ -42,6 +47,8 @@ pub(super) struct Completion {
     pub(super) result: i32,
     /// The requests that the program then knows to be complete: this one, and those linked before.
     pub(super) ends: RequestRange,
+    /// The call site of a sync among those requests that the schedule may hold.
+    pub(super) hold_site: Option<u64>,
 }
 
 /// Whether a completion is held.
@@ -68,12 +75,17 @@ struct HeldBatch {
     since: Instant,
     /// The submitter's CPU time when it was first inspected.
     cpu_time: Option<Duration>,
+    /// The id of the batch's [`HeldSync`], until the schedule releases it.
+    held_sync: Option<u64>,
+    /// How many completions to post at that release.
+    owed: usize,
 }
 
 /// What the tracer thread and the watching thread share.
 struct HeldCompletions {
     sender: CompletionSender,
     batches: Vec<HeldBatch>,
+    held_sync_count: u64,
     /// The requests whose completions were posted, until the recorder takes them.
     posted: Vec<RequestRange>,
     /// How many completions were posted to each ring.
@@ -91,7 +103,7 @@ struct HeldCompletions {
 
 impl HeldCompletions {
     fn send(&mut self, to: &Recipient, completion: Completion) {
-        let Completion { user_data, result, ends } = completion;
+        let Completion { user_data, result, ends, .. } = completion;
         self.posted.push(ends);
         let sent = self.sent.entry(to.ring).or_default();
         *sent = sent.wrapping_add(1);
@@ -103,11 +115,13 @@ impl HeldCompletions {
         }
     }
 
-    /// Posts the oldest `count` completions of the `chosen` batches.
-    fn post(&mut self, mut count: usize, chosen: impl Fn(&HeldBatch) -> bool) {
+    /// Posts the oldest `count` completions of the `chosen` batches, apart from held syncs.
+    /// Returns how many of the `count` were not posted.
+    fn post(&mut self, mut count: usize, chosen: impl Fn(&HeldBatch) -> bool) -> usize {
         let mut batches = std::mem::take(&mut self.batches);
         for batch in batches.iter_mut().filter(|batch| chosen(batch)) {
             while count > 0
+                && !batch.is_at_held_sync()
                 && let Some(completion) = batch.completions.pop_front()
             {
                 self.send(&batch.to, completion);
@@ -116,6 +130,7 @@ impl HeldCompletions {
         }
         batches.retain(|batch| !batch.completions.is_empty());
         self.batches = batches;
+        count
     }
 
     /// Posts the completions of each thread that seems to be waiting for them.
@@ -127,7 +142,10 @@ impl HeldCompletions {
         }
         let (mut seen, mut waiting) = (Vec::new(), Vec::new());
         for batch in &mut self.batches {
-            if batch.since.elapsed() >= WATCH_INTERVAL && !seen.contains(&batch.to.thread) {
+            if batch.since.elapsed() >= WATCH_INTERVAL
+                && !batch.is_at_held_sync()
+                && !seen.contains(&batch.to.thread)
+            {
                 seen.push(batch.to.thread);
                 if batch.is_awaited()? {
                     waiting.push(batch.to.thread);
@@ -141,6 +159,12 @@ impl HeldCompletions {
 }
 
 impl HeldBatch {
+    /// Whether the next completion must wait for the schedule.
+    fn is_at_held_sync(&self) -> bool {
+        self.held_sync.is_some()
+            && self.completions.front().is_some_and(|next| next.hold_site.is_some())
+    }
+
     fn is_awaited(&mut self) -> io::Result<bool> {
         let (submitter, age) = (Tracee(self.to.thread), self.since.elapsed());
         if submitter.status()?.is_busy {
@@ -215,6 +239,7 @@ impl CompletionQueue {
         let held = HeldCompletions {
             sender: CompletionSender::new()?,
             batches: Vec::new(),
+            held_sync_count: 0,
             posted: Vec::new(),
             sent: HashMap::new(),
             failure: None,
@@ -229,13 +254,14 @@ impl CompletionQueue {
         Ok((shared, thread::Builder::new().spawn(move || watched.watch())?))
     }
 
-    /// Adds the `completions` of one submission. `hold` says whether to hold each.
+    /// Adds the `completions` of one submission. `hold` says whether to hold each. If they
+    /// include a sync that the schedule may hold, it is returned, and must be released later.
     pub(super) fn add(
         &mut self,
         to: Recipient,
         completions: Vec<Completion>,
         hold: impl Fn(&Completion) -> Hold,
-    ) -> Result<()> {
+    ) -> Result<Option<HeldSync>> {
         let (shared, _) = match &mut self.0 {
             Some(running) => running,
             stopped => stopped.insert(Self::start().map_err(UringLimit::Undeliverable)?),
@@ -243,13 +269,18 @@ impl CompletionQueue {
         let mut held = shared.held.lock();
         held.used_at = Instant::now();
         let is_cheap = held.delay < FREE_DELAY + held.started.elapsed() / 4;
-        let mut later = VecDeque::new();
+        let (mut later, mut is_only_for_schedule) = (VecDeque::new(), true);
         for completion in completions {
             let is_held = match hold(&completion) {
                 Hold::Never => false,
                 // It may be linked to a completion that is held.
-                Hold::WhileCheap => is_cheap || !later.is_empty(),
-                Hold::Always => true,
+                Hold::WhileCheap if !is_cheap => {
+                    completion.hold_site.is_some() || !later.is_empty()
+                }
+                Hold::WhileCheap | Hold::Always => {
+                    is_only_for_schedule = false;
+                    true
+                }
             };
             if is_held {
                 later.push_back(completion);
@@ -257,14 +288,43 @@ impl CompletionQueue {
                 held.send(&to, completion);
             }
         }
+        let mut sync = None;
+        if let Some(site) = later.iter().find_map(|completion| completion.hold_site) {
+            held.held_sync_count += 1;
+            sync = Some(HeldSync { id: held.held_sync_count, tid: to.thread, site });
+        }
         if !later.is_empty() {
-            let since = Instant::now();
-            held.batches.push(HeldBatch { to, completions: later, since, cpu_time: None });
+            held.batches.push(HeldBatch {
+                to,
+                completions: later,
+                since: Instant::now(),
+                cpu_time: None,
+                held_sync: sync.as_ref().map(|sync| sync.id),
+                owed: if is_only_for_schedule { usize::MAX } else { 0 },
+            });
             if held.is_parked {
                 shared.changed.notify_one();
             }
         }
-        Ok(())
+        Ok(sync)
+    }
+
+    /// Ends the schedule's hold of the sync `id`, and posts the completions that were waited for.
+    pub(super) fn release_sync(&self, id: u64) {
+        let Some(mut held) = self.lock() else { return };
+        let Some(index) = held.batches.iter().position(|batch| batch.held_sync == Some(id)) else {
+            return;
+        };
+        let mut batch = held.batches.remove(index);
+        let count = batch.owed.min(batch.completions.len());
+        for completion in batch.completions.drain(..count) {
+            held.send(&batch.to, completion);
+        }
+        if !batch.completions.is_empty() {
+            // The submitter may still run ahead of the rest.
+            (batch.held_sync, batch.since, batch.cpu_time) = (None, Instant::now(), None);
+            held.batches.insert(index, batch);
+        }
     }
 
     /// Posts the oldest `count` completions that `submitter` is owed on `ring`.
@@ -272,14 +332,20 @@ impl CompletionQueue {
         if let Some(mut held) = self.lock().filter(|held| count > 0 && !held.batches.is_empty()) {
             held.used_at = Instant::now();
             held.delay += WAIT_COST;
-            held.post(count as usize, |batch| {
-                batch.to.ring == ring && batch.to.thread == submitter
-            });
+            let is_own = |batch: &HeldBatch| batch.to.ring == ring && batch.to.thread == submitter;
+            let missing = held.post(count as usize, is_own);
+            for batch in held.batches.iter_mut().filter(|batch| is_own(batch)) {
+                batch.owed = batch.owed.max(missing);
+            }
         }
     }
 
+    /// Posts every completion of `ring`, even that of a held sync.
     pub(super) fn post_all(&self, ring: u64) {
         if let Some(mut held) = self.lock() {
+            for batch in held.batches.iter_mut().filter(|batch| batch.to.ring == ring) {
+                batch.held_sync = None;
+            }
             held.post(usize::MAX, |batch| batch.to.ring == ring);
         }
     }

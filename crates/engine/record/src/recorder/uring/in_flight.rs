@@ -39,9 +39,25 @@ pub(super) struct InFlightRequest {
     sync: Option<DeferredSync>,
     /// Whether the request is among the first of its kind on its file.
     is_new_kind: bool,
+    /// A hash of the request's call site, if it is a sync that the schedule may hold.
+    pub(super) hold_site: Option<u64>,
 }
 
 impl UringState {
+    /// The call site of the first sync among `requests` that the schedule may hold.
+    pub(super) fn hold_site(&self, requests: RequestRange) -> Option<u64> {
+        self.in_flight.range(requests).find_map(|(_, request)| request.hold_site)
+    }
+
+    /// Like [`Self::hold_site`], but none of `requests` will be held again.
+    pub(super) fn take_hold_site(&mut self, requests: RequestRange) -> Option<u64> {
+        let mut site = None;
+        for (_, request) in self.in_flight.range_mut(requests) {
+            site = site.or(request.hold_site.take());
+        }
+        site
+    }
+
     /// Counts a request of this `kind`, and returns whether it is among the first.
     fn count_request(&mut self, kind: (Option<Inode>, bool, bool)) -> bool {
         if self.request_counts.len() == MAX_KINDS {
@@ -114,7 +130,8 @@ impl SyscallRecorder {
                 _ => self.log.trace.ops.last().and_then(|op| op.change.written_inode()),
             };
             let is_new_kind = self.uring.count_request((inode, sync.is_some(), self.acked > 0));
-            self.uring.in_flight.insert(id, InFlightRequest { process, ops, sync, is_new_kind });
+            let request = InFlightRequest { process, ops, sync, is_new_kind, hold_site: None };
+            self.uring.in_flight.insert(id, request);
         }
         Ok(())
     }

@@ -258,7 +258,14 @@ impl SyscallRecorder {
             _ => {}
         }
         if let Some(change) = change.filter(|_| !kind.is_some_and(FaultKind::is_lying_sync)) {
+            let may_hold = !exit.has_failed() && self.is_holdable(&change);
             self.log_request(id, exit, change, began)?;
+            if may_hold
+                && let Some(site) = self.pause_site(exit.tracee.0, call)?
+                && let Some(request) = self.uring.in_flight.get_mut(&id)
+            {
+                request.hold_site = Some(site);
+            }
         }
         let result = exit.registers.result as i32;
         let has_failed = match call {
@@ -267,12 +274,8 @@ impl SyscallRecorder {
             }
             Call::Copy { .. } => sqe.has_failed(result),
             _ if result >= 0 => false,
-            // An injected error breaks a link on every kernel, as the manual says that it does.
-            _ => {
-                kind.is_some()
-                    || sqe.always_fails_on_error()
-                    || self.uring.support()?.every_error_breaks_links
-            }
+            // An injected error breaks a link only if a real one does in the running kernel.
+            _ => sqe.always_fails_on_error() || self.uring.support()?.every_error_breaks_links,
         };
         Ok(Outcome { result, has_failed })
     }

@@ -139,7 +139,8 @@ impl Submission {
             _ => sqe.skips_success() && !has_failed,
         };
         if !is_silent && !is_posted {
-            self.completions.push(Completion { user_data: sqe.user_data(), result, ends });
+            let user_data = sqe.user_data();
+            self.completions.push(Completion { user_data, result, ends, hold_site: None });
         }
         let mut state = self.ring.state.borrow_mut();
         state.run_count += 1;
@@ -298,7 +299,20 @@ impl SyscallRecorder {
         };
         let is_kernel = matches!(executor, Executor::Kernel);
         let starts_chain = !matches!(submission.link, Link::Kernel { .. });
-        if (!is_kernel || (has_run_requests && starts_chain)) && self.drain(tracee, submission)? {
+        let obeys_drain = !is_kernel || (has_run_requests && starts_chain);
+        let first_awaited = match (submission.link, &executor) {
+            _ if obeys_drain && ring.state.borrow().drain_tail.is_some() => Some(0),
+            (_, Executor::Nobody(_)) => None,
+            (Link::Completed, _) => Some(submission.chain_start),
+            _ => None,
+        };
+        // A request that waits for a sync ends that sync by starting, so its thread is held first.
+        if let Some(first) = first_awaited
+            && let Some(site) = self.uring.take_hold_site((ring.id, first)..=submission.next_id())
+        {
+            return Ok(Progress::Call(libc::SYS_sched_yield, [0; 6], PendingUring::Hold { site }));
+        }
+        if obeys_drain && self.drain(tracee, submission)? {
             return Ok(Progress::Continue);
         }
         if is_kernel {
@@ -480,16 +494,25 @@ impl SyscallRecorder {
 
     /// Passes on the completions of `submission`, to be posted when the program waits for them.
     fn hand_over(&mut self, tracee: Tracee, submission: &mut Submission) -> Result<()> {
-        let (ring, completions) = (&submission.ring, std::mem::take(&mut submission.completions));
+        let (ring, mut completions) =
+            (&submission.ring, std::mem::take(&mut submission.completions));
         let Some(file) = ring.ring.file.as_ref().filter(|_| !completions.is_empty()) else {
             return Ok(());
         };
         self.completions_in_transit(tracee, ring)?;
         let (thread, process) = (tracee.0, self.origins.leader(tracee)?);
         let to = Recipient { ring: ring.id, file: Arc::clone(file), thread, process };
+        // A wait on an `IOPOLL` ring does not block for a completion that we post.
+        if !ring.ring.has_polled_completions() {
+            for completion in &mut completions {
+                completion.hold_site = self.uring.hold_site(completion.ends.clone());
+            }
+        }
         let in_flight = &self.uring.in_flight;
         let hold = |completion: &Completion| hold_of(in_flight, &completion.ends);
-        self.uring.completions.add(to, completions, hold)
+        let held_sync = self.uring.completions.add(to, completions, hold)?;
+        self.uring.new_held_syncs.extend(held_sync);
+        Ok(())
     }
 
     /// A lower bound on the completions that we have posted and that are not in the queue yet. With
