@@ -1,5 +1,9 @@
 //! Tests that races between threads are found: by holding syncs, and by recording more schedules.
 
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
 use crate::support::*;
 
 /// Runs `races RACE VARIANT`, with `options` for `brownout crash`.
@@ -79,6 +83,110 @@ fn a_workload_that_runs_only_once_passes_unless_schedules_were_asked_for() {
     std::fs::write(&marker, "").unwrap();
     let ran = env.crash_save(&["--schedules", "2"], &workload).is("COULD-NOT-RUN");
     assert_eq!(ran.ids("could-not-run"), ["crash/recording/unrepeatable"]);
+}
+
+/// Short holds and a small budget, for tests of how later recordings are judged.
+const QUICK: [&str; 7] = ["-j1", "--max-hold", "10ms", "--max-states", "12", "--min-coverage", "0"];
+
+/// A correct concurrent save. It then runs `action` if its run's number passes the `test`, such as
+/// `-eq 2`. That stands for a race whose outcome does not depend on this machine's timing.
+fn save_then(env: &TestEnv, test: &str, action: &str) -> String {
+    let (runs, races) = (env.path_string("runs"), env.path_string("races"));
+    std::fs::write(&runs, "").unwrap();
+    format!(
+        "echo >> {runs}; {races} fsync fixed; if [ $(wc -l < {runs}) {test} ]; then {action}; fi"
+    )
+}
+
+#[test]
+fn a_rejected_schedule_is_excused_only_if_a_repeat_of_the_first_is_rejected() {
+    let env = with_races();
+    for (test, verdict, status) in
+        [("-eq 2", "COULD-NOT-RUN", "could-not-run"), ("-ge 2", "WARN", "skipped")]
+    {
+        let options = [&QUICK[..], &["--evidence", status]].concat();
+        let ran = env.crash_save(&options, &save_then(&env, test, "echo junk > f")).is(verdict);
+        assert_eq!(ran.ids(status), ["crash/schedules"]);
+        let runs = env.read("runs");
+        env.run(&[&["crash", "--trace", status], &QUICK[3..]].concat()).is(verdict);
+        assert_eq!(env.read("runs"), runs);
+    }
+}
+
+#[test]
+fn a_stored_run_still_requires_the_schedules_that_were_asked_for() {
+    let env = with_races();
+    let options = [&QUICK[..], &["--schedules", "2", "--evidence", "kept"]].concat();
+    env.crash_save(&options, &save_then(&env, "-ge 2", "echo junk > f")).is("COULD-NOT-RUN");
+    let ran = env.run(&["crash", "--trace", "kept"]).is("COULD-NOT-RUN");
+    assert_eq!(ran.ids("could-not-run"), ["crash/schedules"]);
+    env.run(&["crash", "--trace", "kept", "--shard", "1/1", "--evidence", "shard"]);
+    assert_eq!(env.run(&["merge", "shard"]).ids("could-not-run"), ["crash/schedules"]);
+}
+
+#[test]
+fn a_workload_that_fails_only_under_later_schedules_does_not_pass() {
+    let env = with_races();
+    let action = format!("[ $(wc -l < {}) -gt 3 ] || exit 7", env.path_string("runs"));
+    let ran = env.crash_save(&QUICK, &save_then(&env, "-ge 2", &action));
+    assert_eq!(ran.ids("could-not-run"), ["crash/recording/unrepeatable"]);
+    ran.is("COULD-NOT-RUN").says("under schedule 2");
+}
+
+#[test]
+fn every_schedule_gets_piped_input_and_unread_input_stays_in_the_pipe() {
+    let env = with_races();
+    let run = |input: OwnedFd, workload: &str| {
+        let mut command = env.command(BROWNOUT);
+        command.args(["crash", "--setup", SETUP, "--check", CHECK]).args(QUICK);
+        env.run_command(command.args(["--", "sh", "-c", workload]).stdin(input))
+    };
+    let pipe = |text: &str| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(text.as_bytes()).unwrap();
+        reader
+    };
+    let text = "line\n".repeat(1000);
+    let (socket, mut peer) = UnixStream::pair().unwrap();
+    peer.write_all(text.as_bytes()).unwrap();
+    drop(peer);
+    let (sizes, races) = (env.path_string("sizes"), env.path_string("races"));
+    for input in [OwnedFd::from(pipe(&text)), socket.into()] {
+        std::fs::write(&sizes, "").unwrap();
+        run(input, &format!("wc -c >> {sizes}; {races} fsync fixed")).is("WARN");
+        let sizes = env.read("sizes");
+        assert!(sizes.lines().count() >= 4 && sizes.lines().all(|size| size == "5000"), "{sizes}");
+    }
+
+    let (mut input, mut left) = (pipe("next test\n"), String::new());
+    run(input.try_clone().unwrap().into(), SAFE_SAVE).is("PASS");
+    input.read_to_string(&mut left).unwrap();
+    assert_eq!(left, "next test\n");
+}
+
+#[test]
+fn a_workload_that_changes_the_users_files_with_here_is_recorded_once() {
+    let env = with_races();
+    std::fs::create_dir(env.path("db")).unwrap();
+    std::fs::write(env.path("db/f"), "old\n").unwrap();
+    let check = format!("cd db; {CHECK}");
+    let options = [&QUICK[..], &["--here", "--data", "db", "--check", &check]].concat();
+    let workload = "echo run >> ledger; cd db; ../races fsync fixed";
+    env.crash(&options, workload).is("WARN").says("recorded only once");
+    assert_eq!(env.read("ledger"), "run\n");
+    env.crash(&[&options[..], &["--schedules", "2"]].concat(), workload).is("WARN");
+    assert_eq!(env.read("ledger"), "run\n".repeat(3));
+}
+
+#[test]
+fn an_outside_file_that_only_a_later_schedule_writes_is_watched() {
+    let env = with_races();
+    let spill = env.path_string("spill");
+    let check = format!("cat {spill}; {CHECK}");
+    let options = ["--setup", SETUP, "--check", &check, "--schedules", "2"];
+    let workload = save_then(&env, "-eq 2", &format!("echo new > {spill}"));
+    let ran = env.crash(&[&QUICK[..], &options].concat(), &workload);
+    assert_eq!(ran.ids("could-not-run"), ["crash/control/outside-data"]);
 }
 
 #[test]

@@ -18,9 +18,9 @@ pub(crate) enum CaveatKind {
     TransientOutsideFiles,
     LateAcks,
     BufferedAcks,
-    /// A recording under a later schedule failed.
+    /// Schedules are missing, because the workload cannot or must not run twice.
     FewerSchedules,
-    /// The same, when the user had asked for a number of schedules.
+    /// A recording under a later schedule failed, and that prevents a pass.
     Unrepeatable,
 }
 

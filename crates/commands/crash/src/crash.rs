@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
-use brownout_explore::{Checker, EarlierResults, ExploreConfig, explore};
+use brownout_explore::{Checker, EarlierResults, ExploreConfig, FirstScheduleRepeat, explore};
 use brownout_report::Run;
 
+use crate::caveat::CaveatKind;
 use crate::evidence::FindingWriter;
 use crate::prepare::{PreparedTest, prepare};
 use crate::real_fs::{self, RealFsCrashStates, WorkloadBlockLog};
@@ -70,13 +71,23 @@ pub(crate) fn crash_with(
         results: earlier.is_some().then(|| ResultWriter::new(run, allows_refusals)),
         error: None.into(),
     };
+    let (later, repeat) = match schedules.split_last() {
+        Some((repeat, later)) if scenario.has_repeat => {
+            (later, FirstScheduleRepeat::Recorded(repeat))
+        }
+        _ if scenario.has_caveat(CaveatKind::FewerSchedules) => {
+            (&schedules[..], FirstScheduleRepeat::Failed)
+        }
+        _ => (&schedules[..], FirstScheduleRepeat::NotRecorded),
+    };
     let config = ExploreConfig {
         options: &options.explore,
         started: ready_at,
         seed: options.seed,
         workload_timeout: options.workload_timeout,
         real_crashes: images.as_ref().map(RealFsCrashStates::as_real_crashes),
-        schedules: &schedules,
+        schedules: later,
+        repeat,
         shard,
         earlier: earlier.as_ref(),
     };

@@ -1,11 +1,15 @@
-//! Chooses the `--data` options to suggest for files that the workload changed outside its data.
+//! Keeps track of the files that the workload changed outside its data, and chooses the `--data`
+//! options to suggest for them.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
-use brownout_base::printable;
+use brownout_base::{Reporter, printable};
+use brownout_record::ChangesOutsideDataDir;
 use brownout_report::command_line;
 
+use crate::caveat::CaveatKind;
+use crate::recording::format_paths;
 use crate::scenario::Scenario;
 
 /// A message suggests at most this many directories.
@@ -27,6 +31,51 @@ fn data_option(dir: &Path) -> String {
 }
 
 impl Scenario {
+    /// Whether the workload leaves files outside its data, or changes the directory of `--here`.
+    pub(crate) fn changes_users_files(&self) -> bool {
+        let is_here = |path: &PathBuf| self.dirs.here.iter().any(|here| path.starts_with(here));
+        self.has_caveat(CaveatKind::OutsideWrites) || self.outside_files.iter().any(is_here)
+    }
+
+    /// Adds the outside changes of later `recordings` to those of the first.
+    pub(crate) fn add_outside_changes(
+        &mut self,
+        recordings: Vec<ChangesOutsideDataDir>,
+        is_volatile: impl Fn(&Path) -> bool,
+        reporter: &Reporter,
+    ) {
+        let mut known: HashSet<PathBuf> = self.outside_files.iter().cloned().collect();
+        for ChangesOutsideDataDir { mut remaining, transient, filled_dirs } in recordings {
+            let mut changed = [&remaining[..], &transient].concat();
+            changed.retain(|path| !is_volatile(path));
+            for dir in enclosing_dirs(&changed) {
+                if !known.contains(&dir) && !self.outside_dirs.contains(&dir) {
+                    self.outside_dirs.push(dir);
+                }
+            }
+            for path in [&remaining[..], &transient, &filled_dirs].concat() {
+                if known.insert(path.clone()) {
+                    self.outside_files.push(path);
+                }
+            }
+            remaining.retain(|path| !is_volatile(path));
+            if !remaining.is_empty() && !self.has_caveat(CaveatKind::OutsideWrites) {
+                let text = self.describe_outside_writes(&remaining);
+                self.add_caveat(CaveatKind::OutsideWrites, &text, reporter);
+            }
+        }
+    }
+
+    /// The warning for a workload that left `files` outside its data.
+    pub(crate) fn describe_outside_writes(&self, files: &[PathBuf]) -> String {
+        format!(
+            "the workload wrote outside the data directory, where no crash is simulated: {}. If \
+             those files are part of its data, {}",
+            format_paths(files),
+            self.suggest_data(files)
+        )
+    }
+
     /// Says how to have the outside `files` crashed too, as a clause such as "add --data /srv/wal".
     pub(crate) fn suggest_data<'a>(&self, files: impl IntoIterator<Item = &'a PathBuf>) -> String {
         let known: HashSet<&Path> = self.outside_dirs.iter().map(PathBuf::as_path).collect();

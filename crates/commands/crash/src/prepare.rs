@@ -18,7 +18,7 @@ use crate::real_fs::{WorkloadBlockLog, WorkloadVolume};
 use crate::recording::{copy_start_tree, record_workload, run_setup};
 use crate::scenario::{Scenario, scenario_reporter};
 use crate::schedules::{max_recordings, record_later_schedules};
-use crate::stdin::StdinRecorder;
+use crate::stdin::{StdinNeed, StdinRecorder};
 use crate::user_dirs::UserDirs;
 use crate::workspace::CrashWorkspace;
 use crate::{CheckOptions, CrashOptions, Error, FileRoleOptions, Result, TraceSource, stored};
@@ -30,7 +30,8 @@ pub(crate) struct PreparedTest {
     pub(crate) blocks: Option<WorkloadBlockLog>,
     pub(crate) workspace: CrashWorkspace,
     pub(crate) timeline: Timeline,
-    /// The workload's other recordings, whose calls are in other orders.
+    /// The workload's other recordings, whose calls are in other orders, and then any repeat of
+    /// its first schedule.
     pub(crate) schedules: Vec<Timeline>,
     pub(crate) scenario: Scenario,
     /// When the recording finished or was loaded. `--max-time` counts from this moment.
@@ -120,24 +121,41 @@ fn record(
     // The hash is optional: the program may be execute-only, or missing, which recording reports.
     scenario.program_sha256 = program.and_then(|path| sha256_of(&path).ok());
     let mut stdin_recorder = StdinRecorder::default();
-    let must_rerun =
-        !options.explore.inject.is_empty() || options.explore.schedules.is_some_and(|n| n > 1);
+    let need = match options.explore.schedules {
+        _ if !options.explore.inject.is_empty() => StdinNeed::Certain,
+        Some(2..) => StdinNeed::Certain,
+        None if options.on.is_none() => StdinNeed::Possible,
+        _ => StdinNeed::Never,
+    };
     let stdin = match options.name {
         // The scenarios of a project cannot share one stdin.
         Some(_) => Stdio::null(),
-        None => stdin_recorder.open(must_rerun, run)?,
+        None => stdin_recorder.open(need, run)?,
     };
     heartbeat();
     let clock = volume.as_mut().map(WorkloadVolume::start_recording).transpose()?;
     let (timeline, clock_values, timing) =
         record_workload(&workspace, &mut scenario, stdin, timeout, clock, reporter)?;
     let blocks = volume.map(|volume| volume.finish(&timeline, &clock_values)).transpose()?;
-    if max_recordings(options, timing) > 1 {
-        stdin_recorder.save_file()?;
+    let mut schedules = Vec::new();
+    if need == StdinNeed::Certain || max_recordings(options, timing) > 1 {
+        if let Some(bytes) = stdin_recorder.into_bytes(need)? {
+            scenario.stdin = bytes;
+            schedules = record_later_schedules(
+                &workspace,
+                &mut scenario,
+                &timeline,
+                timing,
+                options,
+                reporter,
+            )?;
+        } else {
+            let text = "the workload was recorded only once, because its stdin is a device or is \
+                        larger than 64 MiB. A race between its threads or processes may be missed. \
+                        Make the workload read its input from a file that --setup creates";
+            scenario.add_caveat(CaveatKind::FewerSchedules, text, reporter);
+        }
     }
-    scenario.stdin = stdin_recorder.into_bytes()?;
-    let schedules =
-        record_later_schedules(&workspace, &mut scenario, &timeline, timing, options, reporter)?;
     Ok(PreparedTest { blocks, workspace, timeline, schedules, scenario, ready_at: Instant::now() })
 }
 

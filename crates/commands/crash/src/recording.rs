@@ -199,13 +199,7 @@ pub(crate) fn record_workload(
         add(CaveatKind::LeftRunning, &text);
     }
     if !remaining.is_empty() {
-        let text = format!(
-            "the workload wrote outside the data directory, where no crash is simulated: {}. If \
-             those files are part of its data, {}",
-            format_paths(&remaining),
-            scenario.suggest_data(&remaining)
-        );
-        add(CaveatKind::OutsideWrites, &text);
+        add(CaveatKind::OutsideWrites, &scenario.describe_outside_writes(&remaining));
     }
     if !transient.is_empty() {
         let text = format!("the workload also created or removed {}", format_paths(&transient));
@@ -230,6 +224,6 @@ pub(crate) fn record_workload(
     Ok((timeline, details.clock_values, timing))
 }
 
-fn format_paths(paths: &[PathBuf]) -> String {
+pub(crate) fn format_paths(paths: &[PathBuf]) -> String {
     abbreviated_list(paths.iter().map(|path| printable(path.as_os_str().as_encoded_bytes())))
 }

@@ -49,8 +49,10 @@ pub(crate) struct Scenario {
     pub(crate) rules: CrashRules,
     /// The user's `--max-hold`.
     pub(crate) max_hold: Option<Duration>,
-    /// How many recordings of the workload there are besides the first.
+    /// How many schedules of the workload were kept besides the first.
     pub(crate) later_schedules: u32,
+    /// Whether a repeat of the first schedule follows those. It never does with `--schedules N`.
+    pub(crate) has_repeat: bool,
 }
 
 impl Scenario {
@@ -81,6 +83,13 @@ impl Scenario {
 
     pub(crate) fn has_caveat(&self, kind: CaveatKind) -> bool {
         self.caveats.iter().any(|caveat| caveat.is(kind))
+    }
+
+    /// Adds a caveat, and reports it.
+    pub(crate) fn add_caveat(&mut self, kind: CaveatKind, text: &str, reporter: &Reporter) {
+        let caveat = RecordingCaveat::new(kind, text);
+        caveat.report(reporter);
+        self.caveats.push(caveat);
     }
 
     pub(crate) fn report_caveats(&self, reporter: &Reporter) {

@@ -62,6 +62,8 @@ struct CrashJobConfig {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     damage: Vec<String>,
     depth: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    schedules: Option<u32>,
 }
 
 impl CrashJobConfig {
@@ -102,6 +104,7 @@ impl CrashJobConfig {
             tolerated_lies: names(&explore.tolerated_lying_syncs),
             damage: explore.damage.iter().map(|kind| kind.name().to_owned()).collect(),
             depth: explore.depth,
+            schedules: explore.schedules,
         })
     }
 }
@@ -205,7 +208,7 @@ fn rerun_with_verdicts(
             tolerated_lying_syncs: kinds(&config.tolerated_lies)?,
             damage: damage.map_err(Error::InconsistentShards)?,
             depth: config.depth,
-            schedules: None,
+            schedules: config.schedules,
         },
         ..CrashOptions::new(TraceSource::Stored(first), jobs, seed)
     };

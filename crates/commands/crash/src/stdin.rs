@@ -1,27 +1,55 @@
 //! Saves and replays the workload's stdin, which must be the same every time the workload runs.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Seek, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::process::Stdio;
 use std::sync::Arc;
 
 use brownout_report::Run;
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::makedev;
+use rustix::io::{Errno, ioctl_fionread, retry_on_intr};
+use rustix::net::{RecvFlags, recv};
+use rustix::pipe::{PIPE_BUF, SpliceFlags, fcntl_setpipe_size, tee};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, getppid, pidfd_getfd, pidfd_open};
 
 use crate::{Error, Result};
 
 const MAX_STDIN_BYTES: usize = 64 << 20;
+const BUFFER_BYTES: usize = 1 << 16;
+
+/// Whether the workload will run again, and so need its input again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum StdinNeed {
+    Never,
+    /// It will if its first recording shows that it is concurrent.
+    Possible,
+    Certain,
+}
+
+/// Where to find the workload's input after it has run.
+#[derive(Default)]
+enum StdinSource {
+    /// The recorder's copy has all of it.
+    #[default]
+    Copied,
+    /// The copy has it, unless the workload left all of it in this pipe.
+    Stream(PipeReader),
+    /// A regular file that the workload reads directly, and its position before the workload ran.
+    File(File, u64),
+    /// A device that the workload reads directly. Its input is lost.
+    Device,
+}
 
 /// Keeps a copy of the bytes that pass from brownout's stdin to the workload.
 #[derive(Default)]
 pub(crate) struct StdinRecorder {
     copy: Arc<Mutex<Vec<u8>>>,
-    /// A regular file that the workload reads directly, and its position before the workload ran.
-    file: Option<(File, u64)>,
+    source: StdinSource,
 }
 
 /// Opens the stdin that the user gave to brownout. A child run must take it from its parent.
@@ -39,25 +67,43 @@ fn users_stdin(run: &Run) -> io::Result<File> {
 }
 
 impl StdinRecorder {
-    /// Returns the workload's stdin: brownout's own, or `/dev/null` if that is a terminal. With
-    /// `save`, the input is also copied.
-    pub(crate) fn open(&mut self, save: bool, run: &Run) -> Result<Stdio> {
-        let mut input = users_stdin(run).map_err(Error::Stdin)?;
+    /// Returns the workload's stdin: brownout's own, or `/dev/null` if that is a terminal.
+    pub(crate) fn open(&mut self, need: StdinNeed, run: &Run) -> Result<Stdio> {
+        users_stdin(run).and_then(|input| self.attach(input, need)).map_err(Error::Stdin)
+    }
+
+    fn attach(&mut self, mut input: File, need: StdinNeed) -> io::Result<Stdio> {
         if input.is_terminal() {
             return Ok(Stdio::null());
-        } else if !save {
-            if input.metadata().map_err(Error::Stdin)?.is_file() {
-                let position = input.stream_position().map_err(Error::Stdin)?;
-                self.file = Some((input.try_clone().map_err(Error::Stdin)?, position));
+        } else if need == StdinNeed::Never {
+            return Ok(input.into());
+        }
+        let metadata = input.metadata()?;
+        let is_stream = metadata.file_type().is_fifo() || metadata.file_type().is_socket();
+        if need == StdinNeed::Possible && !is_stream {
+            if metadata.is_file() {
+                self.source = StdinSource::File(input.try_clone()?, input.stream_position()?);
+            } else if metadata.rdev() != makedev(1, 3) {
+                // Only `/dev/null` is known to give the same input again.
+                self.source = StdinSource::Device;
             }
             return Ok(input.into());
         }
-        let (reader, mut writer) = io::pipe().map_err(Error::Stdin)?;
+        let (reader, mut writer) = io::pipe()?;
+        if need == StdinNeed::Possible {
+            self.source = StdinSource::Stream(reader.try_clone()?);
+        }
         let copy = Arc::clone(&self.copy);
         // The thread is never joined, because stdin may never be closed.
         let forward = move || -> io::Result<()> {
-            let mut buffer = vec![0; 1 << 16];
-            while let len @ 1.. = input.read(&mut buffer)? {
+            if need == StdinNeed::Possible {
+                offer_first_bytes(&mut input, &mut writer, &copy)?;
+            }
+            let mut buffer = vec![0; BUFFER_BYTES];
+            loop {
+                // The input may be non-blocking.
+                wait_for(&input, PollFlags::IN)?;
+                let len @ 1.. = input.read(&mut buffer)? else { return Ok(()) };
                 let mut copy = copy.lock();
                 if copy.len() <= MAX_STDIN_BYTES {
                     copy.extend_from_slice(&buffer[..len]);
@@ -65,33 +111,87 @@ impl StdinRecorder {
                 drop(copy);
                 writer.write_all(&buffer[..len])?;
             }
-            Ok(())
         };
-        std::thread::Builder::new().spawn(forward).map_err(Error::Stdin)?;
+        std::thread::Builder::new().spawn(forward)?;
         Ok(reader.into())
     }
 
-    /// Copies the input after the workload has run, if it is a regular file that the workload read
-    /// and that is within the limit.
-    pub(crate) fn save_file(&mut self) -> Result<()> {
-        let Some((mut file, start)) = self.file.take() else { return Ok(()) };
-        let len = file.metadata().map_err(Error::Stdin)?.len().saturating_sub(start);
-        if file.stream_position().map_err(Error::Stdin)? != start && len <= MAX_STDIN_BYTES as u64 {
-            let mut copy = self.copy.lock();
-            copy.resize(len as usize, 0);
-            file.read_exact_at(&mut copy, start).map_err(Error::Stdin)?;
+    /// Returns the input of the workload, which has run. If that cannot be saved, the result is
+    /// `None`, or an error if the `need` is certain.
+    pub(crate) fn into_bytes(self, need: StdinNeed) -> Result<Option<Bytes>> {
+        match self.saved_input().map_err(Error::Stdin)? {
+            None if need == StdinNeed::Certain => {
+                Err(Error::Stdin(io::Error::other("the input is larger than 64 MiB")))
+            }
+            input => Ok(input.map(Bytes::from)),
         }
-        Ok(())
     }
 
-    pub(crate) fn into_bytes(self) -> Result<Bytes> {
-        let copy = std::mem::take(&mut *self.copy.lock());
-        if copy.len() > MAX_STDIN_BYTES {
-            Err(Error::Stdin(io::Error::other("the input is larger than 64 MiB")))
-        } else {
-            Ok(copy.into())
+    fn saved_input(self) -> io::Result<Option<Vec<u8>>> {
+        let mut copy = std::mem::take(&mut *self.copy.lock());
+        match self.source {
+            StdinSource::Copied => {}
+            StdinSource::Device => return Ok(None),
+            StdinSource::Stream(pipe) => {
+                // Input that the workload never read is not its own, and must not reach evidence.
+                if ioctl_fionread(&pipe)? == copy.len() as u64 {
+                    copy.clear();
+                }
+            }
+            StdinSource::File(mut file, start) => {
+                if file.stream_position()? != start {
+                    let len = file.metadata()?.len().saturating_sub(start);
+                    if len > MAX_STDIN_BYTES as u64 {
+                        return Ok(None);
+                    }
+                    copy.resize(len as usize, 0);
+                    file.read_exact_at(&mut copy, start)?;
+                }
+            }
         }
+        Ok((copy.len() <= MAX_STDIN_BYTES).then_some(copy))
     }
+}
+
+/// Gives the workload the first bytes of the pipe or socket `input`, and removes them from `input`
+/// only once it has read them. So a workload that ignores its stdin leaves that input for the next
+/// command, such as the `read` of a shell loop.
+fn offer_first_bytes(
+    input: &mut File,
+    writer: &mut PipeWriter,
+    copy: &Mutex<Vec<u8>>,
+) -> io::Result<()> {
+    // A pipe of one page is writable only while it is empty.
+    fcntl_setpipe_size(&*writer, PIPE_BUF)?;
+    wait_for(input, PollFlags::IN)?;
+    let mut bytes = vec![0; PIPE_BUF];
+    let len = if input.metadata()?.file_type().is_socket() {
+        recv(&*input, &mut bytes[..], RecvFlags::PEEK)?.0
+    } else {
+        let (mut peeked, sink) = io::pipe()?;
+        tee(&*input, &sink, PIPE_BUF, SpliceFlags::empty())?;
+        drop(sink);
+        peeked.read(&mut bytes)?
+    };
+    bytes.truncate(len);
+    copy.lock().extend_from_slice(&bytes);
+    writer.write_all(&bytes)?;
+    if wait_for(writer, PollFlags::OUT)?.contains(PollFlags::ERR) && ioctl_fionread(&*writer)? > 0 {
+        return Err(io::ErrorKind::BrokenPipe.into());
+    }
+    input.read_exact(&mut bytes)?;
+    match fcntl_setpipe_size(&*writer, BUFFER_BYTES) {
+        // At the user's limit on pipe buffers, the small pipe still works.
+        Ok(_) | Err(Errno::PERM) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Waits until `file` is ready for `event`, or its other end is closed. Returns the events seen.
+fn wait_for(file: &impl AsFd, event: PollFlags) -> io::Result<PollFlags> {
+    let mut files = [PollFd::new(file, event)];
+    retry_on_intr(|| poll(&mut files, None))?;
+    Ok(files[0].revents())
 }
 
 /// Returns a stdin that yields `bytes`, backed by a temporary file in `dir`.

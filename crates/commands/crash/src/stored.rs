@@ -39,12 +39,12 @@ fn damaged(evidence: &Evidence, cause: impl ToString) -> Error {
 }
 
 /// Loads the recording in `dir`, which is an evidence directory or a scenario's subdirectory in
-/// one. Also returns the workload's later schedules.
+/// one. Also returns the workload's later schedules, and then any repeat of its first.
 pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario, Vec<Timeline>)> {
     let load = |evidence: &Evidence, name: Option<&str>| {
         let (first, scenario) = load(evidence, name)?;
         let mut schedules = Vec::new();
-        for number in 1..=scenario.later_schedules {
+        for number in 1..=scenario.later_schedules.saturating_add(scenario.has_repeat.into()) {
             schedules.push(read::load_rerun(evidence, name, number, &first.trace().start)?);
         }
         Ok((first, scenario, schedules))

@@ -58,6 +58,6 @@ pub use runner::{
 };
 pub use saved_results::{ConfirmedResult, EarlierResults, SavedResult, ShardSummary};
 pub use stages::{
-    ExploreConfig, MountedCrashImageStates, REFUSED_AFTER_ACK_COUNT, RealFsCrashState,
-    all_pass_message, explore, floor_points,
+    ExploreConfig, FirstScheduleRepeat, MountedCrashImageStates, REFUSED_AFTER_ACK_COUNT,
+    RealFsCrashState, all_pass_message, explore, floor_points,
 };

@@ -54,6 +54,7 @@ use self::later_crashes::RecoveryCrashStage;
 pub use self::real_crashes::{MountedCrashImageStates, RealFsCrashState, floor_points};
 pub(crate) use self::recovery_faults::{MAX_FAULT_RETRIES, run_recovery_with_fault};
 use self::restarts::RestartProgress;
+pub use self::schedules::FirstScheduleRepeat;
 use self::schedules::ScheduleStage;
 pub use self::summary::REFUSED_AFTER_ACK_COUNT;
 pub(crate) use self::workload_faults::run_workload_with_fault;
@@ -93,6 +94,8 @@ pub struct ExploreConfig<'a> {
     pub real_crashes: Option<MountedCrashImageStates<'a>>,
     /// Further recordings of the workload, in which it made its calls in other orders.
     pub schedules: &'a [Arc<Timeline>],
+    /// What happened when the workload ran again under its first schedule.
+    pub repeat: FirstScheduleRepeat<'a>,
     /// The part of the first stage to run, if this run is a shard. A shard runs no later stage.
     pub shard: Option<Shard>,
     /// The results of other shards, or of an interrupted run.
@@ -110,6 +113,7 @@ impl<'a> ExploreConfig<'a> {
             workload_timeout: None,
             real_crashes: None,
             schedules: &[],
+            repeat: FirstScheduleRepeat::NotRecorded,
             shard: None,
             earlier: None,
         }

@@ -181,6 +181,11 @@ impl SyscallRecorder {
         }
     }
 
+    /// Whether this run has a fault to inject, and has not reached it yet.
+    fn awaits_fault(&self) -> bool {
+        matches!(self.mode, RecorderFaultMode::Inject(_)) && self.injector.trigger.hit.is_none()
+    }
+
     fn is_stopped(&self) -> bool {
         self.flags.stopped.load(Ordering::SeqCst)
     }

@@ -66,7 +66,7 @@ impl Runner for CommandRunner<'_> {
         mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<WorkloadRun, Error> {
-        Ok(self.record_from(start, mode, timeout)?)
+        Ok(self.record_from(start, mode, timeout)?.0)
     }
 
     fn record_recovery(

@@ -26,11 +26,11 @@ impl CommandRunner<'_> {
         start: &FileTree,
         mode: RecorderFaultMode,
         timeout: Duration,
-    ) -> Result<WorkloadRun> {
+    ) -> Result<(WorkloadRun, RecordingDetails)> {
         self.boot_for_workload()?;
         self.materialize(start)?;
         let stdin = stdin::from_bytes(&self.scenario.stdin, &self.dir)?;
-        Ok(self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?.0)
+        self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)
     }
 
     /// Records the workload in the runner's tree, whose snapshot is `start`. The trace is verified

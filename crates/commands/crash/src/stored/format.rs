@@ -100,6 +100,9 @@ pub(super) struct StoredScenario {
     /// How many further recordings of the workload there are. They are the first `rerun-N` traces.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) later_schedules_count: Option<u32>,
+    /// Whether the next `rerun-N` trace after those is a repeat of the first schedule.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_repeat: bool,
 }
 
 /// A line of `trace.jsonl` after the header. Inodes and origins are numbered from 0, in order of

@@ -51,6 +51,7 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenar
         read_bytes: read_counts.read_bytes,
         max_hold_ns: scenario.max_hold.map(|time| time.as_nanos() as u64),
         later_schedules_count: Some(scenario.later_schedules).filter(|&count| count > 0),
+        has_repeat: scenario.has_repeat,
     }
 }
 
@@ -77,6 +78,7 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
         port: stored.port,
         max_hold: stored.max_hold_ns.map(Duration::from_nanos),
         later_schedules: stored.later_schedules_count.unwrap_or(0),
+        has_repeat: stored.has_repeat,
         caveats: stored.caveats,
         outside_files: stored.outside_files.into_iter().map(|path| word(path).into()).collect(),
         outside_dirs: stored.outside_dirs.into_iter().map(|path| word(path).into()).collect(),

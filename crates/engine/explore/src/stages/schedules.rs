@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use brownout_base::{Check, Status, pluralize};
-use brownout_model::{CoverageFloor, CoverageFloorStates, CoveredOrders, DiagnoseOptions};
+use brownout_model::{
+    CoverageFloor, CoverageFloorStates, CoveredOrders, DiagnoseOptions, Timeline,
+};
 
 use super::budget::DEFAULT_STATES;
 use super::{CrashPlan, Explorer, FloorUnit};
@@ -13,6 +15,19 @@ use crate::{CheckInput, Error, RecordedExecution, Rejection, Result};
 
 const ID: &str = "schedules";
 const UNIT: FloorUnit = FloorUnit::ScheduleStates;
+
+/// The result of running the workload again under its first schedule. It tells a race from a
+/// workload that cannot run twice.
+#[derive(Clone, Copy)]
+pub enum FirstScheduleRepeat<'a> {
+    /// There is no repeat, so no rejected schedule is excused. That is so when the user asked for a
+    /// number of schedules.
+    NotRecorded,
+    /// The workload failed.
+    Failed,
+    /// The workload succeeded, with this recording.
+    Recorded(&'a Arc<Timeline>),
+}
 
 /// A later schedule, and the crashes to try in it.
 struct PlannedSchedule {
@@ -29,6 +44,8 @@ pub(super) struct ScheduleStage {
     planned: Vec<PlannedSchedule>,
     /// Why the uncrashed result was rejected, for each schedule that is left out for that reason.
     unusable: Vec<Rejection>,
+    /// Whether every later schedule is unusable, and so is a repeat of the first.
+    runs_only_once: bool,
     counts: StageCounts,
 }
 
@@ -73,9 +90,7 @@ impl Explorer<'_> {
         let first_scope = self.filter.workload_scope(&base.timeline);
         let mut covered = CoveredOrders::new(&self.durability(&base), &first_scope);
         for (number, timeline) in (1..).zip(self.config.schedules) {
-            let invariants = Arc::new(base.invariants.for_schedule(timeline, number));
-            let execution =
-                Arc::new(RecordedExecution::workload(Arc::clone(timeline), None, invariants));
+            let execution = Arc::new(self.schedule_execution(timeline, number));
             match self.uncrashed_rejection(&execution) {
                 Ok(None) => {}
                 Ok(Some(rejection)) => {
@@ -103,8 +118,28 @@ impl Explorer<'_> {
                 floor_states.keys.len() as u64 + floor_states.unlisted;
             stage.planned.push(PlannedSchedule { execution, plan, floor_states });
         }
+        stage.runs_only_once = stage.planned.is_empty() && self.is_repeat_unusable()?;
         self.count_schedule_floor(&stage.planned);
         Ok(())
+    }
+
+    fn schedule_execution(&self, timeline: &Arc<Timeline>, number: u32) -> RecordedExecution {
+        let invariants = Arc::new(self.base.invariants.for_schedule(timeline, number));
+        RecordedExecution::workload(Arc::clone(timeline), None, invariants)
+    }
+
+    /// Whether a repeat of the first schedule is known to have failed, or to be rejected.
+    fn is_repeat_unusable(&mut self) -> Result<bool> {
+        let timeline = match self.config.repeat {
+            FirstScheduleRepeat::NotRecorded => return Ok(false),
+            FirstScheduleRepeat::Failed => return Ok(true),
+            FirstScheduleRepeat::Recorded(timeline) => timeline,
+        };
+        let execution = self.schedule_execution(timeline, self.config.schedules.len() as u32 + 1);
+        match self.uncrashed_rejection(&execution) {
+            Err(Error::OutOfTime) => Ok(false),
+            rejection => Ok(rejection?.is_some()),
+        }
     }
 
     /// Why the files that `execution` leaves with no crash are rejected, if they are. A workload
@@ -162,10 +197,11 @@ impl Explorer<'_> {
         let (reporter, later) = (self.reporter, self.config.schedules.len() as u64);
         reporter.count("schedules_count", later + 1);
         if let Some(rejection) = stage.unusable.first() {
-            let is_repeatable = !stage.planned.is_empty();
-            let (status, cause) = match is_repeatable || self.config.options.schedules.is_some() {
-                true => (Status::CouldNotRun, "Either the program or the check has a race, or the"),
-                false => (Status::Skipped, "They were not crashed. Perhaps the"),
+            let (status, cause) = match stage.runs_only_once {
+                true => (Status::Skipped, "A repeat of the first schedule fails too, so the"),
+                false => {
+                    (Status::CouldNotRun, "Either the program or the check has a race, or the")
+                }
             };
             let message = format!(
                 "the {} fails on the uncrashed result of {}. {cause} workload depends on its \

@@ -8,9 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::atomic::Ordering;
 
-use brownout_model::{
-    ByteSpan, Change, CrashPoint, Inode, RecorderFaultMode, SyncScope, path_shape,
-};
+use brownout_model::{ByteSpan, Change, CrashPoint, Inode, SyncScope, path_shape};
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use super::data::PendingData;
@@ -48,11 +46,9 @@ pub(super) fn pause_kind(syscall: &Syscall) -> Option<PauseKind> {
 impl SyscallRecorder {
     /// Whether a sync may be held now. Up to its fault, a rerun only repeats the first recording.
     pub(super) fn may_hold_syncs(&self) -> bool {
-        let awaits_fault = matches!(self.mode, RecorderFaultMode::Inject(_))
-            && self.injector.trigger.hit.is_none();
         self.tasks.len() > 1
             && self.flags.holds_syncs.load(Ordering::SeqCst)
-            && !awaits_fault
+            && !self.awaits_fault()
             && !self.is_stopped()
     }
 

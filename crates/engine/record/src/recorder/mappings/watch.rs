@@ -167,9 +167,7 @@ impl SyscallRecorder {
     /// Whether stores should be watched now. A run with a fault repeats the first recording until
     /// the fault, so it keeps its budget for what follows.
     fn wants_stores(&self) -> bool {
-        let awaits_fault = matches!(self.mode, RecorderFaultMode::Inject(_))
-            && self.injector.trigger.hit.is_none();
-        self.watch.budget.is_available() && !awaits_fault && !self.is_stopped()
+        self.watch.budget.is_available() && !self.awaits_fault() && !self.is_stopped()
     }
 
     /// Removes the protection from the mappings of `tid` if its `syscall` needs that.
