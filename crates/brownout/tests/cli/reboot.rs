@@ -32,6 +32,16 @@ fn a_store_that_wipes_itself_after_a_reboot_fails_and_replays() {
 }
 
 #[test]
+fn a_recovery_that_reads_outside_data_only_after_a_reboot_is_could_not_run() {
+    let (env, setup) = (TestEnv::new(), setup());
+    let backup = env.path_string("backup");
+    let recover = after_reboot(&format!("cp {backup} f"));
+    let steps = ["--setup", &setup, "--recover", &recover, "--check", CHECK];
+    let ran = env.crash(&steps, &format!("echo new > {backup}; {NO_SYNC}"));
+    assert_eq!(ran.ids("could-not-run"), ["crash/control/outside-data"], "{}", ran.text);
+}
+
+#[test]
 fn each_further_crash_brings_another_boot_id() {
     // The flaw: a recovery that finds the mark of an interrupted one from an earlier boot gives up.
     let recover = format!(

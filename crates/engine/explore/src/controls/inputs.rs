@@ -9,7 +9,7 @@ use brownout_model::{CrashPoint, FileTree};
 
 use super::ControlRunner;
 use super::damage::{emptied, garbled};
-use crate::{ObservedReads, Result, RunnerSpecificMessage};
+use crate::{CheckInput, ObservedReads, Result, RunnerSpecificMessage};
 
 impl ControlRunner<'_, '_> {
     /// Observes what the recovery and the check read. Returns whether their results can be trusted.
@@ -27,14 +27,15 @@ impl ControlRunner<'_, '_> {
         }
         // Try several states: a check often reads more only if the data is old or needs recovery.
         let middle = timeline.tree_at(CrashPoint(timeline.end().0 / 2));
-        let mut observed = Vec::new();
+        // A recovery may read other files after a reboot, so both kinds of start are observed.
+        let mut observed = vec![self.observe_reads(self.last.clone(), 0)?];
         for tree in [self.last.clone(), timeline.trace().start.clone(), middle] {
-            observed.push(self.observe_reads(tree)?);
+            observed.push(self.observe_reads(tree, 1)?);
         }
         if may_read_outside {
             for tree in [garbled(&self.last), emptied(&self.last)] {
                 // Ignore a check that fails on damage: it may read a log only to print it.
-                let reads = self.observe_reads(tree)?;
+                let reads = self.observe_reads(tree, 1)?;
                 if reads.accepted {
                     observed.push(reads);
                 }
@@ -66,8 +67,8 @@ impl ControlRunner<'_, '_> {
         Ok(false)
     }
 
-    fn observe_reads(&mut self, tree: FileTree) -> Result<ObservedReads> {
-        let input = self.input(tree);
+    fn observe_reads(&mut self, tree: FileTree, reboots: u32) -> Result<ObservedReads> {
+        let input = CheckInput { reboots, is_new_boot: reboots > 0, ..self.input(tree) };
         let timeout = self.checker.step_timeout.saturating_mul(2);
         self.checker.runner()?.observe_reads(&input, timeout)
     }
