@@ -180,9 +180,9 @@ impl<'a, T> CrashTest<'a, T> {
     /// [`FaultKind::BitFlip`] and the kinds after it damage one stored file before the recovery, in
     /// bytes that the recovery reads. The recovery may then return any error or panic, and the
     /// check may return any [`Refusal`]. A hang, or a recovered value that the check rejects, is a
-    /// failure. If only a damaged last commit is dropped, as a torn write must be, that is a
-    /// warning. A recovery that trusts a damaged length may fail to allocate memory, which aborts
-    /// the test process.
+    /// failure. Dropping only a damaged last commit, like a torn write, is a failure with its own
+    /// id, `crash/damage/KIND/last-commit/PATH`. A recovery that trusts a damaged length may fail
+    /// to allocate memory, which aborts the test process.
     pub fn inject(mut self, kinds: impl IntoIterator<Item = FaultKind>) -> Self {
         let kinds: Vec<FaultKind> = kinds.into_iter().collect();
         self.options.inject = kinds.iter().filter_map(|kind| kind.as_call_fault()).collect();

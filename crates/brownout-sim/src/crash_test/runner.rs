@@ -290,6 +290,9 @@ impl<T> Runner for ClosureRunner<'_, T> {
                  `fs.acknowledge(..)` after a change, so no loss could be detected. Fix that, or \
                  call `integrity_only`"
             }
+            RunnerSpecificMessage::HowToExpect => {
+                "call `explore`, and have the test accept only the finding whose id ends with"
+            }
             RunnerSpecificMessage::HowToRefuse => "have the check return a `Refusal`",
             RunnerSpecificMessage::FlakyStep => {
                 "Make it depend only on the filesystem that it is given"

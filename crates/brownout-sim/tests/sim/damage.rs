@@ -87,6 +87,53 @@ fn a_misplaced_record_and_an_unprotected_header_are_found() {
 }
 
 #[test]
+fn losing_the_last_commit_fails_with_another_id_than_losing_an_older_one() {
+    // The recovery takes damage in its last `dropped` records for a torn write, and drops them all.
+    // Record 2 is acknowledged only after record 3 is synced.
+    let explore = |dropped: usize| {
+        let workload = |fs: &SimFs| -> StepResult {
+            let mut log = fs.open_with("log", OpenOptions::new().append(true))?;
+            for batch in [&[1][..], &[2, 3]] {
+                for &number in batch {
+                    log.write_all(&[number; 8])?;
+                    log.sync_all()?;
+                }
+                for number in batch {
+                    fs.acknowledge(number);
+                }
+            }
+            Ok(())
+        };
+        let recover = move |fs: &SimFs| -> StepResult<usize> {
+            let log = fs.read("log")?;
+            let count = log.len().div_ceil(8);
+            let good = (1..).zip(log.chunks(8)).take_while(|(n, bytes)| *bytes == [*n; 8]).count();
+            match count - good {
+                0 => Ok(count),
+                1 if log.ends_with(&[0]) || !log.len().is_multiple_of(8) => Ok(good),
+                bad if bad <= dropped => Ok(count.saturating_sub(dropped)),
+                _ => Err("bad record".into()),
+            }
+        };
+        let check = |count: usize, fs: &SimFs| {
+            assert!(count >= fs.acknowledged().len(), "a record is gone");
+            Ok(())
+        };
+        let test = CrashTest::new(workload, recover, check).setup(|fs| Ok(fs.write("log", "")?));
+        test.depth(1).inject([FaultKind::BitFlip]).explore()
+    };
+    let ids = |report: &brownout_sim::Report| -> Vec<String> {
+        let ids = report.findings().iter().map(|finding| finding.id().to_owned());
+        ids.filter(|id| id.starts_with("crash/damage/")).collect()
+    };
+    let (report, id) = (explore(1), "crash/damage/bit-flip/last-commit/log");
+    assert_eq!((report.verdict(), ids(&report)), (Verdict::Fail, vec![id.to_owned()]), "{report}");
+    assert!(!finding(&report, id).is_warning());
+    assert_contains(finding(&report, id), "id ends with `damage/bit-flip/last-commit/log`");
+    assert_eq!(ids(&explore(2)), ["crash/damage/bit-flip/bad-data/log"]);
+}
+
+#[test]
 fn an_armed_corrupt_read_varies_its_bit_and_damage_cannot_be_armed() {
     let fs = SimFs::new();
     fs.write("f", "abcd").unwrap();

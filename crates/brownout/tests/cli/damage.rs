@@ -6,6 +6,9 @@ use crate::support::{RunOutput, TestEnv, has_program};
 /// Accepts the set-up's record and the acknowledged ones, in the file `found`.
 const HAS_RECORDS: &str = r#"for n in a $(cat "$BROWNOUT_ACKS"); do grep -q $n found || { echo "$n is gone"; exit 1; }; done"#;
 
+const LAST_COMMIT: &str = "crash/damage/bit-flip/last-commit/log";
+const BAD_DATA: &str = "crash/damage/bit-flip/bad-data/log";
+
 struct RecordLog {
     env: TestEnv,
     program: String,
@@ -58,11 +61,25 @@ fn a_recovery_may_report_damage_but_not_crash_on_it() {
 }
 
 #[test]
-fn dropping_only_a_damaged_last_commit_is_a_warning() {
+fn dropping_only_a_damaged_last_commit_fails_and_replays() {
     let Some(log) = RecordLog::new() else { return };
-    let ran = log.test("tail", &["--inject", "bit-flip"]).is("WARN");
-    assert_eq!(ran.ids("warn"), ["crash/damage/bit-flip/last-commit/log"]);
-    ran.snapshot_headlines();
+    let ran = log.test("tail", &["--inject", "bit-flip", "--evidence", "evidence"]);
+    assert_snapshot(&ran.fails_with(&[LAST_COMMIT]).reasons(&["check said", "fix", "or"]));
+    log.env.run(&["replay", "evidence"]).fails_with(&[LAST_COMMIT]);
+    // This recovery drops the whole log if any record is bad.
+    let worse = format!("{} || : > found", log.dump("strict"));
+    log.env.run(&["replay", "evidence", "--recover", &worse]).fails_with(&[BAD_DATA]);
+}
+
+#[test]
+fn expecting_the_loss_of_the_last_commit_does_not_hide_an_older_one() {
+    let Some(log) = RecordLog::new() else { return };
+    let known = format!("version = 1\n[[expect]]\nid = '{LAST_COMMIT}'\nreason = 'one sync'\n");
+    std::fs::write(log.env.path("known.toml"), known).unwrap();
+    let options = ["--inject", "bit-flip", "--expect", "known.toml"];
+    let ran = log.test("tail", &options).is("PASS");
+    assert_eq!(ran.ids("expected"), [LAST_COMMIT]);
+    log.test("stop", &options).fails_with(&[BAD_DATA]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Reporter, Status, WarningKind};
 use brownout_dirtree::DirMirror;
 use brownout_explore::{Checker, Invariants, ReplayResult};
 use brownout_model::FileTree;
@@ -79,14 +79,15 @@ fn replay_scenario(
     let Some(invariants) = checker.run_controls(&timeline)? else { return Ok(()) };
     for (check, stored) in chosen {
         let reproducer = rebuild(stored, &invariants, scenario.rules)?;
-        run.check(replayed_check(check, checker.replay(&reproducer, &timeline.trace().start)?));
+        let result = checker.replay(&reproducer, &timeline.trace().start)?;
+        run.check(replayed_check(check, result, &reporter));
         run.count("states_checked_count", 1);
     }
     Ok(())
 }
 
 /// The check to report for the stored finding `original`, whose replay had `result`.
-fn replayed_check(original: &Check, result: ReplayResult) -> Check {
+fn replayed_check(original: &Check, result: ReplayResult, reporter: &Reporter) -> Check {
     let Check { id, message, detail, .. } = original;
     let (status, now) = match result {
         ReplayResult::Passes => (Status::Pass, "this state now passes"),
@@ -94,6 +95,10 @@ fn replayed_check(original: &Check, result: ReplayResult) -> Check {
             Status::CouldNotRun,
             "the fault never fired, because the program no longer makes that call. Run `crash` again",
         ),
+        ReplayResult::OtherHarm(mut check) => {
+            check.id = reporter.full_id(&check.id);
+            return *check;
+        }
         ReplayResult::Fails(rejection) => {
             // A finding that was only a warning or could-not-run keeps that status.
             let mut check = match original.excused.unwrap_or(original.status) {

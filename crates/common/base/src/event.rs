@@ -98,6 +98,11 @@ impl Reporter {
         Self { sink: Arc::clone(&self.sink), id_prefix: format!("{}{prefix}/", self.id_prefix) }
     }
 
+    /// The id under which this reporter reports the check `id`.
+    pub fn full_id(&self, id: &str) -> String {
+        format!("{}{id}", self.id_prefix)
+    }
+
     /// Reports `event`, such as one that came from a child process.
     pub fn report(&self, mut event: Event) {
         match &mut event {

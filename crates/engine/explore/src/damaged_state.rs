@@ -22,6 +22,9 @@ pub struct DamagedState {
     pub damage: Damage,
     /// The damaged files, and the acknowledgements that the check is given.
     pub input: CheckInput,
+    /// If the damage is in the last commit, how many bytes were acknowledged before that commit.
+    /// A finding keeps this only if nothing but that commit was lost.
+    pub acked_before_commit: Option<usize>,
 }
 
 /// What a program did with a [`DamagedState`].
@@ -52,18 +55,44 @@ impl DamagedState {
     /// Applies `damage` to `intact`. Returns `None` if the state lacks the damaged file or bytes.
     pub fn new(intact: &Arc<CrashState>, damage: Damage) -> Option<Self> {
         let input = CheckInput { tree: damage.apply(&intact.input.tree)?, ..intact.input.clone() };
-        Some(Self { intact: Arc::clone(intact), damage, input })
+        Some(Self { intact: Arc::clone(intact), damage, input, acked_before_commit: None })
     }
 
     /// This state with at most the first `acked` bytes of its acknowledgements.
     #[must_use]
     pub fn with_acked(mut self, acked: usize) -> Self {
         self.input.acks.truncate(acked);
+        self.acked_before_commit = None;
         self
     }
 
-    /// Recovers and checks this state once.
+    /// Recovers and checks this state. Also returns the state that gave the result, which lacks the
+    /// last commit's acknowledgements if more than that commit is lost.
     pub(crate) fn check(
+        mut self,
+        runner: &mut dyn Runner,
+        config: &CheckConfig<'_>,
+        timeout: Duration,
+    ) -> Result<(Self, DamageResult)> {
+        let result = self.check_once(runner, config, timeout)?;
+        if let DamageResult::Harm(Harm::BadData | Harm::Undecided, rejection) = &result
+            && let Some(acked) = self.acked_before_commit
+        {
+            // Require only what a power failure during that commit would have to leave.
+            let as_torn = self.clone().with_acked(acked);
+            match as_torn.check_once(runner, config, timeout)? {
+                DamageResult::Harmless => {
+                    return Ok((self, DamageResult::Harm(Harm::LastCommit, rejection.clone())));
+                }
+                harm @ DamageResult::Harm(..) => return Ok((as_torn, harm)),
+                DamageResult::Reported => {}
+            }
+        }
+        self.acked_before_commit = None;
+        Ok((self, result))
+    }
+
+    fn check_once(
         &self,
         runner: &mut dyn Runner,
         config: &CheckConfig<'_>,

@@ -1,9 +1,11 @@
 //! Runs the steps of a stored finding again, to see whether it still fails.
 
+use brownout_base::Check;
 use brownout_model::{FileTree, RecorderFaultMode};
 
 use crate::checker::hang_timeout;
-use crate::damaged_state::DamageResult;
+use crate::damaged_state::{DamageResult, Harm};
+use crate::findings::damage_check;
 use crate::stages::{MAX_FAULT_RETRIES, run_recovery_with_fault, run_workload_with_fault};
 use crate::{
     Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, RecoveryOutcome, Rejection, Reproducer, Result,
@@ -13,6 +15,9 @@ use crate::{
 pub enum ReplayResult {
     /// The finding still fails, for this reason.
     Fails(Rejection),
+    /// The finding was the loss of only the last commit, and its state now has this other harm.
+    /// The check's id has no prefix.
+    OtherHarm(Box<Check>),
     /// The finding's state now passes.
     Passes,
     /// The program no longer makes the call that the finding's fault targets.
@@ -56,7 +61,14 @@ impl Checker<'_> {
             }
             Reproducer::Damage(damaged) => {
                 let (config, timeout) = (self.config, self.step_timeout);
-                match damaged.check(self.runner()?, &config, timeout)? {
+                let (checked, result) = damaged.clone().check(self.runner()?, &config, timeout)?;
+                match result {
+                    DamageResult::Harm(harm, rejection)
+                        if damaged.acked_before_commit.is_some() && harm != Harm::LastCommit =>
+                    {
+                        let check = damage_check(&checked, harm, &rejection, self);
+                        return Ok(ReplayResult::OtherHarm(Box::new(check)));
+                    }
                     DamageResult::Harm(_, rejection) => Some(rejection),
                     DamageResult::Harmless | DamageResult::Reported => None,
                 }

@@ -82,6 +82,8 @@ pub enum RunnerSpecificMessage {
     UnrepeatableWorkload,
     /// How a check says that the program refused the data, as an imperative clause.
     HowToRefuse,
+    /// How the user accepts a known failure, as an imperative clause that its id completes.
+    HowToExpect,
 }
 
 /// Runs the user's workload, recovery and check. Each `timeout` applies to each step separately.

@@ -165,6 +165,7 @@ impl Runner for CommandRunner<'_> {
                  stdout, not to stderr, after each commit. If it promises nothing, remove \
                  $BROWNOUT_ACKS from the check"
             }
+            RunnerSpecificMessage::HowToExpect => "give --expect a file with the id",
             RunnerSpecificMessage::HowToRefuse => {
                 "have the check write `refused TYPE` to $BROWNOUT_OUTCOME and exit 0"
             }

@@ -15,6 +15,9 @@ pub(super) struct StoredDamage {
     effect: StoredDamageEffect,
     /// How many bytes of the state's acknowledgements the check is given.
     acked: usize,
+    /// If only the last commit was lost, how many bytes were acknowledged before it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    acked_before_commit: Option<usize>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,7 +46,8 @@ impl StoredDamage {
             DamageEffect::Remove => StoredDamageEffect::Remove,
         };
         let path = StoredBytes::new(state.damage.path.as_bytes());
-        Self { path, effect, acked: state.input.acks.len() }
+        let (acked, acked_before_commit) = (state.input.acks.len(), state.acked_before_commit);
+        Self { path, effect, acked, acked_before_commit }
     }
 
     /// Damages `intact` again. Returns `None` if that state lacks the damaged file or bytes.
@@ -62,6 +66,7 @@ impl StoredDamage {
             StoredDamageEffect::Remove => DamageEffect::Remove,
         };
         let damage = Damage { path: path(self.path.clone()), effect };
-        Some(DamagedState::new(intact, damage)?.with_acked(self.acked))
+        let state = DamagedState::new(intact, damage)?.with_acked(self.acked);
+        Some(DamagedState { acked_before_commit: self.acked_before_commit, ..state })
     }
 }

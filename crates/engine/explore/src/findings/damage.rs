@@ -1,24 +1,24 @@
 //! Writes the finding for a program that mishandles damage at rest.
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Status};
 use brownout_model::{Damage, DamageKind, OpId, path_shape};
 
 use super::history::describe_history;
 use crate::damaged_state::Harm;
 use crate::explain::{describe_op, describe_origin};
-use crate::{CrashTestStep, DamagedState, Rejection};
+use crate::{Checker, CrashTestStep, DamagedState, Rejection, RunnerSpecificMessage};
 
 /// The finding id for `harm` from `damage`. Damage of one kind to similar files shares an id.
 pub(crate) fn damage_id(damage: &Damage, harm: Harm) -> String {
     format!("damage/{}/{}/{}", damage.kind().name(), harm.name(), path_shape(&damage.path))
 }
 
-/// The check for `harm` from `state`. `how_to_refuse` tells the user how a step reports a refusal.
+/// The check for `harm` from `state`.
 pub(crate) fn damage_check(
     state: &DamagedState,
     harm: Harm,
     rejection: &Rejection,
-    how_to_refuse: &str,
+    checker: &Checker<'_>,
 ) -> Check {
     let (damage, step) = (&state.damage, rejection.step);
     let (result, fix) = match harm {
@@ -57,8 +57,17 @@ pub(crate) fn damage_check(
         .note("written by", describe_writer(state));
     check = rejection.truncated().annotate(check).note("fix", fix);
     match harm {
-        Harm::LastCommit => check.into_warning(WarningKind::AllowedBehaviour),
+        Harm::LastCommit => {
+            let text = format!(
+                "if the program cannot tell a damaged last record from a torn write, {} `{}`. The \
+                 loss of an older commit has another id",
+                checker.advise(RunnerSpecificMessage::HowToExpect),
+                checker.reporter.full_id(&check.id)
+            );
+            check.note("or", text)
+        }
         Harm::BadData | Harm::Undecided if step == CrashTestStep::Check => {
+            let how_to_refuse = checker.advise(RunnerSpecificMessage::HowToRefuse);
             check.note("or", format!("if the program did report the damage, {how_to_refuse}"))
         }
         _ => check,

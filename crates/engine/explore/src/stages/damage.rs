@@ -2,7 +2,7 @@
 //!
 //! It starts from states in which nothing was lost and which pass when they are intact. It records
 //! what the recovery reads in each, divides that into [`regions`], and makes a [`plan`]. The rules
-//! for the result are in [`crate::damaged_state`], with one exception for the [`last_commit`].
+//! for the result are in [`crate::damaged_state`]. Losing only the [`last_commit`] has its own id.
 
 mod code;
 mod last_commit;
@@ -27,7 +27,7 @@ use crate::checker::StageCounts;
 use crate::damaged_state::{DamageResult, Harm};
 use crate::{
     CheckConfig, CheckResult, CrashState, DamagedState, Error, FindingReport, Rejection,
-    Reproducer, Result, Runner, RunnerSpecificMessage, findings,
+    Reproducer, Result, Runner, findings,
 };
 
 const UNIT: FloorUnit = FloorUnit::DamagedStates;
@@ -75,23 +75,11 @@ impl IntactState {
         timeout: Duration,
     ) -> Result<(DamagedState, DamageResult)> {
         let damaged = DamagedState::new(&self.state, damage.clone());
-        let damaged = damaged.ok_or_else(|| Error::InapplicableDamage(damage.to_string()))?;
-        let result = damaged.check(runner, config, timeout)?;
+        let mut damaged = damaged.ok_or_else(|| Error::InapplicableDamage(damage.to_string()))?;
         let is_hit = |commit: &&LastCommit| commit.is_hit(&self.state.input.tree, damage);
-        if let DamageResult::Harm(Harm::BadData | Harm::Undecided, rejection) = &result
-            && let Some(commit) = self.last_commit.as_ref().filter(is_hit)
-        {
-            // Require only what a power failure during that commit would have to leave.
-            let as_torn = damaged.clone().with_acked(commit.acked_before);
-            match as_torn.check(runner, config, timeout)? {
-                DamageResult::Harmless => {
-                    return Ok((damaged, DamageResult::Harm(Harm::LastCommit, rejection.clone())));
-                }
-                harm @ DamageResult::Harm(..) => return Ok((as_torn, harm)),
-                DamageResult::Reported => {}
-            }
-        }
-        Ok((damaged, result))
+        damaged.acked_before_commit =
+            self.last_commit.as_ref().filter(is_hit).map(|commit| commit.acked_before);
+        damaged.check(runner, config, timeout)
     }
 }
 
@@ -251,7 +239,7 @@ impl Explorer<'_> {
         if let DamageResult::Harm(harm, rejection) = &result
             && !self.reported_ids.contains(&findings::damage_id(&planned.damage, *harm))
         {
-            match self.confirm_harm(&stage.states[planned.state], planned, rejection) {
+            match self.confirm_harm(&stage.states[planned.state], planned, *harm, rejection) {
                 Ok(confirmed) => (damaged, result) = confirmed,
                 // With no time left to retry, harm that was seen once stands, unless it is a hang.
                 Err(Error::OutOfTime) if *harm == Harm::Hang => return Ok(()),
@@ -263,11 +251,16 @@ impl Explorer<'_> {
         stage.reported += u64::from(matches!(result, DamageResult::Reported));
         let mut counted = CheckResult::default();
         if let DamageResult::Harm(harm, rejection) = result {
-            counted.rejection = (harm != Harm::LastCommit).then(|| rejection.clone());
-            let how_to_refuse = self.checker.advise(RunnerSpecificMessage::HowToRefuse);
-            let check = findings::damage_check(&damaged, harm, &rejection, &how_to_refuse);
+            counted.rejection = Some(rejection.clone());
+            let check = findings::damage_check(&damaged, harm, &rejection, &self.checker);
+            let had_failure = self.has_failure;
             let reproducer = Reproducer::Damage(Box::new(damaged));
             self.report_finding(FindingReport::new(check, rejection, reproducer));
+            if harm == Harm::LastCommit {
+                // A library test can accept this finding afterwards, so it must not end the search
+                // or waive the coverage floor.
+                self.has_failure = had_failure;
+            }
             // A failure that the user expects must not hide another harm from similar damage.
             let is_settled = match harm {
                 Harm::BadData | Harm::Crash => self.has_failure,
@@ -289,6 +282,7 @@ impl Explorer<'_> {
         &mut self,
         intact: &IntactState,
         planned: &PlannedDamage,
+        harm: Harm,
         rejection: &Rejection,
     ) -> Result<(DamagedState, DamageResult)> {
         let (config, timeout) = (self.checker.config, self.checker.step_timeout.saturating_mul(2));
@@ -297,8 +291,14 @@ impl Explorer<'_> {
             let tried =
                 intact.try_damage(&planned.damage, self.checker.runner()?, &config, timeout)?;
             retries += 1;
+            let is_confirmed = match tried.1 {
+                // The user may expect this loss, so it must not replace other harm.
+                DamageResult::Harm(Harm::LastCommit, _) => harm == Harm::LastCommit,
+                DamageResult::Harm(..) => true,
+                DamageResult::Harmless | DamageResult::Reported => false,
+            };
             // A hang that goes away with a longer timeout was only slowness, so it is not flaky.
-            if matches!(tried.1, DamageResult::Harm(..)) || rejection.is_hang() {
+            if is_confirmed || rejection.is_hang() {
                 return Ok(tried);
             }
             if retries == MAX_FAULT_RETRIES {

@@ -7,8 +7,9 @@
 //! - It belongs to the last commit: the last writes to the files that the recovery reads, between
 //!   two acknowledgements.
 //! - Its file was not written, renamed or linked afterwards, which would prove it complete.
-//! - Its call site also wrote for an earlier commit. Damage to that commit is not excused, so a
-//!   program that detects no damage at all still fails.
+//!   Within the commit, a later write proves that only if a sync of the file precedes it.
+//! - Its call site also wrote for an earlier commit. Damage to that commit has another id, so
+//!   expecting this loss does not excuse a program that detects no damage at all.
 
 use std::collections::HashSet;
 
@@ -36,10 +37,27 @@ impl LastCommit {
         let earlier_writes = before(previous_ack.0).filter(|&op| written(op).is_some());
         let earlier_sites: HashSet<u64> =
             earlier_writes.map(|op| call_site(timeline, op)).collect();
-        let mut writes = Vec::new();
+        let mut acked_before = timeline.acked_at(previous_ack.after());
+        let mut writes: Vec<(Inode, ByteSpan)> = Vec::new();
+        let mut synced: Vec<Inode> = Vec::new();
         for op in (previous_ack.0..end).map(OpId) {
             let proves_completion = match timeline.change(op) {
-                Change::Write { .. } => op > last_ack,
+                Change::Write { .. } if op > last_ack => true,
+                Change::Write { inode, .. } if synced.contains(inode) => {
+                    // The synced writes may be an older commit that was acknowledged late.
+                    acked_before = timeline.acked_at(last_ack.before());
+                    synced.retain(|other| other != inode);
+                    writes.retain(|(other, _)| other != inode);
+                    false
+                }
+                Change::Sync { inode, .. } => {
+                    synced.extend(writes.iter().any(|(other, _)| other == inode).then_some(*inode));
+                    false
+                }
+                Change::SyncAll => {
+                    synced = writes.iter().map(|(inode, _)| *inode).collect();
+                    false
+                }
                 Change::Rename { .. } | Change::Exchange { .. } | Change::Link { .. } => true,
                 _ => false,
             };
@@ -49,7 +67,7 @@ impl LastCommit {
                 writes.extend(written(op));
             }
         }
-        Some(Self { acked_before: timeline.acked_at(previous_ack.after()), writes })
+        Some(Self { acked_before, writes })
     }
 
     /// Whether `damage` to `tree` hits a write of this commit.
