@@ -141,7 +141,12 @@ impl SimDisk {
     /// Notes that the current call reads `span` of `inode`, or only uses the file if that is empty.
     pub(super) fn list_read(&mut self, inode: Inode, span: ByteSpan) {
         if let Some(reads) = &mut self.file_reads {
-            reads.push(FileRead { inode, span, callers: repeatable_hash(self.caller) });
+            reads.push(FileRead {
+                inode,
+                span,
+                callers: repeatable_hash(self.caller),
+                bypasses_cache: false,
+            });
         }
     }
 

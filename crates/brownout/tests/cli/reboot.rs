@@ -95,3 +95,23 @@ fn without_namespaces_a_recovery_that_reads_the_boot_id_cannot_be_tested() {
     confined(&rarely).is("COULD-NOT-RUN").says("reads the boot id");
     confined("rm -f t").is("PASS");
 }
+
+#[test]
+fn a_store_may_expect_its_shared_objects_while_the_boot_id_is_unchanged() {
+    let (env, setup) = (TestEnv::new(), setup());
+    let test = |create: &str, recover: &str| {
+        let steps = ["--setup", &setup, "--recover", recover, "--check", CHECK, "--depth=2"];
+        env.crash(&steps, &format!("{create}; {SAFE_SAVE}"))
+    };
+    // With the old id and no object, this recovery succeeds and leaves bad data.
+    let reattach = |exists: &str| {
+        format!(r#"[ "$(cat boot)" != "$(cat {BOOT_ID})" ] || {exists} || echo bad > f"#)
+    };
+    let (create, exists) = (": > /dev/shm/brownout-segment", "[ -e /dev/shm/brownout-segment ]");
+    test(create, &reattach(exists)).is("PASS");
+    if has_program("ipcmk") {
+        test("ipcmk -M 4096 >&2", &reattach("ipcs -m | grep -q ^0x")).is("PASS");
+    }
+    // A workload with no such object gives the recovery no excuse.
+    test(":", &reattach("[ ! -e t ]")).fails_with(&["crash/recovery/after-a-kill"]);
+}

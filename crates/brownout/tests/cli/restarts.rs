@@ -59,3 +59,14 @@ fn a_killed_recovery_needs_a_depth_of_three() {
     assert!(found.note(id, "recovery fault").contains("is killed after"));
     env.run(&["replay", "evidence"]).fails_with(&found.ids("fail"));
 }
+
+#[test]
+fn a_recovery_that_evicts_dropped_pages_before_it_reads_them_is_could_not_run() {
+    let (env, ids) = (TestEnv::new(), ["crash/recovery/after-a-failed-sync/lost-write/log"]);
+    let (options, evict) = (["--depth=2", "--inject=enospc"], "dd if=log iflag=nocache count=0");
+    let reads_again = format!("sync log; {evict}; grep -q record log || exit 0");
+    let ran = test(&env, &reads_again, &options).is("COULD-NOT-RUN");
+    assert_eq!(ran.ids("could-not-run"), ids, "{}", ran.text);
+    // An eviction after the only read comes too late.
+    test(&env, &format!("sync log; {evict}"), &options).fails_with(&ids);
+}

@@ -16,6 +16,8 @@ pub(crate) enum CaveatKind {
     OutsideWrites,
     /// The workload created or removed outside files that are gone when it ends.
     TransientOutsideFiles,
+    /// The workload used System V objects or message queues, which no recovery finds.
+    IpcObjects,
     LateAcks,
     BufferedAcks,
     /// Schedules are missing, because the workload cannot or must not run twice.
@@ -33,6 +35,7 @@ impl CaveatKind {
             Self::ReadyTooSoon => "ready-too-soon",
             Self::OutsideWrites => "outside-writes",
             Self::TransientOutsideFiles => "outside",
+            Self::IpcObjects => "ipc",
             Self::LateAcks => "late-acknowledgements",
             Self::BufferedAcks => "buffered",
             Self::FewerSchedules => "schedules",

@@ -205,6 +205,10 @@ pub(crate) fn record_workload(
         let text = format!("the workload also created or removed {}", format_paths(&transient));
         add(CaveatKind::TransientOutsideFiles, &text);
     }
+    if details.uses_ipc_objects {
+        let text = "the workload uses System V objects or message queues, which a reboot removes";
+        add(CaveatKind::IpcObjects, text);
+    }
     if acks_come_late(&timeline, details.acks_relayed) {
         let text = "every acknowledgement came after the last change, so none is tested against a \
                     later crash. If the workload buffers its output or sends it through a pipe, \

@@ -26,7 +26,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_dirtree::FileIdentity;
 use brownout_model::{
-    Change, CrashPoint, FileRead, FileTree, Inode, RecordedRun, RecorderFaultMode,
+    ByteSpan, Change, CrashPoint, FileRead, FileTree, Inode, RecordedRun, RecorderFaultMode,
 };
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
@@ -136,6 +136,8 @@ pub(crate) struct SyscallRecorder {
     first_reads: BTreeMap<Inode, CrashPoint>,
     /// The reads so far, in [`RecorderFaultMode::ListReads`].
     file_reads: Vec<FileRead>,
+    /// For each file, a range that covers all that was evicted from the page cache, in that mode.
+    evicted: HashMap<Inode, ByteSpan>,
     dirs: TraceeDirs,
     stdout: Option<FileIdentity>,
     /// The files that the session gave its programs as stdin.
@@ -170,6 +172,7 @@ impl SyscallRecorder {
             details: RecordingDetails::default(),
             first_reads: BTreeMap::new(),
             file_reads: Vec::new(),
+            evicted: HashMap::new(),
             dirs,
             stdout,
             stdins: Vec::new(),
@@ -239,6 +242,8 @@ impl SyscallRecorder {
             | Inspect(_)
             | ListDir(_)
             | Close(_)
+            | Fadvise { .. }
+            | GetIpcObject
             | Brk(_)
             | MapMemory
             | IoUringSetup { .. }

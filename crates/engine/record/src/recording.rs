@@ -24,6 +24,8 @@ pub type OpPositionSampler = Arc<dyn Fn() -> u64 + Send + Sync>;
 /// What a recording shows besides its [`RecordedRun`].
 #[derive(Debug, Default)]
 pub struct RecordingDetails {
+    /// Whether a baseline run used System V objects or POSIX message queues.
+    pub uses_ipc_objects: bool,
     /// The [`OpPositionSampler`]'s value at each operation. Empty if no clock was given.
     pub clock_values: Vec<u64>,
     /// What the programs changed outside the data directory.

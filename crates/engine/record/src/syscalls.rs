@@ -99,6 +99,10 @@ pub(crate) enum Call {
     ListDir(i32),
     /// `close`, which can report the error of an earlier write.
     Close(i32),
+    /// `posix_fadvise`. `dropped` is the range that it evicts from the page cache, if any.
+    Fadvise { fd: i32, dropped: Option<ByteSpan> },
+    /// Creates or finds a System V object or a POSIX message queue.
+    GetIpcObject,
     /// Sets the program break, or queries it if the address is 0.
     Brk(u64),
     /// `mremap` or an anonymous `mmap`.
@@ -196,9 +200,9 @@ pub(crate) fn seccomp_rules(mode: &RecorderFaultMode) -> Vec<SeccompRule> {
     }
     match mode {
         RecorderFaultMode::Plain => {}
-        RecorderFaultMode::Baseline => rules.push(mmap(MAP_PRIVATE)),
+        RecorderFaultMode::Baseline => rules.extend(rules_of(IPC_CALLS).chain([mmap(MAP_PRIVATE)])),
         RecorderFaultMode::ListReads => {
-            rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_PRIVATE)]))
+            rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_PRIVATE), FADVISE.rule]))
         }
         RecorderFaultMode::ListFaultSites | RecorderFaultMode::Inject(_) => {
             rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_ANONYMOUS)]))
@@ -212,7 +216,9 @@ pub(crate) fn seccomp_rules(mode: &RecorderFaultMode) -> Vec<SeccompRule> {
 /// that is not in the table, at which the tracee's own filter can stop it too.
 pub(crate) fn decode(syscall: &Syscall) -> Option<(&'static str, Call)> {
     static BY_NUMBER: LazyLock<HashMap<i64, &SyscallSpec>> = LazyLock::new(|| {
-        let specs = [MODIFYING_CALLS, READ_CALLS, FAULT_ONLY_CALLS].into_iter().flatten();
+        let specs = [MODIFYING_CALLS, READ_CALLS, FAULT_ONLY_CALLS, IPC_CALLS, &[FADVISE]]
+            .into_iter()
+            .flatten();
         specs.map(|spec| (spec.rule.number(), spec)).collect()
     });
     let number = syscall.number.filter(|&number| number != ABSENT)?;
@@ -272,6 +278,26 @@ const fn any_bit(
 
 const fn on_ioctl(value: u32, name: &'static str, decode: Decoder) -> SyscallSpec {
     SyscallSpec { rule: SeccompRule::Equal { number: SYS_ioctl, argument: 1, value }, name, decode }
+}
+
+const IPC_CALLS: &[SyscallSpec] = &[
+    always(libc::SYS_shmget, "shmget", |_| GetIpcObject),
+    always(libc::SYS_semget, "semget", |_| GetIpcObject),
+    always(libc::SYS_msgget, "msgget", |_| GetIpcObject),
+    always(libc::SYS_mq_open, "mq_open", |_| GetIpcObject),
+];
+
+const FADVISE: SyscallSpec = always(libc::SYS_fadvise64, "fadvise", |a| Fadvise {
+    fd: a[0] as i32,
+    dropped: (a[3] as i32 == libc::POSIX_FADV_DONTNEED).then(|| span_or_rest(a[1], a[2])),
+});
+
+/// The range of a call for which a `len` of 0 means the rest of the file.
+fn span_or_rest(offset: u64, len: u64) -> ByteSpan {
+    match len {
+        0 => ByteSpan { start: offset.min(ByteSpan::ALL.end), ..ByteSpan::ALL },
+        _ => ByteSpan::at(offset, len),
+    }
 }
 
 #[rustfmt::skip]
@@ -344,7 +370,7 @@ const MODIFYING_CALLS: &[SyscallSpec] = &[
     always(SYS_sync_file_range, "sync_file_range", |a| SyncFileRange {
         fd: a[0] as i32,
         awaited: (a[3] as u32 & (SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER) != 0)
-            .then(|| if a[2] == 0 { ByteSpan { start: a[1].min(ByteSpan::ALL.end), ..ByteSpan::ALL } } else { ByteSpan::at(a[1], a[2]) }),
+            .then(|| span_or_rest(a[1], a[2])),
     }),
 
     any_bit(SYS_mmap, 3, MAP_SHARED, "store", |a| match a[3] as i32 & MAP_ANONYMOUS {

@@ -21,9 +21,8 @@ impl Runner for CommandRunner<'_> {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
-        let attempt = Attempt::new(input, mode, timeout);
-        let result = self.check_state(attempt)?;
-        self.require_real_reboot(attempt)?;
+        let result = self.check_in_possible_boot(input, mode, timeout)?;
+        self.require_real_reboot(Attempt::new(input, mode, timeout))?;
         Ok(result)
     }
 
@@ -75,6 +74,7 @@ impl Runner for CommandRunner<'_> {
         mode: RecorderFaultMode,
         timeout: Duration,
     ) -> Result<RecordedRun, Error> {
+        let input = &self.in_possible_boot(input, timeout)?;
         let attempt = |timeout| Attempt::new(input, CheckStepsMode::Full, timeout);
         let recording = match self.try_recording(attempt(timeout), mode.clone())? {
             Ok(recording) => Ok(recording),
@@ -90,6 +90,7 @@ impl Runner for CommandRunner<'_> {
         if self.scenario.commands.has_recovery() {
             return self.record_recovery(input, RecorderFaultMode::ListReads, timeout);
         }
+        let input = &self.in_possible_boot(input, timeout)?;
         let attempt = Attempt::new(input, CheckStepsMode::Full, timeout.saturating_mul(2));
         let remedy = "The check accepted this state before, and fails only under the recorder. \
                       Give a --recover command that reads the data.";

@@ -4,17 +4,22 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use brownout_explore::{CheckInput, CheckResult, CheckStepsMode};
 use brownout_process::{BootSpec, SHARED_MEMORY_DIR, SharedMemoryContents};
 use brownout_sys::BOOT_ID_FILE;
 use rustix::fs::inotify;
 
 use super::CommandRunner;
 use super::checking::Attempt;
+use crate::caveat::CaveatKind;
 use crate::{Error, Result};
 
 /// The workspace's directory for what the set-up left in `/dev/shm`.
 const SETUP_SHARED_MEMORY: &str = "shm";
+/// Added to a boot's number, this gives an id that no power cut brings.
+const SUBSTITUTE_BOOT: u32 = 1 << 31;
 
 /// Whether a runner's commands have a boot id and volatile state of their own.
 pub(super) enum BootIsolation {
@@ -131,12 +136,59 @@ impl CommandRunner<'_> {
         })
     }
 
+    /// `input` with a new boot id, if it has the old id but lacks the workload's shared memory or
+    /// IPC objects. No real machine shows that, so a program need not accept it.
+    fn with_substitute_boot(&self, input: &CheckInput) -> Result<Option<CheckInput>> {
+        if input.is_new_boot || self.reboot_refusal().is_some() {
+            return Ok(None);
+        }
+        let is_lost = self.scenario.has_caveat(CaveatKind::IpcObjects)
+            || (self.has_shared_memory_paths() && {
+                let is_volatile = self.volatile_paths()?;
+                self.scenario.outside_files.iter().any(|path| is_volatile(path))
+            });
+        let reboots = input.reboots | SUBSTITUTE_BOOT;
+        Ok(is_lost.then(|| CheckInput { reboots, is_new_boot: true, ..input.clone() }))
+    }
+
+    /// Checks a state. If it may be rejected only because the old boot id promises objects that are
+    /// gone, the result with a new id counts instead.
+    pub(super) fn check_in_possible_boot(
+        &mut self,
+        input: &CheckInput,
+        mode: CheckStepsMode,
+        timeout: Duration,
+    ) -> Result<CheckResult> {
+        let result = self.check_state(Attempt::new(input, mode, timeout))?;
+        if result.is_rejected_or_refused()
+            && let Some(rebooted) = self.with_substitute_boot(input)?
+        {
+            return self.check_state(Attempt::new(&rebooted, mode, timeout));
+        }
+        Ok(result)
+    }
+
+    /// `input` in the boot whose result [`Self::check_in_possible_boot`] returns. This runs the
+    /// check too, because a recovery may succeed on the missing objects and leave bad data.
+    pub(super) fn in_possible_boot(
+        &mut self,
+        input: &CheckInput,
+        timeout: Duration,
+    ) -> Result<CheckInput> {
+        let attempt = Attempt::new(input, CheckStepsMode::Full, timeout);
+        Ok(match self.with_substitute_boot(input)? {
+            Some(rebooted) if self.check_state(attempt)?.is_rejected_or_refused() => rebooted,
+            _ => input.clone(),
+        })
+    }
+
+    fn has_shared_memory_paths(&self) -> bool {
+        self.scenario.outside_files.iter().any(|path| path.starts_with(SHARED_MEMORY_DIR))
+    }
+
     /// A hint for a command that fails with no crash, if the workload used `/dev/shm`.
     pub(super) fn shared_memory_hint(&self) -> &'static str {
-        let mut outside = self.scenario.outside_files.iter();
-        if self.reboot_refusal().is_none()
-            && outside.any(|path| path.starts_with(SHARED_MEMORY_DIR))
-        {
+        if self.reboot_refusal().is_none() && self.has_shared_memory_paths() {
             " What the workload put in /dev/shm is gone by then, as after any reboot."
         } else {
             ""

@@ -18,6 +18,7 @@ impl SyscallRecorder {
         change: Option<&PendingChange>,
     ) -> io::Result<()> {
         self.record_first_read(tracee, call)?;
+        self.details.uses_ipc_objects |= matches!(call, Call::GetIpcObject);
         if let Call::Open { at, .. } | Call::Openat2 { at, .. } = call {
             let is_known = |file: Metadata| self.log.inode(&file).is_some();
             let inside = matches!(change, Some(PendingChange::Name(change)) if change.creates_inside())
