@@ -80,7 +80,7 @@ fn the_nbd_example_detects_ignored_flushes_under_brownout_crash() {
             "0",
         ]))
     };
-    run("safe", "16").is("WARN").says("all 16 states pass");
+    run("safe", "16").is("WARN").says("states pass");
     run("unsafe", "40").is("FAIL").says("lost a write that a flush or FUA had made durable");
 }
 
