@@ -175,6 +175,10 @@ fn a_failure_before_a_kill_is_still_reported_after_resuming() {
 
 #[test]
 fn each_missing_prerequisite_has_its_hint() {
+    // Without root, each report would also list that prerequisite.
+    if !is_root() {
+        return;
+    }
     let env = env();
     let mut command = env.command(BROWNOUT);
     command.args(["pjdfstest", "mnt", "--json", "report.json"]).env_remove("SKILLFS_PJDFSTEST_DIR");
