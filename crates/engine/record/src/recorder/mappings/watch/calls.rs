@@ -7,7 +7,7 @@ use brownout_sys::ptrace::{SeccompRule, Syscall};
 
 use super::process::WatchedProcess;
 use crate::numbers::*;
-use crate::syscalls::UserBuffer;
+use crate::syscalls::{Call, UserBuffer, decode_read_iocb};
 use crate::tracee::{Tracee, if_exists};
 
 /// Why nothing may be protected while a call runs.
@@ -147,19 +147,20 @@ impl WatchedMemory<'_> {
 
     /// Whether one of the `count` requests at `list` reads into a watched mapping.
     fn has_aio_read(self, list: u64, count: u64) -> io::Result<bool> {
-        const PREAD: u16 = 0;
-        const PREADV: u16 = 7;
         for index in 0..count.min(MAX_IOCBS) {
             let Some(iocb) = self.tracee.read_word(list.wrapping_add(8 * index))? else { break };
-            let Some([_, _, opcode, pointer, len]) = if_exists(self.tracee.read_words(iocb))?
-            else {
-                break;
+            let Some(fields) = if_exists(self.tracee.read_words(iocb))? else { break };
+            let reads_into_mapping = match decode_read_iocb(fields) {
+                Some(Call::Read { into: UserBuffer::Contiguous { pointer, len }, .. }) => {
+                    self.has(pointer, len)
+                }
+                Some(Call::Read { into: UserBuffer::Iovec { pointer, count }, .. }) => {
+                    self.has_iovec(pointer, count)?
+                }
+                _ => false,
             };
             // The kernel also writes a key into the `iocb` itself.
-            if self.has(iocb, 64)
-                || (opcode as u16 == PREAD && self.has(pointer, len))
-                || (opcode as u16 == PREADV && self.has_iovec(pointer, len)?)
-            {
+            if self.has(iocb, 64) || reads_into_mapping {
                 return Ok(true);
             }
         }
