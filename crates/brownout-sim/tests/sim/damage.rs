@@ -14,9 +14,9 @@ const RECORD_BYTES: usize = 512;
 #[derive(Clone, Copy, PartialEq)]
 enum Verifies {
     Everything,
-    /// It accepts a valid record in the wrong place.
+    /// The store accepts a valid record in the wrong place.
     NotPosition,
-    /// It ignores the record's second byte, which says whether the record is deleted.
+    /// The store ignores the record's second byte, which says whether the record is deleted.
     NotFlag,
 }
 

@@ -26,7 +26,7 @@ const BUFFER_BYTES: usize = 1 << 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum StdinNeed {
     Never,
-    /// It will if its first recording shows that it is concurrent.
+    /// The workload runs again if its first recording shows that it is concurrent.
     Possible,
     Certain,
 }

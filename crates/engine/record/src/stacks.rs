@@ -141,7 +141,7 @@ impl CallStackInterner {
     }
 
     /// Unwinds `tracee`, which must be stopped or still inside the call that `registers` are from.
-    /// It stops at code that is in no file, such as JIT output.
+    /// Unwinding stops at code that is in no file, such as JIT output.
     pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<RawStack> {
         let (process, binaries, cache) = self.process(tracee)?;
         let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));

@@ -21,10 +21,10 @@ type CommandLine = [AtomicU8; FILE_BYTES];
 /// libmdbx ignores a boot id whose file is not on procfs. So where the kernel allows, the file is
 /// this process's `/proc/PID/cmdline`, and the command line is replaced by the id.
 #[derive(Debug)]
-pub struct BootIdMount(Backing);
+pub struct BootIdMount(BootIdSource);
 
 #[derive(Debug)]
-enum Backing {
+enum BootIdSource {
     CommandLine(&'static CommandLine),
     File(File),
 }
@@ -38,13 +38,13 @@ impl BootIdMount {
             Ok(line)
         });
         let mount = Self(match in_procfs {
-            Ok(line) => Backing::CommandLine(line),
+            Ok(line) => BootIdSource::CommandLine(line),
             // `PR_SET_MM_MAP` needs a kernel with `CONFIG_CHECKPOINT_RESTORE`.
             Err(_) => {
                 let file = File::create(fallback)?;
                 file.set_permissions(Permissions::from_mode(0o644))?;
                 mount_bind(fallback, BOOT_ID_FILE)?;
-                Backing::File(file)
+                BootIdSource::File(file)
             }
         });
         mount.set_boot(0)?;
@@ -55,8 +55,8 @@ impl BootIdMount {
     pub fn set_boot(&self, number: u32) -> io::Result<()> {
         let text = boot_id(number) + "\n";
         match &self.0 {
-            Backing::File(file) => file.write_all_at(text.as_bytes(), 0)?,
-            Backing::CommandLine(line) => {
+            BootIdSource::File(file) => file.write_all_at(text.as_bytes(), 0)?,
+            BootIdSource::CommandLine(line) => {
                 for (cell, byte) in line.iter().zip(text.bytes()) {
                     cell.store(byte, Ordering::Relaxed);
                 }

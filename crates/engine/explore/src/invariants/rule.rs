@@ -65,7 +65,7 @@ struct FileVersion {
     path: TreePath,
     /// The paths at which this version counts as present.
     paths: Vec<TreePath>,
-    /// Its replacements are indexes into [`BuiltInRule::versions`].
+    /// What became of this version. Its replacements index [`BuiltInRule::versions`].
     disposition: Disposition<usize>,
 }
 

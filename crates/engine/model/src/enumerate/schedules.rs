@@ -27,7 +27,7 @@ const FLOOR_ACKS: usize = 8;
 
 /// How a call site's operation is related to another call site.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Order {
+enum CallSiteOrder {
     Precedes(SimilarityHash),
     WhilePending(SimilarityHash),
 }
@@ -35,7 +35,7 @@ enum Order {
 /// The orders of call sites, and the kinds of change, that the floors of earlier schedules cover.
 #[derive(Debug, Default)]
 pub struct CoveredOrders {
-    orders: FxHashSet<(SimilarityHash, Order)>,
+    orders: FxHashSet<(SimilarityHash, CallSiteOrder)>,
     change_kinds: FxHashSet<SimilarityHash>,
 }
 
@@ -70,9 +70,11 @@ impl CoveredOrders {
             pending.retain(|_, durable| *durable > point);
             if scope.has_point(point) {
                 let known = self.orders.len();
-                self.orders.extend(pending.keys().map(|&other| (site, Order::WhilePending(other))));
+                self.orders.extend(
+                    pending.keys().map(|&other| (site, CallSiteOrder::WhilePending(other))),
+                );
                 if point < timeline.end() {
-                    self.orders.insert((site, Order::Precedes(site_of(OpId(point.0)))));
+                    self.orders.insert((site, CallSiteOrder::Precedes(site_of(OpId(point.0)))));
                 }
                 if self.orders.len() > known {
                     points.push(point);
@@ -121,8 +123,8 @@ impl Timeline {
     /// A hash that is equal for recordings whose threads make the same calls in the same order, on
     /// the same ranges of the same files.
     ///
-    /// It ignores the bytes, which often contain times. Of an acknowledgement it takes only the
-    /// rank among all of them, which shows whether two have changed places.
+    /// The hash leaves out the written bytes, which often contain times. For an acknowledgement it
+    /// includes only the rank among all of them, which shows whether two have changed places.
     pub fn schedule_hash(&self) -> u64 {
         let text =
             |op: OpId| &self.trace().acks[self.acked_at(op.before())..self.acked_at(op.after())];

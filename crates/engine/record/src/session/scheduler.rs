@@ -64,7 +64,7 @@ impl Pause {
 
 /// What the tasks that are not paused were doing when they were sampled.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Activity {
+enum TaskActivity {
     /// Some are busy, and have used this much processor time since the previous sample.
     Busy(Duration),
     /// All sleep, and a timer may wake one of them.
@@ -89,7 +89,7 @@ pub(super) struct Scheduler<'a> {
     pause_count: u64,
     sampled_at: Instant,
     sample_interval: Duration,
-    last_activity: Option<Activity>,
+    last_activity: Option<TaskActivity>,
     /// The processor time of each task that was busy in the last sample.
     cpu_times: HashMap<Tid, Duration>,
 }
@@ -242,7 +242,7 @@ impl<'a> Scheduler<'a> {
         let now = Instant::now();
         let elapsed = now - std::mem::replace(&mut self.sampled_at, now);
         let charged = match activity {
-            Activity::Busy(cpu_time) => elapsed.min(cpu_time),
+            TaskActivity::Busy(cpu_time) => elapsed.min(cpu_time),
             // A late sample says little about the time before it.
             _ => elapsed.min(2 * self.sample_interval.max(MAX_SAMPLE_INTERVAL)),
         };
@@ -251,8 +251,9 @@ impl<'a> Scheduler<'a> {
         self.budget.spend(pause.pool, charged, elapsed);
         // The tasks are read one by one, so one sample can miss a task that wakes another and then
         // sleeps. Two equal samples show that all of them were asleep at once.
-        let is_stuck = activity == Activity::WaitingForChildren
-            || (matches!(activity, Activity::Blocked(_)) && self.last_activity == Some(activity));
+        let is_stuck = activity == TaskActivity::WaitingForChildren
+            || (matches!(activity, TaskActivity::Blocked(_))
+                && self.last_activity == Some(activity));
         let max_pause = self.schedule.unwrap_or_default().max_pause();
         let ended = if is_stuck || pause.allowance.is_zero() || self.budget.is_out_of_wall_time() {
             Some(next)
@@ -274,7 +275,7 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Finds out what the tasks that are not paused are doing.
-    fn sample(&mut self) -> io::Result<Activity> {
+    fn sample(&mut self) -> io::Result<TaskActivity> {
         let mut others: Vec<Tid> = self.tasks.table().running().collect();
         others.retain(|&other| self.pauses.iter().all(|pause| !pause.stops(other)));
         let earlier = std::mem::take(&mut self.cpu_times);
@@ -289,20 +290,20 @@ impl<'a> Scheduler<'a> {
             }
         }
         if !self.cpu_times.is_empty() {
-            return Ok(Activity::Busy(used));
+            return Ok(TaskActivity::Busy(used));
         }
-        let mut activity = Activity::WaitingForChildren;
+        let mut activity = TaskActivity::WaitingForChildren;
         for other in others {
             let is_owed_completion = self.pauses.iter().any(|pause| pause.tid == other);
             match self.wakeup(other)? {
-                None => return Ok(Activity::Busy(Duration::ZERO)),
+                None => return Ok(TaskActivity::Busy(Duration::ZERO)),
                 Some(Wakeup::Completion) if is_owed_completion => {
-                    activity = Activity::Blocked(sleeps)
+                    activity = TaskActivity::Blocked(sleeps)
                 }
                 Some(Wakeup::Timer | Wakeup::Signal | Wakeup::Completion) => {
-                    return Ok(Activity::Sleeping);
+                    return Ok(TaskActivity::Sleeping);
                 }
-                Some(Wakeup::OtherTask) => activity = Activity::Blocked(sleeps),
+                Some(Wakeup::OtherTask) => activity = TaskActivity::Blocked(sleeps),
                 Some(Wakeup::Child) => {}
             }
         }

@@ -1,5 +1,5 @@
 //! The ptrace event loop. It resumes tracees, and runs only one exclusive system call at a time.
-//! It leaves a tracee stopped for as long as the [`Scheduler`] pauses it.
+//! A tracee stays stopped for as long as the [`Scheduler`] pauses it.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
@@ -21,11 +21,11 @@ const SPIN_TIME: Duration = Duration::from_micros(50);
 /// What becomes of a system call that a task is entering.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum CallRoute {
-    /// It goes to [`SyscallHandler::on_entry`].
+    /// The call goes to [`SyscallHandler::on_entry`].
     Handle,
-    /// It only runs.
+    /// The call runs, and the handler does not see it.
     Ignore,
-    /// It was cancelled, and the task will make it again.
+    /// The call was cancelled, and the task will make it again.
     Repeat,
 }
 

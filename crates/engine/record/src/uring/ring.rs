@@ -29,11 +29,11 @@ const SQES_MMAP_OFFSET: u64 = 0x1000_0000;
 
 /// A `struct io_uring_params`, as 32-bit fields.
 #[derive(Clone, Copy)]
-struct Params([u32; 30]);
+struct UringParams([u32; 30]);
 
-/// The fields of [`Params`]. Those after `Flags` hold the offsets of the queues' own fields.
+/// The fields of [`UringParams`]. Those after `Flags` hold the offsets of the queues' own fields.
 #[derive(Clone, Copy)]
-enum Field {
+enum ParamsField {
     SqEntries = 0,
     CqEntries = 1,
     Flags = 2,
@@ -48,27 +48,27 @@ enum Field {
     RingsAddress = 28,
 }
 
-impl Params {
+impl UringParams {
     fn read(tracee: Tracee, address: u64) -> io::Result<Self> {
         let mut fields = [[0; 4]; 30];
         tracee.read(address, fields.as_flattened_mut())?;
         Ok(Self(fields.map(u32::from_ne_bytes)))
     }
 
-    fn get(&self, field: Field) -> u32 {
+    fn get(&self, field: ParamsField) -> u32 {
         self.0[field as usize]
     }
 
-    fn size(&self, field: Field) -> usize {
+    fn size(&self, field: ParamsField) -> usize {
         self.get(field) as usize
     }
 
-    fn address(&self, field: Field) -> u64 {
+    fn address(&self, field: ParamsField) -> u64 {
         u64::from(self.get(field)) | u64::from(self.0[field as usize + 1]) << 32
     }
 
     fn has(&self, flag: u32) -> bool {
-        self.get(Field::Flags) & flag != 0
+        self.get(ParamsField::Flags) & flag != 0
     }
 
     fn sqe_bytes(&self) -> usize {
@@ -91,8 +91,8 @@ pub(crate) struct SetupCall {
 impl SetupCall {
     /// Prepares the call that `tracee` is entering. It is `None` if the call will fail.
     pub(crate) fn enter(tracee: Tracee, params: u64) -> io::Result<Option<Self>> {
-        let Some(given) = if_exists(Params::read(tracee, params))? else { return Ok(None) };
-        Ok(Some(Self { params, flags: given.get(Field::Flags), hides_polling: false }))
+        let Some(given) = if_exists(UringParams::read(tracee, params))? else { return Ok(None) };
+        Ok(Some(Self { params, flags: given.get(ParamsField::Flags), hides_polling: false }))
     }
 
     /// Has an `SQPOLL` ring created without the kernel thread that takes requests with no system
@@ -109,7 +109,7 @@ impl SetupCall {
     }
 
     fn set_flags(&self, tracee: Tracee, flags: u32) -> io::Result<()> {
-        let address = self.params + 4 * Field::Flags as u64;
+        let address = self.params + 4 * ParamsField::Flags as u64;
         if_exists(tracee.0.write_memory(address, &flags.to_ne_bytes())).map(drop)
     }
 
@@ -131,7 +131,7 @@ impl SetupCall {
                 0 => Some(Arc::new(tracee.descriptors()?.duplicate(result as i32)?)),
                 _ => None,
             };
-            let queues = Queues::open(Params::read(tracee, self.params)?, file.as_deref())?;
+            let queues = Queues::open(UringParams::read(tracee, self.params)?, file.as_deref())?;
             let ring = Ring { file, queues: RefCell::new(queues), flags: self.flags };
             if self.hides_polling {
                 ring.ask_for_wakeups(tracee)?;
@@ -169,26 +169,27 @@ impl SharedMemory {
 }
 
 struct Queues {
-    params: Params,
+    params: UringParams,
     /// The heads and tails of both queues, the completions, and the indices of submitted entries.
     rings: SharedMemory,
     entries: SharedMemory,
 }
 
 impl Queues {
-    fn open(params: Params, file: Option<&OwnedFd>) -> io::Result<Self> {
+    fn open(params: UringParams, file: Option<&OwnedFd>) -> io::Result<Self> {
         let Some(file) = file.filter(|_| !params.has(SETUP_NO_MMAP)) else {
-            let [rings, entries] = [Field::RingsAddress, Field::SqesAddress]
+            let [rings, entries] = [ParamsField::RingsAddress, ParamsField::SqesAddress]
                 .map(|field| SharedMemory::InTracee(params.address(field)));
             return Ok(Self { params, rings, entries });
         };
         let map = |offset: u64, len: usize| {
             FileMapping::new(file.as_fd(), offset, len, true, true).map(SharedMemory::Mapped)
         };
-        let count = params.size(Field::SqEntries);
-        let mut len = params.size(Field::Cqes) + params.size(Field::CqEntries) * params.cqe_bytes();
+        let count = params.size(ParamsField::SqEntries);
+        let mut len = params.size(ParamsField::Cqes)
+            + params.size(ParamsField::CqEntries) * params.cqe_bytes();
         if !params.has(SETUP_NO_SQARRAY) {
-            len = len.max(params.size(Field::SqArray) + 4 * count);
+            len = len.max(params.size(ParamsField::SqArray) + 4 * count);
         }
         let entries = map(SQES_MMAP_OFFSET, count * params.sqe_bytes())?;
         Ok(Self { params, rings: map(0, len)?, entries })
@@ -220,39 +221,40 @@ impl Ring {
     }
 
     fn ask_for_wakeups(&self, tracee: Tracee) -> io::Result<()> {
-        let flags = self.field(tracee, Field::SqFlags)? | SQ_NEED_WAKEUP;
+        let flags = self.field(tracee, ParamsField::SqFlags)? | SQ_NEED_WAKEUP;
         let queues = &mut *self.queues.borrow_mut();
-        queues.rings.write(tracee, queues.params.size(Field::SqFlags), &flags.to_ne_bytes())
+        queues.rings.write(tracee, queues.params.size(ParamsField::SqFlags), &flags.to_ne_bytes())
     }
 
     /// Opens the new queues of a ring that was resized with the parameters at `params`.
     pub(super) fn reopen(&self, tracee: Tracee, params: u64) -> io::Result<()> {
-        let mut params = Params::read(tracee, params)?;
-        params.0[Field::Flags as usize] = self.flags;
+        let mut params = UringParams::read(tracee, params)?;
+        params.0[ParamsField::Flags as usize] = self.flags;
         self.queues.replace(Queues::open(params, self.file.as_deref())?);
         Ok(())
     }
 
-    fn field(&self, tracee: Tracee, field: Field) -> io::Result<u32> {
+    fn field(&self, tracee: Tracee, field: ParamsField) -> io::Result<u32> {
         let queues = self.queues.borrow();
         queues.word(tracee, queues.params.size(field))
     }
 
     /// The position of the next entry that the kernel will take.
     pub(crate) fn submission_head(&self, tracee: Tracee) -> io::Result<u32> {
-        self.field(tracee, Field::SqHead)
+        self.field(tracee, ParamsField::SqHead)
     }
 
     /// The first `limit` entries that the kernel has not taken, each with its index.
     pub(crate) fn queued_entries(&self, tracee: Tracee, limit: u32) -> io::Result<Vec<(u32, Sqe)>> {
-        let (head, tail) = (self.submission_head(tracee)?, self.field(tracee, Field::SqTail)?);
+        let (head, tail) =
+            (self.submission_head(tracee)?, self.field(tracee, ParamsField::SqTail)?);
         let params = self.queues.borrow().params;
-        let size = params.get(Field::SqEntries);
+        let size = params.get(ParamsField::SqEntries);
         let mut entries = Vec::new();
         for nth in 0..tail.wrapping_sub(head).min(size).min(limit) {
             let mut index = head.wrapping_add(nth) % size;
             if !params.has(SETUP_NO_SQARRAY) {
-                let offset = params.size(Field::SqArray) + 4 * index as usize;
+                let offset = params.size(ParamsField::SqArray) + 4 * index as usize;
                 index = self.queues.borrow().word(tracee, offset)?;
             }
             // The kernel also stops at an invalid index.
@@ -280,12 +282,12 @@ impl Ring {
 
     /// The position after the last completion that was posted.
     pub(crate) fn completion_tail(&self, tracee: Tracee) -> io::Result<u32> {
-        self.field(tracee, Field::CqTail)
+        self.field(tracee, ParamsField::CqTail)
     }
 
     /// How many completions are posted and not yet consumed.
     pub(crate) fn ready_completions(&self, tracee: Tracee) -> io::Result<u32> {
-        let head = self.field(tracee, Field::CqHead)?;
+        let head = self.field(tracee, ParamsField::CqHead)?;
         Ok(self.completion_tail(tracee)?.wrapping_sub(head))
     }
 
@@ -298,10 +300,10 @@ impl Ring {
     ) -> io::Result<Option<i32>> {
         let count = self.completion_tail(tracee)?.wrapping_sub(first);
         let Queues { params, rings, .. } = &*self.queues.borrow();
-        let size = params.get(Field::CqEntries);
+        let size = params.get(ParamsField::CqEntries);
         for nth in 0..count.min(size) {
             let index = (first.wrapping_add(nth) % size) as usize;
-            let offset = params.size(Field::Cqes) + index * params.cqe_bytes();
+            let offset = params.size(ParamsField::Cqes) + index * params.cqe_bytes();
             if u64::from_ne_bytes(rings.read(tracee, offset)?) == user_data {
                 return Ok(Some(i32::from_ne_bytes(rings.read(tracee, offset + 8)?)));
             }

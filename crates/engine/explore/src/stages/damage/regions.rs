@@ -27,11 +27,11 @@ pub(super) struct Region {
 /// How the start of a region is known.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum RegionSource {
-    /// The recovery reads or maps it, from the call site with this hash.
+    /// The recovery reads or maps the region, from the call site with this hash.
     Read(u64),
-    /// The workload wrote it, from the call site with this hash.
+    /// The workload wrote the region, from the call site with this hash.
     Write(u64),
-    /// It is a page that is not all zeros.
+    /// The region is a page that is not all zeros.
     Page,
     /// The recovery opens or inspects the file.
     Existence,

@@ -36,8 +36,9 @@ const BUSY_TIME: Duration = Duration::from_millis(2);
 const SLEEP_TIME: Duration = Duration::from_millis(20);
 /// No completion is held for longer, whatever its submitter does.
 const MAX_HOLD: Duration = Duration::from_millis(500);
+/// Holding is cheap while the total delay is below this time plus a quarter of the time elapsed.
 const FREE_DELAY: Duration = Duration::from_millis(100);
-/// What it costs a program to have to ask for a completion that it could have found in its queue.
+/// The delay that is charged each time that a program must wait for a held completion.
 const WAIT_COST: Duration = Duration::from_micros(50);
 const WATCH_INTERVAL: Duration = Duration::from_micros(250);
 
@@ -198,12 +199,12 @@ impl HeldBatch {
     }
 }
 
-struct Shared {
+struct SharedCompletions {
     held: Mutex<HeldCompletions>,
     changed: Condvar,
 }
 
-impl Shared {
+impl SharedCompletions {
     /// The body of the watching thread.
     fn watch(&self) {
         let (mut held, mut active_at) = (self.held.lock(), Instant::now());
@@ -228,14 +229,14 @@ impl Shared {
 
 /// The completions that have not been posted. Its thread starts with the first of them.
 #[derive(Default)]
-pub(super) struct CompletionQueue(Option<(Arc<Shared>, JoinHandle<()>)>);
+pub(super) struct CompletionQueue(Option<(Arc<SharedCompletions>, JoinHandle<()>)>);
 
 impl CompletionQueue {
     fn lock(&self) -> Option<MutexGuard<'_, HeldCompletions>> {
         self.0.as_ref().map(|(shared, _)| shared.held.lock())
     }
 
-    fn start() -> io::Result<(Arc<Shared>, JoinHandle<()>)> {
+    fn start() -> io::Result<(Arc<SharedCompletions>, JoinHandle<()>)> {
         let held = HeldCompletions {
             sender: CompletionSender::new()?,
             batches: Vec::new(),
@@ -249,7 +250,8 @@ impl CompletionQueue {
             is_parked: false,
             is_closed: false,
         };
-        let shared = Arc::new(Shared { held: Mutex::new(held), changed: Condvar::new() });
+        let shared =
+            Arc::new(SharedCompletions { held: Mutex::new(held), changed: Condvar::new() });
         let watched = Arc::clone(&shared);
         Ok((shared, thread::Builder::new().spawn(move || watched.watch())?))
     }

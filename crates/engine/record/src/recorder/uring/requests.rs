@@ -40,13 +40,13 @@ pub(super) enum Executor {
 
 /// How a request ended.
 #[derive(Clone, Copy)]
-pub(super) struct Outcome {
+pub(super) struct RequestResult {
     pub(super) result: i32,
     /// Whether the request failed, in the sense that breaks a link.
     pub(super) has_failed: bool,
 }
 
-impl Outcome {
+impl RequestResult {
     pub(super) fn of(result: i32) -> Self {
         Self { result, has_failed: result < 0 }
     }
@@ -246,7 +246,7 @@ impl SyscallRecorder {
         exit: CallExit,
         sqe: Sqe,
         request: RunningRequest,
-    ) -> Result<Outcome> {
+    ) -> Result<RequestResult> {
         let RunningRequest { id, name, call, change, fault, began } = request;
         let (kind, form) = fault.map(|fault| (fault.kind, fault.form)).unzip();
         let mut exit = exit.named(name);
@@ -277,7 +277,7 @@ impl SyscallRecorder {
             // An injected error breaks a link only if a real one does in the running kernel.
             _ => sqe.always_fails_on_error() || self.uring.support()?.every_error_breaks_links,
         };
-        Ok(Outcome { result, has_failed })
+        Ok(RequestResult { result, has_failed })
     }
 
     /// The system call that is equivalent to `sqe`. `scratch` is free memory of the tracee.

@@ -18,7 +18,7 @@ use brownout_sys::ptrace::Syscall;
 use super::completions::{Completion, Recipient};
 use super::fixed::SharedFile;
 use super::in_flight::{RequestId, hold_of};
-use super::requests::{Executor, Outcome};
+use super::requests::{Executor, RequestResult};
 use super::{PendingUring, RecordedRing, file_io};
 use crate::error::Result;
 use crate::recorder::{CallExit, SyscallRecorder};
@@ -31,13 +31,13 @@ const MAX_WAIT: Duration = Duration::from_secs(5);
 
 /// An entry of the submission queue: its index there, and what the program put in it.
 #[derive(Clone, Copy)]
-struct Entry {
+struct QueuedSqe {
     index: u32,
     sqe: Sqe,
 }
 
 /// Work that comes before the next entry.
-enum Step {
+enum SubmissionStep {
     /// The kernel takes the entries that have been handled.
     Submit,
     /// Waits for the kernel to complete `sqe`, at or after position `first` of the completions.
@@ -45,7 +45,7 @@ enum Step {
     /// Waits until the completion queue's tail reaches `tail`.
     AwaitTail { tail: u32, deadline: Instant },
     /// Has the kernel make the descriptor `fd` the fixed file that the open `entry` asked for.
-    Install { entry: Entry, fd: i32 },
+    Install { entry: QueuedSqe, fd: i32 },
     /// Follows the change to the fixed files that the kernel made for `sqe`, by running `update`.
     /// A failure was posted at or after position `first` of the completions.
     FollowUpdate { sqe: Sqe, update: Sqe, files: Vec<(i32, Option<SharedFile>)>, first: u32 },
@@ -55,14 +55,14 @@ enum Step {
 
 /// What the next entry is linked to.
 #[derive(Clone, Copy)]
-enum Link {
+enum LinkState {
     /// Nothing: the entry starts a chain.
     None,
     /// Requests that have completed.
     Completed,
     /// The request `sqe`, which the kernel has not seen yet. The entry `last` holds the link, and is
     /// either that request or its timeout.
-    Kernel { sqe: Sqe, last: Entry },
+    Kernel { sqe: Sqe, last: QueuedSqe },
     /// A request that failed, so the entry is cancelled. It has a completion unless `is_silent`.
     Broken { is_silent: bool },
 }
@@ -72,7 +72,7 @@ pub(super) struct Submission {
     ring: RecordedRing,
     call: Syscall,
     /// The entries that have not been handled.
-    entries: VecDeque<Entry>,
+    entries: VecDeque<QueuedSqe>,
     count: u32,
     /// The position in the submission queue after the last entry that was handled.
     handled: u32,
@@ -82,8 +82,8 @@ pub(super) struct Submission {
     is_altered: bool,
     /// Whether the thread's running system call is exactly the one that the program made.
     runs_own_call: bool,
-    steps: VecDeque<Step>,
-    link: Link,
+    steps: VecDeque<SubmissionStep>,
+    link: LinkState,
     /// The number of the first request of the current chain.
     chain_start: u64,
     /// Whether a request of the current chain has `IOSQE_IO_DRAIN`.
@@ -91,13 +91,13 @@ pub(super) struct Submission {
     /// When the requests that are linked to nothing began.
     began: CrashPoint,
     /// The entries that we have changed, each with what it holds now.
-    replaced: Vec<(Entry, Sqe)>,
+    replaced: Vec<(QueuedSqe, Sqe)>,
     /// The completions that have not been passed on to be posted.
     completions: Vec<Completion>,
 }
 
 /// What a thread does next in its `io_uring_enter`.
-enum Progress {
+enum NextAction {
     /// Nothing was needed from the thread, and the work goes on.
     Continue,
     /// The thread makes the system call with this number and these arguments.
@@ -114,7 +114,7 @@ impl Submission {
     }
 
     /// Gives the kernel `sqe` in place of `entry`.
-    fn replace(&mut self, tracee: Tracee, entry: Entry, sqe: Sqe) -> io::Result<()> {
+    fn replace(&mut self, tracee: Tracee, entry: QueuedSqe, sqe: Sqe) -> io::Result<()> {
         self.is_altered = true;
         self.replaced.push((entry, sqe));
         self.ring.ring.set_entry(tracee, entry.index, sqe)
@@ -131,11 +131,11 @@ impl Submission {
     }
 
     /// Records how the request `sqe` ended. `is_posted` means that the kernel posted its completion.
-    fn complete(&mut self, sqe: Sqe, outcome: Outcome, is_posted: bool) {
-        let Outcome { result, has_failed } = outcome;
+    fn complete(&mut self, sqe: Sqe, outcome: RequestResult, is_posted: bool) {
+        let RequestResult { result, has_failed } = outcome;
         let ends = (self.ring.id, self.chain_start)..=self.next_id();
         let is_silent = match self.link {
-            Link::Broken { is_silent } => is_silent,
+            LinkState::Broken { is_silent } => is_silent,
             _ => sqe.skips_success() && !has_failed,
         };
         if !is_silent && !is_posted {
@@ -153,16 +153,16 @@ impl Submission {
     fn follow(&mut self, sqe: Sqe, has_failed: bool) {
         match self.link {
             _ if !sqe.links() => self.end_chain(),
-            Link::Broken { .. } => {}
+            LinkState::Broken { .. } => {}
             _ if has_failed && !sqe.hard_links() => {
-                self.link = Link::Broken { is_silent: sqe.skips_success() }
+                self.link = LinkState::Broken { is_silent: sqe.skips_success() }
             }
-            _ => self.link = Link::Completed,
+            _ => self.link = LinkState::Completed,
         }
     }
 
     fn end_chain(&mut self) {
-        self.link = Link::None;
+        self.link = LinkState::None;
         // A drained chain also completes before any later request starts.
         if std::mem::take(&mut self.chain_drains) {
             self.start_drain();
@@ -184,7 +184,7 @@ impl Submission {
     }
 
     /// Leaves `entry` to the kernel.
-    fn pass(&mut self, tracee: Tracee, entry: Entry) -> io::Result<()> {
+    fn pass(&mut self, tracee: Tracee, entry: QueuedSqe) -> io::Result<()> {
         let sqe = entry.sqe;
         let mut state = self.ring.state.borrow_mut();
         state.final_tail = state.final_tail.wrapping_add(u32::from(!sqe.skips_success()));
@@ -199,10 +199,10 @@ impl Submission {
         }
         match (self.link, sqe.request()) {
             _ if !sqe.links() => self.end_chain(),
-            (Link::Kernel { sqe, .. }, Request::LinkTimeout) => {
-                self.link = Link::Kernel { sqe, last: entry }
+            (LinkState::Kernel { sqe, .. }, Request::LinkTimeout) => {
+                self.link = LinkState::Kernel { sqe, last: entry }
             }
-            _ => self.link = Link::Kernel { sqe, last: entry },
+            _ => self.link = LinkState::Kernel { sqe, last: entry },
         }
         self.has_kernel_work = true;
         self.pop_entry();
@@ -259,13 +259,13 @@ impl SyscallRecorder {
         Ok(Submission {
             call,
             count: entries.len() as u32,
-            entries: entries.into_iter().map(|(index, sqe)| Entry { index, sqe }).collect(),
+            entries: entries.into_iter().map(|(index, sqe)| QueuedSqe { index, sqe }).collect(),
             handled: ring.ring.submission_head(tracee)?,
             has_kernel_work: false,
             is_altered: ring.ring.has_polled_submissions(),
             runs_own_call: false,
             steps: VecDeque::new(),
-            link: Link::None,
+            link: LinkState::None,
             chain_start: 0,
             chain_drains: false,
             began: self.log.now(),
@@ -280,60 +280,66 @@ impl SyscallRecorder {
         &mut self,
         stop: CallExit,
         submission: &mut Submission,
-        entry: Entry,
-    ) -> Result<Progress> {
+        entry: QueuedSqe,
+    ) -> Result<NextAction> {
         let (tracee, sqe, ring) = (stop.tracee, entry.sqe, submission.ring.clone());
-        if matches!(submission.link, Link::None) {
+        if matches!(submission.link, LinkState::None) {
             submission.begin_chain();
         }
         ring.state.borrow_mut().skips_completions |= sqe.skips_success();
         let has_run_requests = ring.state.borrow().run_count > 0;
         let executor = match (submission.link, sqe.request()) {
-            (Link::Broken { .. }, _) | (Link::Completed, Request::LinkTimeout) => {
+            (LinkState::Broken { .. }, _) | (LinkState::Completed, Request::LinkTimeout) => {
                 Executor::Nobody(-libc::ECANCELED)
             }
             _ if sqe.drains() && ring.state.borrow().skips_completions => Executor::Kernel,
-            (Link::Completed, Request::Nop) => Executor::Nobody(0),
-            (Link::None, Request::Nop) if has_run_requests && sqe.links() => Executor::Nobody(0),
+            (LinkState::Completed, Request::Nop) => Executor::Nobody(0),
+            (LinkState::None, Request::Nop) if has_run_requests && sqe.links() => {
+                Executor::Nobody(0)
+            }
             _ => self.executor(tracee, &ring, sqe)?,
         };
         let is_kernel = matches!(executor, Executor::Kernel);
-        let starts_chain = !matches!(submission.link, Link::Kernel { .. });
+        let starts_chain = !matches!(submission.link, LinkState::Kernel { .. });
         let obeys_drain = !is_kernel || (has_run_requests && starts_chain);
         let first_awaited = match (submission.link, &executor) {
             _ if obeys_drain && ring.state.borrow().drain_tail.is_some() => Some(0),
             (_, Executor::Nobody(_)) => None,
-            (Link::Completed, _) => Some(submission.chain_start),
+            (LinkState::Completed, _) => Some(submission.chain_start),
             _ => None,
         };
         // A request that waits for a sync ends that sync by starting, so its thread is held first.
         if let Some(first) = first_awaited
             && let Some(site) = self.uring.take_hold_site((ring.id, first)..=submission.next_id())
         {
-            return Ok(Progress::Call(libc::SYS_sched_yield, [0; 6], PendingUring::Hold { site }));
+            return Ok(NextAction::Call(
+                libc::SYS_sched_yield,
+                [0; 6],
+                PendingUring::Hold { site },
+            ));
         }
         if obeys_drain && self.drain(tracee, submission)? {
-            return Ok(Progress::Continue);
+            return Ok(NextAction::Continue);
         }
         if is_kernel {
-            if matches!(submission.link, Link::Completed)
+            if matches!(submission.link, LinkState::Completed)
                 || matches!(sqe.request(), Request::Cancel)
             {
                 self.post_everything(tracee, submission)?;
             }
             submission.pass(tracee, entry)?;
-        } else if let Link::Kernel { sqe, last } = submission.link {
+        } else if let LinkState::Kernel { sqe, last } = submission.link {
             self.await_predecessor(tracee, submission, sqe, last)?;
         } else {
             return self.run_entry(stop, submission, entry, executor);
         }
-        Ok(Progress::Continue)
+        Ok(NextAction::Continue)
     }
 
     /// Completes every earlier request, if a drain is in effect. Returns whether that added steps.
     fn drain(&mut self, tracee: Tracee, submission: &mut Submission) -> Result<bool> {
         let ring = submission.ring.clone();
-        if matches!(submission.link, Link::Kernel { .. }) {
+        if matches!(submission.link, LinkState::Kernel { .. }) {
             return Ok(false);
         }
         let Some(tail) = ring.state.borrow_mut().drain_tail.take() else { return Ok(false) };
@@ -344,7 +350,9 @@ impl SyscallRecorder {
             return Ok(false);
         }
         let deadline = Instant::now() + MAX_WAIT;
-        submission.steps.extend([Step::Submit, Step::AwaitTail { tail, deadline }]);
+        submission
+            .steps
+            .extend([SubmissionStep::Submit, SubmissionStep::AwaitTail { tail, deadline }]);
         Ok(true)
     }
 
@@ -355,7 +363,7 @@ impl SyscallRecorder {
         tracee: Tracee,
         submission: &mut Submission,
         sqe: Sqe,
-        last: Entry,
+        last: QueuedSqe,
     ) -> Result<()> {
         if sqe.skips_success() {
             return UringLimit::Feature("a link from other I/O that skips its completion").fail();
@@ -366,7 +374,10 @@ impl SyscallRecorder {
         self.post_everything(tracee, submission)?;
         let first = submission.ring.ring.completion_tail(tracee)?;
         let deadline = Instant::now() + MAX_WAIT;
-        submission.steps.extend([Step::Submit, Step::AwaitRequest { sqe, first, deadline }]);
+        submission.steps.extend([
+            SubmissionStep::Submit,
+            SubmissionStep::AwaitRequest { sqe, first, deadline },
+        ]);
         Ok(())
     }
 
@@ -375,23 +386,23 @@ impl SyscallRecorder {
         &mut self,
         stop: CallExit,
         submission: &mut Submission,
-        entry: Entry,
+        entry: QueuedSqe,
         executor: Executor,
-    ) -> Result<Progress> {
+    ) -> Result<NextAction> {
         let (tracee, sqe, ring) = (stop.tracee, entry.sqe, submission.ring.clone());
         // An earlier request may use the descriptor that this one closes, or fill its pipe.
         let needs_kernel =
             matches!(executor, Executor::Tracee(_) | Executor::Tracer { input: Some(_), .. });
         if needs_kernel && submission.has_kernel_work {
-            submission.steps.push_back(Step::Submit);
-            return Ok(Progress::Continue);
+            submission.steps.push_back(SubmissionStep::Submit);
+            return Ok(NextAction::Continue);
         }
         match executor {
             Executor::Kernel => submission.pass(tracee, entry)?,
             Executor::Nobody(result) => {
                 submission.replace(tracee, entry, sqe.silent_nop())?;
                 submission.pop_entry();
-                submission.complete(sqe, Outcome { result, has_failed: false }, false);
+                submission.complete(sqe, RequestResult { result, has_failed: false }, false);
             }
             Executor::FixedFiles => self.change_fixed_files(tracee, submission, entry, sqe)?,
             Executor::Tracer { request, file, input } => {
@@ -419,19 +430,19 @@ impl SyscallRecorder {
                 let running = self.begin_request(tracee, submission.next_id(), call, began)?;
                 let Some(result) = running.injected_result() else {
                     let pending = PendingUring::Request(Box::new(running));
-                    return Ok(Progress::Call(number, syscall.arguments, pending));
+                    return Ok(NextAction::Call(number, syscall.arguments, pending));
                 };
                 let outcome = self.finish_request(stop.with_result(result.into()), sqe, running)?;
                 self.finish_entry(tracee, submission, entry, outcome)?;
             }
         }
-        Ok(Progress::Continue)
+        Ok(NextAction::Continue)
     }
 
     /// Ends the requests that `call` is linked to, if their order can matter. Returns when the call
     /// began, if that was before now.
     fn order_request(&mut self, submission: &Submission, call: Call) -> Result<Option<CrashPoint>> {
-        if matches!(submission.link, Link::None) {
+        if matches!(submission.link, LinkState::None) {
             return Ok(Some(submission.began));
         }
         if !matches!(call, Call::Read { .. } | Call::Inspect(_) | Call::Close(_)) {
@@ -446,12 +457,14 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         submission: &mut Submission,
-        entry: Entry,
-        outcome: Outcome,
+        entry: QueuedSqe,
+        outcome: RequestResult,
     ) -> Result<()> {
         if entry.sqe.opens_fixed_file() && outcome.result >= 0 {
             let fd = outcome.result;
-            submission.steps.extend([Step::Install { entry, fd }, Step::Close(fd)]);
+            submission
+                .steps
+                .extend([SubmissionStep::Install { entry, fd }, SubmissionStep::Close(fd)]);
             return Ok(());
         }
         submission.replace(tracee, entry, entry.sqe.silent_nop())?;
@@ -465,7 +478,7 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         submission: &mut Submission,
-        entry: Entry,
+        entry: QueuedSqe,
         update: Sqe,
     ) -> Result<()> {
         submission.replace(tracee, entry, update.silent())?;
@@ -478,15 +491,15 @@ impl SyscallRecorder {
                     files.push((fd, self.share_file(tracee, fd, true)?));
                 }
                 let first = submission.ring.ring.completion_tail(tracee)?;
-                let follow = Step::FollowUpdate { sqe: entry.sqe, update, files, first };
+                let follow = SubmissionStep::FollowUpdate { sqe: entry.sqe, update, files, first };
                 submission.steps.push_front(follow);
-                submission.steps.push_front(Step::Submit);
+                submission.steps.push_front(SubmissionStep::Submit);
             }
             request => {
                 if let Request::CloseFixed(slot) = request {
                     submission.ring.state.borrow_mut().fixed.set_file(slot, None);
                 }
-                submission.complete(entry.sqe, Outcome::of(0), false);
+                submission.complete(entry.sqe, RequestResult::of(0), false);
             }
         }
         Ok(())

@@ -3,11 +3,11 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::{Link, Progress, Step, Submission};
+use super::{LinkState, NextAction, Submission, SubmissionStep};
 use crate::error::Result;
 use crate::recorder::uring::PendingUring;
 use crate::recorder::uring::fixed::SharedFile;
-use crate::recorder::uring::requests::Outcome;
+use crate::recorder::uring::requests::RequestResult;
 use crate::recorder::{CallExit, SyscallRecorder};
 use crate::tracee::Tracee;
 use crate::uring::{FILES_SKIP, Request, Sqe, UringLimit, read_fds};
@@ -20,7 +20,7 @@ const UNFINISHED: [i32; 6] = [-libc::EINTR, -libc::ENOSYS, -512, -513, -514, -51
 /// Where a thread is stopped. A system call can be replaced only at its entry, and only there is it
 /// certain that no other thread is changing the data directory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stop {
+enum SyscallStop {
     Entry,
     Exit,
 }
@@ -60,7 +60,7 @@ impl Submission {
     }
 
     /// A call that waits briefly for one more completion.
-    fn brief_wait(&self, stop: CallExit, deadline: Instant) -> Result<Progress> {
+    fn brief_wait(&self, stop: CallExit, deadline: Instant) -> Result<NextAction> {
         if Instant::now() > deadline {
             return UringLimit::Stalled.fail();
         }
@@ -70,7 +70,7 @@ impl Submission {
         stop.tracee.0.write_memory(address, words.map(u64::to_ne_bytes).as_flattened())?;
         let count = self.ring.ring.ready_completions(stop.tracee)? + 1;
         let arguments = self.enter_call().timed_wait(count, address);
-        Ok(Progress::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Step))
+        Ok(NextAction::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Step))
     }
 
     /// Updates our fixed files as the kernel has updated its own, and completes the request `sqe`.
@@ -84,7 +84,7 @@ impl Submission {
         let Request::UpdateFiles { first, fds, count } = update.request() else { return Ok(()) };
         let posted = self.ring.ring.result_since(tracee, first_completion, sqe.user_data())?;
         if let Some(error) = posted.filter(|&result| result < 0) {
-            self.complete(sqe, Outcome::of(error), true);
+            self.complete(sqe, RequestResult::of(error), true);
             return Ok(());
         }
         let slots: Vec<u32> = match first {
@@ -101,7 +101,7 @@ impl Submission {
                 self.ring.state.borrow_mut().fixed.set_file(slot, file);
             }
         }
-        self.complete(sqe, Outcome::of(result as i32), false);
+        self.complete(sqe, RequestResult::of(result as i32), false);
         Ok(())
     }
 }
@@ -114,8 +114,8 @@ impl SyscallRecorder {
         mut submission: Submission,
     ) -> Result<Option<PendingUring>> {
         let (tracee, call) = (stop.tracee, submission.enter_call());
-        if let Progress::Call(number, arguments, pending) =
-            self.advance(stop, Stop::Entry, &mut submission)?
+        if let NextAction::Call(number, arguments, pending) =
+            self.advance(stop, SyscallStop::Entry, &mut submission)?
         {
             submission.is_altered = true;
             submission.runs_own_call =
@@ -165,7 +165,7 @@ impl SyscallRecorder {
             }
             _ => {}
         }
-        if matches!(self.advance(exit, Stop::Exit, &mut submission)?, Progress::Done) {
+        if matches!(self.advance(exit, SyscallStop::Exit, &mut submission)?, NextAction::Done) {
             self.hand_over(tracee, &mut submission)?;
             let (ring, call) = (&submission.ring, submission.enter_call());
             if submission.wait_count().is_none() || self.post_wanted(tracee, ring, call, false)? {
@@ -184,28 +184,28 @@ impl SyscallRecorder {
     fn advance(
         &mut self,
         stop: CallExit,
-        at: Stop,
+        at: SyscallStop,
         submission: &mut Submission,
-    ) -> Result<Progress> {
+    ) -> Result<NextAction> {
         loop {
             let progress = if let Some(step) = submission.steps.pop_front() {
                 self.take_step(stop, at, submission, step)?
             } else if let Some(&entry) = submission.entries.front() {
                 match at {
-                    Stop::Entry => self.handle_entry(stop, submission, entry)?,
-                    Stop::Exit => Progress::Restart,
+                    SyscallStop::Entry => self.handle_entry(stop, submission, entry)?,
+                    SyscallStop::Exit => NextAction::Restart,
                 }
             } else {
                 // The kernel ends a chain with the submission.
                 submission.end_chain();
                 let head = submission.ring.ring.submission_head(stop.tracee)?;
                 if !submission.is_altered || has_reached(head, submission.handled) {
-                    return Ok(Progress::Done);
+                    return Ok(NextAction::Done);
                 }
-                submission.steps.push_back(Step::Submit);
-                Progress::Continue
+                submission.steps.push_back(SubmissionStep::Submit);
+                NextAction::Continue
             };
-            if !matches!(progress, Progress::Continue) {
+            if !matches!(progress, NextAction::Continue) {
                 return Ok(progress);
             }
         }
@@ -215,22 +215,22 @@ impl SyscallRecorder {
     fn take_step(
         &mut self,
         stop: CallExit,
-        at: Stop,
+        at: SyscallStop,
         submission: &mut Submission,
-        step: Step,
-    ) -> Result<Progress> {
+        step: SubmissionStep,
+    ) -> Result<NextAction> {
         let (tracee, ring) = (stop.tracee, submission.ring.clone());
         let progress = match step {
-            Step::Submit => {
+            SubmissionStep::Submit => {
                 let head = ring.ring.submission_head(tracee)?;
                 if has_reached(head, submission.handled) {
                     submission.has_kernel_work = false;
                     submission.restore_entries(tracee)?;
-                    return Ok(Progress::Continue);
+                    return Ok(NextAction::Continue);
                 }
                 let count = submission.handled.wrapping_sub(head);
                 let call = submission.enter_call();
-                let is_whole_call = at == Stop::Entry
+                let is_whole_call = at == SyscallStop::Entry
                     && submission.entries.is_empty()
                     && submission.steps.is_empty()
                     && count == call.submit_count();
@@ -243,44 +243,48 @@ impl SyscallRecorder {
                         arguments = call.0;
                     }
                 }
-                Progress::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Submit)
+                NextAction::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Submit)
             }
-            Step::AwaitRequest { sqe, first, deadline } => {
+            SubmissionStep::AwaitRequest { sqe, first, deadline } => {
                 if let Some(result) = ring.ring.result_since(tracee, first, sqe.user_data())? {
                     let is_cancelled = result == -libc::ECANCELED;
                     submission.link =
                         if sqe.has_failed(result) && (!sqe.hard_links() || is_cancelled) {
-                            Link::Broken { is_silent: false }
+                            LinkState::Broken { is_silent: false }
                         } else {
-                            Link::Completed
+                            LinkState::Completed
                         };
-                    return Ok(Progress::Continue);
+                    return Ok(NextAction::Continue);
                 }
                 submission.brief_wait(stop, deadline)?
             }
-            Step::AwaitTail { tail, deadline } => {
+            SubmissionStep::AwaitTail { tail, deadline } => {
                 if has_reached(ring.ring.completion_tail(tracee)?, tail) {
-                    return Ok(Progress::Continue);
+                    return Ok(NextAction::Continue);
                 }
                 submission.brief_wait(stop, deadline)?
             }
-            Step::FollowUpdate { sqe, update, files, first } => {
+            SubmissionStep::FollowUpdate { sqe, update, files, first } => {
                 submission.follow_update(tracee, [sqe, update], files, first)?;
-                return Ok(Progress::Continue);
+                return Ok(NextAction::Continue);
             }
-            Step::Install { .. } | Step::Close(_) if at == Stop::Exit => Progress::Restart,
-            Step::Install { entry, fd } => {
+            SubmissionStep::Install { .. } | SubmissionStep::Close(_)
+                if at == SyscallStop::Exit =>
+            {
+                NextAction::Restart
+            }
+            SubmissionStep::Install { entry, fd } => {
                 let address = scratch(stop);
                 tracee.0.write_memory(address, &fd.to_ne_bytes())?;
                 self.change_fixed_files(tracee, submission, entry, entry.sqe.installing(address))?;
-                return Ok(Progress::Continue);
+                return Ok(NextAction::Continue);
             }
-            Step::Close(fd) => {
+            SubmissionStep::Close(fd) => {
                 let arguments = [fd as u64, 0, 0, 0, 0, 0];
-                return Ok(Progress::Call(libc::SYS_close, arguments, PendingUring::Step));
+                return Ok(NextAction::Call(libc::SYS_close, arguments, PendingUring::Step));
             }
         };
         submission.steps.push_front(step);
-        Ok(if at == Stop::Entry { progress } else { Progress::Restart })
+        Ok(if at == SyscallStop::Entry { progress } else { NextAction::Restart })
     }
 }
