@@ -29,6 +29,8 @@ pub(crate) use self::served_mounts::MOUNT_RULES;
 use crate::syscalls::{FileArg, UserBuffer};
 
 const PATH_MAX: usize = 4096;
+/// The kernel's default for `fs.aio-max-nr`. No `io_submit` takes more requests.
+const MAX_IOCBS: u64 = 65_536;
 
 /// Turns the errors that mean "no such file, address or task" into `None`.
 pub(crate) fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -163,6 +165,18 @@ impl Tracee {
                 .map(|n| self.read_words(pointer.wrapping_add(16 * n)))
                 .collect(),
         }
+    }
+
+    /// The address and the contents of each `struct iocb` that `io_submit` would take from the
+    /// `count` pointers at `list`. Like the kernel, it stops at the first that it cannot read.
+    pub(crate) fn iocbs(self, list: u64, count: u64) -> io::Result<Vec<(u64, [u64; 8])>> {
+        let mut iocbs = Vec::new();
+        for position in 0..count.min(MAX_IOCBS) {
+            let Some(address) = self.read_word(list.wrapping_add(8 * position))? else { break };
+            let Some(iocb) = if_exists(self.read_words(address))? else { break };
+            iocbs.push((address, iocb));
+        }
+        Ok(iocbs)
     }
 
     /// The total length of `source` in bytes.

@@ -23,8 +23,6 @@ use crate::tracee::{Tracee, if_exists};
 
 /// The completion also signals an eventfd.
 const IOCB_FLAG_RESFD: u64 = 1;
-/// The kernel's default for `fs.aio-max-nr`. No single call submits more requests.
-const MAX_REQUESTS: u64 = 65_536;
 /// The most that one write can transfer.
 const MAX_RW_COUNT: u64 = 0x7fff_f000;
 
@@ -96,9 +94,7 @@ impl SyscallRecorder {
     ) -> Result<Option<PendingAio>> {
         let Some(ring) = AioRing::open(tracee, context)? else { return Ok(None) };
         let mut submissions = Vec::new();
-        for position in 0..count.min(MAX_REQUESTS) {
-            let Some(address) = tracee.read_word(list.wrapping_add(8 * position))? else { break };
-            let Some(iocb) = if_exists(tracee.read_words::<8>(address))? else { break };
+        for (address, iocb) in tracee.iocbs(list, count)? {
             let [data, .., flags_and_eventfd] = iocb;
             submissions.push(DecodedIocb {
                 tag: AioCompletionKey { address, data },

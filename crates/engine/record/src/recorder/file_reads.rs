@@ -13,8 +13,6 @@ use crate::syscalls::{Call, CopySource, FileArg, ReflinkSource, decode_read_iocb
 use crate::tracee::{Tracee, if_exists};
 
 const MAX_FILE_READS: usize = 2_000_000;
-/// No AIO context accepts more requests than this in one call.
-const MAX_IOCBS: u64 = 1 << 16;
 
 impl SyscallRecorder {
     /// Lists what `call` reads, maps, opens or inspects in the data directory. An asynchronous
@@ -30,9 +28,7 @@ impl SyscallRecorder {
             return Ok(());
         }
         if let Call::IoSubmit { count, list, .. } = call {
-            for position in 0..count.min(MAX_IOCBS) {
-                let address = tracee.read_word(list.wrapping_add(8 * position))?.unwrap_or(0);
-                let Some(iocb) = if_exists(tracee.read_words(address))? else { break };
+            for (_, iocb) in tracee.iocbs(list, count)? {
                 if let Some(read) = decode_read_iocb(iocb) {
                     self.list_reads(tracee, read, None)?;
                 }

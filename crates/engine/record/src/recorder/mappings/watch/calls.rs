@@ -55,8 +55,6 @@ const FUTEX_READS: [i32; 6] = [
     FUTEX_WAKE_BITSET,
 ];
 const MMSGHDR_BYTES: u64 = 64;
-/// The kernel takes no more `iocb`s in one call than its largest AIO context holds.
-const MAX_IOCBS: u64 = 1 << 16;
 
 /// The rules for the calls that [`effect`] must see although no argument is a watched address.
 pub(super) fn seccomp_rules() -> Vec<SeccompRule> {
@@ -147,9 +145,7 @@ impl WatchedMemory<'_> {
 
     /// Whether one of the `count` requests at `list` reads into a watched mapping.
     fn has_aio_read(self, list: u64, count: u64) -> io::Result<bool> {
-        for index in 0..count.min(MAX_IOCBS) {
-            let Some(iocb) = self.tracee.read_word(list.wrapping_add(8 * index))? else { break };
-            let Some(fields) = if_exists(self.tracee.read_words(iocb))? else { break };
+        for (iocb, fields) in self.tracee.iocbs(list, count)? {
             let reads_into_mapping = match decode_read_iocb(fields) {
                 Some(Call::Read { into: UserBuffer::Contiguous { pointer, len }, .. }) => {
                     self.has(pointer, len)
