@@ -6,8 +6,8 @@ mod registration;
 mod ring;
 mod table;
 
-pub(crate) use self::entry::{FileRequest, Request, Sqe};
-pub(crate) use self::registration::{FILES_SKIP, RegisterCall, Registration, read_fds};
+pub(crate) use self::entry::{FileOperation, Sqe, SqeOperation};
+pub(crate) use self::registration::{FILES_SKIP, RegisterCall, RingRegistration, read_fds};
 pub(crate) use self::ring::{Ring, SetupCall};
 pub(crate) use self::table::{FollowedRing, RingTable};
 use crate::RecordError;

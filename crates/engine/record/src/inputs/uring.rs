@@ -10,8 +10,8 @@ use crate::error::Result;
 use crate::syscalls::{self, Call};
 use crate::tracee::{Tracee, if_exists};
 use crate::uring::{
-    FileRequest, FollowedRing, RegisterCall, Registration, Request, RingTable, SetupCall, Sqe,
-    read_fds,
+    FileOperation, FollowedRing, RegisterCall, RingRegistration, RingTable, SetupCall, Sqe,
+    SqeOperation, read_fds,
 };
 
 /// The rings of the traced programs.
@@ -97,7 +97,7 @@ impl WatchedPathTracker {
                 }
             }
             PendingUring::Register(ring, call) => {
-                if let Registration::Files(files) =
+                if let RingRegistration::Files(files) =
                     self.rings.table.register(tracee, &ring.ring, call, result)?
                 {
                     for (_, fd) in files {
@@ -122,21 +122,21 @@ impl WatchedPathTracker {
     }
 
     fn record_request(&mut self, tracee: Tracee, sqe: Sqe) -> Result<()> {
-        match sqe.request() {
-            Request::File(FileRequest::Read) if !sqe.has_fixed_file() => {
+        match sqe.operation() {
+            SqeOperation::File(FileOperation::Read) if !sqe.has_fixed_file() => {
                 self.read.extend(self.watched_fd(tracee, sqe.fd())?)
             }
-            Request::File(FileRequest::Splice) => {
+            SqeOperation::File(FileOperation::Splice) => {
                 if let (fd, false) = sqe.splice_input() {
                     self.read.extend(self.watched_fd(tracee, fd)?);
                 }
             }
-            Request::UpdateFiles { fds, count, .. } => {
+            SqeOperation::UpdateFiles { fds, count, .. } => {
                 for fd in if_exists(read_fds(tracee, fds, count))?.unwrap_or_default() {
                     self.record_fixed_file(tracee, fd)?;
                 }
             }
-            Request::Syscall(syscall) => {
+            SqeOperation::Syscall(syscall) => {
                 let Some((_, call)) = syscalls::decode(&syscall) else { return Ok(()) };
                 self.record_use(tracee, call)?;
                 match call {

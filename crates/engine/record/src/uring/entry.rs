@@ -59,12 +59,12 @@ const INDEX_ALLOC: u32 = u32::MAX;
 
 /// What an entry asks for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Request {
+pub(crate) enum SqeOperation {
     Nop,
     /// A timeout for the request that it is linked to.
     LinkTimeout,
     /// I/O on the open file [`Sqe::fd`].
-    File(FileRequest),
+    File(FileOperation),
     /// A request that is exactly this system call, such as a rename.
     Syscall(Syscall),
     /// Empties this slot of the fixed files.
@@ -88,7 +88,7 @@ pub(crate) enum Request {
 
 /// The kinds of I/O on an open file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum FileRequest {
+pub(crate) enum FileOperation {
     Read,
     Write,
     Sync,
@@ -247,47 +247,49 @@ impl Sqe {
         Self([FILES_UPDATE.into(), slot.into(), address, 1, self.user_data(), 0, 0, 0])
     }
 
-    pub(crate) fn request(self) -> Request {
+    pub(crate) fn operation(self) -> SqeOperation {
         let [_, offset, address, .., address3, _] = self.0;
         let (fd, len, flags) = (self.fd() as u64, self.length().into(), self.op_flags().into());
         let call = |number: i64, [a, b, c, d, e]: [u64; 5]| {
             let arguments = [a, b, c, d, e, 0];
-            Request::Syscall(Syscall { number: Some(number), arguments, instruction: 0 })
+            SqeOperation::Syscall(Syscall { number: Some(number), arguments, instruction: 0 })
         };
         let is_plain = self.buffer_index() == 0 && self.file_index() == 0;
         match self.opcode() {
-            READ | READV | READ_FIXED | READV_FIXED => Request::File(FileRequest::Read),
+            READ | READV | READ_FIXED | READV_FIXED => SqeOperation::File(FileOperation::Read),
             WRITE | WRITEV | WRITE_FIXED | WRITEV_FIXED if !self.selects_buffer() => {
-                Request::File(FileRequest::Write)
+                SqeOperation::File(FileOperation::Write)
             }
-            URING_CMD => Request::Command,
-            opcode if opcode > NEWEST_OPCODE => Request::Unknown,
+            URING_CMD => SqeOperation::Command,
+            opcode if opcode > NEWEST_OPCODE => SqeOperation::Unknown,
             // The kernel refuses these fields on all the requests below.
-            _ if self.priority() != 0 || self.selects_buffer() => Request::Other,
-            NOP if flags == 0 => Request::Nop,
-            LINK_TIMEOUT => Request::LinkTimeout,
-            ASYNC_CANCEL => Request::Cancel,
+            _ if self.priority() != 0 || self.selects_buffer() => SqeOperation::Other,
+            NOP if flags == 0 => SqeOperation::Nop,
+            LINK_TIMEOUT => SqeOperation::LinkTimeout,
+            ASYNC_CANCEL => SqeOperation::Cancel,
             FSYNC if is_plain && address == 0 && self.op_flags() <= FSYNC_DATASYNC => {
-                Request::File(FileRequest::Sync)
+                SqeOperation::File(FileOperation::Sync)
             }
-            SYNC_FILE_RANGE if is_plain && address == 0 => Request::File(FileRequest::SyncRange),
-            FALLOCATE if is_plain && flags == 0 => Request::File(FileRequest::Fallocate),
+            SYNC_FILE_RANGE if is_plain && address == 0 => {
+                SqeOperation::File(FileOperation::SyncRange)
+            }
+            FALLOCATE if is_plain && flags == 0 => SqeOperation::File(FileOperation::Fallocate),
             FTRUNCATE if is_plain && flags | address | len == 0 => {
-                Request::File(FileRequest::Truncate)
+                SqeOperation::File(FileOperation::Truncate)
             }
-            FSETXATTR => Request::File(FileRequest::SetXattr),
-            SPLICE => Request::File(FileRequest::Splice),
-            MSG_RING if address == MSG_SEND_FD => Request::SendFile(address3 as u32),
+            FSETXATTR => SqeOperation::File(FileOperation::SetXattr),
+            SPLICE => SqeOperation::File(FileOperation::Splice),
+            MSG_RING if address == MSG_SEND_FD => SqeOperation::SendFile(address3 as u32),
             // None of the requests below can use a fixed file to change the data directory.
-            _ if self.has_fixed_file() => Request::Other,
+            _ if self.has_fixed_file() => SqeOperation::Other,
             FILES_UPDATE if flags == 0 => {
                 let first = Some(offset as u32).filter(|&first| first != INDEX_ALLOC);
-                Request::UpdateFiles { first, fds: address, count: self.length() }
+                SqeOperation::UpdateFiles { first, fds: address, count: self.length() }
             }
             CLOSE if self.file_index() == 0 => call(libc::SYS_close, [fd, 0, 0, 0, 0]),
-            CLOSE if fd == 0 => Request::CloseFixed(self.file_index() - 1),
+            CLOSE if fd == 0 => SqeOperation::CloseFixed(self.file_index() - 1),
             OPENAT if self.opens_fixed_file() && flags as i32 & libc::O_CLOEXEC != 0 => {
-                Request::Other
+                SqeOperation::Other
             }
             OPENAT => call(libc::SYS_openat, [fd, address, flags, len, 0]),
             OPENAT2 => call(libc::SYS_openat2, [fd, address, offset, len, 0]),
@@ -299,7 +301,7 @@ impl Sqe {
             LINKAT => call(libc::SYS_linkat, [fd, address, len, offset, flags]),
             SETXATTR => call(libc::SYS_setxattr, [address3, address, offset, len, flags]),
             BIND => call(libc::SYS_bind, [fd, address, offset, 0, 0]),
-            _ => Request::Other,
+            _ => SqeOperation::Other,
         }
     }
 
@@ -316,7 +318,7 @@ impl Sqe {
 
     /// The name and arguments of the system call that does what this `request` does, to the
     /// descriptor `fd`. The caller fills in the input and the offsets of a splice.
-    pub(crate) fn file_call(self, request: FileRequest, fd: i32) -> Option<(&'static str, Call)> {
+    pub(crate) fn file_call(self, request: FileOperation, fd: i32) -> Option<(&'static str, Call)> {
         let (offset, len, flags) = (self.offset(), u64::from(self.length()), self.op_flags());
         let position = syscalls::optional_offset(offset);
         let decode = |number: i64, [a, b, c]: [u64; 3]| {
@@ -324,14 +326,14 @@ impl Sqe {
             syscalls::decode(&Syscall { number: Some(number), arguments, instruction: 0 })
         };
         match request {
-            FileRequest::Read => {
+            FileOperation::Read => {
                 Some(("read", Call::Read { fd, into: self.buffer(), offset: position }))
             }
-            FileRequest::Write => {
+            FileOperation::Write => {
                 let (source, flags) = (self.buffer(), flags as i32);
                 Some(("write", Call::Write { fd, source, offset: position, flags }))
             }
-            FileRequest::Sync => {
+            FileOperation::Sync => {
                 let (name, whole) = match flags {
                     FSYNC_DATASYNC => ("fdatasync", SyncScope::Data),
                     _ => ("fsync", SyncScope::Full),
@@ -343,13 +345,13 @@ impl Sqe {
                 };
                 Some((name, Call::Sync { fd, scope }))
             }
-            FileRequest::SyncRange => {
+            FileOperation::SyncRange => {
                 decode(libc::SYS_sync_file_range, [offset, len, flags.into()])
             }
-            FileRequest::Fallocate => decode(libc::SYS_fallocate, [len, offset, self.address()]),
-            FileRequest::Truncate => decode(libc::SYS_ftruncate, [offset, 0, 0]),
-            FileRequest::SetXattr => decode(libc::SYS_fsetxattr, [0; 3]),
-            FileRequest::Splice => {
+            FileOperation::Fallocate => decode(libc::SYS_fallocate, [len, offset, self.address()]),
+            FileOperation::Truncate => decode(libc::SYS_ftruncate, [offset, 0, 0]),
+            FileOperation::SetXattr => decode(libc::SYS_fsetxattr, [0; 3]),
+            FileOperation::Splice => {
                 let from = CopySource { fd: -1, pointer: 0, len, len_argument: 4 };
                 Some(("splice", Call::Copy { fd, pointer: 0, may_block: true, from }))
             }
@@ -369,7 +371,7 @@ mod tests {
     #[test]
     fn a_sync_has_the_scope_of_its_flag_and_its_range() {
         let scope = |offset, len, flags| match entry(FSYNC, 0, offset, len, flags)
-            .file_call(FileRequest::Sync, 7)
+            .file_call(FileOperation::Sync, 7)
         {
             Some((_, Call::Sync { scope, .. })) => scope,
             other => panic!("{other:?}"),
@@ -382,9 +384,9 @@ mod tests {
 
     #[test]
     fn a_request_that_the_kernel_refuses_is_not_a_sync() {
-        assert!(matches!(entry(FSYNC, 0, 0, 0, 2).request(), Request::Other));
-        assert!(matches!(entry(FSYNC, BUFFER_SELECT, 0, 0, 0).request(), Request::Other));
-        assert!(matches!(entry(200, 0, 0, 0, 0).request(), Request::Unknown));
+        assert!(matches!(entry(FSYNC, 0, 0, 0, 2).operation(), SqeOperation::Other));
+        assert!(matches!(entry(FSYNC, BUFFER_SELECT, 0, 0, 0).operation(), SqeOperation::Other));
+        assert!(matches!(entry(200, 0, 0, 0, 0).operation(), SqeOperation::Unknown));
     }
 
     #[test]

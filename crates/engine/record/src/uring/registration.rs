@@ -23,7 +23,7 @@ pub(crate) struct RegisterCall {
 }
 
 /// What a successful `io_uring_register` changed.
-pub(crate) enum Registration {
+pub(crate) enum RingRegistration {
     /// These slots of the fixed files now hold these descriptors. A negative one empties its slot.
     Files(Vec<(u32, i32)>),
     NoFiles,
@@ -67,7 +67,7 @@ impl RegisterCall {
     }
 
     /// Reads what the call registered, given that it returned `result`.
-    pub(super) fn read(self, tracee: Tracee, result: u32) -> io::Result<Registration> {
+    pub(super) fn read(self, tracee: Tracee, result: u32) -> io::Result<RingRegistration> {
         const BUFFERS: u32 = 0;
         const UNREGISTER_BUFFERS: u32 = 1;
         const FILES: u32 = 2;
@@ -103,24 +103,24 @@ impl RegisterCall {
         Ok(match opcode {
             FILES | FILES2 | FILES_UPDATE | FILES_UPDATE2 => {
                 let slots = (first..).zip(read_fds(tracee, array, count)?);
-                Registration::Files(slots.filter(|(_, fd)| *fd != FILES_SKIP).collect())
+                RingRegistration::Files(slots.filter(|(_, fd)| *fd != FILES_SKIP).collect())
             }
-            UNREGISTER_FILES => Registration::NoFiles,
+            UNREGISTER_FILES => RingRegistration::NoFiles,
             BUFFERS | BUFFERS2 | BUFFERS_UPDATE => {
                 let spans = pairs()?.into_iter().map(|[start, len]| ByteSpan::at(start, len));
-                Registration::Buffers((first..).zip(spans).collect())
+                RingRegistration::Buffers((first..).zip(spans).collect())
             }
-            UNREGISTER_BUFFERS => Registration::NoBuffers,
-            CLONE_BUFFERS => Registration::ClonedBuffers,
-            RING_FDS => Registration::Rings(
+            UNREGISTER_BUFFERS => RingRegistration::NoBuffers,
+            CLONE_BUFFERS => RingRegistration::ClonedBuffers,
+            RING_FDS => RingRegistration::Rings(
                 pairs()?.into_iter().map(|[index, fd]| (index as u32, fd as i32)).collect(),
             ),
-            UNREGISTER_RING_FDS => {
-                Registration::NoRings(pairs()?.into_iter().map(|[index, _]| index as u32).collect())
-            }
-            RESTRICTIONS => Registration::Restrictions,
-            RESIZE_RINGS => Registration::Resized(address),
-            _ => Registration::Other,
+            UNREGISTER_RING_FDS => RingRegistration::NoRings(
+                pairs()?.into_iter().map(|[index, _]| index as u32).collect(),
+            ),
+            RESTRICTIONS => RingRegistration::Restrictions,
+            RESIZE_RINGS => RingRegistration::Resized(address),
+            _ => RingRegistration::Other,
         })
     }
 }

@@ -131,7 +131,8 @@ impl SetupCall {
                 0 => Some(Arc::new(tracee.descriptors()?.duplicate(result as i32)?)),
                 _ => None,
             };
-            let queues = Queues::open(UringParams::read(tracee, self.params)?, file.as_deref())?;
+            let queues =
+                RingQueues::open(UringParams::read(tracee, self.params)?, file.as_deref())?;
             let ring = Ring { file, queues: RefCell::new(queues), flags: self.flags };
             if self.hides_polling {
                 ring.ask_for_wakeups(tracee)?;
@@ -143,14 +144,14 @@ impl SetupCall {
 }
 
 /// Memory that a ring shares with the kernel.
-enum SharedMemory {
+enum RingMemory {
     /// Our own mapping. Older kernels do not let us read the tracee's.
     Mapped(FileMapping),
     /// The address of memory that the tracee supplied, with `IORING_SETUP_NO_MMAP`.
     InTracee(u64),
 }
 
-impl SharedMemory {
+impl RingMemory {
     fn read<const N: usize>(&self, tracee: Tracee, offset: usize) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
         match self {
@@ -168,22 +169,22 @@ impl SharedMemory {
     }
 }
 
-struct Queues {
+struct RingQueues {
     params: UringParams,
     /// The heads and tails of both queues, the completions, and the indices of submitted entries.
-    rings: SharedMemory,
-    entries: SharedMemory,
+    rings: RingMemory,
+    entries: RingMemory,
 }
 
-impl Queues {
+impl RingQueues {
     fn open(params: UringParams, file: Option<&OwnedFd>) -> io::Result<Self> {
         let Some(file) = file.filter(|_| !params.has(SETUP_NO_MMAP)) else {
             let [rings, entries] = [ParamsField::RingsAddress, ParamsField::SqesAddress]
-                .map(|field| SharedMemory::InTracee(params.address(field)));
+                .map(|field| RingMemory::InTracee(params.address(field)));
             return Ok(Self { params, rings, entries });
         };
         let map = |offset: u64, len: usize| {
-            FileMapping::new(file.as_fd(), offset, len, true, true).map(SharedMemory::Mapped)
+            FileMapping::new(file.as_fd(), offset, len, true, true).map(RingMemory::Mapped)
         };
         let count = params.size(ParamsField::SqEntries);
         let mut len = params.size(ParamsField::Cqes)
@@ -204,7 +205,7 @@ impl Queues {
 pub(crate) struct Ring {
     /// Our duplicate of the ring's descriptor, unless it was created without one.
     pub(crate) file: Option<Arc<OwnedFd>>,
-    queues: RefCell<Queues>,
+    queues: RefCell<RingQueues>,
     /// The setup flags that the program gave.
     flags: u32,
 }
@@ -230,7 +231,7 @@ impl Ring {
     pub(super) fn reopen(&self, tracee: Tracee, params: u64) -> io::Result<()> {
         let mut params = UringParams::read(tracee, params)?;
         params.0[ParamsField::Flags as usize] = self.flags;
-        self.queues.replace(Queues::open(params, self.file.as_deref())?);
+        self.queues.replace(RingQueues::open(params, self.file.as_deref())?);
         Ok(())
     }
 
@@ -299,7 +300,7 @@ impl Ring {
         user_data: u64,
     ) -> io::Result<Option<i32>> {
         let count = self.completion_tail(tracee)?.wrapping_sub(first);
-        let Queues { params, rings, .. } = &*self.queues.borrow();
+        let RingQueues { params, rings, .. } = &*self.queues.borrow();
         let size = params.get(ParamsField::CqEntries);
         for nth in 0..count.min(size) {
             let index = (first.wrapping_add(nth) % size) as usize;

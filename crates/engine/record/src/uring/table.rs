@@ -11,7 +11,7 @@ use std::rc::Rc;
 use brownout_dirtree::FileIdentity;
 use brownout_sys::ptrace::Tid;
 
-use super::{RegisterCall, Registration, Ring, RingArg, SetupCall, UringLimit};
+use super::{RegisterCall, Ring, RingArg, RingRegistration, SetupCall, UringLimit};
 use crate::error::Result;
 use crate::tracee::{Tracee, if_exists};
 
@@ -116,23 +116,23 @@ impl<S: Default> RingTable<S> {
         ring: &Ring,
         call: RegisterCall,
         result: i64,
-    ) -> Result<Registration> {
-        let Ok(result) = u32::try_from(result) else { return Ok(Registration::Other) };
-        let registration = if_exists(call.read(tracee, result))?.unwrap_or(Registration::Other);
+    ) -> Result<RingRegistration> {
+        let Ok(result) = u32::try_from(result) else { return Ok(RingRegistration::Other) };
+        let registration = if_exists(call.read(tracee, result))?.unwrap_or(RingRegistration::Other);
         match &registration {
-            Registration::Rings(rings) => {
+            RingRegistration::Rings(rings) => {
                 for &(index, fd) in rings {
                     if let Some(ring) = self.find(tracee, RingArg::Fd(fd))? {
                         self.registered.insert((tracee.0, index), ring);
                     }
                 }
             }
-            Registration::NoRings(indices) => {
+            RingRegistration::NoRings(indices) => {
                 for &index in indices {
                     self.registered.remove(&(tracee.0, index));
                 }
             }
-            Registration::Resized(params) => drop(if_exists(ring.reopen(tracee, *params))?),
+            RingRegistration::Resized(params) => drop(if_exists(ring.reopen(tracee, *params))?),
             _ => {}
         }
         Ok(registration)

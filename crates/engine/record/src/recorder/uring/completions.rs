@@ -53,7 +53,7 @@ pub(super) struct Completion {
 }
 
 /// Whether a completion is held.
-pub(super) enum Hold {
+pub(super) enum CompletionHold {
     /// The completion tells the program nothing about the trace.
     Never,
     WhileCheap,
@@ -61,7 +61,7 @@ pub(super) enum Hold {
 }
 
 /// The ring that some completions belong to, and who submitted their requests.
-pub(super) struct Recipient {
+pub(super) struct CompletionRecipient {
     pub(super) ring: u64,
     pub(super) file: Arc<OwnedFd>,
     pub(super) thread: Tid,
@@ -71,7 +71,7 @@ pub(super) struct Recipient {
 
 /// The held completions of one submission, in order.
 struct HeldBatch {
-    to: Recipient,
+    to: CompletionRecipient,
     completions: VecDeque<Completion>,
     since: Instant,
     /// The submitter's CPU time when it was first inspected.
@@ -103,7 +103,7 @@ struct HeldCompletions {
 }
 
 impl HeldCompletions {
-    fn send(&mut self, to: &Recipient, completion: Completion) {
+    fn send(&mut self, to: &CompletionRecipient, completion: Completion) {
         let Completion { user_data, result, ends, .. } = completion;
         self.posted.push(ends);
         let sent = self.sent.entry(to.ring).or_default();
@@ -260,9 +260,9 @@ impl CompletionQueue {
     /// include a sync that the schedule may hold, it is returned, and must be released later.
     pub(super) fn add(
         &mut self,
-        to: Recipient,
+        to: CompletionRecipient,
         completions: Vec<Completion>,
-        hold: impl Fn(&Completion) -> Hold,
+        hold: impl Fn(&Completion) -> CompletionHold,
     ) -> Result<Option<HeldSync>> {
         let (shared, _) = match &mut self.0 {
             Some(running) => running,
@@ -274,12 +274,12 @@ impl CompletionQueue {
         let (mut later, mut is_only_for_schedule) = (VecDeque::new(), true);
         for completion in completions {
             let is_held = match hold(&completion) {
-                Hold::Never => false,
+                CompletionHold::Never => false,
                 // It may be linked to a completion that is held.
-                Hold::WhileCheap if !is_cheap => {
+                CompletionHold::WhileCheap if !is_cheap => {
                     completion.hold_site.is_some() || !later.is_empty()
                 }
-                Hold::WhileCheap | Hold::Always => {
+                CompletionHold::WhileCheap | CompletionHold::Always => {
                     is_only_for_schedule = false;
                     true
                 }

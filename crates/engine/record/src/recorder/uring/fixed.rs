@@ -13,7 +13,7 @@ use super::RecordedRing;
 use crate::error::Result;
 use crate::recorder::SyscallRecorder;
 use crate::tracee::{Tracee, borrowed_fd, if_exists};
-use crate::uring::Registration;
+use crate::uring::RingRegistration;
 
 /// What an open file is to the recording.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,24 +130,24 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         ring: &RecordedRing,
-        registration: Registration,
+        registration: RingRegistration,
     ) -> Result<()> {
         let state = &mut *ring.state.borrow_mut();
         match registration {
-            Registration::Files(files) => {
+            RingRegistration::Files(files) => {
                 for (slot, fd) in files {
                     state.fixed.set_file(slot, self.share_file(tracee, fd, true)?);
                 }
             }
-            Registration::NoFiles => state.fixed.files.clear(),
-            Registration::Buffers(buffers) => state.fixed.buffers.extend(buffers),
-            Registration::NoBuffers => state.fixed.buffers.clear(),
-            Registration::ClonedBuffers => state.fixed.has_unknown_buffers = true,
-            Registration::Restrictions => state.is_restricted = true,
-            Registration::Rings(_)
-            | Registration::NoRings(_)
-            | Registration::Resized(_)
-            | Registration::Other => {}
+            RingRegistration::NoFiles => state.fixed.files.clear(),
+            RingRegistration::Buffers(buffers) => state.fixed.buffers.extend(buffers),
+            RingRegistration::NoBuffers => state.fixed.buffers.clear(),
+            RingRegistration::ClonedBuffers => state.fixed.has_unknown_buffers = true,
+            RingRegistration::Restrictions => state.is_restricted = true,
+            RingRegistration::Rings(_)
+            | RingRegistration::NoRings(_)
+            | RingRegistration::Resized(_)
+            | RingRegistration::Other => {}
         }
         Ok(())
     }

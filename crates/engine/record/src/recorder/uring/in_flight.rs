@@ -7,7 +7,7 @@ use brownout_model::{ByteSpan, Change, CrashPoint, Inode, OpId};
 use brownout_sys::ptrace::Tid;
 
 use super::UringState;
-use super::completions::Hold;
+use super::completions::CompletionHold;
 use crate::error::Result;
 use crate::recorder::aio::InFlightAio;
 use crate::recorder::data::PendingData;
@@ -73,11 +73,11 @@ impl UringState {
 pub(super) fn hold_of(
     in_flight: &BTreeMap<RequestId, InFlightRequest>,
     requests: &RequestRange,
-) -> Hold {
+) -> CompletionHold {
     match in_flight.range(requests.clone()).next_back() {
-        None => Hold::Never,
-        Some((_, request)) if request.is_new_kind => Hold::Always,
-        Some(_) => Hold::WhileCheap,
+        None => CompletionHold::Never,
+        Some((_, request)) if request.is_new_kind => CompletionHold::Always,
+        Some(_) => CompletionHold::WhileCheap,
     }
 }
 

@@ -19,17 +19,17 @@ use crate::recorder::inject::{self, ExitAction, SelectedFault};
 use crate::recorder::{CallExit, PendingChange, SyscallRecorder};
 use crate::syscalls::{self, Call, CopySource, FileArg, UserBuffer, optional_offset};
 use crate::tracee::{Tracee, if_exists};
-use crate::uring::{FileRequest, Request, Sqe, UringLimit};
+use crate::uring::{FileOperation, Sqe, SqeOperation, UringLimit};
 
 /// The first opcode of Linux 5.18, which can post a completion to another ring.
 const MSG_RING_OPCODE: u8 = 40;
 
 /// Who runs a request.
-pub(super) enum Executor {
+pub(super) enum RequestExecutor {
     /// The request cannot affect the trace, so the kernel gets it as it is.
     Kernel,
     /// The tracer does this I/O on `file`. Only a splice has an `input`.
-    Tracer { request: FileRequest, file: SharedFile, input: Option<SharedFile> },
+    Tracer { request: FileOperation, file: SharedFile, input: Option<SharedFile> },
     /// The tracee makes this system call.
     Tracee(Syscall),
     /// The kernel changes the fixed files, and the recorder must follow it.
@@ -96,45 +96,51 @@ impl SyscallRecorder {
         tracee: Tracee,
         ring: &RecordedRing,
         sqe: Sqe,
-    ) -> Result<Executor> {
+    ) -> Result<RequestExecutor> {
         let is_stored =
             |file: Option<&SharedFile>| file.is_some_and(|file| file.role == FileRole::Stored);
-        let executor = match sqe.request() {
-            Request::File(request) => self.file_executor(tracee, ring, sqe, request)?,
-            _ if ring.ring.has_polled_completions() => Executor::Kernel,
-            Request::Syscall(call) if self.tracee_can_run(tracee, &call)? => Executor::Tracee(call),
-            Request::CloseFixed(slot) if ring.state.borrow().fixed.files.contains_key(&slot) => {
-                Executor::FixedFiles
+        let executor = match sqe.operation() {
+            SqeOperation::File(request) => self.file_executor(tracee, ring, sqe, request)?,
+            _ if ring.ring.has_polled_completions() => RequestExecutor::Kernel,
+            SqeOperation::Syscall(call) if self.tracee_can_run(tracee, &call)? => {
+                RequestExecutor::Tracee(call)
             }
-            Request::UpdateFiles { fds, count, .. } => {
+            SqeOperation::CloseFixed(slot)
+                if ring.state.borrow().fixed.files.contains_key(&slot) =>
+            {
+                RequestExecutor::FixedFiles
+            }
+            SqeOperation::UpdateFiles { fds, count, .. } => {
                 let mut matters = !ring.state.borrow().fixed.files.is_empty();
                 for fd in if_exists(crate::uring::read_fds(tracee, fds, count))?.unwrap_or_default()
                 {
                     matters |= self.share_file(tracee, fd, true)?.is_some();
                 }
-                if matters { Executor::FixedFiles } else { Executor::Kernel }
+                if matters { RequestExecutor::FixedFiles } else { RequestExecutor::Kernel }
             }
-            Request::SendFile(slot) if is_stored(ring.state.borrow().fixed.files.get(&slot)) => {
+            SqeOperation::SendFile(slot)
+                if is_stored(ring.state.borrow().fixed.files.get(&slot)) =>
+            {
                 return UringLimit::Feature("a fixed file that it sent to another ring").fail();
             }
-            Request::Command => {
+            SqeOperation::Command => {
                 let fd = (sqe.fd(), sqe.has_fixed_file());
                 if is_stored(self.request_file(tracee, ring, fd, false)?.as_ref()) {
                     return UringLimit::Opcode(sqe.opcode()).fail();
                 }
-                Executor::Kernel
+                RequestExecutor::Kernel
             }
-            Request::Unknown if sqe.opcode() < self.uring.support()?.opcodes => {
+            SqeOperation::Unknown if sqe.opcode() < self.uring.support()?.opcodes => {
                 return UringLimit::Opcode(sqe.opcode()).fail();
             }
-            _ => Executor::Kernel,
+            _ => RequestExecutor::Kernel,
         };
-        if matches!(executor, Executor::Kernel) {
+        if matches!(executor, RequestExecutor::Kernel) {
             return Ok(executor);
         }
         let opcodes = self.uring.support()?.opcodes;
         if sqe.opcode() >= opcodes {
-            Ok(Executor::Kernel)
+            Ok(RequestExecutor::Kernel)
         } else if opcodes <= MSG_RING_OPCODE {
             UringLimit::OldKernel.fail()
         } else if sqe.has_personality() {
@@ -153,32 +159,32 @@ impl SyscallRecorder {
         tracee: Tracee,
         ring: &RecordedRing,
         sqe: Sqe,
-        request: FileRequest,
-    ) -> Result<Executor> {
+        request: FileOperation,
+    ) -> Result<RequestExecutor> {
         use FileRole::{Pipe, Stdout, Stored};
-        let may_write = !matches!(request, FileRequest::Read | FileRequest::Sync);
+        let may_write = !matches!(request, FileOperation::Read | FileOperation::Sync);
         let fd = (sqe.fd(), sqe.has_fixed_file());
         let Some(file) = self.request_file(tracee, ring, fd, may_write)? else {
-            return Ok(Executor::Kernel);
+            return Ok(RequestExecutor::Kernel);
         };
         let input = match request {
-            FileRequest::Splice => self.request_file(tracee, ring, sqe.splice_input(), false)?,
+            FileOperation::Splice => self.request_file(tracee, ring, sqe.splice_input(), false)?,
             _ => None,
         };
         let matters = match (request, input.as_ref().map(|input| input.role), file.role) {
-            (FileRequest::Splice, input, output) => {
+            (FileOperation::Splice, input, output) => {
                 matches!((input, output), (Some(Pipe), Stored | Stdout) | (Some(Stored), Pipe))
             }
-            (FileRequest::Write, _, Stdout) => true,
+            (FileOperation::Write, _, Stdout) => true,
             (_, _, role) => role == Stored,
         };
         let is_refused = ring.ring.has_polled_completions() && {
             let is_direct = rustix::fs::fcntl_getfl(&*file.file).map_err(io::Error::from)?;
-            !matches!(request, FileRequest::Read | FileRequest::Write)
+            !matches!(request, FileOperation::Read | FileOperation::Write)
                 || !is_direct.contains(rustix::fs::OFlags::DIRECT)
         };
         if !matters || is_refused {
-            return Ok(Executor::Kernel);
+            return Ok(RequestExecutor::Kernel);
         }
         if sqe.selects_buffer() {
             // Only the kernel can take a provided buffer, so this read can be counted, but not failed.
@@ -193,9 +199,9 @@ impl SyscallRecorder {
                 }
                 _ => {}
             }
-            return Ok(Executor::Kernel);
+            return Ok(RequestExecutor::Kernel);
         }
-        Ok(Executor::Tracer { request, file, input })
+        Ok(RequestExecutor::Tracer { request, file, input })
     }
 
     /// Whether `syscall` may affect the trace, and cannot block on another request.
@@ -284,7 +290,7 @@ impl SyscallRecorder {
     pub(super) fn file_call(
         tracee: Tracee,
         sqe: Sqe,
-        (request, file, input): (FileRequest, &SharedFile, Option<&SharedFile>),
+        (request, file, input): (FileOperation, &SharedFile, Option<&SharedFile>),
         scratch: u64,
     ) -> io::Result<Option<(&'static str, Call)>> {
         let decoded = sqe.file_call(request, file.fd);
@@ -308,7 +314,7 @@ impl SyscallRecorder {
         &mut self,
         entry: CallExit,
         (ring, sqe): (&RecordedRing, Sqe),
-        (request, file, input): (FileRequest, &SharedFile, Option<&SharedFile>),
+        (request, file, input): (FileOperation, &SharedFile, Option<&SharedFile>),
         running: &mut RunningRequest,
     ) -> Result<i32> {
         if let Some(result) = running.injected_result() {
@@ -316,7 +322,7 @@ impl SyscallRecorder {
         }
         let (tracee, limit) = (entry.tracee, running.limit());
         let outcome = match (request, input) {
-            (FileRequest::Read | FileRequest::Write, _) => {
+            (FileOperation::Read | FileOperation::Write, _) => {
                 let is_registered = |segments: &Vec<[u64; 2]>| {
                     let fixed = &ring.state.borrow().fixed;
                     sqe.fixed_buffer().is_none_or(|index| fixed.buffer_contains(index, segments))
@@ -330,7 +336,7 @@ impl SyscallRecorder {
                     return Ok(-libc::EFAULT);
                 };
                 let mut buffer = TransferBuffer::new(segments, limit);
-                if request == FileRequest::Read {
+                if request == FileOperation::Read {
                     return Ok(result_of(buffer.read(tracee, file, sqe)));
                 }
                 let written = buffer.write(tracee, file, sqe);
@@ -342,14 +348,14 @@ impl SyscallRecorder {
                 }
                 written
             }
-            (FileRequest::Sync, _) if self.can_skip_sync(tracee, running.call)? => Ok(0),
-            (FileRequest::Sync, _) => file_io::sync(file, sqe),
-            (FileRequest::SyncRange, _) => file_io::sync_range(file, sqe),
-            (FileRequest::Fallocate, _) => file_io::fallocate(file, sqe),
-            (FileRequest::Truncate, _) => file_io::truncate(file, sqe),
-            (FileRequest::SetXattr, _) => file_io::set_xattr(tracee, file, sqe),
-            (FileRequest::Splice, Some(input)) => file_io::splice(input, file, sqe, limit),
-            (FileRequest::Splice, None) => return Ok(-libc::EBADF),
+            (FileOperation::Sync, _) if self.can_skip_sync(tracee, running.call)? => Ok(0),
+            (FileOperation::Sync, _) => file_io::sync(file, sqe),
+            (FileOperation::SyncRange, _) => file_io::sync_range(file, sqe),
+            (FileOperation::Fallocate, _) => file_io::fallocate(file, sqe),
+            (FileOperation::Truncate, _) => file_io::truncate(file, sqe),
+            (FileOperation::SetXattr, _) => file_io::set_xattr(tracee, file, sqe),
+            (FileOperation::Splice, Some(input)) => file_io::splice(input, file, sqe, limit),
+            (FileOperation::Splice, None) => return Ok(-libc::EBADF),
         };
         Ok(result_of(outcome))
     }

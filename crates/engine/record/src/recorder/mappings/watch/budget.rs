@@ -20,7 +20,7 @@ const MAX_BUSY_SITE_STORES: u32 = 16;
 
 /// What to do about a store that has faulted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Allowance {
+pub(super) enum StoreAllowance {
     /// Run and log the store on its own.
     Watch,
     /// The call site has had its share, and has faulted this many times since.
@@ -87,9 +87,9 @@ impl StoreBudget {
     }
 
     /// Charges for a fault at the call site whose stack has the hash `site`.
-    pub(super) fn charge_fault(&mut self, site: u64) -> Allowance {
+    pub(super) fn charge_fault(&mut self, site: u64) -> StoreAllowance {
         if !self.is_available() {
-            return Allowance::IntervalSpent;
+            return StoreAllowance::IntervalSpent;
         }
         self.charge(1);
         self.interval_faults += 1;
@@ -98,11 +98,11 @@ impl StoreBudget {
         let faults = self.site_faults.entry(site).or_default();
         *faults += 1;
         if *faults <= share {
-            return Allowance::Watch;
+            return StoreAllowance::Watch;
         }
         let excess = self.excess_faults.entry(site).or_default();
         *excess += 1;
-        Allowance::SiteSpent(*excess)
+        StoreAllowance::SiteSpent(*excess)
     }
 
     /// Starts the next interval. Once half of the budget is spent, intervals that only repeat known
@@ -133,9 +133,9 @@ mod tests {
     fn a_busy_call_site_leaves_room_for_the_others() {
         let mut budget = StoreBudget::new(&RecorderFaultMode::Baseline);
         for share in [MAX_SITE_STORES, MAX_BUSY_SITE_STORES] {
-            assert!((0..share).all(|_| budget.charge_fault(1) == Allowance::Watch));
-            assert_eq!(budget.charge_fault(1), Allowance::SiteSpent(1));
-            assert_eq!(budget.charge_fault(2), Allowance::Watch);
+            assert!((0..share).all(|_| budget.charge_fault(1) == StoreAllowance::Watch));
+            assert_eq!(budget.charge_fault(1), StoreAllowance::SiteSpent(1));
+            assert_eq!(budget.charge_fault(2), StoreAllowance::Watch);
             budget.end_interval();
         }
     }
@@ -145,7 +145,7 @@ mod tests {
         let mut budget = StoreBudget::new(&RecorderFaultMode::Baseline);
         let mut watched = Vec::new();
         for interval in 0..10_000 {
-            if (0..40).all(|site| budget.charge_fault(site) == Allowance::Watch) {
+            if (0..40).all(|site| budget.charge_fault(site) == StoreAllowance::Watch) {
                 watched.push(interval);
             }
             budget.end_interval();

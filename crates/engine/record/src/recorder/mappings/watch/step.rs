@@ -6,7 +6,7 @@ use brownout_model::{Atomicity, ByteSpan, Inode};
 use brownout_sys::page_bytes;
 use brownout_sys::ptrace::{Registers, RemoteThread, StoreInstruction, StringStore, Tid};
 
-use super::budget::Allowance;
+use super::budget::StoreAllowance;
 use super::control;
 use super::process::{WatchedMapping, WatchedProcess, has_action};
 use crate::error::Result;
@@ -116,19 +116,19 @@ impl SyscallRecorder {
         // Compiled code that is in no file has no stack.
         let site = if stack.is_empty() { store.registers.instruction } else { stack.hash() };
         let allowance = match self.is_stopped() || process.is_abandoned {
-            true => Allowance::IntervalSpent,
+            true => StoreAllowance::IntervalSpent,
             false => self.watch.budget.charge_fault(site),
         };
         let mut page_count = 1;
         match allowance {
-            Allowance::IntervalSpent => {
+            StoreAllowance::IntervalSpent => {
                 self.log.trace.has_unordered_stores = true;
                 return process.unprotect_all(remote);
             }
             _ if store.is_in_robust_mutex()? => {
                 process.lock_pages.insert(store.pages(ByteSpan::at(store.address, 1)).range());
             }
-            Allowance::SiteSpent(faults) => {
+            StoreAllowance::SiteSpent(faults) => {
                 page_count += faults / FAULTS_PER_EXTRA_PAGE;
                 // A breakpoint would remove the program's handler for a blocked SIGTRAP.
                 if !remote.is_blocked(libc::SIGTRAP) || !has_action(store.tracee, libc::SIGTRAP)? {
@@ -137,7 +137,7 @@ impl SyscallRecorder {
                     self.watch.busy_loops.await_end(store.tracee.0, site, &frames)?;
                 }
             }
-            Allowance::Watch => {
+            StoreAllowance::Watch => {
                 self.watch.busy_loops.leave(store.tracee.0)?;
                 self.writer_tasks.insert(store.tracee.0);
                 let origin = self.origins.intern(store.tracee, "store", stack)?;

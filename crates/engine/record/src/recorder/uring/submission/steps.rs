@@ -3,14 +3,13 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::{LinkState, NextAction, Submission, SubmissionStep};
+use super::order::LinkState;
+use super::{Submission, SubmissionStep, SubmitterAction};
 use crate::error::Result;
 use crate::recorder::uring::PendingUring;
-use crate::recorder::uring::fixed::SharedFile;
-use crate::recorder::uring::requests::RequestResult;
 use crate::recorder::{CallExit, SyscallRecorder};
 use crate::tracee::Tracee;
-use crate::uring::{FILES_SKIP, Request, Sqe, UringLimit, read_fds};
+use crate::uring::UringLimit;
 
 /// How long one wait for the kernel lasts. Another thread may take the completion that would end it.
 const WAIT_SLICE: Duration = Duration::from_millis(10);
@@ -60,7 +59,7 @@ impl Submission {
     }
 
     /// A call that waits briefly for one more completion.
-    fn brief_wait(&self, stop: CallExit, deadline: Instant) -> Result<NextAction> {
+    fn brief_wait(&self, stop: CallExit, deadline: Instant) -> Result<SubmitterAction> {
         if Instant::now() > deadline {
             return UringLimit::Stalled.fail();
         }
@@ -70,39 +69,7 @@ impl Submission {
         stop.tracee.0.write_memory(address, words.map(u64::to_ne_bytes).as_flattened())?;
         let count = self.ring.ring.ready_completions(stop.tracee)? + 1;
         let arguments = self.enter_call().timed_wait(count, address);
-        Ok(NextAction::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Step))
-    }
-
-    /// Updates our fixed files as the kernel has updated its own, and completes the request `sqe`.
-    fn follow_update(
-        &mut self,
-        tracee: Tracee,
-        [sqe, update]: [Sqe; 2],
-        files: Vec<(i32, Option<SharedFile>)>,
-        first_completion: u32,
-    ) -> io::Result<()> {
-        let Request::UpdateFiles { first, fds, count } = update.request() else { return Ok(()) };
-        let posted = self.ring.ring.result_since(tracee, first_completion, sqe.user_data())?;
-        if let Some(error) = posted.filter(|&result| result < 0) {
-            self.complete(sqe, RequestResult::of(error), true);
-            return Ok(());
-        }
-        let slots: Vec<u32> = match first {
-            Some(first) => (0..files.len() as u32).map(|nth| first.wrapping_add(nth)).collect(),
-            None => read_fds(tracee, fds, count)?.into_iter().map(|slot| slot as u32).collect(),
-        };
-        let result = match (sqe.opens_fixed_file(), first) {
-            (true, None) => slots.first().copied().unwrap_or(0),
-            (true, Some(_)) => 0,
-            (false, _) => count,
-        };
-        for (slot, (fd, file)) in slots.into_iter().zip(files) {
-            if fd != FILES_SKIP {
-                self.ring.state.borrow_mut().fixed.set_file(slot, file);
-            }
-        }
-        self.complete(sqe, RequestResult::of(result as i32), false);
-        Ok(())
+        Ok(SubmitterAction::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Step))
     }
 }
 
@@ -114,7 +81,7 @@ impl SyscallRecorder {
         mut submission: Submission,
     ) -> Result<Option<PendingUring>> {
         let (tracee, call) = (stop.tracee, submission.enter_call());
-        if let NextAction::Call(number, arguments, pending) =
+        if let SubmitterAction::Call(number, arguments, pending) =
             self.advance(stop, SyscallStop::Entry, &mut submission)?
         {
             submission.is_altered = true;
@@ -165,7 +132,8 @@ impl SyscallRecorder {
             }
             _ => {}
         }
-        if matches!(self.advance(exit, SyscallStop::Exit, &mut submission)?, NextAction::Done) {
+        if matches!(self.advance(exit, SyscallStop::Exit, &mut submission)?, SubmitterAction::Done)
+        {
             self.hand_over(tracee, &mut submission)?;
             let (ring, call) = (&submission.ring, submission.enter_call());
             if submission.wait_count().is_none() || self.post_wanted(tracee, ring, call, false)? {
@@ -186,26 +154,26 @@ impl SyscallRecorder {
         stop: CallExit,
         at: SyscallStop,
         submission: &mut Submission,
-    ) -> Result<NextAction> {
+    ) -> Result<SubmitterAction> {
         loop {
             let progress = if let Some(step) = submission.steps.pop_front() {
                 self.take_step(stop, at, submission, step)?
             } else if let Some(&entry) = submission.entries.front() {
                 match at {
                     SyscallStop::Entry => self.handle_entry(stop, submission, entry)?,
-                    SyscallStop::Exit => NextAction::Restart,
+                    SyscallStop::Exit => SubmitterAction::Restart,
                 }
             } else {
                 // The kernel ends a chain with the submission.
                 submission.end_chain();
                 let head = submission.ring.ring.submission_head(stop.tracee)?;
                 if !submission.is_altered || has_reached(head, submission.handled) {
-                    return Ok(NextAction::Done);
+                    return Ok(SubmitterAction::Done);
                 }
                 submission.steps.push_back(SubmissionStep::Submit);
-                NextAction::Continue
+                SubmitterAction::Continue
             };
-            if !matches!(progress, NextAction::Continue) {
+            if !matches!(progress, SubmitterAction::Continue) {
                 return Ok(progress);
             }
         }
@@ -218,7 +186,7 @@ impl SyscallRecorder {
         at: SyscallStop,
         submission: &mut Submission,
         step: SubmissionStep,
-    ) -> Result<NextAction> {
+    ) -> Result<SubmitterAction> {
         let (tracee, ring) = (stop.tracee, submission.ring.clone());
         let progress = match step {
             SubmissionStep::Submit => {
@@ -226,7 +194,7 @@ impl SyscallRecorder {
                 if has_reached(head, submission.handled) {
                     submission.has_kernel_work = false;
                     submission.restore_entries(tracee)?;
-                    return Ok(NextAction::Continue);
+                    return Ok(SubmitterAction::Continue);
                 }
                 let count = submission.handled.wrapping_sub(head);
                 let call = submission.enter_call();
@@ -243,7 +211,7 @@ impl SyscallRecorder {
                         arguments = call.0;
                     }
                 }
-                NextAction::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Submit)
+                SubmitterAction::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Submit)
             }
             SubmissionStep::AwaitRequest { sqe, first, deadline } => {
                 if let Some(result) = ring.ring.result_since(tracee, first, sqe.user_data())? {
@@ -254,37 +222,37 @@ impl SyscallRecorder {
                         } else {
                             LinkState::Completed
                         };
-                    return Ok(NextAction::Continue);
+                    return Ok(SubmitterAction::Continue);
                 }
                 submission.brief_wait(stop, deadline)?
             }
             SubmissionStep::AwaitTail { tail, deadline } => {
                 if has_reached(ring.ring.completion_tail(tracee)?, tail) {
-                    return Ok(NextAction::Continue);
+                    return Ok(SubmitterAction::Continue);
                 }
                 submission.brief_wait(stop, deadline)?
             }
             SubmissionStep::FollowUpdate { sqe, update, files, first } => {
                 submission.follow_update(tracee, [sqe, update], files, first)?;
-                return Ok(NextAction::Continue);
+                return Ok(SubmitterAction::Continue);
             }
             SubmissionStep::Install { .. } | SubmissionStep::Close(_)
                 if at == SyscallStop::Exit =>
             {
-                NextAction::Restart
+                SubmitterAction::Restart
             }
             SubmissionStep::Install { entry, fd } => {
                 let address = scratch(stop);
                 tracee.0.write_memory(address, &fd.to_ne_bytes())?;
                 self.change_fixed_files(tracee, submission, entry, entry.sqe.installing(address))?;
-                return Ok(NextAction::Continue);
+                return Ok(SubmitterAction::Continue);
             }
             SubmissionStep::Close(fd) => {
                 let arguments = [fd as u64, 0, 0, 0, 0, 0];
-                return Ok(NextAction::Call(libc::SYS_close, arguments, PendingUring::Step));
+                return Ok(SubmitterAction::Call(libc::SYS_close, arguments, PendingUring::Step));
             }
         };
         submission.steps.push_front(step);
-        Ok(if at == SyscallStop::Entry { progress } else { NextAction::Restart })
+        Ok(if at == SyscallStop::Entry { progress } else { SubmitterAction::Restart })
     }
 }
