@@ -69,6 +69,9 @@ impl<'a> Fixes<'a> {
             }
             ranges.extend(end.map(|end| (start, end)));
         }
+        if timeline.is_store(first) {
+            ranges.extend(overlapping_ranges(timeline, first, last));
+        }
         for (start, end) in ranges {
             self.atomic.entry(start).and_modify(|known| *known = end.max(*known)).or_insert(end);
         }
@@ -129,6 +132,29 @@ impl<'a> Fixes<'a> {
         wanted.extend_from_slice(&lost[copied..]);
         durability.crash(point, &wanted)
     }
+}
+
+/// The ranges during which some update like `first..=last` is unfinished, if each such update is one
+/// operation like `first` and one like `last`. The updates of several threads can overlap.
+fn overlapping_ranges(timeline: &Timeline, first: OpId, last: OpId) -> Vec<(OpId, OpId)> {
+    let [opening, closing] = [first, last].map(|op| timeline.info(op).line_key);
+    let (mut ranges, mut start, mut unfinished) = (Vec::new(), first, 0_u32);
+    for op in timeline.ops() {
+        let key = timeline.info(op).line_key;
+        if key == opening {
+            if unfinished == 0 {
+                start = op;
+            }
+            unfinished += 1;
+        } else if key == closing {
+            let Some(fewer) = unfinished.checked_sub(1) else { return Vec::new() };
+            unfinished = fewer;
+            if unfinished == 0 {
+                ranges.push((start, op));
+            }
+        }
+    }
+    if unfinished == 0 { ranges } else { Vec::new() }
 }
 
 /// The inodes to `fsync` to make `op` durable: first for its main change, and second for the

@@ -29,8 +29,10 @@ type Moves = BTreeMap<OpId, OpId>;
 /// `timeline` with the stores moved, unless that changes what the program has written.
 fn with_moves(timeline: &Timeline, moves: &Moves) -> Option<Timeline> {
     let mut trace = timeline.trace().clone();
-    for (store, after) in moves {
-        for index in store.index()..after.index() {
+    for (store, after) in moves.iter().rev() {
+        // The later stores that follow the same operation are there already, and stay later.
+        let followers = moves.range(*store..*after).skip(1).filter(|(_, other)| *other == after);
+        for index in store.index()..after.index() - followers.count() {
             let [earlier, later] = trace.ops.get_disjoint_mut([index, index + 1]).ok()?;
             std::mem::swap(earlier, later);
             // The times belong to the position, not to the operation.
@@ -47,10 +49,27 @@ fn with_moves(timeline: &Timeline, moves: &Moves) -> Option<Timeline> {
 fn syncs_before(timeline: &Timeline, moves: &Moves) -> Vec<AddedSync> {
     let mut syncs = Vec::new();
     for (store, last) in moves {
+        let moved_count = moves.values().filter(|other| *other == last).count();
+        let after = OpId(last.0 - moved_count as u32);
         let files = (store.0 + 1..=last.0).filter_map(|op| timeline.data(OpId(op)));
-        syncs.extend(files.map(|data| AddedSync { after: OpId(last.0 - 1), inode: data.inode }));
+        syncs.extend(files.map(|data| AddedSync { after, inode: data.inode }));
     }
     syncs
+}
+
+/// `moves`, and the stores from the same call sites that they pass. Those begin the updates of other
+/// threads, if the updates overlap.
+fn with_overlapping_stores(timeline: &Timeline, moves: &Moves) -> Moves {
+    let mut all = moves.clone();
+    for (&store, &last) in moves {
+        for op in (store.0 + 1..last.0).map(OpId) {
+            if timeline.is_store(op) && timeline.info(op).line_key == timeline.info(store).line_key
+            {
+                all.entry(op).or_insert(last);
+            }
+        }
+    }
+    all
 }
 
 impl<O: Oracle> Diagnoser<'_, O> {
@@ -78,6 +97,20 @@ impl<O: Oracle> Diagnoser<'_, O> {
         let (mut result, mut needs_sync) = (FixResult::Unproven, false);
         if let Some(moved) = with_moves(timeline, &moves) {
             (result, needs_sync) = self.explore_moved(&moved, &moves, has_others, options)?;
+        }
+        let more = with_overlapping_stores(timeline, &moves);
+        if result == FixResult::Unproven
+            && more.len() > moves.len()
+            && let Some(moved) = with_moves(timeline, &more)
+        {
+            (result, needs_sync) = self.explore_moved(&moved, &more, has_others, options)?;
+            for (index, proposal) in &mut proposals {
+                if let RootCause::NotAtomic { first, .. } = self.findings[*index].cause {
+                    let site = timeline.info(first).line_key;
+                    let similar = more.keys().filter(|&&op| timeline.info(op).line_key == site);
+                    proposal.repeats = similar.count().saturating_sub(1) as u64;
+                }
+            }
         }
         for (index, proposal) in proposals {
             self.findings[index].store_move = Some(StoreMove { needs_sync, ..proposal });

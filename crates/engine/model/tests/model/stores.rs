@@ -24,6 +24,21 @@ fn an_early_store_is_moved_and_needs_a_sync_only_across_sectors() {
 }
 
 #[test]
+fn overlapping_updates_of_two_threads_are_one_finding_with_one_fix() {
+    let script = "create f; write f 0 o 1024 | store-mark f 0 L 1; store-body f 1 a 1; \
+                  store-mark f 2 M 1; store-mark f 4 N 1; store-body f 5 c 1; store-body f 3 b 1; \
+                  fsync f";
+    let accepts = |tree: &str, _| {
+        let records = [('L', 'a'), ('M', 'b'), ('N', 'c')];
+        records.iter().all(|&(mark, body)| !tree.contains(mark) || tree.contains(body))
+    };
+    let found = findings(script, PersistenceModel::Posix, accepts);
+    assert_eq!(found.len(), 1, "{found:?}");
+    assert_eq!(found[0].store_move.map(|proposal| proposal.repeats), Some(2));
+    assert!(matches!(found[0].fix_result, FixResult::AllPass(_)), "{found:?}");
+}
+
+#[test]
 fn a_move_that_would_change_the_final_bytes_is_no_fix() {
     assert_eq!(proposal("store-mark f 0 M 2; store-body f 1 b 8").1, FixResult::Unproven);
 }
