@@ -3,6 +3,7 @@
 use crate::snapshot::assert_snapshot;
 use crate::support::*;
 
+const IOPOLL: u32 = 1;
 const SQPOLL: u32 = 1 << 1;
 const LARGE_ENTRIES: u32 = 1 << 10 | 1 << 11;
 const DEFER_TASKRUN: u32 = 1 << 12 | 1 << 13;
@@ -13,6 +14,26 @@ fn with_program() -> Option<(TestEnv, String)> {
     let program = env.compile_with("uring", &["-luring"]);
     let works = env.command(&program).arg("probe").status().unwrap().success();
     is_available(works, "io_uring").then_some((env, program))
+}
+
+/// Requires that `workload` succeeds and that its trace is complete. `options` are further options.
+fn assert_recorded(env: &TestEnv, options: &[&str], workload: &str) {
+    let quick = ["--setup", "echo old > f", "--max-states", "2", "--schedules", "1"];
+    let run = env.crash(&[&quick, options].concat(), workload);
+    assert!(run.ids("pass").contains(&"crash/recording"), "{workload}: {}", run.text);
+}
+
+/// Requires that `scenario` prints the same when it is recorded, with each of the setup `flags`, as
+/// when it is not. The evidence of each run is in `ev{flags}`.
+fn assert_results_are_native(env: &TestEnv, program: &str, scenario: &str, flags: &[u32]) {
+    let script =
+        format!("mkdir native; cd native; echo old > f; {program} {scenario} 2> ../expected");
+    assert!(env.command("sh").args(["-c", &script]).status().unwrap().success());
+    let expected = env.path_string("expected");
+    for flags in flags {
+        let workload = format!("{program} {scenario} {flags} 2>&1 | diff {expected} - >&2");
+        assert_recorded(env, &["--evidence", &format!("ev{flags}")], &workload);
+    }
 }
 
 #[test]
@@ -29,7 +50,9 @@ fn a_sync_covers_the_requests_that_the_program_put_before_it() {
 fn requests_have_no_order_that_the_program_does_not_give_them() {
     let Some((env, program)) = with_program() else { return };
     let run = |scenario: &str| env.crash_save(&[], &format!("exec {program} {scenario}"));
-    for scenario in ["write_not_awaited", "sync_not_awaited", "dsync_not_awaited", "unlinked_ack"] {
+    let scenarios =
+        "write_not_awaited sync_not_awaited dsync_not_awaited unlinked_ack sync_after_other_io";
+    for scenario in scenarios.split(' ') {
         run(scenario).fails_with(&["crash/lost-write/f"]);
     }
     run(&format!("unlinked {SQPOLL}")).fails_with(&["crash/lost-write/f"]);
@@ -42,29 +65,23 @@ fn requests_have_no_order_that_the_program_does_not_give_them() {
 #[test]
 fn each_request_is_recorded_and_has_the_result_that_the_kernel_gives() {
     let Some((env, program)) = with_program() else { return };
-    let script =
-        format!("mkdir native; cd native; echo old > f; {program} requests 2> ../expected");
-    assert!(env.command("sh").args(["-c", &script]).status().unwrap().success());
-    let expected = env.path_string("expected");
-    for flags in [0, SQPOLL, LARGE_ENTRIES] {
-        let workload = format!("{program} requests {flags} 2>&1 | diff {expected} - >&2");
-        let evidence = format!("ev{flags}");
-        let options = [
-            "--setup",
-            "echo old > f",
-            "--max-states",
-            "2",
-            "--schedules",
-            "1",
-            "--evidence",
-            &evidence,
-        ];
-        let run = env.crash(&options, &workload);
-        assert!(run.ids("pass").contains(&"crash/recording"), "{}", run.text);
-    }
+    assert_results_are_native(&env, &program, "requests", &[0, SQPOLL, LARGE_ENTRIES]);
     let trace = env.read("ev0/trace.txt");
     let operations = trace.lines().map(|line| line.split("  uring").next().unwrap_or(line));
     assert_snapshot(&operations.collect::<Vec<_>>().join("\n"));
+}
+
+#[test]
+fn refused_requests_broken_links_and_file_locks_are_as_the_kernel_has_them() {
+    let Some((env, program)) = with_program() else { return };
+    assert_results_are_native(&env, &program, "odd_requests", &[0, DEFER_TASKRUN]);
+}
+
+#[test]
+fn no_write_reaches_the_kernel_unseen() {
+    let Some((env, program)) = with_program() else { return };
+    assert_recorded(&env, &[], &format!("exec {program} shared_ring"));
+    assert_recorded(&env, &[], &format!("exec {program} updates_files {IOPOLL}"));
 }
 
 #[test]
@@ -127,6 +144,11 @@ fn a_check_that_reads_an_outside_file_through_a_ring_could_not_run() {
 #[test]
 fn a_request_that_cannot_be_followed_could_not_run() {
     let Some((env, program)) = with_program() else { return };
-    let run = env.crash_save(&[], &format!("exec {program} personality"));
-    run.is("COULD-NOT-RUN").says("a registered personality");
+    for (scenario, cause) in [
+        ("personality", "a registered personality"),
+        ("splices_hidden_pipe", "never had a descriptor"),
+        ("ambiguous_link", "its own user_data"),
+    ] {
+        env.crash_save(&[], &format!("exec {program} {scenario}")).is("COULD-NOT-RUN").says(cause);
+    }
 }

@@ -13,6 +13,7 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "ok.h"
@@ -64,6 +65,15 @@ static void acknowledged_in_ring(int flags) {
 }
 static void linked_ack(void) { acknowledged_in_ring(LINK); }
 static void unlinked_ack(void) { acknowledged_in_ring(0); }
+
+/* The sync is linked to other requests, but not to the write. */
+static void sync_after_other_io(void) {
+    int null = OK(open("/dev/null", O_WRONLY));
+    char byte;
+    QUEUE(0, write, fd, "new\n", 4, 0);
+    QUEUE(LINK, read, fd, &byte, 1, 0), QUEUE(LINK, write, null, "x", 1, 0), QUEUE(0, fsync, fd, 0);
+    finish(4);
+}
 
 static void two_batches(int waits) {
     QUEUE(0, write, fd, "new\n", 4, 0);
@@ -243,6 +253,99 @@ static void requests(void) {
     fprintf(stderr, "%d left\n", io_uring_cq_ready(&ring));
 }
 
+static void *fill_pipe(void *pipe) { return usleep(20000), OK(write(*(int *)pipe, "late", 4)), NULL; }
+
+/* Makes unusual and invalid requests. What it prints must not depend on whether it is recorded. */
+static void odd_requests(void) {
+    static char buffer[16];
+    int pipes[2], sockets[2], status;
+    struct iovec all = {buffer, 16};
+    pthread_t thread;
+    OK(pipe(pipes)), OK(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
+    io_uring_register_files(&ring, (int[]){-1, -1, -1}, 3);
+
+    /* An invalid entry cancels its whole chain, and can end the submission. */
+    QUEUE(LINK, write, fd, "no", 2, 0), QUEUE(0, fsync, fd, 2), show(2);
+    QUEUE(LINK, renameat, AT_FDCWD, "f", AT_FDCWD, "g", 0), sqe->buf_index = 1, QUEUE(0, write, fd, "no", 2, 0), show(2);
+    QUEUE(0, mkdirat, AT_FDCWD, "d", 0755), sqe->off = 1, show(1);
+    QUEUE(0, unlinkat, AT_FDCWD, "f", 0), sqe->len = 1, show(1);
+    QUEUE(0, symlinkat, "f", AT_FDCWD, "s"), sqe->len = 1, show(1);
+    QUEUE(0, close, fd), sqe->len = 1, show(1);
+    QUEUE(0, write, fd, "a", 1, 0), QUEUE(0, fsync, fd, 2), QUEUE(0, write, fd, "b", 1, 1);
+    fprintf(stderr, "%d submitted\n", io_uring_submit(&ring)), show(3);
+    QUEUE(0, write, fd, "no", 2, 0), sqe->rw_flags = RWF_HIPRI, show(1);
+
+    /* Which results of the kernel's own requests cancel the file I/O after them. */
+    OK(write(pipes[1], "x", 1)), QUEUE(LINK, readv, pipes[0], &all, 1, 0), QUEUE(0, write, fd, "no", 2, 0), show(2);
+    OK(write(sockets[1], "x", 1)), OK(shutdown(sockets[1], SHUT_WR));
+    QUEUE(LINK, recv, sockets[0], buffer, 2, MSG_WAITALL), QUEUE(0, write, fd, "no", 2, 0), show(2);
+    QUEUE(LINK, fsync, pipes[0], 0), QUEUE(0, write, fd, "c", 1, 0), show(2);
+    QUEUE(LINK, fsync, 999, 0), QUEUE(0, write, fd, "no", 2, 0), show(2);
+    QUEUE(LINK, getxattr, "user.none", buffer, "f", 16), QUEUE(0, write, fd, "d", 1, 0), show(2);
+    QUEUE(LINK, madvise, buffer + 1, 1, 0), QUEUE(0, write, fd, "e", 1, 0), show(2);
+
+    /* A splice waits for its pipe, unless it asks not to. */
+    QUEUE(0, splice, pipes[0], -1, fd, 0, 4, SPLICE_F_NONBLOCK), show(1);
+    pthread_create(&thread, NULL, fill_pipe, &pipes[1]);
+    QUEUE(0, splice, pipes[0], -1, fd, 0, 4, 0), show(1), pthread_join(thread, NULL);
+
+    /* Fixed files. */
+    QUEUE(0, files_update, ((int[]){fd, 999, fd}), 3, 0), show(1);
+    QUEUE(FIXED, write, 2, "no", 2, 0), show(1);
+    QUEUE(0, openat_direct, AT_FDCWD, "f", O_PATH, 0, 1), show(1);
+    QUEUE(0, openat2_direct, AT_FDCWD, "n", (&(struct open_how){O_WRONLY | O_CREAT | O_CLOEXEC, 0644}), 1), show(1);
+
+    /* A direct open keeps the process's lock. */
+    struct flock lock = {.l_type = F_WRLCK};
+    OK(fcntl(fd, F_SETLK, &lock));
+    QUEUE(LINK, openat_direct, AT_FDCWD, "f", O_RDWR, 0, 1), QUEUE(0, close_direct, 1), show(2);
+    if (!fork()) _exit(fcntl(fd, F_SETLK, &lock) < 0);
+    wait(&status), fprintf(stderr, "locked: %d\n", WEXITSTATUS(status));
+}
+
+/* Several threads queue entries under a lock, and submit them outside it. */
+static pthread_mutex_t queue_lock = PTHREAD_MUTEX_INITIALIZER;
+static void *submit_shared(void *unused) {
+    for (int n = 0; n < 100; n++) {
+        pthread_mutex_lock(&queue_lock);
+        if (n % 2) QUEUE(IOSQE_CQE_SKIP_SUCCESS, write, fd, "x", 1, queued);
+        else QUEUE(IOSQE_CQE_SKIP_SUCCESS, nop);
+        unsigned tail = ring.sq.sqe_head = ring.sq.sqe_tail;
+        io_uring_smp_store_release(ring.sq.ktail, tail);
+        pthread_mutex_unlock(&queue_lock);
+        while ((int)(io_uring_smp_load_acquire(ring.sq.khead) - tail) < 0)
+            OK(syscall(SYS_io_uring_enter, ring.ring_fd, n % 4 < 2 ? 1 : 16, 0, 0, NULL, 0));
+    }
+    return unused;
+}
+static void shared_ring(void) {
+    pthread_t threads[4];
+    for (int n = 0; n < 4; n++) pthread_create(&threads[n], NULL, submit_shared, NULL);
+    for (int n = 0; n < 4; n++) pthread_join(threads[n], NULL);
+}
+
+/* A ring with polled completions takes no file I/O but direct reads and writes. */
+static void updates_files(void) {
+    static char sector[4096] __attribute__((aligned(4096))) = "new\n";
+    int direct = open("f", O_WRONLY | O_DIRECT);
+    if (direct < 0) return;
+    io_uring_register_files(&ring, (int[]){-1}, 1);
+    QUEUE(0, files_update, &direct, 1, 0), submit(), reap(1);
+    QUEUE(FIXED, write, 0, sector, sizeof sector, 0), submit(), reap(1);
+}
+
+static void splices_hidden_pipe(void) {
+    OK(mkfifo("fifo", 0600)), io_uring_register_files(&ring, (int[]){-1}, 1);
+    QUEUE(0, openat_direct, AT_FDCWD, "fifo", O_RDWR, 0, 0), submit(), reap(1);
+    QUEUE(LINK | FIXED, write, 0, "new\n", 4, 0), QUEUE(0, splice, 0, -1, fd, 0, 4, SPLICE_F_FD_IN_FIXED), finish(2);
+}
+
+static void ambiguous_link(void) {
+    int null = OK(open("/dev/null", O_WRONLY));
+    QUEUE(0, write, null, "x", 1, 0), queued = 0, QUEUE(LINK, write, null, "x", 1, 0);
+    queue_save(LINK, 0), finish(4);
+}
+
 static void personality(void) {
     queue_save(LINK, 0), sqe->personality = io_uring_register_personality(&ring), finish(2);
 }
@@ -265,7 +368,9 @@ static const struct { const char *name; void (*run)(void); } scenarios[] = {
     SCENARIO(ignores_errors), SCENARIO(ignores_short_write), SCENARIO(replaces), SCENARIO(rename_unlinked), SCENARIO(requests),
     SCENARIO(personality), SCENARIO(reads_input), SCENARIO(reads_eventfd), SCENARIO(probe),
     SCENARIO(races_wait), SCENARIO(races_poll), SCENARIO(races_chain), SCENARIO(races_aio),
-    SCENARIO(replaces_after_sync), SCENARIO(failed_sync_cancels),
+    SCENARIO(replaces_after_sync), SCENARIO(failed_sync_cancels), SCENARIO(sync_after_other_io),
+    SCENARIO(odd_requests), SCENARIO(shared_ring), SCENARIO(updates_files), SCENARIO(splices_hidden_pipe),
+    SCENARIO(ambiguous_link),
 };
 
 int main(int count, char **arguments) {

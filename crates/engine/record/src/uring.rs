@@ -78,6 +78,18 @@ pub enum UringLimit {
     UnknownRing,
     #[error("submitted a request with opcode {0}, whose effect on files is unknown. Avoid it")]
     Opcode(u8),
+    #[error("called io_uring_register with opcode {0}, whose effect on files is unknown. Avoid it")]
+    RegisterOpcode(u32),
+    #[error(
+        "opened files with fcntl locks as fixed files more than {0} times in one process. Keep such \
+         a file open, or open it as a descriptor and register that"
+    )]
+    LockedOpens(u32),
+    #[error(
+        "linked file I/O after a request whose user_data another request of its submission has too. \
+         Give each its own user_data"
+    )]
+    AmbiguousLink,
     #[error("submitted file I/O with {0}. Turn that feature off for the test")]
     Feature(&'static str),
     #[error(

@@ -33,7 +33,7 @@ use self::completions::CompletionQueue;
 use self::fixed::FixedResources;
 use self::in_flight::{InFlightRequest, RequestId};
 use self::requests::RunningRequest;
-use self::submission::Submission;
+use self::submission::{Submission, UntouchedCall};
 use super::{CallExit, PendingChange, RunningCall, SyscallRecorder};
 use crate::error::Result;
 use crate::session::HeldSync;
@@ -63,6 +63,8 @@ pub(crate) struct RingState {
     drain_tail: Option<u32>,
     /// Whether the program has used `IOSQE_CQE_SKIP_SUCCESS`. The kernel then refuses drains.
     skips_completions: bool,
+    /// The last call that reached the kernel untouched, and so is not seen to return.
+    untouched_call: Option<UntouchedCall>,
 }
 
 /// The recorder's state for all rings. It costs nothing until a tracee creates one.
@@ -79,6 +81,8 @@ pub(super) struct UringState {
     /// The held syncs that the scheduler has not been told of.
     new_held_syncs: Vec<HeldSync>,
     descriptors: HashMap<Tid, DescriptorTable>,
+    /// How many descriptors of locked files we have left open in each process, by leader.
+    kept_descriptors: HashMap<Tid, u32>,
     support: Option<UringSupport>,
     swept_at: Option<Instant>,
 }
@@ -226,6 +230,9 @@ impl SyscallRecorder {
     pub(super) fn forget_uring_task(&mut self, tid: Tid) {
         self.uring.submissions.remove(&tid);
         self.uring.descriptors.remove(&tid);
+        if !self.tasks.contains(&tid) {
+            self.uring.kept_descriptors.remove(&tid);
+        }
         self.uring.rings.forget_task(tid);
         self.abandon_requests(tid);
         self.uring.completions.discard(tid);

@@ -1,5 +1,9 @@
 //! Decodes a submission queue entry (`struct io_uring_sqe`), assuming a little-endian machine.
 
+mod failures;
+
+use std::ops::Range;
+
 use brownout_model::{ByteSpan, SyncScope};
 use brownout_sys::ptrace::Syscall;
 
@@ -12,6 +16,8 @@ const FSYNC: u8 = 3;
 const READ_FIXED: u8 = 4;
 const WRITE_FIXED: u8 = 5;
 const SYNC_FILE_RANGE: u8 = 8;
+const SENDMSG: u8 = 9;
+const RECVMSG: u8 = 10;
 const TIMEOUT: u8 = 11;
 const ACCEPT: u8 = 13;
 const ASYNC_CANCEL: u8 = 14;
@@ -23,8 +29,13 @@ const FILES_UPDATE: u8 = 20;
 const STATX: u8 = 21;
 const READ: u8 = 22;
 const WRITE: u8 = 23;
+const MADVISE: u8 = 25;
+const SEND: u8 = 26;
+const RECV: u8 = 27;
 const OPENAT2: u8 = 28;
 const SPLICE: u8 = 30;
+const TEE: u8 = 33;
+const SHUTDOWN: u8 = 34;
 const RENAMEAT: u8 = 35;
 const UNLINKAT: u8 = 36;
 const MKDIRAT: u8 = 37;
@@ -33,12 +44,17 @@ const LINKAT: u8 = 39;
 const MSG_RING: u8 = 40;
 const FSETXATTR: u8 = 41;
 const SETXATTR: u8 = 42;
+const FGETXATTR: u8 = 43;
+const GETXATTR: u8 = 44;
 const SOCKET: u8 = 45;
 const URING_CMD: u8 = 46;
+const SEND_ZC: u8 = 47;
+const SENDMSG_ZC: u8 = 48;
 const FTRUNCATE: u8 = 55;
 const BIND: u8 = 56;
 const READV_FIXED: u8 = 60;
 const WRITEV_FIXED: u8 = 61;
+const PIPE: u8 = 62;
 /// `IORING_OP_NOP128`, the newest opcode that is known to change no file.
 const NEWEST_OPCODE: u8 = 63;
 
@@ -49,10 +65,10 @@ const IO_HARDLINK: u8 = 1 << 3;
 const ASYNC: u8 = 1 << 4;
 const BUFFER_SELECT: u8 = 1 << 5;
 const CQE_SKIP_SUCCESS: u8 = 1 << 6;
+const UNKNOWN_FLAG: u8 = 1 << 7;
 
 const FSYNC_DATASYNC: u32 = 1;
 const SPLICE_FD_IN_FIXED: u32 = 1 << 31;
-const TIMEOUT_ETIME_SUCCESS: u32 = 1 << 5;
 const MSG_SEND_FD: u64 = 1;
 /// The `file_index` or offset that asks the kernel to choose a free slot.
 const INDEX_ALLOC: u32 = u32::MAX;
@@ -76,8 +92,12 @@ pub(crate) enum SqeOperation {
         fds: u64,
         count: u32,
     },
-    /// Sends the fixed file in this slot to another ring.
-    SendFile(u32),
+    /// Sends the fixed file in the slot `from` to the ring [`Sqe::fd`]. With no slot `to`, the
+    /// kernel chooses a free one.
+    SendFile {
+        from: u32,
+        to: Option<u32>,
+    },
     /// A command for the driver or filesystem of [`Sqe::fd`].
     Command,
     Cancel,
@@ -146,8 +166,22 @@ impl Sqe {
         self.0[5] as u16
     }
 
-    pub(crate) fn has_personality(self) -> bool {
-        (self.0[5] >> 16) as u16 != 0
+    /// The feature that the entry uses and that no equivalent system call has, if any.
+    pub(crate) fn unsupported_feature(self) -> Option<&'static str> {
+        let is_transfer = matches!(
+            self.operation(),
+            SqeOperation::File(FileOperation::Read | FileOperation::Write)
+        );
+        let [.., indices, _, attribute_mask] = self.0;
+        if (indices >> 16) as u16 != 0 {
+            Some("a registered personality")
+        } else if self.flags() & UNKNOWN_FLAG != 0 {
+            Some("the unknown IOSQE flag 0x80")
+        } else if is_transfer && attribute_mask != 0 {
+            Some("attributes in attr_type_mask")
+        } else {
+            None
+        }
     }
 
     fn file_index(self) -> u32 {
@@ -192,29 +226,23 @@ impl Sqe {
         matches!(self.opcode(), OPENAT | OPENAT2 | ACCEPT | SOCKET) && self.file_index() != 0
     }
 
-    /// The slot that such a request fills, unless the kernel chooses it.
-    pub(crate) fn opened_slot(self) -> Option<u32> {
-        (self.opens_fixed_file() && self.file_index() != INDEX_ALLOC).then(|| self.file_index() - 1)
+    /// The slot that `file_index` names, unless it names none or lets the kernel choose.
+    fn chosen_slot(self) -> Option<u32> {
+        self.file_index().checked_sub(1).filter(|_| self.file_index() != INDEX_ALLOC)
+    }
+
+    /// The slots whose files the request replaces with ones that it opens.
+    pub(crate) fn opened_slots(self) -> Range<u32> {
+        match self.chosen_slot() {
+            Some(slot) if self.opens_fixed_file() => slot..slot + 1,
+            Some(slot) if self.opcode() == PIPE => slot..slot + 2,
+            _ => 0..0,
+        }
     }
 
     /// The input of a splice, and whether it is a fixed file.
     pub(crate) fn splice_input(self) -> (i32, bool) {
         (self.file_index() as i32, self.op_flags() & SPLICE_FD_IN_FIXED != 0)
-    }
-
-    /// Whether every kernel treats an error from this request as a failure, which breaks a link.
-    pub(crate) fn always_fails_on_error(self) -> bool {
-        let is_fd_change = matches!(self.opcode(), FSYNC | SYNC_FILE_RANGE | FALLOCATE | FTRUNCATE);
-        !is_fd_change && !matches!(self.opcode(), STATX | RENAMEAT..=LINKAT | FSETXATTR | SETXATTR)
-    }
-
-    /// Whether the kernel, having run the request with this `result`, has broken its link.
-    pub(crate) fn has_failed(self, result: i32) -> bool {
-        match self.opcode() {
-            TIMEOUT if self.op_flags() & TIMEOUT_ETIME_SUCCESS != 0 => result != -libc::ETIME,
-            READ | WRITE | READ_FIXED | WRITE_FIXED | SPLICE => result as u32 != self.length(),
-            _ => result < 0,
-        }
     }
 
     fn with_flags(mut self, flags: u8) -> Self {
@@ -243,7 +271,7 @@ impl Sqe {
 
     /// A request that puts the descriptor at `address` where this open would put its file.
     pub(crate) fn installing(self, address: u64) -> Self {
-        let slot = self.opened_slot().unwrap_or(INDEX_ALLOC);
+        let slot = self.chosen_slot().unwrap_or(INDEX_ALLOC);
         Self([FILES_UPDATE.into(), slot.into(), address, 1, self.user_data(), 0, 0, 0])
     }
 
@@ -254,43 +282,33 @@ impl Sqe {
             let arguments = [a, b, c, d, e, 0];
             SqeOperation::Syscall(Syscall { number: Some(number), arguments, instruction: 0 })
         };
-        let is_plain = self.buffer_index() == 0 && self.file_index() == 0;
         match self.opcode() {
-            READ | READV | READ_FIXED | READV_FIXED => SqeOperation::File(FileOperation::Read),
-            WRITE | WRITEV | WRITE_FIXED | WRITEV_FIXED if !self.selects_buffer() => {
-                SqeOperation::File(FileOperation::Write)
-            }
-            URING_CMD => SqeOperation::Command,
             opcode if opcode > NEWEST_OPCODE => SqeOperation::Unknown,
-            // The kernel refuses these fields on all the requests below.
-            _ if self.priority() != 0 || self.selects_buffer() => SqeOperation::Other,
+            _ if self.is_invalid() => SqeOperation::Other,
+            READ | READV | READ_FIXED | READV_FIXED => SqeOperation::File(FileOperation::Read),
+            WRITE | WRITEV | WRITE_FIXED | WRITEV_FIXED => SqeOperation::File(FileOperation::Write),
+            URING_CMD => SqeOperation::Command,
             NOP if flags == 0 => SqeOperation::Nop,
             LINK_TIMEOUT => SqeOperation::LinkTimeout,
             ASYNC_CANCEL => SqeOperation::Cancel,
-            FSYNC if is_plain && address == 0 && self.op_flags() <= FSYNC_DATASYNC => {
-                SqeOperation::File(FileOperation::Sync)
-            }
-            SYNC_FILE_RANGE if is_plain && address == 0 => {
-                SqeOperation::File(FileOperation::SyncRange)
-            }
-            FALLOCATE if is_plain && flags == 0 => SqeOperation::File(FileOperation::Fallocate),
-            FTRUNCATE if is_plain && flags | address | len == 0 => {
-                SqeOperation::File(FileOperation::Truncate)
-            }
+            FSYNC => SqeOperation::File(FileOperation::Sync),
+            SYNC_FILE_RANGE => SqeOperation::File(FileOperation::SyncRange),
+            FALLOCATE => SqeOperation::File(FileOperation::Fallocate),
+            FTRUNCATE => SqeOperation::File(FileOperation::Truncate),
             FSETXATTR => SqeOperation::File(FileOperation::SetXattr),
             SPLICE => SqeOperation::File(FileOperation::Splice),
-            MSG_RING if address == MSG_SEND_FD => SqeOperation::SendFile(address3 as u32),
-            // None of the requests below can use a fixed file to change the data directory.
+            MSG_RING if address == MSG_SEND_FD => {
+                SqeOperation::SendFile { from: address3 as u32, to: self.chosen_slot() }
+            }
+            // A fixed socket has no descriptor to bind. If it creates a file in the data directory,
+            // the trace fails its verification.
             _ if self.has_fixed_file() => SqeOperation::Other,
-            FILES_UPDATE if flags == 0 => {
+            FILES_UPDATE => {
                 let first = Some(offset as u32).filter(|&first| first != INDEX_ALLOC);
                 SqeOperation::UpdateFiles { first, fds: address, count: self.length() }
             }
             CLOSE if self.file_index() == 0 => call(libc::SYS_close, [fd, 0, 0, 0, 0]),
-            CLOSE if fd == 0 => SqeOperation::CloseFixed(self.file_index() - 1),
-            OPENAT if self.opens_fixed_file() && flags as i32 & libc::O_CLOEXEC != 0 => {
-                SqeOperation::Other
-            }
+            CLOSE => SqeOperation::CloseFixed(self.file_index() - 1),
             OPENAT => call(libc::SYS_openat, [fd, address, flags, len, 0]),
             OPENAT2 => call(libc::SYS_openat2, [fd, address, offset, len, 0]),
             STATX => call(libc::SYS_statx, [fd, address, flags, len, offset]),
@@ -390,10 +408,14 @@ mod tests {
     }
 
     #[test]
-    fn a_short_write_breaks_a_link_and_an_expected_timeout_does_not() {
-        let write = entry(WRITE, IO_LINK, 0, 8, 0);
-        assert!(write.has_failed(7) && !write.has_failed(8));
-        assert!(entry(TIMEOUT, IO_LINK, 0, 1, 0).has_failed(-libc::ETIME));
-        assert!(!entry(TIMEOUT, IO_LINK, 0, 1, TIMEOUT_ETIME_SUCCESS).has_failed(-libc::ETIME));
+    fn a_direct_pipe_replaces_two_fixed_files() {
+        let slots = |opcode, file_index: u32| {
+            let mut sqe = entry(opcode, 0, 0, 0, 0);
+            sqe.0[5] = u64::from(file_index) << 32;
+            sqe.opened_slots()
+        };
+        assert_eq!([slots(PIPE, 4), slots(SOCKET, 4)], [3..5, 3..4]);
+        assert_eq!(slots(PIPE, INDEX_ALLOC - 1).end, u32::MAX);
+        assert!(slots(PIPE, INDEX_ALLOC).is_empty() && slots(SPLICE, 4).is_empty());
     }
 }

@@ -40,6 +40,8 @@ pub(crate) enum RingRegistration {
     Restrictions,
     /// The ring has new queues, which the parameters at this address describe.
     Resized(u64),
+    /// The call had this opcode, which is newer than brownout.
+    Unknown(u32),
     Other,
 }
 
@@ -82,6 +84,8 @@ impl RegisterCall {
         const UNREGISTER_RING_FDS: u32 = 21;
         const CLONE_BUFFERS: u32 = 30;
         const RESIZE_RINGS: u32 = 33;
+        const BPF_FILTER: u32 = 37;
+        const FIRST_UNKNOWN: u32 = 38;
         let Self { opcode, address, count, .. } = self;
         // The first slot, the address of the array, and its length.
         let (first, array, count) = match opcode {
@@ -118,8 +122,9 @@ impl RegisterCall {
             UNREGISTER_RING_FDS => RingRegistration::NoRings(
                 pairs()?.into_iter().map(|[index, _]| index as u32).collect(),
             ),
-            RESTRICTIONS => RingRegistration::Restrictions,
+            RESTRICTIONS | BPF_FILTER => RingRegistration::Restrictions,
             RESIZE_RINGS => RingRegistration::Resized(address),
+            FIRST_UNKNOWN.. => RingRegistration::Unknown(opcode),
             _ => RingRegistration::Other,
         })
     }

@@ -14,6 +14,7 @@ use crate::tracee::{Tracee, if_exists};
 const SETUP_IOPOLL: u32 = 1;
 const SETUP_SQPOLL: u32 = 1 << 1;
 const SETUP_SQ_AFF: u32 = 1 << 2;
+const SETUP_SUBMIT_ALL: u32 = 1 << 7;
 /// `COOP_TASKRUN`, `TASKRUN_FLAG` and `DEFER_TASKRUN`, which the kernel refuses with `SQPOLL`.
 const SETUP_TASKRUN: u32 = 1 << 8 | 1 << 9 | 1 << 13;
 const SETUP_SQE128: u32 = 1 << 10;
@@ -219,6 +220,11 @@ impl Ring {
     /// Whether the ring accepts no file I/O but direct reads and writes.
     pub(crate) fn has_polled_completions(&self) -> bool {
         self.flags & SETUP_IOPOLL != 0
+    }
+
+    /// Whether the kernel takes further entries after one that it refuses.
+    pub(crate) fn submits_past_errors(&self) -> bool {
+        self.flags & (SETUP_SUBMIT_ALL | SETUP_SQPOLL) != 0
     }
 
     fn ask_for_wakeups(&self, tracee: Tracee) -> io::Result<()> {

@@ -359,6 +359,13 @@ impl CompletionQueue {
         }
     }
 
+    /// Whether a completion with `user_data` is held for `ring`.
+    pub(super) fn holds(&self, ring: u64, user_data: u64) -> bool {
+        let Some(held) = self.lock() else { return false };
+        let batches = held.batches.iter().filter(|batch| batch.to.ring == ring);
+        batches.flat_map(|batch| &batch.completions).any(|one| one.user_data == user_data)
+    }
+
     /// How many completions have been posted to `ring`.
     pub(super) fn sent_count(&self, ring: u64) -> u32 {
         self.lock().and_then(|held| held.sent.get(&ring).copied()).unwrap_or(0)

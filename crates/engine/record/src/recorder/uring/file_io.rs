@@ -2,7 +2,6 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use brownout_model::PAGE_BYTES;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -128,18 +127,16 @@ pub(super) fn set_xattr(tracee: Tracee, file: &SharedFile, sqe: Sqe) -> io::Resu
     Ok(rustix::fs::fsetxattr(&*file.file, &name[..], &value, flags).map(|()| 0)?)
 }
 
-/// Waits up to `timeout` until a splice from `from` to `to` would not block on its pipe.
-pub(super) fn can_splice(
-    from: &SharedFile,
-    to: &SharedFile,
-    timeout: Duration,
-) -> io::Result<bool> {
-    let pipe = match from.role {
-        FileRole::Pipe => PollFd::new(&*from.file, PollFlags::IN),
-        _ => PollFd::new(&*to.file, PollFlags::OUT),
+/// Whether the splice `sqe`, from `from` to `to`, would wait for its pipe.
+pub(super) fn splice_blocks(from: &SharedFile, to: &SharedFile, sqe: Sqe) -> io::Result<bool> {
+    if sqe.length() == 0 || sqe.op_flags() & libc::SPLICE_F_NONBLOCK != 0 {
+        return Ok(false);
+    }
+    let mut pipe = match from.role {
+        FileRole::Pipe => [PollFd::new(&*from.file, PollFlags::IN)],
+        _ => [PollFd::new(&*to.file, PollFlags::OUT)],
     };
-    let (mut fds, timeout) = ([pipe], Timespec::try_from(timeout).map_err(io::Error::other)?);
-    Ok(rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)))? > 0)
+    Ok(rustix::io::retry_on_intr(|| poll(&mut pipe, Some(&Timespec::default())))? == 0)
 }
 
 /// Moves up to `limit` bytes, without waiting for the pipe.

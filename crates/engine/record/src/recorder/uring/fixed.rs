@@ -13,7 +13,7 @@ use super::RecordedRing;
 use crate::error::Result;
 use crate::recorder::SyscallRecorder;
 use crate::tracee::{Tracee, borrowed_fd, if_exists};
-use crate::uring::RingRegistration;
+use crate::uring::{RingRegistration, UringLimit};
 
 /// What an open file is to the recording.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -144,6 +144,7 @@ impl SyscallRecorder {
             RingRegistration::NoBuffers => state.fixed.buffers.clear(),
             RingRegistration::ClonedBuffers => state.fixed.has_unknown_buffers = true,
             RingRegistration::Restrictions => state.is_restricted = true,
+            RingRegistration::Unknown(opcode) => return UringLimit::RegisterOpcode(opcode).fail(),
             RingRegistration::Rings(_)
             | RingRegistration::NoRings(_)
             | RingRegistration::Resized(_)

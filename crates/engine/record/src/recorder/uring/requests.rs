@@ -19,7 +19,7 @@ use crate::recorder::inject::{self, ExitAction, SelectedFault};
 use crate::recorder::{CallExit, PendingChange, SyscallRecorder};
 use crate::syscalls::{self, Call, CopySource, FileArg, UserBuffer, optional_offset};
 use crate::tracee::{Tracee, if_exists};
-use crate::uring::{FileOperation, Sqe, SqeOperation, UringLimit};
+use crate::uring::{FileOperation, RingArg, Sqe, SqeOperation, UringLimit};
 
 /// The first opcode of Linux 5.18, which can post a completion to another ring.
 const MSG_RING_OPCODE: u8 = 40;
@@ -101,8 +101,12 @@ impl SyscallRecorder {
             |file: Option<&SharedFile>| file.is_some_and(|file| file.role == FileRole::Stored);
         let executor = match sqe.operation() {
             SqeOperation::File(request) => self.file_executor(tracee, ring, sqe, request)?,
-            _ if ring.ring.has_polled_completions() => RequestExecutor::Kernel,
-            SqeOperation::Syscall(call) if self.tracee_can_run(tracee, &call)? => {
+            SqeOperation::Syscall(_) | SqeOperation::CloseFixed(_)
+                if ring.ring.has_polled_completions() =>
+            {
+                RequestExecutor::Kernel
+            }
+            SqeOperation::Syscall(call) if self.tracee_can_run(tracee, sqe, &call)? => {
                 RequestExecutor::Tracee(call)
             }
             SqeOperation::CloseFixed(slot)
@@ -118,10 +122,17 @@ impl SyscallRecorder {
                 }
                 if matters { RequestExecutor::FixedFiles } else { RequestExecutor::Kernel }
             }
-            SqeOperation::SendFile(slot)
-                if is_stored(ring.state.borrow().fixed.files.get(&slot)) =>
-            {
-                return UringLimit::Feature("a fixed file that it sent to another ring").fail();
+            SqeOperation::SendFile { from, to } => {
+                let role = ring.state.borrow().fixed.files.get(&from).map(|file| file.role);
+                if matches!(role, Some(FileRole::Stored | FileRole::Stdout)) {
+                    return UringLimit::Feature("a fixed file that it sent to another ring").fail();
+                }
+                if let Some(slot) = to
+                    && let Some(target) = self.uring.rings.find(tracee, RingArg::Fd(sqe.fd()))?
+                {
+                    target.state.borrow_mut().fixed.set_file(slot, None);
+                }
+                RequestExecutor::Kernel
             }
             SqeOperation::Command => {
                 let fd = (sqe.fd(), sqe.has_fixed_file());
@@ -143,10 +154,10 @@ impl SyscallRecorder {
             Ok(RequestExecutor::Kernel)
         } else if opcodes <= MSG_RING_OPCODE {
             UringLimit::OldKernel.fail()
-        } else if sqe.has_personality() {
-            UringLimit::Feature("a registered personality").fail()
+        } else if let Some(feature) = sqe.unsupported_feature() {
+            UringLimit::Feature(feature).fail()
         } else if ring.state.borrow().is_restricted {
-            UringLimit::Feature("IORING_REGISTER_RESTRICTIONS").fail()
+            UringLimit::Feature("IORING_REGISTER_RESTRICTIONS or a BPF filter").fail()
         } else if ring.ring.file.is_none() {
             UringLimit::Feature("IORING_SETUP_REGISTERED_FD_ONLY").fail()
         } else {
@@ -164,13 +175,21 @@ impl SyscallRecorder {
         use FileRole::{Pipe, Stdout, Stored};
         let may_write = !matches!(request, FileOperation::Read | FileOperation::Sync);
         let fd = (sqe.fd(), sqe.has_fixed_file());
-        let Some(file) = self.request_file(tracee, ring, fd, may_write)? else {
-            return Ok(RequestExecutor::Kernel);
-        };
-        let input = match request {
-            FileOperation::Splice => self.request_file(tracee, ring, sqe.splice_input(), false)?,
-            _ => None,
-        };
+        let file = self.request_file(tracee, ring, fd, may_write)?;
+        let mut input = None;
+        if request == FileOperation::Splice {
+            input = self.request_file(tracee, ring, sqe.splice_input(), false)?;
+            // We have no duplicate of a pipe that the kernel itself put in a slot.
+            let is_hidden = match (&input, &file) {
+                (None, Some(output)) => sqe.splice_input().1 && output.role != Pipe,
+                (Some(input), None) => sqe.has_fixed_file() && input.role == Stored,
+                _ => false,
+            };
+            if is_hidden {
+                return UringLimit::Feature("a splice whose pipe never had a descriptor").fail();
+            }
+        }
+        let Some(file) = file else { return Ok(RequestExecutor::Kernel) };
         let matters = match (request, input.as_ref().map(|input| input.role), file.role) {
             (FileOperation::Splice, input, output) => {
                 matches!((input, output), (Some(Pipe), Stored | Stdout) | (Some(Stored), Pipe))
@@ -205,8 +224,18 @@ impl SyscallRecorder {
     }
 
     /// Whether `syscall` may affect the trace, and cannot block on another request.
-    fn tracee_can_run(&mut self, tracee: Tracee, syscall: &Syscall) -> io::Result<bool> {
-        Ok(match syscalls::decode(syscall) {
+    fn tracee_can_run(&mut self, tracee: Tracee, sqe: Sqe, syscall: &Syscall) -> io::Result<bool> {
+        let call = syscalls::decode(syscall);
+        let open_flags = match call {
+            Some((_, Call::Open { flags, .. })) => flags,
+            Some((_, Call::Openat2 { how, .. })) => tracee.read_word(how)?.unwrap_or(0) as i32,
+            _ => 0,
+        };
+        // A direct open treats these flags differently from `openat`, and then changes no file.
+        if sqe.opens_fixed_file() && open_flags & (libc::O_CLOEXEC | libc::O_PATH) != 0 {
+            return Ok(false);
+        }
+        Ok(match call {
             Some((_, Call::Close(fd))) => self
                 .share_file(tracee, fd, false)?
                 .is_some_and(|file| file.role == FileRole::Stored),
@@ -274,15 +303,9 @@ impl SyscallRecorder {
             }
         }
         let result = exit.registers.result as i32;
-        let has_failed = match call {
-            Call::Read { into: buffer, .. } | Call::Write { source: buffer, .. } => {
-                u64::try_from(result) != Ok(exit.tracee.length(buffer)?)
-            }
-            Call::Copy { .. } => sqe.has_failed(result),
-            _ if result >= 0 => false,
-            // An injected error breaks a link only if a real one does in the running kernel.
-            _ => sqe.always_fails_on_error() || self.uring.support()?.every_error_breaks_links,
-        };
+        // An injected error breaks a link only if a real one does in the running kernel.
+        let breaks_links = self.uring.support()?.every_error_breaks_links;
+        let has_failed = sqe.has_failed(exit.tracee, result, breaks_links)?;
         Ok(RequestResult { result, has_failed })
     }
 
@@ -323,6 +346,12 @@ impl SyscallRecorder {
         let (tracee, limit) = (entry.tracee, running.limit());
         let outcome = match (request, input) {
             (FileOperation::Read | FileOperation::Write, _) => {
+                // `pwritev2` ignores this flag where io_uring refuses it.
+                if sqe.op_flags() as i32 & libc::RWF_HIPRI != 0
+                    && !ring.ring.has_polled_completions()
+                {
+                    return Ok(-libc::EINVAL);
+                }
                 let is_registered = |segments: &Vec<[u64; 2]>| {
                     let fixed = &ring.state.borrow().fixed;
                     sqe.fixed_buffer().is_none_or(|index| fixed.buffer_contains(index, segments))

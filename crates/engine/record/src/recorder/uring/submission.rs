@@ -24,7 +24,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use brownout_model::CrashPoint;
-use brownout_sys::ptrace::Syscall;
+use brownout_sys::ptrace::{Syscall, Tid};
 
 use self::order::LinkState;
 use super::completions::Completion;
@@ -38,6 +38,18 @@ use crate::uring::{EnterCall, FileOperation, Sqe, SqeOperation, UringLimit};
 
 /// How long file I/O may wait for a request that the kernel runs.
 const MAX_WAIT: Duration = Duration::from_secs(5);
+/// After this time, an [`UntouchedCall`] is assumed to have returned without taking its entries.
+const MAX_UNTOUCHED_TIME: Duration = Duration::from_secs(1);
+
+/// An `io_uring_enter` with no file I/O, which may not have taken its entries yet. Until it has,
+/// another thread's call would take entries further on than those that we inspect for it.
+#[derive(Clone, Copy)]
+pub(super) struct UntouchedCall {
+    thread: Tid,
+    /// The position in the submission queue after the call's last entry.
+    end: u32,
+    since: Instant,
+}
 
 /// An entry of the submission queue: its index there, and what the program put in it.
 #[derive(Clone, Copy)]
@@ -54,12 +66,14 @@ enum SubmissionStep {
     AwaitRequest { sqe: Sqe, first: u32, deadline: Instant },
     /// Waits until the completion queue's tail reaches `tail`.
     AwaitTail { tail: u32, deadline: Instant },
+    /// Waits until the splice `sqe` would not block on its pipe.
+    AwaitPipe { sqe: Sqe, from: SharedFile, to: SharedFile, deadline: Instant },
     /// Has the kernel make the descriptor `fd` the fixed file that the open `entry` asked for.
     Install { entry: QueuedSqe, fd: i32 },
     /// Follows the change to the fixed files that the kernel made for `sqe`, by running `update`.
     /// A failure was posted at or after position `first` of the completions.
     FollowUpdate { sqe: Sqe, update: Sqe, files: Vec<(i32, Option<SharedFile>)>, first: u32 },
-    /// Closes a descriptor that the program does not know of.
+    /// Closes a descriptor that the program does not know of, unless that would release locks.
     Close(i32),
 }
 
@@ -72,8 +86,8 @@ pub(super) struct Submission {
     count: u32,
     /// The position in the submission queue after the last entry that was handled.
     handled: u32,
-    /// Whether a handled entry that the kernel has not taken does something.
-    has_kernel_work: bool,
+    /// The `user_data` of each handled entry that does something, until the kernel takes it.
+    kernel_work: Vec<u64>,
     /// Whether the call can no longer reach the kernel as the program made it.
     is_altered: bool,
     /// Whether the thread's running system call is exactly the one that the program made.
@@ -144,12 +158,14 @@ impl SyscallRecorder {
                 };
                 let is_polled = ring.ring.has_polled_submissions();
                 let limit = if is_polled { u32::MAX } else { call.submit_count() };
+                let must_yield = self.has_other_submitter(tracee, &ring)?;
                 let entries = ring.ring.queued_entries(tracee, limit)?;
-                if entries.is_empty() && (!is_polled || call.submit_count() == 0) {
+                let stays_empty = call.submit_count() == 0 || (!is_polled && self.tasks.len() == 1);
+                if entries.is_empty() && stays_empty {
                     self.post_wanted(tracee, &ring, call, true)?;
                     return Ok(None);
                 }
-                if self.uring.submissions.values().any(|other| other.ring.id == ring.id) {
+                if must_yield {
                     tracee.0.replace_call(libc::SYS_sched_yield, [0; 6])?;
                     return Ok(Some(PendingUring::Yield(syscall)));
                 }
@@ -158,6 +174,19 @@ impl SyscallRecorder {
         };
         let entry = CallExit { tracee, call: "io_uring_enter", registers: tracee.0.registers()? };
         self.continue_at_entry(entry, submission)
+    }
+
+    /// Whether a thread other than `tracee` is submitting entries to `ring`.
+    fn has_other_submitter(&self, tracee: Tracee, ring: &RecordedRing) -> io::Result<bool> {
+        let untouched_call = ring.state.borrow().untouched_call;
+        if let Some(UntouchedCall { thread, end, since }) = untouched_call
+            && thread != tracee.0
+            && since.elapsed() < MAX_UNTOUCHED_TIME
+            && !steps::has_reached(ring.ring.submission_head(tracee)?, end)
+        {
+            return Ok(true);
+        }
+        Ok(self.uring.submissions.values().any(|other| other.ring.id == ring.id))
     }
 
     fn new_submission(
@@ -175,13 +204,17 @@ impl SyscallRecorder {
         {
             self.log_stores(None)?;
         }
+        // Given the program's own count, the kernel would also take any entries that another task
+        // queues after we have looked.
+        let may_overrun = self.tasks.len() > 1
+            && (entries.len() as u32) < EnterCall(call.arguments).submit_count();
         Ok(Submission {
             call,
             count: entries.len() as u32,
             entries: entries.into_iter().map(|(index, sqe)| QueuedSqe { index, sqe }).collect(),
             handled: ring.ring.submission_head(tracee)?,
-            has_kernel_work: false,
-            is_altered: ring.ring.has_polled_submissions(),
+            kernel_work: Vec::new(),
+            is_altered: may_overrun || ring.ring.has_polled_submissions(),
             runs_own_call: false,
             steps: VecDeque::new(),
             link: LinkState::None,

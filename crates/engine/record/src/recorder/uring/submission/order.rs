@@ -24,6 +24,8 @@ pub(super) enum LinkState {
     Kernel { sqe: Sqe, last: QueuedSqe },
     /// A request that failed, so the entry is cancelled. It has a completion unless `is_silent`.
     Broken { is_silent: bool },
+    /// The chain has an invalid entry. The kernel gets all of it, and runs none of it.
+    Refused,
 }
 
 impl Submission {
@@ -74,7 +76,21 @@ impl Submission {
     fn begin_chain(&mut self) {
         self.chain_start = self.next_id().1;
         let len = self.entries.iter().take_while(|entry| entry.sqe.links()).count() + 1;
-        if !self.chain_drains && self.entries.iter().take(len).any(|entry| entry.sqe.drains()) {
+        let (mut drains, mut is_refused, mut ends_call) = (false, false, false);
+        let mut refuses_drains = self.ring.state.borrow().skips_completions;
+        for QueuedSqe { sqe, .. } in self.entries.iter().take(len) {
+            refuses_drains |= sqe.skips_success();
+            let is_invalid = sqe.is_invalid() || (sqe.drains() && refuses_drains);
+            drains |= sqe.drains();
+            is_refused |= is_invalid;
+            ends_call = is_invalid && !sqe.links() && !self.ring.ring.submits_past_errors();
+        }
+        if ends_call {
+            self.count -= self.entries.split_off(len).len() as u32;
+        }
+        if is_refused {
+            self.link = LinkState::Refused;
+        } else if drains && !self.chain_drains {
             self.chain_drains = true;
             self.start_drain();
         }
@@ -85,8 +101,10 @@ impl Submission {
         let sqe = entry.sqe;
         let mut state = self.ring.state.borrow_mut();
         state.final_tail = state.final_tail.wrapping_add(u32::from(!sqe.skips_success()));
-        if let Some(slot) = sqe.opened_slot() {
-            state.fixed.set_file(slot, None);
+        if !matches!(self.link, LinkState::Refused) {
+            for slot in sqe.opened_slots() {
+                state.fixed.set_file(slot, None);
+            }
         }
         // Our no-ops skip their completions, after which the kernel refuses to drain.
         let drains_itself = state.run_count > 0 && !state.skips_completions;
@@ -96,12 +114,13 @@ impl Submission {
         }
         match (self.link, sqe.operation()) {
             _ if !sqe.links() => self.end_chain(),
+            (LinkState::Refused, _) => {}
             (LinkState::Kernel { sqe, .. }, SqeOperation::LinkTimeout) => {
                 self.link = LinkState::Kernel { sqe, last: entry }
             }
             _ => self.link = LinkState::Kernel { sqe, last: entry },
         }
-        self.has_kernel_work = true;
+        self.kernel_work.push(sqe.user_data());
         self.pop_entry();
         Ok(())
     }
@@ -120,12 +139,15 @@ impl SyscallRecorder {
             submission.begin_chain();
         }
         ring.state.borrow_mut().skips_completions |= sqe.skips_success();
+        if matches!(submission.link, LinkState::Refused) {
+            submission.pass(tracee, entry)?;
+            return Ok(SubmitterAction::Continue);
+        }
         let has_run_requests = ring.state.borrow().run_count > 0;
         let executor = match (submission.link, sqe.operation()) {
             (LinkState::Broken { .. }, _) | (LinkState::Completed, SqeOperation::LinkTimeout) => {
                 RequestExecutor::Nobody(-libc::ECANCELED)
             }
-            _ if sqe.drains() && ring.state.borrow().skips_completions => RequestExecutor::Kernel,
             (LinkState::Completed, SqeOperation::Nop) => RequestExecutor::Nobody(0),
             (LinkState::None, SqeOperation::Nop) if has_run_requests && sqe.links() => {
                 RequestExecutor::Nobody(0)
@@ -155,10 +177,10 @@ impl SyscallRecorder {
             return Ok(SubmitterAction::Continue);
         }
         if is_kernel {
-            if matches!(submission.link, LinkState::Completed)
-                || matches!(sqe.operation(), SqeOperation::Cancel)
-            {
+            if matches!(sqe.operation(), SqeOperation::Cancel) {
                 self.post_everything(tracee, submission)?;
+            } else if matches!(submission.link, LinkState::Completed) {
+                self.post_chain(tracee, submission)?;
             }
             submission.pass(tracee, entry)?;
         } else if let LinkState::Kernel { sqe, last } = submission.link {
@@ -201,12 +223,25 @@ impl SyscallRecorder {
         if sqe.skips_success() {
             return UringLimit::Feature("a link from other I/O that skips its completion").fail();
         }
-        let unlinked = submission.ring.ring.entry(tracee, last.index)?.without_link();
+        // The awaited completion is known only by its `user_data`, so no other may have that.
+        let (ring, user_data) = (submission.ring.clone(), sqe.user_data());
+        if submission.kernel_work.iter().filter(|&&other| other == user_data).count() > 1 {
+            return UringLimit::AmbiguousLink.fail();
+        }
+        if submission.completions.iter().any(|other| other.user_data == user_data)
+            || self.uring.completions.holds(ring.id, user_data)
+        {
+            self.post_everything(tracee, submission)?;
+        }
+        let tail = ring.ring.completion_tail(tracee)?;
+        let in_transit = self.completions_in_transit(tracee, &ring)?;
+        let first = tail.wrapping_add(in_transit);
+        let unlinked = ring.ring.entry(tracee, last.index)?.without_link();
         submission.replace(tracee, last, unlinked)?;
-        // Our own completions could be mistaken for the awaited one.
-        self.post_everything(tracee, submission)?;
-        let first = submission.ring.ring.completion_tail(tracee)?;
         let deadline = Instant::now() + MAX_WAIT;
+        if in_transit > 0 {
+            submission.steps.push_back(SubmissionStep::AwaitTail { tail: first, deadline });
+        }
         submission.steps.extend([
             SubmissionStep::Submit,
             SubmissionStep::AwaitRequest { sqe, first, deadline },

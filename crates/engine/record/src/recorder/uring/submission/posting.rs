@@ -8,7 +8,7 @@ use super::Submission;
 use crate::error::Result;
 use crate::recorder::SyscallRecorder;
 use crate::recorder::uring::RecordedRing;
-use crate::recorder::uring::completions::{Completion, CompletionRecipient};
+use crate::recorder::uring::completions::{Completion, CompletionHold, CompletionRecipient};
 use crate::recorder::uring::in_flight::hold_of;
 use crate::tracee::Tracee;
 use crate::uring::EnterCall;
@@ -18,12 +18,10 @@ impl SyscallRecorder {
     pub(super) fn hand_over(&mut self, tracee: Tracee, submission: &mut Submission) -> Result<()> {
         let (ring, mut completions) =
             (&submission.ring, std::mem::take(&mut submission.completions));
-        let Some(file) = ring.ring.file.as_ref().filter(|_| !completions.is_empty()) else {
+        if completions.is_empty() {
             return Ok(());
-        };
-        self.completions_in_transit(tracee, ring)?;
-        let (thread, process) = (tracee.0, self.origins.leader(tracee)?);
-        let to = CompletionRecipient { ring: ring.id, file: Arc::clone(file), thread, process };
+        }
+        let Some(to) = self.recipient(tracee, ring)? else { return Ok(()) };
         // A wait on an `IOPOLL` ring does not block for a completion that we post.
         if !ring.ring.has_polled_completions() {
             for completion in &mut completions {
@@ -37,9 +35,26 @@ impl SyscallRecorder {
         Ok(())
     }
 
+    /// Where the completions go that `tracee` is about to be sent on `ring`.
+    fn recipient(
+        &mut self,
+        tracee: Tracee,
+        ring: &RecordedRing,
+    ) -> io::Result<Option<CompletionRecipient>> {
+        let Some(file) = &ring.ring.file else { return Ok(None) };
+        // This notes the completion queue's tail before more are sent.
+        self.completions_in_transit(tracee, ring)?;
+        let (thread, process) = (tracee.0, self.origins.leader(tracee)?);
+        Ok(Some(CompletionRecipient { ring: ring.id, file: Arc::clone(file), thread, process }))
+    }
+
     /// A lower bound on the completions that we have posted and that are not in the queue yet. With
     /// `IORING_SETUP_DEFER_TASKRUN` they arrive only when the program next waits.
-    fn completions_in_transit(&self, tracee: Tracee, ring: &RecordedRing) -> io::Result<u32> {
+    pub(super) fn completions_in_transit(
+        &self,
+        tracee: Tracee,
+        ring: &RecordedRing,
+    ) -> io::Result<u32> {
         let sent = self.uring.completions.sent_count(ring.id);
         let tail = ring.ring.completion_tail(tracee)?;
         let delivered = &mut ring.state.borrow_mut().delivered;
@@ -50,8 +65,24 @@ impl SyscallRecorder {
         Ok(count)
     }
 
+    /// Posts the completions of the current chain and ends its requests, because a request of the
+    /// kernel's is about to reveal them. Other requests stay in flight, so that a sync later in the
+    /// submission does not cover them.
+    pub(super) fn post_chain(&mut self, tracee: Tracee, submission: &mut Submission) -> Result<()> {
+        let chain = (submission.ring.id, submission.chain_start)..=submission.next_id();
+        let is_earlier = |completion: &Completion| completion.ends.start() < chain.start();
+        let completions =
+            submission.completions.split_off(submission.completions.partition_point(is_earlier));
+        if !completions.is_empty()
+            && let Some(to) = self.recipient(tracee, &submission.ring)?
+        {
+            self.uring.completions.add(to, completions, |_| CompletionHold::Never)?;
+        }
+        self.end_requests(chain)
+    }
+
     /// Posts the completion of every request that the recorder has run for the ring, and ends the
-    /// current chain's requests, because a request of the kernel's is about to reveal them.
+    /// current chain's requests.
     pub(super) fn post_everything(
         &mut self,
         tracee: Tracee,

@@ -1,5 +1,7 @@
 //! Runs an entry whose turn has come, and gives the kernel a no-op in its place.
 
+use std::time::Instant;
+
 use brownout_model::CrashPoint;
 
 use super::order::LinkState;
@@ -27,7 +29,7 @@ impl SyscallRecorder {
             executor,
             RequestExecutor::Tracee(_) | RequestExecutor::Tracer { input: Some(_), .. }
         );
-        if needs_kernel && submission.has_kernel_work {
+        if needs_kernel && !submission.kernel_work.is_empty() {
             submission.steps.push_back(SubmissionStep::Submit);
             return Ok(SubmitterAction::Continue);
         }
@@ -42,12 +44,16 @@ impl SyscallRecorder {
                 self.change_fixed_files(tracee, submission, entry, sqe)?
             }
             RequestExecutor::Tracer { request, file, input } => {
-                let io = (request, &file, input.as_ref());
                 if let Some(input) = &input
-                    && !file_io::can_splice(input, &file, MAX_WAIT)?
+                    && file_io::splice_blocks(input, &file, sqe)?
                 {
-                    return UringLimit::Stalled.fail();
+                    // The tracer must not wait, because it may have to resume the pipe's other user.
+                    let (from, deadline) = (input.clone(), Instant::now() + MAX_WAIT);
+                    let wait = SubmissionStep::AwaitPipe { sqe, from, to: file, deadline };
+                    submission.steps.push_back(wait);
+                    return Ok(SubmitterAction::Continue);
                 }
+                let io = (request, &file, input.as_ref());
                 let Some(call) = Self::file_call(tracee, sqe, io, steps::scratch(stop))? else {
                     return UringLimit::Opcode(sqe.opcode()).fail();
                 };

@@ -4,15 +4,17 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::order::LinkState;
-use super::{Submission, SubmissionStep, SubmitterAction};
+use super::{MAX_WAIT, Submission, SubmissionStep, SubmitterAction, UntouchedCall};
 use crate::error::Result;
-use crate::recorder::uring::PendingUring;
+use crate::recorder::uring::{PendingUring, file_io};
 use crate::recorder::{CallExit, SyscallRecorder};
 use crate::tracee::Tracee;
 use crate::uring::UringLimit;
 
 /// How long one wait for the kernel lasts. Another thread may take the completion that would end it.
 const WAIT_SLICE: Duration = Duration::from_millis(10);
+/// How long a submission waits for other I/O before it passes on its completions so far.
+const UNAIDED_WAIT: Duration = Duration::from_millis(200);
 /// The results of a system call that was interrupted, or never ran because its thread was killed.
 const UNFINISHED: [i32; 6] = [-libc::EINTR, -libc::ENOSYS, -512, -513, -514, -516];
 
@@ -67,7 +69,7 @@ impl Submission {
         let address = scratch(stop);
         let words = [0, 0, address + 24, 0, WAIT_SLICE.as_nanos() as u64];
         stop.tracee.0.write_memory(address, words.map(u64::to_ne_bytes).as_flattened())?;
-        let count = self.ring.ring.ready_completions(stop.tracee)? + 1;
+        let count = self.ring.ring.ready_completions(stop.tracee)?.saturating_add(1);
         let arguments = self.enter_call().timed_wait(count, address);
         Ok(SubmitterAction::Call(libc::SYS_io_uring_enter, arguments, PendingUring::Step))
     }
@@ -98,6 +100,9 @@ impl SyscallRecorder {
             self.post_wanted(tracee, &submission.ring, call, submission.count == 0)?;
         }
         if !submission.is_altered {
+            let (thread, end, since) = (tracee.0, submission.handled, Instant::now());
+            submission.ring.state.borrow_mut().untouched_call =
+                Some(UntouchedCall { thread, end, since });
             return Ok(None);
         }
         let arguments = call.with_counts(0, submission.wait_count().unwrap_or(0));
@@ -179,6 +184,20 @@ impl SyscallRecorder {
         }
     }
 
+    /// The call in which the thread of `submission` waits for I/O that may need the program's help.
+    fn wait_for_kernel(
+        &mut self,
+        stop: CallExit,
+        submission: &mut Submission,
+        deadline: Instant,
+    ) -> Result<SubmitterAction> {
+        // Another thread may help only once it sees a completion that we have not passed on.
+        if Instant::now() + MAX_WAIT > deadline + UNAIDED_WAIT {
+            self.hand_over(stop.tracee, submission)?;
+        }
+        submission.brief_wait(stop, deadline)
+    }
+
     /// Takes `step`. If it is not finished, it is put back as the first of the steps.
     fn take_step(
         &mut self,
@@ -192,7 +211,7 @@ impl SyscallRecorder {
             SubmissionStep::Submit => {
                 let head = ring.ring.submission_head(tracee)?;
                 if has_reached(head, submission.handled) {
-                    submission.has_kernel_work = false;
+                    submission.kernel_work.clear();
                     submission.restore_entries(tracee)?;
                     return Ok(SubmitterAction::Continue);
                 }
@@ -216,21 +235,30 @@ impl SyscallRecorder {
             SubmissionStep::AwaitRequest { sqe, first, deadline } => {
                 if let Some(result) = ring.ring.result_since(tracee, first, sqe.user_data())? {
                     let is_cancelled = result == -libc::ECANCELED;
-                    submission.link =
-                        if sqe.has_failed(result) && (!sqe.hard_links() || is_cancelled) {
-                            LinkState::Broken { is_silent: false }
-                        } else {
-                            LinkState::Completed
-                        };
+                    // Every opcode fails if its file cannot be found.
+                    let breaks_links =
+                        self.uring.support()?.every_error_breaks_links || result == -libc::EBADF;
+                    let has_failed = sqe.has_failed(tracee, result, breaks_links)?;
+                    submission.link = if is_cancelled || (has_failed && !sqe.hard_links()) {
+                        LinkState::Broken { is_silent: false }
+                    } else {
+                        LinkState::Completed
+                    };
                     return Ok(SubmitterAction::Continue);
                 }
-                submission.brief_wait(stop, deadline)?
+                self.wait_for_kernel(stop, submission, deadline)?
             }
             SubmissionStep::AwaitTail { tail, deadline } => {
                 if has_reached(ring.ring.completion_tail(tracee)?, tail) {
                     return Ok(SubmitterAction::Continue);
                 }
                 submission.brief_wait(stop, deadline)?
+            }
+            SubmissionStep::AwaitPipe { sqe, ref from, ref to, deadline } => {
+                if !file_io::splice_blocks(from, to, sqe)? {
+                    return Ok(SubmitterAction::Continue);
+                }
+                self.wait_for_kernel(stop, submission, deadline)?
             }
             SubmissionStep::FollowUpdate { sqe, update, files, first } => {
                 submission.follow_update(tracee, [sqe, update], files, first)?;
@@ -248,6 +276,9 @@ impl SyscallRecorder {
                 return Ok(SubmitterAction::Continue);
             }
             SubmissionStep::Close(fd) => {
+                if self.must_keep_descriptor(tracee, fd)? {
+                    return Ok(SubmitterAction::Continue);
+                }
                 let arguments = [fd as u64, 0, 0, 0, 0, 0];
                 return Ok(SubmitterAction::Call(libc::SYS_close, arguments, PendingUring::Step));
             }
