@@ -179,6 +179,8 @@ impl Sqe {
             Some("the unknown IOSQE flag 0x80")
         } else if is_transfer && attribute_mask != 0 {
             Some("attributes in attr_type_mask")
+        } else if self.opcode() == FSYNC && self.offset().cast_signed() < 0 {
+            Some("a negative offset in an fsync, which only newer kernels refuse")
         } else {
             None
         }
@@ -405,6 +407,13 @@ mod tests {
         assert!(matches!(entry(FSYNC, 0, 0, 0, 2).operation(), SqeOperation::Other));
         assert!(matches!(entry(FSYNC, BUFFER_SELECT, 0, 0, 0).operation(), SqeOperation::Other));
         assert!(matches!(entry(200, 0, 0, 0, 0).operation(), SqeOperation::Unknown));
+    }
+
+    #[test]
+    fn unknown_flags_and_a_sync_at_a_negative_offset_are_not_ignored() {
+        assert!(entry(WRITE, UNKNOWN_FLAG, 0, 1, 0).unsupported_feature().is_some());
+        assert!(entry(FSYNC, 0, u64::MAX, 0, 0).unsupported_feature().is_some());
+        assert!(entry(WRITE, ASYNC, u64::MAX, 1, 0).unsupported_feature().is_none());
     }
 
     #[test]
