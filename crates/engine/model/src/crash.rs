@@ -29,7 +29,7 @@ use bytes::Bytes;
 use rangemap::RangeSet;
 
 use crate::content::FileContent;
-use crate::devices::Device;
+use crate::devices::TraceDevice;
 use crate::durability::{DurabilityPoints, PersistenceModel};
 use crate::shift::ExtentShift;
 use crate::timeline::{DataEffect, MetadataAtom, OpEffect};
@@ -162,7 +162,7 @@ impl DurabilityPoints<'_> {
         let mut wanted = wanted.iter().peekable();
         let mut order = timeline.order_from(first).iter().peekable();
         let (mut last_implied, mut is_any_log_truncated) = (first, false);
-        let mut truncated_logs = [false; Device::COUNT];
+        let mut truncated_logs = [false; TraceDevice::COUNT];
         for op in (first.op().0..point.0).map(OpId) {
             if wanted.peek().is_none() && last_implied.op() < op && !is_any_log_truncated {
                 break;
@@ -203,7 +203,7 @@ impl DurabilityPoints<'_> {
     }
 
     /// The device whose log orders `op`, if the model has logs and `op` is logged.
-    pub(crate) fn log_of(&self, op: OpId) -> Option<Device> {
+    pub(crate) fn log_of(&self, op: OpId) -> Option<TraceDevice> {
         if self.rules().model.has_log() { self.timeline().log_of(op) } else { None }
     }
 

@@ -11,9 +11,9 @@ pub const MAX_EXTRA_DIRS: usize = 32;
 
 /// One filesystem of a trace: that of the data directory, or of an extra directory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Device(u8);
+pub struct TraceDevice(u8);
 
-impl Device {
+impl TraceDevice {
     /// The device of a file that never has a name, so that the trace does not show where it is.
     const UNKNOWN: Self = Self(MAX_EXTRA_DIRS as u8 + 1);
     /// The length of an array that has an element for each device.
@@ -28,7 +28,7 @@ impl Device {
 #[derive(Debug)]
 pub struct InodeDevices {
     /// Indexed by inode. Empty if the trace has no extra directory.
-    devices: Vec<Device>,
+    devices: Vec<TraceDevice>,
 }
 
 impl InodeDevices {
@@ -59,9 +59,9 @@ impl InodeDevices {
                 _ => {}
             }
         }
-        let mut devices = vec![Device::UNKNOWN; count];
+        let mut devices = vec![TraceDevice::UNKNOWN; count];
         let roots = [Inode::ROOT].into_iter().chain(extra_dirs.into_iter().map(|(_, root)| root));
-        for (root, device) in roots.zip((0..Device::UNKNOWN.0).map(Device)) {
+        for (root, device) in roots.zip((0..TraceDevice::UNKNOWN.0).map(TraceDevice)) {
             let mut queue = vec![root];
             while let Some(inode) = queue.pop() {
                 devices[inode.index()] = device;
@@ -72,7 +72,7 @@ impl InodeDevices {
     }
 
     /// The device that `inode` is on.
-    pub fn of(&self, inode: Inode) -> Device {
+    pub fn of(&self, inode: Inode) -> TraceDevice {
         self.devices.get(inode.index()).copied().unwrap_or_default()
     }
 }

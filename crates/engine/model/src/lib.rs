@@ -40,7 +40,7 @@ pub use bits::{BitPosition, aimed_bits};
 pub use content::{ContentHasher, FileContent};
 pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
 pub use damage::{Damage, DamageEffect, DamageKind, FileRead};
-pub use devices::{Device, InodeDevices, MAX_EXTRA_DIRS};
+pub use devices::{InodeDevices, MAX_EXTRA_DIRS, TraceDevice};
 pub use diagnose::{
     DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
     RootCause, StoreMove, diagnose, last_safe_point,

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::crash::{Loss, LostPart};
-use crate::devices::{Device, InodeDevices};
+use crate::devices::{InodeDevices, TraceDevice};
 use crate::name::TreePath;
 use crate::shift::ExtentShift;
 use crate::similarity::SimilarityHash;
@@ -440,12 +440,12 @@ impl Timeline {
     }
 
     /// The device that `inode` is on.
-    pub fn device(&self, inode: Inode) -> Device {
+    pub fn device(&self, inode: Inode) -> TraceDevice {
         self.devices.of(inode)
     }
 
     /// The device whose log has `op`, if a journaling filesystem logs it.
-    pub(crate) fn log_of(&self, op: OpId) -> Option<Device> {
+    pub(crate) fn log_of(&self, op: OpId) -> Option<TraceDevice> {
         Some(self.device(self.subject(op).filter(|_| self.is_logged(op))?))
     }
 

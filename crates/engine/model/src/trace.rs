@@ -214,7 +214,7 @@ pub enum SyncScope {
     /// Not a system call: the inode's [`InodeSyncFlags`] make the kernel commit a directory's
     /// entries, or a file's size, as soon as they change. XFS and Btrfs ignore this.
     InodeFlag,
-    /// Everything on the inode's [`Device`](crate::Device), as `syncfs` does. A trace with only one
+    /// Everything on the inode's [`TraceDevice`](crate::TraceDevice), as `syncfs` does. A trace with only one
     /// device has [`Change::SyncAll`] instead.
     Filesystem,
 }

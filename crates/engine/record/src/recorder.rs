@@ -31,7 +31,7 @@ use brownout_model::{
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::data::PendingData;
-use self::inject::{ExitAction, Injection, InjectorState};
+use self::inject::{CallInjection, ExitAction, InjectorState};
 use crate::data_dirs::TraceeDirs;
 use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
@@ -373,8 +373,8 @@ impl SyscallHandler for SyscallRecorder {
             _ => injection = self.inject(tracee, name, call, syscall.arguments)?,
         }
         let exit_action = match injection {
-            Some(Injection::Altered(exit_action)) => Some(exit_action),
-            Some(Injection::Skipped(exit)) => {
+            Some(CallInjection::Altered(exit_action)) => Some(exit_action),
+            Some(CallInjection::Skipped(exit)) => {
                 // A failed sync drops dirty pages, which must be logged. A lying sync does nothing.
                 if let Some(change) = change.filter(|_| exit.has_failed()) {
                     self.log_change(exit, change)?;

@@ -53,7 +53,7 @@ impl TracedCommands {
 
 /// One attempt to recover and check a crash state.
 #[derive(Clone, Copy)]
-pub(super) struct Attempt<'a> {
+pub(super) struct CheckAttempt<'a> {
     pub(super) input: &'a CheckInput,
     mode: CheckStepsMode,
     /// The time limit of each command.
@@ -63,7 +63,7 @@ pub(super) struct Attempt<'a> {
     traced: TracedCommands,
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> CheckAttempt<'a> {
     /// An attempt whose commands are all run by the reaper.
     pub(super) fn new(input: &'a CheckInput, mode: CheckStepsMode, timeout: Duration) -> Self {
         Self { input, mode, timeout, session: None, traced: TracedCommands::default() }
@@ -79,8 +79,8 @@ impl<'a> Attempt<'a> {
 }
 
 impl CommandRunner<'_> {
-    pub(super) fn check_state(&mut self, attempt: Attempt<'_>) -> Result<CheckResult> {
-        let (Attempt { input, mode, .. }, commands) = (attempt, &self.scenario.commands);
+    pub(super) fn check_state(&mut self, attempt: CheckAttempt<'_>) -> Result<CheckResult> {
+        let (CheckAttempt { input, mode, .. }, commands) = (attempt, &self.scenario.commands);
         let recovers = commands.has_recovery() && mode != CheckStepsMode::SkipRecovery;
         if commands.check.is_none() && !recovers {
             // No command runs, so the state need not be written to disk.
@@ -118,7 +118,7 @@ impl CommandRunner<'_> {
     }
 
     /// Runs the recovery and check commands under a tracer, to see which files they read.
-    pub(super) fn trace_reads(&mut self, attempt: Attempt<'_>) -> Result<ObservedReads> {
+    pub(super) fn trace_reads(&mut self, attempt: CheckAttempt<'_>) -> Result<ObservedReads> {
         let (acks, is_volatile) = (self.dir.join("acks"), self.volatile_paths()?);
         let mut watched = self.scenario.outside_files.clone();
         watched.retain(|path| !is_volatile(path));
@@ -134,7 +134,7 @@ impl CommandRunner<'_> {
     /// depend on, whose paths must be canonical, and the state's result.
     pub(super) fn trace_inputs(
         &mut self,
-        attempt: Attempt<'_>,
+        attempt: CheckAttempt<'_>,
         watched: Vec<PathBuf>,
     ) -> Result<(BTreeSet<PathBuf>, CheckResult)> {
         self.prepare_state(attempt.input)?;
@@ -150,7 +150,7 @@ impl CommandRunner<'_> {
         Ok(file_digests(self.mirror.location(), |path| input.invariants.is_guarded(path))?)
     }
 
-    fn recover_and_check(&mut self, attempt: Attempt<'_>) -> Result<CheckResult> {
+    fn recover_and_check(&mut self, attempt: CheckAttempt<'_>) -> Result<CheckResult> {
         if attempt.mode != CheckStepsMode::SkipRecovery
             && let Some(result) = self.recover(attempt)?
             && attempt.mode.is_full()
@@ -167,7 +167,7 @@ impl CommandRunner<'_> {
 
     /// Runs the recovery command and starts the server. Returns the state's result if either one
     /// fails or refuses the state, and `None` if the check should go ahead.
-    pub(super) fn recover(&mut self, attempt: Attempt<'_>) -> Result<Option<CheckResult>> {
+    pub(super) fn recover(&mut self, attempt: CheckAttempt<'_>) -> Result<Option<CheckResult>> {
         let (commands, timeout) = (&self.scenario.commands, attempt.timeout);
         let (mut failure, mut is_refused) = (None, false);
         if let Some(recover) = &commands.recover {
@@ -211,8 +211,8 @@ impl CommandRunner<'_> {
 
     /// Checks a state that has been recovered: the check command or the built-in rule, and the file
     /// roles. Stops the server.
-    pub(super) fn check_recovered(&mut self, attempt: Attempt<'_>) -> Result<CheckResult> {
-        let Attempt { input, mode, .. } = attempt;
+    pub(super) fn check_recovered(&mut self, attempt: CheckAttempt<'_>) -> Result<CheckResult> {
+        let CheckAttempt { input, mode, .. } = attempt;
         let (commands, invariants) = (&self.scenario.commands, &input.invariants);
         let has_roles = invariants.has_roles() && (mode.is_full() || commands.check.is_none());
         let crashed = invariants.guarded_files(&input.tree);
@@ -248,7 +248,7 @@ impl CommandRunner<'_> {
 
     /// Runs the check command, if there is one. If it fails because the server has died, the
     /// rejection blames the server.
-    fn run_check_command(&mut self, attempt: Attempt<'_>) -> StepResult {
+    fn run_check_command(&mut self, attempt: CheckAttempt<'_>) -> StepResult {
         let Some(check) = &self.scenario.commands.check else { return Ok(None) };
         let traced = attempt.program(attempt.traced.check);
         let failure = self.run_step(CrashTestStep::Check, check, traced, attempt.timeout)?;

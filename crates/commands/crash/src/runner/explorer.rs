@@ -10,7 +10,7 @@ use brownout_explore::{
 };
 use brownout_model::{Fault, FileTree, RecordedRun, RecorderFaultMode};
 
-use super::checking::Attempt;
+use super::checking::CheckAttempt;
 use super::{CommandRunner, WriteTracingState};
 use crate::figures;
 
@@ -22,7 +22,7 @@ impl Runner for CommandRunner<'_> {
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         let result = self.check_in_possible_boot(input, mode, timeout)?;
-        self.require_real_reboot(Attempt::new(input, mode, timeout))?;
+        self.require_real_reboot(CheckAttempt::new(input, mode, timeout))?;
         Ok(result)
     }
 
@@ -39,7 +39,11 @@ impl Runner for CommandRunner<'_> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<ObservedReads, Error> {
-        Ok(self.trace_reads(Attempt::new(input, CheckStepsMode::IgnoreRecoveryFailure, timeout))?)
+        Ok(self.trace_reads(CheckAttempt::new(
+            input,
+            CheckStepsMode::IgnoreRecoveryFailure,
+            timeout,
+        ))?)
     }
 
     fn may_have_read_boot_id(&mut self) -> bool {
@@ -75,7 +79,7 @@ impl Runner for CommandRunner<'_> {
         timeout: Duration,
     ) -> Result<RecordedRun, Error> {
         let input = &self.in_possible_boot(input, timeout)?;
-        let attempt = |timeout| Attempt::new(input, CheckStepsMode::Full, timeout);
+        let attempt = |timeout| CheckAttempt::new(input, CheckStepsMode::Full, timeout);
         let recording = match self.try_recording(attempt(timeout), mode.clone())? {
             Ok(recording) => Ok(recording),
             Err(_) => self.try_recording(attempt(timeout.saturating_mul(2)), mode)?,
@@ -91,7 +95,7 @@ impl Runner for CommandRunner<'_> {
             return self.record_recovery(input, RecorderFaultMode::ListReads, timeout);
         }
         let input = &self.in_possible_boot(input, timeout)?;
-        let attempt = Attempt::new(input, CheckStepsMode::Full, timeout.saturating_mul(2));
+        let attempt = CheckAttempt::new(input, CheckStepsMode::Full, timeout.saturating_mul(2));
         let remedy = "The check accepted this state before, and fails only under the recorder. \
                       Give a --recover command that reads the data.";
         self.list_check_reads(attempt)?.map_err(|failure| failure.into_error(remedy))
@@ -103,7 +107,7 @@ impl Runner for CommandRunner<'_> {
         fault: &Fault,
         timeout: Duration,
     ) -> Result<FaultedRecovery, Error> {
-        Ok(self.faulted_recovery(Attempt::new(input, CheckStepsMode::Full, timeout), fault)?)
+        Ok(self.faulted_recovery(CheckAttempt::new(input, CheckStepsMode::Full, timeout), fault)?)
     }
 
     fn save_finding(&mut self, mut finding: FindingReport) -> Check {

@@ -12,7 +12,7 @@ use brownout_sys::BOOT_ID_FILE;
 use rustix::fs::inotify;
 
 use super::CommandRunner;
-use super::checking::Attempt;
+use super::checking::CheckAttempt;
 use crate::caveat::CaveatKind;
 use crate::{Error, Result};
 
@@ -159,11 +159,11 @@ impl CommandRunner<'_> {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult> {
-        let result = self.check_state(Attempt::new(input, mode, timeout))?;
+        let result = self.check_state(CheckAttempt::new(input, mode, timeout))?;
         if result.is_rejected_or_refused()
             && let Some(rebooted) = self.with_substitute_boot(input)?
         {
-            return self.check_state(Attempt::new(&rebooted, mode, timeout));
+            return self.check_state(CheckAttempt::new(&rebooted, mode, timeout));
         }
         Ok(result)
     }
@@ -175,7 +175,7 @@ impl CommandRunner<'_> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<CheckInput> {
-        let attempt = Attempt::new(input, CheckStepsMode::Full, timeout);
+        let attempt = CheckAttempt::new(input, CheckStepsMode::Full, timeout);
         Ok(match self.with_substitute_boot(input)? {
             Some(rebooted) if self.check_state(attempt)?.is_rejected_or_refused() => rebooted,
             _ => input.clone(),
@@ -197,7 +197,7 @@ impl CommandRunner<'_> {
 
     /// Fails if the commands that have just run for `attempt` needed a new boot id, and read the
     /// host's. Their result would be that of a machine that never rebooted.
-    pub(super) fn require_real_reboot(&mut self, attempt: Attempt<'_>) -> Result<()> {
+    pub(super) fn require_real_reboot(&mut self, attempt: CheckAttempt<'_>) -> Result<()> {
         let BootIsolation::Shared { cause, watch } = &self.boot else { return Ok(()) };
         let commands = &self.scenario.commands;
         if attempt.input.reboots == 0

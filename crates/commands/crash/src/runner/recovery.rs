@@ -7,7 +7,7 @@ use brownout_model::{Fault, RecordedRun, RecorderFaultMode};
 use brownout_record::{PtraceSession, RecordSession};
 
 use super::CommandRunner;
-use super::checking::{Attempt, TracedCommands};
+use super::checking::{CheckAttempt, TracedCommands};
 use crate::Result;
 
 impl CommandRunner<'_> {
@@ -15,7 +15,7 @@ impl CommandRunner<'_> {
     /// server `N` times.
     fn prepare_recoveries<const N: usize>(
         &mut self,
-        attempt: Attempt<'_>,
+        attempt: CheckAttempt<'_>,
         mode: RecorderFaultMode,
     ) -> Result<(RecordSession, [TracedCommands; N])> {
         self.prepare_state(attempt.input)?;
@@ -30,7 +30,7 @@ impl CommandRunner<'_> {
     /// if the recovery fails.
     pub(super) fn try_recording(
         &mut self,
-        attempt: Attempt<'_>,
+        attempt: CheckAttempt<'_>,
         mode: RecorderFaultMode,
     ) -> Result<Result<RecordedRun, Rejection>> {
         let (recorder, [ids]) = self.prepare_recoveries(attempt, mode)?;
@@ -49,7 +49,7 @@ impl CommandRunner<'_> {
     /// instead if the check fails.
     pub(super) fn list_check_reads(
         &mut self,
-        attempt: Attempt<'_>,
+        attempt: CheckAttempt<'_>,
     ) -> Result<Result<RecordedRun, Rejection>> {
         self.prepare_state(attempt.input)?;
         let (mut programs, mode) = (Vec::new(), RecorderFaultMode::ListReads);
@@ -71,7 +71,7 @@ impl CommandRunner<'_> {
     /// at once. Otherwise the recovery runs again without a fault, and then the check.
     pub(super) fn faulted_recovery(
         &mut self,
-        attempt: Attempt<'_>,
+        attempt: CheckAttempt<'_>,
         fault: &Fault,
     ) -> Result<FaultedRecovery> {
         let mode = RecorderFaultMode::Inject(fault.clone());
@@ -114,7 +114,7 @@ impl CommandRunner<'_> {
     fn recover_again(
         &mut self,
         session: &PtraceSession,
-        attempt: Attempt<'_>,
+        attempt: CheckAttempt<'_>,
     ) -> Result<Option<CheckResult>> {
         session.kill_tracees()?;
         // A killed FUSE daemon leaves a dead mount, on which it could not mount again.
@@ -127,7 +127,7 @@ impl CommandRunner<'_> {
     fn check_unless(
         &mut self,
         result: Option<CheckResult>,
-        attempt: Attempt<'_>,
+        attempt: CheckAttempt<'_>,
     ) -> Result<CheckResult> {
         match result {
             Some(result) => Ok(result),

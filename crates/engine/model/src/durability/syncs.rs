@@ -27,7 +27,7 @@ use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use super::{DurabilityPoints, PersistenceModel};
-use crate::devices::Device;
+use crate::devices::TraceDevice;
 use crate::timeline::{DataEffect, MetadataAtom, OpEffect, Timeline};
 use crate::trace::{Change, SyncScope};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
@@ -71,7 +71,7 @@ struct SyncPass<'a, 'b> {
     /// For each partly durable write, how many of its bytes are still pending.
     pending_len: HashMap<OpId, u64>,
     /// Each device's log is committed up to this point.
-    log_committed: [CrashPoint; Device::COUNT],
+    log_committed: [CrashPoint; TraceDevice::COUNT],
     /// Whether the current operation has made anything durable.
     made_durable: bool,
 }
@@ -88,7 +88,7 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
         dirty,
         touched: Vec::new(),
         pending_len: HashMap::new(),
-        log_committed: [CrashPoint(0); Device::COUNT],
+        log_committed: [CrashPoint(0); TraceDevice::COUNT],
         made_durable: false,
     };
     for op in timeline.ops() {
@@ -273,7 +273,7 @@ impl SyncPass<'_, '_> {
     }
 
     /// Applies a sync of every inode on the device `only`, or on all devices.
-    fn sync_all(&mut self, only: Option<Device>, sync: SyncWindow) {
+    fn sync_all(&mut self, only: Option<TraceDevice>, sync: SyncWindow) {
         let mut touched = take(&mut self.touched);
         touched.sort_unstable();
         touched.dedup();
@@ -367,7 +367,7 @@ impl SyncPass<'_, '_> {
     }
 
     /// Commits the log of `device` up to `upto`. The logged changes are durable from `done`.
-    fn commit_log(&mut self, device: Device, upto: CrashPoint, done: CrashPoint) {
+    fn commit_log(&mut self, device: TraceDevice, upto: CrashPoint, done: CrashPoint) {
         let timeline = self.timeline;
         let committed = &mut self.log_committed[device.index()];
         let logged =

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use super::StateEnumerator;
 use crate::content::FileContent;
 use crate::crash::{Loss, LostPart};
-use crate::devices::Device;
+use crate::devices::TraceDevice;
 use crate::durability::DurabilityPoints;
 use crate::timeline::Timeline;
 use crate::trace::Change;
@@ -196,7 +196,7 @@ fn loss_space(
     let mut sectors: BTreeMap<(Inode, Sector, usize), Vec<OpId>> = BTreeMap::new();
     let mut files: BTreeMap<Inode, FileLosses> = BTreeMap::new();
     // A log can end at any one of its changes. Without a log, each change is a choice of its own.
-    let mut logs: BTreeMap<Device, LossAlternatives> = BTreeMap::new();
+    let mut logs: BTreeMap<TraceDevice, LossAlternatives> = BTreeMap::new();
     let (mut names, mut independent) = (Vec::new(), Vec::new());
     for &loss in pending {
         match (loss.part, timeline.data(loss.op)) {

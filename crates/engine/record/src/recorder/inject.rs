@@ -35,7 +35,7 @@ impl InjectorState {
 }
 
 /// How a fault was injected into a call at its entry.
-pub(super) enum Injection {
+pub(super) enum CallInjection {
     /// The call is skipped, and returns this result.
     Skipped(CallExit),
     /// The call runs, and needs this action when it returns.
@@ -68,7 +68,7 @@ impl SyscallRecorder {
         name: &'static str,
         call: Call,
         arguments: [u64; 6],
-    ) -> Result<Option<Injection>> {
+    ) -> Result<Option<CallInjection>> {
         let Some(fault) = self.select_fault(tracee, name, call)? else {
             return Ok(None);
         };
@@ -149,16 +149,16 @@ fn alter_call(
     SelectedFault { kind, form, short_len }: SelectedFault,
     call: Call,
     arguments: [u64; 6],
-) -> io::Result<Injection> {
+) -> io::Result<CallInjection> {
     let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
     let mut iovec_len = None;
     let (index, changed) = match (kind, call) {
         // Linux closes the descriptor even when `close` reports an error.
         (_, Call::Close(_)) => {
-            return Ok(Injection::Altered(ExitAction::SetResult(result)));
+            return Ok(CallInjection::Altered(ExitAction::SetResult(result)));
         }
         (FaultKind::CorruptRead, Call::Read { into, .. }) => {
-            return Ok(Injection::Altered(ExitAction::Corrupt(into, form)));
+            return Ok(CallInjection::Altered(ExitAction::Corrupt(into, form)));
         }
         // `brk` fails by returning the old break, which is also its answer for the address 0.
         (_, Call::Brk(_)) => (0, 0),
@@ -181,12 +181,12 @@ fn alter_call(
         }
         _ => {
             tracee.0.skip_call(result)?;
-            return Ok(Injection::Skipped(entering.with_result(result)));
+            return Ok(CallInjection::Skipped(entering.with_result(result)));
         }
     };
     tracee.0.set_argument(index, changed)?;
     let restore = ExitAction::Restore { index, argument: arguments[index], iovec_len };
-    Ok(Injection::Altered(restore))
+    Ok(CallInjection::Altered(restore))
 }
 
 /// The `iovec` of `source` that holds byte `at`: its index, its value, and the bytes before it.

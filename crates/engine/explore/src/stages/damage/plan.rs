@@ -10,7 +10,7 @@ use brownout_model::{
     SECTOR_BYTES, TreePath, aimed_bits, spread_order,
 };
 
-use super::regions::{GroupKey, Region, RegionSource};
+use super::regions::{DamageRegion, GroupKey, RegionSource};
 
 /// Bits are flipped only in this many bytes at the start of a region. The rest of a long region is
 /// covered by the regions of its pages.
@@ -62,7 +62,7 @@ impl<'a> DamagePlanner<'a> {
         &mut self,
         state: usize,
         tree: &FileTree,
-        groups: &[(GroupKey, Vec<Region>)],
+        groups: &[(GroupKey, Vec<DamageRegion>)],
     ) {
         let max_rank = (self.extra / groups.len().max(1)).max(MIN_RANKS);
         for (key, regions) in groups {
@@ -99,8 +99,8 @@ impl<'a> DamagePlanner<'a> {
 fn effects_in(
     kind: DamageKind,
     tree: &FileTree,
-    region: &Region,
-    group: &[Region],
+    region: &DamageRegion,
+    group: &[DamageRegion],
 ) -> Vec<DamageEffect> {
     let Some(content) = tree.content_at(&region.path) else { return Vec::new() };
     let (span, mut effects) = (region.span, Vec::new());

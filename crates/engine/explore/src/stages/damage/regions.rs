@@ -19,7 +19,7 @@ const MAX_GROUP_REGIONS: usize = 4096;
 
 /// A range of one file. It is empty if it stands for the file's existence.
 #[derive(Clone)]
-pub(super) struct Region {
+pub(super) struct DamageRegion {
     pub(super) path: TreePath,
     pub(super) span: ByteSpan,
 }
@@ -107,7 +107,7 @@ impl UsedFiles {
     }
 
     /// The regions of these files in `state`, in groups of similar ones.
-    pub(super) fn regions(&self, state: &CrashState) -> Vec<(GroupKey, Vec<Region>)> {
+    pub(super) fn regions(&self, state: &CrashState) -> Vec<(GroupKey, Vec<DamageRegion>)> {
         let (timeline, mut groups) = (&state.execution.timeline, RegionGroups::default());
         for file in self.0.values() {
             groups.add(file, RegionSource::Existence, ByteSpan::at(0, 0));
@@ -172,13 +172,13 @@ impl RegionGroups {
 
 /// The regions of one group. Every file comes once before any comes twice, and both the files and
 /// each file's regions come in the order first, last, middle.
-fn in_spread_order(files: &SpansByFile) -> Vec<Region> {
+fn in_spread_order(files: &SpansByFile) -> Vec<DamageRegion> {
     let files: Vec<_> = files.iter().collect();
     let mut regions = Vec::new();
     for file in spread_order(files.len()).take(MAX_GROUP_REGIONS) {
         let (path, spans) = (files[file].0, Vec::from_iter(files[file].1));
         for (turn, nth) in spread_order(spans.len()).take(MAX_GROUP_REGIONS).enumerate() {
-            regions.push((turn, Region { path: path.clone(), span: *spans[nth] }));
+            regions.push((turn, DamageRegion { path: path.clone(), span: *spans[nth] }));
         }
     }
     regions.sort_by_key(|(turn, _)| *turn);
