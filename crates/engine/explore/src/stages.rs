@@ -75,6 +75,16 @@ struct CrashPlan {
     floor: CoverageFloor,
 }
 
+/// What a finding that fails the run does to the search for further findings.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum SearchEffect {
+    /// The coverage floor is waived, and the stages that need a passing run are skipped.
+    Ends,
+    /// The search goes on as if nothing had failed, because a library test may accept the finding
+    /// afterwards.
+    Continues,
+}
+
 type Diagnosis = brownout_model::DiagnosisResult<Rejection, Error>;
 
 /// The maximum number of crash states that one execution passes on to the recovery stages.
@@ -139,7 +149,7 @@ struct Explorer<'a> {
     /// The progress of crashing recoveries, by the number of earlier crashes.
     later_crashes: HashMap<u32, RecoveryCrashStage>,
     restarts: RestartProgress,
-    /// Whether a finding has been reported that the user has not excused.
+    /// Whether a finding that [ends the search](SearchEffect) was reported, and is not excused.
     has_failure: bool,
     /// An error that occurred while confirming a finding. It is returned after the finding is
     /// reported.
@@ -507,11 +517,11 @@ impl Explorer<'_> {
                 .note("expected", "unknown, because the cause of this failure was not found");
         }
         let report = FindingReport::new(check, rejection, Reproducer::Crash(Arc::new(state)));
-        self.report_finding(FindingReport { real_state, ..report });
+        self.report_finding(FindingReport { real_state, ..report }, SearchEffect::Ends);
     }
 
     /// Has a runner save `finding`, and reports it, unless its id has been reported already.
-    fn report_finding(&mut self, mut finding: FindingReport) {
+    fn report_finding(&mut self, mut finding: FindingReport, effect: SearchEffect) {
         if !self.reported_ids.insert(finding.check.id.clone()) {
             return;
         }
@@ -520,9 +530,9 @@ impl Explorer<'_> {
         {
             finding.check = finding.check.into_warning(WarningKind::AllowedBehaviour);
         }
-        let is_failure = finding.check.status == Status::Fail;
+        let may_end_search = effect == SearchEffect::Ends && finding.check.status == Status::Fail;
         self.checker.counts.stage.findings += 1;
         self.reporter.check(self.checker.runners[0].save_finding(finding));
-        self.has_failure |= is_failure && self.reporter.has_failed();
+        self.has_failure |= may_end_search && self.reporter.has_failed();
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use brownout_base::{Check, Status, abbreviated_list, pluralize};
 
-use super::{Explorer, FloorUnit};
+use super::{Explorer, FloorUnit, SearchEffect};
 use crate::findings::describe_history;
 use crate::{CrashState, Error, FindingReport, RecoveryOutcome, Reproducer, Result};
 
@@ -54,7 +54,10 @@ impl Explorer<'_> {
                        another role";
             let check = rejection.truncated().annotate(check).note("fix", fix);
             let reproducer = Reproducer::CachesRemoved(Arc::clone(state));
-            self.report_finding(FindingReport::new(check, rejection, reproducer));
+            self.report_finding(
+                FindingReport::new(check, rejection, reproducer),
+                SearchEffect::Ends,
+            );
             return Ok(());
         }
         if total == 0 {

@@ -22,7 +22,7 @@ use self::last_commit::LastCommit;
 use self::plan::{DamagePlanner, PlannedDamage};
 use self::regions::UsedFiles;
 use super::budget::DEFAULT_STATES;
-use super::{Explorer, FloorUnit, MAX_FAULT_RETRIES};
+use super::{Explorer, FloorUnit, MAX_FAULT_RETRIES, SearchEffect};
 use crate::checker::StageCounts;
 use crate::damaged_state::{DamageResult, Harm};
 use crate::{
@@ -253,14 +253,10 @@ impl Explorer<'_> {
         if let DamageResult::Harm(harm, rejection) = result {
             counted.rejection = Some(rejection.clone());
             let check = findings::damage_check(&damaged, harm, &rejection, &self.checker);
-            let had_failure = self.has_failure;
+            let effect =
+                if harm == Harm::LastCommit { SearchEffect::Continues } else { SearchEffect::Ends };
             let reproducer = Reproducer::Damage(Box::new(damaged));
-            self.report_finding(FindingReport::new(check, rejection, reproducer));
-            if harm == Harm::LastCommit {
-                // A library test can accept this finding afterwards, so it must not end the search
-                // or waive the coverage floor.
-                self.has_failure = had_failure;
-            }
+            self.report_finding(FindingReport::new(check, rejection, reproducer), effect);
             // A failure that the user expects must not hide another harm from similar damage.
             let is_settled = match harm {
                 Harm::BadData | Harm::Crash => self.has_failure,

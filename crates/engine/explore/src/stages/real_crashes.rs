@@ -10,7 +10,7 @@ use brownout_model::{
 };
 
 use super::filter::CrashFilter;
-use super::{CrashPlan, Explorer, FloorUnit, all_pass_message};
+use super::{CrashPlan, Explorer, FloorUnit, SearchEffect, all_pass_message};
 use crate::checker::{CheckerOracle, StageCounts};
 use crate::explain::describe_op;
 use crate::{CheckInputKey, ExploreOptions, FindingReport, Result};
@@ -104,7 +104,7 @@ impl Explorer<'_> {
             self.report_crash(&base, finding.id.clone(), finding, &diagnosis, nearest);
         }
         if let Some(finding) = outside_model {
-            self.report_finding(finding);
+            self.report_finding(finding, SearchEffect::Ends);
         }
         self.propagate_error(diagnosis.error)?;
         Ok(diagnosis.accepted)

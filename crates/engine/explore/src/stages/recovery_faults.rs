@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::fault_plan::{PlannedFault, StablePaths, next_count, plan_faults};
 use super::fault_schedule::{batch_size, limit_as_rejection, stage_names};
 use super::filter::CrashFilter;
-use super::{Explorer, FloorUnit};
+use super::{Explorer, FloorUnit, SearchEffect};
 use crate::checker::{StageCounts, has_passed, part_of_time};
 use crate::findings::{FailedRecovery, INTACT_BEFORE_RECOVERY, describe_last_intact};
 use crate::{
@@ -243,7 +243,10 @@ impl Explorer<'_> {
             let failed = FailedRecovery { state, fault, timeline, reported_error };
             let check = failed.into_check(id, &rejection, &intact);
             let reproducer = Reproducer::RecoveryFault(Arc::clone(state), fault.clone());
-            self.report_finding(FindingReport::new(check, rejection, reproducer));
+            self.report_finding(
+                FindingReport::new(check, rejection, reproducer),
+                SearchEffect::Ends,
+            );
         }
         Ok(None)
     }

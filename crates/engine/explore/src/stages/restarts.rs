@@ -14,7 +14,7 @@ use brownout_model::{
 };
 
 use super::fault_schedule::batch_size;
-use super::{CrashPlan, Diagnosis, Explorer, FloorUnit};
+use super::{CrashPlan, Diagnosis, Explorer, FloorUnit, SearchEffect};
 use crate::checker::StageCounts;
 use crate::execution::MAX_FRONTIER_BYTES;
 use crate::{
@@ -422,7 +422,10 @@ impl Explorer<'_> {
             return Ok(());
         }
         let check = findings::rejected_kill_check(&state, &rejection);
-        self.report_finding(FindingReport::new(check, rejection, Reproducer::Crash(state)));
+        self.report_finding(
+            FindingReport::new(check, rejection, Reproducer::Crash(state)),
+            SearchEffect::Ends,
+        );
         Ok(())
     }
 

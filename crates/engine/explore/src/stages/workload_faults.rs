@@ -11,7 +11,7 @@ use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecorderFaultMode, Ti
 use super::fault_plan::{PlannedFault, StablePaths, plan_faults};
 use super::fault_schedule::{batch_size, limit_as_rejection};
 use super::usual_lines::UsualLines;
-use super::{Explorer, FloorUnit};
+use super::{Explorer, FloorUnit, SearchEffect};
 use crate::checker::{hang_timeout, has_passed};
 use crate::invariants::changed_shapes;
 use crate::{
@@ -227,7 +227,7 @@ impl Explorer<'_> {
             let setting = self.checker.setting_name("workload-timeout");
             let check = findings::hang_check(attempt.finding_id(), &attempt.fault, &hang, &setting);
             let reproducer = Reproducer::WorkloadHang(attempt.fault.clone());
-            self.report_finding(FindingReport::new(check, hang, reproducer));
+            self.report_finding(FindingReport::new(check, hang, reproducer), SearchEffect::Ends);
         }
     }
 }
