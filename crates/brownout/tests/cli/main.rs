@@ -37,6 +37,7 @@ mod reboot;
 mod recorder;
 mod reports;
 mod restarts;
+mod resumed_stages;
 mod safety;
 mod schedules;
 mod servers;

@@ -74,6 +74,8 @@ impl Check {
     pub const CAUSE_LABEL: &str = "cause";
     /// The label of the note that marks a check as carried over from an interrupted run.
     pub const EARLIER_LABEL: &str = "earlier";
+    /// The last part of the id of a failure whose cause was not found.
+    pub const UNEXPLAINED_ID: &str = "unexplained";
 
     /// Creates a check with no detail.
     pub fn new(id: impl Into<String>, status: Status, message: impl Display) -> Self {

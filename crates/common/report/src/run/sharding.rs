@@ -62,11 +62,17 @@ impl ShardingState {
         Ok(())
     }
 
-    /// Stops carrying over any earlier check that `check` repeats.
+    /// Stops carrying over any earlier check that `check` repeats. A failure that was interrupted
+    /// before its cause was found comes back under the id of that cause.
     pub(super) fn drop_repeated(&mut self, check: &Check, expectations: &Expectations) {
         // Two failures can share an id while only one is excused. Keep the unexcused one.
         self.carried_over.retain(|known| {
-            (&known.id, known.status) != (&check.id, check.status)
+            let is_same = match known.id.strip_suffix(Check::UNEXPLAINED_ID) {
+                Some(prefix) if prefix.ends_with('/') => check.id.starts_with(prefix),
+                _ => known.id == check.id,
+            };
+            !is_same
+                || known.status != check.status
                 || (expectations.excuses(check) && !expectations.excuses(known))
         });
     }

@@ -116,7 +116,9 @@ pub(super) fn finding_id(timeline: &Timeline, cause: RootCause) -> String {
     };
     match cause {
         RootCause::BadStart => "starting-state".to_owned(),
-        RootCause::TooManyCauses | RootCause::StoppedEarly => "unexplained".to_owned(),
+        RootCause::TooManyCauses | RootCause::StoppedEarly => {
+            brownout_base::Check::UNEXPLAINED_ID.to_owned()
+        }
         RootCause::NotDurable { loss, .. } => id_for("lost", loss.op),
         RootCause::NotAtomic { first, .. } => id_for("gap-after", first),
         RootCause::Torn(op) => id_for("torn", op),
