@@ -41,6 +41,33 @@ fn an_acknowledgement_during_a_sync_is_found_and_waiting_fixes_it() {
 }
 
 #[test]
+fn a_sync_through_libaio_is_held_although_another_thread_collects_it() {
+    let env = with_races();
+    let options = [&HOLD[..7], &["300ms"]].concat();
+    for race in ["aio_getevents", "aio_epoll", "aio_busy"] {
+        crash_race(&env, &options, race, "flawed")
+            .fails_with(&["crash/lost-write/f"])
+            .says("sync of f is still running");
+        crash_race(&env, &options, race, "fixed").is("PASS");
+    }
+}
+
+#[test]
+fn a_sync_behind_many_call_sites_is_held_in_a_later_schedule_or_is_reported() {
+    let env = with_races();
+    let setup = format!("{SETUP}; for n in g h i j k l m n o p q r s t; do : > site-$n; done");
+    let options = ["--setup", &setup, "--check", CHECK, "--max-hold", "120ms", "--schedules"];
+    let run =
+        |count, variant| crash_race(&env, &[&options[..], &[count]].concat(), "late", variant);
+    run("1", "fixed")
+        .is("PASS")
+        .says("held only briefly or not at all")
+        .says(": f in races, site-");
+    let ran = run("2", "flawed").fails_with(&["crash/lost-write/f"]);
+    assert!(!ran.text.contains("held only briefly"), "{}", ran.text);
+}
+
+#[test]
 fn a_rename_during_a_sync_is_found() {
     let env = with_races();
     let options = [&HOLD[..2], &["--check", "grep -qE 'old|new' f"], &HOLD[4..]].concat();
@@ -99,18 +126,32 @@ fn save_then(env: &TestEnv, test: &str, action: &str) -> String {
 }
 
 #[test]
-fn a_rejected_schedule_is_excused_only_if_a_repeat_of_the_first_is_rejected() {
-    let env = with_races();
-    for (test, verdict, status) in
-        [("-eq 2", "COULD-NOT-RUN", "could-not-run"), ("-ge 2", "WARN", "skipped")]
-    {
-        let options = [&QUICK[..], &["--evidence", status]].concat();
-        let ran = env.crash_save(&options, &save_then(&env, test, "echo junk > f")).is(verdict);
-        assert_eq!(ran.ids(status), ["crash/schedules"]);
-        let runs = env.read("runs");
-        env.run(&[&["crash", "--trace", status], &QUICK[3..]].concat()).is(verdict);
-        assert_eq!(env.read("runs"), runs);
+fn a_rejected_schedule_fails_if_another_recording_is_accepted() {
+    let (env, id) = (with_races(), ["crash/schedules/uncrashed"]);
+    let refuses = format!("{CHECK}; [ ! -e junk ] || echo refused Junk > \"$BROWNOUT_OUTCOME\"");
+    for (evidence, more, action) in [
+        ("default", &["--check", CHECK][..], "echo junk > f"),
+        ("exact", &["--check", &refuses, "--allow-refusals", "--schedules", "3"], ": > junk"),
+    ] {
+        let options = [&QUICK[..], &["--setup", SETUP, "--evidence", evidence], more].concat();
+        let ran = env.crash(&options, &save_then(&env, "-eq 2", action)).fails_with(&id);
+        assert!(ran.note(id[0], "schedule").contains("rerun-1.txt"));
+        ran.says("the rejected order").says("the accepted order");
+        env.run(&["replay", evidence]).fails_with(&id).says("the rejected order");
     }
+    env.run(&["crash", "--trace", "default"]).fails_with(&id);
+    env.run(&["replay", "default", "--check", "grep -qxE 'new|junk' f"]).is("PASS");
+}
+
+#[test]
+fn a_rejected_schedule_is_excused_if_a_repeat_of_the_first_is_rejected() {
+    let env = with_races();
+    let options = [&QUICK[..], &["--evidence", "kept"]].concat();
+    let ran = env.crash_save(&options, &save_then(&env, "-ge 2", "echo junk > f")).is("WARN");
+    assert_eq!(ran.ids("skipped"), ["crash/schedules"]);
+    let runs = env.read("runs");
+    env.run(&[&["crash", "--trace", "kept"], &QUICK[3..]].concat()).is("WARN");
+    assert_eq!(env.read("runs"), runs);
 }
 
 #[test]

@@ -24,6 +24,11 @@ pub(crate) enum CaveatKind {
     FewerSchedules,
     /// A recording under a later schedule failed, and that prevents a pass.
     Unrepeatable,
+    /// Some call sites of syncs had no useful hold in any recording.
+    UnheldSyncs,
+    /// The same, although the default number of recordings was made to hold them. That prevents a
+    /// pass.
+    TooManySyncSites,
 }
 
 impl CaveatKind {
@@ -40,6 +45,8 @@ impl CaveatKind {
             Self::BufferedAcks => "buffered",
             Self::FewerSchedules => "schedules",
             Self::Unrepeatable => "unrepeatable",
+            Self::UnheldSyncs => "unheld",
+            Self::TooManySyncSites => "unheld-syncs",
         }
     }
 }
@@ -57,9 +64,13 @@ pub(crate) struct RecordingCaveat {
 
 impl RecordingCaveat {
     pub(crate) fn new(kind: CaveatKind, text: &str) -> Self {
-        use CaveatKind::{LateAcks, LeftRunning, OutsideWrites, ReadyTooSoon, Unrepeatable};
-        let warns =
-            matches!(kind, LeftRunning | ReadyTooSoon | OutsideWrites | LateAcks | Unrepeatable);
+        use CaveatKind::{
+            LateAcks, LeftRunning, OutsideWrites, ReadyTooSoon, TooManySyncSites, Unrepeatable,
+        };
+        let warns = matches!(
+            kind,
+            LeftRunning | ReadyTooSoon | OutsideWrites | LateAcks | Unrepeatable | TooManySyncSites
+        );
         Self { name: kind.name().to_owned(), warns, text: text.to_owned() }
     }
 

@@ -88,6 +88,7 @@ pub(crate) fn crash_with(
         real_crashes: images.as_ref().map(RealFsCrashStates::as_real_crashes),
         schedules: later,
         repeat,
+        requires_schedules: scenario.requires_schedules,
         shard,
         earlier: earlier.as_ref(),
     };

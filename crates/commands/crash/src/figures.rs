@@ -176,6 +176,7 @@ fn tree_comparison(state: &CrashState, on_disk: &FileTree) -> Figure {
 pub(crate) fn finding_figures(reproducer: &Reproducer) -> Vec<Figure> {
     let Some(state) = reproducer.crash_state() else { return Vec::new() };
     let on_disk = match reproducer {
+        Reproducer::Uncrashed(_) => return trace_figures(&state.execution.timeline, "").into(),
         Reproducer::Damage(damaged) => &damaged.input.tree,
         _ => &state.input.tree,
     };

@@ -17,7 +17,7 @@ use crate::command::{ProgramResolver, UserCommand};
 use crate::real_fs::{WorkloadBlockLog, WorkloadVolume};
 use crate::recording::{copy_start_tree, record_workload, run_setup};
 use crate::scenario::{Scenario, scenario_reporter};
-use crate::schedules::{max_recordings, record_later_schedules};
+use crate::schedules::{max_recordings, record_later_schedules, report_missed_sites};
 use crate::stdin::{StdinNeed, StdinRecorder};
 use crate::user_dirs::UserDirs;
 use crate::workspace::CrashWorkspace;
@@ -156,6 +156,7 @@ fn record(
             scenario.add_caveat(CaveatKind::FewerSchedules, text, reporter);
         }
     }
+    report_missed_sites(&mut scenario, options, reporter);
     Ok(PreparedTest { blocks, workspace, timeline, schedules, scenario, ready_at: Instant::now() })
 }
 

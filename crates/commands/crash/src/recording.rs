@@ -12,7 +12,7 @@ use brownout_base::{Reporter, Status, abbreviated_list, printable};
 use brownout_dirtree::{DirMirror, DirOwner, snapshot};
 use brownout_explore::{CrashTestStep, Rejection, WorkloadRun};
 use brownout_model::{Change, InodeBody, InodeKind, RecorderFaultMode, Timeline};
-use brownout_record::{ChangesOutsideDataDir, OpPositionSampler, Schedule};
+use brownout_record::{ChangesOutsideDataDir, OpPositionSampler, Schedule, SchedulingSummary};
 
 use crate::caveat::{CaveatKind, RecordingCaveat, acks_are_batched, acks_come_late};
 use crate::command::UserCommand;
@@ -224,7 +224,9 @@ pub(crate) fn record_workload(
     scenario.report_caveats(reporter);
     scenario.outside_files = outside_files;
     scenario.read_counts = details.read_counts;
-    let timing = FirstRunTiming { elapsed, is_concurrent: details.scheduling.is_concurrent };
+    let SchedulingSummary { is_concurrent, sync_sites, .. } = details.scheduling;
+    scenario.sync_sites = sync_sites;
+    let timing = FirstRunTiming { elapsed, is_concurrent };
     Ok((timeline, details.clock_values, timing))
 }
 

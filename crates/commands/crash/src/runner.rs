@@ -159,7 +159,10 @@ impl CommandRunner<'_> {
     ) -> Result<RecordSession> {
         let schedule = match mode {
             RecorderFaultMode::ListFaultSites | RecorderFaultMode::ListReads => None,
-            _ => self.schedule.or(Some(Schedule::brief(self.scenario.max_hold()).within(timeout))),
+            _ => self
+                .schedule
+                .clone()
+                .or(Some(Schedule::brief(self.scenario.max_hold()).within(timeout))),
         };
         let seen = self.scenario.dirs.as_seen(self.workspace.data_dir());
         let dirs = DataDirs { real: self.mirror.location().clone(), seen };

@@ -10,7 +10,7 @@ use brownout_model::{
     ByteSpan, Change, CrashRules, DataDirReadCounts, InodeBody, InodeKind, InodeState, Op,
     Timeline, Trace,
 };
-use brownout_record::DEFAULT_MAX_HOLD;
+use brownout_record::{DEFAULT_MAX_HOLD, SyncSiteCoverage};
 use bytes::Bytes;
 
 use crate::caveat::{CaveatKind, RecordingCaveat};
@@ -49,10 +49,14 @@ pub(crate) struct Scenario {
     pub(crate) rules: CrashRules,
     /// The user's `--max-hold`.
     pub(crate) max_hold: Option<Duration>,
+    /// The call sites of the syncs in the recordings so far. Only a caveat about them is stored.
+    pub(crate) sync_sites: SyncSiteCoverage,
     /// How many schedules of the workload were kept besides the first.
     pub(crate) later_schedules: u32,
-    /// Whether a repeat of the first schedule follows those. It never does with `--schedules N`.
+    /// Whether a repeat of the first schedule follows those.
     pub(crate) has_repeat: bool,
+    /// Whether those schedules were recorded because of `--schedules N`.
+    pub(crate) requires_schedules: bool,
 }
 
 impl Scenario {

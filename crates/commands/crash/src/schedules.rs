@@ -9,10 +9,10 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use brownout_base::Reporter;
+use brownout_base::{Reporter, abbreviated_list, pluralize};
 use brownout_explore::{DEFAULT_WORKLOAD_TIMEOUT, WorkloadRun, hang_timeout};
 use brownout_model::{RecorderFaultMode, Timeline};
-use brownout_record::{ChangesOutsideDataDir, RecordError, Schedule};
+use brownout_record::{ChangesOutsideDataDir, RecordError, Schedule, SyncSiteCoverage};
 
 use crate::caveat::CaveatKind;
 use crate::runner::CommandRunner;
@@ -88,6 +88,7 @@ pub(crate) fn record_later_schedules(
         problems: Vec::new(),
         succeeds_after_problem: false,
         outside: Vec::new(),
+        sync_sites: scenario.sync_sites.clone(),
     };
     let is_volatile = recorder.runner.volatile_paths()?;
     let must_stop = |recorder: &ScheduleRecorder<'_>| {
@@ -98,13 +99,15 @@ pub(crate) fn record_later_schedules(
     for number in 2..=count {
         let time = if recorder.schedules.is_empty() { TIME_IF_STABLE } else { TIME_IF_VARYING };
         let is_late = !is_required && number > MIN_DEFAULT_SCHEDULES && started.elapsed() > time;
-        if is_late || recorder.problems.len() == MAX_PROBLEMS || must_stop(&recorder) {
+        if recorder.problems.len() == MAX_PROBLEMS || must_stop(&recorder) {
             break;
         }
-        recorder.record(number)?;
+        if !is_late || recorder.can_hold_missed_site(number) {
+            recorder.record(number)?;
+        }
     }
     let mut failed_repeats = 0;
-    // With `--schedules N` a workload that cannot run twice is not excused, so it needs no repeat.
+    // `--schedules N` allows no further recording, but one of the N may serve as the repeat.
     while !is_required && recorder.needs_repeat() && !must_stop(&recorder) {
         let known_problems = recorder.problems.len();
         recorder.record(1)?;
@@ -114,11 +117,14 @@ pub(crate) fn record_later_schedules(
         }
     }
     let runs_only_once = failed_repeats > 0 && !recorder.succeeds_after_problem;
-    let ScheduleRecorder { runner, mut schedules, repeat, problems, outside, .. } = recorder;
+    let ScheduleRecorder { runner, mut schedules, repeat, problems, outside, sync_sites, .. } =
+        recorder;
     drop((runner, progress));
+    scenario.sync_sites = sync_sites;
     scenario.add_outside_changes(outside, is_volatile, reporter);
     scenario.later_schedules = schedules.len() as u32;
-    if let Some(repeat) = repeat.filter(|_| !is_required && !schedules.is_empty()) {
+    scenario.requires_schedules = is_required;
+    if let Some(repeat) = repeat.filter(|_| !schedules.is_empty()) {
         scenario.has_repeat = true;
         schedules.push(repeat);
     }
@@ -145,6 +151,35 @@ pub(crate) fn record_later_schedules(
     Ok(schedules)
 }
 
+/// Adds a caveat if some call site of a sync had no useful hold in any recording.
+pub(crate) fn report_missed_sites(
+    scenario: &mut Scenario,
+    options: &CrashOptions,
+    reporter: &Reporter,
+) {
+    let sites = &scenario.sync_sites;
+    if sites.missed_count() == 0 {
+        return;
+    }
+    // A site that does not recur cannot be held later, as when its file has a random name.
+    let has_reached_limit = sites.has_recurring_miss()
+        && options.explore.schedules.is_none()
+        && !scenario.has_caveat(CaveatKind::FewerSchedules);
+    let kind =
+        if has_reached_limit { CaveatKind::TooManySyncSites } else { CaveatKind::UnheldSyncs };
+    let remedy = match options.on {
+        Some(_) => "To hold them, also test without --on",
+        None => "To hold them, record more schedules with --schedules N",
+    };
+    let text = format!(
+        "the syncs from {} were held only briefly or not at all, so a race with them may be \
+         missed: {}. {remedy}",
+        pluralize(sites.missed_count() as u64, "call site"),
+        abbreviated_list(sites.missed_labels())
+    );
+    scenario.add_caveat(kind, &text, reporter);
+}
+
 /// Makes the recordings after the first, and sorts them by their results.
 struct ScheduleRecorder<'a> {
     runner: CommandRunner<'a>,
@@ -163,6 +198,7 @@ struct ScheduleRecorder<'a> {
     /// Whether a recording succeeded after one had failed. Nothing was used up, if so.
     succeeds_after_problem: bool,
     outside: Vec<ChangesOutsideDataDir>,
+    sync_sites: SyncSiteCoverage,
 }
 
 impl ScheduleRecorder<'_> {
@@ -173,13 +209,28 @@ impl ScheduleRecorder<'_> {
         has_open_problem || (self.repeat.is_none() && !self.schedules.is_empty())
     }
 
+    fn workload_timeout(&self) -> Duration {
+        self.options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT)
+    }
+
+    fn schedule(&self, number: u32) -> Schedule {
+        Schedule::numbered(number, self.options.seed, self.scenario.max_hold(), &self.sync_sites)
+            .within(self.workload_timeout())
+    }
+
+    /// Whether schedule `number` would hold a site that the recordings so far had no time for.
+    fn can_hold_missed_site(&self, number: u32) -> bool {
+        self.sync_sites.has_recurring_miss()
+            && !self.schedule(number).max_time_for_missed_sites().is_zero()
+    }
+
     /// Records the workload under schedule `number`.
     fn record(&mut self, number: u32) -> Result<()> {
-        let max_timeout = self.options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
-        let schedule = Schedule::numbered(number, self.options.seed, self.scenario.max_hold())
-            .within(max_timeout);
-        self.runner.schedule = Some(schedule);
+        let schedule = self.schedule(number);
+        let max_timeout =
+            self.workload_timeout().saturating_add(schedule.max_time_for_missed_sites());
         let timeout = hang_timeout(self.timing.elapsed) + schedule.max_added_time();
+        self.runner.schedule = Some(schedule);
         match self.run(timeout.min(max_timeout))? {
             Ok(timeline) => {
                 self.succeeds_after_problem |= !self.problems.is_empty();
@@ -225,6 +276,7 @@ impl ScheduleRecorder<'_> {
         } else if timeline.trace().acks.is_empty() && !self.first.trace().acks.is_empty() {
             "it printed nothing"
         } else {
+            self.sync_sites.merge(details.scheduling.sync_sites);
             return Ok(Ok(timeline));
         };
         Ok(Err(problem.to_owned()))

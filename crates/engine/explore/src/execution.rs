@@ -65,6 +65,9 @@ pub enum Reproducer {
     RecoveryFault(Arc<CrashState>, Fault),
     /// The recovery from this damaged state goes wrong.
     Damage(Box<DamagedState>),
+    /// The result of a later schedule is rejected or refused. Its state is a kill at the end, so
+    /// nothing is lost and there is no reboot.
+    Uncrashed(Arc<CrashState>),
     /// The workload hangs when this fault is injected.
     WorkloadHang(Fault),
 }
@@ -73,9 +76,10 @@ impl Reproducer {
     /// The finding's last crash. `None` for a workload that hangs.
     pub fn crash_state(&self) -> Option<&CrashState> {
         match self {
-            Self::Crash(state) | Self::CachesRemoved(state) | Self::RecoveryFault(state, _) => {
-                Some(state)
-            }
+            Self::Crash(state)
+            | Self::CachesRemoved(state)
+            | Self::RecoveryFault(state, _)
+            | Self::Uncrashed(state) => Some(state),
             Self::Damage(damaged) => Some(&damaged.intact),
             Self::WorkloadHang(_) => None,
         }
@@ -94,7 +98,10 @@ impl Reproducer {
     pub(crate) fn lying_sync(&self) -> Option<FaultKind> {
         match self {
             Self::Crash(state) | Self::RecoveryFault(state, _) => state.execution.lying_sync(),
-            Self::CachesRemoved(_) | Self::Damage(_) | Self::WorkloadHang(_) => None,
+            Self::CachesRemoved(_)
+            | Self::Damage(_)
+            | Self::Uncrashed(_)
+            | Self::WorkloadHang(_) => None,
         }
     }
 }

@@ -13,7 +13,7 @@ use brownout_model::{
     OpId, RootCause, Timeline,
 };
 
-pub(crate) use self::table::{describe_op, fault_excerpt};
+pub(crate) use self::table::{describe_op, fault_excerpt, order_excerpt};
 pub use self::table::{describe_origin, op_row, trace_listing};
 use crate::all_pass_message;
 use crate::findings::restart_fix;

@@ -4,6 +4,7 @@ mod damage;
 mod faults;
 mod history;
 mod restarts;
+mod schedules;
 
 use brownout_base::{Check, Status};
 use brownout_model::{Fault, Finding, Timeline};
@@ -16,6 +17,7 @@ use self::history::describe_rejection;
 pub(crate) use self::history::{INTACT_BEFORE_RECOVERY, describe_history, describe_last_intact};
 use self::restarts::InheritedLoss;
 pub(crate) use self::restarts::{rejected_kill_check, restart_fix, restart_id};
+pub(crate) use self::schedules::uncrashed_schedule_check;
 use crate::explain::{callers, explain, fault_excerpt};
 use crate::{CrashState, CrashTestStep, Rejection, Reproducer};
 

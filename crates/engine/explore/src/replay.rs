@@ -37,6 +37,9 @@ impl Checker<'_> {
                 };
                 self.check_once(&state.input)?.rejection_against(expected.as_ref())
             }
+            Reproducer::Uncrashed(state) => {
+                self.check_once(&state.input)?.strict_rejection_against(None)
+            }
             Reproducer::CachesRemoved(state) => {
                 let expected = self.plain_outcome(state)?;
                 let result = self.check_once(&state.without_caches().0)?;

@@ -107,6 +107,9 @@ pub struct ExploreConfig<'a> {
     pub schedules: &'a [Arc<Timeline>],
     /// What happened when the workload ran again under its first schedule.
     pub repeat: FirstScheduleRepeat<'a>,
+    /// Whether the user asked for a number of schedules, so that a workload which cannot run twice
+    /// does not pass.
+    pub requires_schedules: bool,
     /// The part of the first stage to run, if this run is a shard. A shard runs no later stage.
     pub shard: Option<Shard>,
     /// The results of other shards, or of an interrupted run.
@@ -125,6 +128,7 @@ impl<'a> ExploreConfig<'a> {
             real_crashes: None,
             schedules: &[],
             repeat: FirstScheduleRepeat::NotRecorded,
+            requires_schedules: false,
             shard: None,
             earlier: None,
         }

@@ -29,6 +29,7 @@ mod recording;
 mod schedule;
 mod session;
 mod stacks;
+mod sync_sites;
 mod syscalls;
 mod tracee;
 mod uring;
@@ -44,5 +45,6 @@ pub use schedule::{DEFAULT_MAX_HOLD, Schedule};
 pub use session::{
     PtraceSession, SchedulingSummary, SessionConfig, SyscallObserverSession, TracedProgram,
 };
+pub use sync_sites::SyncSiteCoverage;
 pub use uring::UringLimit;
 pub use writes::track_writes;

@@ -11,7 +11,7 @@ mod absent {
         SYS_access SYS_chmod SYS_chown SYS_creat SYS_futimesat SYS_getdents SYS_lchown SYS_link
         SYS_lstat SYS_mkdir SYS_mknod SYS_open SYS_pause SYS_readlink SYS_rename SYS_rmdir
         SYS_stat SYS_symlink SYS_unlink SYS_utime SYS_utimes
-        SYS_epoll_wait SYS_fork SYS_poll SYS_vfork
+        SYS_epoll_wait SYS_fork SYS_poll SYS_select SYS_vfork
     }
 }
 
@@ -22,6 +22,7 @@ pub(crate) use self::absent::*;
 
 /// The placeholder number for a system call that this architecture does not have.
 pub(crate) const ABSENT: i64 = -1;
+pub(crate) const SYS_IO_PGETEVENTS: i64 = if cfg!(target_arch = "aarch64") { 292 } else { 333 };
 pub(crate) const SYS_SETXATTRAT: i64 = 463;
 pub(crate) const SYS_REMOVEXATTRAT: i64 = 466;
 pub(crate) const SYS_FILE_SETATTR: i64 = 469;

@@ -37,7 +37,7 @@ use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::outside::OutsideChangeTracker;
 use crate::schedule::PauseKind;
-use crate::session::{CallRoute, HeldSync, SyscallHandler};
+use crate::session::{CallRoute, HeldSync, SyncSubmission, SyscallHandler};
 use crate::stacks::{CallStackInterner, RawStack};
 use crate::syscalls::{self, Call, UserBuffer};
 use crate::tracee::{FdInfo, Tracee, if_exists};
@@ -116,6 +116,7 @@ pub(crate) struct RecorderOutput {
     pub(crate) details: RecordingDetails,
     pub(crate) tree: FileTree,
     pub(crate) acked: usize,
+    pub(crate) site_labels: HashMap<u64, String>,
 }
 
 /// The [`SyscallHandler`] that records a trace. Each submodule handles one family of calls.
@@ -148,6 +149,10 @@ pub(crate) struct SyscallRecorder {
     writer_tasks: HashSet<Tid>,
     fdinfo_files: HashMap<(Tid, i32), File>,
     held_writes: Vec<holds::HeldWrite>,
+    /// The syncs of each task that is held before its `io_submit`.
+    begun_syncs: HashMap<Tid, aio::BegunSyncs>,
+    /// The file and the program of each call site that a schedule may pause, by its hash.
+    site_labels: HashMap<u64, String>,
 }
 
 impl SyscallRecorder {
@@ -181,6 +186,8 @@ impl SyscallRecorder {
             writer_tasks: HashSet::new(),
             fdinfo_files: HashMap::new(),
             held_writes: Vec::new(),
+            begun_syncs: HashMap::new(),
+            site_labels: HashMap::new(),
         }
     }
 
@@ -423,7 +430,7 @@ impl SyscallHandler for SyscallRecorder {
             RecordedRun { trace, fault_sites, file_reads: self.file_reads, fault_hit: trigger.hit };
         let details =
             RecordingDetails { clock_values, outside: self.outside.finish(), ..self.details };
-        Ok(RecorderOutput { run, details, tree, acked: self.acked })
+        Ok(RecorderOutput { run, details, tree, acked: self.acked, site_labels: self.site_labels })
     }
 
     /// Syncs run concurrently, as they would untraced. So does any call that may block on another
@@ -467,6 +474,14 @@ impl SyscallHandler for SyscallRecorder {
 
     fn on_held(&mut self, tid: Tid, call: &mut RunningCall, registers: Registers) -> Result<()> {
         self.log_held_call(tid, call, registers)
+    }
+
+    fn sync_submission(&mut self, tid: Tid, call: &Syscall) -> Result<Option<SyncSubmission>> {
+        self.decode_sync_submission(tid, call)
+    }
+
+    fn on_submission_held(&mut self, tid: Tid, submission: &SyncSubmission) -> Result<()> {
+        self.begin_submission(tid, submission)
     }
 
     fn take_held_sync(&mut self) -> Option<HeldSync> {
@@ -515,6 +530,7 @@ impl SyscallHandler for SyscallRecorder {
     fn forget_task(&mut self, tid: Tid, exited: bool) {
         self.fdinfo_files.retain(|(owner, _), _| *owner != tid);
         self.origins.forget(tid);
+        self.begun_syncs.remove(&tid);
         self.watch.forget_task(tid);
         // The kernel waits for a process's AIO requests before it exits or executes a program.
         self.end_rings(|(leader, _)| leader == tid);

@@ -93,9 +93,9 @@ impl RecordSession {
     /// Kills any remaining tracees and returns the recording. Unless [`Self::stop_recording`] was
     /// called, it first verifies that the trace gives the tree that is on disk.
     pub fn finish(self) -> Result<(RecordedRun, RecordingDetails)> {
-        let scheduling = self.session.scheduling();
+        let mut scheduling = self.session.scheduling();
         let acks = self.session.finish()?;
-        let RecorderOutput { mut run, details, tree, acked } =
+        let RecorderOutput { mut run, details, tree, acked, site_labels } =
             self.output.recv().map_err(io::Error::other)?;
         if !self.flags.stopped.load(Ordering::SeqCst) {
             if acked != acks.len() {
@@ -106,6 +106,7 @@ impl RecordSession {
             }
         }
         tracing::debug!(ops = run.trace.ops.len(), acked, "finished a recording");
+        scheduling.sync_sites.labels = site_labels;
         run.trace.acks = acks.into();
         Ok((run, RecordingDetails { scheduling, ..details }))
     }

@@ -5,6 +5,7 @@
 //! launched.
 
 mod activity;
+mod collectors;
 mod lineage;
 mod scheduler;
 mod streams;
@@ -25,6 +26,7 @@ use brownout_dirtree::FileIdentity;
 use brownout_sys::ptrace::{self, LaunchSpec, SeccompRule, Tid};
 use brownout_sys::{ProcessExit, ProcessNamespaces, interrupt};
 
+pub(crate) use self::collectors::SyncSubmission;
 pub use self::scheduler::SchedulingSummary;
 use self::streams::OutputStreams;
 use self::tasks::{SharedTraceeTable, TaskTable};
@@ -172,7 +174,7 @@ impl PtraceSession {
 
     /// What the scheduler has seen and done so far.
     pub(crate) fn scheduling(&self) -> SchedulingSummary {
-        self.tasks.table().scheduling
+        self.tasks.table().scheduling.clone()
     }
 
     /// Lets the held `program` execute.

@@ -37,6 +37,8 @@ pub(crate) struct StoredReproducer {
 enum StoredFinalStep {
     Check,
     CheckWithoutCaches,
+    /// The recovery and the check on a schedule's final files, which must not be refused either.
+    CheckUncrashed,
     /// A run with this fault injected: of the recovery or, if there was no crash, of the workload.
     Fault(StoredFault),
     /// The recovery and the check, after this damage to the crash state.
@@ -202,6 +204,7 @@ impl StoredReproducer {
     ) -> Result<Self> {
         let (chain, then) = match reproducer {
             Reproducer::Crash(state) => (state.crash_chain(), StoredFinalStep::Check),
+            Reproducer::Uncrashed(state) => (state.crash_chain(), StoredFinalStep::CheckUncrashed),
             Reproducer::CachesRemoved(state) => {
                 (state.crash_chain(), StoredFinalStep::CheckWithoutCaches)
             }
@@ -285,6 +288,7 @@ impl StoredReproducer {
         }
         match (last, &self.then) {
             (Some(state), StoredFinalStep::Check) => Ok(Reproducer::Crash(state)),
+            (Some(state), StoredFinalStep::CheckUncrashed) => Ok(Reproducer::Uncrashed(state)),
             (Some(state), StoredFinalStep::CheckWithoutCaches) => {
                 Ok(Reproducer::CachesRemoved(state))
             }

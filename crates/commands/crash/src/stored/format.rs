@@ -103,6 +103,9 @@ pub(super) struct StoredScenario {
     /// Whether the next `rerun-N` trace after those is a repeat of the first schedule.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) has_repeat: bool,
+    /// Whether the user asked for a number of schedules.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) requires_schedules: bool,
 }
 
 /// A line of `trace.jsonl` after the header. Inodes and origins are numbered from 0, in order of

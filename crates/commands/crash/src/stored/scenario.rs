@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use brownout_model::{CrashRules, DataDirReadCounts, PersistenceModel};
+use brownout_record::SyncSiteCoverage;
 use brownout_report::parse_choice;
 use bytes::Bytes;
 
@@ -52,6 +53,7 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenar
         max_hold_ns: scenario.max_hold.map(|time| time.as_nanos() as u64),
         later_schedules_count: Some(scenario.later_schedules).filter(|&count| count > 0),
         has_repeat: scenario.has_repeat,
+        requires_schedules: scenario.requires_schedules,
     }
 }
 
@@ -77,8 +79,10 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
         dirs,
         port: stored.port,
         max_hold: stored.max_hold_ns.map(Duration::from_nanos),
+        sync_sites: SyncSiteCoverage::default(),
         later_schedules: stored.later_schedules_count.unwrap_or(0),
         has_repeat: stored.has_repeat,
+        requires_schedules: stored.requires_schedules,
         caveats: stored.caveats,
         outside_files: stored.outside_files.into_iter().map(|path| word(path).into()).collect(),
         outside_dirs: stored.outside_dirs.into_iter().map(|path| word(path).into()).collect(),

@@ -59,6 +59,11 @@ pub(crate) fn fault_excerpt(timeline: &Timeline) -> Vec<String> {
     format_table(timeline, shown.collect(), &[], None)
 }
 
+/// A table of `ops`, each with the thread that made it.
+pub(crate) fn order_excerpt(timeline: &Timeline, ops: &[OpId]) -> Vec<String> {
+    format_table(timeline, ops.iter().copied().collect(), &[], None)
+}
+
 /// A table of a finding's lost operations and their neighbours, with the crash point marked.
 pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<String> {
     let crash = &finding.crash;

@@ -9,9 +9,12 @@ use brownout_model::{
 };
 
 use super::budget::DEFAULT_STATES;
-use super::{CrashPlan, Explorer, FloorUnit};
+use super::{CrashPlan, Explorer, FloorUnit, SearchEffect};
 use crate::checker::StageCounts;
-use crate::{CheckInput, Error, RecordedExecution, Rejection, Result};
+use crate::{
+    CheckStepsMode, CrashState, Error, FindingReport, RecordedExecution, Rejection, Reproducer,
+    Result, findings,
+};
 
 const ID: &str = "schedules";
 const UNIT: FloorUnit = FloorUnit::ScheduleStates;
@@ -20,13 +23,31 @@ const UNIT: FloorUnit = FloorUnit::ScheduleStates;
 /// workload that cannot run twice.
 #[derive(Clone, Copy)]
 pub enum FirstScheduleRepeat<'a> {
-    /// There is no repeat, so no rejected schedule is excused. That is so when the user asked for a
-    /// number of schedules.
+    /// There is no repeat, so no rejected schedule is excused.
     NotRecorded,
     /// The workload failed.
     Failed,
     /// The workload succeeded, with this recording.
     Recorded(&'a Arc<Timeline>),
+}
+
+/// Whether the workload gives an accepted result when it runs again.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Repeatability {
+    #[default]
+    Unknown,
+    /// A later schedule or a repeat of the first is accepted, so a rejected schedule shows a race.
+    RunsAgain,
+    /// Every later schedule is rejected, and a repeat of the first fails or is rejected.
+    RunsOnlyOnce,
+}
+
+/// A later schedule whose result is rejected with no crash. It is not crashed, because most of its
+/// states would fail for the same reason.
+struct RejectedSchedule {
+    /// The files and acknowledgements at the end of the schedule.
+    state: Arc<CrashState>,
+    rejection: Rejection,
 }
 
 /// A later schedule, and the crashes to try in it.
@@ -42,10 +63,9 @@ struct PlannedSchedule {
 pub(super) struct ScheduleStage {
     is_planned: bool,
     planned: Vec<PlannedSchedule>,
-    /// Why the uncrashed result was rejected, for each schedule that is left out for that reason.
-    unusable: Vec<Rejection>,
-    /// Whether every later schedule is unusable, and so is a repeat of the first.
-    runs_only_once: bool,
+    /// The rejected schedules, unless they were reported as a race.
+    rejected: Vec<RejectedSchedule>,
+    repeatability: Repeatability,
     counts: StageCounts,
 }
 
@@ -84,17 +104,18 @@ impl Explorer<'_> {
         Ok(())
     }
 
-    /// Lists the floor of each schedule whose uncrashed result passes.
+    /// Lists the floor of each schedule whose uncrashed result passes, and reports a race that
+    /// makes the result of another fail.
     fn plan_schedules(&mut self, stage: &mut ScheduleStage) -> Result<()> {
         let base = Arc::clone(&self.base);
         let first_scope = self.filter.workload_scope(&base.timeline);
         let mut covered = CoveredOrders::new(&self.durability(&base), &first_scope);
         for (number, timeline) in (1..).zip(self.config.schedules) {
             let execution = Arc::new(self.schedule_execution(timeline, number));
-            match self.uncrashed_rejection(&execution) {
-                Ok(None) => {}
-                Ok(Some(rejection)) => {
-                    stage.unusable.push(rejection);
+            match self.check_uncrashed(&execution) {
+                Ok(None) => stage.repeatability = Repeatability::RunsAgain,
+                Ok(Some(rejected)) => {
+                    stage.rejected.push(rejected);
                     continue;
                 }
                 // The schedule is still planned, so that its floor counts as missed.
@@ -118,7 +139,14 @@ impl Explorer<'_> {
                 floor_states.keys.len() as u64 + floor_states.unlisted;
             stage.planned.push(PlannedSchedule { execution, plan, floor_states });
         }
-        stage.runs_only_once = stage.planned.is_empty() && self.is_repeat_unusable()?;
+        if stage.planned.is_empty() {
+            stage.repeatability = self.check_repeat()?;
+        }
+        if stage.repeatability == Repeatability::RunsAgain {
+            for rejected in std::mem::take(&mut stage.rejected) {
+                self.report_rejected_schedule(rejected);
+            }
+        }
         self.count_schedule_floor(&stage.planned);
         Ok(())
     }
@@ -128,27 +156,51 @@ impl Explorer<'_> {
         RecordedExecution::workload(Arc::clone(timeline), None, invariants)
     }
 
-    /// Whether a repeat of the first schedule is known to have failed, or to be rejected.
-    fn is_repeat_unusable(&mut self) -> Result<bool> {
+    /// Decides from a repeat of the first schedule whether the workload can run twice.
+    fn check_repeat(&mut self) -> Result<Repeatability> {
         let timeline = match self.config.repeat {
-            FirstScheduleRepeat::NotRecorded => return Ok(false),
-            FirstScheduleRepeat::Failed => return Ok(true),
+            FirstScheduleRepeat::NotRecorded => return Ok(Repeatability::Unknown),
+            FirstScheduleRepeat::Failed => return Ok(Repeatability::RunsOnlyOnce),
             FirstScheduleRepeat::Recorded(timeline) => timeline,
         };
         let execution = self.schedule_execution(timeline, self.config.schedules.len() as u32 + 1);
-        match self.uncrashed_rejection(&execution) {
-            Err(Error::OutOfTime) => Ok(false),
-            rejection => Ok(rejection?.is_some()),
+        match self.check_uncrashed(&Arc::new(execution)) {
+            Ok(None) => Ok(Repeatability::RunsAgain),
+            Ok(Some(_)) => Ok(Repeatability::RunsOnlyOnce),
+            Err(Error::OutOfTime) => Ok(Repeatability::Unknown),
+            Err(error) => Err(error),
         }
     }
 
-    /// Why the files that `execution` leaves with no crash are rejected, if they are. A workload
-    /// that depends on its first run could otherwise fail in every state.
-    fn uncrashed_rejection(&mut self, execution: &RecordedExecution) -> Result<Option<Rejection>> {
-        let timeline = &execution.timeline;
-        let input = CheckInput::uncrashed(timeline, timeline.final_tree(), &execution.invariants);
-        let result = self.checker.check_once(&input)?;
-        Ok(result.refusal().or(result.rejection))
+    /// Checks the files that `execution` leaves with no crash. A rejection stands only if a second
+    /// check, with twice the timeout, confirms it.
+    fn check_uncrashed(
+        &mut self,
+        execution: &Arc<RecordedExecution>,
+    ) -> Result<Option<RejectedSchedule>> {
+        let state = Arc::new(CrashState::killed(execution, execution.timeline.end()));
+        let Some(first) = self.checker.check_once(&state.input)?.strict_rejection_against(None)
+        else {
+            return Ok(None);
+        };
+        let timeout = self.checker.step_timeout.saturating_mul(2);
+        let second = self.checker.runner()?.check(&state.input, CheckStepsMode::Full, timeout)?;
+        let rejection = second.strict_rejection_against(None);
+        if rejection.is_none() && !first.is_hang() {
+            self.checker.counts.flakes.push(first);
+        }
+        Ok(rejection.map(|rejection| RejectedSchedule { state, rejection }))
+    }
+
+    /// Reports the `rejected` schedule of a workload that is known to be able to run twice.
+    fn report_rejected_schedule(&mut self, rejected: RejectedSchedule) {
+        let RejectedSchedule { state, rejection } = rejected;
+        let (first, ours) = (&self.base.timeline, &state.execution.timeline);
+        let setting = self.checker.setting_name("schedules");
+        let check = findings::uncrashed_schedule_check(first, ours, &rejection, &setting);
+        let check = self.note_schedule(check, &state.execution);
+        let finding = FindingReport::new(check, rejection, Reproducer::Uncrashed(state));
+        self.report_finding(finding, SearchEffect::Ends);
     }
 
     fn count_schedule_floor(&mut self, planned: &[PlannedSchedule]) {
@@ -196,25 +248,28 @@ impl Explorer<'_> {
     fn report_schedules(&self, stage: &ScheduleStage) {
         let (reporter, later) = (self.reporter, self.config.schedules.len() as u64);
         reporter.count("schedules_count", later + 1);
-        if let Some(rejection) = stage.unusable.first() {
-            let (status, cause) = match stage.runs_only_once {
-                true => (Status::Skipped, "A repeat of the first schedule fails too, so the"),
-                false => {
-                    (Status::CouldNotRun, "Either the program or the check has a race, or the")
+        if let Some(RejectedSchedule { rejection, .. }) = stage.rejected.first() {
+            let (status, cause) = match stage.repeatability {
+                Repeatability::RunsOnlyOnce if !self.config.requires_schedules => {
+                    (Status::Skipped, "A repeat of the first schedule fails too, so the")
                 }
+                _ => (Status::CouldNotRun, "Either the program or the check has a race, or the"),
             };
             let message = format!(
                 "the {} fails on the uncrashed result of {}. {cause} workload depends on its \
                  first run. To record only one schedule, set {} to 1",
                 rejection.step,
-                pluralize(stage.unusable.len() as u64, "later schedule"),
+                pluralize(stage.rejected.len() as u64, "later schedule"),
                 self.checker.setting_name("schedules")
             );
             reporter.check(rejection.truncated().annotate(Check::new(ID, status, message)));
         } else if self.has_failure && stage.counts.findings == 0 {
             let message = "the other schedules are crashed only if the first one passes";
             reporter.simple_check(ID, Status::Skipped, message);
-        } else if stage.counts.rejected == 0 && self.checker.counts.flakes.is_empty() {
+        } else if !self.has_failure
+            && stage.counts.rejected == 0
+            && self.checker.counts.flakes.is_empty()
+        {
             let message = format!(
                 "the order of the workload's calls varies: {} checked in {}",
                 pluralize(stage.counts.explored, "new state"),

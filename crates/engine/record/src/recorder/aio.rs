@@ -8,12 +8,14 @@
 //!   for every request first.
 
 mod ring;
+mod submission;
 
 use brownout_model::{ByteSpan, Change, CrashPoint, Inode, MAX_FILE_BYTES, OpId, SyncScope};
 use brownout_sys::ptrace::Tid;
 
 use self::ring::AioCompletionKey;
 pub(super) use self::ring::AioRing;
+pub(super) use self::submission::BegunSyncs;
 use super::data::WriteTarget;
 use super::{CallExit, SyscallRecorder};
 use crate::error::Result;
@@ -31,8 +33,15 @@ pub(super) type RingId = (Tid, u64);
 
 /// An AIO request that writes or syncs a file of the data directory.
 enum AioRequest {
-    Write { to: WriteTarget, data: Vec<u8> },
-    Sync(Change),
+    Write {
+        to: WriteTarget,
+        data: Vec<u8>,
+    },
+    /// `began` is set if the call was held before it started.
+    Sync {
+        change: Change,
+        began: Option<CrashPoint>,
+    },
 }
 
 /// One decoded `struct iocb`. Requests outside the data directory are tracked too, so that their
@@ -41,6 +50,17 @@ pub(crate) struct DecodedIocb {
     tag: AioCompletionKey,
     eventfd: Option<i32>,
     request: Option<AioRequest>,
+}
+
+impl DecodedIocb {
+    /// Whether this is a sync or a synchronous write of a file of the data directory.
+    fn is_sync(&self) -> bool {
+        match &self.request {
+            Some(AioRequest::Sync { .. }) => true,
+            Some(AioRequest::Write { to, .. }) => to.synced,
+            None => false,
+        }
+    }
 }
 
 /// A running `io_submit` or `io_destroy`.
@@ -55,14 +75,12 @@ impl PendingAio {
         matches!(self, Self::Submit(_, all) if all.iter().any(|one| one.request.is_some()))
     }
 
-    /// Whether the call submits a sync or a synchronous write of a file of the data directory.
-    pub(super) fn requests_sync(&self) -> bool {
+    /// Whether the call both writes and syncs in the data directory. Other tasks can read those
+    /// bytes only during a hold that follows the call.
+    pub(super) fn writes_and_syncs(&self) -> bool {
         let Self::Submit(_, all) = self else { return false };
-        all.iter().any(|one| match &one.request {
-            Some(AioRequest::Sync(_)) => true,
-            Some(AioRequest::Write { to, .. }) => to.synced,
-            None => false,
-        })
+        all.iter().any(DecodedIocb::is_sync)
+            && all.iter().any(|one| matches!(one.request, Some(AioRequest::Write { .. })))
     }
 }
 
@@ -92,7 +110,23 @@ impl SyscallRecorder {
         count: u64,
         list: u64,
     ) -> Result<Option<PendingAio>> {
+        let begun = self.begun_syncs.remove(&tracee.0);
         let Some(ring) = AioRing::open(tracee, context)? else { return Ok(None) };
+        let mut submissions = self.decode_iocbs(tracee, count, list)?;
+        if let Some(begun) = begun {
+            for iocb in &mut submissions {
+                if let Some(AioRequest::Sync { change, began }) = &mut iocb.request {
+                    *began = begun.start_of(change);
+                }
+            }
+        }
+        let id = (tracee.leader()?, context);
+        self.rings.entry(id).or_insert(ring).begin_submit();
+        Ok(Some(PendingAio::Submit(id, submissions)))
+    }
+
+    /// Decodes the `count` requests whose addresses are at `list`, as far as they can be read.
+    fn decode_iocbs(&mut self, tracee: Tracee, count: u64, list: u64) -> Result<Vec<DecodedIocb>> {
         let mut submissions = Vec::new();
         for (address, iocb) in tracee.iocbs(list, count)? {
             let [data, .., flags_and_eventfd] = iocb;
@@ -103,9 +137,7 @@ impl SyscallRecorder {
                 request: self.decode_request(tracee, iocb)?,
             });
         }
-        let id = (tracee.leader()?, context);
-        self.rings.entry(id).or_insert(ring).begin_submit();
-        Ok(Some(PendingAio::Submit(id, submissions)))
+        Ok(submissions)
     }
 
     pub(super) fn enter_destroy(&self, tracee: Tracee, context: u64) -> Result<Option<PendingAio>> {
@@ -126,7 +158,10 @@ impl SyscallRecorder {
         };
         self.log_stores(None)?;
         if let Call::Sync { scope, .. } = call {
-            return Ok(Some(AioRequest::Sync(Change::Sync { inode, scope })));
+            return Ok(Some(AioRequest::Sync {
+                change: Change::Sync { inode, scope },
+                began: None,
+            }));
         }
         let Call::Write { source, offset, flags, .. } = call else { return Ok(None) };
         let data = if_exists(tracee.read_buffer(source, MAX_RW_COUNT))?;
@@ -156,7 +191,7 @@ impl SyscallRecorder {
                         Some(origin) => origin,
                         None => *known_origin.insert(self.origin(exit)?),
                     };
-                    if let AioRequest::Sync(change) = &request {
+                    if let AioRequest::Sync { change, began: None } = &request {
                         let start = self.sync_start_origin(exit.tracee)?;
                         self.log.start_sync(change, start);
                     }
@@ -174,9 +209,11 @@ impl SyscallRecorder {
     }
 
     fn log_submission(&mut self, request: AioRequest, origin: CallOrigin) -> Result<InFlightAio> {
-        let began = self.log.now();
+        let now = self.log.now();
         let (to, data) = match request {
-            AioRequest::Sync(change) => return Ok(InFlightAio::Sync { change, began, origin }),
+            AioRequest::Sync { change, began } => {
+                return Ok(InFlightAio::Sync { change, began: began.unwrap_or(now), origin });
+            }
             AioRequest::Write { to, data } => (to, data),
         };
         let WriteTarget { inode, synced, atomicity, .. } = to;
@@ -185,7 +222,7 @@ impl SyscallRecorder {
         let logged = self.log.write(inode, offset, &data, origin)?;
         (logged.ended, logged.atomicity) = (CrashPoint::NEVER, atomicity);
         let span = ByteSpan::at(offset, data.len() as u64);
-        Ok(InFlightAio::Write { op: OpId(began.0), inode, span, synced, origin })
+        Ok(InFlightAio::Write { op: OpId(now.0), inode, span, synced, origin })
     }
 
     /// Logs the completions that the kernel has posted, or the program has collected, since the

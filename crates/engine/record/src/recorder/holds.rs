@@ -4,6 +4,7 @@
 //! A sync is held after the kernel has run it, and is logged when it is allowed to return. It keeps
 //! the point at which it began, so the trace shows it running during the other tasks' operations.
 
+use std::collections::hash_map::Entry;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::atomic::Ordering;
@@ -57,7 +58,7 @@ impl SyscallRecorder {
         let syncs = match change {
             PendingChange::Sync(sync) => sync.makes_data_durable(),
             PendingChange::Data(PendingData::Write { to, .. }) => to.synced,
-            PendingChange::Aio(aio) => aio.requests_sync(),
+            PendingChange::Aio(aio) => aio.writes_and_syncs(),
             PendingChange::Uring(PendingUring::Hold { .. }) => true,
             _ => false,
         };
@@ -77,8 +78,17 @@ impl SyscallRecorder {
         let Some(registers) = if_exists(tid.registers())? else { return Ok(None) };
         let callers = self.origins.stack(Tracee(tid), registers)?.hash();
         let mut hasher = DefaultHasher::new();
-        (callers, path.as_ref().map(path_shape), self.acked > 0).hash(&mut hasher);
-        Ok(Some(hasher.finish()))
+        let shape = path.as_ref().map(path_shape);
+        (callers, &shape, self.acked > 0).hash(&mut hasher);
+        let site = hasher.finish();
+        if let Entry::Vacant(slot) = self.site_labels.entry(site) {
+            let process = self.origins.process_name(Tracee(tid))?;
+            slot.insert(match shape {
+                Some(shape) => format!("{shape} in {process}"),
+                None => process.to_string(),
+            });
+        }
+        Ok(Some(site))
     }
 
     /// Logs the bytes of `running`, if it is a synchronous write or an `io_submit`. Other tasks can

@@ -33,7 +33,33 @@ pub(super) enum Wakeup {
     Timer,
 }
 
+/// The system call that a task sleeps in.
+pub(super) struct SleepingCall {
+    pub(super) number: i64,
+    pub(super) arguments: [u64; 6],
+    /// The address of the instruction that the call returns to.
+    pub(super) instruction: u64,
+}
+
+impl SleepingCall {
+    /// Parses `/proc/TID/syscall`, which has fewer fields if the task is in no call.
+    fn parse(text: &[u8]) -> Option<Self> {
+        let mut words = str::from_utf8(text).ok()?.split_ascii_whitespace();
+        let number = words.next()?.parse().ok().filter(|&number| number != ABSENT)?;
+        let mut values = [0; 8];
+        for value in &mut values {
+            *value = u64::from_str_radix(words.next()?.trim_start_matches("0x"), 16).ok()?;
+        }
+        let [arguments @ .., _stack, instruction] = values;
+        Some(Self { number, arguments, instruction })
+    }
+}
+
 impl Tracee {
+    pub(super) fn sleeping_call(self) -> io::Result<Option<SleepingCall>> {
+        Ok(SleepingCall::parse(&self.read_proc("syscall")?))
+    }
+
     pub(crate) fn status(self) -> io::Result<TaskStatus> {
         let text = self.read_proc("status")?;
         let text = String::from_utf8_lossy(&text);
@@ -55,16 +81,12 @@ impl Tracee {
     #[allow(non_upper_case_globals, reason = "these are the C library's names")]
     pub(super) fn wakeup(self) -> io::Result<Option<Wakeup>> {
         let text = self.read_proc("syscall")?;
-        let text = String::from_utf8_lossy(&text);
-        if text.starts_with("running") {
+        if text.starts_with(b"running") {
             return Ok(None);
         }
-        let words: Vec<&str> = text.split_ascii_whitespace().collect();
-        let argument = |index: usize| {
-            u64::from_str_radix(words.get(index + 1)?.trim_start_matches("0x"), 16).ok()
-        };
-        let number = words.first().and_then(|word| word.parse().ok());
-        Ok(Some(match number.filter(|&number: &i64| number != ABSENT) {
+        let call = SleepingCall::parse(&text);
+        let argument = |index: usize| call.as_ref().map(|call| call.arguments[index]);
+        Ok(Some(match call.as_ref().map(|call| call.number) {
             Some(SYS_wait4 | SYS_waitid) => Wakeup::Child,
             Some(SYS_rt_sigsuspend | SYS_pause) => Wakeup::Signal,
             Some(libc::SYS_io_uring_enter) => Wakeup::Completion,

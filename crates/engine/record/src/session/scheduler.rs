@@ -1,11 +1,14 @@
-//! Keeps tasks paused while the other tasks make progress, as the session's [`Schedule`] asks.
+//! Keeps tasks paused while the other tasks make progress, as the session's schedule asks.
 //!
 //! A paused task is left in its ptrace stop. Only the clock of the task that is next in the
 //! schedule's order runs. That task continues when no other task can make progress without it, or
-//! when it has used its allowance. Time counts against the allowance only while the other tasks
+//! when it has used its granted time. Time counts against that grant only while the other tasks
 //! sleep or use a processor, so they get as far on a busy machine as on an idle one.
 //!
 //! The completion of an asynchronous sync is paused in the same way, while its task runs on.
+//!
+//! A hold is *useful* if it lasts for the schedule's [useful time](crate::Schedule::useful_hold), or until
+//! the other tasks can get no further.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -17,7 +20,8 @@ use brownout_sys::ptrace::{Tid, TraceeStop};
 use super::activity::{Wakeup, share_a_process};
 use super::lineage::TaskTree;
 use super::tasks::SharedTraceeTable;
-use crate::schedule::{PauseBudget, PauseKind, PausePool, Schedule, TaskOrder};
+use crate::schedule::{PauseBudget, PauseGrant, PauseKind, PausePool, TaskOrder};
+use crate::sync_sites::{SyncSite, SyncSiteCoverage};
 use crate::tracee::Tracee;
 
 /// The other tasks are sampled at an interval that doubles from the first of these to the second.
@@ -27,13 +31,15 @@ const MAX_SAMPLE_INTERVAL: Duration = Duration::from_millis(2);
 const INTERVAL_PER_SAMPLE_COST: u32 = 3;
 
 /// What a session's scheduler saw and did.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct SchedulingSummary {
     /// Whether a task changed the data or acknowledged while another task could run, so that
     /// another recording may have another order.
     pub is_concurrent: bool,
     /// The longest time for which a task was paused.
     pub longest_pause: Duration,
+    /// The call sites of the syncs, if the schedule tracks them.
+    pub sync_sites: SyncSiteCoverage,
 }
 
 /// The ptrace stop in which a task is paused, or what is held in its place.
@@ -41,6 +47,10 @@ pub struct SchedulingSummary {
 pub(super) enum PausedAt {
     Entry,
     Exit,
+    /// The entry of an `io_submit`, whose syncs count as begun.
+    Submission,
+    /// An interruption of the task's wait for the completion of such a sync.
+    Interrupt,
     /// The task runs, and the completion of its sync is held. The handler chose this id.
     Completion(u64),
 }
@@ -50,8 +60,9 @@ struct Pause {
     at: PausedAt,
     /// The pause with the lowest rank ends first.
     rank: u128,
-    pool: PausePool,
-    allowance: Duration,
+    grant: PauseGrant,
+    /// How much of the granted time is used.
+    charged: Duration,
     began: Instant,
 }
 
@@ -78,8 +89,8 @@ enum TaskActivity {
 /// Pauses the tasks of one session, and decides when each continues.
 pub(super) struct Scheduler<'a> {
     tasks: &'a SharedTraceeTable,
-    /// `None` until the first program is launched, and in a session that has no schedule.
-    schedule: Option<Schedule>,
+    /// False until the first program is launched, and in a session that has no schedule.
+    has_schedule: bool,
     budget: PauseBudget,
     tree: TaskTree,
     /// The tasks that are known to be waiting for a child. Nothing that can wake one has happened.
@@ -98,7 +109,7 @@ impl<'a> Scheduler<'a> {
     pub(super) fn new(tasks: &'a SharedTraceeTable, programs: &[Tid]) -> Self {
         Self {
             tasks,
-            schedule: None,
+            has_schedule: false,
             budget: PauseBudget::default(),
             tree: TaskTree::new(programs),
             waiting_parents: HashSet::new(),
@@ -116,11 +127,12 @@ impl<'a> Scheduler<'a> {
     pub(super) fn on_stop(&mut self, tid: Tid, stop: TraceeStop) {
         match stop {
             TraceeStop::SyscallEntry | TraceeStop::SyscallExit => return,
-            TraceeStop::Exec if self.schedule.is_none() => {
-                self.schedule = self.tasks.table().schedule;
-                self.budget = PauseBudget::new(self.schedule.unwrap_or_default());
+            TraceeStop::Exec if !self.has_schedule => {
+                let schedule = self.tasks.table().schedule.take();
+                self.has_schedule = schedule.is_some();
+                self.budget = PauseBudget::new(schedule.unwrap_or_default());
             }
-            TraceeStop::Spawned if self.schedule.is_some() => {
+            TraceeStop::Spawned if self.has_schedule => {
                 if let Ok(new) = tid.event_tid() {
                     self.tree.add(tid, new);
                 }
@@ -128,17 +140,23 @@ impl<'a> Scheduler<'a> {
             TraceeStop::Exited(_) => self.tree.remove(tid),
             _ => {}
         }
-        // A paused task stops again only if it has been killed.
-        self.pauses.retain(|pause| !pause.stops(tid));
+        // A paused task stops again only if it has been killed, so no longer hold was possible.
+        if let Some(index) = self.pauses.iter().position(|pause| pause.stops(tid))
+            && let Some(site) = self.pauses.remove(index).grant.tracked_site
+        {
+            self.tasks.table().scheduling.sync_sites.mark_held(site);
+        }
         // Every exit and every signal passes through the tracer before a parent can act on it.
         self.waiting_parents.clear();
     }
 
     /// Whether a call of this `kind` could be paused in the stop `at`.
     pub(super) fn may_pause(&self, kind: PauseKind, at: PausedAt) -> bool {
-        let Some(schedule) = &self.schedule else { return false };
+        let schedule = &self.budget.schedule;
         let is_at_entry = kind == PauseKind::Delay || schedule.holds_before_call;
-        is_at_entry == (at == PausedAt::Entry) && self.budget.has_time_for(kind)
+        (at == PausedAt::Submission || is_at_entry == (at == PausedAt::Entry))
+            // A site must be counted even if no time is left to hold it.
+            && (self.budget.has_time_for(kind) || schedule.tracks(kind))
     }
 
     /// The launched tasks other than `tid`, without those that are known to wait for a child.
@@ -172,7 +190,7 @@ impl<'a> Scheduler<'a> {
 
     /// Notes whether another task could have run while `tid` changed the data or acknowledged.
     pub(super) fn detect_concurrency(&mut self, tid: Tid) -> io::Result<()> {
-        if self.is_concurrent || self.schedule.is_none() {
+        if self.is_concurrent || !self.has_schedule {
             return Ok(());
         }
         for other in self.others(tid) {
@@ -191,23 +209,48 @@ impl<'a> Scheduler<'a> {
 
     /// Pauses `tid` in a call from `site`, if the budget allows. Returns whether it did.
     pub(super) fn pause(&mut self, tid: Tid, kind: PauseKind, at: PausedAt, site: u64) -> bool {
+        self.try_pause(tid, kind, at, site).is_some()
+    }
+
+    /// Like [`Self::pause`], but returns the time that the pause was granted.
+    pub(super) fn try_pause(
+        &mut self,
+        tid: Tid,
+        kind: PauseKind,
+        at: PausedAt,
+        site: u64,
+    ) -> Option<PauseGrant> {
         let client = self.tasks.table().launched_client();
         let has_client = client.is_some_and(|program| self.tree.has_program(program));
-        let Some((allowance, pool)) = self.budget.allowance(kind, site, has_client) else {
-            return false;
-        };
+        let sync_site = SyncSite { hash: site, has_client };
+        if self.budget.schedule.tracks(kind) {
+            self.tasks.table().scheduling.sync_sites.mark_seen(sync_site);
+        }
+        let grant = self.budget.grant(kind, sync_site)?;
+        self.pause_with(tid, at, site, grant);
+        Some(grant)
+    }
+
+    /// Pauses `tid` for the time of `grant`, which a call from `site` got.
+    pub(super) fn pause_with(&mut self, tid: Tid, at: PausedAt, site: u64, grant: PauseGrant) {
         if self.pauses.is_empty() {
             self.sampled_at = Instant::now();
         }
         self.restart_sampling();
         self.pause_count += 1;
         let rank = self.rank(tid, site);
-        self.pauses.push(Pause { tid, at, rank, pool, allowance, began: Instant::now() });
-        true
+        self.pauses.push(Pause {
+            tid,
+            at,
+            rank,
+            grant,
+            charged: Duration::ZERO,
+            began: Instant::now(),
+        });
     }
 
     fn rank(&self, tid: Tid, site: u64) -> u128 {
-        let schedule = self.schedule.unwrap_or_default();
+        let schedule = &self.budget.schedule;
         let rank = match schedule.order {
             TaskOrder::LatestPause => !u128::from(self.pause_count),
             TaskOrder::OldestTask => self.tree.position(tid),
@@ -236,7 +279,10 @@ impl<'a> Scheduler<'a> {
         if self.time_to_next_sample() != Some(Duration::ZERO) {
             return Ok(None);
         }
-        let next = (0..self.pauses.len()).min_by_key(|&index| self.pauses[index].rank).unwrap_or(0);
+        // A hold that makes up for a missed one ends last, so that no delay can make it useless.
+        let order = |pause: &Pause| (pause.grant.pool == PausePool::MissedSites, pause.rank);
+        let next =
+            (0..self.pauses.len()).min_by_key(|&index| order(&self.pauses[index])).unwrap_or(0);
         let started = Instant::now();
         let activity = self.sample()?;
         let now = Instant::now();
@@ -247,15 +293,16 @@ impl<'a> Scheduler<'a> {
             _ => elapsed.min(2 * self.sample_interval.max(MAX_SAMPLE_INTERVAL)),
         };
         let pause = &mut self.pauses[next];
-        pause.allowance = pause.allowance.saturating_sub(charged);
-        self.budget.spend(pause.pool, charged, elapsed);
+        pause.charged += charged;
+        let is_over = pause.charged >= pause.grant.time;
+        self.budget.spend(pause.grant.pool, charged, elapsed);
         // The tasks are read one by one, so one sample can miss a task that wakes another and then
         // sleeps. Two equal samples show that all of them were asleep at once.
         let is_stuck = activity == TaskActivity::WaitingForChildren
             || (matches!(activity, TaskActivity::Blocked(_))
                 && self.last_activity == Some(activity));
-        let max_pause = self.schedule.unwrap_or_default().max_pause();
-        let ended = if is_stuck || pause.allowance.is_zero() || self.budget.is_out_of_wall_time() {
+        let max_pause = self.budget.schedule.max_pause();
+        let ended = if is_stuck || is_over || self.budget.is_out_of_wall_time() {
             Some(next)
         } else {
             self.pauses.iter().position(|pause| now - pause.began >= max_pause)
@@ -266,11 +313,21 @@ impl<'a> Scheduler<'a> {
             self.last_activity = Some(activity);
             return Ok(None);
         };
-        let Pause { tid, at, pool, began, .. } = self.pauses.remove(ended);
-        tracing::debug!(%tid, ?pool, is_stuck, time = ?now - began, "ending a pause");
+        let Pause { tid, at, grant, charged, began, .. } = self.pauses.remove(ended);
+        tracing::debug!(%tid, pool = ?grant.pool, is_stuck, time = ?now - began, "ending a pause");
         self.restart_sampling();
         let summary = &mut self.tasks.table().scheduling;
         summary.longest_pause = summary.longest_pause.max(now - began);
+        // A delayed task could have got further, had its delay ended first.
+        let is_exhausted =
+            is_stuck && self.pauses.iter().all(|pause| pause.grant.kind == PauseKind::Hold);
+        if let Some(site) = grant.tracked_site
+            && (is_exhausted
+                || charged >= self.budget.schedule.useful_hold(site)
+                || now - began >= max_pause)
+        {
+            summary.sync_sites.mark_held(site);
+        }
         Ok(Some((tid, at)))
     }
 

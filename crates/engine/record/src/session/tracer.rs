@@ -8,10 +8,11 @@ use std::time::Duration;
 use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::{self, PendingCall, Registers, Syscall, Tid, TraceeStop};
 
+use super::collectors::{InterruptedCollector, SyncSubmission};
 use super::scheduler::{PausedAt, Scheduler};
 use super::tasks::SharedTraceeTable;
 use crate::error::Result;
-use crate::schedule::PauseKind;
+use crate::schedule::{PauseGrant, PauseKind};
 use crate::tracee::{MOUNT_RULES, Tracee, if_exists};
 
 /// How long to poll for the next stop before sleeping. It is longer than a cached write and the
@@ -90,6 +91,17 @@ pub(crate) trait SyscallHandler {
         Ok(())
     }
 
+    /// Describes `call`, if it is an `io_submit` that may be held before it starts. No exclusive
+    /// call is running.
+    fn sync_submission(&mut self, _tid: Tid, _call: &Syscall) -> Result<Option<SyncSubmission>> {
+        Ok(None)
+    }
+
+    /// Called when `submission` is held. [`Self::on_entry`] follows later.
+    fn on_submission_held(&mut self, _tid: Tid, _submission: &SyncSubmission) -> Result<()> {
+        Ok(())
+    }
+
     /// Returns each asynchronous sync once, so that the schedule can decide how long to hold it.
     fn take_held_sync(&mut self) -> Option<HeldSync> {
         None
@@ -159,6 +171,9 @@ struct TracerLoop<'a, H: SyscallHandler> {
     scheduler: Scheduler<'a>,
     /// The tasks that are stopped for a SIGSEGV or a SIGTRAP. They too wait for the exclusive call.
     faulted: VecDeque<(Tid, i32)>,
+    /// Each `io_submit` that was held and has not started yet, with the time that its hold got.
+    submissions: HashMap<Tid, (SyncSubmission, PauseGrant)>,
+    collectors: Vec<InterruptedCollector>,
 }
 
 /// Traces `pids` and their descendants until all have exited. After an error it kills them.
@@ -183,6 +198,8 @@ pub(super) fn run<H: SyscallHandler>(
         waiting: VecDeque::new(),
         scheduler: Scheduler::new(tasks, pids),
         faulted: VecDeque::new(),
+        submissions: HashMap::new(),
+        collectors: Vec::new(),
     };
     let mut failed = false;
     loop {
@@ -256,12 +273,16 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
 
     /// Handles `event`, ends a pause whose time has come, and starts the calls that were waiting.
     fn advance(&mut self, event: Option<(Tid, TraceeStop)>) -> Result<()> {
-        if let Some((tid, stop)) = event {
+        if let Some((tid, stop)) = event
+            && !self.pause_collector(tid, stop)?
+        {
             self.handle(tid, stop)?;
         }
         match self.scheduler.next_to_continue()? {
             Some((tid, PausedAt::Entry)) => self.waiting.push_back(tid),
             Some((tid, PausedAt::Exit)) => self.exit_call(tid, true)?,
+            Some((tid, PausedAt::Submission)) => self.interrupt_collectors(tid)?,
+            Some((tid, PausedAt::Interrupt)) => resume(tid)?,
             Some((_, PausedAt::Completion(id))) => self.handler.release_sync(id),
             None => {}
         }
@@ -300,6 +321,7 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
             TraceeStop::Exited(_) | TraceeStop::Exec => {
                 self.waiting.retain(|&other| other != tid);
                 self.running_calls.remove(&tid);
+                self.submissions.remove(&tid);
                 self.exclusive.take_if(|holder| *holder == tid);
                 self.handler.forget_task(tid, false);
                 resume(tid)?;
@@ -364,12 +386,74 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
         Ok(false)
     }
 
+    /// Holds `tid` before `call`, if that submits a sync and the schedule says so. Returns whether
+    /// it did.
+    fn hold_submission(&mut self, tid: Tid, call: &Syscall) -> Result<bool> {
+        let at = PausedAt::Submission;
+        if call.number == Some(libc::SYS_io_submit)
+            && self.submissions.remove(&tid).is_none()
+            && self.scheduler.may_pause(PauseKind::Hold, at)
+            && let Some(submission) = self.handler.sync_submission(tid, call)?
+            && self.scheduler.has_company(tid)?
+            && let Some(grant) = self.scheduler.try_pause(tid, PauseKind::Hold, at, submission.site)
+        {
+            self.handler.on_submission_held(tid, &submission)?;
+            self.submissions.insert(tid, (submission, grant));
+            return Ok(true);
+        }
+        Ok(false)
+    }
+
+    /// Interrupts the threads that wait for the completions of the call that `submitter` was held
+    /// before. The call starts when they have all stopped.
+    fn interrupt_collectors(&mut self, submitter: Tid) -> Result<()> {
+        if let Some((submission, _)) = self.submissions.get(&submitter) {
+            for &tid in &self.known_tasks {
+                if self.collectors.iter().all(|collector| collector.tid != tid) {
+                    self.collectors
+                        .extend(InterruptedCollector::interrupt(tid, submitter, submission)?);
+                }
+            }
+        }
+        self.submit_if_ready(submitter);
+        Ok(())
+    }
+
+    fn submit_if_ready(&mut self, submitter: Tid) {
+        if self.submissions.contains_key(&submitter)
+            && self.collectors.iter().all(|collector| collector.submitter != submitter)
+        {
+            self.waiting.push_back(submitter);
+        }
+    }
+
+    /// Pauses `tid`, if `stop` is its interruption as a collector. Returns whether it did.
+    fn pause_collector(&mut self, tid: Tid, stop: TraceeStop) -> Result<bool> {
+        let Some(index) = self.collectors.iter().position(|collector| collector.tid == tid) else {
+            return Ok(false);
+        };
+        let collector = self.collectors.swap_remove(index);
+        self.submit_if_ready(collector.submitter);
+        if stop != TraceeStop::Other {
+            return Ok(false);
+        }
+        collector.restart_call()?;
+        let Some((submission, grant)) = self.submissions.get(&collector.submitter) else {
+            return Ok(false);
+        };
+        self.scheduler.pause_with(tid, PausedAt::Interrupt, submission.site, *grant);
+        Ok(true)
+    }
+
     fn enter_call(&mut self, tid: Tid) -> Result<()> {
         let Some(syscall) = if_exists(tid.syscall())? else { return Ok(()) };
         if MOUNT_RULES.iter().any(|rule| Some(rule.number()) == syscall.number) {
             self.tasks.table().has_mounts = true;
             Tracee(tid).note_mount()?;
             return resume(tid);
+        }
+        if self.hold_submission(tid, &syscall)? {
+            return Ok(());
         }
         match self.handler.route_call(tid, &syscall)? {
             CallRoute::Handle => {}

@@ -119,6 +119,13 @@ impl Tid {
         unsafe { self.request(libc::PTRACE_SYSCALL, 0, 0) }
     }
 
+    /// Makes the running or sleeping thread stop. Unless it stops for another reason first,
+    /// [`wait`](super::wait) reports that as [`Other`](super::TraceeStop::Other).
+    pub fn interrupt(self) -> io::Result<()> {
+        // SAFETY: the request takes no data.
+        unsafe { self.request(libc::PTRACE_INTERRUPT, 0, 0) }
+    }
+
     /// Leaves the thread in its job-control stop until a signal continues it.
     pub fn listen(self) -> io::Result<()> {
         // SAFETY: the request takes no data.

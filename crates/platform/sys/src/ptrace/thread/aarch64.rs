@@ -69,6 +69,15 @@ impl Tid {
         self.set_result(result)
     }
 
+    /// Has the thread repeat the system call that [`Self::interrupt`] made fail with `EINTR`. The
+    /// call's first argument is needed where the result has replaced it.
+    pub fn restart_interrupted_call(self, first_argument: u64) -> io::Result<()> {
+        // The kernel decides on a restart before the thread stops, so go back to the `svc`.
+        self.change_registers(|all| {
+            (all.pc, all.regs[0]) = (all.pc.wrapping_sub(4), first_argument)
+        })
+    }
+
     /// Replaces the result of the system call that the thread is returning from.
     pub fn set_result(self, result: i64) -> io::Result<()> {
         self.set_argument(0, result as u64)

@@ -321,8 +321,7 @@ impl RemoteThread {
             self.tid.signal(signal);
         }
         if self.missed_group_stop {
-            // SAFETY: the request takes no data.
-            unsafe { self.tid.request(libc::PTRACE_INTERRUPT, 0, 0) }?;
+            self.tid.interrupt()?;
         }
         Ok(())
     }

@@ -26,6 +26,14 @@ impl Tid {
         self.change_registers(|all| (all.orig_rax, all.rax) = (u64::MAX, result as u64))
     }
 
+    /// Has the thread repeat the system call that [`Self::interrupt`] made fail with `EINTR`. The
+    /// call's first argument is needed where the result has replaced it.
+    pub fn restart_interrupted_call(self, _first_argument: u64) -> io::Result<()> {
+        /// With this result the kernel restarts the call, unless a signal handler runs.
+        const ERESTARTNOHAND: i64 = 514;
+        self.set_result(-ERESTARTNOHAND)
+    }
+
     /// Replaces the result of the system call that the thread is returning from.
     pub fn set_result(self, result: i64) -> io::Result<()> {
         self.change_registers(|all| all.rax = result as u64)
