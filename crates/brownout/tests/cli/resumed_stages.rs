@@ -10,7 +10,7 @@ struct StageCase {
     options: &'static [&'static str],
     check: &'static str,
     workload: &'static str,
-    id: &'static str,
+    ids: &'static [&'static str],
 }
 
 /// In these commands `@` stands for the test's directory.
@@ -19,7 +19,7 @@ const CASES: [StageCase; 5] = [
         options: &["--setup", SETUP, "--schedules=2"],
         check: CHECK,
         workload: "echo new 1<> f; [ -e @/ran ] || sync f; : > @/ran; echo saved",
-        id: "crash/lost-write/f",
+        ids: &["crash/lost-write/f"],
     },
     StageCase {
         options: &[
@@ -29,31 +29,31 @@ const CASES: [StageCase; 5] = [
         ],
         check: "read -r mark < mark; read -r line < log; case $mark/$line in [01]/record | 0/*) ;; *) false; esac",
         workload: "echo record >> log; sync log",
-        id: "crash/recovery/after-a-kill/lost-write/log",
+        ids: &["crash/recovery/after-a-kill/lost-write/log"],
     },
     StageCase {
         options: &["--setup", SETUP, "--recover=read -r line < f", "--inject=bit-flip"],
         check: CHECK,
         workload: "echo new 1<> f; sync f; echo saved",
-        id: "crash/damage/bit-flip/bad-data/f",
+        ids: &["crash/damage/bit-flip/bad-data/f"],
     },
     StageCase {
         options: &["--setup=seq 1200 > new; echo old > f", "--inject=enospc", "--only-path=t"],
         check: "seq 1200 | cmp -s - f || grep -qx old f",
         workload: "@/fill pwrite bug",
-        id: "crash/inject/failed-write/t",
+        ids: &["crash/inject/failed-write/t"],
     },
     StageCase {
         options: &["--setup=echo old > f; ln -s @/wal wal", "--data=wal", "--inject=eio"],
         check: "grep -qx old f || { grep -qx new f && [ -e wal/segment ]; }",
         workload: ": > wal/segment; sync wal/; echo new 1<> f",
-        id: "crash/inject/failed-dir-sync/wal",
+        ids: &["crash/inject/failed-fsync/wal", "crash/inject/failed-open/wal"],
     },
 ];
 
 #[test]
 fn every_later_stage_fails_again_after_a_resume_and_after_a_merge() {
-    for StageCase { options, check, workload, id } in CASES {
+    for StageCase { options, check, workload, ids } in CASES {
         let env = TestEnv::new();
         if workload.contains("fill") {
             env.compile("fill");
@@ -67,12 +67,12 @@ fn every_later_stage_fails_again_after_a_resume_and_after_a_merge() {
         let run = |more: &[&str]| env.crash(&[&options, more].concat(), &expand(workload));
 
         run(&["--evidence=e", "--max-time=1ms"]).is("COULD-NOT-RUN");
-        run(&["--evidence=e", "--resume"]).fails_with(&[id]).says("already saved");
-        env.run(&["replay", "e"]).fails_with(&[id]);
+        run(&["--evidence=e", "--resume"]).fails_with(ids).says("already saved");
+        env.run(&["replay", "e"]).fails_with(ids);
         let shard = ["crash", "--trace=e", "--shard=1/1", "--evidence=shard"];
         options.retain(|option| !option.starts_with("--schedules"));
         env.run(&[&shard, &options[..]].concat());
-        env.run(&["merge", "shard", "-j1"]).fails_with(&[id]);
+        env.run(&["merge", "shard", "-j1"]).fails_with(ids);
     }
 }
 

@@ -170,6 +170,14 @@ impl Schedule {
         kind == PauseKind::Hold && self.earlier_sites.is_some() && !self.max_hold.is_zero()
     }
 
+    /// The status that `site` has if this recording gives it no useful hold.
+    pub(crate) fn status_if_missed(&self, site: SyncSite) -> SiteStatus {
+        match self.earlier_sites.as_ref().and_then(|earlier| earlier.status(site)) {
+            None => SiteStatus::Missed,
+            Some(status) => status.max(SiteStatus::MissedRepeatedly),
+        }
+    }
+
     /// How long a sync from `site` must be held, if other tasks can run for that long.
     pub(crate) fn useful_hold(&self, site: SyncSite) -> Duration {
         self.max_hold / if site.has_client { 2 } else { 10 }
@@ -304,9 +312,9 @@ mod tests {
             let (mut budget, mut sites) = (PauseBudget::new(schedule), SyncSiteCoverage::default());
             for hash in 0..150 {
                 let site = SyncSite { hash, has_client: true };
-                sites.mark_seen(site);
+                sites.mark(site, budget.schedule.status_if_missed(site));
                 if hold(&mut budget, hash, true, 1) >= budget.schedule.useful_hold(site) {
-                    sites.mark_held(site);
+                    sites.mark(site, SiteStatus::Held);
                 }
             }
             coverage.merge(sites);

@@ -14,12 +14,13 @@ pub(crate) struct SyncSite {
     pub(crate) has_client: bool,
 }
 
-/// What the recordings so far have done with one [`SyncSite`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the recordings so far have done with one [`SyncSite`]. A later variant overrides an
+/// earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SiteStatus {
-    /// One recording had the site, and gave it no useful hold.
+    /// The site has had no useful hold.
     Missed,
-    /// Several recordings had the site, and none gave it a useful hold.
+    /// The site got no useful hold even in a recording that kept time for the missed sites.
     MissedRepeatedly,
     Held,
 }
@@ -37,23 +38,16 @@ impl SyncSiteCoverage {
         self.sites.get(&site).copied()
     }
 
-    pub(crate) fn mark_seen(&mut self, site: SyncSite) {
-        self.sites.entry(site).or_insert(SiteStatus::Missed);
-    }
-
-    pub(crate) fn mark_held(&mut self, site: SyncSite) {
-        self.sites.insert(site, SiteStatus::Held);
+    /// Raises the status of `site` to at least `status`.
+    pub(crate) fn mark(&mut self, site: SyncSite, status: SiteStatus) {
+        let known = self.sites.entry(site).or_insert(status);
+        *known = status.max(*known);
     }
 
     /// Adds the sites of a `later` recording.
     pub fn merge(&mut self, later: Self) {
         for (site, status) in later.sites {
-            let merged = match (self.status(site), status) {
-                (None, status) => status,
-                (Some(SiteStatus::Held), _) | (_, SiteStatus::Held) => SiteStatus::Held,
-                _ => SiteStatus::MissedRepeatedly,
-            };
-            self.sites.insert(site, merged);
+            self.mark(site, status);
         }
         self.labels.extend(later.labels);
     }

@@ -21,7 +21,7 @@ use super::activity::{Wakeup, share_a_process};
 use super::lineage::TaskTree;
 use super::tasks::SharedTraceeTable;
 use crate::schedule::{PauseBudget, PauseGrant, PauseKind, PausePool, TaskOrder};
-use crate::sync_sites::{SyncSite, SyncSiteCoverage};
+use crate::sync_sites::{SiteStatus, SyncSite, SyncSiteCoverage};
 use crate::tracee::Tracee;
 
 /// The other tasks are sampled at an interval that doubles from the first of these to the second.
@@ -144,7 +144,7 @@ impl<'a> Scheduler<'a> {
         if let Some(index) = self.pauses.iter().position(|pause| pause.stops(tid))
             && let Some(site) = self.pauses.remove(index).grant.tracked_site
         {
-            self.tasks.table().scheduling.sync_sites.mark_held(site);
+            self.tasks.table().scheduling.sync_sites.mark(site, SiteStatus::Held);
         }
         // Every exit and every signal passes through the tracer before a parent can act on it.
         self.waiting_parents.clear();
@@ -224,7 +224,8 @@ impl<'a> Scheduler<'a> {
         let has_client = client.is_some_and(|program| self.tree.has_program(program));
         let sync_site = SyncSite { hash: site, has_client };
         if self.budget.schedule.tracks(kind) {
-            self.tasks.table().scheduling.sync_sites.mark_seen(sync_site);
+            let status = self.budget.schedule.status_if_missed(sync_site);
+            self.tasks.table().scheduling.sync_sites.mark(sync_site, status);
         }
         let grant = self.budget.grant(kind, sync_site)?;
         self.pause_with(tid, at, site, grant);
@@ -326,7 +327,7 @@ impl<'a> Scheduler<'a> {
                 || charged >= self.budget.schedule.useful_hold(site)
                 || now - began >= max_pause)
         {
-            summary.sync_sites.mark_held(site);
+            summary.sync_sites.mark(site, SiteStatus::Held);
         }
         Ok(Some((tid, at)))
     }
