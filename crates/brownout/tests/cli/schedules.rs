@@ -63,7 +63,8 @@ fn a_sync_behind_many_call_sites_is_held_in_a_later_schedule_or_is_reported() {
         .is("PASS")
         .says("held only briefly or not at all")
         .says(": f in races, site-");
-    let ran = run("2", "flawed").fails_with(&["crash/lost-write/f"]);
+    run("2", "flawed").fails_with(&["crash/lost-write/f"]);
+    let ran = run("2", "fixed").is("PASS");
     assert!(!ran.text.contains("held only briefly"), "{}", ran.text);
 }
 
@@ -139,7 +140,7 @@ fn a_rejected_schedule_fails_if_another_recording_is_accepted() {
         ran.says("the rejected order").says("the accepted order");
         env.run(&["replay", evidence]).fails_with(&id).says("the rejected order");
     }
-    env.run(&["crash", "--trace", "default"]).fails_with(&id);
+    env.run(&["crash", "--trace", "default"]).fails_with(&id).says("data hash");
     env.run(&["replay", "default", "--check", "grep -qxE 'new|junk' f"]).is("PASS");
 }
 

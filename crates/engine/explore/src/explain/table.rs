@@ -8,6 +8,7 @@ use brownout_model::{
     AttrChange, ByteSpan, Change, CrashPoint, Finding, InodeKind, Loss, LostPart, OpId, RootCause,
     StackFrame, SyncScope, Timeline, losses_by_op,
 };
+use xxhash_rust::xxh3::xxh3_64;
 
 /// The maximum number of lost operations that an excerpt shows.
 const MAX_LOST_ROWS: usize = 6;
@@ -59,9 +60,18 @@ pub(crate) fn fault_excerpt(timeline: &Timeline) -> Vec<String> {
     format_table(timeline, shown.collect(), &[], None)
 }
 
-/// A table of `ops`, each with the thread that made it.
+/// A table of `ops`, each with the thread that made it. Writes to one range may differ only in their
+/// bytes, which can be secret, so each has a short hash of those.
 pub(crate) fn order_excerpt(timeline: &Timeline, ops: &[OpId]) -> Vec<String> {
-    format_table(timeline, ops.iter().copied().collect(), &[], None)
+    let row = |&op: &OpId| {
+        let [call, target, _] = op_row(timeline, op, &[]);
+        let data = match timeline.change(op) {
+            Change::Write { data, .. } => format!("data hash {:04x}", xxh3_64(data) as u16),
+            _ => String::new(),
+        };
+        (op, [call, target, data, describe_origin(timeline, op)])
+    };
+    align_rows(ops.iter().map(row).collect(), &[], None)
 }
 
 /// A table of a finding's lost operations and their neighbours, with the crash point marked.
@@ -108,6 +118,15 @@ fn format_table(
         let origin = if shows_origin { describe_origin(timeline, op) } else { String::new() };
         rows.push((op, [call, target, loss, origin]));
     }
+    align_rows(rows, lost, crash)
+}
+
+/// Formats `rows` in aligned columns, and marks the gaps between them and the `crash`.
+fn align_rows(
+    rows: Vec<(OpId, [String; 4])>,
+    lost: &[&[Loss]],
+    crash: Option<CrashPoint>,
+) -> Vec<String> {
     let [call_width, target_width, loss_width] = [0, 1, 2]
         .map(|column| rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or(0));
     let mut lines = Vec::new();

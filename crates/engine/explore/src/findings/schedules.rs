@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use brownout_base::{Check, Status};
-use brownout_model::{OpId, Timeline, TreePath};
+use brownout_model::{Change, OpId, Timeline, TreePath};
 
 use super::history::describe_rejection;
 use crate::Rejection;
@@ -62,7 +62,19 @@ fn differing_ops(one: &Timeline, other: &Timeline) -> [Vec<OpId>; 2] {
         op_row(one, ours, &[]) == op_row(other, theirs, &[])
             && one.origin(ours).stack == other.origin(theirs).stack
     };
-    let common = lists[0].iter().zip(&lists[1]).take_while(is_same).count();
+    let has_same_data =
+        |&(&ours, &theirs): &(&OpId, &OpId)| match (one.change(ours), other.change(theirs)) {
+            (Change::Write { data: ours, .. }, Change::Write { data: theirs, .. }) => {
+                ours == theirs
+            }
+            _ => true,
+        };
+    let pairs = || lists[0].iter().zip(&lists[1]);
+    let mut common = pairs().take_while(is_same).count();
+    // The data decides only between equal calls, because it may hold a time or a random number.
+    if lists.iter().all(|ops| ops.len() == common) {
+        common = pairs().take_while(has_same_data).count();
+    }
     let skipped = common.saturating_sub(COMMON_OPS);
     lists.map(|ops| ops.into_iter().skip(skipped).take(SHOWN_OPS).collect())
 }
