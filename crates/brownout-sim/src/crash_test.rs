@@ -44,7 +44,7 @@ const DEFAULT_FAULTS: [FaultKind; 8] = [
 /// | Crashes | The power fails before and after each operation, and loses what the [`Model`] allows |
 /// | Faults | The workload runs again with one call failing, either once or persistently, and is crashed again |
 /// | Second crashes | The recovery is crashed, and then runs again |
-/// | Restarts | The workload is killed, or ends after a fault such as a failed sync. The recovery reads its unsynced changes, and then the power fails |
+/// | Restarts | The workload is killed, or ends after a fault such as a failed sync. The recovery reads its unsynced changes, and then the power fails. The pages of a failed sync are tried both cached and evicted |
 /// | Faults in recovery | The recovery runs with one call failing, and the check follows. If the recovery returns an error or panics, it first runs again with no fault |
 /// | Damage at rest | Only if you [ask for it](Self::inject): a stored file is damaged, and the recovery must report that or return the right data |
 ///
@@ -120,7 +120,8 @@ impl<'a, T> CrashTest<'a, T> {
     /// - `workload` changes the files, and calls [`SimFs::acknowledge`] wherever your program would
     ///   tell a user that their data is safe.
     /// - `recover` opens the files after a crash, as your program does on start-up. The value that
-    ///   it returns cannot borrow the filesystem, but may hold a clone of it.
+    ///   it returns cannot borrow the filesystem, but may hold a clone of it. It may also commit
+    ///   and acknowledge new work: see [`SimFs::acknowledged_in_recovery`].
     /// - `check` verifies the recovered data. It is given that value and the filesystem, whose
     ///   [`acknowledged`](SimFs::acknowledged) lists everything that was promised before the crash.
     ///   It rejects a state by returning an error or by panicking, and accepts one by returning

@@ -141,12 +141,12 @@ impl SimFs {
     }
 
     /// Records a promise to the user, such as `"committed 7"`, which must hold after any later
-    /// crash.
+    /// crash. The promises of a recovery go to [`Self::acknowledged_in_recovery`].
     ///
     /// # Panics
     ///
-    /// If `line` contains a newline, or if this is called in a step of a
-    /// [`CrashTest`](crate::CrashTest) other than the workload.
+    /// If `line` contains a newline, or if this is called in the set-up or the check of a
+    /// [`CrashTest`](crate::CrashTest).
     #[track_caller]
     pub fn acknowledge(&self, line: impl fmt::Display) {
         let line = line.to_string();
@@ -154,10 +154,13 @@ impl SimFs {
             !line.contains('\n'),
             "an acknowledgement must be one line, and this is not: {line:?}"
         );
-        let is_allowed = self.disk().step.is_none_or(|step| step == CrashTestStep::Workload);
+        let is_allowed = matches!(
+            self.disk().step,
+            None | Some(CrashTestStep::Workload | CrashTestStep::Recovery)
+        );
         assert!(
             is_allowed,
-            "only the workload can acknowledge. Use `acknowledged` to read its acknowledgements"
+            "only the workload and the recovery can acknowledge. Use `acknowledged` to read the acknowledgements"
         );
         // This fails only in a step that is being stopped for exceeding its limits.
         if let Ok(mut disk) = self.begin_call() {
@@ -166,11 +169,22 @@ impl SimFs {
     }
 
     /// Every line that has been [acknowledged](Self::acknowledge), oldest first. After a crash,
-    /// these are the lines acknowledged before the crash.
+    /// these are the lines acknowledged before the crash. Those of a recovery are left out.
     pub fn acknowledged(&self) -> Vec<String> {
         let mut disk = self.disk();
         disk.acks.were_read = true;
         disk.acks.lines()
+    }
+
+    /// Every line that the recoveries of a [`CrashTest`](crate::CrashTest) have
+    /// [acknowledged](Self::acknowledge): first the crashed ones, and then the last.
+    ///
+    /// To test whether a commit after a restart relies on unsynced data, make that commit in the
+    /// recovery, acknowledge it, and have the check require what these lines promise.
+    pub fn acknowledged_in_recovery(&self) -> Vec<String> {
+        let mut disk = self.disk();
+        disk.recovery_acks.were_read = true;
+        disk.recovery_acks.lines()
     }
 
     /// Makes everything durable, as `sync(2)` does. Faults are never injected into this call.

@@ -100,8 +100,8 @@ pub struct Finding {
     pub(super) operation: Option<u64>,
     pub(super) illegal: Option<IllegalNamespace>,
     pub(super) settings: SimConfig,
-    /// The files and the acknowledgements that the last crash left.
-    pub(super) crashed: Option<(FileTree, Bytes)>,
+    /// The files that the last crash left, and the workload's and the recoveries' acknowledgements.
+    pub(super) crashed: Option<(FileTree, Bytes, Bytes)>,
 }
 
 impl Finding {
@@ -148,8 +148,8 @@ impl Finding {
     /// The files as the finding's last crash and any damage left them, to inspect or to recover
     /// under a debugger. `None` for a workload that hangs.
     pub fn state(&self) -> Option<SimFs> {
-        let (tree, acks) = self.crashed.as_ref()?;
-        Some(SimFs::with_contents(tree, acks, self.settings))
+        let (tree, acks, recovery_acks) = self.crashed.as_ref()?;
+        Some(SimFs::with_contents(tree, acks, self.settings).with_recovery_acks(recovery_acks))
     }
 }
 

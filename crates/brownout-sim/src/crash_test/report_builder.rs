@@ -73,7 +73,7 @@ impl ReportBuilder {
             operation: op.map(|op| u64::from(op.0) + 1),
             illegal: illegal_namespace(&rejection),
             settings: self.settings,
-            crashed: input.map(|input| (input.tree, input.acks)),
+            crashed: input.map(|input| (input.tree, input.acks, input.recovery_acks)),
         };
         lock(&self.report).findings.push(finding);
         check

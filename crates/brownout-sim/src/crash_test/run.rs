@@ -146,6 +146,14 @@ fn record_and_explore<T>(
     if !explore(&timeline, checker, config)? || reporter.has_failed() || test.integrity_only {
         return Ok(());
     }
+    if observed.has_recovery_acks.load(Ordering::Relaxed)
+        && !observed.reads_recovery_acks.load(Ordering::Relaxed)
+    {
+        let message = "the recovery acknowledges, and the check never calls \
+                       `fs.acknowledged_in_recovery()`, so no loss of that work could be \
+                       detected. Fix that, or call `integrity_only`";
+        return Err(message.into());
+    }
     // The controls tried only a few states, and the check may read acknowledgements in others.
     let has_acks = !timeline.trace().acks.is_empty();
     match (has_acks, observed.reads_acks.load(Ordering::Relaxed)) {

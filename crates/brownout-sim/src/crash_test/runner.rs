@@ -36,6 +36,8 @@ pub(super) struct UserSteps<'a, T> {
 #[derive(Default)]
 pub(super) struct ObservedClosureUsage {
     pub(super) reads_acks: AtomicBool,
+    pub(super) has_recovery_acks: AtomicBool,
+    pub(super) reads_recovery_acks: AtomicBool,
     /// Whether the workload never releases its filesystem, so that waiting for it is pointless.
     pub(super) leaks_filesystem: AtomicBool,
 }
@@ -125,6 +127,7 @@ impl<T> ClosureRunner<'_, T> {
         timeout: Duration,
     ) -> SimFs {
         self.new_fs(&input.tree, &input.acks, CrashTestStep::Recovery, mode, timeout)
+            .with_recovery_acks(&input.recovery_acks)
     }
 
     fn recover(&self, fs: &SimFs) -> Result<T, Box<StepError>> {
@@ -163,9 +166,16 @@ impl<T> ClosureRunner<'_, T> {
                 [&input.tree, &fs.tree()].map(|tree| invariants.guarded_files(tree));
             rejection = invariants.check_roles(&crashed, &now, &input.acks);
         }
+        fs.begin_check();
         let outcome = run_step(CrashTestStep::Check, fs, || (self.steps.check)(recovered, fs));
         if !self.observed.reads_acks.load(Ordering::Relaxed) && fs.acks_were_read() {
             self.observed.reads_acks.store(true, Ordering::Relaxed);
+        }
+        if fs.has_recovery_acks() {
+            self.observed.has_recovery_acks.store(true, Ordering::Relaxed);
+            if fs.recovery_acks_were_read() {
+                self.observed.reads_recovery_acks.store(true, Ordering::Relaxed);
+            }
         }
         let outcome = match outcome {
             Ok(Outcome::Committed) => Some(RecoveryOutcome::Committed),

@@ -35,6 +35,8 @@ pub(super) struct SimDisk {
     pub(super) tree: FileTree,
     pub(super) history: OpHistory,
     pub(super) acks: AckLog,
+    /// What the recoveries of a crash test have acknowledged.
+    pub(super) recovery_acks: AckLog,
     pub(super) settings: SimConfig,
     pub(super) handles: HandleTable,
     pub(super) injector: FaultInjector,
@@ -62,6 +64,7 @@ impl SimDisk {
             compact_at: next_compaction(&history),
             history,
             acks: AckLog::default(),
+            recovery_acks: AckLog::default(),
             settings,
             handles: HandleTable::default(),
             injector: FaultInjector::default(),
@@ -75,7 +78,8 @@ impl SimDisk {
 
     /// A new disk with `tree` and `history`, and with this disk's settings and acknowledgements.
     pub(super) fn successor(&self, tree: FileTree, history: OpHistory) -> Self {
-        Self { acks: self.acks.clone(), ..Self::new(tree, history, self.settings) }
+        let (acks, recovery_acks) = (self.acks.clone(), self.recovery_acks.clone());
+        Self { acks, recovery_acks, ..Self::new(tree, history, self.settings) }
     }
 
     /// The disk that follows a crash that left the files `durable`.
@@ -84,7 +88,11 @@ impl SimDisk {
     }
 
     pub(super) fn acknowledge(&mut self, line: String) {
-        let upto = self.acks.push(line);
+        let log = match self.step {
+            Some(CrashTestStep::Recovery) => &mut self.recovery_acks,
+            _ => &mut self.acks,
+        };
+        let upto = log.push(line);
         self.record("acknowledge", Change::Ack { upto });
     }
 
@@ -141,12 +149,7 @@ impl SimDisk {
     /// Notes that the current call reads `span` of `inode`, or only uses the file if that is empty.
     pub(super) fn list_read(&mut self, inode: Inode, span: ByteSpan) {
         if let Some(reads) = &mut self.file_reads {
-            reads.push(FileRead {
-                inode,
-                span,
-                callers: repeatable_hash(self.caller),
-                bypasses_cache: false,
-            });
+            reads.push(FileRead { inode, span, callers: repeatable_hash(self.caller) });
         }
     }
 

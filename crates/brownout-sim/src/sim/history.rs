@@ -81,7 +81,7 @@ impl OpHistory {
     }
 }
 
-/// The lines that the workload has acknowledged.
+/// The lines that the workload has acknowledged, or those that its recoveries have.
 #[derive(Clone, Default)]
 pub(super) struct AckLog {
     /// The lines acknowledged before a crash test's crash, each ending in a newline.
@@ -98,6 +98,11 @@ impl AckLog {
         self.recent_bytes += line.len() + 1;
         self.recent.push_front_mut(line);
         self.recent_bytes
+    }
+
+    /// Whether any line has been acknowledged on this filesystem.
+    pub(super) fn has_recent(&self) -> bool {
+        self.recent_bytes > 0
     }
 
     pub(super) fn lines(&self) -> Vec<String> {

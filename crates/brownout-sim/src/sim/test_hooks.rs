@@ -23,6 +23,17 @@ impl SimFs {
         Self::from_disk(disk)
     }
 
+    /// This new filesystem, on which crashed recoveries have acknowledged `acks`.
+    pub(crate) fn with_recovery_acks(self, acks: &Bytes) -> Self {
+        self.disk().recovery_acks.inherited = acks.clone();
+        self
+    }
+
+    /// Hands the recovery's filesystem over to the check.
+    pub(crate) fn begin_check(&self) {
+        self.disk().step = Some(CrashTestStep::Check);
+    }
+
     /// Prepares this new filesystem for one `step` of a crash test, which has `timeout` from when
     /// it `started`. The check uses the filesystem of the recovery.
     pub(crate) fn begin_step(
@@ -57,6 +68,14 @@ impl SimFs {
         self.disk().acks.were_read
     }
 
+    pub(crate) fn has_recovery_acks(&self) -> bool {
+        self.disk().recovery_acks.has_recent()
+    }
+
+    pub(crate) fn recovery_acks_were_read(&self) -> bool {
+        self.disk().recovery_acks.were_read
+    }
+
     pub(crate) fn tree(&self) -> FileTree {
         self.disk().tree.clone()
     }
@@ -78,7 +97,9 @@ impl SimFs {
             Some(request) => (request.fault_sites, request.trigger.hit),
             None => (Vec::new(), None),
         };
-        let trace = disk.history.trace(disk.step.map_or("", CrashTestStep::name), &disk.acks);
+        let is_recovery = disk.step == Some(CrashTestStep::Recovery);
+        let acks = if is_recovery { &disk.recovery_acks } else { &disk.acks };
+        let trace = disk.history.trace(disk.step.map_or("", CrashTestStep::name), acks);
         let file_reads = disk.file_reads.take().unwrap_or_default();
         RecordedRun { trace, fault_sites, file_reads, fault_hit }
     }

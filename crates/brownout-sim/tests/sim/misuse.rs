@@ -76,9 +76,12 @@ fn steps_must_succeed_when_nothing_goes_wrong() {
 }
 
 #[test]
-fn only_the_workload_can_acknowledge_and_only_single_lines() {
+fn acknowledgements_are_single_lines_that_the_check_reads_and_never_makes() {
     assert_snapshot([
         cannot_run(CrashTest::new(save, |fs| load(fs).inspect(|_| fs.acknowledge("x")), check)),
+        cannot_run(CrashTest::new(save, load, |found, fs| {
+            check(found, fs).inspect(|_| fs.acknowledge("x"))
+        })),
         panic_message(|| SimFs::new().acknowledge("a\nb")),
     ]);
 }

@@ -75,3 +75,47 @@ fn a_limit_that_leaves_a_required_kill_untried_cannot_pass() {
     assert!(!verdicts.contains(&brownout_sim::Verdict::Pass), "{verdicts:?}");
     assert_eq!(verdicts.last(), Some(&brownout_sim::Verdict::Fail));
 }
+
+#[test]
+fn a_commit_after_a_restart_must_not_leave_a_hole_in_the_log() {
+    // Each record has a file of its own, and the log ends at the first file that is missing.
+    let count = |fs: &SimFs| -> StepResult<usize> {
+        let mut count = 0;
+        while fs.exists(count.to_string())? && fs.read(count.to_string())? == RECORD {
+            count += 1;
+        }
+        Ok(count)
+    };
+    let commit = |fs: &SimFs, number: usize| -> StepResult {
+        let file = fs.open_with(number.to_string(), OpenOptions::new().write(true))?;
+        file.write_all_at(RECORD, 0).and_then(|()| file.sync_data())?;
+        fs.acknowledge(number + 1);
+        Ok(())
+    };
+    let test = |syncs_last: bool| {
+        let recover = move |fs: &SimFs| -> StepResult<usize> {
+            let found = count(fs)?;
+            if syncs_last && found > 0 {
+                fs.open((found - 1).to_string())?.sync_data()?;
+            }
+            commit(fs, found).map(|()| found)
+        };
+        let check = |found: usize, fs: &SimFs| -> StepResult {
+            // The last line is that of the recovery which returned `found`.
+            let mut lines = fs.acknowledged_in_recovery();
+            assert_eq!(lines.pop(), Some((found + 1).to_string()));
+            for line in lines.iter().chain(&fs.acknowledged()) {
+                assert!(found >= line.parse()?, "record {line} is lost");
+            }
+            Ok(())
+        };
+        CrashTest::new(move |fs| commit(fs, 0), recover, check)
+            .setup(|fs| Ok(["0", "1", "2", "3"].iter().try_for_each(|name| fs.write(name, ""))?))
+            .inject([])
+            .depth(3)
+    };
+    let report = test(false).explore();
+    let lost = finding(&report, "crash/recovery/after-a-kill/lost-write/#");
+    assert_eq!(lost.state().unwrap().acknowledged_in_recovery(), ["2"]);
+    test(true).run();
+}

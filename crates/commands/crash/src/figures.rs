@@ -28,9 +28,10 @@ fn step_kind(change: &Change) -> TimelineStepKind {
         | Change::Exchange { .. } => TimelineStepKind::Name,
         Change::Sync { .. } | Change::SyncAll => TimelineStepKind::Sync,
         Change::Ack { .. } => TimelineStepKind::Acknowledgement,
-        Change::Fault { .. } | Change::FailedSync { .. } | Change::Restart => {
-            TimelineStepKind::Fault
-        }
+        Change::Fault { .. }
+        | Change::FailedSync { .. }
+        | Change::Evict { .. }
+        | Change::Restart => TimelineStepKind::Fault,
         // A sync hint guarantees nothing, so it must not be drawn as a sync.
         Change::Write { .. }
         | Change::Zero { .. }

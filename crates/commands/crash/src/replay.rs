@@ -59,7 +59,14 @@ fn replay_scenario(
         let [data, acks] =
             ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));
         let number = first_check.finding.unwrap_or(1);
-        let command = format!("cd {data} && export BROWNOUT_ACKS={acks}");
+        let mut command = format!("cd {data} && export BROWNOUT_ACKS={acks}");
+        if let Some(input) = input.as_ref().filter(|input| !input.recovery_acks.is_empty()) {
+            let path = dir.join("recovery-acks");
+            fs::write(&path, &input.recovery_acks)
+                .map_err(|cause| Error::KeepIn { path: dir.clone(), cause })?;
+            command +=
+                &format!(" BROWNOUT_RECOVERY_ACKS={}", command_line([&*path.to_string_lossy()]));
+        }
         let mut text = format!("finding {number}, in its crashed state: {command}");
         let copies = scenario.dirs.copies_beside(&dir.join("data")).extra_dirs;
         for (extra, (_, copy)) in scenario.dirs.extra.iter().zip(&copies) {

@@ -6,6 +6,7 @@ mod outcome;
 mod pool;
 mod reboot;
 mod recovery;
+mod recovery_acks;
 mod server;
 mod workload;
 
@@ -25,9 +26,11 @@ use brownout_record::{
     TracedProgram,
 };
 use brownout_sys::{ProcessExit, interrupt};
+use bytes::Bytes;
 
 pub(crate) use self::outcome::rejection;
 use self::reboot::BootIsolation;
+use self::recovery_acks::RECOVERY_ACKS_FILE;
 pub(crate) use self::workload::LINGER_TIMEOUT;
 use crate::Result;
 use crate::command::UserCommand;
@@ -49,10 +52,12 @@ pub(crate) struct CommandRunner<'a> {
     boot: BootIsolation,
     /// The tree that this runner's commands see as the data directory.
     mirror: DirMirror,
-    /// The runner's private directory, which holds the $BROWNOUT_ACKS and $BROWNOUT_OUTCOME files.
+    /// The runner's private directory, which holds the files that the `BROWNOUT_` variables name.
     dir: PathBuf,
     /// Whether the $BROWNOUT_OUTCOME file is known to exist and be empty.
     outcome_is_empty: bool,
+    /// What the crashed recoveries acknowledged, until it is given to the check.
+    earlier_recovery_acks: Bytes,
     write_monitor: WriteTracingState,
     /// Whether a server must use the host's network, because namespaces are unavailable.
     pub(crate) shares_network: bool,
@@ -111,6 +116,7 @@ impl CommandRunner<'_> {
         self.boot_for_recovery(input.reboots)?;
         self.materialize(&input.tree)?;
         self.recreate_file("acks", &input.acks)?;
+        self.clear_recovery_acks(input)?;
         self.clear_outcome()
     }
 
@@ -133,14 +139,18 @@ impl CommandRunner<'_> {
 
     /// The variables to add to the environment of the recovery and check commands.
     fn check_env(&self) -> Vec<(OsString, OsString)> {
-        let files = [("BROWNOUT_ACKS", "acks"), ("BROWNOUT_OUTCOME", "outcome")];
+        let files = [
+            ("BROWNOUT_ACKS", "acks"),
+            ("BROWNOUT_RECOVERY_ACKS", RECOVERY_ACKS_FILE),
+            ("BROWNOUT_OUTCOME", "outcome"),
+        ];
         let files = files.map(|(variable, name)| (variable.into(), self.dir.join(name).into()));
         [self.scenario.environment(), files.into()].concat()
     }
 
     fn session_config<'b>(&'b self, env: &'b [(OsString, OsString)]) -> SessionConfig<'b> {
         let namespaces = Some(self.reaper.namespaces());
-        SessionConfig { dir: self.scenario.working_dir(), env, namespaces }
+        SessionConfig { dir: self.scenario.working_dir(), env, namespaces, ack_file: None }
     }
 
     /// Takes a snapshot of the runner's directory, which must have just been made to match `tree`.
@@ -166,7 +176,10 @@ impl CommandRunner<'_> {
         };
         let seen = self.scenario.dirs.as_seen(self.workspace.data_dir());
         let dirs = DataDirs { real: self.mirror.location().clone(), seen };
-        let config = self.session_config(env);
+        let recovery_acks = self.dir.join(RECOVERY_ACKS_FILE);
+        let is_workload = programs.iter().any(|program| program.acknowledges);
+        let ack_file = (!is_workload).then_some(recovery_acks.as_path());
+        let config = SessionConfig { ack_file, ..self.session_config(env) };
         let (spool, clock) = (self.workspace.spool(), self.clock.clone());
         let recorder = RecordSession::start(config, programs, dirs, start, spool, mode, clock)?;
         if let Some(schedule) = schedule {

@@ -37,7 +37,7 @@ pub struct RecordedExecution {
 pub enum CrashKind {
     /// The power fails. What is left is durable.
     PowerCut,
-    /// Only the program's processes end. Nothing is lost, and nothing becomes durable.
+    /// Only the program's processes end. The page cache remains, and nothing becomes durable.
     Kill,
 }
 
@@ -47,7 +47,8 @@ pub struct CrashState {
     pub execution: Arc<RecordedExecution>,
     /// Whether the power failed, or the run was killed.
     pub kind: CrashKind,
-    /// When the crash happened, and which operations it lost.
+    /// When the crash happened, and which operations it lost. A kill loses only the writes whose
+    /// pages a failed sync dropped, and only if the kernel has evicted them.
     pub crash: Crash,
     /// The files and acknowledgements that the crash left.
     pub input: CheckInput,
@@ -113,6 +114,8 @@ pub struct CheckInput {
     pub tree: FileTree,
     /// Everything that the workload had acknowledged before the crash.
     pub acks: Bytes,
+    /// Everything that the crashed recoveries had acknowledged, oldest first.
+    pub recovery_acks: Bytes,
     /// The [epoch](Timeline::with_epochs) in which the workload was crashed.
     pub epoch: CrashPoint,
     /// How many times the machine has rebooted since the workload started. A power cut adds one,
@@ -137,6 +140,7 @@ impl CheckInput {
         Self {
             tree,
             acks: timeline.trace().acks.clone(),
+            recovery_acks: Bytes::new(),
             epoch: timeline.epoch_at(timeline.end()),
             // With a reboot, a program that loses its data at every boot would fail a control, and
             // so get no finding.
@@ -146,17 +150,32 @@ impl CheckInput {
         }
     }
 
+    /// Whether the workload or a crashed recovery had acknowledged anything.
+    pub(crate) fn has_acks(&self) -> bool {
+        !self.acks.is_empty() || !self.recovery_acks.is_empty()
+    }
+
     pub(crate) fn key(&self) -> CheckInputKey {
         let tree = self.invariants.salted(self.tree.digest());
-        key_of(tree, &self.acks, self.epoch, (!self.is_new_boot).then_some(self.reboots))
+        let acks = [&self.acks[..], &self.recovery_acks[..]];
+        key_of(tree, acks, self.epoch, (!self.is_new_boot).then_some(self.reboots))
     }
 }
 
 /// `same_boot` is the number of the boot, unless that is new. The files cannot contain a new boot's
 /// id, so equal files have the same result after one power cut or several.
-fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint, same_boot: Option<u32>) -> CheckInputKey {
+fn key_of(
+    tree: u128,
+    [acks, recovery_acks]: [&[u8]; 2],
+    epoch: CrashPoint,
+    same_boot: Option<u32>,
+) -> CheckInputKey {
     let boot = same_boot.map_or(0, |number| u64::from(number) + 1);
-    (tree, xxh3_128_with_seed(acks, boot << 32 | u64::from(epoch.0)))
+    let hash = xxh3_128_with_seed(acks, boot << 32 | u64::from(epoch.0));
+    match recovery_acks {
+        [] => (tree, hash),
+        _ => (tree, hash ^ xxh3_128_with_seed(recovery_acks, u64::MAX)),
+    }
 }
 
 impl RecordedExecution {
@@ -221,13 +240,18 @@ impl RecordedExecution {
         own.or_else(|| self.recovers_from.as_ref()?.execution.lying_sync())
     }
 
-    /// The acknowledgements that the check is given for a crash after `acked` bytes of them. There
-    /// are none after a lying sync, because no program can keep its promises then.
-    pub(crate) fn acks(&self, acked: usize) -> Bytes {
-        match &self.recovers_from {
-            _ if self.has_lying_sync() => Bytes::new(),
-            Some(state) => state.input.acks.clone(),
-            None => self.timeline.trace().acks.slice(..acked),
+    /// The workload's and the recoveries' acknowledgements, for a crash after `acked` bytes of the
+    /// timeline's. There are none after a lying sync, because no program can keep its promises then.
+    fn acks(&self, acked: usize) -> (Bytes, Bytes) {
+        let mut own = self.timeline.trace().acks.slice(..acked);
+        match (&self.recovers_from, &self.killed) {
+            _ if self.has_lying_sync() => (Bytes::new(), Bytes::new()),
+            (Some(state), _) => {
+                let CheckInput { acks, recovery_acks, .. } = &state.input;
+                (acks.clone(), [&recovery_acks[..], &own[..]].concat().into())
+            }
+            (None, Some(killed)) => (own.split_to(killed.input.acks.len().min(acked)), own),
+            (None, None) => (own, Bytes::new()),
         }
     }
 
@@ -244,13 +268,16 @@ impl RecordedExecution {
     /// The cache key of the [`CheckInput`] for `state`.
     pub(crate) fn key_of(&self, state: StateKey) -> CheckInputKey {
         let tree = self.invariants.salted(state.tree);
-        key_of(tree, &self.acks(state.acked), self.epoch(state.epoch), None)
+        let (acks, recovery_acks) = self.acks(state.acked);
+        key_of(tree, [&acks[..], &recovery_acks[..]], self.epoch(state.epoch), None)
     }
 
     pub(crate) fn check_input(&self, state: &State) -> CheckInput {
+        let (acks, recovery_acks) = self.acks(state.acked);
         CheckInput {
             tree: state.tree.clone(),
-            acks: self.acks(state.acked),
+            acks,
+            recovery_acks,
             epoch: self.epoch(state.epoch),
             reboots: self.reboots_after_crash(),
             is_new_boot: true,
@@ -285,23 +312,17 @@ impl CrashState {
         Self { execution: Arc::clone(execution), kind, crash, input, outcome: None }
     }
 
-    /// The state that a kill of `execution` at `point` leaves: the files as the program saw them.
-    pub fn killed(execution: &Arc<RecordedExecution>, point: CrashPoint) -> Self {
-        let timeline = &execution.timeline;
-        let point = point.min(timeline.end());
-        let (acked, epoch) = (timeline.acked_at(point), timeline.epoch_at(point));
-        let mut input =
-            execution.check_input(&State { tree: timeline.tree_at(point), acked, epoch });
-        input.reboots = execution.reboots_after_crash() - 1;
-        input.is_new_boot = false;
-        let crash = Crash { point, lost: Vec::new() };
-        Self {
-            execution: Arc::clone(execution),
-            kind: CrashKind::Kill,
-            crash,
-            input,
-            outcome: None,
-        }
+    /// The state that a kill of `execution` leaves: the files as the program saw them at the point
+    /// of `crash`, without the evicted writes that `crash` loses.
+    pub fn killed(
+        execution: &Arc<RecordedExecution>,
+        durability: &DurabilityPoints<'_>,
+        crash: Crash,
+    ) -> Self {
+        let mut state = Self { kind: CrashKind::Kill, ..Self::new(execution, durability, crash) };
+        state.input.reboots -= 1;
+        state.input.is_new_boot = false;
+        state
     }
 
     /// The durable files from which the timeline of the next recovery starts.
@@ -393,7 +414,7 @@ mod tests {
 
     #[test]
     fn equal_files_have_another_key_in_each_boot_that_may_have_written_them() {
-        let key = |boot| key_of(1, b"saved", CrashPoint(3), boot);
+        let key = |boot| key_of(1, [b"saved", b""], CrashPoint(3), boot);
         assert_eq!(HashSet::from([None, Some(0), Some(1)].map(key)).len(), 3);
         // Stored shard results use this key for a state that follows a power cut.
         assert_eq!(key(None), (1, xxh3_128_with_seed(b"saved", 3)));

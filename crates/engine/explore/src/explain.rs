@@ -159,6 +159,7 @@ fn noun_phrase(timeline: &Timeline, op: OpId) -> String {
         Change::Unlink { .. } => "the removal of",
         Change::Write { .. } if timeline.is_store(op) => "the store to",
         Change::Write { .. } => "the write to",
+        Change::Evict { .. } => "the eviction of dropped pages of",
         Change::Zero { .. } => "the hole punched in",
         Change::Resize { .. } if timeline.data(op).is_some_and(DataEffect::shrinks) => {
             "the truncation of"

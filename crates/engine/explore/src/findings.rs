@@ -15,7 +15,7 @@ use self::faults::{describe_fault, fault_remedy};
 pub(crate) use self::faults::{describe_target, fault_id};
 use self::history::describe_rejection;
 pub(crate) use self::history::{INTACT_BEFORE_RECOVERY, describe_history, describe_last_intact};
-use self::restarts::InheritedLoss;
+use self::restarts::{InheritedLoss, note_eviction};
 pub(crate) use self::restarts::{rejected_kill_check, restart_fix, restart_id};
 pub(crate) use self::schedules::uncrashed_schedule_check;
 use crate::explain::{callers, explain, fault_excerpt};
@@ -103,7 +103,7 @@ pub(crate) fn compound_check(
             InheritedLoss::of(timeline, finding).map_or("in recovery", InheritedLoss::context);
         let message = format!("{context}, {}", text.headline);
         let check = history.into_check(id, message, text.excerpt.clone());
-        return text.annotate(check);
+        return note_eviction(text.annotate(check), timeline, finding);
     };
     let text = explain(timeline, finding, &[]);
     let run = if execution.recovers_from.is_some() { " in recovery" } else { "" };

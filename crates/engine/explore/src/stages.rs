@@ -15,7 +15,6 @@
 //! the coverage floor (see [`coverage`]), and then spends its share of the [`budget`].
 
 mod budget;
-mod cache_bypass;
 mod caches;
 mod coverage;
 mod damage;
@@ -493,12 +492,6 @@ impl Explorer<'_> {
                 Ok(false) => return,
                 Err(error) => self.deferred_error = Some(error),
             }
-        }
-        if let Some(check) = self.cache_bypass_check(&id, execution, &finding.crash) {
-            // No evidence is saved, because its replay would report a failure.
-            self.reported_ids.insert(id);
-            self.checker.counts.stage.findings += 1;
-            return self.reporter.check(check);
         }
         let all = &diagnosis.findings;
         let mut check = if execution.fault.is_none() && !execution.is_recovery() {

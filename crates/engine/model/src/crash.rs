@@ -323,8 +323,14 @@ impl DurabilityPoints<'_> {
             return content;
         };
         let mut persisted_shifts = Vec::new();
+        // The writes to evicted pages are no longer pending, but they never reached the disk.
+        let mut evicted: RangeSet<u64> = RangeSet::new();
         for &op in timeline.data_ops_before(inode, point).iter().rev() {
             let Some(data) = timeline.data(op).filter(|_| !losses.is_empty()) else { break };
+            if timeline.is_eviction(op) {
+                evicted.extend(data.written.map(|span| span.widened(SECTOR_BYTES).range()));
+                continue;
+            }
             let (op_losses, older) =
                 losses.split_at(losses.iter().take_while(|loss| loss.op == op).count());
             losses = older;
@@ -362,7 +368,11 @@ impl DurabilityPoints<'_> {
                     if !gap.is_empty()
                         && let Some(span) = gap.widened(unit).overlap(lost_bounds)
                     {
-                        persisted.insert(span.range());
+                        if has_truncated || evicted.is_empty() {
+                            persisted.insert(span.range());
+                        } else {
+                            persisted.extend(evicted.gaps(&span.range()));
+                        }
                     }
                     rest.end = run.start;
                 }

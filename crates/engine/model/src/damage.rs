@@ -152,8 +152,6 @@ pub struct FileRead {
     pub span: ByteSpan,
     /// A hash of the call's stack.
     pub callers: u64,
-    /// Whether the read used `O_DIRECT`, or followed `POSIX_FADV_DONTNEED` on some of its bytes.
-    pub bypasses_cache: bool,
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use std::fmt;
 use rangemap::RangeSet;
 
 use crate::crash::{Loss, LostPart};
+use crate::restart::ProcessKill;
 use crate::timeline::{MetadataAtom, Timeline};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId};
 
@@ -171,6 +172,15 @@ impl<'a> DurabilityPoints<'a> {
             }
         }
         losses
+    }
+
+    /// The parts of writes whose pages a failed sync has dropped by `kill`, and that are still cached.
+    pub(crate) fn dropped_writes(&self, kill: ProcessKill) -> syncs::PendingWrites {
+        if !self.timeline.may_have_dropped_pages(kill) {
+            return Vec::new();
+        }
+        let failing = self.timeline.failed_sync_of(kill).map(|(change, _)| change);
+        syncs::dropped_writes(self.clone(), kill.point, failing)
     }
 
     /// Appends to `losses` the parts of `op` that are not durable at `point`.

@@ -373,6 +373,8 @@ pub enum RecorderFaultMode {
     ListFaultSites,
     /// Lists the files and the bytes that the program reads.
     ListReads,
+    /// Shows the program the disk's contents wherever it evicts or bypasses these cached pages.
+    FollowEvictions(Arc<[crate::DroppedPages]>),
     /// Injects this fault.
     Inject(Fault),
 }

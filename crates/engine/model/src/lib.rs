@@ -23,6 +23,7 @@ mod diagnose;
 mod durability;
 mod enumerate;
 
+mod eviction;
 mod fault;
 mod name;
 mod reachability;
@@ -50,6 +51,7 @@ pub use enumerate::{
     Coverage, CoverageFloor, CoverageFloorStates, CoveredCrashKinds, CoveredOrders, KillPoints,
     StateBudget, VisitResult, enumerate_states, random_crash, spread_order,
 };
+pub use eviction::DroppedPages;
 pub use fault::{
     CallSelector, Fault, FaultAction, FaultForm, FaultHit, FaultKind, FaultKindSet, FaultSite,
     FaultTrigger, PathMatch, RecordedRun, RecorderFaultMode, Transfer, len_that_fits,
@@ -57,7 +59,7 @@ pub use fault::{
 pub use name::{FileName, TreePath};
 pub use reachability::CrashReachability;
 pub use receipt::{DataDirReadCounts, TraceIoCounts};
-pub use restart::Kill;
+pub use restart::ProcessKill;
 pub use scope::CrashScope;
 pub use shift::ExtentShift;
 pub use similarity::path_shape;

@@ -6,13 +6,14 @@
 //! rules decide what is pending. The changes that are pending at the restart are *inherited*.
 
 use crate::durability::DurabilityPoints;
+use crate::eviction::DroppedPages;
 use crate::timeline::{Timeline, TraceError};
 use crate::trace::{Change, OpOrigin, OpOriginId, SyncScope, Trace};
 use crate::units::{ByteSpan, CrashPoint, Inode, OpId};
 
 /// Where and how a run stops, before it is restarted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Kill {
+pub struct ProcessKill {
     /// The program is killed here.
     pub point: CrashPoint,
     /// Whether the sync that follows `point` fails first. This needs no run with a fault, because
@@ -20,7 +21,7 @@ pub struct Kill {
     pub sync_fails: bool,
 }
 
-impl Kill {
+impl ProcessKill {
     /// A kill at `point`, with no failed sync.
     pub fn at(point: CrashPoint) -> Self {
         Self { point, sync_fails: false }
@@ -51,11 +52,27 @@ impl Timeline {
         Some((Change::FailedSync { inode, span }, op.origin))
     }
 
-    /// This timeline's operations up to `kill`, a restart, and then the operations of `recovery`.
+    /// The failed sync that `kill` adds to this timeline, if any, and its origin.
+    pub(crate) fn failed_sync_of(&self, kill: ProcessKill) -> Option<(Change, OpOriginId)> {
+        self.failure_of_sync_at(kill.point).filter(|_| kill.sync_fails)
+    }
+
+    /// Whether any sync has failed by the time of `kill`.
+    pub fn may_have_dropped_pages(&self, kill: ProcessKill) -> bool {
+        kill.sync_fails || self.failed_syncs().any(|op| op.after() <= kill.point)
+    }
+
+    /// This timeline's operations up to `kill`, the eviction of the pages `evicted`, a restart, and
+    /// then the operations of `recovery`.
     ///
-    /// `recovery` must start from [`Self::tree_at`] that point, so that its inode numbers agree.
-    pub fn restarted(&self, kill: Kill, recovery: Trace) -> Result<Self, TraceError> {
-        let failed_sync = self.failure_of_sync_at(kill.point).filter(|_| kill.sync_fails);
+    /// `recovery` must start from the tree that this leaves, with the same inode numbers.
+    pub fn restarted(
+        &self,
+        kill: ProcessKill,
+        evicted: &[DroppedPages],
+        recovery: Trace,
+    ) -> Result<Self, TraceError> {
+        let failed_sync = self.failed_sync_of(kill);
         let (killed, kill) = (self.trace(), kill.point.min(self.end()));
         let mut trace = Trace::new(killed.start.clone());
         trace.ops = killed.ops[..kill.index()].to_vec();
@@ -68,8 +85,16 @@ impl Timeline {
         }
         trace.has_unordered_stores = killed.has_unordered_stores || recovery.has_unordered_stores;
         trace.origins.clone_from(&killed.origins);
-        trace.origins.push(OpOrigin { call: "restart".to_owned(), ..OpOrigin::default() });
-        trace.push(Change::Restart, OpOriginId(killed.origins.len() as u32));
+        let [evict, restart] = ["evict", "restart"].map(|call| {
+            trace.origins.push(OpOrigin { call: call.to_owned(), ..OpOrigin::default() });
+            OpOriginId(trace.origins.len() as u32 - 1)
+        });
+        for file in evicted {
+            for change in file.spans.iter().flat_map(|span| file.evictions(*span)) {
+                trace.push(change, evict);
+            }
+        }
+        trace.push(Change::Restart, restart);
 
         let (first_origin, first_op) = (trace.origins.len() as u32, trace.end().0);
         let processes = killed.origins.iter().map(|origin| origin.process_number.saturating_add(1));
@@ -78,9 +103,15 @@ impl Timeline {
             origin.process_number = origin.process_number.saturating_add(first_process);
             trace.origins.push(origin);
         }
-        // Only the workload acknowledges.
-        trace.acks = killed.acks.slice(..self.acked_at(kill));
+        let acked = self.acked_at(kill);
+        trace.acks = match recovery.acks.is_empty() {
+            true => killed.acks.slice(..acked),
+            false => [&killed.acks[..acked], &recovery.acks[..]].concat().into(),
+        };
         for mut op in recovery.ops {
+            if let Change::Ack { upto } = &mut op.change {
+                *upto += acked;
+            }
             op.origin.0 += first_origin;
             op.began.0 += first_op;
             op.ended.0 = op.ended.0.saturating_add(first_op);

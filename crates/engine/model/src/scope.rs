@@ -113,6 +113,10 @@ impl CrashScope {
                 (at_risk_until, unacknowledged) =
                     (at_risk_until.max(durability.durable_from(op)), true);
             }
+            // An eviction loses a write for good, so any later change may wrongly rely on it.
+            if !exempt && timeline.is_eviction(op) {
+                at_risk_until = CrashPoint::NEVER;
+            }
             let is_next_ack = timeline.is_ack(op) && std::mem::take(&mut unacknowledged);
             !exempt || is_next_ack || op.after() < at_risk_until
         });

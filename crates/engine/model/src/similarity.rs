@@ -40,6 +40,7 @@ pub(crate) fn verb(change: &Change) -> &'static str {
         Change::Attr { .. } => "attribute",
         Change::Sync { .. } | Change::SyncAll => "sync",
         Change::FailedSync { .. } => "failed-sync",
+        Change::Evict { .. } => "eviction",
         Change::SyncHint { .. } => "hint",
         Change::Fault { .. } => "fault",
         Change::Ack { .. } => "acknowledgement",

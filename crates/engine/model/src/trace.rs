@@ -119,6 +119,9 @@ pub enum Change {
     SyncAll,
     /// A sync fails, and the kernel forgets that the pages in `span` are dirty.
     FailedSync { inode: Inode, span: ByteSpan },
+    /// Pages that a failed sync dropped leave the page cache, so their range now reads as `data`,
+    /// which is what the disk holds. No crash can undo this.
+    Evict { inode: Inode, offset: u64, data: Bytes },
     /// A call that resembles a sync but makes nothing durable, such as `sync_file_range`.
     SyncHint { inode: Inode },
     /// A fault is injected into a call on `path`, or into an allocation. `effect` says what the
@@ -149,6 +152,7 @@ impl Change {
     pub fn written_inode(&self) -> Option<Inode> {
         match self {
             Self::Write { inode, .. }
+            | Self::Evict { inode, .. }
             | Self::Zero { inode, .. }
             | Self::Resize { inode, .. }
             | Self::Shift { inode, .. } => Some(*inode),
@@ -171,6 +175,7 @@ impl Change {
             }
             Self::Create { inode, dentry: None, .. }
             | Self::Write { inode, .. }
+            | Self::Evict { inode, .. }
             | Self::Zero { inode, .. }
             | Self::Resize { inode, .. }
             | Self::Shift { inode, .. }

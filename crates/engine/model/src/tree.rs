@@ -248,6 +248,12 @@ impl FileTree {
                 require(offset.saturating_add(data.len() as u64) <= MAX_FILE_BYTES, TOO_LARGE)?;
                 self.content_mut(*inode)?.write(*offset, data);
             }
+            Change::Evict { inode, offset, data } => {
+                let content = self.content_mut(*inode)?;
+                let end = offset.saturating_add(data.len() as u64);
+                require(end <= content.size(), "it evicts bytes past the end of the file")?;
+                content.write(*offset, data);
+            }
             Change::Zero { inode, span } => self.content_mut(*inode)?.zero(*span),
             Change::Resize { inode, size } => {
                 require(*size <= MAX_FILE_BYTES, TOO_LARGE)?;

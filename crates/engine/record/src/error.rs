@@ -43,6 +43,10 @@ pub enum RecordError {
     )]
     AcksLost { written: usize, read: usize },
     #[error(
+        "$BROWNOUT_RECOVERY_ACKS does not hold what the recovery wrote to it. Only append to that file, with `>>`, and only from --recover or --serve"
+    )]
+    AckFileChanged,
+    #[error(
         "the recording no longer matches the data directory at a `{call}` call: {cause}. {UNTRACED_CHANGE_HINT}"
     )]
     Diverged { call: &'static str, cause: String },

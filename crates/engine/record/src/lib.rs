@@ -17,6 +17,7 @@
 //!
 //! A recording can have a [`Schedule`], which pauses some calls so that other tasks get ahead.
 
+mod ack_file;
 mod data_dirs;
 mod error;
 mod inputs;
@@ -35,6 +36,7 @@ mod tracee;
 mod uring;
 mod writes;
 
+pub use ack_file::MAX_ACK_BYTES;
 pub use data_dirs::DataDirs;
 pub use error::RecordError;
 pub use inputs::track_inputs;

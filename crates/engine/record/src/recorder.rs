@@ -7,6 +7,7 @@
 mod aio;
 mod attrs;
 mod data;
+mod evictions;
 mod fault_sites;
 mod file_reads;
 mod holds;
@@ -26,7 +27,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_dirtree::FileIdentity;
 use brownout_model::{
-    ByteSpan, Change, CrashPoint, FileRead, FileTree, Inode, RecordedRun, RecorderFaultMode,
+    Change, CrashPoint, FileRead, FileTree, Inode, RecordedRun, RecorderFaultMode,
 };
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
@@ -137,10 +138,12 @@ pub(crate) struct SyscallRecorder {
     first_reads: BTreeMap<Inode, CrashPoint>,
     /// The reads so far, in [`RecorderFaultMode::ListReads`].
     file_reads: Vec<FileRead>,
-    /// For each file, a range that covers all that was evicted from the page cache, in that mode.
-    evicted: HashMap<Inode, ByteSpan>,
+    dropped: evictions::DroppedFiles,
     dirs: TraceeDirs,
+    /// The terminal or file whose writes are acknowledgements.
     stdout: Option<FileIdentity>,
+    /// The name of those writes in the trace.
+    ack_call: &'static str,
     /// The files that the session gave its programs as stdin.
     stdins: Vec<FileIdentity>,
     acked: usize,
@@ -171,15 +174,16 @@ impl SyscallRecorder {
             watch: mappings::StoreWatch::new(&mode),
             rings: HashMap::new(),
             uring: uring::UringState::default(),
+            dropped: evictions::DroppedFiles::new(&mode),
             mode,
             flags,
             injector: InjectorState::default(),
             details: RecordingDetails::default(),
             first_reads: BTreeMap::new(),
             file_reads: Vec::new(),
-            evicted: HashMap::new(),
             dirs,
             stdout,
+            ack_call: "stdout",
             stdins: Vec::new(),
             acked: 0,
             tasks: HashSet::new(),
@@ -189,6 +193,11 @@ impl SyscallRecorder {
             begun_syncs: HashMap::new(),
             site_labels: HashMap::new(),
         }
+    }
+
+    /// Takes the writes to `file` as the acknowledgements, if a file is given.
+    pub(crate) fn with_ack_file(self, file: Option<FileIdentity>) -> Self {
+        if file.is_some() { Self { stdout: file, ack_call: "ack", ..self } } else { self }
     }
 
     /// Whether this run has a fault to inject, and has not reached it yet.
@@ -250,6 +259,7 @@ impl SyscallRecorder {
             | ListDir(_)
             | Close(_)
             | Fadvise { .. }
+            | Madvise { .. }
             | GetIpcObject
             | Brk(_)
             | MapMemory
@@ -366,13 +376,14 @@ impl SyscallHandler for SyscallRecorder {
             return Ok(None);
         }
         self.end_writes_blocking(tracee, call)?;
+        self.follow_evictions(tracee, call)?;
         let mut change = self.pending_change(tracee, call)?;
         if let Some(PendingChange::Sync(sync)) = &change {
             self.start_sync(tracee, sync)?;
         }
         let mut injection = None;
         match self.mode {
-            RecorderFaultMode::Plain => {}
+            RecorderFaultMode::Plain | RecorderFaultMode::FollowEvictions(_) => {}
             RecorderFaultMode::Baseline => self.count_read(tracee, call, change.as_ref())?,
             RecorderFaultMode::ListReads => {
                 self.list_reads(tracee, call, Some(syscall.arguments))?

@@ -9,6 +9,7 @@ use brownout_dirtree::{DirSnapshot, TreeLocation, first_difference};
 use brownout_model::{DataDirReadCounts, RecordedRun, RecorderFaultMode};
 use brownout_sys::ByteSpool;
 
+use crate::ack_file::AckFile;
 use crate::data_dirs::TraceeDirs;
 use crate::error::Result;
 use crate::op_log::OpLog;
@@ -45,6 +46,7 @@ pub struct RecordSession {
     output: Receiver<RecorderOutput>,
     flags: Arc<RecorderStopSignals>,
     location: TreeLocation,
+    ack_file: Option<AckFile>,
     /// Verification does not read the files whose ctime is older than this time.
     started_at: i64,
 }
@@ -68,10 +70,14 @@ impl RecordSession {
         let log = OpLog::new(start, spool, clock);
         let flags = Arc::new(RecorderStopSignals::default());
         let shared = Arc::clone(&flags);
-        let recorder = move |stdout| SyscallRecorder::new(log, tracee_dirs, stdout, mode, shared);
+        let ack_file = config.ack_file.map(AckFile::open).transpose()?;
+        let identity = ack_file.as_ref().map(|file| file.identity);
+        let recorder = move |stdout| {
+            SyscallRecorder::new(log, tracee_dirs, stdout, mode, shared).with_ack_file(identity)
+        };
         let SyscallObserverSession { session, output } =
             PtraceSession::start(config, programs, rules, recorder)?;
-        Ok(Self { session, output, flags, location: dirs.real, started_at })
+        Ok(Self { session, output, flags, location: dirs.real, ack_file, started_at })
     }
 
     /// Pauses calls as `schedule` says. Call this before any program is launched.
@@ -94,11 +100,19 @@ impl RecordSession {
     /// called, it first verifies that the trace gives the tree that is on disk.
     pub fn finish(self) -> Result<(RecordedRun, RecordingDetails)> {
         let mut scheduling = self.session.scheduling();
-        let acks = self.session.finish()?;
+        let printed = self.session.finish()?;
+        let acks = match &self.ack_file {
+            Some(file) => file.read()?,
+            None => printed,
+        };
         let RecorderOutput { mut run, details, tree, acked, site_labels } =
             self.output.recv().map_err(io::Error::other)?;
         if !self.flags.stopped.load(Ordering::SeqCst) {
-            if acked != acks.len() {
+            if let Some(file) = &self.ack_file
+                && (acked != acks.len() || file.is_replaced()?)
+            {
+                return Err(RecordError::AckFileChanged);
+            } else if acked != acks.len() {
                 return Err(RecordError::AcksLost { written: acked, read: acks.len() });
             }
             if let Some(difference) = first_difference(&self.location, &tree, self.started_at)? {

@@ -68,6 +68,8 @@ pub struct SessionConfig<'a> {
     pub env: &'a [(OsString, OsString)],
     /// The namespaces that the programs join. By default they stay in ours.
     pub namespaces: Option<ProcessNamespaces>,
+    /// An empty file whose appends a recording takes as acknowledgements, in place of stdout.
+    pub ack_file: Option<&'a Path>,
 }
 
 /// A set of traced programs, identified by index. Dropping it kills them and their descendants.

@@ -101,6 +101,8 @@ pub(crate) enum Call {
     Close(i32),
     /// `posix_fadvise`. `dropped` is the range that it evicts from the page cache, if any.
     Fadvise { fd: i32, dropped: Option<ByteSpan> },
+    /// `madvise`. `paged_out` is the range of addresses whose pages it reclaims, if any.
+    Madvise { paged_out: Option<ByteSpan> },
     /// Creates or finds a System V object or a POSIX message queue.
     GetIpcObject,
     /// Sets the program break, or queries it if the address is 0.
@@ -153,6 +155,7 @@ struct SyscallSpec {
 
 type Decoder = fn(&[u64; 6]) -> Call;
 
+pub(crate) const MADV_PAGEOUT: u32 = 21;
 /// The bit that distinguishes `O_TMPFILE` from `O_DIRECTORY`, which it includes.
 pub(crate) const TMPFILE_BIT: i32 = O_TMPFILE & !O_DIRECTORY;
 pub(crate) const MODIFYING_OPEN_FLAGS: i32 = O_CREAT | O_TRUNC | TMPFILE_BIT;
@@ -202,7 +205,10 @@ pub(crate) fn seccomp_rules(mode: &RecorderFaultMode) -> Vec<SeccompRule> {
         RecorderFaultMode::Plain => {}
         RecorderFaultMode::Baseline => rules.extend(rules_of(IPC_CALLS).chain([mmap(MAP_PRIVATE)])),
         RecorderFaultMode::ListReads => {
-            rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_PRIVATE), FADVISE.rule]))
+            rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_PRIVATE)]))
+        }
+        RecorderFaultMode::FollowEvictions(_) => {
+            rules.extend(rules_of(EVICTING_CALLS).chain([mmap(MAP_PRIVATE)]))
         }
         RecorderFaultMode::ListFaultSites | RecorderFaultMode::Inject(_) => {
             rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_ANONYMOUS)]))
@@ -216,7 +222,7 @@ pub(crate) fn seccomp_rules(mode: &RecorderFaultMode) -> Vec<SeccompRule> {
 /// that is not in the table, at which the tracee's own filter can stop it too.
 pub(crate) fn decode(syscall: &Syscall) -> Option<(&'static str, Call)> {
     static BY_NUMBER: LazyLock<HashMap<i64, &SyscallSpec>> = LazyLock::new(|| {
-        let specs = [MODIFYING_CALLS, READ_CALLS, FAULT_ONLY_CALLS, IPC_CALLS, &[FADVISE]]
+        let specs = [MODIFYING_CALLS, READ_CALLS, FAULT_ONLY_CALLS, IPC_CALLS, EVICTING_CALLS]
             .into_iter()
             .flatten();
         specs.map(|spec| (spec.rule.number(), spec)).collect()
@@ -287,10 +293,20 @@ const IPC_CALLS: &[SyscallSpec] = &[
     always(libc::SYS_mq_open, "mq_open", |_| GetIpcObject),
 ];
 
-const FADVISE: SyscallSpec = always(libc::SYS_fadvise64, "fadvise", |a| Fadvise {
-    fd: a[0] as i32,
-    dropped: (a[3] as i32 == libc::POSIX_FADV_DONTNEED).then(|| span_or_rest(a[1], a[2])),
-});
+/// Calls that can evict pages from the page cache. `MADV_DONTNEED` only unmaps them.
+const EVICTING_CALLS: &[SyscallSpec] = &[
+    always(libc::SYS_fadvise64, "fadvise", |a| Fadvise {
+        fd: a[0] as i32,
+        dropped: (a[3] as i32 == libc::POSIX_FADV_DONTNEED).then(|| span_or_rest(a[1], a[2])),
+    }),
+    SyscallSpec {
+        rule: SeccompRule::Equal { number: libc::SYS_madvise, argument: 2, value: MADV_PAGEOUT },
+        name: "madvise",
+        decode: |a| Madvise {
+            paged_out: (a[2] as u32 == MADV_PAGEOUT && a[1] > 0).then(|| ByteSpan::at(a[0], a[1])),
+        },
+    },
+];
 
 /// The range of a call for which a `len` of 0 means the rest of the file.
 fn span_or_rest(offset: u64, len: u64) -> ByteSpan {

@@ -258,6 +258,20 @@ impl Tracee {
         Ok(text.split(|&byte| byte == b'\n').filter_map(parse).collect())
     }
 
+    /// The file of `mapping` and a path to it, if it has a name.
+    pub(crate) fn mapped_file(
+        self,
+        mapping: &MemoryMapping,
+    ) -> io::Result<Option<(Metadata, PathBuf)>> {
+        let Ok(relative) = mapping.path.strip_prefix("/") else { return Ok(None) };
+        let root = self.proc_path("root");
+        if self.reaches_served(&root, relative, false)? {
+            return Ok(None);
+        }
+        let path = root.join(relative);
+        Ok(self.stat(&path, true)?.map(|file| (file, path)))
+    }
+
     /// The mapping that contains `address`.
     pub(crate) fn mapping_at(self, address: u64) -> io::Result<Option<MemoryMapping>> {
         Ok(self.mappings()?.into_iter().find(|mapping| mapping.addresses.contains(address)))

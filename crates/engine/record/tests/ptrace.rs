@@ -42,7 +42,7 @@ fn main() {
 }
 
 fn config(dir: &Path) -> SessionConfig<'_> {
-    SessionConfig { dir, env: &[], namespaces: None }
+    SessionConfig { dir, env: &[], namespaces: None, ack_file: None }
 }
 
 fn shell(script: &str) -> TracedProgram {

@@ -359,7 +359,12 @@ impl<'a> SampleRunner<'a> {
     fn count_work(&self, row: &mut SampleRow) -> Result<(), Error> {
         let spec = self.arm_command();
         let dir = self.dir();
-        let config = SessionConfig { dir: &self.plan.family_dir, env: &spec.env, namespaces: None };
+        let config = SessionConfig {
+            dir: &self.plan.family_dir,
+            env: &spec.env,
+            namespaces: None,
+            ack_file: None,
+        };
         let own_dirs: Vec<&Path> = dir.as_deref().into_iter().chain([config.dir]).collect();
         let program = TracedProgram::new(&spec.argv);
         let metrics_file = &self.workspace.metrics_file;

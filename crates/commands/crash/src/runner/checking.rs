@@ -250,6 +250,7 @@ impl CommandRunner<'_> {
     /// rejection blames the server.
     fn run_check_command(&mut self, attempt: CheckAttempt<'_>) -> StepResult {
         let Some(check) = &self.scenario.commands.check else { return Ok(None) };
+        self.add_earlier_recovery_acks()?;
         let traced = attempt.program(attempt.traced.check);
         let failure = self.run_step(CrashTestStep::Check, check, traced, attempt.timeout)?;
         if let (Some(failure), Some(server)) = (&failure, attempt.program(attempt.traced.server))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use brownout_explore::{CheckResult, CrashTestStep, FaultedRecovery, Rejection};
-use brownout_model::{Fault, RecordedRun, RecorderFaultMode};
+use brownout_model::{Change, Fault, RecordedRun, RecorderFaultMode};
 use brownout_record::{PtraceSession, RecordSession};
 
 use super::CommandRunner;
@@ -39,9 +39,12 @@ impl CommandRunner<'_> {
         recorder.disarm();
         self.shut_down(&recorder.session)?;
         let (recording, _) = recorder.finish()?;
+        // A recovery that sees a page change between two reads may report that, as it may a fault.
+        let has_eviction =
+            recording.trace.ops.iter().any(|op| matches!(op.change, Change::Evict { .. }));
         Ok(match result.and_then(|result| result.rejection) {
-            Some(failure) => Err(failure),
-            None => Ok(recording),
+            Some(failure) if failure.is_hang() || !has_eviction => Err(failure),
+            _ => Ok(recording),
         })
     }
 

@@ -59,6 +59,7 @@ struct StoredCrash {
     lost: StoredLosses,
     /// Whether the run was killed, with no power cut. The trace of the next crash then repeats this
     /// run's operations up to `point`, and continues with a restart and the recovery's operations.
+    /// `lost` is then the writes of a failed sync whose pages were evicted before the restart.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     killed: bool,
 }
@@ -186,11 +187,11 @@ impl StoredCrash {
     }
 
     fn rebuild(&self, execution: &Arc<RecordedExecution>, rules: CrashRules) -> CrashState {
-        if self.killed {
-            return CrashState::killed(execution, CrashPoint(self.point));
-        }
         let durability = DurabilityPoints::new(&execution.timeline, rules);
         let crash = durability.crash(CrashPoint(self.point), &self.lost.to_losses());
+        if self.killed {
+            return CrashState::killed(execution, &durability, crash);
+        }
         CrashState::new(execution, &durability, crash)
     }
 }

@@ -224,6 +224,7 @@ pub(super) enum StoredChange {
     Fault { path: Option<StoredBytes>, effect: String },
     Ack { upto: usize },
     Restart,
+    Evict { inode: u32, offset: u64, data: StoredRange },
 }
 
 #[derive(Serialize, Deserialize)]

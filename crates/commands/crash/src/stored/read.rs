@@ -248,6 +248,9 @@ impl TraceReader {
             Stored::SyncByFlag { inode } => sync(inode, SyncScope::InodeFlag),
             Stored::SyncFilesystem { inode } => sync(inode, SyncScope::Filesystem),
             Stored::SyncAll => Change::SyncAll,
+            Stored::Evict { inode, offset, data } => {
+                Change::Evict { inode: Inode(inode), offset, data: self.fetch(data)? }
+            }
             Stored::Restart => Change::Restart,
             Stored::FailedSync { inode, span } => {
                 Change::FailedSync { inode: Inode(inode), span: clamped_span(span) }

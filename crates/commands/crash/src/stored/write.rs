@@ -168,6 +168,9 @@ impl TraceWriter {
                 SyncScope::InodeFlag => Stored::SyncByFlag { inode },
             },
             Change::SyncAll => Stored::SyncAll,
+            &Change::Evict { inode: Inode(inode), offset, ref data } => {
+                Stored::Evict { inode, offset, data: self.append_bytes(data)? }
+            }
             Change::Restart => Stored::Restart,
             Change::FailedSync { inode, span } => {
                 Stored::FailedSync { inode: inode.0, span: range(span) }

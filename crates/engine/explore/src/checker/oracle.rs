@@ -158,7 +158,7 @@ impl Checker<'_> {
                 self.counts.add_explored(&result);
                 let is_allowed_refusal =
                     result.is_rejected_or_refused() && result.rejection.is_none();
-                if is_allowed_refusal && !input_of(state).acks.is_empty() {
+                if is_allowed_refusal && input_of(state).has_acks() {
                     self.counts.refused_after_ack += 1;
                 }
             }

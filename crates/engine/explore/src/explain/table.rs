@@ -201,6 +201,9 @@ fn describe_target(timeline: &Timeline, op: OpId) -> String {
         Change::Rename { .. } => format!("-> {new_path}"),
         Change::Exchange { .. } => format!("<-> {new_path}"),
         Change::Write { offset, data, .. } => range(&ByteSpan::at(*offset, data.len() as u64)),
+        Change::Evict { offset, data, .. } => {
+            range(&ByteSpan::at(*offset, data.len() as u64)) + " (now reads as on the disk)"
+        }
         Change::Zero { span, .. } | Change::Sync { scope: SyncScope::Range(span), .. } => {
             range(span)
         }

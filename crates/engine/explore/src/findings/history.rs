@@ -21,7 +21,7 @@ pub(crate) fn describe_history(state: &CrashState) -> Vec<String> {
         let timeline = &*execution.timeline;
         let end = match kind {
             CrashKind::PowerCut => describe_crash(timeline, crash),
-            CrashKind::Kill => describe_kill(timeline, crash.point, next_run),
+            CrashKind::Kill => describe_kill(timeline, crash, next_run),
         };
         match (&execution.fault, timeline.first_fault()) {
             (Some(fault), Some(op)) if op.after() <= crash.point => {

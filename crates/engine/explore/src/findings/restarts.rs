@@ -1,7 +1,7 @@
 //! Names and describes the failures that need a killed process and a restart.
 
 use brownout_base::Check;
-use brownout_model::{CrashPoint, Finding, Inode, OpId, Timeline};
+use brownout_model::{Crash, Finding, Inode, OpId, RootCause, Timeline};
 
 use super::history::describe_rejection;
 use super::{EventSequence, describe_history, recovery_id};
@@ -48,24 +48,49 @@ pub(crate) fn restart_id<R>(execution: &RecordedExecution, finding: &Finding<R>)
     recovery_id(&format!("{prefix}{}", finding.id), execution.has_lying_sync())
 }
 
-/// Describes the end of the run `timeline` at `point`, and its restart. `restarted` is the timeline
+/// Describes the end of the run `timeline` at `kill`, and its restart. `restarted` is the timeline
 /// that continues it, if there is one.
 pub(super) fn describe_kill(
     timeline: &Timeline,
-    point: CrashPoint,
+    kill: &Crash,
     restarted: Option<&Timeline>,
 ) -> String {
-    let next = OpId(point.0);
+    let (point, next) = (kill.point, OpId(kill.point.0));
+    let restart = match kill.lost.is_empty() {
+        true => "is restarted with no reboot",
+        false => "is restarted with no reboot, once the pages of a failed sync have been evicted",
+    };
     if let Some(restarted) = restarted.filter(|run| run.failed_syncs().any(|op| op == next)) {
         let sync = describe_op(restarted, next);
-        return format!("the program is killed after {sync}, and is restarted with no reboot");
+        return format!("the program is killed after {sync}, and {restart}");
     }
     let how = if point == timeline.end() { "ends" } else { "is killed" };
     let when = match point.last_op() {
         Some(last) => format!("after {}", describe_op(timeline, last)),
         None => "before the first operation".to_owned(),
     };
-    format!("the program {how} {when}, and is restarted with no reboot")
+    format!("the program {how} {when}, and {restart}")
+}
+
+/// Adds to `check` the first eviction that the last recovery caused before the crash of `finding`.
+/// If the recovery never repairs the state, the fix is to evict earlier.
+pub(super) fn note_eviction<R>(
+    mut check: Check,
+    timeline: &Timeline,
+    finding: &Finding<R>,
+) -> Check {
+    let Some(restart) = timeline.last_restart() else { return check };
+    let Some(op) = timeline.eviction_between(restart.after(), finding.crash.point) else {
+        return check;
+    };
+    let path = timeline.path(op);
+    for (label, text) in &mut check.detail.notes {
+        if label == "fix" && matches!(finding.cause, RootCause::NotAtomic { last: None, .. }) {
+            *text = format!("evict or bypass the cache of \"{path}\" before the first read of it");
+        }
+    }
+    let text = format!("from operation {op}, \"{path}\" lacks pages that a failed sync dropped");
+    check.note("page cache", text)
 }
 
 /// The fix that makes `inode` durable at `restart`, before the recovery relies on it.
@@ -88,12 +113,16 @@ pub(crate) fn restart_fix(timeline: &Timeline, restart: OpId, inode: Inode) -> S
     }
 }
 
-/// The check for the kill `state`, from which the recovery fails although nothing was lost.
+/// The check for the kill `state`, from which the recovery fails with no power cut.
 pub(crate) fn rejected_kill_check(state: &CrashState, rejection: &Rejection) -> Check {
     let consequence = describe_rejection(rejection);
-    let message = format!("after a kill and a restart with no reboot, {consequence}");
+    let (id, failure) = match state.crash.lost.is_empty() {
+        true => ("after-a-kill", "a kill"),
+        false => ("after-a-failed-sync", "a failed sync, the eviction of its pages"),
+    };
+    let message = format!("after {failure} and a restart with no reboot, {consequence}");
     let history =
         EventSequence { events: describe_history(state), consequence, rejection, intact: "" };
     let fix = "make the recovery handle an interrupted run even if the boot id has not changed";
-    history.into_check(recovery_id("after-a-kill", false), message, Vec::new()).note("fix", fix)
+    history.into_check(recovery_id(id, false), message, Vec::new()).note("fix", fix)
 }

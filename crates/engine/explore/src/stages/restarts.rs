@@ -2,7 +2,8 @@
 //! killed run leaves readable, and cuts the power while their changes may still be unsynced.
 //!
 //! The earlier stages plan the kills, as they record each run. A run that ends after a fault, such
-//! as a failed sync, is restarted in the same way.
+//! as a failed sync, is restarted in the same way. After a failed sync there are two
+//! restarts: with its pages still cached, and with all of them evicted.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 use brownout_base::{Status, pluralize};
 use brownout_model::{
     Change, CoverageFloor, CoveredCrashKinds, Crash, CrashPoint, CrashScope, DiagnoseOptions,
-    FaultKind, Finding, Kill, KillPoints, RecorderFaultMode, Trace,
+    DroppedPages, FaultKind, Finding, KillPoints, ProcessKill, RecorderFaultMode, Trace,
 };
 
 use super::fault_schedule::batch_size;
@@ -50,10 +51,27 @@ pub(super) struct RestartProgress {
     covered_crashes: CoveredCrashKinds,
 }
 
+/// What has become of the pages of a failed sync when the recovery starts.
+#[derive(Clone, Copy)]
+enum DroppedPagesAtRestart {
+    /// The recovery reads them, unless it evicts or bypasses them.
+    Cached,
+    /// The recovery reads the disk's old contents.
+    Evicted,
+}
+
+/// A kill whose recovery is to be recorded.
+struct PendingRestart {
+    planned: PlannedKill,
+    state: Arc<CrashState>,
+    dropped: Arc<[DroppedPages]>,
+}
+
 /// A point at which to kill a recorded run.
 struct PlannedKill {
     execution: Arc<RecordedExecution>,
-    kill: Kill,
+    kill: ProcessKill,
+    cache: DroppedPagesAtRestart,
     /// Whether the floor pass has already restarted from this kill.
     is_revisit: bool,
 }
@@ -106,10 +124,13 @@ impl RestartStage {
     }
 }
 
-/// Whether the run that `trace` records may have changed the data.
+/// Whether the run that `trace` records may have changed the data, or promised something.
 fn may_change_data(trace: &Trace) -> bool {
     let is_inert = |change: &Change| {
-        matches!(change, Change::Sync { .. } | Change::SyncAll | Change::SyncHint { .. })
+        matches!(
+            change,
+            Change::Sync { .. } | Change::SyncAll | Change::SyncHint { .. } | Change::Evict { .. }
+        )
     };
     !trace.ops.iter().all(|op| is_inert(&op.change))
 }
@@ -145,9 +166,9 @@ impl Explorer<'_> {
         let [representatives, repeats] = [representatives, repeats].map(|points| {
             let mut kills = Vec::new();
             for point in points {
-                kills.push(Kill::at(point));
+                kills.push(ProcessKill::at(point));
                 if fails_syncs && durability.can_fail_sync_at(point) {
-                    kills.push(Kill { point, sync_fails: true });
+                    kills.push(ProcessKill { point, sync_fails: true });
                 }
             }
             kills
@@ -168,27 +189,43 @@ impl Explorer<'_> {
             let points = KillPoints::after_fault(&self.durability(execution), scope);
             let has_failed_sync = execution.timeline.failed_syncs().next().is_some();
             let priority = KillPriority::first_of_kind(is_required_fault && has_failed_sync);
-            self.queue_kills(execution, points.into_iter().map(Kill::at).collect(), priority);
+            self.queue_kills(
+                execution,
+                points.into_iter().map(ProcessKill::at).collect(),
+                priority,
+            );
         }
     }
 
     fn queue_kills(
         &mut self,
         execution: &Arc<RecordedExecution>,
-        kills: Vec<Kill>,
+        kills: Vec<ProcessKill>,
         priority: KillPriority,
     ) {
         let stage = self.restarts.stages.entry(execution.earlier_failures() + 1).or_default();
-        let plan = |kill| PlannedKill { execution: Arc::clone(execution), kill, is_revisit: false };
+        let mut planned = Vec::new();
+        for kill in kills {
+            let plan = |cache| PlannedKill {
+                execution: Arc::clone(execution),
+                kill,
+                cache,
+                is_revisit: false,
+            };
+            planned.push(plan(DroppedPagesAtRestart::Cached));
+            if execution.timeline.may_have_dropped_pages(kill) {
+                planned.push(plan(DroppedPagesAtRestart::Evicted));
+            }
+        }
         if priority == KillPriority::Required {
-            self.floor.part(FloorUnit::Restarts).required += kills.len() as u64;
-        } else if kills.is_empty() || stage.memory_bytes > MAX_FRONTIER_BYTES {
+            self.floor.part(FloorUnit::Restarts).required += planned.len() as u64;
+        } else if planned.is_empty() || stage.memory_bytes > MAX_FRONTIER_BYTES {
             return;
         } else if execution.fault.is_some() || execution.is_recovery() {
             // The workload's runs with no fault stay in memory anyway.
             stage.memory_bytes += execution.memory_bytes();
         }
-        stage.queue(priority).extend(kills.into_iter().map(plan));
+        stage.queue(priority).extend(planned);
     }
 
     /// Tries the kills that are failure number `level`, each followed by a restart and a power cut.
@@ -234,48 +271,66 @@ impl Explorer<'_> {
     ) -> Result<()> {
         let mut new_states = Vec::new();
         for planned in kills {
-            let PlannedKill { execution, kill: Kill { point, sync_fails }, is_revisit } = &planned;
-            let state = Arc::new(CrashState::killed(execution, *point));
+            let PlannedKill { execution, kill, cache, is_revisit } = &planned;
+            let durability = self.durability(execution);
+            let mut crash = durability.crash_losing_dropped_pages(*kill);
+            let dropped = durability.dropped_pages(&crash).into();
+            if let DroppedPagesAtRestart::Cached = cache {
+                crash.lost.clear();
+            }
+            let state = Arc::new(CrashState::killed(execution, &durability, crash));
             let start = execution.recovers_from.as_ref().map(|state| state.input.key());
-            let inherited = self.durability(execution).inherited_hash(*point);
-            let key = (state.input.key(), start, inherited, *sync_fails);
+            let inherited = durability.inherited_hash(kill.point);
+            let key = (state.input.key(), start, inherited, kill.sync_fails);
             if stage.seen.insert(key) || *is_revisit {
-                new_states.push((state, planned));
+                new_states.push(PendingRestart { planned, state, dropped });
             } else {
                 self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
             }
         }
         let checked = self.checker.counts.checked;
-        let inputs: Vec<_> = new_states.iter().map(|(state, _)| &state.input).collect();
+        let inputs: Vec<_> = new_states.iter().map(|restart| &restart.state.input).collect();
         self.checker.check_inputs(&inputs)?;
         self.budget.spend(self.checker.counts.checked - checked);
 
         let mut accepted = Vec::new();
-        for (state, planned) in new_states {
-            let key = state.input.key();
+        for restart in new_states {
+            let key = restart.state.input.key();
             match self.checker.result_of(key).and_then(|result| result.rejection.clone()) {
                 Some(rejection) => {
                     self.floor.part(FloorUnit::Restarts).tried += u64::from(is_required);
-                    self.report_rejected_kill(state, rejection)?;
+                    self.report_rejected_kill(restart.state, rejection)?;
                 }
-                None if self.checker.is_checked(key) => accepted.push((state, planned)),
+                None if self.checker.is_checked(key) => accepted.push(restart),
                 // Time ran out, or too many states hung. The coverage floor is then not reached.
                 None => {}
             }
         }
         let (timeout, deadline) = (self.checker.step_timeout, self.checker.stage_deadline);
-        let recordings = self.checker.run_until(deadline, &accepted, |runner, (state, _)| {
-            runner.record_recovery(&state.input, RecorderFaultMode::Plain, timeout)
+        let recordings = self.checker.run_until(deadline, &accepted, |runner, restart| {
+            let mode = match restart.planned.cache {
+                DroppedPagesAtRestart::Cached if !restart.dropped.is_empty() => {
+                    RecorderFaultMode::FollowEvictions(Arc::clone(&restart.dropped))
+                }
+                _ => RecorderFaultMode::Plain,
+            };
+            runner.record_recovery(&restart.state.input, mode, timeout)
         })?;
         let mut in_batch = accepted.len();
-        for ((state, planned), recording) in accepted.into_iter().zip(recordings) {
+        for (restart, recording) in accepted.into_iter().zip(recordings) {
+            let PendingRestart { planned, state, dropped } = restart;
             let (recovery, spent) = (recording.trace, self.budget.spent);
             self.longest_recovery = self.longest_recovery.max(Some(recovery.ops.len()));
             stage.recorded += u64::from(!planned.is_revisit);
             // If the recovery changes nothing, a power cut leaves a state of the killed run.
             if may_change_data(&recovery) {
                 stage.crashed += u64::from(!planned.is_revisit);
-                let timeline = state.execution.timeline.restarted(planned.kill, recovery)?;
+                let evicted = match planned.cache {
+                    DroppedPagesAtRestart::Cached => &[],
+                    DroppedPagesAtRestart::Evicted => &dropped[..],
+                };
+                let timeline =
+                    state.execution.timeline.restarted(planned.kill, evicted, recovery)?;
                 let execution = RecordedExecution::restart(timeline, &state);
                 let remaining = in_batch + stage.required.len() + stage.others.len();
                 self.crash_restart(stage, &execution, is_required, remaining)?;
@@ -370,8 +425,11 @@ impl Explorer<'_> {
                 // The failure has shrunk to a crash that needs no restart.
                 (Some(killed), _) if finding.crash.point <= restarted_at => {
                     let point = finding.crash.point.min(killed.crash.point);
-                    let crash =
-                        self.durability(&killed.execution).crash(point, &finding.crash.lost);
+                    let mut lost = finding.crash.lost.clone();
+                    if execution.timeline.eviction_between(point, finding.crash.point).is_some() {
+                        lost.extend(&killed.crash.lost);
+                    }
+                    let crash = self.durability(&killed.execution).crash(point, &lost);
                     if self.has_failure || self.report_plain_crash(&killed.execution, crash)? {
                         continue;
                     }
@@ -406,7 +464,7 @@ impl Explorer<'_> {
     }
 
     /// Reports that the recovery from the kill `state` fails with no power cut at all. A power cut
-    /// that loses nothing usually fails in the same way, and is then reported instead.
+    /// that leaves the same files usually fails in the same way, and is then reported instead.
     fn report_rejected_kill(&mut self, state: Arc<CrashState>, rejection: Rejection) -> Result<()> {
         let power_cut = CrashState::new(
             &state.execution,

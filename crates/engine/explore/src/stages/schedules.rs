@@ -178,7 +178,9 @@ impl Explorer<'_> {
         &mut self,
         execution: &Arc<RecordedExecution>,
     ) -> Result<Option<RejectedSchedule>> {
-        let state = Arc::new(CrashState::killed(execution, execution.timeline.end()));
+        let durability = self.durability(execution);
+        let at_end = durability.crash(execution.timeline.end(), &[]);
+        let state = Arc::new(CrashState::killed(execution, &durability, at_end));
         let Some(first) = self.checker.check_once(&state.input)?.strict_rejection_against(None)
         else {
             return Ok(None);

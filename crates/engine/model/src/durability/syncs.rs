@@ -9,7 +9,8 @@
 //! - A sync of a directory makes its entries durable, but not their contents or its own name.
 //! - `sync` makes everything durable, and `syncfs` everything on one device. `sync_file_range`
 //!   makes nothing durable.
-//! - A failed sync marks its pages clean. Later syncs skip them until they are written again.
+//! - A failed sync marks its pages clean. Later syncs skip them until they are written again. Once
+//!   they are evicted, their writes are lost in every state, and so are no longer pending.
 //!
 //! The filesystem models add these rules:
 //!
@@ -78,6 +79,28 @@ struct SyncPass<'a, 'b> {
 
 /// Fills in the point at which each change of the timeline becomes durable.
 pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
+    let end = durability.timeline.end();
+    let mut pass = walk(durability, end);
+    pass.persist_prerequisites();
+    pass.ignore_deleted_files();
+}
+
+/// The writes whose pages are dropped at `point`, if the sync `failing` then fails too. This
+/// overwrites the results in `scratch`.
+pub(super) fn dropped_writes(
+    mut scratch: DurabilityPoints<'_>,
+    point: CrashPoint,
+    failing: Option<Change>,
+) -> PendingWrites {
+    let mut pass = walk(&mut scratch, point);
+    if let Some(Change::FailedSync { inode, span }) = failing {
+        pass.drop_pages(inode, span, SyncWindow { began: point, done: point, waits: false });
+    }
+    pass.dirty.into_iter().flat_map(|dirty| dirty.dropped).collect()
+}
+
+/// Applies the operations before `end`.
+fn walk<'a, 'b>(durability: &'b mut DurabilityPoints<'a>, end: CrashPoint) -> SyncPass<'a, 'b> {
     let timeline = durability.timeline;
     let model = durability.rules.model;
     let mut added = durability.added_syncs.clone().into_iter().peekable();
@@ -91,7 +114,7 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
         log_committed: [CrashPoint(0); TraceDevice::COUNT],
         made_durable: false,
     };
-    for op in timeline.ops() {
+    for op in timeline.ops().take(end.index()) {
         pass.mark_pending(op);
         pass.made_durable = false;
         let began = timeline.trace().ops[op.index()].began;
@@ -128,8 +151,7 @@ pub(super) fn apply(durability: &mut DurabilityPoints<'_>) {
             pass.sync_inode(sync.inode, SyncScope::Full, window);
         }
     }
-    pass.persist_prerequisites();
-    pass.ignore_deleted_files();
+    pass
 }
 
 impl SyncPass<'_, '_> {
@@ -167,6 +189,14 @@ impl SyncPass<'_, '_> {
             }
             OpEffect::Attrs { inode, .. } => {
                 self.mark_changed(*inode, op, false).attrs.push(MetadataAtom::main(op))
+            }
+            OpEffect::Data(DataEffect { inode, written: Some(span), .. })
+                if timeline.is_eviction(op) =>
+            {
+                let dropped = &mut self.dirty[inode.index()].dropped;
+                for (write, part) in extract_writes(dropped, *span, |_| true) {
+                    self.persist_bytes(write, part, op.after());
+                }
             }
             OpEffect::Data(data) => {
                 let dirty =
@@ -419,7 +449,7 @@ fn move_earlier(point: &mut CrashPoint, to: CrashPoint) {
 }
 
 type MetadataAtoms = Vec<MetadataAtom>;
-type PendingWrites = Vec<(OpId, ByteSpan)>;
+pub(super) type PendingWrites = Vec<(OpId, ByteSpan)>;
 
 /// Removes from `writes`, and returns, the parts of the `chosen` operations that are inside `span`.
 fn extract_writes(

@@ -151,8 +151,9 @@ impl CoverageFloor {
         let mut has_changed = false;
         for op in (restart.after().0..timeline.end().0).map(OpId) {
             let point = op.after();
-            // Until the recovery changes something, a power loss is one of the killed run.
-            has_changed |= timeline.changes_tree(op);
+            // Until the recovery changes or acknowledges something, a power loss is one of the killed
+            // run.
+            has_changed |= timeline.changes_tree(op) || timeline.is_ack(op);
             if !has_changed || !scope.has_point(point) {
                 continue;
             }

@@ -207,6 +207,9 @@ impl TimelineBuilder {
                 let span = ByteSpan::at(*offset, data.len() as u64);
                 (Some(span), old_size.max(span.end), content.holes(span))
             }
+            Change::Evict { offset, data, .. } if !data.is_empty() => {
+                (Some(ByteSpan::at(*offset, data.len() as u64)), old_size, Vec::new())
+            }
             Change::Zero { span, .. } => {
                 // Only whole blocks are freed. A partial block is zeroed like a write.
                 let whole = ByteSpan {

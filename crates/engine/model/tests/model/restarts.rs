@@ -16,7 +16,7 @@ fn restarted(workload: &str, recovery: &str) -> Timeline {
         tree.apply(&change).unwrap();
         script::push(&mut trace, change, line);
     }
-    killed.restarted(Kill::at(killed.end()), trace).unwrap()
+    killed.restarted(ProcessKill::at(killed.end()), &[], trace).unwrap()
 }
 
 /// The files after a power cut at the end of `timeline` that loses all that it can.
@@ -46,9 +46,37 @@ fn a_kill_can_follow_the_failure_of_a_recorded_sync() {
     let state = |sync_fails: bool| {
         let mut recovery = Trace::new(killed.tree_at(CrashPoint(1)));
         script::push(&mut recovery, Change::SyncAll, "sync");
-        worst_state(&killed.restarted(Kill { point: CrashPoint(1), sync_fails }, recovery).unwrap())
+        worst_state(
+            &killed
+                .restarted(ProcessKill { point: CrashPoint(1), sync_fails }, &[], recovery)
+                .unwrap(),
+        )
     };
     assert_eq!([state(false), state(true)], ["f=n4", "f=o4"]);
+}
+
+/// The files after `workload`, a kill, the eviction of its dropped pages, and a restart: first as
+/// the recovery reads them, and then after a power cut that loses all that it can.
+fn evicted_states(workload: &str) -> [String; 2] {
+    let killed = Timeline::new(script::trace(&format!("{START} | {workload}"))).unwrap();
+    let durability = DurabilityPoints::new(&killed, CrashRules::default());
+    let kill = ProcessKill::at(killed.end());
+    let crash = durability.crash_losing_dropped_pages(kill);
+    let start = durability.state(&crash).tree;
+    let recovery = Trace::new(start.clone());
+    let timeline = killed.restarted(kill, &durability.dropped_pages(&crash), recovery).unwrap();
+    let read = script::format_tree(&timeline.final_tree());
+    assert_eq!(read, script::format_tree(&start));
+    [read, worst_state(&timeline)]
+}
+
+#[test]
+fn an_eviction_reverts_only_the_dropped_pages_and_makes_nothing_durable() {
+    assert_eq!(evicted_states("write f 0 n 4; failed-fsync f"), ["f=o4", "f=o4"]);
+    assert_eq!(evicted_states("write f 0 n 4; failed-fsync f; write f 0 n 1"), ["f=n4", "f=o4"]);
+    let [read, crashed] = evicted_states("truncate f 0; write f 0 n 8; failed-fsync f");
+    assert!(!read.contains(['n', 'o']) && read.ends_with('8'), "{read}");
+    assert_eq!(crashed, "f=o4");
 }
 
 #[test]

@@ -4,12 +4,12 @@ use std::fs::Metadata;
 use std::io;
 use std::sync::atomic::Ordering;
 
-use brownout_model::{ByteSpan, FileRead, Inode};
+use brownout_model::{ByteSpan, FileRead};
 
 use super::SyscallRecorder;
 use crate::RecordError;
 use crate::error::Result;
-use crate::syscalls::{Call, CopySource, FileArg, ReflinkSource, decode_read_iocb};
+use crate::syscalls::{Call, FileArg, ReflinkSource, decode_read_iocb};
 use crate::tracee::{Tracee, if_exists};
 
 const MAX_FILE_READS: usize = 2_000_000;
@@ -35,12 +35,6 @@ impl SyscallRecorder {
             }
             return Ok(());
         }
-        if let Call::Fadvise { fd, dropped: Some(span) } = call
-            && let Some(inode) = tracee.stat_fd(fd)?.and_then(|file| self.log.inode(&file))
-        {
-            let all = self.evicted.entry(inode).or_insert(span);
-            *all = ByteSpan { start: all.start.min(span.start), end: all.end.max(span.end) };
-        }
         let Some((file, span)) = self.used_bytes(tracee, call, arguments)? else { return Ok(()) };
         let Some(inode) = self.log.inode(&file).filter(|_| file.is_file()) else { return Ok(()) };
         let Some(registers) = if_exists(tracee.0.registers())? else { return Ok(()) };
@@ -48,27 +42,8 @@ impl SyscallRecorder {
             return Err(RecordError::Limit("2,000,000 reads"));
         }
         let callers = self.origins.stack(tracee, registers)?.hash();
-        let bypasses_cache = !span.is_empty() && self.bypasses_cache(tracee, call, inode, span)?;
-        self.file_reads.push(FileRead { inode, span, callers, bypasses_cache });
+        self.file_reads.push(FileRead { inode, span, callers });
         Ok(())
-    }
-
-    /// Whether `call` gets any of the bytes `span` of `inode` from the disk by the program's choice.
-    fn bypasses_cache(
-        &mut self,
-        tracee: Tracee,
-        call: Call,
-        inode: Inode,
-        span: ByteSpan,
-    ) -> io::Result<bool> {
-        if self.evicted.get(&inode).is_some_and(|all| all.start < span.end && span.start < all.end)
-        {
-            return Ok(true);
-        }
-        let (Call::Read { fd, .. } | Call::Copy { from: CopySource { fd, .. }, .. }) = call else {
-            return Ok(false);
-        };
-        Ok(self.fd_info(tracee, fd)?.is_some_and(|info| info.flags & libc::O_DIRECT != 0))
     }
 
     /// The file that `call` uses, and the bytes of it that the call can read.

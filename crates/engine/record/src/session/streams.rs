@@ -8,10 +8,9 @@ use brownout_process::CapturedOutput;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::RecordError;
 use crate::error::Result;
+use crate::{MAX_ACK_BYTES, RecordError};
 
-const MAX_ACK_BYTES: usize = 64 << 20;
 /// The most that one drain reads. It exceeds a pipe's capacity, and bounds the time spent on a
 /// stream that never empties.
 const MAX_DRAIN_BYTES: u64 = 2 << 20;

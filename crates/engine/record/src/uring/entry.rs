@@ -29,6 +29,7 @@ const FILES_UPDATE: u8 = 20;
 const STATX: u8 = 21;
 const READ: u8 = 22;
 const WRITE: u8 = 23;
+const FADVISE: u8 = 24;
 const MADVISE: u8 = 25;
 const SEND: u8 = 26;
 const RECV: u8 = 27;
@@ -117,6 +118,8 @@ pub(crate) enum FileOperation {
     Truncate,
     SetXattr,
     Splice,
+    /// `POSIX_FADV_DONTNEED`.
+    Evict,
 }
 
 /// The first 64 bytes of an entry. The rest of a 128-byte entry matters only to driver commands.
@@ -297,6 +300,14 @@ impl Sqe {
             SYNC_FILE_RANGE => SqeOperation::File(FileOperation::SyncRange),
             FALLOCATE => SqeOperation::File(FileOperation::Fallocate),
             FTRUNCATE => SqeOperation::File(FileOperation::Truncate),
+            FADVISE if flags as i32 == libc::POSIX_FADV_DONTNEED => {
+                SqeOperation::File(FileOperation::Evict)
+            }
+            MADVISE if self.op_flags() == syscalls::MADV_PAGEOUT => {
+                // Newer kernels take a 64-bit length from the offset field.
+                let len = if offset == 0 { len } else { offset };
+                call(libc::SYS_madvise, [address, len, flags, 0, 0])
+            }
             FSETXATTR => SqeOperation::File(FileOperation::SetXattr),
             SPLICE => SqeOperation::File(FileOperation::Splice),
             MSG_RING if address == MSG_SEND_FD => {
@@ -370,6 +381,11 @@ impl Sqe {
             }
             FileOperation::Fallocate => decode(libc::SYS_fallocate, [len, offset, self.address()]),
             FileOperation::Truncate => decode(libc::SYS_ftruncate, [offset, 0, 0]),
+            FileOperation::Evict => {
+                // Newer kernels take a 64-bit length from the address field.
+                let len = if self.address() == 0 { len } else { self.address() };
+                decode(libc::SYS_fadvise64, [offset, len, flags.into()])
+            }
             FileOperation::SetXattr => decode(libc::SYS_fsetxattr, [0; 3]),
             FileOperation::Splice => {
                 let from = CopySource { fd: -1, pointer: 0, len, len_argument: 4 };

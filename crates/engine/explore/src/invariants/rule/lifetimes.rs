@@ -214,6 +214,7 @@ impl LifetimeBuilder<'_> {
             }
             Change::Attr { .. }
             | Change::FailedSync { .. }
+            | Change::Evict { .. }
             | Change::SyncHint { .. }
             | Change::Fault { .. }
             | Change::Restart => {}

@@ -173,7 +173,11 @@ impl SyscallRecorder {
         request: FileOperation,
     ) -> Result<RequestExecutor> {
         use FileRole::{Pipe, Stdout, Stored};
-        let may_write = !matches!(request, FileOperation::Read | FileOperation::Sync);
+        if request == FileOperation::Evict && self.dropped.is_empty() {
+            return Ok(RequestExecutor::Kernel);
+        }
+        let may_write =
+            !matches!(request, FileOperation::Read | FileOperation::Sync | FileOperation::Evict);
         let fd = (sqe.fd(), sqe.has_fixed_file());
         let file = self.request_file(tracee, ring, fd, may_write)?;
         let mut input = None;
@@ -209,6 +213,7 @@ impl SyscallRecorder {
             // Only the kernel can take a provided buffer, so this read can be counted, but not failed.
             let into = UserBuffer::Contiguous { pointer: 0, len: sqe.length().into() };
             let read = Call::Read { fd: file.fd, into, offset: optional_offset(sqe.offset()) };
+            self.follow_evictions(tracee, read)?;
             match self.mode {
                 RecorderFaultMode::Baseline => self.count_read(tracee, read, None)?,
                 RecorderFaultMode::ListReads => self.list_reads(tracee, read, None)?,
@@ -248,6 +253,7 @@ impl SyscallRecorder {
             Some((_, Call::Bind { pointer, .. })) => {
                 tracee.read_word(pointer)?.is_some_and(|word| word as u16 == libc::AF_UNIX as u16)
             }
+            Some((_, Call::Madvise { .. })) => !self.dropped.is_empty(),
             call => call.is_some(),
         })
     }
@@ -262,9 +268,10 @@ impl SyscallRecorder {
     ) -> Result<RunningRequest> {
         let mut request = RunningRequest { id, name, call, change: None, fault: None, began };
         if !self.is_stopped() {
+            self.follow_evictions(tracee, call)?;
             request.change = self.pending_change(tracee, call)?;
             match self.mode {
-                RecorderFaultMode::Plain => {}
+                RecorderFaultMode::Plain | RecorderFaultMode::FollowEvictions(_) => {}
                 RecorderFaultMode::Baseline => {
                     self.count_read(tracee, call, request.change.as_ref())?
                 }
@@ -382,6 +389,8 @@ impl SyscallRecorder {
             (FileOperation::SyncRange, _) => file_io::sync_range(file, sqe),
             (FileOperation::Fallocate, _) => file_io::fallocate(file, sqe),
             (FileOperation::Truncate, _) => file_io::truncate(file, sqe),
+            // Only the simulated page cache matters, and `begin_request` has updated that.
+            (FileOperation::Evict, _) => Ok(0),
             (FileOperation::SetXattr, _) => file_io::set_xattr(tracee, file, sqe),
             (FileOperation::Splice, Some(input)) => file_io::splice(input, file, sqe, limit),
             (FileOperation::Splice, None) => return Ok(-libc::EBADF),
