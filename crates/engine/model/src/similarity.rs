@@ -63,9 +63,10 @@ pub(crate) fn stable_path<'a>(
 
 /// Hashes of the line that `origin` called from, and of its whole stack.
 fn origin_keys(origin: &OpOrigin) -> (SimilarityHash, SimilarityHash) {
-    let line = origin.stack.first().map_or("", |StackFrame { function, source, address }| {
-        source.as_deref().or(function.as_deref()).unwrap_or(address)
-    });
+    let line =
+        origin.stack.first().map_or("", |StackFrame { function, source, address, .. }| {
+            source.as_deref().or(function.as_deref()).unwrap_or(address)
+        });
     let callers = origin.stack.iter().map(|frame| frame.address.as_str());
     (SimilarityHash::of([origin.process.as_str(), line]), SimilarityHash::of(callers))
 }

@@ -264,6 +264,25 @@ pub struct StackFrame {
     pub function: Option<String>,
     /// The source file and line, if the binary has debug information.
     pub source: Option<String>,
-    /// The binary and the address in it, such as `libsqlite3.so.0+0x9a1c4`.
+    /// The binary and the address in it, such as `libsqlite3.so.0+0x9a1c4`. A frame of an
+    /// interpreted language has its file's name and its line instead.
     pub address: String,
+    /// Whether the code is in an installed library or package, and so is not the user's own.
+    pub is_dependency: bool,
+}
+
+impl StackFrame {
+    /// The position in `stack` of the frame that a finding shows. If a dependency made the call,
+    /// that is the innermost line of the user's own code. Otherwise it is the innermost frame.
+    pub fn site_index(stack: &[Self]) -> usize {
+        let own = stack.iter().position(|frame| !frame.is_dependency);
+        own.filter(|&own| stack[own].source.is_some()).unwrap_or(0)
+    }
+}
+
+impl OpOrigin {
+    /// The frame that a finding shows as the call site. See [`StackFrame::site_index`].
+    pub fn site(&self) -> Option<&StackFrame> {
+        self.stack.get(StackFrame::site_index(&self.stack))
+    }
 }

@@ -47,6 +47,7 @@ pub use schedule::{DEFAULT_MAX_HOLD, Schedule};
 pub use session::{
     PtraceSession, SchedulingSummary, SessionConfig, SyscallObserverSession, TracedProgram,
 };
+pub use stacks::{CodeOwner, SourceFrame};
 pub use sync_sites::SyncSiteCoverage;
 pub use uring::UringLimit;
 pub use writes::track_writes;

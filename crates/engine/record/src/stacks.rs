@@ -3,6 +3,9 @@
 
 mod arch;
 mod binary;
+mod frame;
+#[allow(dead_code)]
+mod runtime;
 mod symbols;
 
 use std::collections::HashMap;
@@ -11,29 +14,37 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use brownout_base::printable;
-use brownout_model::{ByteSpan, OpOrigin, OpOriginId, StackFrame};
+use brownout_model::{ByteSpan, OpOrigin, OpOriginId};
 use brownout_sys::ptrace::{Registers, Tid};
 use framehop::{FrameAddress, Unwinder};
 
 use self::arch::{NativeUnwinder, UnwindCache};
 use self::binary::{BinaryCache, BinaryId};
+pub use self::frame::{CodeOwner, SourceFrame};
+use self::runtime::{CallingThread, ProcessImage, RuntimeFrame, RuntimeReader};
 use self::symbols::ElfSymbols;
 use crate::op_log::CallOrigin;
 use crate::tracee::{Tracee, if_exists};
 
 /// Enough frames to get through a language's standard library and a few layers of the program.
 const MAX_UNWOUND_FRAMES: usize = 16;
-/// The maximum number of the program's own frames that an origin keeps.
-const MAX_SHOWN_FRAMES: usize = 6;
 const SHELLS: [&str; 4] = ["sh", "dash", "bash", "busybox"];
 const WINDOW_BYTES: usize = 4096;
 
 /// An instruction: its binary, and its virtual address in that ELF file.
 type CodeAddress = (BinaryId, u64);
 
-/// The code addresses of an unwound stack, innermost first.
+/// One frame of an unwound stack.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum RawFrame {
+    Native(CodeAddress),
+    #[allow(dead_code)]
+    Runtime(RuntimeFrame),
+}
+
+/// The frames of an unwound stack, innermost first.
 #[derive(Default)]
-pub(crate) struct RawStack(Vec<CodeAddress>);
+pub(crate) struct RawStack(Vec<RawFrame>);
 
 impl RawStack {
     pub(crate) fn is_empty(&self) -> bool {
@@ -42,8 +53,12 @@ impl RawStack {
 
     /// A hash that is equal for the same callers in another run.
     pub(crate) fn hash(&self) -> u64 {
-        self.0.iter().fold(0, |hash: u64, (_, address)| {
-            (hash ^ address).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+        self.0.iter().fold(0, |hash: u64, frame| {
+            let word = match frame {
+                RawFrame::Native((_, address)) => *address,
+                RawFrame::Runtime(frame) => frame.stable_hash,
+            };
+            (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
         })
     }
 }
@@ -55,7 +70,7 @@ struct UnsymbolizedCallSite {
     process: Arc<str>,
     process_number: u32,
     thread_number: u32,
-    stack: Vec<CodeAddress>,
+    stack: Vec<RawFrame>,
 }
 
 /// A range of executable memory, with its binary and load bias if the binary could be read.
@@ -74,6 +89,7 @@ struct TracedProcess {
     threads: HashMap<Tid, u32>,
     code: Vec<CodeRegion>,
     unwinder: NativeUnwinder,
+    runtime: Option<Box<dyn RuntimeReader>>,
 }
 
 /// Unwinds the stacks of tracees, and gives each distinct origin an id.
@@ -122,6 +138,7 @@ impl CallStackInterner {
                     threads: HashMap::new(),
                     code: Vec::new(),
                     unwinder: NativeUnwinder::new(),
+                    runtime: None,
                 })
             }
         };
@@ -141,7 +158,8 @@ impl CallStackInterner {
     }
 
     /// Unwinds `tracee`, which must be stopped or still inside the call that `registers` are from.
-    /// Unwinding stops at code that is in no file, such as JIT output.
+    /// Unwinding stops at code that is in no file, such as JIT output. If the process runs a known
+    /// language runtime, that runtime's frames follow.
     pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<RawStack> {
         let (process, binaries, cache) = self.process(tracee)?;
         let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
@@ -158,14 +176,22 @@ impl CallStackInterner {
         let mut state = arch::initial_registers(registers);
         let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
         let mut stack = Vec::with_capacity(MAX_UNWOUND_FRAMES);
+        let mut unwound_to = None;
         while let Some(frame) = next.filter(|_| stack.len() < MAX_UNWOUND_FRAMES) {
             let address = frame.address_for_lookup();
             let code = process.code_at(address, tracee, binaries)?;
-            let Some((binary, bias)) = code.binary else { break };
-            stack.push((binary, address.wrapping_sub(bias)));
+            let Some((binary, bias)) = code.binary else {
+                unwound_to = Some(arch::frame_registers(frame.address(), &state));
+                break;
+            };
+            stack.push(RawFrame::Native((binary, address.wrapping_sub(bias))));
             let caller = process.unwinder.unwind_frame(frame, &mut state, cache, &mut read);
             let unsigned = caller.ok().flatten().map(|address| address & !registers.signature_bits);
             next = unsigned.and_then(FrameAddress::from_return_address);
+        }
+        if let Some(runtime) = &mut process.runtime {
+            let thread = CallingThread { tracee, registers, unwound_to, binaries };
+            runtime.extend_stack(&thread, &mut stack);
         }
         Ok(RawStack(stack))
     }
@@ -178,7 +204,8 @@ impl CallStackInterner {
     ) -> io::Result<Vec<u64>> {
         let (process, ..) = self.process(tracee)?;
         let mut addresses = Vec::new();
-        for &(binary, offset) in stack.0.iter().skip(1) {
+        for frame in stack.0.iter().skip(1) {
+            let &RawFrame::Native((binary, offset)) = frame else { break };
             let mut loaded = process.code.iter().filter_map(|code| code.binary);
             if let Some((_, bias)) = loaded.find(|(id, _)| *id == binary) {
                 // A caller's frame has the last byte of its call instruction.
@@ -210,24 +237,35 @@ impl CallStackInterner {
 
     /// Symbolises every origin, and returns them in order of id.
     pub(crate) fn symbolize(self) -> Vec<OpOrigin> {
+        self.symbolize_fully().into_iter().map(|(origin, _)| origin).collect()
+    }
+
+    /// Like [`Self::symbolize`], but also gives each origin's whole stack, innermost first, with
+    /// full paths and with the runtime's frames.
+    pub(crate) fn symbolize_fully(self) -> Vec<(OpOrigin, Vec<SourceFrame>)> {
+        // brownout: allow(error-as-fact) paths are only shown in another form
+        let project = std::env::current_dir().ok();
         let mut symbols: HashMap<BinaryId, ElfSymbols> = HashMap::new();
-        let mut frames: HashMap<CodeAddress, Vec<StackFrame>> = HashMap::new();
-        let mut origins = vec![OpOrigin::default(); self.ids.len()];
+        let mut frames: HashMap<CodeAddress, Vec<SourceFrame>> = HashMap::new();
+        let mut origins = vec![Default::default(); self.ids.len()];
         for (raw, id) in self.ids {
-            let mut stack = Vec::new();
-            for address @ (binary, offset) in raw.stack {
-                if stack.len() < MAX_SHOWN_FRAMES {
-                    let load = || ElfSymbols::load(self.binaries.get(binary));
-                    let symbols = symbols.entry(binary).or_insert_with(load);
-                    let own = frames.entry(address).or_insert_with(|| symbols.own_frames(offset));
-                    stack.extend_from_slice(own);
+            let mut whole = Vec::new();
+            for frame in raw.stack {
+                match frame {
+                    RawFrame::Runtime(frame) => whole.push(SourceFrame::clone(&frame.source)),
+                    RawFrame::Native(address @ (binary, offset)) => {
+                        let load = || ElfSymbols::load(self.binaries.get(binary));
+                        let symbols = symbols.entry(binary).or_insert_with(load);
+                        let found = frames.entry(address).or_insert_with(|| symbols.frames(offset));
+                        whole.extend_from_slice(found);
+                    }
                 }
             }
-            stack.truncate(MAX_SHOWN_FRAMES);
+            let stack = frame::shown_stack(&whole, project.as_deref());
             let UnsymbolizedCallSite { process_number, thread_number, .. } = raw;
             let (call, process) = (raw.call.to_owned(), raw.process.to_string());
-            origins[id.0 as usize] =
-                OpOrigin { call, process, process_number, thread_number, stack };
+            let origin = OpOrigin { call, process, process_number, thread_number, stack };
+            origins[id.0 as usize] = (origin, whole);
         }
         origins
     }
@@ -243,7 +281,12 @@ impl TracedProcess {
         if let Some(code) = self.code.iter().find(|code| code.addresses.contains(address)) {
             return Ok(*code);
         }
-        let mapping = tracee.mapping_at(address)?;
+        let mappings = tracee.mappings()?;
+        if self.runtime.is_none() {
+            self.runtime =
+                runtime::detect(&mut ProcessImage { tracee, mappings: &mappings, binaries });
+        }
+        let mapping = mappings.into_iter().find(|mapping| mapping.addresses.contains(address));
         let addresses =
             mapping.as_ref().map_or(ByteSpan::at(address, 1), |mapping| mapping.addresses);
         let name = mapping.as_ref().and_then(|mapping| mapping.path.file_name());

@@ -192,6 +192,9 @@ pub(super) struct StoredStackFrame {
     pub(super) function: Option<String>,
     pub(super) source: Option<String>,
     pub(super) address: String,
+    /// Whether the code is in an installed library or package.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) dependency: bool,
 }
 
 #[derive(Serialize, Deserialize)]

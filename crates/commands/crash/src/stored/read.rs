@@ -284,8 +284,9 @@ fn dentry((dir, name): StoredDentry) -> Result<Dentry, FormatError> {
     Ok(Dentry { dir: Inode(dir), name })
 }
 
-fn stack_frame(StoredStackFrame { function, source, address }: StoredStackFrame) -> StackFrame {
-    StackFrame { function, source, address }
+fn stack_frame(frame: StoredStackFrame) -> StackFrame {
+    let StoredStackFrame { function, source, address, dependency } = frame;
+    StackFrame { function, source, address, is_dependency: dependency }
 }
 
 fn inode_kind(kind: StoredInodeKind) -> InodeKind {

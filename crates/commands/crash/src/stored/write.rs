@@ -189,8 +189,9 @@ fn stored_dentry(place: &Dentry) -> StoredDentry {
     (place.dir.0, StoredBytes::new(place.name.as_bytes()))
 }
 
-fn stored_frame(StackFrame { function, source, address }: StackFrame) -> StoredStackFrame {
-    StoredStackFrame { function, source, address }
+fn stored_frame(frame: StackFrame) -> StoredStackFrame {
+    let StackFrame { function, source, address, is_dependency } = frame;
+    StoredStackFrame { function, source, address, dependency: is_dependency }
 }
 
 fn stored_kind(kind: &InodeKind) -> StoredInodeKind {

@@ -1,12 +1,11 @@
 //! Maps addresses to function names and source lines, and filters out language runtime frames.
 
-use std::path::Path;
-
 use addr2line::Loader;
-use brownout_model::{ByteSpan, StackFrame};
+use brownout_model::ByteSpan;
 use object::{Object, ObjectSymbol, SymbolKind};
 
 use super::binary::ElfBinary;
+use super::frame::{CodeOwner, SourceFrame};
 
 /// Libraries that only forward calls to the kernel.
 const RUNTIME_LIBRARIES: [&str; 7] =
@@ -61,28 +60,30 @@ impl ElfSymbols {
         Self { name: Some(name), functions, debug: debug.and_then(|path| Loader::new(path).ok()) }
     }
 
-    /// The program's own frames at `address`. There are several if functions were inlined.
-    pub(super) fn own_frames(&self, address: u64) -> Vec<StackFrame> {
+    /// The frames at `address`. There are several if functions were inlined.
+    pub(super) fn frames(&self, address: u64) -> Vec<SourceFrame> {
         let Some(name) = &self.name else { return Vec::new() };
-        let frame = |function: Option<String>, source: Option<String>| StackFrame {
-            function,
-            source,
-            address: format!("{name}+{address:#x}"),
-        };
         let is_rust_std =
             |file: &str| file.starts_with("/rustc/") || file.contains("/lib/rustlib/");
+        let frame = |function: Option<String>, source: Option<(&str, u32)>| SourceFrame {
+            function,
+            file: source.map(|(file, _)| file.into()),
+            line: source.map(|(_, line)| line),
+            owner: match source {
+                Some((file, _)) if is_rust_std(file) => CodeOwner::Runtime,
+                _ => CodeOwner::Project,
+            },
+            address: format!("{name}+{address:#x}"),
+        };
         let mut frames = Vec::new();
         let inlined = self.debug.as_ref().and_then(|debug| debug.find_frames(address).ok());
         if let Some(mut inlined) = inlined {
             while let Ok(Some(addr2line::Frame { function, location, .. })) = inlined.next() {
                 let function = function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
-                frames.push(match location.and_then(|location| location.file.zip(location.line)) {
-                    Some((file, _)) if is_rust_std(file) => frame(Some("std::".to_owned()), None),
-                    Some((file, line)) => {
-                        frame(function, Some(format!("{}:{line}", shorten_path(file))))
-                    }
-                    None => frame(function, None),
-                });
+                frames.push(frame(
+                    function,
+                    location.and_then(|location| location.file.zip(location.line)),
+                ));
             }
         }
         if frames.is_empty() {
@@ -95,7 +96,11 @@ impl ElfSymbols {
                 symbol.map(|(_, name)| addr2line::demangle_auto(name.into(), None).into_owned());
         }
         frames.iter_mut().filter_map(|frame| frame.function.as_mut()).for_each(drop_parameters);
-        frames.retain(|frame| !frame.function.as_deref().is_some_and(is_runtime));
+        for frame in &mut frames {
+            if frame.function.as_deref().is_some_and(is_runtime) {
+                frame.owner = CodeOwner::Runtime;
+            }
+        }
         frames
     }
 }
@@ -116,14 +121,4 @@ fn drop_parameters(function: &mut String) {
 fn is_runtime(function: &str) -> bool {
     let function = function.trim_start_matches(['<', '&']);
     RUNTIME_FUNCTIONS.iter().any(|prefix| function.starts_with(prefix))
-}
-
-/// `file` relative to the working directory if it is under it, or else its last two components.
-fn shorten_path(file: &str) -> &str {
-    let relative = std::env::current_dir()
-        .ok()
-        .and_then(|cwd| Path::new(file).strip_prefix(cwd).ok()?.to_str());
-    relative.unwrap_or_else(|| {
-        file.rmatch_indices('/').nth(1).map_or(file, |(slash, _)| &file[slash + 1..])
-    })
 }
