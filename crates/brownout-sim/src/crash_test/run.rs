@@ -132,6 +132,7 @@ fn record_and_explore<T>(
         roles: &test.roles,
         read_counts,
         kind: CheckKind::OfRecoveredValue,
+        ack_filter: None,
         has_recovery: true,
         allowed_refusals: &test.allowed_refusals,
         integrity_only: test.integrity_only,

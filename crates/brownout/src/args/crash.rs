@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_crash::{
-    ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
-    MAX_DEPTH, MAX_SCHEDULES, PersistenceModel, ProjectOptions, ProjectProfile, RealFsOptions,
-    ReplayOptions, TraceSource, parse_role,
+    ANY_REFUSAL, AckPattern, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions,
+    InjectItem, MAX_DEPTH, MAX_SCHEDULES, PersistenceModel, ProjectOptions, ProjectProfile,
+    RealFsOptions, ReplayOptions, TraceSource, parse_role,
 };
 use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size, parse_time};
 use clap::Args;
@@ -148,8 +148,19 @@ struct CheckArgs {
     /// Command that exits 0 once the server is ready
     #[arg(long, value_name = "CMD", requires = "serve")]
     ready: Option<OsString>,
-    /// Command that exits 0 if a crash state is acceptable. Without it, brownout finds only data
-    /// loss that the trace alone proves
+    /// Command that prints your data, in place of a check. After a crash it must print what it did
+    /// at the last acknowledgement, or at the next
+    #[arg(long, value_name = "CMD", conflicts_with = "check")]
+    read: Option<OsString>,
+    /// With --read, also accept any earlier version, for a program that promises no durability
+    #[arg(long, conflicts_with = "check")]
+    atomicity_only: bool,
+    /// Take only the printed lines that match this regular expression as acknowledgements
+    /// [default: every line]
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true, value_parser = AckPattern::parse)]
+    ack: Option<AckPattern>,
+    /// Command that exits 0 if a crash state is acceptable. With neither this nor --read, brownout
+    /// finds only data loss that the trace alone proves
     #[arg(long, value_name = "CMD")]
     check: Option<OsString>,
     /// Accept a state that the program refuses to open, if the error type that it writes to
@@ -166,9 +177,30 @@ struct CheckArgs {
 
 impl From<CheckArgs> for CheckOptions {
     fn from(args: CheckArgs) -> Self {
-        let CheckArgs { recover, serve, ready, check, allow_refusals, timeout, scratch } = args;
+        let CheckArgs {
+            recover,
+            serve,
+            ready,
+            read,
+            atomicity_only,
+            ack,
+            check,
+            allow_refusals,
+            timeout,
+            scratch,
+        } = args;
         let (server, allowed_refusals) = (serve.zip(ready), allow_refusals.concat());
-        Self { recover, server, check, allowed_refusals, timeout, scratch: scratch.scratch }
+        Self {
+            recover,
+            server,
+            check,
+            read,
+            atomicity_only,
+            ack,
+            allowed_refusals,
+            timeout,
+            scratch: scratch.scratch,
+        }
     }
 }
 

@@ -33,6 +33,7 @@ mod outcomes;
 mod pjdfstest;
 mod posix;
 mod project;
+mod read;
 mod reboot;
 mod recorder;
 mod reports;

@@ -4,9 +4,14 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use brownout_explore::ReadPromise;
 use brownout_report::command_line;
 
+use crate::AckPattern;
+
 const SHELL: &str = "/bin/sh";
+/// The variable that names the FIFO to which the read command's stdout goes.
+pub(crate) const OUTPUT_VARIABLE: &str = "BROWNOUT_READ_OUTPUT";
 
 /// The argument vector of one of the user's commands, such as the workload or the check command.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -96,16 +101,36 @@ pub(crate) struct ServerCommands {
 
 /// The user's commands that recover and check a crash state. With no check command, the built-in
 /// rule is used.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct CheckCommands {
     pub(crate) recover: Option<UserCommand>,
     pub(crate) server: Option<ServerCommands>,
+    /// The `--check` command, or the `--read` command.
     pub(crate) check: Option<UserCommand>,
+    /// Set if `check` is a read command.
+    pub(crate) read_promise: Option<ReadPromise>,
+    pub(crate) ack: Option<AckPattern>,
     /// The `--allow-refusals` globs: error types with which the program may refuse to open a state.
     pub(crate) allowed_refusals: Vec<String>,
 }
 
 impl CheckCommands {
+    /// The check or read command, in the form in which it is run.
+    pub(crate) fn runnable_check(&self) -> Option<UserCommand> {
+        let mut command = self.check.clone()?;
+        if let (Some(_), Some(script)) = (self.read_promise, command.0.last_mut()) {
+            let mut redirected = OsString::from(format!("exec >\"${OUTPUT_VARIABLE}\"; "));
+            redirected.push(&*script);
+            *script = redirected;
+        }
+        Some(command)
+    }
+
+    /// Whether any command gets `$BROWNOUT_ACKS`. A read command's output must not depend on it.
+    pub(crate) fn uses_acks(&self) -> bool {
+        self.read_promise.is_none() || self.has_recovery()
+    }
+
     /// Whether a recovery command or a server runs on a state before it is checked.
     pub(crate) fn has_recovery(&self) -> bool {
         self.recover.is_some() || self.server.is_some()

@@ -102,6 +102,10 @@ pub enum Error {
         remedy = crate::doctor::namespace_remedy()
     )]
     BootIdShared(String),
+    #[error(
+        "--atomicity-only needs --read. With --check, make the check itself accept earlier versions"
+    )]
+    AtomicityWithoutRead,
     #[error("no TCP port is free for the server: {0}. Check that 127.0.0.1 is up")]
     NoFreePort(io::Error),
     #[error(

@@ -11,6 +11,7 @@
 //!   job has its own.
 //! - A `TraceEvidenceWriter` saves traces in the evidence, for [`replay()`] and `--trace`.
 
+mod ack_pattern;
 mod caveat;
 mod command;
 mod crash;
@@ -35,6 +36,7 @@ mod stored;
 mod user_dirs;
 mod workspace;
 
+pub use ack_pattern::AckPattern;
 pub use brownout_explore::{ExploreOptions, FileRole, FileRoleOptions, MAX_DEPTH};
 pub use brownout_model::{FaultKind, PersistenceModel};
 pub use crash::crash;

@@ -10,6 +10,8 @@ use brownout_explore::{ExploreOptions, FileRole, FileRoleOptions};
 use brownout_model::{DamageKind, FaultKind, PersistenceModel};
 use brownout_report::parse_choice;
 
+use crate::AckPattern;
+
 /// The `--allow-refusals` glob that allows every type of refusal.
 pub const ANY_REFUSAL: &str = "*";
 
@@ -33,6 +35,12 @@ pub struct CheckOptions {
     pub server: Option<(OsString, OsString)>,
     /// A shell command that exits 0 if the recovered state is acceptable.
     pub check: Option<OsString>,
+    /// A shell command that prints the data, in place of `check`.
+    pub read: Option<OsString>,
+    /// Whether `read` may print any earlier version of the data.
+    pub atomicity_only: bool,
+    /// The lines of the workload's output that are acknowledgements, or `None` for all.
+    pub ack: Option<AckPattern>,
     /// The `--allow-refusals` globs: error types with which the program may refuse to open a state.
     pub allowed_refusals: Vec<String>,
     /// The timeout for each command. By default it is derived from the time taken with no crash.
@@ -133,10 +141,16 @@ pub struct ReplayOptions {
 
 impl ReplayOptions {
     /// Whether the user gave an option that applies only to findings of `crash`: `--keep-in`,
-    /// `--recover`, `--serve` or `--check`.
+    /// `--recover`, `--serve`, `--check`, `--read`, `--ack` or `--atomicity-only`.
     pub fn has_crash_only_options(&self) -> bool {
-        let CheckOptions { recover, server, check, .. } = &self.checking;
-        self.keep_in.is_some() || recover.is_some() || server.is_some() || check.is_some()
+        let CheckOptions { recover, server, check, read, atomicity_only, ack, .. } = &self.checking;
+        self.keep_in.is_some()
+            || recover.is_some()
+            || server.is_some()
+            || check.is_some()
+            || read.is_some()
+            || ack.is_some()
+            || *atomicity_only
     }
 }
 

@@ -192,7 +192,7 @@ fn wait_for_workspace(
 /// Loads the stored recording in `dir`, and reports its caveats again.
 fn load_recording(dir: &Path, options: &CrashOptions, run: &Run) -> Result<PreparedTest> {
     let reporter = &scenario_reporter(run, options.name.as_deref());
-    let CheckOptions { recover, server, check, scratch, .. } = &options.checking;
+    let CheckOptions { recover, server, check, read, ack, scratch, .. } = &options.checking;
     let (timeline, mut scenario, schedules) = stored::open(dir)?;
     scenario.max_hold = options.max_hold.or(scenario.max_hold);
     let workspace = wait_for_workspace(&mut scenario, &timeline, scratch.as_deref(), run)?;
@@ -211,10 +211,14 @@ fn load_recording(dir: &Path, options: &CrashOptions, run: &Run) -> Result<Prepa
         run.note("trace", text);
     }
     let stored = &scenario.commands;
+    if let Some(pattern) = stored.ack.as_ref().filter(|_| ack.is_none()) {
+        run.note("ack", format!("from the recorded run: {}", pattern.text()));
+    }
+    let check_label = if stored.read_promise.is_some() { "read" } else { "check" };
     for (label, is_given, command) in [
         ("recovery", recover.is_some(), stored.recover.as_ref()),
         ("server", server.is_some(), stored.server.as_ref().map(|server| &server.serve)),
-        ("check", check.is_some(), stored.check.as_ref()),
+        (check_label, check.is_some() || read.is_some(), stored.check.as_ref()),
     ] {
         if let Some(command) = command.filter(|_| !is_given) {
             run.note(label, format!("from the recorded run: {}", command.display()));

@@ -15,7 +15,7 @@ use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
 use crate::stored::{self, StoredReproducer};
 use crate::user_dirs::UserDirs;
-use crate::{Error, ReplayOptions, Result};
+use crate::{AckPattern, CheckOptions, Error, ReplayOptions, Result};
 
 /// The labels of notes that describe how a finding arose. A replay copies these unchanged.
 const COPIED_NOTES: [&str; 3] = ["first fault", "recovery fault", "schedule"];
@@ -43,7 +43,8 @@ fn replay_scenario(
     let (first_check, first) = &chosen[0];
     let name = first.scenario.as_deref();
     let (timeline, mut scenario) = stored::load(evidence, name)?;
-    let has_check = options.checking.check.is_some() || scenario.commands.check.is_some();
+    let CheckOptions { check, read, ack, .. } = &options.checking;
+    let has_check = check.is_some() || read.is_some() || scenario.commands.check.is_some();
     let timeline = Arc::new(if has_check { timeline } else { timeline.with_epochs() });
     let rebuild = |stored: &StoredReproducer, invariants: &Arc<Invariants>, rules| {
         stored.rebuild(evidence, &timeline, invariants, rules)
@@ -54,7 +55,8 @@ fn replay_scenario(
         let (tree, acks) = input
             .as_ref()
             .map_or((&timeline.trace().start, &[][..]), |input| (&input.tree, &input.acks));
-        let dir = write_state(dir, tree, acks, &scenario.dirs)
+        let acks = AckPattern::select(ack.as_ref().or(scenario.commands.ack.as_ref()), acks);
+        let dir = write_state(dir, tree, &acks, &scenario.dirs)
             .map_err(|cause| Error::KeepIn { path: dir.to_owned(), cause })?;
         let [data, acks] =
             ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));

@@ -4,6 +4,7 @@ mod checking;
 mod explorer;
 mod outcome;
 mod pool;
+mod reading;
 mod reboot;
 mod recovery;
 mod recovery_acks;
@@ -18,7 +19,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::{DirMirror, DirSnapshot, remove_all, snapshot_known_tree};
-use brownout_explore::{CheckInput, CrashTestStep, RecoveryOutcome, Rejection};
+use brownout_explore::{CheckInput, CrashTestStep, ReadOutput, RecoveryOutcome, Rejection};
 use brownout_model::{FileTree, RecorderFaultMode};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_record::{
@@ -32,11 +33,11 @@ pub(crate) use self::outcome::rejection;
 use self::reboot::BootIsolation;
 use self::recovery_acks::RECOVERY_ACKS_FILE;
 pub(crate) use self::workload::LINGER_TIMEOUT;
-use crate::Result;
-use crate::command::UserCommand;
+use crate::command::{OUTPUT_VARIABLE, UserCommand};
 use crate::evidence::FindingWriter;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
+use crate::{AckPattern, Result};
 
 const MAX_OUTCOME_BYTES: u64 = 4096;
 
@@ -58,6 +59,8 @@ pub(crate) struct CommandRunner<'a> {
     outcome_is_empty: bool,
     /// What the crashed recoveries acknowledged, until it is given to the check.
     earlier_recovery_acks: Bytes,
+    /// What the read command printed on the current state, once it has run.
+    read_output: Option<ReadOutput>,
     write_monitor: WriteTracingState,
     /// Whether a server must use the host's network, because namespaces are unavailable.
     pub(crate) shares_network: bool,
@@ -115,7 +118,11 @@ impl CommandRunner<'_> {
         self.slowest_step = Duration::ZERO;
         self.boot_for_recovery(input.reboots)?;
         self.materialize(&input.tree)?;
-        self.recreate_file("acks", &input.acks)?;
+        self.read_output = None;
+        let commands = &self.scenario.commands;
+        if commands.uses_acks() {
+            self.recreate_file("acks", &AckPattern::select(commands.ack.as_ref(), &input.acks))?;
+        }
         self.clear_recovery_acks(input)?;
         self.clear_outcome()
     }
@@ -139,13 +146,18 @@ impl CommandRunner<'_> {
 
     /// The variables to add to the environment of the recovery and check commands.
     fn check_env(&self) -> Vec<(OsString, OsString)> {
-        let files = [
-            ("BROWNOUT_ACKS", "acks"),
-            ("BROWNOUT_RECOVERY_ACKS", RECOVERY_ACKS_FILE),
-            ("BROWNOUT_OUTCOME", "outcome"),
-        ];
-        let files = files.map(|(variable, name)| (variable.into(), self.dir.join(name).into()));
-        [self.scenario.environment(), files.into()].concat()
+        let (commands, mut env) = (&self.scenario.commands, self.scenario.environment());
+        for (variable, name, is_used) in [
+            ("BROWNOUT_ACKS", "acks", commands.uses_acks()),
+            ("BROWNOUT_RECOVERY_ACKS", RECOVERY_ACKS_FILE, true),
+            ("BROWNOUT_OUTCOME", "outcome", true),
+            (OUTPUT_VARIABLE, reading::OUTPUT_FIFO, commands.read_promise.is_some()),
+        ] {
+            if is_used {
+                env.push((variable.into(), self.dir.join(name).into()));
+            }
+        }
+        env
     }
 
     fn session_config<'b>(&'b self, env: &'b [(OsString, OsString)]) -> SessionConfig<'b> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use brownout_base::Reporter;
-use brownout_explore::{CheckConfig, CheckKind};
+use brownout_explore::{CheckConfig, CheckKind, ReadPromise};
 use brownout_model::{
     ByteSpan, Change, CrashRules, DataDirReadCounts, InodeBody, InodeKind, InodeState, Op,
     Timeline, Trace,
@@ -124,6 +124,18 @@ impl Scenario {
         }
         if let Some(script) = &options.check {
             commands.check = Some(resolver.shell(script));
+            commands.read_promise = None;
+        }
+        if let Some(script) = &options.read {
+            commands.check = Some(resolver.shell(script));
+            commands.read_promise = Some(ReadPromise::Durability);
+        }
+        if options.atomicity_only {
+            let promise = commands.read_promise.as_mut().ok_or(Error::AtomicityWithoutRead)?;
+            *promise = ReadPromise::Atomicity;
+        }
+        if options.ack.is_some() {
+            commands.ack.clone_from(&options.ack);
         }
         if !options.allowed_refusals.is_empty() {
             commands.allowed_refusals.clone_from(&options.allowed_refusals);
@@ -140,10 +152,12 @@ impl Scenario {
             rules: self.rules,
             roles: &self.roles,
             read_counts: self.read_counts,
-            kind: match commands.check {
-                Some(_) => CheckKind::Command { can_run_alone },
-                None => CheckKind::BuiltInRule,
+            kind: match (&commands.check, commands.read_promise) {
+                (Some(_), Some(promise)) => CheckKind::Read(promise),
+                (Some(_), None) => CheckKind::Command { can_run_alone },
+                (None, _) => CheckKind::BuiltInRule,
             },
+            ack_filter: commands.ack.as_ref().map(|pattern| &pattern.filter),
             has_recovery: commands.has_recovery(),
             allowed_refusals: &commands.allowed_refusals,
             integrity_only: false,

@@ -42,6 +42,12 @@ struct CrashJobConfig {
     recovery: Option<String>,
     server: Option<(String, String)>,
     check: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    read: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    atomicity_only: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ack: Option<String>,
     allow_refusals: bool,
     #[serde(default)]
     refusal_types: Vec<String>,
@@ -87,6 +93,9 @@ impl CrashJobConfig {
             recovery: checking.recover.as_ref().map(text),
             server: checking.server.as_ref().map(|(serve, ready)| (text(serve), text(ready))),
             check: checking.check.as_ref().map(text),
+            read: checking.read.as_ref().map(text),
+            atomicity_only: checking.atomicity_only,
+            ack: checking.ack.as_ref().map(|pattern| pattern.text().to_owned()),
             allow_refusals: !checking.allowed_refusals.is_empty(),
             refusal_types: checking.allowed_refusals.clone(),
             timeout: checking.timeout,

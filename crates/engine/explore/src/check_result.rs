@@ -6,7 +6,7 @@ use std::fmt;
 use brownout_base::{Check, abbreviated_list};
 use brownout_model::TreePath;
 
-use crate::Error;
+use crate::{Error, OutputDifference};
 
 /// What happened to the interrupted work, as reported by the user's check or recovery.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,6 +67,8 @@ pub enum CrashTestStep {
     ReadyCommand,
     /// The user's check.
     Check,
+    /// The user's command that prints the data, in place of a check.
+    Read,
     /// The built-in rule.
     Rule,
     /// The guarantees of the file roles and generations.
@@ -85,6 +87,7 @@ impl CrashTestStep {
             Self::Server => "server",
             Self::ReadyCommand => "ready command",
             Self::Check => "check",
+            Self::Read => "read command",
             Self::Rule => "rule",
             Self::Roles => "roles",
             Self::Outcome => "outcome",
@@ -133,12 +136,14 @@ pub struct Rejection {
     pub path: Option<TreePath>,
     /// What is wrong with `path`, if a step said so apart from the rest of its output.
     pub path_problem: Option<String>,
+    /// How the read command's output is wrong, if it succeeded with the wrong output.
+    pub difference: Option<Box<OutputDifference>>,
 }
 
 impl Rejection {
     /// A rejection by brownout itself, rather than by one of the user's steps.
     pub fn new(step: CrashTestStep, reason: String) -> Self {
-        Self { step, failure: None, reason, path: None, path_problem: None }
+        Self { step, failure: None, reason, path: None, path_problem: None, difference: None }
     }
 
     /// A rejection caused by the failure of one of the user's steps.
@@ -171,6 +176,9 @@ impl Rejection {
 
     /// Adds notes to `check` that say how the step failed and what it printed.
     pub fn annotate(&self, mut check: Check) -> Check {
+        if let Some(difference) = &self.difference {
+            return difference.annotate(check);
+        }
         let Self { step, reason, .. } = self;
         // A check that exits non-zero is normal, so say how it ended only if it printed nothing.
         if let Some(StepFailure { kind, description }) = &self.failure {
@@ -181,6 +189,7 @@ impl Rejection {
         }
         match step {
             CrashTestStep::Outcome => check.note(step.name(), reason),
+            CrashTestStep::Read => check.note("read said", reason),
             _ => check.note(&format!("{step} said"), reason),
         }
     }

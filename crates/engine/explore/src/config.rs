@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use brownout_model::{CrashRules, DamageKind, DataDirReadCounts, FaultKind};
 
+use crate::{AckFilter, ReadPromise};
+
 /// The maximum number of consecutive crashes (`--depth`).
 pub const MAX_DEPTH: u32 = 8;
 /// The default time limit for the set-up, and for the workload.
@@ -20,6 +22,8 @@ pub enum CheckKind {
         /// Whether there is a recovery, and the command can also be run without it.
         can_run_alone: bool,
     },
+    /// The user's read command, whose output must be a version that this promise allows.
+    Read(ReadPromise),
     /// The user's check of the value that a successful recovery returns, as in the library.
     OfRecoveredValue,
 }
@@ -35,6 +39,8 @@ pub struct CheckConfig<'a> {
     pub read_counts: DataDirReadCounts,
     /// What checks each state.
     pub kind: CheckKind,
+    /// The lines of the workload's output that are acknowledgements. `None` means all.
+    pub ack_filter: Option<&'a AckFilter>,
     /// Whether a recovery or a server runs before the check.
     pub has_recovery: bool,
     /// Globs for the types of refusal that the user allows.

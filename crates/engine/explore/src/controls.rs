@@ -3,6 +3,7 @@
 
 mod damage;
 mod inputs;
+mod read;
 mod untouched;
 
 use std::collections::HashSet;
@@ -12,6 +13,7 @@ use brownout_base::{Check, Status, abbreviated_list};
 use brownout_model::{Change, FileTree, Timeline};
 
 use self::damage::{emptied, garbled, slightly_damaged, zeroed};
+pub(crate) use self::read::unrepeatable_read;
 use self::untouched::UntouchedFiles;
 use crate::checker::hang_timeout;
 use crate::invariants::RuleResult;
@@ -19,6 +21,10 @@ use crate::{
     CheckInput, CheckKind, CheckStepsMode, Checker, CrashTestStep, FileDigests, FileRole,
     Invariants, Rejection, Result, RunnerSpecificMessage, file_digests,
 };
+
+const READ_IGNORES_DAMAGE: &str = "the read command cannot tell damaged data from good: with \
+    garbage in every file, it prints a valid version. Make it print the contents of the data, and \
+    fail on an error. If the program takes damaged data for none, store something in --setup";
 
 /// The first kind of damage that was detected. It decides which further controls are needed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,25 +42,27 @@ enum DetectedDamage {
 /// The state of the controls for one recording.
 pub(crate) struct ControlRunner<'a, 'b> {
     checker: &'a mut Checker<'b>,
-    timeline: &'a Timeline,
+    timeline: &'a Arc<Timeline>,
     /// The files that the workload leaves when it is not crashed.
     last: FileTree,
     /// The files that are exempt from damage.
     untouched: UntouchedFiles,
     pub(crate) invariants: Arc<Invariants>,
+    /// With `--read`, whether the state at the last acknowledgement is known to be rejected.
+    pub(crate) acks_are_early: bool,
 }
 
 impl Checker<'_> {
     /// Runs and reports the controls. Returns the invariants for the crash states, or `None` if a
     /// control failed and the run cannot go on.
-    pub fn run_controls(&mut self, timeline: &Timeline) -> Result<Option<Arc<Invariants>>> {
+    pub fn run_controls(&mut self, timeline: &Arc<Timeline>) -> Result<Option<Arc<Invariants>>> {
         let mut controls = ControlRunner::new(self, timeline)?;
         Ok(controls.run()?.then_some(controls.invariants))
     }
 }
 
 impl<'a, 'b> ControlRunner<'a, 'b> {
-    pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Timeline) -> Result<Self> {
+    pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Arc<Timeline>) -> Result<Self> {
         let mut invariants = Invariants::new(timeline, checker.config.roles)?;
         let mut untouched = UntouchedFiles::default();
         if checker.config.has_check() {
@@ -68,13 +76,19 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
             last: timeline.final_tree(),
             untouched,
             invariants: invariants.into(),
+            acks_are_early: false,
         })
     }
 
     /// Runs and reports the controls, and returns whether the run can go on.
     pub(crate) fn run(&mut self) -> Result<bool> {
         let reporter = self.checker.reporter;
-        if !self.rule_requires_data() || !self.accepts_uncrashed()? {
+        if !self.rule_requires_data() || !self.filter_matches() || !self.accepts_uncrashed()? {
+            return Ok(false);
+        }
+        if let CheckKind::Read(promise) = self.checker.config.kind
+            && !self.verify_read(promise)?
+        {
             return Ok(false);
         }
         let Some((detected, message)) = self.find_detected_damage()? else {
@@ -91,7 +105,11 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     }
 
     fn subject(&self) -> &'static str {
-        if self.checker.config.has_check() { "check" } else { "built-in rule" }
+        match self.checker.config.kind {
+            CheckKind::BuiltInRule => "built-in rule",
+            CheckKind::Read(_) => "read command",
+            CheckKind::Command { .. } | CheckKind::OfRecoveredValue => "check",
+        }
     }
 
     /// `tree` with every acknowledgement. With fewer, a correct check may accept an empty
@@ -146,7 +164,11 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
         if self.checker.config.timeout.is_none() {
             self.checker.step_timeout = hang_timeout(self.checker.runners[0].slowest_step());
         }
-        let message = format!("the {} accepts the uncrashed result", self.subject());
+        let verb = match self.checker.config.kind {
+            CheckKind::Read(_) => "succeeds on",
+            _ => "accepts",
+        };
+        let message = format!("the {} {verb} the uncrashed result", self.subject());
         reporter.simple_check(ID, Status::Pass, message);
         Ok(true)
     }
@@ -181,7 +203,8 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
         let (trace, last) = (self.timeline.trace(), self.last.clone());
         let rejects =
             |subject: &str, damage: &str| format!("the {subject} a damaged result ({damage})");
-        let subject = format!("{} rejects", self.subject());
+        let verb = if self.invariants.read.is_some() { "reveals" } else { "rejects" };
+        let subject = format!("{} {verb}", self.subject());
         // Use a point at which the built-in rule requires data: the workload may delete it all.
         let rule = self.invariants.rule.clone();
         let required_from = rule.as_ref().and_then(|rule| rule.first_required_point());
@@ -225,6 +248,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
                 ("accepts", "The recovery rebuilds every file: give a --check")
             }
             CheckKind::Command { .. } => ("accepts", &*remedy),
+            CheckKind::Read(_) => return READ_IGNORES_DAMAGE.to_owned(),
             CheckKind::OfRecoveredValue => ("accepts whatever the recovery makes of", &*remedy),
         };
         format!(
@@ -257,12 +281,15 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
             self.check_rejects(self.input(zeroed(&self.last)))?
         };
         if detected == DetectedDamage::OnlyByRoles || !is_noticed {
-            let message = format!(
-                "the check accepts garbage and zeros in every file, so it cannot see a lost or \
-                 torn write to {}. Make it compare contents, or give those files the role \
-                 diagnostic",
-                abbreviated_list(files.iter().map(|(path, ..)| path))
-            );
+            let files = abbreviated_list(files.iter().map(|(path, ..)| path));
+            let message = match self.checker.config.kind {
+                CheckKind::Read(_) => format!("{READ_IGNORES_DAMAGE}. The workload wrote {files}"),
+                _ => format!(
+                    "the check accepts garbage and zeros in every file, so it cannot see a lost \
+                     or torn write to {files}. Make it compare contents, or give those files the \
+                     role diagnostic"
+                ),
+            };
             self.checker.reporter.simple_check("control/contents", Status::CouldNotRun, message);
         }
         Ok(())
@@ -272,6 +299,7 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
     fn note_integrity_only(&mut self, detected: DetectedDamage) -> Result<()> {
         let start = &self.timeline.trace().start;
         if detected != DetectedDamage::StartingTree
+            && self.invariants.read.is_none()
             && start.digest() != self.last.digest()
             && !self.is_noticed(start.clone())?
         {

@@ -104,7 +104,7 @@ impl DamagedState {
 }
 
 fn classify(result: CheckResult, kind: CheckKind, has_recovery: bool) -> DamageResult {
-    use CrashTestStep::{Check, Recovery, Server};
+    use CrashTestStep::{Check, Read, Recovery, Server};
     if result.outcome.as_ref().is_some_and(RecoveryOutcome::is_refusal) {
         return DamageResult::Reported;
     }
@@ -114,7 +114,7 @@ fn classify(result: CheckResult, kind: CheckKind, has_recovery: bool) -> DamageR
     let harm = match (rejection.step, rejection.failure_kind()) {
         (_, Some(FailureKind::Hung)) => Harm::Hang,
         (_, Some(FailureKind::Aborted)) if has_signals => Harm::Crash,
-        (Recovery | Server, Some(_)) => return DamageResult::Reported,
+        (Recovery | Server | Read, Some(_)) => return DamageResult::Reported,
         // A server that has daemonized has no exit status.
         (Server, None) => Harm::Undecided,
         // With no recovery, the check both opens the data and verifies it.

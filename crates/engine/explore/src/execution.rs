@@ -183,8 +183,12 @@ impl RecordedExecution {
     pub fn workload(
         timeline: Arc<Timeline>,
         fault: Option<Fault>,
-        invariants: Arc<Invariants>,
+        mut invariants: Arc<Invariants>,
     ) -> Self {
+        if let Some(first) = &invariants.read {
+            let own = first.for_run(&timeline, fault.as_ref(), invariants.variation);
+            Arc::make_mut(&mut invariants).read = Some(own);
+        }
         Self { timeline, fault, recovers_from: None, killed: None, invariants }
     }
 
@@ -195,7 +199,13 @@ impl RecordedExecution {
         fault: Option<Fault>,
         state: &Arc<CrashState>,
     ) -> Arc<Self> {
-        let invariants = Arc::clone(&state.input.invariants);
+        let mut invariants = Arc::clone(&state.input.invariants);
+        if let Some(rule) = &invariants.read
+            && fault.as_ref().is_some_and(|fault| fault.kind.is_lying_sync())
+        {
+            let voided = rule.voided();
+            Arc::make_mut(&mut invariants).read = Some(voided);
+        }
         let recovers_from = Some(Arc::clone(state));
         let timeline = Arc::new(timeline);
         Arc::new(Self { timeline, fault, recovers_from, killed: None, invariants })

@@ -143,7 +143,8 @@ pub(crate) struct FailedRecovery<'a> {
 impl FailedRecovery<'_> {
     pub(crate) fn into_check(self, id: String, rejection: &Rejection, intact: &str) -> Check {
         let Self { state, fault, timeline, reported_error } = self;
-        let hung = rejection.is_hang() && rejection.step != CrashTestStep::Check && !reported_error;
+        let is_check = matches!(rejection.step, CrashTestStep::Check | CrashTestStep::Read);
+        let hung = rejection.is_hang() && !is_check && !reported_error;
         let result = describe_rejection(rejection);
         let (summary, consequence) = if hung || timeline.is_none() {
             ("hangs", "it never finishes".to_owned())

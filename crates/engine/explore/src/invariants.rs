@@ -19,7 +19,10 @@ pub(crate) use self::history::changed_shapes;
 pub(crate) use self::roles::RoleMap;
 pub(crate) use self::rule::RuleResult;
 use self::rule::{BuiltInRule, RuleSettings};
-use crate::{CheckConfig, CheckResult, CrashTestStep, FileRoleOptions, Rejection, Result};
+use crate::{
+    CheckConfig, CheckResult, CrashTestStep, FileRoleOptions, ReadRule, Rejection, Result,
+    RunVariation,
+};
 
 /// The content digests of regular files, by path.
 pub type FileDigests = BTreeMap<TreePath, u128>;
@@ -52,6 +55,10 @@ pub struct Invariants {
     pub(crate) roles: Arc<RoleMap>,
     /// The built-in rule. `None` if the user gave a check.
     pub(crate) rule: Option<Arc<BuiltInRule>>,
+    /// What the read command must print. `None` without `--read`.
+    pub read: Option<ReadRule>,
+    /// With `--read` and a fault, what differs between runs of the workload.
+    pub variation: RunVariation,
     history: ContentHistory,
     /// The path shapes of the files whose contents differ between runs of the workload.
     pub varying_shapes: BTreeSet<String>,
@@ -66,7 +73,15 @@ impl Invariants {
     pub fn new(timeline: &Timeline, roles: &FileRoleOptions) -> Result<Self> {
         let roles = Arc::new(RoleMap::new(roles, timeline)?);
         let history = ContentHistory::new(timeline, &roles);
-        Ok(Self { roles, rule: None, history, varying_shapes: BTreeSet::new(), schedule: 0 })
+        Ok(Self {
+            roles,
+            rule: None,
+            read: None,
+            variation: RunVariation::default(),
+            history,
+            varying_shapes: BTreeSet::new(),
+            schedule: 0,
+        })
     }
 
     /// Adds the built-in rule. `timeline` must have [epochs](Timeline::with_epochs).
@@ -93,6 +108,8 @@ impl Invariants {
         Self {
             roles: Arc::clone(&self.roles),
             rule: self.rule.as_ref().map(|rule| self.new_rule(timeline, rule.settings)),
+            read: self.read.clone(),
+            variation: RunVariation::default(),
             history,
             varying_shapes: BTreeSet::new(),
             schedule: if self.has_rule() || self.has_roles() { number } else { 0 },
@@ -101,7 +118,7 @@ impl Invariants {
 
     /// The digest of a `tree`, changed so that a result is not reused under other invariants.
     pub(crate) fn salted(&self, tree: u128) -> u128 {
-        tree ^ u128::from(self.schedule)
+        tree ^ u128::from(self.schedule) ^ self.read.as_ref().map_or(0, |rule| rule.salt)
     }
 
     /// Whether any file has a role or belongs to a generation.
@@ -129,11 +146,18 @@ impl Invariants {
 
     /// The invariants for a rerun of the workload with a fault. `varying` has the path shapes of
     /// the files whose contents differ between runs.
-    pub fn for_rerun(&self, timeline: &Timeline, varying: &BTreeSet<String>) -> Self {
+    pub fn for_rerun(
+        &self,
+        timeline: &Timeline,
+        varying: &BTreeSet<String>,
+        variation: RunVariation,
+    ) -> Self {
         Self {
             roles: Arc::clone(&self.roles),
             history: self.history.with_rerun(timeline, varying),
             rule: self.rule.as_ref().map(|rule| Arc::new(rule.for_rerun())),
+            read: self.read.clone(),
+            variation,
             varying_shapes: varying.clone(),
             schedule: self.schedule,
         }

@@ -12,9 +12,12 @@
 //!   a failure that needs several crashes is a chain of executions and crash states.
 //! - The [`Checker`] gives each [`CheckInput`] (files and acknowledgements) to a runner, and caches
 //!   the [`CheckResult`]. A state must also satisfy brownout's own [`Invariants`].
+//! - With `--read`, a [`ReadRule`] takes the place of the check. It compares what the user's read
+//!   command prints with the versions of the data that were acknowledged.
 //! - The results leave as events, through a [`Reporter`](brownout_base::Reporter). Each finding has
 //!   a [`Reproducer`], which [`Checker::replay`] runs again.
 
+mod acks;
 mod check_result;
 mod checker;
 mod config;
@@ -26,12 +29,14 @@ mod explain;
 mod findings;
 mod globs;
 mod invariants;
+mod read;
 mod receipt;
 mod replay;
 mod runner;
 mod saved_results;
 mod stages;
 
+pub use acks::AckFilter;
 pub use check_result::{
     CheckResult, CrashTestStep, FailureKind, RecoveryOutcome, Rejection, StepFailure,
     describe_outcomes,
@@ -52,6 +57,10 @@ pub use findings::{FindingReport, fault_clause};
 pub use globs::GlobList;
 use invariants::file_digests;
 pub use invariants::{FileDigests, Invariants};
+pub use read::{
+    OutputDifference, ReadOutput, ReadOutputBuilder, ReadPromise, ReadResult, ReadRule,
+    RunVariation,
+};
 pub use replay::ReplayResult;
 pub use runner::{
     CheckStepsMode, FaultedRecovery, ObservedReads, Runner, RunnerSpecificMessage, WorkloadRun,

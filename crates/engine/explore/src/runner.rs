@@ -7,8 +7,8 @@ use brownout_base::Check;
 use brownout_model::{Fault, FileTree, RecordedRun, RecorderFaultMode};
 
 use crate::{
-    CheckInput, CheckResult, CrashTestStep, FileDigests, FindingReport, Rejection, Result,
-    SavedResult,
+    CheckInput, CheckResult, CrashTestStep, FileDigests, FindingReport, ReadResult, Rejection,
+    Result, SavedResult,
 };
 
 /// Which steps run on a crash state, and which of them can reject it.
@@ -98,6 +98,17 @@ pub trait Runner: Send {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult>;
+
+    /// Recovers one state and runs the read command, without judging its output. Only a runner with
+    /// a [read command](crate::CheckKind::Read) has output.
+    fn read(
+        &mut self,
+        input: &CheckInput,
+        mode: CheckStepsMode,
+        timeout: Duration,
+    ) -> Result<ReadResult> {
+        Ok(ReadResult { result: self.check(input, mode, timeout)?, output: None })
+    }
 
     /// Stops tracing in [`CheckStepsMode::Monitored`] from now on. Returns whether a tracer was in
     /// use.

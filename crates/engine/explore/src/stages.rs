@@ -24,6 +24,7 @@ mod faulted_run;
 mod filter;
 mod first_crash;
 mod later_crashes;
+mod read_findings;
 mod real_crashes;
 mod reboot;
 mod recovery_faults;
@@ -62,9 +63,9 @@ use crate::checker::{CheckerOracle, StageCounts};
 use crate::controls::ControlRunner;
 use crate::execution::NextStageStateQueue;
 use crate::{
-    CheckInputKey, Checker, CrashState, EarlierResults, Error, ExploreOptions, FileRole,
-    FindingReport, Invariants, RecordedExecution, Rejection, Reproducer, Result, SavedResult,
-    findings, receipt,
+    CheckInputKey, Checker, CrashState, CrashTestStep, EarlierResults, Error, ExploreOptions,
+    FileRole, FindingReport, Invariants, RecordedExecution, Rejection, Reproducer, Result,
+    SavedResult, findings, receipt,
 };
 
 /// The crashes to try in one execution: those of `floor`, and then others within `scope`.
@@ -201,7 +202,9 @@ pub fn explore<'a>(
     checker.shard = config.shard;
     checker.earlier = config.earlier;
     checker.run_deadline = budget.deadline();
-    let Some(invariants) = run_all_controls(timeline, &mut checker)? else { return Ok(false) };
+    let Some(invariants) = run_all_controls(timeline, &mut checker, &filter)? else {
+        return Ok(false);
+    };
     if invariants.has_roles() {
         reporter.note("roles", invariants.roles.describe(&timeline.final_tree()));
     }
@@ -262,8 +265,9 @@ pub fn explore<'a>(
 /// Runs the controls, and verifies what the check reads. Returns the invariants for the crash
 /// states, or `None` if the check's results could not be trusted.
 fn run_all_controls(
-    timeline: &Timeline,
+    timeline: &Arc<Timeline>,
     checker: &mut Checker<'_>,
+    filter: &CrashFilter,
 ) -> Result<Option<Arc<Invariants>>> {
     let mut controls = ControlRunner::new(checker, timeline)?;
     match controls.run().and_then(|passed| Ok(passed && controls.verify_inputs()?)) {
@@ -274,6 +278,12 @@ fn run_all_controls(
                 checker.setting_name("max-time")
             );
             checker.reporter.simple_check(FLOOR_CHECK, Status::CouldNotRun, message);
+            Ok(None)
+        }
+        Ok(true) if controls.acks_are_early && !filter.description.is_empty() => {
+            let message = "the workload prints its acknowledgements before their data is written. \
+                           Run without a phase or chosen paths to see that failure";
+            checker.reporter.simple_check("control/acknowledgements", Status::CouldNotRun, message);
             Ok(None)
         }
         passed => Ok(passed?.then_some(controls.invariants)),
@@ -503,6 +513,7 @@ impl Explorer<'_> {
             findings::compound_check(id, &state, finding, all, &intact)
         };
         check = self.note_boot_id(check, &state, &rejection);
+        check = self.review_read_finding(check, &state, finding, all);
         let mut killed =
             std::iter::successors(Some(execution), |run| Some(&run.killed.as_ref()?.execution));
         if killed.any(|run| run.fault.is_some()) {
@@ -520,6 +531,15 @@ impl Explorer<'_> {
     /// Has a runner save `finding`, and reports it, unless its id has been reported already.
     fn report_finding(&mut self, mut finding: FindingReport, effect: SearchEffect) {
         if !self.reported_ids.insert(finding.check.id.clone()) {
+            return;
+        }
+        if finding.rejection.step == CrashTestStep::Read
+            && let Some(state) = finding.reproducer.as_ref().and_then(Reproducer::crash_state)
+            && let Some(check) = self.recheck_versions(state)
+        {
+            if self.reported_ids.insert(check.id.clone()) {
+                self.reporter.check(check);
+            }
             return;
         }
         if let Some(kind) = finding.reproducer.as_ref().and_then(Reproducer::lying_sync)

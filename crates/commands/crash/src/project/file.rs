@@ -15,8 +15,8 @@ use toml::Spanned;
 use super::{ProjectOptions, ProjectProfile};
 use crate::options::is_scenario_name;
 use crate::{
-    ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions, InjectItem,
-    MAX_DEPTH, MAX_SCHEDULES, Result, TraceSource,
+    ANY_REFUSAL, AckPattern, CheckOptions, CrashOptions, ExploreOptions, FileRole, FileRoleOptions,
+    InjectItem, MAX_DEPTH, MAX_SCHEDULES, Result, TraceSource,
 };
 
 /// The parts of `brownout.toml` that `brownout run` uses.
@@ -54,6 +54,9 @@ struct ScenarioTable {
     serve: Option<String>,
     ready: Option<String>,
     check: Option<String>,
+    read: Option<String>,
+    atomicity_only: Option<bool>,
+    ack: Option<AckPattern>,
     #[serde(default)]
     env: BTreeMap<Spanned<String>, String>,
     allow_refusals: Option<AllowRefusals>,
@@ -212,6 +215,7 @@ impl ScenarioLayers<'_> {
         }
         let mut profile_tables = [self.shared, self.specific].into_iter().flatten();
         let is_here = self.get(|table| &table.here) == Some(true);
+        let has_read = self.get(|table| &table.read).is_some();
         let cause = if !is_scenario_name(name.get_ref()) {
             "needs a name of 1 to 100 letters, digits, `-` or `_`"
         } else if profile_tables.any(|table| table.quick.is_some() || table.thorough.is_some()) {
@@ -222,6 +226,10 @@ impl ScenarioLayers<'_> {
             != self.get(|table| &table.ready).is_some()
         {
             "must have both `serve` and `ready`, or neither"
+        } else if has_read && self.get(|table| &table.check).is_some() {
+            "cannot have both `read` and `check`"
+        } else if !has_read && self.get(|table| &table.atomicity_only) == Some(true) {
+            "has `atomicity-only`, so it needs `read`"
         } else if is_here && self.data().is_empty() {
             "has `here`, so it needs `data` to name the directories to crash"
         } else if is_here && self.get(|table| &table.from).is_some() {
@@ -249,6 +257,9 @@ impl ScenarioLayers<'_> {
             recover: self.get(|table| &table.recover).map(OsString::from),
             server: serve.zip(self.get(|table| &table.ready).map(OsString::from)),
             check: self.get(|table| &table.check).map(OsString::from),
+            read: self.get(|table| &table.read).map(OsString::from),
+            atomicity_only: self.get(|table| &table.atomicity_only).unwrap_or(false),
+            ack: self.get(|table| &table.ack),
             allowed_refusals: match self.get(|table| &table.allow_refusals) {
                 Some(AllowRefusals::Types(globs)) => globs,
                 Some(AllowRefusals::Any(true)) => vec![ANY_REFUSAL.to_owned()],

@@ -46,7 +46,7 @@ impl TracedCommands {
         Self {
             recover: add(commands.recover.as_ref()),
             server: add(commands.server.as_ref().map(|server| &server.serve)),
-            check: if with_check { add(commands.check.as_ref()) } else { None },
+            check: if with_check { add(commands.runnable_check().as_ref()) } else { None },
         }
     }
 }
@@ -249,10 +249,13 @@ impl CommandRunner<'_> {
     /// Runs the check command, if there is one. If it fails because the server has died, the
     /// rejection blames the server.
     fn run_check_command(&mut self, attempt: CheckAttempt<'_>) -> StepResult {
-        let Some(check) = &self.scenario.commands.check else { return Ok(None) };
+        let Some(check) = &self.scenario.commands.runnable_check() else { return Ok(None) };
         self.add_earlier_recovery_acks()?;
         let traced = attempt.program(attempt.traced.check);
-        let failure = self.run_step(CrashTestStep::Check, check, traced, attempt.timeout)?;
+        let failure = match self.scenario.commands.read_promise {
+            Some(_) => self.run_read_command(check, traced, attempt.timeout)?,
+            None => self.run_step(CrashTestStep::Check, check, traced, attempt.timeout)?,
+        };
         if let (Some(failure), Some(server)) = (&failure, attempt.program(attempt.traced.server))
             && attempt.mode.is_full()
         {

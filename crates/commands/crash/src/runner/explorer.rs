@@ -6,7 +6,8 @@ use std::time::Duration;
 use brownout_base::{Check, printable};
 use brownout_explore::{
     CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Error, FaultedRecovery, FileDigests,
-    FindingReport, ObservedReads, Runner, RunnerSpecificMessage, SavedResult, WorkloadRun,
+    FindingReport, ObservedReads, ReadResult, Runner, RunnerSpecificMessage, SavedResult,
+    WorkloadRun,
 };
 use brownout_model::{Fault, FileTree, RecordedRun, RecorderFaultMode};
 
@@ -21,9 +22,22 @@ impl Runner for CommandRunner<'_> {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
+        match &input.invariants.read {
+            Some(rule) => rule.check(self, input, mode, timeout),
+            None => Ok(self.read(input, mode, timeout)?.result),
+        }
+    }
+
+    fn read(
+        &mut self,
+        input: &CheckInput,
+        mode: CheckStepsMode,
+        timeout: Duration,
+    ) -> Result<ReadResult, Error> {
         let result = self.check_in_possible_boot(input, mode, timeout)?;
+        let output = self.read_output.take();
         self.require_real_reboot(CheckAttempt::new(input, mode, timeout))?;
-        Ok(result)
+        Ok(ReadResult { result, output })
     }
 
     fn stop_monitoring(&mut self) -> bool {
@@ -59,7 +73,7 @@ impl Runner for CommandRunner<'_> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<FileDigests, Error> {
-        self.check(input, CheckStepsMode::IgnoreRecoveryFailure, timeout)?;
+        self.read(input, CheckStepsMode::IgnoreRecoveryFailure, timeout)?;
         Ok(self.guarded_files(input)?)
     }
 
@@ -107,7 +121,13 @@ impl Runner for CommandRunner<'_> {
         fault: &Fault,
         timeout: Duration,
     ) -> Result<FaultedRecovery, Error> {
-        Ok(self.faulted_recovery(CheckAttempt::new(input, CheckStepsMode::Full, timeout), fault)?)
+        let mode = CheckStepsMode::Full;
+        let mut run = self.faulted_recovery(CheckAttempt::new(input, mode, timeout), fault)?;
+        if let Some(rule) = &input.invariants.read {
+            let read = ReadResult { result: run.result, output: self.read_output.take() };
+            run.result = rule.judge(self, input, read, mode, timeout)?;
+        }
+        Ok(run)
     }
 
     fn save_finding(&mut self, mut finding: FindingReport) -> Check {
@@ -143,6 +163,13 @@ impl Runner for CommandRunner<'_> {
             }
             RunnerSpecificMessage::FailsUncrashed(step) => {
                 match (step, &commands.recover, &commands.check) {
+                    (CrashTestStep::Read, _, Some(command)) => {
+                        return format!(
+                            "The command must print the data to stdout, and exit 0.{}{}",
+                            self.scenario.path_hint(command),
+                            self.shared_memory_hint()
+                        );
+                    }
                     (CrashTestStep::Recovery, Some(command), _)
                     | (CrashTestStep::Check, _, Some(command)) => {
                         let dir =

@@ -9,6 +9,8 @@ use crate::{Error, Result};
 pub(crate) fn rejection(step: CrashTestStep, exit: ProcessExit, output: String) -> Rejection {
     let failure_kind = match exit {
         ProcessExit::Exited(1..126) => FailureKind::Rejected,
+        // No signal gives these, and git and others report errors with them.
+        ProcessExit::Exited(128 | 193..) if step == CrashTestStep::Read => FailureKind::Rejected,
         ProcessExit::Exited(..128) => FailureKind::OtherExit,
         ProcessExit::Exited(_) | ProcessExit::Signalled(_) => FailureKind::Aborted,
         ProcessExit::TimedOut(_) => FailureKind::Hung,

@@ -127,6 +127,7 @@ impl<'a> CommandRunner<'a> {
             mirror: DirMirror::at(copies),
             dir,
             outcome_is_empty: false,
+            read_output: None,
             earlier_recovery_acks: Default::default(),
             write_monitor: WriteTracingState::Forbidden,
             shares_network: !network,

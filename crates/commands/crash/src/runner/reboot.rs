@@ -159,6 +159,12 @@ impl CommandRunner<'_> {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult> {
+        // Wrong output is not a rejection here, so a read command always gets the possible boot.
+        if self.scenario.commands.read_promise.is_some()
+            && let Some(rebooted) = self.with_substitute_boot(input)?
+        {
+            return self.check_state(CheckAttempt::new(&rebooted, mode, timeout));
+        }
         let result = self.check_state(CheckAttempt::new(input, mode, timeout))?;
         if result.is_rejected_or_refused()
             && let Some(rebooted) = self.with_substitute_boot(input)?
@@ -177,6 +183,7 @@ impl CommandRunner<'_> {
     ) -> Result<CheckInput> {
         let attempt = CheckAttempt::new(input, CheckStepsMode::Full, timeout);
         Ok(match self.with_substitute_boot(input)? {
+            Some(rebooted) if self.scenario.commands.read_promise.is_some() => rebooted,
             Some(rebooted) if self.check_state(attempt)?.is_rejected_or_refused() => rebooted,
             _ => input.clone(),
         })

@@ -65,8 +65,9 @@ impl CommandRunner<'_> {
         recorder.stop_recording();
         let (recording, _) = recorder.finish()?;
         Ok(match result.rejection {
-            Some(failure) => Err(failure),
-            None => Ok(recording),
+            // The state passes, so a failure of the read command is its starting version.
+            Some(failure) if failure.step != CrashTestStep::Read => Err(failure),
+            _ => Ok(recording),
         })
     }
 
@@ -123,6 +124,7 @@ impl CommandRunner<'_> {
         // A killed FUSE daemon leaves a dead mount, on which it could not mount again.
         self.reaper.remove_mounts()?;
         self.clear_outcome()?;
+        self.read_output = None;
         self.recover(attempt)
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use brownout_base::Check;
 use brownout_explore::{
     CheckInputKey, CheckResult, ConfirmedResult, CrashTestStep, EarlierResults, FailureKind,
-    RecoveryOutcome, Rejection, SavedResult, ShardSummary, StepFailure,
+    OutputDifference, RecoveryOutcome, Rejection, SavedResult, ShardSummary, StepFailure,
 };
 use brownout_model::{Coverage, Crash, CrashPoint, TreePath};
 use brownout_report::{JobResults, Run, Shard};
@@ -18,11 +18,12 @@ use crate::stored::StoredLosses;
 /// The most lost operations that all shards together store with their failing crashes. Beyond this,
 /// `merge` enumerates the states again.
 const MAX_STORED_LOSSES: usize = 500_000;
-const STEPS: [CrashTestStep; 7] = [
+const STEPS: [CrashTestStep; 8] = [
     CrashTestStep::Check,
     CrashTestStep::Recovery,
     CrashTestStep::Server,
     CrashTestStep::Workload,
+    CrashTestStep::Read,
     CrashTestStep::Rule,
     CrashTestStep::Roles,
     CrashTestStep::Outcome,
@@ -103,6 +104,9 @@ struct StoredStateRejection {
     ending: Option<(usize, String)>,
     said: String,
     path: Option<Vec<u8>>,
+    /// With `--read`, the expected output and the output that was found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    difference: Option<(String, String)>,
 }
 
 impl StoredCheckResult {
@@ -110,11 +114,12 @@ impl StoredCheckResult {
         let index =
             |kind: FailureKind| FAILURE_KINDS.iter().position(|known| *known == kind).unwrap_or(0);
         let ending = |failure: &StepFailure| (index(failure.kind), failure.description.clone());
-        let stored = |Rejection { step, failure, reason, path, .. }: &Rejection| {
+        let stored = |Rejection { step, failure, reason, path, difference, .. }: &Rejection| {
             Box::new(StoredStateRejection {
                 step: step.name().to_owned(),
                 ending: failure.as_ref().map(ending),
                 said: reason.clone(),
+                difference: difference.clone().map(|both| (both.expected, both.found)),
                 path: path.as_ref().map(|path| path.as_bytes().to_vec()),
             })
         };
@@ -137,6 +142,8 @@ impl StoredCheckResult {
             reason: stored.said,
             path: stored.path.map(|path| TreePath::new(&path)),
             path_problem: None,
+            difference: (stored.difference)
+                .map(|(expected, found)| Box::new(OutputDifference { expected, found })),
         };
         let (outcome, rejection) = (self.class.map(|class| class.0), self.rejection.map(restored));
         let result = CheckResult { outcome, rejection, undecidable: self.doubt };

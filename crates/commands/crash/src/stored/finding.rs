@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use brownout_base::Check;
-use brownout_explore::{CrashKind, CrashState, Invariants, RecordedExecution, Reproducer};
+use brownout_explore::{
+    CrashKind, CrashState, Invariants, RecordedExecution, Reproducer, RunVariation,
+};
 use brownout_model::{
     BitPosition, ByteSpan, CallSelector, CrashPoint, CrashRules, DurabilityPoints, Fault,
     FaultForm, FaultKind, Loss, LostPart, OpId, PathMatch, Timeline, TreePath,
@@ -54,6 +56,12 @@ struct StoredCrash {
     fault: Option<StoredFault>,
     /// The path patterns of files whose contents differ each time the workload runs.
     varying: BTreeSet<String>,
+    /// Whether the read command's output differs each time the workload runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    data_varies: bool,
+    /// Whether the words that the workload prints differ each time it runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    lines_vary: bool,
     /// The number of operations before the crash.
     point: u32,
     lost: StoredLosses,
@@ -180,6 +188,8 @@ impl StoredCrash {
             rerun,
             fault: state.execution.fault.as_ref().map(StoredFault::new),
             varying: state.execution.invariants.varying_shapes.clone(),
+            data_varies: state.execution.invariants.variation.data,
+            lines_vary: state.execution.invariants.variation.lines,
             point: state.crash.point.0,
             lost: StoredLosses::new(&state.crash.lost),
             killed: state.kind == CrashKind::Kill,
@@ -278,7 +288,9 @@ impl StoredReproducer {
                 (None, timeline) => {
                     let timeline = timeline.map_or_else(|| Arc::clone(first), Arc::new);
                     let invariants = if fault.is_some() {
-                        Arc::new(invariants.for_rerun(&timeline, &crash.varying))
+                        let variation =
+                            RunVariation { data: crash.data_varies, lines: crash.lines_vary };
+                        Arc::new(invariants.for_rerun(&timeline, &crash.varying, variation))
                     } else {
                         Arc::clone(invariants)
                     };

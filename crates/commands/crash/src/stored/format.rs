@@ -76,6 +76,15 @@ pub(super) struct StoredScenario {
     /// The `--serve` and `--ready` commands.
     pub(super) server: Option<(StoredArgv, StoredArgv)>,
     pub(super) check: Option<StoredArgv>,
+    /// The `--read` command. A scenario that has one has no `check`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) read: Option<StoredArgv>,
+    /// Whether the `--read` command may print any earlier version of the data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) atomicity_only: bool,
+    /// The `--ack` regular expression.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) ack: Option<String>,
     pub(super) allow_refusals: bool,
     /// Globs for the allowed types of refusal. If absent, `allow_refusals` allows every type.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

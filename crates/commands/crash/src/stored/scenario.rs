@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
+use brownout_explore::ReadPromise;
 use brownout_model::{CrashRules, DataDirReadCounts, PersistenceModel};
 use brownout_record::SyncSiteCoverage;
 use brownout_report::parse_choice;
@@ -13,7 +14,7 @@ use super::format::{StoredArgv, StoredBytes, StoredRange, StoredRoles, StoredSce
 use crate::command::{CheckCommands, ServerCommands, UserCommand};
 use crate::scenario::Scenario;
 use crate::user_dirs::{ExtraDir, UserDirs};
-use crate::{ANY_REFUSAL, FileRole, FileRoleOptions};
+use crate::{ANY_REFUSAL, AckPattern, FileRole, FileRoleOptions};
 
 /// Converts `scenario` for storage. `stdin` is the range of `trace.bin` that holds its stdin.
 pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenario {
@@ -33,7 +34,10 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenar
         port: scenario.port,
         recover: commands.recover.as_ref().map(words),
         server: commands.server.as_ref().map(|server| (words(&server.serve), words(&server.ready))),
-        check: commands.check.as_ref().map(words),
+        check: commands.check.as_ref().filter(|_| commands.read_promise.is_none()).map(words),
+        read: commands.check.as_ref().filter(|_| commands.read_promise.is_some()).map(words),
+        atomicity_only: commands.read_promise == Some(ReadPromise::Atomicity),
+        ack: commands.ack.as_ref().map(|pattern| pattern.text().to_owned()),
         allow_refusals: !commands.allowed_refusals.is_empty(),
         refusal_types: commands.allowed_refusals.clone(),
         roles: StoredRoles {
@@ -94,7 +98,12 @@ pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenar
         commands: CheckCommands {
             recover: stored.recover.map(command),
             server: stored.server.map(server),
-            check: stored.check.map(command),
+            read_promise: stored.read.as_ref().map(|_| match stored.atomicity_only {
+                true => ReadPromise::Atomicity,
+                false => ReadPromise::Durability,
+            }),
+            check: stored.read.or(stored.check).map(command),
+            ack: stored.ack.as_deref().map(AckPattern::parse).transpose()?,
             allowed_refusals: match stored.allow_refusals && stored.refusal_types.is_empty() {
                 true => vec![ANY_REFUSAL.to_owned()],
                 false => stored.refusal_types,

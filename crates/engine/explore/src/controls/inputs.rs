@@ -4,22 +4,55 @@
 //! This control runs before any state is explored, because a false FAIL would outrank its
 //! could-not-run.
 
-use brownout_base::{Status, abbreviated_list};
+use brownout_base::{Status, abbreviated_list, printable};
 use brownout_model::{CrashPoint, FileTree};
 
 use super::ControlRunner;
 use super::damage::{emptied, garbled};
-use crate::{CheckInput, ObservedReads, Result, RunnerSpecificMessage};
+use crate::acks::{AckLine, lines};
+use crate::{CheckInput, CheckKind, ObservedReads, Result, RunnerSpecificMessage};
+
+/// How much of each line of the workload's output a message shows.
+const MAX_SHOWN_BYTES: usize = 60;
 
 impl ControlRunner<'_, '_> {
+    /// Reports an `--ack` pattern that matches no line. Returns whether the run can go on.
+    pub(super) fn filter_matches(&self) -> bool {
+        let filter = self.checker.config.ack_filter;
+        if filter.is_none() || !AckLine::all(self.timeline, filter).is_empty() {
+            return true;
+        }
+        let quoted = |line: &[u8]| {
+            format!("\"{}\"", printable(line[..line.len().min(MAX_SHOWN_BYTES)].trim_ascii()))
+        };
+        let message = format!(
+            "--ack matches no line of the workload's output, so no data loss could be detected. \
+             Make it match the line that follows each commit. The workload printed [{}] to stdout",
+            abbreviated_list(lines(&self.timeline.trace().acks).map(quoted))
+        );
+        self.checker.reporter.simple_check(
+            "control/acknowledgements",
+            Status::CouldNotRun,
+            message,
+        );
+        false
+    }
+
     /// Observes what the recovery and the check read. Returns whether their results can be trusted.
     pub(crate) fn verify_inputs(&mut self) -> Result<bool> {
         let (config, timeline) = (self.checker.config, self.timeline);
         // A banner that is printed before the first change acknowledges nothing.
         let mut after_change = timeline.ops().skip_while(|&op| !timeline.changes_tree(op));
-        let has_acks = after_change.any(|op| timeline.is_ack(op));
-        let lacks_acks = !has_acks && config.has_check() && !config.integrity_only;
-        let has_late_acks = config.acks_are_buffered && config.has_check();
+        let has_acks = match config.ack_filter {
+            None => after_change.any(|op| timeline.is_ack(op)),
+            filter => after_change.next().is_some_and(|first| {
+                AckLine::all(timeline, filter).last().is_some_and(|line| line.op > first)
+            }),
+        };
+        // The read command has controls of its own for the acknowledgements.
+        let may_read_acks = config.has_check() && !matches!(config.kind, CheckKind::Read(_));
+        let lacks_acks = !has_acks && may_read_acks && !config.integrity_only;
+        let has_late_acks = config.acks_are_buffered && may_read_acks;
         let may_read_outside =
             config.changes_outside && (config.has_check() || config.has_recovery);
         if !(lacks_acks || has_late_acks || may_read_outside) {

@@ -22,6 +22,10 @@ pub(crate) fn damage_check(
 ) -> Check {
     let (damage, step) = (&state.damage, rejection.step);
     let (result, fix) = match harm {
+        Harm::BadData if step == CrashTestStep::Read => (
+            "the read command prints bad data, and reports no error".to_owned(),
+            remedy(damage.kind()),
+        ),
         Harm::BadData => {
             ("the recovery reports success on bad data".to_owned(), remedy(damage.kind()))
         }

@@ -47,6 +47,7 @@ pub(super) fn describe_rejection(rejection: &Rejection) -> String {
     match rejection.step {
         step if rejection.is_hang() => format!("the {step} hangs"),
         CrashTestStep::Check => "the check rejects the result".to_owned(),
+        _ if rejection.difference.is_some() => "the read command prints the wrong data".to_owned(),
         CrashTestStep::Rule => "the built-in rule rejects the result".to_owned(),
         CrashTestStep::Roles => "the result violates the file roles".to_owned(),
         CrashTestStep::Outcome => "the outcome is not allowed".to_owned(),

@@ -85,6 +85,10 @@ impl Explorer<'_> {
         state: &CrashState,
     ) -> Check {
         let Some(baseline) = &self.faults.baseline else { return check };
+        // The read rule itself tells such lines from acknowledgements.
+        if state.input.invariants.read.is_some() {
+            return check;
+        }
         let fault_only = baseline.lines.unusual(&state.input.acks);
         if fault_only.is_empty() {
             return check;

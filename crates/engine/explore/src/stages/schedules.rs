@@ -66,6 +66,8 @@ pub(super) struct ScheduleStage {
     /// The rejected schedules, unless they were reported as a race.
     rejected: Vec<RejectedSchedule>,
     repeatability: Repeatability,
+    /// Whether `--read` cannot judge some schedule. A control has reported that.
+    has_unusable_acks: bool,
     counts: StageCounts,
 }
 
@@ -121,6 +123,17 @@ impl Explorer<'_> {
                 // The schedule is still planned, so that its floor counts as missed.
                 Err(Error::OutOfTime) => {}
                 Err(error) => return Err(error),
+            }
+            if let Some(rule) = &execution.invariants.read {
+                match self.checker.verify_ack_timing(rule, &execution.invariants) {
+                    Ok(Some(_)) | Err(Error::OutOfTime) => {}
+                    // The run cannot pass, and the other schedules would say the same.
+                    Ok(None) => {
+                        stage.has_unusable_acks = true;
+                        break;
+                    }
+                    Err(error) => return Err(error),
+                }
             }
             if let Some(rule) = &execution.invariants.rule
                 && let Some(reason) = &rule.undecidable
@@ -269,6 +282,7 @@ impl Explorer<'_> {
             let message = "the other schedules are crashed only if the first one passes";
             reporter.simple_check(ID, Status::Skipped, message);
         } else if !self.has_failure
+            && !stage.has_unusable_acks
             && stage.counts.rejected == 0
             && self.checker.counts.flakes.is_empty()
         {

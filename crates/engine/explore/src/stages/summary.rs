@@ -44,7 +44,13 @@ impl Explorer<'_> {
         if let Some(reason) = &counts.undecidable
             && !self.has_failure
         {
-            reporter.check(undecidable(&format!("after a crash {reason}")));
+            reporter.check(match self.base.invariants.read {
+                Some(_) => {
+                    let message = format!("{reason}. Judging that needs --check");
+                    Check::new("undecidable", Status::CouldNotRun, message)
+                }
+                None => undecidable(&format!("after a crash {reason}")),
+            });
         }
         if let Some(example) = counts.flakes.first() {
             let message = format!(

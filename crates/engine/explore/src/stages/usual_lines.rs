@@ -8,20 +8,11 @@ use std::collections::HashSet;
 use brownout_base::printable;
 use bytes::Bytes;
 
+use crate::acks::{line_pattern, lines};
+
 /// The patterns of the lines that the workload prints with no fault. `None` if they vary between
 /// runs.
 pub(super) struct UsualLines(Option<HashSet<Vec<u8>>>);
-
-fn lines(acks: &[u8]) -> impl Iterator<Item = &[u8]> {
-    acks.split_inclusive(|&byte| byte == b'\n')
-}
-
-/// The words of `line` that contain no digit. Counters, times and hashes vary from run to run.
-fn line_pattern(line: &[u8]) -> Vec<u8> {
-    let words = line.split(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric());
-    let fixed = words.filter(|word| !word.is_empty() && !word.iter().any(u8::is_ascii_digit));
-    fixed.collect::<Vec<&[u8]>>().join(&b' ')
-}
 
 impl UsualLines {
     /// Learns from the output of `runs` with no fault. If the runs differ, no line counts as
@@ -30,6 +21,11 @@ impl UsualLines {
         let mut patterns = runs.into_iter().map(|acks| lines(acks).map(line_pattern).collect());
         let first: HashSet<Vec<u8>> = patterns.next().unwrap_or_default();
         Self(patterns.all(|other| other == first).then_some(first))
+    }
+
+    /// Whether the runs printed different words.
+    pub(super) fn vary(&self) -> bool {
+        self.0.is_none()
     }
 
     fn is_unusual(&self, line: &[u8]) -> bool {

@@ -14,15 +14,18 @@ use super::usual_lines::UsualLines;
 use super::{Explorer, FloorUnit, SearchEffect};
 use crate::checker::{hang_timeout, has_passed};
 use crate::invariants::changed_shapes;
+use crate::read::{VersionReader, Versions};
 use crate::{
     CrashTestStep, DEFAULT_WORKLOAD_TIMEOUT, Error, FindingReport, RecordedExecution, Rejection,
-    Reproducer, Result, Runner, RunnerSpecificMessage, WorkloadRun, fault_clause, file_digests,
-    findings,
+    Reproducer, Result, RunVariation, Runner, RunnerSpecificMessage, WorkloadRun, fault_clause,
+    file_digests, findings,
 };
 
 /// The maximum number of distinct lines kept for the note on output that appears only under a
 /// fault.
 const MAX_FAULT_ONLY_LINES: usize = 100;
+/// With `--read`, the reruns start this long after the first run, so that a stored time differs.
+const CLOCK_TICK: Duration = Duration::from_secs(1);
 
 /// Runs the workload with `fault` injected. If it hangs, it is run again with twice the `timeout`,
 /// unless `deadline` has passed. A run that exceeds the recorder's limits has no recording, and
@@ -55,11 +58,12 @@ pub(super) struct WorkloadBaseline {
     timeout: Duration,
     /// The path shapes of the files that brownout verifies and whose contents differ between runs.
     varying_shapes: BTreeSet<String>,
+    variation: RunVariation,
     /// Whether the workload leaves processes behind that have to be killed.
     leaves_processes: bool,
     pub(super) lines: UsualLines,
     /// The two runs, each with the calls at which a fault could be injected.
-    runs: Vec<(Timeline, Vec<FaultSite>)>,
+    runs: Vec<(Arc<Timeline>, Vec<FaultSite>)>,
 }
 
 impl Explorer<'_> {
@@ -77,10 +81,16 @@ impl Explorer<'_> {
             self.floor.part(FloorUnit::WorkloadFaults).required = 1;
         }
         self.end_fault_stage();
-        if !self.budget.is_floor_only && !self.faults.fault_only_lines.is_empty() {
+        let has_filter = self.checker.config.ack_filter.is_some();
+        if !self.budget.is_floor_only && !self.faults.fault_only_lines.is_empty() && !has_filter {
+            let effect = match self.base.invariants.read {
+                Some(_) => "Such a line is not an acknowledgement, unless --ack matches it",
+                None => {
+                    "The check gets all of stdout as acknowledgements, so print errors to stderr"
+                }
+            };
             let text = format!(
-                "under a fault the workload printed {}, which it never prints otherwise. The check \
-                 gets all of stdout as acknowledgements, so print errors to stderr",
+                "under a fault the workload printed {}, which it never prints otherwise. {effect}",
                 abbreviated_list(&self.faults.fault_only_lines)
             );
             self.reporter.note("stdout", text);
@@ -93,6 +103,9 @@ impl Explorer<'_> {
         let RecordedExecution { timeline: first, invariants, .. } = &*self.base;
         let max_timeout = self.config.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
         let start = &first.trace().start;
+        if invariants.read.is_some() {
+            std::thread::sleep(CLOCK_TICK.saturating_sub(self.config.started.elapsed()));
+        }
         let reruns = self.checker.run_until(None, &[(); 2], |runner, ()| {
             runner.rerun_workload(start, RecorderFaultMode::ListFaultSites, max_timeout)
         })?;
@@ -105,7 +118,7 @@ impl Explorer<'_> {
                               independent of anything that its first run changes or uses up.";
                 return Err(failure.into_error(remedy));
             }
-            runs.push((Timeline::new(recording.trace)?, recording.fault_sites));
+            runs.push((Arc::new(Timeline::new(recording.trace)?), recording.fault_sites));
         }
         let [(second, _), (third, _)] = &runs[..] else { return Ok(None) };
         if !second.has_changes() {
@@ -129,8 +142,41 @@ impl Explorer<'_> {
         }
         let timeout =
             self.config.workload_timeout.unwrap_or(hang_timeout(slowest).min(max_timeout));
-        let lines = UsualLines::new([&**first, second, third].map(|run| &run.trace().acks));
-        Ok(Some(WorkloadBaseline { timeout, varying_shapes, leaves_processes, lines, runs }))
+        let lines = UsualLines::new([first, second, third].map(|run| &run.trace().acks));
+        let data = match self.does_data_vary([second, third]) {
+            Err(Error::OutOfTime) => return Ok(None),
+            varies => varies?,
+        };
+        let variation = RunVariation { data, lines: lines.vary() };
+        Ok(Some(WorkloadBaseline {
+            timeout,
+            varying_shapes,
+            variation,
+            leaves_processes,
+            lines,
+            runs,
+        }))
+    }
+
+    /// Whether the read command prints other data after `reruns` than after the first run.
+    fn does_data_vary(&mut self, reruns: [&Arc<Timeline>; 2]) -> Result<bool> {
+        let (invariants, timeout) = (&self.base.invariants, self.checker.step_timeout);
+        let Some(rule) = &invariants.read else { return Ok(false) };
+        let mut reader = VersionReader::new(rule, self.checker.runner()?, invariants, timeout);
+        let first = &rule.versions;
+        for rerun in reruns {
+            let again = Versions::new(rerun, rule.filter.as_ref());
+            // The last commit may delete the data that varies.
+            for (ours, theirs) in
+                [(first.end(), again.end()), (1, 1), (first.end() / 2, again.end() / 2)]
+            {
+                let version = reader.version(first, ours)?;
+                if !reader.is_version(&version, &again, theirs)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
     }
 
     /// Schedules the faults for this pass. The second pass repeats the faults of the coverage
@@ -212,7 +258,8 @@ impl Explorer<'_> {
                 self.faults.fault_only_lines.insert(line);
             }
         }
-        let invariants = self.base.invariants.for_rerun(&timeline, &baseline.varying_shapes);
+        let invariants =
+            self.base.invariants.for_rerun(&timeline, &baseline.varying_shapes, baseline.variation);
         let scope = self.filter.workload_scope(&timeline);
         let execution =
             RecordedExecution::workload(timeline, Some(attempt.fault.clone()), invariants.into());

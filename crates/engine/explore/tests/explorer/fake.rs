@@ -159,6 +159,7 @@ impl<F: Fn(&Call) -> Result<CheckResult, Error> + Sync> FakeTest<F> {
             timeline = timeline.with_epochs();
         }
         let check_config = CheckConfig {
+            ack_filter: None,
             rules: Default::default(),
             roles: &FileRoleOptions::default(),
             read_counts: DataDirReadCounts::default(),

@@ -1,0 +1,137 @@
+//! Tests of `--read`, `--ack` and `--atomicity-only`.
+
+use crate::snapshot::assert_snapshot;
+use crate::support::{NO_DIRECTORY_SYNC, NO_SYNC, RunOutput, SAFE_SAVE, SETUP, TestEnv};
+
+const ACKS: &str = "crash/control/acknowledgements";
+/// Defines `save VALUE`, which replaces `f` safely, and `add LINE`, which appends to it safely.
+const STORE: &str = r#"save() { echo "$1" > t && sync t && mv t f && sync .; }
+    add() { cat f > t && echo "$1" >> t && sync t && mv t f && sync .; }"#;
+
+#[track_caller]
+fn read(env: &TestEnv, options: &[&str], workload: &str) -> RunOutput {
+    read_with(env, "cat f", &[&["--setup", SETUP], options].concat(), workload)
+}
+
+#[track_caller]
+fn read_with(env: &TestEnv, command: &str, options: &[&str], workload: &str) -> RunOutput {
+    let options = [&["--read", command, "--schedules=1"], options].concat();
+    env.crash(&options, &format!("{STORE}; {workload}"))
+}
+
+#[track_caller]
+fn cannot_run(ran: RunOutput, id: &str) -> RunOutput {
+    assert_eq!(ran.ids("could-not-run"), [id], "{}", ran.text);
+    ran.is("COULD-NOT-RUN")
+}
+
+#[test]
+fn a_lost_save_shows_its_difference_and_survives_replay_and_shards() {
+    let (env, id) = (TestEnv::new(), "crash/lost-rename/f");
+    let ran = read(&env, &["--evidence", "evidence"], NO_DIRECTORY_SYNC).fails_with(&[id]);
+    assert_snapshot(&ran.reasons(&["expected", "found", "fix"]));
+    assert_eq!(env.run(&["replay", "evidence"]).fails_with(&[id]).note(id, "found"), "old");
+    env.run(&["crash", "--trace", "evidence", "--atomicity-only"]).is("PASS");
+    for (shard, dir) in [("1/2", "one"), ("2/2", "two")] {
+        env.run(&["crash", "--trace", "evidence", "--shard", shard, "--evidence", dir]);
+    }
+    assert_eq!(env.run(&["merge", "one", "two"]).fails_with(&[id]).note(id, "expected"), "new");
+}
+
+#[test]
+fn versions_may_repeat_and_remarks_are_not_commits() {
+    let workload =
+        "echo starting; for v in b old old; do save $v; echo saved; done; : > x; echo bye";
+    read(&TestEnv::new(), &[], workload).is("PASS");
+}
+
+#[test]
+fn atomicity_alone_still_finds_a_damaged_state() {
+    let env = TestEnv::new();
+    read(&env, &["--atomicity-only"], NO_SYNC).fails_with(&["crash/lost-write/f"]);
+    cannot_run(read(&env, &[], "save new"), ACKS).says("--atomicity-only");
+    read(&env, &["--atomicity-only"], "save new").is("PASS");
+}
+
+#[test]
+fn an_early_acknowledgement_never_passes() {
+    let env = TestEnv::new();
+    let early = ": > lock; for v in a b; do echo saved $v; save $v; done";
+    read(&env, &[], early).fails_with(&["crash/early-acknowledgement"]);
+    cannot_run(read(&env, &[], &format!("{early}; echo done")), ACKS).says("--ack");
+    cannot_run(read(&env, &[], "save a; echo saved; save b"), ACKS).says("still changes");
+}
+
+#[test]
+fn overlapping_commits_need_a_check() {
+    let workload = "echo a >> f; sync f; echo b >> f; (echo saved a); sync f; (echo saved b)";
+    cannot_run(read(&TestEnv::new(), &[], workload), ACKS).says("needs --check");
+}
+
+#[test]
+fn a_finding_says_that_there_may_be_several_commits() {
+    let ran = read(&TestEnv::new(), &[], "save a; save b; echo saved").is("FAIL");
+    assert!(ran.note("crash/gap-after-rename/f", "or").contains("several times"));
+}
+
+#[test]
+fn a_read_command_that_cannot_show_a_loss_fails_its_control() {
+    let env = TestEnv::new();
+    for (command, control) in [
+        ("cat missing", "uncrashed"),
+        ("cat f; date +%N", "repeatable"),
+        ("cat f >&2", "changes"),
+        ("stat -c %s f", "contents"),
+    ] {
+        let ran = read_with(&env, command, &["--setup", SETUP], "save longer; echo saved");
+        cannot_run(ran, &format!("crash/control/{control}"));
+    }
+}
+
+#[test]
+fn only_the_starting_failure_is_a_version() {
+    let (env, strict) = (TestEnv::new(), "grep -x new f");
+    read_with(&env, strict, &[], SAFE_SAVE).is("PASS");
+    read_with(&env, strict, &[], "echo new > f; sync f .; echo saved").is("FAIL");
+    cannot_run(
+        read_with(&env, "grep -sx new f || exit 1", &[], SAFE_SAVE),
+        "crash/control/damaged",
+    );
+}
+
+#[test]
+fn ack_selects_the_lines_for_a_read_command_and_for_a_check() {
+    let (env, workload) = (TestEnv::new(), "echo saving; save new; echo saved");
+    cannot_run(read(&env, &[], workload), ACKS);
+    read(&env, &["--ack", "^saved$"], workload).is("PASS");
+    env.crash_save(&["--ack", "^saved$", "--schedules=1"], &format!("echo saving; {SAFE_SAVE}"))
+        .is("PASS");
+    cannot_run(env.crash_save(&["--ack", "stored"], SAFE_SAVE), ACKS).says("\"saved\"");
+}
+
+#[test]
+fn a_fault_may_fail_a_commit_but_not_lose_an_acknowledged_one() {
+    let env = TestEnv::new();
+    let options = ["--inject=enospc", "--only-path=f", "--max-states=150", "--min-coverage=0"];
+    // The process id makes the data differ in each run.
+    let careful = r#"for v in a b; do add "$v $$000" && echo saved $v; done; true"#;
+    let ran = read(&env, &options, careful);
+    assert!(ran.ids("fail").is_empty() && ran.ids("could-not-run").is_empty(), "{}", ran.text);
+    let careless = r#"add "a $$000"; echo saved a"#;
+    let ran =
+        read(&env, &[&options[..], &["--evidence", "evidence"]].concat(), careless).is("FAIL");
+    assert_eq!(env.run(&["replay", "evidence"]).ids("fail"), ran.ids("fail"));
+}
+
+#[test]
+fn a_project_file_has_the_same_keys() {
+    let env = TestEnv::new();
+    let scenario = format!(
+        "[scenario.save]\nsetup = '{SETUP}'\nread = 'cat f'\nack = '^saved'\nschedules = 1\n\
+         workload = 'echo saving; {NO_DIRECTORY_SYNC}'\nthorough.atomicity-only = true\n\
+         thorough.inject = []\n"
+    );
+    std::fs::write(env.path("brownout.toml"), scenario).unwrap();
+    env.run(&["run"]).fails_with(&["crash/save/lost-rename/f"]);
+    env.run(&["run", "--profile=thorough"]).is("PASS");
+}

@@ -1,0 +1,108 @@
+//! Compares the change between two outputs with the change that a commit made in another run.
+//!
+//! After a fault, a run may hold data that no run without one ever prints: it may have skipped a
+//! commit, or stored other times and ids. Each commit should still add and remove as much.
+
+use rustc_hash::FxHashMap;
+
+use super::Reading;
+
+/// A word of fewer bytes than this is not a time or a random id.
+const MIN_VARYING_BYTES: usize = 4;
+
+/// How a change compares with the change that a commit should make. Better results sort first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Resemblance {
+    /// The same words were added and removed.
+    Exact,
+    /// As many words were added, and no more were removed.
+    Similar,
+    Unknown,
+    /// The output is shorter than it should be, and words are gone that should have stayed.
+    Loss,
+}
+
+/// How many more times each word occurs in one output than in another.
+pub(super) struct WordChange<'a>(FxHashMap<&'a [u8], i64>);
+
+/// Splits `text` into words and single other bytes. A time, a date or a UUID is one word.
+fn words(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let is_hex = |at: usize| text.get(at).is_some_and(u8::is_ascii_hexdigit);
+        let is_in_word = |&at: &usize| {
+            let is_joint = at > 0 && b":.-".contains(&text[at]) && is_hex(at - 1) && is_hex(at + 1);
+            text[at].is_ascii_alphanumeric() || is_joint
+        };
+        let len = (0..text.len()).take_while(is_in_word).count().max(1);
+        let (word, rest) = text.split_at_checked(len)?;
+        text = rest;
+        Some(word)
+    })
+}
+
+impl<'a> WordChange<'a> {
+    /// The change from `old` to `new`. `None` if either output was too long to keep. A failure of
+    /// the read command counts as no output.
+    pub(super) fn new(old: &'a Reading, new: &'a Reading) -> Option<Self> {
+        let mut counts = FxHashMap::default();
+        for (reading, sign) in [(old, -1), (new, 1)] {
+            if reading.failure.is_none() {
+                for word in words(reading.output.text()?) {
+                    *counts.entry(word).or_default() += sign;
+                }
+            }
+        }
+        counts.retain(|_, count| *count != 0);
+        Some(Self(counts))
+    }
+
+    fn growth(&self) -> i64 {
+        self.0.values().sum()
+    }
+
+    fn removed(&self) -> i64 {
+        -self.0.values().filter(|&&count| count < 0).sum::<i64>()
+    }
+
+    /// Whether every word that differs is long enough to be a time or a random id.
+    pub(super) fn has_only_long_words(&self) -> bool {
+        self.0.keys().all(|word| word.len() >= MIN_VARYING_BYTES)
+    }
+
+    /// Compares this change with the `usual` change of a commit.
+    pub(super) fn compare(&self, usual: &Self) -> Resemblance {
+        // A commit that replaces a time leaves it as it was, if both fall in one second.
+        let times = self.0.iter().filter(|(word, count)| {
+            **count < 0 && word.len() >= MIN_VARYING_BYTES && word[0].is_ascii_digit()
+        });
+        let allowed = usual.removed() + times.count().min(usual.removed() as usize) as i64;
+        if self.0 == usual.0 {
+            Resemblance::Exact
+        } else if self.growth() == usual.growth() && self.removed() <= allowed {
+            Resemblance::Similar
+        } else if self.growth() < usual.growth() && self.removed() > allowed {
+            Resemblance::Loss
+        } else {
+            Resemblance::Unknown
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_commit_must_add_as_much_as_usual_and_keep_the_rest() {
+        let [before, after] = [&b"a 10:00:01\n"[..], b"a 10:00:01\nb 10:00:02\n"].map(Reading::of);
+        let usual = WordChange::new(&before, &after).unwrap();
+        let compare = |new: &str| {
+            let (old, new) = (Reading::of(b"z 09:59:59\n"), Reading::of(new.as_bytes()));
+            WordChange::new(&old, &new).unwrap().compare(&usual)
+        };
+        assert_eq!(compare("z 09:59:59\nb 10:00:02\n"), Resemblance::Exact);
+        assert_eq!(compare("z 09:59:59\nb 11:30:00\n"), Resemblance::Similar);
+        assert_eq!(compare("z 09:59:59\nb 11:3"), Resemblance::Unknown);
+        assert_eq!(compare("b 11:30:00\n"), Resemblance::Loss);
+    }
+}
