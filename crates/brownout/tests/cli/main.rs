@@ -39,6 +39,7 @@ mod recorder;
 mod reports;
 mod restarts;
 mod resumed_stages;
+mod runtime_lines;
 mod safety;
 mod schedules;
 mod servers;

@@ -212,6 +212,7 @@ impl SyscallRecorder {
     /// The change that `call` will have made to the data directory if it succeeds.
     fn pending_change(&mut self, tracee: Tracee, call: Call) -> Result<Option<PendingChange>> {
         use Call::*;
+        self.origins.on_call(tracee, call)?;
         self.poll_aio()?;
         self.poll_uring()?;
         Ok(match call {
@@ -531,6 +532,10 @@ impl SyscallHandler for SyscallRecorder {
     fn on_task_started(&mut self, tid: Tid) {
         self.tasks.insert(tid);
         self.watch.add_task(tid);
+    }
+
+    fn on_exec(&mut self, tid: Tid) {
+        self.origins.on_exec(Tracee(tid));
     }
 
     fn on_task_exiting(&mut self) -> Result<()> {

@@ -4,6 +4,8 @@
 mod arch;
 mod binary;
 mod frame;
+mod jvm;
+mod node;
 #[allow(dead_code)]
 mod runtime;
 mod symbols;
@@ -21,9 +23,11 @@ use framehop::{FrameAddress, Unwinder};
 use self::arch::{NativeUnwinder, UnwindCache};
 use self::binary::{BinaryCache, BinaryId};
 pub use self::frame::{CodeOwner, SourceFrame};
+use self::node::NodeProcesses;
 use self::runtime::{CallingThread, ProcessImage, RuntimeFrame, RuntimeReader};
 use self::symbols::ElfSymbols;
 use crate::op_log::CallOrigin;
+use crate::syscalls::Call;
 use crate::tracee::{Tracee, if_exists};
 
 /// Enough frames to get through a language's standard library and a few layers of the program.
@@ -101,12 +105,28 @@ pub(crate) struct CallStackInterner {
     binaries: BinaryCache,
     cache: UnwindCache,
     ids: HashMap<UnsymbolizedCallSite, OpOriginId>,
+    node: NodeProcesses,
 }
 
 impl CallStackInterner {
     pub(crate) fn forget(&mut self, tid: Tid) {
         self.leaders.remove(&tid);
         self.processes.remove(&tid);
+        self.node.forget(tid);
+    }
+
+    /// Prepares to read the stacks of the program that `tracee` has just executed.
+    pub(crate) fn on_exec(&mut self, tracee: Tracee) {
+        self.node.on_exec(tracee);
+    }
+
+    /// Notes that `tracee` is about to make `call`, which a stack in Node.js depends on.
+    pub(crate) fn on_call(&mut self, tracee: Tracee, call: Call) -> io::Result<()> {
+        if !self.node.is_empty() {
+            let leader = self.leader(tracee)?;
+            self.node.on_call(leader, tracee, call);
+        }
+        Ok(())
     }
 
     /// The leader of the process that `tracee` belongs to.
@@ -193,6 +213,10 @@ impl CallStackInterner {
             let thread = CallingThread { tracee, registers, unwound_to, binaries };
             runtime.extend_stack(&thread, &mut stack);
         }
+        if !self.node.is_empty() {
+            let leader = self.leader(tracee)?;
+            self.node.extend_stack(leader, tracee, &self.binaries, &mut stack)?;
+        }
         Ok(RawStack(stack))
     }
 
@@ -261,6 +285,7 @@ impl CallStackInterner {
                     }
                 }
             }
+            jvm::locate_sources(&mut whole, project.as_deref());
             let stack = frame::shown_stack(&whole, project.as_deref());
             let UnsymbolizedCallSite { process_number, thread_number, .. } = raw;
             let (call, process) = (raw.call.to_owned(), raw.process.to_string());

@@ -76,6 +76,7 @@ impl SyscallRecorder {
             return Ok(None);
         }
         let Some(registers) = if_exists(tid.registers())? else { return Ok(None) };
+        self.origins.on_call(Tracee(tid), call)?;
         let callers = self.origins.stack(Tracee(tid), registers)?.hash();
         let mut hasher = DefaultHasher::new();
         let shape = path.as_ref().map(path_shape);

@@ -144,6 +144,9 @@ pub(crate) trait SyscallHandler {
     /// Called for each new task.
     fn on_task_started(&mut self, _tid: Tid) {}
 
+    /// Called after [`Self::forget_task`] when a task has executed a program, before that runs.
+    fn on_exec(&mut self, _tid: Tid) {}
+
     /// Called when a task is about to exit, while its memory can still be read.
     fn on_task_exiting(&mut self) -> Result<()> {
         Ok(())
@@ -324,6 +327,9 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
                 self.submissions.remove(&tid);
                 self.exclusive.take_if(|holder| *holder == tid);
                 self.handler.forget_task(tid, false);
+                if matches!(stop, TraceeStop::Exec) {
+                    self.handler.on_exec(tid);
+                }
                 resume(tid)?;
             }
             TraceeStop::Signal(signal @ (libc::SIGSEGV | libc::SIGTRAP)) => {

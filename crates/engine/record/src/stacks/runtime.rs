@@ -19,7 +19,7 @@ use crate::tracee::{MemoryMapping, Tracee};
 /// that has no reader yet, so it must reject other programs without a system call.
 type Detector = fn(&mut ProcessImage<'_>) -> Option<Box<dyn RuntimeReader>>;
 
-const DETECTORS: &[Detector] = &[];
+const DETECTORS: &[Detector] = &[super::jvm::detect];
 
 /// What a process has mapped.
 pub(super) struct ProcessImage<'a> {

@@ -62,7 +62,7 @@ impl Tracee {
     }
 
     /// Whether `path` is on a served filesystem. Its parent directories must not be on one.
-    pub(super) fn is_served(self, path: &Path, follow: bool) -> io::Result<bool> {
+    pub(crate) fn is_served(self, path: &Path, follow: bool) -> io::Result<bool> {
         DEVICES.with_borrow_mut(|devices| {
             let Some(devices) = devices else { return Ok(false) };
             // Whoever uses the path gets the same error, before any request to a daemon.

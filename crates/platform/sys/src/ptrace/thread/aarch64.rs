@@ -61,6 +61,11 @@ impl Tid {
         Ok(*CACHED_MASK.get_or_init(|| bits))
     }
 
+    /// Sets the thread's stack pointer.
+    pub fn set_stack_pointer(self, address: u64) -> io::Result<()> {
+        self.change_registers(|all| all.sp = address)
+    }
+
     /// Skips the system call that the thread is entering, and makes it return `result`.
     pub fn skip_call(self, result: i64) -> io::Result<()> {
         // The kernel has already read the system call number from `x8`, so changing `x8` is too

@@ -21,6 +21,11 @@ impl Tid {
         })
     }
 
+    /// Sets the thread's stack pointer.
+    pub fn set_stack_pointer(self, address: u64) -> io::Result<()> {
+        self.change_registers(|all| all.rsp = address)
+    }
+
     /// Skips the system call that the thread is entering, and makes it return `result`.
     pub fn skip_call(self, result: i64) -> io::Result<()> {
         self.change_registers(|all| (all.orig_rax, all.rax) = (u64::MAX, result as u64))
