@@ -304,7 +304,7 @@ impl<T> Runner for ClosureRunner<'_, T> {
                 "call `explore`, and have the test accept only the finding whose id ends with"
             }
             RunnerSpecificMessage::HowToRefuse => "have the check return a `Refusal`",
-            RunnerSpecificMessage::FlakyStep => {
+            RunnerSpecificMessage::FlakyStep { .. } => {
                 "Make it depend only on the filesystem that it is given"
             }
             RunnerSpecificMessage::UnrepeatableWorkload => {

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use brownout_base::ensure;
 use brownout_bench::{
-    AdHocComparisonOptions, BenchOptions, BenchSubject, BuiltInFamily, CaseSelection,
-    ExportOptions, redact_arguments,
+    AdHocComparisonOptions, BenchOptions, BenchSubject, BuiltInFamily, CaseSelection, ExportOptions,
 };
 use brownout_report::{RunOptions, parse_nonzero_time, parse_size};
 use brownout_vm::GuestCommand;
@@ -145,7 +144,7 @@ impl BenchArgs {
     ) -> Result<(RunOptions, Option<GuestCommand>, BenchTask), AnyError> {
         let outputs = self.exports.markdown.iter().chain(&self.exports.csv).cloned().collect();
         let mut run = self.keeping.into_options("bench", None);
-        redact_arguments(&mut run.arguments);
+        brownout_report::redact_arguments(&mut run.arguments);
         let timeout = self.timeout.unwrap_or(Duration::from_secs(600));
         let Self { prepare, cache, apply, .. } = self;
         let built_in = self.family.as_ref().and_then(|name| {

@@ -294,7 +294,7 @@ impl ProjectArgs {
 
 #[derive(Debug, Args)]
 #[command(
-    after_help = "This runs the recovery and check commands stored in the evidence, unless you pass your own."
+    after_help = "This runs the recovery and check commands stored in the evidence, unless you pass your own or --export."
 )]
 pub(crate) struct ReplayArgs {
     /// The run's evidence directory
@@ -306,6 +306,14 @@ pub(crate) struct ReplayArgs {
     /// acknowledgements to DIR/acks, for debugging
     #[arg(long = "keep-in", value_name = "DIR")]
     keep: Option<PathBuf>,
+    /// Run nothing, and write the finding to DIR for someone who does not have brownout: the crashed
+    /// files, operations.txt, and report.md to paste into an issue
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["keep", "check", "read", "recover", "serve"])]
+    export: Option<PathBuf>,
+    /// Use only this harm of a finding that lists several. The first is 1 [default: replay all, and
+    /// write the first]
+    #[arg(long, value_name = "N", requires = "finding")]
+    harm: Option<usize>,
     #[command(flatten)]
     checking: CheckArgs,
     #[command(flatten)]
@@ -314,8 +322,9 @@ pub(crate) struct ReplayArgs {
 
 impl ReplayArgs {
     pub(crate) fn into_options(self) -> (RunOptions, PathBuf, ReplayOptions) {
-        let Self { evidence, finding, keep, checking, reports } = self;
-        let options = ReplayOptions { finding, keep_in: keep, checking: checking.into() };
+        let Self { evidence, finding, keep, export, harm, checking, reports } = self;
+        let options =
+            ReplayOptions { finding, keep_in: keep, export, harm, checking: checking.into() };
         (reports.into_options("replay"), evidence, options)
     }
 }

@@ -14,6 +14,8 @@ mod damage;
 mod differential;
 mod directories;
 mod evidence;
+mod explanations;
+mod export;
 mod faults;
 mod findings;
 mod fs;

@@ -108,6 +108,11 @@ pub(crate) fn crash_with(
                     secret-authority files";
         run.note("secrets", text);
     }
+    if run.has_failed() && options.name.is_none() && evidence.archive.lock().dir.is_some() {
+        let text = "to send a finding to someone who does not have brownout, add --export DIR to \
+                    its `brownout replay` command";
+        run.note("export", text);
+    }
     match evidence.error.lock().take() {
         Some(error) => Err(error),
         None => Ok(()),

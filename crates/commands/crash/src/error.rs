@@ -91,6 +91,10 @@ pub enum Error {
         "cannot write the crashed state to {path:?}: {cause}. Pass a new directory to --keep-in"
     )]
     KeepIn { path: PathBuf, cause: io::Error },
+    #[error("cannot export the finding to {path:?}: {cause}. Pass a new directory to --export")]
+    Export { path: PathBuf, cause: io::Error },
+    #[error("the finding has no harm {number}. Pass --harm a number from 1 to {count}")]
+    NoSuchHarm { number: usize, count: usize },
     #[error("cannot find brownout's own binary: {0}. Check that /proc is mounted")]
     OwnProgram(io::Error),
     #[error(

@@ -10,6 +10,11 @@ use crate::real_fs::{RealFsCrashStates, WorkloadBlockLog};
 use crate::sharding::ResultWriter;
 use crate::stored::TraceEvidenceWriter;
 
+/// The label of the note that says where the evidence keeps a finding's disk image.
+pub(crate) const REAL_IMAGE_LABEL: &str = "real image";
+/// The label of the note that says how to replay one of a finding's harms.
+pub(crate) const HARMS_LABEL: &str = "harms";
+
 /// Writes one scenario's findings and results to the run's evidence. All its runners share it.
 pub(crate) struct FindingWriter<'a> {
     pub(crate) run: &'a Run,
@@ -27,10 +32,14 @@ impl FindingWriter<'_> {
     pub(crate) fn save_finding(&self, finding: FindingReport) -> Check {
         let mut check = finding.check;
         if let (Some((blocks, images)), Some(state)) = (self.real_fs, finding.real_state) {
-            check = check.note("real image", blocks.save_image(images, state, self.run));
+            check = check.note(REAL_IMAGE_LABEL, blocks.save_image(images, state, self.run));
+        }
+        if let others @ 1.. = finding.other_harms.len() {
+            let text = format!("`replay` tries all {}. Add --harm N for only one", others + 1);
+            check = check.note(HARMS_LABEL, text);
         }
         if let Some(reproducer) = &finding.reproducer {
-            match self.archive.lock().save_finding(reproducer) {
+            match self.archive.lock().save_finding(reproducer, &finding.other_harms) {
                 Ok(replay) => check.replay = Some(replay),
                 Err(error) => _ = self.error.lock().get_or_insert(error),
             }

@@ -16,7 +16,8 @@ const MAX_PATHS: usize = 300;
 const OPS_BEFORE_CRASH: u32 = 60;
 /// A crash figure shows at most this many operations after the crash point.
 const OPS_AFTER_CRASH: u32 = 6;
-/// A crash figure also shows up to this many lost operations, wherever they are in the trace.
+/// A crash figure also shows up to this many lost operations, wherever they are in the trace, and
+/// then the first on each further path.
 const MAX_LOST_OPS: usize = 60;
 
 fn step_kind(change: &Change) -> TimelineStepKind {
@@ -53,7 +54,7 @@ fn step(timeline: &Timeline, op: OpId, lost: &[Loss]) -> TimelineStep {
         },
     };
     let (who, fate) = (describe_origin(timeline, op), Some(fate).filter(|fate| !fate.is_empty()));
-    TimelineStep { number: op.after().0, kind, lane, call, object, who, fate }
+    TimelineStep { number: op.after().0, kind, lane, call, object, who, fate, is_key: false }
 }
 
 fn lookup<'a>(tree: &'a FileTree, path: &TreePath) -> Option<&'a InodeState> {
@@ -116,16 +117,27 @@ pub(crate) fn trace_figures(timeline: &Timeline, prefix: &str) -> [Figure; 2] {
     [trace, table(&title, &heading, rows.collect(), paths.len())]
 }
 
-fn crash_timeline(state: &CrashState) -> Figure {
+/// The timeline of the crash `state`. It has all the `key_ops`, and a lost operation on each path.
+fn crash_timeline(state: &CrashState, key_ops: &BTreeSet<OpId>) -> Figure {
     let (timeline, point) = (&state.execution.timeline, state.crash.point.0);
     let lost: BTreeMap<OpId, &[Loss]> =
         state.crash.lost.chunk_by(|a, b| a.op == b.op).map(|parts| (parts[0].op, parts)).collect();
     let end = timeline.end().0.min(point.saturating_add(OPS_AFTER_CRASH));
     let near = (point.saturating_sub(OPS_BEFORE_CRASH)..end).map(OpId);
-    let shown: BTreeSet<OpId> =
-        near.chain(lost.keys().copied().take(MAX_LOST_OPS)).chain(timeline.first_fault()).collect();
-    let steps =
-        shown.iter().map(|op| step(timeline, *op, lost.get(op).copied().unwrap_or_default()));
+    let mut key_ops = key_ops.clone();
+    key_ops.extend(state.crash.point.last_op().into_iter().chain(timeline.first_fault()));
+    let mut shown: BTreeSet<OpId> = near.chain(key_ops.iter().copied()).collect();
+    let mut lost_paths = BTreeSet::new();
+    for (index, &op) in lost.keys().enumerate() {
+        let path = timeline.new_path(op).unwrap_or(timeline.path(op));
+        if (lost_paths.len() < MAX_PATHS && lost_paths.insert(path)) || index < MAX_LOST_OPS {
+            shown.insert(op);
+        }
+    }
+    let steps = shown.iter().map(|op| TimelineStep {
+        is_key: key_ops.contains(op),
+        ..step(timeline, *op, lost.get(op).copied().unwrap_or_default())
+    });
     let run = if state.execution.is_recovery() { "recovery" } else { "workload" };
     let drawing = FigureData::Timeline { steps: steps.collect(), crash: Some(point) };
     let caption = showing(shown.len(), timeline.end().index(), "operations");
@@ -174,15 +186,26 @@ fn tree_comparison(state: &CrashState, on_disk: &FileTree) -> Figure {
 }
 
 /// Builds a timeline for each crash that leads to a finding, and a table of the resulting tree.
-pub(crate) fn finding_figures(reproducer: &Reproducer) -> Vec<Figure> {
+/// `key_ops` are the operations of the last crashed run that the finding names.
+pub(crate) fn finding_figures(reproducer: &Reproducer, key_ops: &BTreeSet<OpId>) -> Vec<Figure> {
     let Some(state) = reproducer.crash_state() else { return Vec::new() };
-    let on_disk = match reproducer {
-        Reproducer::Uncrashed(_) => return trace_figures(&state.execution.timeline, "").into(),
-        Reproducer::Damage(damaged) => &damaged.input.tree,
-        _ => &state.input.tree,
-    };
-    // A kill appears in the timeline of the power cut that follows it.
-    let power_cuts =
-        state.crash_chain().into_iter().filter(|state| state.kind == CrashKind::PowerCut);
-    power_cuts.map(crash_timeline).chain([tree_comparison(state, on_disk)]).collect()
+    let (mut on_disk, mut key_ops) = (&state.input.tree, key_ops.clone());
+    if let Reproducer::Damage(damaged) = reproducer {
+        on_disk = &damaged.input.tree;
+        let timeline = &state.execution.timeline;
+        let mut earlier = (0..state.crash.point.0).rev().map(OpId);
+        key_ops.extend(earlier.find(|&op| {
+            *timeline.new_path(op).unwrap_or(timeline.path(op)) == damaged.damage.path
+        }));
+    }
+    let (mut figures, no_ops) = (Vec::new(), BTreeSet::new());
+    for crash in state.crash_chain() {
+        // A kill appears in the timeline of the power cut that follows it.
+        if crash.kind == CrashKind::PowerCut {
+            let is_last = std::ptr::eq(crash, state);
+            figures.push(crash_timeline(crash, if is_last { &key_ops } else { &no_ops }));
+        }
+    }
+    figures.push(tree_comparison(state, on_disk));
+    figures
 }

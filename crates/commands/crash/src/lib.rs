@@ -19,6 +19,7 @@ mod demo;
 mod doctor;
 mod error;
 mod evidence;
+mod export;
 mod figures;
 mod options;
 mod outside;

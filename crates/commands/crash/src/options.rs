@@ -135,16 +135,22 @@ pub struct ReplayOptions {
     pub finding: Option<u32>,
     /// The `--keep-in` directory, to which the crashed state is written.
     pub keep_in: Option<PathBuf>,
+    /// The `--export` directory, to which the finding is written instead of being replayed.
+    pub export: Option<PathBuf>,
+    /// The number of the finding's harm to replay or to write, or `None` to replay them all.
+    pub harm: Option<usize>,
     /// Commands that replace the stored run's recovery, server and check commands.
     pub checking: CheckOptions,
 }
 
 impl ReplayOptions {
     /// Whether the user gave an option that applies only to findings of `crash`: `--keep-in`,
-    /// `--recover`, `--serve`, `--check`, `--read`, `--ack` or `--atomicity-only`.
+    /// `--export`, `--harm`, or one that replaces a stored command or how it is judged.
     pub fn has_crash_only_options(&self) -> bool {
         let CheckOptions { recover, server, check, read, atomicity_only, ack, .. } = &self.checking;
         self.keep_in.is_some()
+            || self.export.is_some()
+            || self.harm.is_some()
             || recover.is_some()
             || server.is_some()
             || check.is_some()

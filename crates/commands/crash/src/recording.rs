@@ -74,13 +74,14 @@ pub(crate) fn run_setup(
     timeout: Duration,
 ) -> Result<()> {
     let mut runner = CommandRunner::in_place(workspace, scenario)?;
-    let (exit, output) = runner.run(setup, scenario.environment(), timeout, false)?;
-    if exit.is_success() {
+    let result = runner.run(setup, scenario.environment(), timeout, false)?;
+    if result.exit.is_success() {
         return runner.save_setup_state();
     }
     workspace.require_free_space()?;
     Err(command_error(
-        rejection(CrashTestStep::Setup, exit, output),
+        rejection(CrashTestStep::Setup, result.exit, result.output)
+            .with_hung_processes(|| result.hung_processes),
         setup,
         scenario,
         Duration::ZERO,
@@ -144,7 +145,10 @@ pub(crate) fn record_workload(
     let mut caveats = Vec::new();
     let mut add = |kind: CaveatKind, text: &str| caveats.push(RecordingCaveat::new(kind, text));
     if let Some(server) = server.filter(|_| runner.shares_network)
-        && runner.run(&server.ready, scenario.environment(), PROBE_TIMEOUT, false)?.0.is_success()
+        && runner
+            .run(&server.ready, scenario.environment(), PROBE_TIMEOUT, false)?
+            .exit
+            .is_success()
     {
         let text = "--ready succeeds before the server has started, and network namespaces are \
                     unavailable, so another server may be answering. Use $BROWNOUT_PORT in every command";

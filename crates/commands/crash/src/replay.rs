@@ -1,27 +1,29 @@
 //! `brownout replay` for the findings of `brownout crash`.
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::{fs, io};
 
 use brownout_base::{Check, Reporter, Status, WarningKind};
-use brownout_dirtree::DirMirror;
-use brownout_explore::{Checker, Invariants, ReplayResult};
+use brownout_explore::{Checker, FIRST_OTHER_HARM, Invariants, ReplayResult, note_harm};
 use brownout_model::FileTree;
 use brownout_report::{Evidence, Run, command_line};
 
+use crate::export::{RECOVERY_ACKS_FILE, export, write_finding};
 use crate::runner::CommandRunner;
 use crate::scenario::scenario_reporter;
-use crate::stored::{self, StoredReproducer};
-use crate::user_dirs::UserDirs;
-use crate::{AckPattern, CheckOptions, Error, ReplayOptions, Result};
+use crate::stored::{self, LoadedFinding, StoredReproducer};
+use crate::{CheckOptions, Error, ReplayOptions, Result};
 
 /// The labels of notes that describe how a finding arose. A replay copies these unchanged.
 const COPIED_NOTES: [&str; 3] = ["first fault", "recovery fault", "schedule"];
 
 /// Rebuilds the state of each stored finding, and runs the recovery and check commands on it.
+/// With `--export`, it only writes the findings.
 pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result<()> {
+    if let Some(dir) = &options.export {
+        return export(evidence, options, dir, run);
+    }
     let mut keep_in = options.keep_in.as_deref();
     evidence.with_findings(options.finding, |evidence, chosen| {
         let chosen: Vec<(&Check, StoredReproducer)> = (chosen.iter())
@@ -46,26 +48,21 @@ fn replay_scenario(
     let CheckOptions { check, read, ack, .. } = &options.checking;
     let has_check = check.is_some() || read.is_some() || scenario.commands.check.is_some();
     let timeline = Arc::new(if has_check { timeline } else { timeline.with_epochs() });
-    let rebuild = |stored: &StoredReproducer, invariants: &Arc<Invariants>, rules| {
-        stored.rebuild(evidence, &timeline, invariants, rules)
+    let rules = scenario.rules;
+    let load = |check: &Check, invariants: &Arc<Invariants>| {
+        LoadedFinding::new(check, options.harm, evidence, &timeline, invariants, rules)
     };
     if let Some(dir) = keep_in {
-        let invariants = Arc::new(Invariants::new(&timeline, &scenario.roles)?);
-        let input = rebuild(first, &invariants, scenario.rules)?.input();
-        let (tree, acks) = input
-            .as_ref()
-            .map_or((&timeline.trace().start, &[][..]), |input| (&input.tree, &input.acks));
-        let acks = AckPattern::select(ack.as_ref().or(scenario.commands.ack.as_ref()), acks);
-        let dir = write_state(dir, tree, &acks, &scenario.dirs)
+        let finding = load(first_check, &Arc::new(Invariants::new(&timeline, &scenario.roles)?))?;
+        let ack = ack.as_ref().or(scenario.commands.ack.as_ref());
+        let dir = write_finding(dir, &finding, &timeline, &scenario, ack)
             .map_err(|cause| Error::KeepIn { path: dir.to_owned(), cause })?;
         let [data, acks] =
             ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));
         let number = first_check.finding.unwrap_or(1);
         let mut command = format!("cd {data} && export BROWNOUT_ACKS={acks}");
-        if let Some(input) = input.as_ref().filter(|input| !input.recovery_acks.is_empty()) {
-            let path = dir.join("recovery-acks");
-            fs::write(&path, &input.recovery_acks)
-                .map_err(|cause| Error::KeepIn { path: dir.clone(), cause })?;
+        if finding.reproducer.input().is_some_and(|input| !input.recovery_acks.is_empty()) {
+            let path = dir.join(RECOVERY_ACKS_FILE);
             command +=
                 &format!(" BROWNOUT_RECOVERY_ACKS={}", command_line([&*path.to_string_lossy()]));
         }
@@ -86,13 +83,48 @@ fn replay_scenario(
         Checker::new(&mut runners, scenario.check_config(options.checking.timeout), &reporter);
     // Run the controls first: a broken check command would appear to reproduce every finding.
     let Some(invariants) = checker.run_controls(&timeline)? else { return Ok(()) };
-    for (check, stored) in chosen {
-        let reproducer = rebuild(stored, &invariants, scenario.rules)?;
-        let result = checker.replay(&reproducer, &timeline.trace().start)?;
-        run.check(replayed_check(check, result, &reporter));
-        run.count("states_checked_count", 1);
+    for (check, _) in chosen {
+        let finding = load(check, &invariants)?;
+        run.check(replay_harms(&finding, &mut checker, &timeline.trace().start, &reporter)?);
+        run.count("states_checked_count", 1 + finding.other_harms.len() as u64);
     }
     Ok(())
+}
+
+/// Replays each harm of `finding`, which passes only if all of them do.
+fn replay_harms(
+    finding: &LoadedFinding,
+    checker: &mut Checker<'_>,
+    start: &FileTree,
+    reporter: &Reporter,
+) -> Result<Check> {
+    let original = &finding.check;
+    let result = checker.replay(&finding.reproducer, start)?;
+    let mut check = replayed_check(original, result, reporter);
+    for (number, harm) in (FIRST_OTHER_HARM..).zip(&finding.other_harms) {
+        let (ReplayResult::Fails(rejection), Some(state)) =
+            (checker.replay(harm, start)?, harm.crash_state())
+        else {
+            continue;
+        };
+        if check.status == Status::Pass {
+            let message = format!("harm 1 now passes, but another remains: {}", original.message);
+            check = failing_again(original, &message);
+        }
+        check = note_harm(check, number, &state.execution.timeline, &state.crash, &rejection);
+    }
+    Ok(check)
+}
+
+/// A check with `message` for the finding `original`, which still fails. A finding that was only a
+/// warning or could-not-run keeps that status.
+fn failing_again(original: &Check, message: &str) -> Check {
+    let id = &original.id;
+    match original.excused.unwrap_or(original.status) {
+        Status::Warn => Check::warning(id, WarningKind::AllowedBehaviour, message),
+        Status::CouldNotRun => Check::new(id, Status::CouldNotRun, message),
+        _ => Check::new(id, Status::Fail, message),
+    }
 }
 
 /// The check to report for the stored finding `original`, whose replay had `result`.
@@ -109,12 +141,7 @@ fn replayed_check(original: &Check, result: ReplayResult, reporter: &Reporter) -
             return *check;
         }
         ReplayResult::Fails(rejection) => {
-            // A finding that was only a warning or could-not-run keeps that status.
-            let mut check = match original.excused.unwrap_or(original.status) {
-                Status::Warn => Check::warning(id, WarningKind::AllowedBehaviour, message),
-                Status::CouldNotRun => Check::new(id, Status::CouldNotRun, message),
-                _ => Check::new(id, Status::Fail, message),
-            };
+            let mut check = failing_again(original, message);
             check.detail.excerpt.clone_from(&detail.excerpt);
             check.detail.notes.clone_from(&detail.notes);
             check.detail.notes.retain(|(label, _)| COPIED_NOTES.contains(&label.as_str()));
@@ -122,16 +149,4 @@ fn replayed_check(original: &Check, result: ReplayResult, reporter: &Reporter) -
         }
     };
     Check::new(id, status, format!("{now}. The finding was: {message}"))
-}
-
-/// Writes a crash state and its acknowledgements to `dir` for `--keep-in`. `dir` must be empty.
-fn write_state(dir: &Path, tree: &FileTree, acks: &[u8], dirs: &UserDirs) -> io::Result<PathBuf> {
-    fs::create_dir_all(dir)?;
-    if fs::read_dir(dir)?.next().is_some() {
-        return Err(io::ErrorKind::DirectoryNotEmpty.into());
-    }
-    let dir = std::path::absolute(dir)?;
-    fs::create_dir(dir.join("data"))?;
-    DirMirror::at(dirs.copies_beside(&dir.join("data"))).materialize(tree)?;
-    fs::write(dir.join("acks"), acks).map(|()| dir)
 }

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use brownout_dirtree::{DirMirror, DirSnapshot, remove_all, snapshot_known_tree};
 use brownout_explore::{CheckInput, CrashTestStep, ReadOutput, RecoveryOutcome, Rejection};
 use brownout_model::{FileTree, RecorderFaultMode};
-use brownout_process::{CommandSpec, Reaper, ReaperError};
+use brownout_process::{CommandResult, CommandSpec, Reaper, ReaperError};
 use brownout_record::{
     DataDirs, OpPositionSampler, PtraceSession, RecordSession, Schedule, SessionConfig,
     TracedProgram,
@@ -208,10 +208,10 @@ impl CommandRunner<'_> {
         env: Vec<(OsString, OsString)>,
         timeout: Duration,
         keep_daemons: bool,
-    ) -> Result<(ProcessExit, String)> {
+    ) -> Result<CommandResult> {
         let (argv, cwd) = (command.0.clone(), self.scenario.working_dir().into());
         let spec = CommandSpec { argv, cwd, env, timeout, keep_daemons };
-        Ok(self.reaper.run(&spec).map(|result| (result.exit, result.output))?)
+        Ok(self.reaper.run(&spec)?)
     }
 
     /// Runs the recovery or check command, in a ptrace session if it is `traced`. Returns a
@@ -225,18 +225,27 @@ impl CommandRunner<'_> {
     ) -> StepResult {
         let started = Instant::now();
         self.outcome_is_empty = false;
-        let (exit, output) = match traced {
+        let (exit, output, hung_processes) = match traced {
             // Keep the recovery's daemons alive, because the check command may talk to them.
             None => {
                 let keep_daemons =
                     step == CrashTestStep::Recovery && self.scenario.commands.check.is_some();
-                self.run(command, self.check_env(), timeout, keep_daemons)?
+                let result = self.run(command, self.check_env(), timeout, keep_daemons)?;
+                (result.exit, result.output, result.hung_processes)
             }
-            Some(SessionProgram { session, index }) => session.run(index, timeout)?,
+            Some(SessionProgram { session, index }) => {
+                let (exit, output) = session.run(index, timeout)?;
+                let has_hung = matches!(exit, ProcessExit::TimedOut(_));
+                (exit, output, if has_hung { session.describe_processes() } else { String::new() })
+            }
         };
         self.slowest_step = self.slowest_step.max(started.elapsed());
         tracing::debug!(%step, %exit, elapsed = ?started.elapsed(), "ran a command");
-        if exit.is_success() { Ok(None) } else { self.reject(step, exit, output) }
+        if exit.is_success() {
+            return Ok(None);
+        }
+        let failure = self.reject(step, exit, output)?;
+        Ok(failure.map(|failure| failure.with_hung_processes(|| hung_processes)))
     }
 
     /// The result of a step whose command failed: a rejection, unless a full scratch disk could be

@@ -80,6 +80,17 @@ impl Scenario {
         env
     }
 
+    /// The commands that run on the data, each with its name for a reader.
+    pub(crate) fn named_commands(&self) -> Vec<(&'static str, &UserCommand)> {
+        let commands = &self.commands;
+        let mut named = vec![("workload", &self.workload)];
+        named.extend(commands.recover.as_ref().map(|command| ("recovery", command)));
+        named.extend(commands.server.as_ref().map(|server| ("server", &server.serve)));
+        let name = if commands.read_promise.is_some() { "read" } else { "check" };
+        named.extend(commands.check.as_ref().map(|command| (name, command)));
+        named
+    }
+
     /// The longest time for which a sync is held.
     pub(crate) fn max_hold(&self) -> Duration {
         self.max_hold.unwrap_or(DEFAULT_MAX_HOLD)

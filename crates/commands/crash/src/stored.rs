@@ -9,6 +9,7 @@
 mod damage;
 mod finding;
 mod format;
+mod loaded_finding;
 mod read;
 mod scenario;
 mod write;
@@ -18,10 +19,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use brownout_explore::{RecordedExecution, Reproducer};
-use brownout_model::Timeline;
+use brownout_model::{Crash, Timeline};
 use brownout_report::{Evidence, Run};
 
 pub(crate) use self::finding::{StoredLosses, StoredReproducer};
+pub(crate) use self::loaded_finding::LoadedFinding;
 pub(crate) use self::read::load;
 use crate::scenario::Scenario;
 use crate::{Error, Result};
@@ -108,9 +110,15 @@ impl<'a> TraceEvidenceWriter<'a> {
     }
 
     /// Stores the recordings that `reproducer` needs, and returns the replay data for its check.
-    pub(crate) fn save_finding(&mut self, reproducer: &Reproducer) -> Result<serde_json::Value> {
+    pub(crate) fn save_finding(
+        &mut self,
+        reproducer: &Reproducer,
+        other_harms: &[Crash],
+    ) -> Result<serde_json::Value> {
         let (dir, name) = (self.save_first()?, self.name);
-        let stored = StoredReproducer::new(name, reproducer, |rerun| self.save_rerun(&dir, rerun))?;
+        let stored = StoredReproducer::new(name, reproducer, other_harms, |rerun| {
+            self.save_rerun(&dir, rerun)
+        })?;
         Ok(serde_json::json!(stored))
     }
 
@@ -166,7 +174,7 @@ mod tests {
                             &invariants,
                             scenario.rules,
                         )?;
-                        crate::figures::finding_figures(&reproducer);
+                        crate::figures::finding_figures(&reproducer, &Default::default());
                         Ok::<(), Error>(())
                     })
                 });

@@ -82,7 +82,7 @@ pub enum Error {
     )]
     UnsupportedFile(PathBuf),
     #[error(
-        "an `fs` finding is replayed with the commands stored in its evidence, which also holds its image. Remove --keep-in, --recover, --serve and --check"
+        "an `fs` finding is replayed with the commands stored in its evidence, which also holds its image. Remove --keep-in, --export, --harm, --recover, --serve and --check"
     )]
     ReplayOptions,
     #[error("{0:?} already exists, and is never overwritten. Choose another name")]

@@ -77,6 +77,14 @@ impl Check {
     /// The last part of the id of a failure whose cause was not found.
     pub const UNEXPLAINED_ID: &str = "unexplained";
 
+    /// The start of the label of a note that describes another harm from the same cause.
+    pub const HARM_LABEL_PREFIX: &str = "harm ";
+
+    /// The label of the note that describes a finding's harm `number`.
+    pub fn harm_label(number: usize) -> String {
+        format!("{}{number}", Self::HARM_LABEL_PREFIX)
+    }
+
     /// Creates a check with no detail.
     pub fn new(id: impl Into<String>, status: Status, message: impl Display) -> Self {
         Self {

@@ -75,6 +75,9 @@ pub struct TimelineStep {
     /// How the crash affected the operation. Absent if the operation was unaffected.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub fate: Option<String>,
+    /// Whether the finding names this operation, so that its path must have a row of its own.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "std::ops::Not::not"))]
+    pub is_key: bool,
 }
 
 /// The categories of operation that a timeline draws with different symbols.

@@ -19,6 +19,9 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) const REASON_LABEL: &str = "because";
 /// The start of the id of each warning about a stale entry.
 pub(crate) const STALE_ID_PREFIX: &str = "expectations/stale/";
+const PARTLY_EXCUSED_LABEL: &str = "not excused";
+/// What a `#` in an entry's id matches.
+const NUMBER_GLOB: &str = "{#,[0-9],[0-9][0-9],[0-9][0-9][0-9]}";
 const MAX_FILE_MIB: u64 = 16;
 
 /// The TOML layout of an expectations file.
@@ -50,17 +53,31 @@ struct Expectation {
 
 impl Expectation {
     /// Whether `id` matches this entry. A check id can contain a file name with glob characters, so
-    /// the entry is also compared literally.
+    /// the entry is also compared literally. A `#` matches itself or a short number.
     fn matches_id(&self, id: &str, globs: &GlobCache) -> bool {
-        self.id == id || globs.is_match(&self.id, id)
+        self.id == id
+            || globs.is_match(&self.id, id)
+            || (self.id.contains('#') && globs.is_match(&self.id.replace('#', NUMBER_GLOB), id))
     }
 
-    fn excuses(&self, check: &Check, globs: &GlobCache) -> bool {
-        let mut texts =
-            [&check.message].into_iter().chain(check.detail.notes.iter().map(|(_, text)| text));
-        let is_observed = |observed: &str| texts.any(|text| text.contains(observed));
-        self.matches_id(&check.id, globs) && self.observed.as_deref().is_none_or(is_observed)
+    /// Whether this entry describes the harm of a check that has these `texts`.
+    fn describes(&self, texts: &[&str]) -> bool {
+        let Some(observed) = self.observed.as_deref() else { return true };
+        texts.iter().any(|text| text.contains(observed))
     }
+}
+
+/// The texts that describe each harm of `check`. Most checks have only one harm.
+fn texts_by_harm(check: &Check) -> Vec<Vec<&str>> {
+    let mut harms = vec![vec![check.message.as_str()]];
+    for (label, text) in &check.detail.notes {
+        if label.starts_with(Check::HARM_LABEL_PREFIX) {
+            harms.push(vec![check.message.as_str(), text.as_str()]);
+        } else {
+            harms[0].push(text);
+        }
+    }
+    harms
 }
 
 /// The user's list of known failures, and which of them have matched a check so far.
@@ -100,7 +117,7 @@ impl Expectations {
                 used: false,
             }));
         }
-        let index = GlobIndex::new(entries.iter().map(|entry| entry.id.as_str()));
+        let index = GlobIndex::new(entries.iter().filter_map(|entry| entry.id.split('#').next()));
         let trailer =
             ShardTrailer { expectations: Some(text.to_owned()), ..ShardTrailer::default() };
         Ok(Self { entries, index, globs: GlobCache::default(), trailer })
@@ -124,21 +141,41 @@ impl Expectations {
         }
     }
 
-    pub(crate) fn excuses(&self, check: &Check) -> bool {
-        self.candidates(check).into_iter().any(|at| self.entries[at].excuses(check, &self.globs))
+    /// The entries that describe some harm of `check`, and whether they describe all its harms.
+    fn matching(&self, check: &Check) -> (Vec<usize>, bool) {
+        let mut matching = self.candidates(check);
+        matching.retain(|&at| self.entries[at].matches_id(&check.id, &self.globs));
+        if matching.is_empty() {
+            return (matching, false);
+        }
+        let harms = texts_by_harm(check);
+        matching.retain(|&at| harms.iter().any(|texts| self.entries[at].describes(texts)));
+        let is_described =
+            |texts: &Vec<&str>| matching.iter().any(|&at| self.entries[at].describes(texts));
+        let is_complete = harms.iter().all(is_described);
+        (matching, is_complete)
     }
 
-    /// Changes the status of `check` to expected if an entry excuses it.
+    pub(crate) fn excuses(&self, check: &Check) -> bool {
+        self.matching(check).1
+    }
+
+    /// Changes the status of `check` to expected if entries excuse each of its harms.
     pub(crate) fn apply(&mut self, mut check: Check) -> Check {
-        let mut reason = None;
-        for at in self.candidates(&check) {
-            let entry = &mut self.entries[at];
-            if entry.excuses(&check, &self.globs) {
-                entry.used = true;
-                reason.get_or_insert_with(|| entry.reason.clone());
-            }
+        let (matching, is_complete) = self.matching(&check);
+        for &at in &matching {
+            self.entries[at].used = true;
         }
-        let Some(reason) = reason else { return check };
+        let Some(&first) = matching.first() else { return check };
+        if !is_complete {
+            if check.note_text(PARTLY_EXCUSED_LABEL).is_some() {
+                return check;
+            }
+            let text = "an expectation's `observed` text matches only some of these harms. Add an \
+                        entry for each of the others, if they are acceptable";
+            return check.note(PARTLY_EXCUSED_LABEL, text);
+        }
+        let reason = self.entries[first].reason.clone();
         check.excused = Some(std::mem::replace(&mut check.status, Status::Expected));
         check.note(REASON_LABEL, reason)
     }
@@ -205,6 +242,32 @@ mod tests {
         ] {
             assert_eq!(status(FILE, id, reported, output), expected, "{id} {output}");
         }
+    }
+
+    #[test]
+    fn each_harm_of_a_finding_must_be_expected() {
+        let check = Check::new("crash/lost-write/f", Status::Fail, "m")
+            .note("check said", "0 present")
+            .note(&Check::harm_label(2), "corrupt");
+        let status = |text: &str| {
+            Expectations::parse(text, "f".as_ref()).unwrap().apply(check.clone()).status
+        };
+        let second = FILE.replace("version = 1", "").replace("0 present", "corrupt");
+        assert_eq!(status(FILE), Status::Fail);
+        assert_eq!(status(&format!("version = 1{second}")), Status::Fail);
+        assert_eq!(status(&format!("{FILE}{second}")), Status::Expected);
+        assert_eq!(status(&FILE.replace("observed", "# observed")), Status::Expected);
+    }
+
+    #[test]
+    fn a_number_sign_matches_itself_or_a_number() {
+        let text = "version = 1\n[[expect]]\nid = ['a/#.qcow#', '*/x.h#']\nreason = 'known'";
+        let expectations = Expectations::parse(text, "f".as_ref()).unwrap();
+        let excuses = |id| expectations.excuses(&Check::new(id, Status::Fail, "m"));
+        assert_eq!(
+            ["a/#.qcow#", "a/#.qcow2", "b/x.h5", "a/#.qcow", "b/x.hx"].map(excuses),
+            [true, true, true, false, false]
+        );
     }
 
     const THREE_IDS: &str =

@@ -121,6 +121,8 @@ pub struct StepFailure {
     pub kind: FailureKind,
     /// Text to follow the step's name in a sentence, such as "returned an error".
     pub description: String,
+    /// If the step hung, a line for each of its processes that says what it was waiting for.
+    pub processes: String,
 }
 
 /// Why a crash state is not acceptable.
@@ -153,7 +155,8 @@ impl Rejection {
         description: impl fmt::Display,
         reason: String,
     ) -> Self {
-        let failure = StepFailure { kind, description: description.to_string() };
+        let failure =
+            StepFailure { kind, description: description.to_string(), processes: String::new() };
         Self { failure: Some(failure), ..Self::new(step, reason) }
     }
 
@@ -162,16 +165,45 @@ impl Rejection {
         self.failure.as_ref().map(|failure| failure.kind)
     }
 
+    /// If the step hung, adds the description that `describe` gives of its processes.
+    #[must_use]
+    pub fn with_hung_processes(mut self, describe: impl FnOnce() -> String) -> Self {
+        if let Some(failure) = &mut self.failure
+            && failure.kind == FailureKind::Hung
+        {
+            failure.processes = describe();
+        }
+        self
+    }
+
     /// Whether the step exceeded its time limit.
     pub fn is_hang(&self) -> bool {
         self.failure_kind() == Some(FailureKind::Hung)
     }
 
+    /// Whether the step's output says that a checksum or a hash is wrong.
+    pub(crate) fn blames_checksum(&self) -> bool {
+        const PREFIXES: [&str; 10] =
+            ["crc", "cksum", "chksum", "csum", "digest", "md5", "sha1", "sha256", "xxh", "adler"];
+        const PHRASES: [&str; 5] =
+            ["checksum", "hash mismatch", "bad hash", "wrong hash", "incorrect data check"];
+        let text = self.reason.to_lowercase();
+        let mut words = text.split(|letter: char| !letter.is_ascii_alphanumeric());
+        PHRASES.iter().any(|phrase| text.contains(phrase))
+            || words.any(|word| PREFIXES.iter().any(|prefix| word.starts_with(prefix)))
+    }
+
     /// Converts the failure of a step that had to succeed into an error that ends the run.
     pub fn into_error(self, remedy: impl Into<String>) -> Error {
         let Self { step, failure, reason: output, .. } = self;
-        let description = failure.map_or("failed".to_owned(), |failure| failure.description);
-        Error::StepFailed { step, description, remedy: remedy.into(), output }
+        let (mut description, mut remedy) = ("failed".to_owned(), remedy.into());
+        if let Some(failure) = failure {
+            description = failure.description;
+            if !failure.processes.is_empty() {
+                remedy += &format!("\nIts processes:\n{}", failure.processes);
+            }
+        }
+        Error::StepFailed { step, description, remedy, output }
     }
 
     /// Adds notes to `check` that say how the step failed and what it printed.
@@ -181,11 +213,12 @@ impl Rejection {
         }
         let Self { step, reason, .. } = self;
         // A check that exits non-zero is normal, so say how it ended only if it printed nothing.
-        if let Some(StepFailure { kind, description }) = &self.failure {
+        if let Some(StepFailure { kind, description, processes }) = &self.failure {
             let is_normal = *step == CrashTestStep::Check && *kind == FailureKind::Rejected;
             if !is_normal || reason.is_empty() {
                 check = check.note(step.name(), description);
             }
+            check = check.note("processes", processes);
         }
         match step {
             CrashTestStep::Outcome => check.note(step.name(), reason),
@@ -205,14 +238,21 @@ impl Rejection {
         };
         let (head, (middle, tail)) = (&lines[..KEPT_LINES], lines[KEPT_LINES..].split_at(omitted));
         // A server prints its banner first and its stack last, with the error in between.
-        let is_error_line = |line: &&str| {
-            ["panic", "fatal", "error"].iter().any(|word| line.to_lowercase().contains(word))
-        };
-        let errors: Vec<&str> =
-            middle.iter().copied().filter(is_error_line).take(MAX_ERROR_LINES).collect();
+        let errors: Vec<&str> = middle
+            .iter()
+            .copied()
+            .filter(|line| is_error_line(line))
+            .take(MAX_ERROR_LINES)
+            .collect();
         let gap = format!("[{} lines omitted]", omitted - errors.len());
         Self { reason: [head, &errors, &[&gap], tail].concat().join("\n"), ..self.clone() }
     }
+}
+
+/// Whether `line` of a program's output seems to report an error.
+pub(crate) fn is_error_line(line: &str) -> bool {
+    let line = line.to_lowercase();
+    ["panic", "fatal", "error"].iter().any(|word| line.contains(word))
 }
 
 /// The result of recovering and checking one crash state, once.

@@ -1,5 +1,7 @@
 //! Writes the report text for a finding, using the user's own paths.
 
+mod acks;
+mod advice;
 mod stores;
 mod table;
 mod unordered;
@@ -13,8 +15,10 @@ use brownout_model::{
     OpId, RootCause, Timeline,
 };
 
-pub(crate) use self::table::{describe_op, fault_excerpt, order_excerpt};
-pub use self::table::{describe_origin, op_row, trace_listing};
+pub(crate) use self::advice::DamageDetection;
+use self::advice::advice;
+pub use self::table::{crash_excerpt, crash_listing, describe_origin, op_row, trace_listing};
+pub(crate) use self::table::{describe_op, fault_excerpt, key_ops, order_excerpt};
 use crate::all_pass_message;
 use crate::findings::restart_fix;
 
@@ -48,6 +52,7 @@ pub(crate) fn explain<R>(
     timeline: &Timeline,
     finding: &Finding<R>,
     findings: &[Finding<R>],
+    detection: DamageDetection,
 ) -> FindingText {
     let faulty_op = match finding.cause {
         RootCause::NotDurable { loss, .. } => Some(loss.op),
@@ -64,7 +69,8 @@ pub(crate) fn explain<R>(
         excerpt: table::excerpt(timeline, finding),
         callers: faulty_op.map_or_else(String::new, |op| callers(timeline, op)),
         unordered: unordered::describe(timeline, finding).unwrap_or_default(),
-        fix_text: fix_text(timeline, finding, findings),
+        fix_text: fix_text(timeline, finding, findings)
+            .unwrap_or_else(|| advice(timeline, finding.cause, detection)),
         possible_on,
     }
 }
@@ -79,11 +85,14 @@ fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
             true => format!(
                 "acknowledged data lost: the acknowledgement comes while {sync} is still running"
             ),
-            false => format!(
-                "out of order: {} can reach the disk before {}, because {sync} is still running",
-                noun(trigger),
-                loss_phrase(timeline, loss)
-            ),
+            false => {
+                let [later, lost] =
+                    tell_apart([(noun(trigger), trigger), (loss_phrase(timeline, loss), loss.op)]);
+                format!(
+                    "out of order: {later} can reach the disk before {lost}, because {sync} is \
+                     still running"
+                )
+            }
         };
     }
     match finding.cause {
@@ -109,12 +118,12 @@ fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
             if timeline.subject(loss.op) != timeline.subject(trigger) {
                 lost += &final_name_suffix(timeline, loss.op);
             }
-            let mut later = noun(trigger);
-            if later == lost && matches!(timeline.change(trigger), Change::Write { .. }) {
-                later = format!("write {trigger} to {}", timeline.path(trigger));
-                lost = format!("write {} to {}", loss.op, timeline.path(loss.op));
-            }
-            format!("out of order: {later} can reach the disk before {lost}")
+            let [later, lost] = tell_apart([(noun(trigger), trigger), (lost, loss.op)]);
+            let harm = match finding.broken_ack {
+                Some(_) => "acknowledged data lost",
+                None => "out of order",
+            };
+            format!("{harm}: {later} can reach the disk before {lost}")
         }
         RootCause::NotAtomic { first, last } if timeline.is_ack(first) => {
             if last.is_some_and(|last| timeline.is_ack(last)) {
@@ -127,7 +136,7 @@ fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
             stores::headline(timeline, first, last)
         }
         RootCause::NotAtomic { first, last: Some(last) } => {
-            let [first, last] = [first, last].map(noun);
+            let [first, last] = tell_apart([first, last].map(|op| (noun(op), op)));
             format!("not atomic: a crash between {first} and {last} leaves a bad state")
         }
         RootCause::NotAtomic { first, last: None } => {
@@ -135,6 +144,13 @@ fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
         }
         RootCause::Torn(op) => format!("torn: only part of {} may reach the disk", noun(op)),
     }
+}
+
+/// Returns the phrases for two operations, with the operations' numbers if the phrases are equal.
+fn tell_apart(phrases: [(String, OpId); 2]) -> [String; 2] {
+    let are_equal = phrases[0].0 == phrases[1].0;
+    phrases
+        .map(|(phrase, op)| if are_equal { format!("{phrase} (operation {op})") } else { phrase })
 }
 
 /// The named functions that called the call site of `op`, one to a line, innermost first.
@@ -204,15 +220,18 @@ fn final_name_suffix(timeline: &Timeline, op: OpId) -> String {
     }
 }
 
-fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>]) -> String {
+/// The sync or the move of a store that the diagnosis proposes for `finding`, if any.
+fn fix_text<R>(
+    timeline: &Timeline,
+    finding: &Finding<R>,
+    findings: &[Finding<R>],
+) -> Option<String> {
     if let (Some(proposal), RootCause::NotAtomic { first, .. }) =
         (finding.store_move, finding.cause)
     {
         return stores::fix_text(timeline, first, proposal, finding.fix_result);
     }
-    let Some(&(after, inode)) = finding.missing_syncs.first() else {
-        return advice(timeline, finding.cause).to_owned();
-    };
+    let &(after, inode) = finding.missing_syncs.first()?;
     let mut sync = if timeline.is_restart(after) {
         restart_fix(timeline, after, inode)
     } else {
@@ -237,10 +256,10 @@ fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>
     let is_only_fix = findings.iter().filter(|other| !other.missing_syncs.is_empty()).count() == 1;
     let others = if is_only_fix { "" } else { " and the other syncs proposed here" };
     let with = format!("{with_fix}{others}");
-    match test_result(timeline, finding.fix_result, &with) {
+    Some(match test_result(timeline, finding.fix_result, &with) {
         Some(tested) => format!("{sync} ({tested})"),
         None => format!("no fix was confirmed: states still fail if you {sync}"),
-    }
+    })
 }
 
 /// What the test of a fix showed, unless the fix failed it. `with` refers to the fix.
@@ -257,38 +276,4 @@ fn test_result(timeline: &Timeline, result: FixResult, with: &str) -> Option<Str
         FixResult::NotTried => "this fix was not tested".to_owned(),
         FixResult::Unproven => return None,
     })
-}
-
-/// The usual remedy for a cause that has no sync to propose.
-fn advice(timeline: &Timeline, cause: RootCause) -> &'static str {
-    match cause {
-        RootCause::BadStart => {
-            "make the check accept the starting state when nothing has been acknowledged"
-        }
-        RootCause::NotAtomic { first, last: Some(last) }
-            if timeline.is_ack(first) && timeline.is_ack(last) =>
-        {
-            "print each acknowledgement in one write, or make the check ignore an unterminated last line"
-        }
-        RootCause::NotAtomic { first, .. } if timeline.is_ack(first) => {
-            "print the acknowledgement only after the work is done and synced"
-        }
-        RootCause::NotAtomic { first, last: Some(_) } if timeline.is_store(first) => stores::ADVICE,
-        RootCause::NotAtomic { .. } => {
-            "no sync can help: write a new file, fsync it and rename it into place, or make recovery finish or undo the change"
-        }
-        RootCause::Torn(op) if timeline.data(op).is_none() => {
-            "no sync can help: make recovery handle a file that has both its old and its new name"
-        }
-        RootCause::Torn(op) if timeline.data(op).is_some_and(DataEffect::resizes) => {
-            "no sync can help: a file can grow before its new bytes reach the disk. Detect the damage with a checksum, or write a new file and rename it"
-        }
-        RootCause::Torn(_) => {
-            "no sync can help: a write is atomic only within one 512-byte sector. Detect the damage with a checksum, or write a new file and rename it"
-        }
-        RootCause::StoppedEarly => "run again with more time to find the cause and a tested fix",
-        RootCause::NotDurable { .. } | RootCause::TooManyCauses => {
-            "fix the other findings, then run again"
-        }
-    }
 }

@@ -2,23 +2,28 @@
 
 mod damage;
 mod faults;
+mod harms;
 mod history;
 mod restarts;
 mod schedules;
 
+use std::collections::BTreeSet;
+
 use brownout_base::{Check, Status};
-use brownout_model::{Fault, Finding, Timeline};
+use brownout_model::{Crash, Fault, Finding, Inode, OpId, Timeline};
 
 pub(crate) use self::damage::{damage_check, damage_id};
 pub use self::faults::fault_clause;
-use self::faults::{describe_fault, fault_remedy};
+use self::faults::{LookupPurpose, describe_fault, fault_remedy};
 pub(crate) use self::faults::{describe_target, fault_id};
+use self::harms::note_other_harms;
+pub use self::harms::{FIRST_OTHER_HARM, note_harm};
 use self::history::describe_rejection;
 pub(crate) use self::history::{INTACT_BEFORE_RECOVERY, describe_history, describe_last_intact};
 use self::restarts::{InheritedLoss, note_eviction};
 pub(crate) use self::restarts::{rejected_kill_check, restart_fix, restart_id};
 pub(crate) use self::schedules::uncrashed_schedule_check;
-use crate::explain::{callers, explain, fault_excerpt};
+use crate::explain::{DamageDetection, callers, explain, fault_excerpt};
 use crate::{CrashState, CrashTestStep, Rejection, Reproducer};
 
 /// A finding that is ready to be reported, with what is needed to reproduce it.
@@ -31,11 +36,20 @@ pub struct FindingReport {
     pub reproducer: Option<Reproducer>,
     /// With `--on`, the index of the real filesystem's state that best shows the finding.
     pub real_state: Option<usize>,
+    /// For each of the finding's other harms, the crash that replaces the reproducer's last.
+    pub other_harms: Vec<Crash>,
+    /// The operations of the last crashed run that the explanation names.
+    pub key_ops: BTreeSet<OpId>,
 }
 
 impl FindingReport {
     pub(crate) fn new(check: Check, rejection: Rejection, reproducer: Reproducer) -> Self {
-        Self { check, rejection, reproducer: Some(reproducer), real_state: None }
+        Self { reproducer: Some(reproducer), ..Self::without_reproducer(check, rejection) }
+    }
+
+    pub(crate) fn without_reproducer(check: Check, rejection: Rejection) -> Self {
+        let (other_harms, key_ops) = (Vec::new(), BTreeSet::new());
+        Self { check, rejection, reproducer: None, real_state: None, other_harms, key_ops }
     }
 }
 
@@ -52,10 +66,11 @@ pub(crate) fn crash_check(
     all: &[Finding<Rejection>],
     states: u64,
 ) -> Check {
-    let text = explain(timeline, finding, all);
+    let text = explain(timeline, finding, all, DamageDetection::of(finding));
     let mut check = Check::new(&finding.id, Status::Fail, &text.headline);
     check.detail.excerpt = text.excerpt.clone();
-    let check = text.annotate(finding.rejection.truncated().annotate(check));
+    let check = finding.rejection.truncated().annotate(check);
+    let check = text.annotate(note_other_harms(check, timeline, finding));
     // An interrupted search may not have counted the failing states.
     match finding.states.min(states) {
         0 => check,
@@ -98,23 +113,34 @@ pub(crate) fn compound_check(
     let consequence = describe_rejection(rejection);
     let history = EventSequence { events: describe_history(state), consequence, rejection, intact };
     let Some(fault) = &execution.fault else {
-        let text = explain(timeline, finding, all);
+        let text = explain(timeline, finding, all, DamageDetection::of(finding));
         let context =
             InheritedLoss::of(timeline, finding).map_or("in recovery", InheritedLoss::context);
         let message = format!("{context}, {}", text.headline);
         let check = history.into_check(id, message, text.excerpt.clone());
-        return note_eviction(text.annotate(check), timeline, finding);
+        let check = text.annotate(note_other_harms(check, timeline, finding));
+        return note_eviction(check, timeline, finding);
     };
-    let text = explain(timeline, finding, &[]);
+    let text = explain(timeline, finding, &[], DamageDetection::of(finding));
     let run = if execution.recovers_from.is_some() { " in recovery" } else { "" };
     let message = format!("when {}{run}, {}", fault_clause(fault, Some(timeline)), text.headline);
-    let check = history.into_check(id, message, text.excerpt);
-    add_fault_advice(check, fault, Some(timeline)).note("possible on", text.possible_on)
+    let check = note_other_harms(history.into_check(id, message, text.excerpt), timeline, finding);
+    add_fault_advice(check, fault, Some(timeline), &finding.missing_syncs, rejection)
+        .note("possible on", text.possible_on)
 }
 
-fn add_fault_advice(check: Check, fault: &Fault, timeline: Option<&Timeline>) -> Check {
+fn add_fault_advice(
+    check: Check,
+    fault: &Fault,
+    timeline: Option<&Timeline>,
+    missing_syncs: &[(OpId, Inode)],
+    rejection: &Rejection,
+) -> Check {
     let callers = timeline.and_then(|timeline| Some(callers(timeline, timeline.first_fault()?)));
-    check.note("called from", callers.unwrap_or_default()).note("fix", fault_remedy(fault))
+    let purpose =
+        timeline.map_or(LookupPurpose::Find, |timeline| LookupPurpose::of(timeline, missing_syncs));
+    let check = check.note("called from", callers.unwrap_or_default());
+    check.note("fix", fault_remedy(fault, purpose, rejection))
 }
 
 /// The check for a workload that hangs under `fault`. `setting` names the workload's timeout.
@@ -159,6 +185,6 @@ impl FailedRecovery<'_> {
         events.push(describe_fault(fault, timeline));
         let history = EventSequence { events, consequence, rejection, intact };
         let excerpt = timeline.map(fault_excerpt).unwrap_or_default();
-        add_fault_advice(history.into_check(id, message, excerpt), fault, timeline)
+        add_fault_advice(history.into_check(id, message, excerpt), fault, timeline, &[], rejection)
     }
 }

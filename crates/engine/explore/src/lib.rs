@@ -28,6 +28,7 @@ mod execution;
 mod explain;
 mod findings;
 mod globs;
+mod harm_key;
 mod invariants;
 mod read;
 mod receipt;
@@ -52,8 +53,8 @@ use error::Result;
 pub use execution::{
     CheckInput, CheckInputKey, CrashKind, CrashState, RecordedExecution, Reproducer,
 };
-pub use explain::{describe_origin, op_row, trace_listing};
-pub use findings::{FindingReport, fault_clause};
+pub use explain::{crash_excerpt, crash_listing, describe_origin, op_row, trace_listing};
+pub use findings::{FIRST_OTHER_HARM, FindingReport, fault_clause, note_harm};
 pub use globs::GlobList;
 use invariants::file_digests;
 pub use invariants::{FileDigests, Invariants};

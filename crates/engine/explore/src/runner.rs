@@ -77,7 +77,10 @@ pub enum RunnerSpecificMessage {
     /// The whole message for a check that reads acknowledgements when the workload makes none.
     MissingAcks,
     /// The remedy for a step that both fails and passes on the same state.
-    FlakyStep,
+    FlakyStep {
+        /// How many states were being checked in parallel.
+        jobs: usize,
+    },
     /// The remedy for a workload that changes nothing when it is run again.
     UnrepeatableWorkload,
     /// How a check says that the program refused the data, as an imperative clause.

@@ -35,7 +35,7 @@ mod usual_lines;
 mod workload_faults;
 
 use std::cmp::Reverse;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -62,6 +62,7 @@ pub(crate) use self::workload_faults::run_workload_with_fault;
 use crate::checker::{CheckerOracle, StageCounts};
 use crate::controls::ControlRunner;
 use crate::execution::NextStageStateQueue;
+use crate::explain::key_ops;
 use crate::{
     CheckInputKey, Checker, CrashState, CrashTestStep, EarlierResults, Error, ExploreOptions,
     FileRole, FindingReport, Invariants, RecordedExecution, Rejection, Reproducer, Result,
@@ -166,6 +167,8 @@ struct Explorer<'a> {
     frontier_limit: usize,
     /// Whether an exploration stopped early or skipped states.
     cut_short: bool,
+    /// The settings whose limit, or whose default, ended a stage with work untried.
+    limits_reached: BTreeSet<&'static str>,
     /// The time spent generating states, as opposed to checking them.
     enumeration_time: Duration,
     /// The number of operations in the longest recovery recorded so far.
@@ -228,6 +231,7 @@ pub fn explore<'a>(
         frontier: NextStageStateQueue::default(),
         frontier_limit: 0,
         cut_short: false,
+        limits_reached: BTreeSet::new(),
         enumeration_time: Duration::ZERO,
         longest_recovery: None,
     };
@@ -379,10 +383,10 @@ impl Explorer<'_> {
         self.budget.share() > 0 && !self.checker.is_stage_expired()
     }
 
-    /// The advice to raise the limit that ended the current stage.
-    fn raise_limit(&self) -> String {
+    /// Records that a limit ended the current stage with work untried. The summary reports it once.
+    fn note_limit_reached(&mut self) {
         let name = if self.checker.is_stage_expired() { "max-time" } else { "max-states" };
-        format!(". Raise {} for more", self.checker.setting_name(name))
+        self.limits_reached.insert(name);
     }
 
     fn durability<'e>(&self, execution: &'e RecordedExecution) -> DurabilityPoints<'e> {
@@ -525,7 +529,9 @@ impl Explorer<'_> {
                 .note("expected", "unknown, because the cause of this failure was not found");
         }
         let report = FindingReport::new(check, rejection, Reproducer::Crash(Arc::new(state)));
-        self.report_finding(FindingReport { real_state, ..report }, SearchEffect::Ends);
+        let other_harms = finding.other_harms.iter().map(|harm| harm.crash.clone()).collect();
+        let report = FindingReport { real_state, other_harms, key_ops: key_ops(finding), ..report };
+        self.report_finding(report, SearchEffect::Ends);
     }
 
     /// Has a runner save `finding`, and reports it, unless its id has been reported already.

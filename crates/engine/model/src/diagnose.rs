@@ -3,7 +3,8 @@
 //! 1. Explore the crash states, and have the [`Oracle`] evaluate each.
 //! 2. Shrink the simplest unexplained failure, and derive its [`RootCause`].
 //! 3. Simulate the fix for that cause, such as a missing `fsync`, in every other failure. The
-//!    failures that now pass had the same cause. Repeat step 2 with the rest.
+//!    failures that now pass had the same cause, and are grouped by the harm that they show.
+//!    Repeat step 2 with the rest.
 //! 4. Explore the trace again with the proposed syncs added. This either confirms the fix or
 //!    exposes failures that the first ones were hiding.
 //! 5. If a store to a mapping comes too early, explore the trace again with that store moved.
@@ -11,6 +12,8 @@
 mod cause;
 mod evaluator;
 mod fixes;
+mod harms;
+mod lost_acks;
 mod safe_point;
 mod shrink;
 mod store_order;
@@ -20,6 +23,8 @@ use std::collections::HashMap;
 pub use self::evaluator::MAX_HANGS;
 use self::evaluator::StateEvaluator;
 use self::fixes::Fixes;
+use self::harms::HarmGroups;
+pub use self::harms::{HarmKey, OtherHarm};
 pub use self::safe_point::last_safe_point;
 pub use self::store_order::StoreMove;
 use crate::crash::{Crash, Loss, State, StateKey};
@@ -88,6 +93,11 @@ pub trait Oracle {
     /// Whether `rejection` is a hang, which costs a whole timeout to observe.
     fn is_hang(&self, _rejection: &Self::Rejection) -> bool {
         false
+    }
+
+    /// The harm that each of `rejections` shows. By default they all show the same.
+    fn harm_keys(&self, rejections: &[&Self::Rejection]) -> Vec<HarmKey> {
+        vec![HarmKey::default(); rejections.len()]
     }
 
     /// Whether the time limit has passed. A timeout does not set [`DiagnosisResult::cut_short`].
@@ -172,6 +182,13 @@ pub struct Finding<R> {
     pub crash: Crash,
     /// Why the oracle rejected the state that `crash` leaves.
     pub rejection: R,
+    /// Other crashes with this cause, each of which is rejected in a different way.
+    pub other_harms: Vec<OtherHarm<R>>,
+    /// How many further harms did not fit in `other_harms`.
+    pub omitted_harms: usize,
+    /// Set if the cause is the order of two changes, but the crash leaves no data at all and is
+    /// rejected only because of this earlier acknowledgement.
+    pub broken_ack: Option<OpId>,
     /// How many of the explored states fail for this cause.
     pub states: u64,
     /// The models that allow the crash.
@@ -250,6 +267,7 @@ struct Diagnoser<'a, O: Oracle> {
     fixes: Fixes<'a>,
     findings: Vec<Finding<O::Rejection>>,
     finding_by_cause: HashMap<SimilarityHash, usize>,
+    harms: HarmGroups,
     shrinks_left: u32,
     /// The failures that belong to no finding yet.
     unexplained: Vec<Crash>,
@@ -280,6 +298,7 @@ pub fn diagnose<O: Oracle>(
         fixes: Fixes::new(&base),
         findings: Vec::new(),
         finding_by_cause: HashMap::new(),
+        harms: HarmGroups::new(),
         shrinks_left: MAX_SHRINKS,
         unexplained: diagnosis.failures.iter().map(|(_, crash)| crash.clone()).collect(),
     };
@@ -297,6 +316,7 @@ pub fn diagnose<O: Oracle>(
         diagnosis.error = diagnoser.verify_store_moves(&fix_options).err();
     }
     diagnosis.cut_short |= !diagnoser.unexplained.is_empty();
+    diagnoser.assign_harms();
     diagnoser.report_remaining();
     diagnosis.findings = diagnoser.findings;
     diagnosis.findings.sort_by_key(|Finding { cause, crash, .. }| {
@@ -336,9 +356,13 @@ impl<O: Oracle> Diagnoser<'_, O> {
                 self.shrinks_left -= 1;
                 let crash = shrink::shrink(failure, &self.fixes, &mut self.evaluator)?;
                 let cause = self.evaluator.root_cause(&crash)?;
-                let index = self.add_to_finding(crash, cause)?;
-                self.unexplained.remove(simplest);
-                self.drop_fixed()?;
+                let (crash, cause) = self.evaluator.blame_broken_ack(crash, cause)?;
+                let index = self.add_to_finding(crash.clone(), cause)?;
+                let mut explained = vec![crash, self.unexplained.remove(simplest)];
+                explained.extend(self.drop_fixed()?);
+                if let Some(index) = index {
+                    self.group_harms(index, explained);
+                }
                 index
             };
             if let Some(index) = index
@@ -377,6 +401,9 @@ impl<O: Oracle> Diagnoser<'_, O> {
             cause,
             crash,
             rejection,
+            other_harms: Vec::new(),
+            omitted_harms: 0,
+            broken_ack: None,
             states: 0,
             possible_on: vec![durability.rules().model],
             missing_syncs: Vec::new(),
@@ -406,18 +433,22 @@ impl<O: Oracle> Diagnoser<'_, O> {
         finding.missing_syncs.extend(syncs.iter().map(|sync| (sync.after, sync.inode)));
         if is_new {
             finding.possible_on = self.evaluator.possible_on(&finding.crash)?;
+            finding.broken_ack = self.evaluator.broken_ack(&finding.crash, cause)?;
         }
         Ok(Some(index))
     }
 
-    /// Applies the known fixes to each unexplained failure, and keeps those that still fail.
-    fn drop_fixed(&mut self) -> Result<(), O::Error> {
-        let mut fixed: Vec<Crash> =
+    /// Applies the known fixes to each unexplained failure, and keeps those that still fail. Returns
+    /// the others, as they were before the fixes.
+    fn drop_fixed(&mut self) -> Result<Vec<Crash>, O::Error> {
+        let fixed: Vec<Crash> =
             self.unexplained.iter().map(|failure| self.fixes.apply(failure)).collect();
-        let mut still_fails = self.evaluator.rejected(&fixed)?.into_iter();
-        fixed.retain(|_| still_fails.next().unwrap_or(true));
-        self.unexplained = fixed;
-        Ok(())
+        let still_fails = self.evaluator.rejected(&fixed)?;
+        let (failures, mut dropped) = (std::mem::take(&mut self.unexplained), Vec::new());
+        for ((failure, fixed), fails) in failures.into_iter().zip(fixed).zip(still_fails) {
+            if fails { self.unexplained.push(fixed) } else { dropped.push(failure) }
+        }
+        Ok(dropped)
     }
 
     /// Explores again with the proposed syncs, and explains any new failures that this exposes.

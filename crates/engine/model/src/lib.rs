@@ -43,8 +43,8 @@ pub use crash::{Crash, Loss, LostPart, State, StateKey, losses_by_op};
 pub use damage::{Damage, DamageEffect, DamageKind, FileRead};
 pub use devices::{InodeDevices, MAX_EXTRA_DIRS, TraceDevice};
 pub use diagnose::{
-    DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, MAX_HANGS, Oracle,
-    RootCause, StoreMove, diagnose, last_safe_point,
+    DiagnoseOptions, DiagnosePhase, DiagnosisResult, Finding, FixResult, HarmKey, MAX_HANGS,
+    Oracle, OtherHarm, RootCause, StoreMove, diagnose, last_safe_point,
 };
 pub use durability::{CrashRules, DurabilityPoints, PersistenceModel};
 pub use enumerate::{
@@ -62,7 +62,7 @@ pub use receipt::{DataDirReadCounts, TraceIoCounts};
 pub use restart::ProcessKill;
 pub use scope::CrashScope;
 pub use shift::ExtentShift;
-pub use similarity::path_shape;
+pub use similarity::{path_in_id, path_shape};
 pub use timeline::{DataEffect, Timeline, TraceError};
 pub use trace::{
     Atomicity, AttrChange, Change, Dentry, Op, OpOrigin, OpOriginId, StackFrame, SyncScope, Trace,

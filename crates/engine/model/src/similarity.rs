@@ -135,10 +135,37 @@ fn has_user_stack(origin: &OpOrigin) -> bool {
 
 /// The *shape* of `path`: the path with `#` in place of any counter, hash or random suffix.
 pub fn path_shape(path: &TreePath) -> String {
-    path.to_string().split('/').map(shape_of_name).collect::<Vec<String>>().join("/")
+    shape_of_path(path, |_| false)
 }
 
-fn shape_of_name(name: &str) -> String {
+/// `path` as a finding's id gives it: its [shape](path_shape), except that an extension such as
+/// `qcow2` keeps its digits.
+pub fn path_in_id(path: &TreePath) -> String {
+    shape_of_path(path, is_format_name)
+}
+
+/// Whether the file name extension `word` names a format, as `mp4` does and `part4` does not.
+fn is_format_name(word: &str) -> bool {
+    const MAX_FORMAT_LEN: usize = 8;
+    const COUNTED: [&str; 22] = [
+        "bak", "chunk", "copy", "dat", "data", "gen", "idx", "index", "log", "new", "old", "part",
+        "r", "rev", "seg", "shard", "snap", "t", "temp", "tmp", "v", "wal",
+    ];
+    const LONG_NUMBERS: [&str; 8] = ["12", "16", "32", "64", "256", "264", "509", "512"];
+    let number = word.trim_matches(|letter: char| letter.is_ascii_alphabetic());
+    let letters = word.replace(number, "").to_ascii_lowercase();
+    let may_be_hash = word.len() > 3 && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    (number.len() == 1 || LONG_NUMBERS.contains(&number))
+        && word.len() <= MAX_FORMAT_LEN
+        && !(letters.is_empty() || may_be_hash || COUNTED.contains(&letters.as_str()))
+}
+
+fn shape_of_path(path: &TreePath, keeps_extension: fn(&str) -> bool) -> String {
+    let shape = |name: &str| shape_of_name(name, keeps_extension);
+    path.to_string().split('/').map(shape).collect::<Vec<String>>().join("/")
+}
+
+fn shape_of_name(name: &str, keeps_extension: fn(&str) -> bool) -> String {
     let lower = name.to_ascii_lowercase();
     let temporary =
         ["tmp", "temp"].iter().filter_map(|word| Some(lower.find(word)? + word.len())).min();
@@ -156,7 +183,9 @@ fn shape_of_name(name: &str) -> String {
         let is_hex = !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
         // A name of two hex letters, other than `db`, is a directory of a content-addressed store.
         let is_store_dir = name.len() == 2 && word == name && name != "db";
-        if is_hex && (has_digit || word.len() >= 8 || is_store_dir) {
+        if shaped.ends_with('.') && keeps_extension(word) {
+            shaped.push_str(word);
+        } else if is_hex && (has_digit || word.len() >= 8 || is_store_dir) {
             shaped.push('#');
         } else {
             for letter in word.chars() {
@@ -174,7 +203,7 @@ fn shape_of_name(name: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::shape_of_name;
+    use super::{is_format_name, shape_of_name};
 
     #[test]
     fn counters_hashes_and_random_suffixes_share_a_shape() {
@@ -191,7 +220,33 @@ mod tests {
             ("template.html", "template.html"),
             ("r\u{e9}sum\u{e9} 2", "r\u{e9}sum\u{e9} #"),
         ] {
-            assert_eq!(shape_of_name(name), shape, "{name}");
+            assert_eq!(shape_of_name(name, |_| false), shape, "{name}");
+        }
+    }
+
+    #[test]
+    fn an_id_keeps_the_digits_of_a_format_and_not_those_of_a_counter() {
+        let in_id = |name| shape_of_name(name, is_format_name);
+        for name in [
+            "d.qcow2",
+            "x.sqlite3-wal",
+            "a.MP4",
+            "f.bz2.tmp",
+            "data.h5",
+            "a.7z",
+            "x.db3",
+            "a.sha256",
+        ] {
+            assert_eq!(in_id(name), name);
+        }
+        for (name, shape) in [
+            ("disk7.qcow2.1", "disk#.qcow2.#"),
+            ("a.part3", "a.part#"),
+            ("a.r01", "a.r#"),
+            ("a.ab3f", "a.#"),
+            ("a.x1y2", "a.x#y#"),
+        ] {
+            assert_eq!(in_id(name), shape);
         }
     }
 }

@@ -32,7 +32,7 @@ use self::streams::OutputStreams;
 use self::tasks::{SharedTraceeTable, TaskTable};
 pub(crate) use self::tracer::{CallRoute, HeldSync, SyscallHandler};
 use crate::error::Result;
-use crate::tracee::MOUNT_RULES;
+use crate::tracee::{MOUNT_RULES, Tracee};
 use crate::{RecordError, Schedule};
 
 /// Stdout is a terminal only to make programs flush each line. These variables ask programs not to
@@ -233,6 +233,16 @@ impl PtraceSession {
     /// The start and the end of what `program` has printed, apart from acknowledgements.
     pub fn output(&self, program: usize) -> String {
         self.streams.output(program)
+    }
+
+    /// Says what each process of the launched programs is waiting for.
+    pub fn describe_processes(&self) -> String {
+        let tasks: Vec<Tid> = self.tasks.table().running().collect();
+        let is_process = |tid: &Tid| Tracee(*tid).leader().is_ok_and(|leader| leader == *tid);
+        let mut pids: Vec<u32> =
+            tasks.into_iter().filter(is_process).map(|tid| tid.0.cast_unsigned()).collect();
+        pids.sort_unstable();
+        brownout_process::describe_hung_processes(&pids)
     }
 
     /// Sends SIGTERM to the running servers, and kills whatever remains after `grace`. Returns

@@ -7,6 +7,7 @@
 //!   that a hung driver cannot hang the main process. Its [`Transport`] is a [`LocalProcess`] or a
 //!   guest. The child answers through a [`ParentConnection`], and calls [`heartbeat`] while it
 //!   works.
+//! - [`describe_hung_processes`] says what the processes of a hung command are waiting for.
 //! - [`CapturedOutput`] keeps a bounded amount of a child's output.
 //! - A [`ScratchDir`] is a temporary directory. If its run is killed, a later run removes it.
 //!
@@ -15,6 +16,7 @@
 //!
 //! This crate is internal to brownout, and has no stable API.
 
+mod hang;
 mod helper;
 mod local;
 mod logging;
@@ -24,6 +26,7 @@ mod reaper;
 mod scratch;
 mod subprocess;
 
+pub use hang::describe_hung_processes;
 pub use helper::run_if_helper;
 pub use local::LocalProcess;
 pub use logging::{InvalidLogLevel, LOG_VARIABLE, init_logging};

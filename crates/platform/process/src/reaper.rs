@@ -96,6 +96,8 @@ pub struct CommandResult {
     pub usage: Option<ResourceUsage>,
     /// Whether any process from this command or an earlier command was still running at the end.
     pub left_running: bool,
+    /// After a timeout, what each process [was waiting for](crate::describe_hung_processes).
+    pub hung_processes: String,
 }
 
 /// Why a [`Reaper`] returned no result for a command.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use brownout_base::{Check, Status, pluralize};
 use brownout_process::{CommandSpec, Reaper};
-use brownout_report::{Run, sha256_of};
+use brownout_report::{Run, SecretRedactor, sha256_of};
 use brownout_sys::{AtPath, IsolationConfig};
 use sha2::{Digest, Sha256};
 
@@ -16,7 +16,6 @@ use crate::family::{self, BenchCase, BenchFamily, RegressionRule};
 use crate::records::{
     self, CampaignHeader, FamilyOrigin, HostInfo, SampleFailureKind, SampleRow, SampleStep,
 };
-use crate::redact::SecretRedactor;
 use crate::{BenchOptions, BenchSubject, CaseSelection, Error};
 
 /// What a campaign will run: the family, with the command-line overrides applied.

@@ -132,7 +132,7 @@ impl Runner for CommandRunner<'_> {
 
     fn save_finding(&mut self, mut finding: FindingReport) -> Check {
         if let Some(reproducer) = &finding.reproducer {
-            finding.check.detail.figures = figures::finding_figures(reproducer);
+            finding.check.detail.figures = figures::finding_figures(reproducer, &finding.key_ops);
         }
         match self.evidence {
             Some(evidence) => evidence.save_finding(finding),
@@ -201,7 +201,10 @@ impl Runner for CommandRunner<'_> {
             RunnerSpecificMessage::HowToRefuse => {
                 "have the check write `refused TYPE` to $BROWNOUT_OUTCOME and exit 0"
             }
-            RunnerSpecificMessage::FlakyStep => {
+            RunnerSpecificMessage::FlakyStep { jobs: 1 } => {
+                "Make the command depend only on the data directory and $BROWNOUT_ACKS"
+            }
+            RunnerSpecificMessage::FlakyStep { .. } => {
                 "Make the command depend only on the data directory and $BROWNOUT_ACKS. If \
                  parallel copies interfere with each other, use --jobs 1"
             }

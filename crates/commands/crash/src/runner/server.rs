@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use brownout_explore::CrashTestStep;
+use brownout_process::CommandResult;
 use brownout_record::PtraceSession;
 use brownout_sys::ProcessExit;
 
@@ -56,7 +57,7 @@ impl CommandRunner<'_> {
                 std::thread::sleep(pause);
             }
             let polled_at = started.elapsed();
-            let (ready_exit, output) =
+            let CommandResult { exit: ready_exit, output, .. } =
                 self.run(ready, env.to_vec(), timeout.saturating_sub(started.elapsed()), false)?;
             let server_exit = session.wait(index, Duration::ZERO)?;
             pause = (started.elapsed() / PAUSE_DIVISOR).clamp(MIN_PAUSE, MAX_PAUSE);
@@ -85,7 +86,8 @@ impl CommandRunner<'_> {
             }
         };
         let output = server.output() + &ready_output;
-        self.reject(CrashTestStep::Server, exit, output.trim().to_owned())
+        let failure = self.reject(CrashTestStep::Server, exit, output.trim().to_owned())?;
+        Ok(failure.map(|failure| failure.with_hung_processes(|| session.describe_processes())))
     }
 
     /// Stops the server and kills all remaining processes, after a state has been checked.

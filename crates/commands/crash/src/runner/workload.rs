@@ -95,7 +95,10 @@ impl CommandRunner<'_> {
             match exit {
                 Some(exit) if exit.is_success() => return Ok(None),
                 Some(exit) => {
-                    return self.reject(CrashTestStep::Workload, exit, session.output(WORKLOAD));
+                    let output = session.output(WORKLOAD);
+                    let failure = self.reject(CrashTestStep::Workload, exit, output)?;
+                    let describe = || session.describe_processes();
+                    return Ok(failure.map(|failure| failure.with_hung_processes(describe)));
                 }
                 None => {}
             }

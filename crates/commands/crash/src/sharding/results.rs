@@ -102,6 +102,9 @@ struct StoredStateRejection {
     step: String,
     /// The index of the failure's kind in [`FAILURE_KINDS`], and its description.
     ending: Option<(usize, String)>,
+    /// If the step hung, what its processes were waiting for.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    processes: String,
     said: String,
     path: Option<Vec<u8>>,
     /// With `--read`, the expected output and the output that was found.
@@ -118,6 +121,7 @@ impl StoredCheckResult {
             Box::new(StoredStateRejection {
                 step: step.name().to_owned(),
                 ending: failure.as_ref().map(ending),
+                processes: failure.as_ref().map(|how| how.processes.clone()).unwrap_or_default(),
                 said: reason.clone(),
                 difference: difference.clone().map(|both| (both.expected, both.found)),
                 path: path.as_ref().map(|path| path.as_bytes().to_vec()),
@@ -135,9 +139,10 @@ impl StoredCheckResult {
     fn into_result(self) -> ConfirmedResult {
         let restored = |stored: Box<StoredStateRejection>| Rejection {
             step: STEPS.into_iter().find(|step| step.name() == stored.step).unwrap_or(STEPS[0]),
-            failure: (stored.ending).map(|(index, words)| StepFailure {
+            failure: (stored.ending.clone()).map(|(index, words)| StepFailure {
                 kind: FAILURE_KINDS[index % FAILURE_KINDS.len()],
                 description: words,
+                processes: stored.processes.clone(),
             }),
             reason: stored.said,
             path: stored.path.map(|path| TreePath::new(&path)),

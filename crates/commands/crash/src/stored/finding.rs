@@ -9,7 +9,7 @@ use brownout_explore::{
     CrashKind, CrashState, Invariants, RecordedExecution, Reproducer, RunVariation,
 };
 use brownout_model::{
-    BitPosition, ByteSpan, CallSelector, CrashPoint, CrashRules, DurabilityPoints, Fault,
+    BitPosition, ByteSpan, CallSelector, Crash, CrashPoint, CrashRules, DurabilityPoints, Fault,
     FaultForm, FaultKind, Loss, LostPart, OpId, PathMatch, Timeline, TreePath,
 };
 use brownout_report::{Evidence, parse_choice};
@@ -31,6 +31,9 @@ pub(crate) struct StoredReproducer {
     crashes: Vec<StoredCrash>,
     /// What is run after the last crash.
     then: StoredFinalStep,
+    /// The finding's other harms. Each is the point and the losses that replace the last crash's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_harms: Vec<(u32, StoredLosses)>,
 }
 
 /// The last step of a stored finding: the run that exposes the failure.
@@ -211,6 +214,7 @@ impl StoredReproducer {
     pub(super) fn new(
         scenario: Option<&str>,
         reproducer: &Reproducer,
+        other_harms: &[Crash],
         mut save_rerun: impl FnMut(&RecordedExecution) -> Result<Option<u32>>,
     ) -> Result<Self> {
         let (chain, then) = match reproducer {
@@ -233,7 +237,11 @@ impl StoredReproducer {
         for state in chain {
             crashes.push(StoredCrash::new(state, save_rerun(&state.execution)?));
         }
-        Ok(Self { scenario: scenario.map(str::to_owned), crashes, then })
+        let other_harms = other_harms
+            .iter()
+            .map(|crash| (crash.point.0, StoredLosses::new(&crash.lost)))
+            .collect();
+        Ok(Self { scenario: scenario.map(str::to_owned), crashes, then, other_harms })
     }
 
     pub(crate) fn read(check: &Check, evidence: &Evidence) -> Result<Self> {
@@ -250,6 +258,23 @@ impl StoredReproducer {
     /// Whether replaying this finding injects a fault.
     pub(crate) fn injects(&self) -> bool {
         matches!(self.then, StoredFinalStep::Fault(_))
+    }
+
+    /// Rebuilds the state of each other harm. `own` is the finding's [own](Self::rebuild) state.
+    pub(super) fn rebuild_other_harms(
+        &self,
+        own: &Reproducer,
+        rules: CrashRules,
+    ) -> Vec<Reproducer> {
+        let Reproducer::Crash(own) = own else { return Vec::new() };
+        let mut harms = Vec::new();
+        for (point, lost) in &self.other_harms {
+            let durability = DurabilityPoints::new(&own.execution.timeline, rules);
+            let crash = durability.crash(CrashPoint(*point), &lost.to_losses());
+            let state = CrashState::new(&own.execution, &durability, crash);
+            harms.push(Reproducer::Crash(Arc::new(state)));
+        }
+        harms
     }
 
     /// Rebuilds the finding's crash states. `first` is the scenario's first recording, and

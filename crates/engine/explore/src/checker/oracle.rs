@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_base::Shard;
-use brownout_model::{DiagnosePhase, MAX_HANGS, Oracle, State, StateKey};
+use brownout_model::{DiagnosePhase, HarmKey, MAX_HANGS, Oracle, State, StateKey};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::{Checker, has_passed, part_of_time};
+use crate::harm_key::harm_keys;
 use crate::{
     CheckInput, CheckInputKey, CheckStepsMode, ConfirmedResult, Error, RecordedExecution,
     Rejection, Result, Runner, SavedResult,
@@ -69,6 +70,10 @@ impl Oracle for CheckerOracle<'_, '_> {
 
     fn is_hang(&self, rejection: &Rejection) -> bool {
         rejection.is_hang()
+    }
+
+    fn harm_keys(&self, rejections: &[&Rejection]) -> Vec<HarmKey> {
+        harm_keys(&self.execution.timeline, rejections)
     }
 
     fn is_out_of_time(&self) -> bool {

@@ -4,30 +4,26 @@ use brownout_base::pluralize;
 use brownout_model::{FixResult, OpId, StoreMove, Timeline};
 
 use super::table::describe_op;
-use super::{noun_phrase, test_result};
-
-/// The usual remedy for a range of stores that no single move makes safe.
-pub(super) const ADVICE: &str = "no sync can help: a page can be written back between any two \
-    stores. Write the new data to unused space and publish it last with one aligned store, or \
-    detect the damage with a checksum";
+use super::{noun_phrase, tell_apart, test_result};
 
 /// The headline for a state that is rejected from the store `first` until the operation `last`.
 pub(super) fn headline(timeline: &Timeline, first: OpId, last: OpId) -> String {
-    let [first, last] =
+    let [first_phrase, last_phrase] =
         [first, last].map(|op| match timeline.data(op).and_then(|data| data.written) {
             Some(span) => format!("{} [{:?}]", noun_phrase(timeline, op), span.range()),
             None => noun_phrase(timeline, op),
         });
+    let [first, last] = tell_apart([(first_phrase, first), (last_phrase, last)]);
     format!("unsafe order of stores: a crash between {first} and {last} leaves a bad state")
 }
 
-/// The proposal to move `store`, and the `result` of testing it.
+/// The proposal to move `store`, and the `result` of testing it. `None` if the move failed the test.
 pub(super) fn fix_text(
     timeline: &Timeline,
     store: OpId,
     proposal: StoreMove,
     result: FixResult,
-) -> String {
+) -> Option<String> {
     let StoreMove { after, repeats, needs_sync } = proposal;
     let mut change = format!("move {} after operation {after}", describe_op(timeline, store));
     if needs_sync {
@@ -36,8 +32,5 @@ pub(super) fn fix_text(
     if repeats > 0 {
         change += &format!(", and likewise {}", pluralize(repeats, "similar store"));
     }
-    match test_result(timeline, result, "with that") {
-        Some(tested) => format!("{change} ({tested})"),
-        None => ADVICE.to_owned(),
-    }
+    Some(format!("{change} ({})", test_result(timeline, result, "with that")?))
 }

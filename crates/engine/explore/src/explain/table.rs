@@ -5,16 +5,17 @@ use std::collections::BTreeSet;
 use brownout_base::printable;
 use brownout_model::ExtentShift::{Collapse, Insert};
 use brownout_model::{
-    AttrChange, ByteSpan, Change, CrashPoint, Finding, InodeKind, Loss, LostPart, OpId, RootCause,
-    StackFrame, SyncScope, Timeline, losses_by_op,
+    AttrChange, ByteSpan, Change, Crash, CrashPoint, Finding, InodeKind, Loss, LostPart, OpId,
+    RootCause, StackFrame, SyncScope, Timeline, losses_by_op,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::acks;
+
 /// The maximum number of lost operations that an excerpt shows.
 const MAX_LOST_ROWS: usize = 6;
-/// The maximum number of bytes of an acknowledgement that a row shows.
-const MAX_ACK_BYTES: usize = 60;
 const WHOLLY_LOST: &str = "lost in the crash";
+const RUNNING: &str = "running at the crash";
 const CRASH_MARKER: &str = "       ---- power fails here ----";
 
 /// Formats the whole trace, one line for each operation.
@@ -22,6 +23,21 @@ pub fn trace_listing(timeline: &Timeline) -> impl Iterator<Item = String> {
     timeline.ops().map(|op| {
         let [call, target, _] = op_row(timeline, op, &[]);
         format!("{op:>6}  {call:<10}  {target}  {}", describe_origin(timeline, op))
+    })
+}
+
+/// Like [`trace_listing`], for the operations before `crash`. It says what happens to each.
+pub fn crash_listing(timeline: &Timeline, crash: &Crash) -> impl Iterator<Item = String> {
+    let mut lost = losses_by_op(&crash.lost).peekable();
+    timeline.ops().take(crash.point.index()).map(move |op| {
+        let parts = lost.next_if(|parts| parts[0].op == op).unwrap_or_default();
+        let [call, target, loss] = op_row(timeline, op, parts);
+        let fate = match loss.as_str() {
+            _ if timeline.is_running_sync(op, crash.point) => format!("  <- {RUNNING}"),
+            "" => String::new(),
+            loss => format!("  <- {loss}"),
+        };
+        format!("{op:>6}  {call:<10}  {target}  {}{fate}", describe_origin(timeline, op))
     })
 }
 
@@ -74,19 +90,36 @@ pub(crate) fn order_excerpt(timeline: &Timeline, ops: &[OpId]) -> Vec<String> {
     align_rows(ops.iter().map(row).collect(), &[], None)
 }
 
+/// The operations that the explanation of `finding` names, apart from those that are lost.
+pub(crate) fn key_ops<R>(finding: &Finding<R>) -> BTreeSet<OpId> {
+    let mut ops = BTreeSet::from_iter(finding.crash.point.last_op());
+    ops.extend(finding.missing_syncs.first().map(|(after, _)| *after));
+    ops.extend(finding.running_sync);
+    ops.extend(finding.broken_ack);
+    match finding.cause {
+        RootCause::NotAtomic { last, .. } => ops.extend(last),
+        RootCause::NotDurable { trigger, .. } => ops.extend([trigger]),
+        _ => {}
+    }
+    ops
+}
+
 /// A table of a finding's lost operations and their neighbours, with the crash point marked.
 pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<String> {
-    let crash = &finding.crash;
+    excerpt_with(timeline, &finding.crash, key_ops(finding))
+}
+
+/// A table of the operations that `crash` loses and their neighbours, with the crash point marked.
+pub fn crash_excerpt(timeline: &Timeline, crash: &Crash) -> Vec<String> {
+    excerpt_with(timeline, crash, BTreeSet::from_iter(crash.point.last_op()))
+}
+
+/// The table for `crash`, which also has the operations in `shown`.
+fn excerpt_with(timeline: &Timeline, crash: &Crash, mut shown: BTreeSet<OpId>) -> Vec<String> {
     let lost: Vec<&[Loss]> = losses_by_op(&crash.lost).collect();
-    let mut shown: BTreeSet<OpId> =
-        lost.iter().take(MAX_LOST_ROWS).map(|parts| parts[0].op).collect();
-    shown.extend(finding.missing_syncs.first().map(|(after, _)| *after));
-    shown.extend(crash.point.last_op());
-    shown.extend(finding.running_sync);
-    shown.extend(shown.first().and_then(|first| first.before().last_op()));
-    if let RootCause::NotAtomic { last, .. } = finding.cause {
-        shown.extend(last);
-    }
+    shown.extend(lost.iter().take(MAX_LOST_ROWS).map(|parts| parts[0].op));
+    let first = shown.first().filter(|first| first.after() <= crash.point);
+    shown.extend(first.and_then(|first| first.before().last_op()));
     shown.extend(timeline.first_fault().filter(|fault| fault.after() <= crash.point));
     if let Some(restart) = timeline.restart_between(OpId(0), crash.point) {
         shown.extend([restart].into_iter().chain(restart.before().last_op()));
@@ -111,7 +144,7 @@ fn format_table(
         let parts = lost.iter().find(|parts| parts[0].op == op).copied().unwrap_or_default();
         let [call, target, mut loss] = op_row(timeline, op, parts);
         if crash.is_some_and(|point| timeline.is_running_sync(op, point)) {
-            loss = "running at the crash".to_owned();
+            loss = RUNNING.to_owned();
         }
         let is_fault = matches!(timeline.change(op), Change::Fault { .. });
         let shows_origin = !parts.is_empty() || Some(op.after()) >= crash || is_fault;
@@ -226,10 +259,7 @@ fn describe_target(timeline: &Timeline, op: OpId) -> String {
         Change::Restart => return "(unsynced changes are still readable)".to_owned(),
         Change::SyncAll => return "(everything)".to_owned(),
         Change::Ack { upto } => {
-            let text =
-                timeline.trace().acks[timeline.acked_at(op.before())..*upto].trim_ascii_end();
-            let more = if text.len() > MAX_ACK_BYTES { "..." } else { "" };
-            return format!("\"{}\"{more}", printable(&text[..text.len().min(MAX_ACK_BYTES)]));
+            return acks::describe(&timeline.trace().acks, timeline.acked_at(op.before())..*upto);
         }
         _ => return path.to_string(),
     };

@@ -7,7 +7,7 @@ mod script;
 use brownout_model::{PersistenceModel, Timeline};
 
 use self::oracle::{findings, is_saved, three_saves};
-use super::{FindingText, explain};
+use super::{DamageDetection, FindingText, explain};
 
 #[test]
 fn each_kind_of_cause_has_a_headline_an_excerpt_and_a_fix() {
@@ -25,7 +25,7 @@ fn each_kind_of_cause_has_a_headline_an_excerpt_and_a_fix() {
         lines.push(format!("# {steps}"));
         for finding in &found {
             let FindingText { headline, excerpt, fix_text, possible_on, .. } =
-                explain(&timeline, finding, &found);
+                explain(&timeline, finding, &found, DamageDetection::Undetected);
             lines.push(headline);
             lines.extend(excerpt);
             lines.push(format!("  fix: {fix_text}\n  possible on: {possible_on}\n"));

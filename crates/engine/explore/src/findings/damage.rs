@@ -1,7 +1,7 @@
 //! Writes the finding for a program that mishandles damage at rest.
 
 use brownout_base::{Check, Status};
-use brownout_model::{Damage, DamageKind, OpId, path_shape};
+use brownout_model::{Damage, DamageKind, OpId, path_in_id};
 
 use super::history::describe_history;
 use crate::damaged_state::Harm;
@@ -10,7 +10,7 @@ use crate::{Checker, CrashTestStep, DamagedState, Rejection, RunnerSpecificMessa
 
 /// The finding id for `harm` from `damage`. Damage of one kind to similar files shares an id.
 pub(crate) fn damage_id(damage: &Damage, harm: Harm) -> String {
-    format!("damage/{}/{}/{}", damage.kind().name(), harm.name(), path_shape(&damage.path))
+    format!("damage/{}/{}/{}", damage.kind().name(), harm.name(), path_in_id(&damage.path))
 }
 
 /// The check for `harm` from `state`.
@@ -24,11 +24,12 @@ pub(crate) fn damage_check(
     let (result, fix) = match harm {
         Harm::BadData if step == CrashTestStep::Read => (
             "the read command prints bad data, and reports no error".to_owned(),
-            remedy(damage.kind()),
+            remedy(damage.kind(), rejection),
         ),
-        Harm::BadData => {
-            ("the recovery reports success on bad data".to_owned(), remedy(damage.kind()))
-        }
+        Harm::BadData => (
+            "the recovery reports success on bad data".to_owned(),
+            remedy(damage.kind(), rejection),
+        ),
         Harm::Crash => (
             format!("the {step} crashes"),
             "validate each length and offset before using it, and report damage as an error",
@@ -78,8 +79,14 @@ pub(crate) fn damage_check(
     }
 }
 
-fn remedy(kind: DamageKind) -> &'static str {
+fn remedy(kind: DamageKind, rejection: &Rejection) -> &'static str {
     match kind {
+        DamageKind::BitFlip | DamageKind::ZeroedSector | DamageKind::MisplacedSector
+            if rejection.blames_checksum() =>
+        {
+            "the damage is detected only after the program has reported success. Verify this \
+             data before that, and report the damage as an error"
+        }
         DamageKind::BitFlip | DamageKind::ZeroedSector => {
             "verify a checksum that also covers headers and lengths. Report a bad record as an \
              error, and take it for a torn write only if no good record follows it"

@@ -2,8 +2,10 @@
 
 use brownout_base::printable;
 use brownout_model::{
-    CallSelector, Change, Fault, FaultForm, FaultKind, PathMatch, Timeline, path_shape,
+    CallSelector, Change, Fault, FaultForm, FaultKind, Inode, OpId, PathMatch, Timeline, path_in_id,
 };
+
+use crate::Rejection;
 
 /// The finding id for `fault`. All errors from one system call on similar paths share an id,
 /// because one fix is likely to cure them all.
@@ -15,7 +17,7 @@ pub(crate) fn fault_id(fault: &Fault, in_recovery: bool, after_lying_sync: bool)
         _ => "failed",
     };
     let object = match &fault.selector.path {
-        PathMatch::Exact(path) => path_shape(path),
+        PathMatch::Exact(path) => path_in_id(path),
         PathMatch::Shape(shape) => shape.clone(),
         PathMatch::Memory => "memory".to_owned(),
         PathMatch::OtherShape(_) => "temporary".to_owned(),
@@ -54,8 +56,44 @@ pub(super) fn describe_fault(fault: &Fault, timeline: Option<&Timeline>) -> Stri
     format!("{clause} ({place}call {occurrence} of its kind by {process})")
 }
 
-pub(super) fn fault_remedy(fault: &Fault) -> &'static str {
+/// What a program wanted from the path that it failed to open or to look up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LookupPurpose {
+    /// To sync the path. The sync was skipped, and the crash loses what it would have covered.
+    Sync,
+    /// To create a file, or something else for which absence would be the right conclusion.
+    Create,
+    /// To use an existing file, or to learn whether there is one.
+    Find,
+}
+
+impl LookupPurpose {
+    /// Infers the purpose of the call that got the fault in `timeline`. `missing_syncs` are those
+    /// that would prevent the failure.
+    pub(super) fn of(timeline: &Timeline, missing_syncs: &[(OpId, Inode)]) -> Self {
+        let Some(op) = timeline.first_fault() else { return Self::Find };
+        let Change::Fault { path: Some(path), .. } = timeline.change(op) else { return Self::Find };
+        match (timeline.tree_at(op.before()).lookup(path.as_bytes()), missing_syncs.first()) {
+            (None, _) => Self::Create,
+            (Some(inode), Some(&(after, unsynced))) if inode == unsynced && after < op => {
+                Self::Sync
+            }
+            (Some(_), _) => Self::Find,
+        }
+    }
+}
+
+/// How a program should handle `fault`, after which the state had this `rejection`.
+pub(super) fn fault_remedy(
+    fault: &Fault,
+    purpose: LookupPurpose,
+    rejection: &Rejection,
+) -> &'static str {
     match (fault.kind, fault.selector.call.as_str()) {
+        (FaultKind::LyingFileSync | FaultKind::LyingDirSync, _) if rejection.blames_checksum() => {
+            "to survive a disk that ignores syncs, keep the old copy longer and fall back to it. A \
+             program that makes no such promise may rely on a sync"
+        }
         (FaultKind::LyingFileSync | FaultKind::LyingDirSync, _) => {
             "to survive a disk that ignores syncs, keep the old copy longer and verify a checksum. \
              A program that makes no such promise may rely on a sync"
@@ -67,6 +105,10 @@ pub(super) fn fault_remedy(fault: &Fault) -> &'static str {
         (FaultKind::ShortWrite, _) => "keep writing until every byte has been written",
         (FaultKind::ShortRead, _) => {
             "keep reading until a read returns 0: a short read is not the end of the file"
+        }
+        (FaultKind::CorruptRead, _) if rejection.blames_checksum() => {
+            "the damage is detected too late: verify what was read before acting on it or copying \
+             it, and keep the data if that fails"
         }
         (FaultKind::CorruptRead, _) => {
             "verify a checksum before acting on what was read, and keep the data if that fails"
@@ -82,7 +124,11 @@ pub(super) fn fault_remedy(fault: &Fault) -> &'static str {
         (_, "read" | "readdir") => {
             "do not treat a failed read as end of file or as damage: report it and change nothing"
         }
-        (_, "stat" | "access" | "open" | "readlink") => {
+        (_, "stat" | "access" | "open") if purpose == LookupPurpose::Sync => {
+            "the program skips the sync of this path when it cannot open it. Treat that as a failed \
+             sync: report the error, and acknowledge nothing"
+        }
+        (_, "stat" | "access" | "open" | "readlink") if purpose == LookupPurpose::Find => {
             "take only ENOENT to mean absent. On any other error, report it and change nothing"
         }
         _ => {

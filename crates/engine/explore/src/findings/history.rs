@@ -1,6 +1,5 @@
 //! Describes the sequence of faults and crashes that led to a failure.
 
-use brownout_base::abbreviated_list;
 use brownout_model::{Crash, DurabilityPoints, OpId, Timeline, last_safe_point, losses_by_op};
 
 use super::faults::describe_fault;
@@ -33,12 +32,20 @@ pub(crate) fn describe_history(state: &CrashState) -> Vec<String> {
     (0..chain.len()).map(line).collect()
 }
 
-fn describe_crash(timeline: &Timeline, crash: &Crash) -> String {
+pub(super) fn describe_crash(timeline: &Timeline, crash: &Crash) -> String {
     let Some(last) = crash.point.last_op() else {
         return "the power fails before the first operation".to_owned();
     };
-    let ops = losses_by_op(&crash.lost);
-    let lost = abbreviated_list(ops.map(|losses| describe_op(timeline, losses[0].op)));
+    let ops: Vec<OpId> = losses_by_op(&crash.lost).map(|losses| losses[0].op).collect();
+    let describe = |op: OpId| describe_op(timeline, op);
+    let lost = match ops[..] {
+        [] => String::new(),
+        [only] => describe(only),
+        [first, second] => format!("{} and {}", describe(first), describe(second)),
+        [first, .., last] => {
+            format!("{} operations, from {} to operation {last}", ops.len(), describe(first))
+        }
+    };
     let amount = if lost.is_empty() { "nothing" } else { "all or part of " };
     format!("the power fails after {} and loses {amount}{lost}", describe_op(timeline, last))
 }

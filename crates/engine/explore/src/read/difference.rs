@@ -11,6 +11,9 @@ const MAX_LINES: usize = 3;
 const MAX_LINE_BYTES: usize = 80;
 /// How many equal bytes are shown before the first difference in a long line.
 const CONTEXT_BYTES: usize = 24;
+const NO_OUTPUT: &str = "(no output)";
+/// The start of the text for an output that has no line where the other has some.
+const NO_LINES: &str = "(nothing there";
 
 /// The parts of two outputs that differ, as printable text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,14 +53,14 @@ impl OutputDifference {
                 let said = shorten(said.as_bytes(), 0);
                 return format!("(the {} fails) {said}", failure.step).trim_end().to_owned();
             } else if output.len == 0 {
-                return "(no output)".to_owned();
+                return NO_OUTPUT.to_owned();
             } else if differing.is_empty() && !is_whole {
                 let (len, hash, same) = (output.len, output.digest as u32, output.head.len());
                 return format!(
                     "({len} bytes with the hash {hash:08x}. The first {same} are equal)"
                 );
             } else if differing.is_empty() {
-                return format!("(nothing there, in {})", pluralize(all.len(), "line"));
+                return format!("{NO_LINES}, in {})", pluralize(all.len(), "line"));
             }
             let mut shown = Vec::new();
             for (index, line) in differing.iter().take(MAX_LINES).enumerate() {
@@ -78,6 +81,11 @@ impl OutputDifference {
             shown.join("\n")
         };
         Self { expected: describe(expected, &ours), found: describe(found, &theirs) }
+    }
+
+    /// Whether the state only lacks lines, and prints none that is wrong.
+    pub(crate) fn is_omission(&self) -> bool {
+        self.found == NO_OUTPUT || self.found.starts_with(NO_LINES)
     }
 
     /// Adds the notes `expected` and `found` to `check`.

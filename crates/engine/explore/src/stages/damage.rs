@@ -330,9 +330,11 @@ impl Explorer<'_> {
             return;
         }
         let states = pluralize(explored, "damaged state");
-        let more = if stage.queue.is_empty() { String::new() } else { self.raise_limit() };
+        if !stage.queue.is_empty() {
+            self.note_limit_reached();
+        }
         let text = format!(
-            "{states}, from {}. The program reported the damage in {} of them{more}",
+            "{states}, from {}. The program reported the damage in {} of them",
             pluralize(stage.states.len(), "crash point"),
             stage.reported
         );

@@ -294,12 +294,14 @@ impl Explorer<'_> {
         }
         let has_untried_sites = reached < sites && !self.has_share_left();
         self.faults.has_untried_sites |= has_untried_sites;
+        if has_untried_sites {
+            self.note_limit_reached();
+        }
         let mut faults = pluralize(fired, "fault");
         let text = format!(
-            "{faults} into {subject}, at {reached} of {}. It reported an error for {} of them{}",
+            "{faults} into {subject}, at {reached} of {}. It reported an error for {} of them",
             pluralize(sites, "site"),
             schedule.reported_errors,
-            if has_untried_sites { self.raise_limit() } else { String::new() }
         );
         reporter.note("injected", text);
         if unfired > 0 {
@@ -313,8 +315,8 @@ impl Explorer<'_> {
         if fired == 0 && !schedule.has_skipped {
             // If the budget ran out first, the coverage floor decides whether the run can pass.
             let (status, remedy) = match unfired {
-                0 => (Status::Skipped, self.raise_limit()),
-                _ => (Status::CouldNotRun, ". Make it repeat the same calls on every run".into()),
+                0 => (Status::Skipped, ""),
+                _ => (Status::CouldNotRun, ". Make it repeat the same calls on every run"),
             };
             report(status, format!("no fault fired in {subject}{remedy}"));
         } else if schedule.counts.findings == 0 && self.checker.counts.flakes.is_empty() {

@@ -203,7 +203,7 @@ impl Explorer<'_> {
         self.report_durable_at_exit();
     }
 
-    fn report_coverage(&self, stage: &FirstCrashStage) {
+    fn report_coverage(&mut self, stage: &FirstCrashStage) {
         let Coverage { states, sampled, points, points_visited, points_exhausted, .. } =
             stage.coverage;
         let has_unordered_stores = self.base.timeline.trace().has_unordered_stores;
@@ -219,10 +219,10 @@ impl Explorer<'_> {
                  states. Every state was checked at {points_exhausted} of the points"
             )
         } else {
+            self.note_limit_reached();
             format!(
                 "sampled: some simple losses at {points_visited} of {points} crash points, with \
-                 distinct call sites before repeats{}",
-                self.raise_limit()
+                 distinct call sites before repeats"
             )
         };
         if !self.filter.description.is_empty() {

@@ -167,13 +167,15 @@ impl Explorer<'_> {
             _ => format!("consecutive crash number {}", level + 1),
         };
         let available = recorded.max(available as u64);
-        let more = if recorded < available { self.raise_limit() } else { String::new() };
+        if recorded < available {
+            self.note_limit_reached();
+        }
         // If the stage tried nothing, the coverage floor decides whether the run can still pass.
         if crashed == 0 {
             let states = pluralize(recorded, "state");
             let message = match (available, recorded) {
                 (0, _) => format!("{subject} was not tried, because no new state passed"),
-                (_, 0) => format!("the budget ran out before {subject} was tried{more}"),
+                (_, 0) => format!("the budget ran out before {subject} was tried"),
                 _ => {
                     format!("the recovery changed nothing in {states}, so {subject} has no effect")
                 }
@@ -182,7 +184,7 @@ impl Explorer<'_> {
         }
         let text = format!(
             "{subject}, in {} of a possible {available}. {crashed} changed the data, in {}, and \
-             every state was checked for {} of them{more}",
+             every state was checked for {} of them",
             pluralize(recorded, "recovery"),
             pluralize(stage.code_paths.len() as u64, "distinct way"),
             stage.exhausted.len(),

@@ -37,7 +37,11 @@ impl Explorer<'_> {
         if finding.rejection.step != CrashTestStep::Read || check.status != Status::Fail {
             return check;
         }
+        let has_failed_step =
+            finding.other_harms.iter().any(|harm| harm.rejection.failure.is_some());
         match self.qualify(check.clone(), rule, state, finding, all) {
+            // Doubt about the versions does not excuse another harm in which a step fails.
+            Ok(doubted) if doubted.status != Status::Fail && has_failed_step => check,
             Ok(check) => check,
             // The controls found no reason for doubt, so the finding stands.
             Err(Error::OutOfTime) => check,

@@ -205,6 +205,9 @@ impl Explorer<'_> {
         let check = rejection.truncated().annotate(check).note("suspect", suspect);
         let check = check.note("seen in", pluralize(failed, "state"));
         let real_state = Some(first.index);
-        Ok(Some(FindingReport { check, rejection, reproducer: None, real_state }))
+        Ok(Some(FindingReport {
+            real_state,
+            ..FindingReport::without_reproducer(check, rejection)
+        }))
     }
 }

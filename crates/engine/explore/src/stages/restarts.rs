@@ -504,11 +504,10 @@ impl Explorer<'_> {
             .filter(|kill| !kill.is_revisit);
         let more = match untried.count() {
             0 => String::new(),
-            untried => format!(
-                ", with {} left untried{}",
-                pluralize(untried as u64, "kill"),
-                self.raise_limit()
-            ),
+            untried => {
+                self.note_limit_reached();
+                format!(", with {} left untried", pluralize(untried as u64, "kill"))
+            }
         };
         let restarts = pluralize(stage.recorded, "restart");
         // If the stage tried nothing, the coverage floor decides whether the run can still pass.

@@ -40,6 +40,7 @@ impl Explorer<'_> {
             );
             reporter.note("time", text);
         }
+        self.report_limits_reached();
         self.report_refusals();
         if let Some(reason) = &counts.undecidable
             && !self.has_failure
@@ -57,7 +58,8 @@ impl Explorer<'_> {
                 "the {} is flaky: it failed and then passed on the same state, for {}. {}",
                 example.step,
                 pluralize(counts.flakes.len() as u64, "state"),
-                self.checker.advise(RunnerSpecificMessage::FlakyStep)
+                self.checker
+                    .advise(RunnerSpecificMessage::FlakyStep { jobs: self.checker.runners.len() })
             );
             reporter.check(example.annotate(Check::new("flaky", Status::CouldNotRun, message)));
         } else if self.cut_short && !self.has_failure {
@@ -65,6 +67,28 @@ impl Explorer<'_> {
                            were slow or numerous. Fix them or allow more time, and run again";
             reporter.simple_check("states", Status::CouldNotRun, message);
         }
+    }
+
+    /// Says how to try more, if a limit left work untried.
+    fn report_limits_reached(&self) {
+        if self.limits_reached.is_empty() {
+            return;
+        }
+        let options = self.config.options;
+        let [states, time] = ["max-states", "max-time"].map(|name| self.checker.setting_name(name));
+        let has_run_out_of_states = self.limits_reached.contains("max-states");
+        let text = match (options.max_states, options.max_time) {
+            (None, None) => format!(
+                "the default budget left some work untried. To try more, set {time}, or set \
+                 {states} above this run's total"
+            ),
+            (Some(_), Some(_)) if self.limits_reached.len() > 1 => {
+                format!("raise {states} and {time} to try more")
+            }
+            (Some(_), _) if has_run_out_of_states => format!("raise {states} to try more"),
+            _ => format!("raise {time} to try more"),
+        };
+        self.reporter.note("budget", text);
     }
 
     /// Reports refusals that follow an acknowledgement. The check never sees the data of a refused

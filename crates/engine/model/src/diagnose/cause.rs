@@ -4,7 +4,7 @@ use super::evaluator::StateEvaluator;
 use super::{Oracle, RootCause};
 use crate::crash::Crash;
 use crate::durability::{AddedSync, CrashRules, DurabilityPoints, PersistenceModel};
-use crate::similarity::{SimilarityHash, path_shape, stable_path, verb};
+use crate::similarity::{SimilarityHash, path_in_id, stable_path, verb};
 use crate::timeline::Timeline;
 use crate::units::{CrashPoint, OpId};
 
@@ -111,7 +111,7 @@ pub(super) fn finding_id(timeline: &Timeline, cause: RootCause) -> String {
         if timeline.is_ack(op) {
             "early-acknowledgement".to_owned()
         } else {
-            format!("{kind}-{}/{}", verb(change), path_shape(path))
+            format!("{kind}-{}/{}", verb(change), path_in_id(path))
         }
     };
     match cause {

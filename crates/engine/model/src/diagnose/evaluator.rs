@@ -4,7 +4,7 @@ use std::mem::take;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::{DiagnoseOptions, DiagnosePhase, DiagnosisResult, Oracle};
+use super::{DiagnoseOptions, DiagnosePhase, DiagnosisResult, HarmKey, Oracle};
 use crate::crash::{Crash, State, StateKey};
 use crate::durability::DurabilityPoints;
 use crate::enumerate::{CoverageFloor, VisitResult, enumerate_from, point_kinds};
@@ -78,7 +78,12 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
 
     /// Why the state that `crash` leaves is rejected, if it is.
     pub(super) fn rejection(&mut self, crash: &Crash) -> Result<Option<O::Rejection>, O::Error> {
-        let keyed = [self.keyed_state(crash)];
+        self.rejection_of(self.durability.state(crash))
+    }
+
+    /// Why `state` is rejected, if it is.
+    pub(super) fn rejection_of(&mut self, state: State) -> Result<Option<O::Rejection>, O::Error> {
+        let keyed = [(state.key(), state)];
         self.evaluate_new(&keyed, DiagnosePhase::Explaining)?;
         Ok(self.results.get(&keyed[0].0).and_then(Option::as_deref).cloned())
     }
@@ -86,6 +91,15 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
     /// Like [`Self::rejection`], but uses only cached results.
     pub(super) fn cached_rejection(&self, crash: &Crash) -> Option<O::Rejection> {
         self.results.get(&self.keyed_state(crash).0)?.as_deref().cloned()
+    }
+
+    /// The harm of each of `crashes` that is known to be rejected.
+    pub(super) fn harm_keys(&self, crashes: &[Crash]) -> Vec<Option<HarmKey>> {
+        let cached = |crash| self.results.get(&self.keyed_state(crash).0)?.as_deref();
+        let results: Vec<Option<&O::Rejection>> = crashes.iter().map(cached).collect();
+        let rejections: Vec<&O::Rejection> = results.iter().flatten().copied().collect();
+        let mut keys = self.oracle.harm_keys(&rejections).into_iter();
+        results.iter().map(|result| if result.is_some() { keys.next() } else { None }).collect()
     }
 
     /// Whether each of `crashes` is rejected.

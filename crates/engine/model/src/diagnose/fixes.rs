@@ -212,8 +212,14 @@ fn missing_syncs(durability: &DurabilityPoints<'_>, loss: Loss, trigger: OpId) -
         }
     }
     let own = AddedSync { after: anchor, inode };
-    syncs.retain(|sync| *sync != own);
+    syncs.push(own);
     syncs.sort_unstable();
-    syncs.insert(0, own);
+    syncs.dedup();
+    // A similar sync can come before an earlier acknowledgement of the lost change. Reports name
+    // the first sync, so it must be the earliest one that covers the change.
+    if let Some(first) = syncs.iter().position(|sync| sync.inode == inode && sync.after >= loss.op)
+    {
+        syncs[..=first].rotate_right(1);
+    }
     syncs
 }

@@ -12,6 +12,7 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use super::boot::SimulatedBoot;
 use super::{CommandResult, CommandSpec, OutputLog, ReaperRequest, ReaperResponse, descendants};
+use crate::hang::describe_descendants;
 use crate::{CapturedOutput, ParentConnection};
 
 /// How often orphans are reaped during a command. A command that waits for its daemon to disappear
@@ -179,5 +180,9 @@ fn run(
     };
     tracing::debug!(?elapsed, "the command {exit}");
     let left_running = descendants::any_running()?;
-    Ok(CommandResult { exit, output: output.text(), elapsed, usage, left_running })
+    let hung_processes = match exit {
+        ProcessExit::TimedOut(_) => describe_descendants(std::process::id()),
+        _ => String::new(),
+    };
+    Ok(CommandResult { exit, output: output.text(), elapsed, usage, left_running, hung_processes })
 }

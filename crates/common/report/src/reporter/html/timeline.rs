@@ -6,6 +6,8 @@ use maud::{Markup, html};
 use super::sanitize;
 
 const MAX_LANES: usize = 12;
+/// More than `crash` ever marks. It only bounds the work on damaged evidence.
+const MAX_NEEDED_LANES: usize = 1000;
 const MAX_LABEL_CHARS: usize = 24;
 const OTHER_PATHS: &str = "(other paths)";
 const WIDTH: f64 = 1000.0;
@@ -49,15 +51,16 @@ fn shortened(lane: &str) -> String {
     }
 }
 
-/// Chooses the paths that get a lane, ordered by first operation. If there are too many, stdout and
-/// paths with a lost operation take priority.
+/// Chooses the paths that get a lane, ordered by first operation. Stdout, and each path with an
+/// operation that is lost or that the finding names, always has one. Others fill what room is left.
 fn lanes(steps: &[TimelineStep]) -> Vec<&str> {
-    let has_priority = |step: &&TimelineStep| {
-        step.fate.is_some() || step.kind == TimelineStepKind::Acknowledgement
+    let is_needed = |step: &&TimelineStep| {
+        step.is_key || step.fate.is_some() || step.kind == TimelineStepKind::Acknowledgement
     };
     let mut lanes = Vec::new();
-    for step in steps.iter().filter(has_priority).chain(steps) {
-        if lanes.len() < MAX_LANES && !lanes.contains(&step.lane.as_str()) {
+    for step in steps.iter().filter(is_needed).chain(steps) {
+        let limit = if is_needed(&step) { MAX_NEEDED_LANES } else { MAX_LANES };
+        if lanes.len() < limit && !lanes.contains(&step.lane.as_str()) {
             lanes.push(&step.lane);
         }
     }
@@ -83,10 +86,10 @@ pub(super) fn draw(title: &str, steps: &[TimelineStep], crash: Option<u32>) -> M
         svg role="img" aria-label=(format!("{title}. The table below has the same data")) viewBox=(format!("0 0 {WIDTH} {}", bottom + 20.0)) {
             @for (lane, path) in lanes.iter().enumerate() {
                 line.grid x1=(MARGIN) x2=(WIDTH) y1=(y(lane)) y2=(y(lane)) {}
-                text.end x=(MARGIN - 8.0) y=(y(lane) + 4.0) { (shortened(path)) }
+                text.end x=(MARGIN - 8.0) y=(y(lane) + 4.0) { title { (sanitize(path)) } (shortened(path)) }
             }
             @for (index, step) in steps.iter().enumerate() {
-                @let y = y(lanes.iter().position(|lane| *lane == step.lane).unwrap_or(MAX_LANES));
+                @let y = y(lanes.iter().position(|lane| *lane == step.lane).unwrap_or(lanes.len() - 1));
                 g.later[is_after_crash(index)] {
                     title { (step.number) "  " (sanitize(&step.call)) " " (sanitize(&step.object)) }
                     (mark(step.kind, x(index), y))
@@ -123,5 +126,29 @@ pub(super) fn draw(title: &str, steps: &[TimelineStep], crash: Option<u32>) -> M
                 }
             } }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_paths_that_the_finding_does_not_need_are_folded() {
+        let step = |number: u32| TimelineStep {
+            number,
+            kind: TimelineStepKind::Data,
+            lane: number.to_string(),
+            call: String::new(),
+            object: String::new(),
+            who: String::new(),
+            fate: (20..40).contains(&number).then(|| "lost".to_owned()),
+            is_key: number == 40,
+        };
+        let steps: Vec<TimelineStep> = (1..=40).map(step).collect();
+        let mut expected: Vec<String> = (20..=40).map(|number| number.to_string()).collect();
+        expected.push(OTHER_PATHS.to_owned());
+        assert_eq!(lanes(&steps), expected);
+        assert_eq!(lanes(&steps[..19]).len(), MAX_LANES + 1);
     }
 }

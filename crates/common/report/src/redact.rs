@@ -1,12 +1,13 @@
 //! Masks passwords, tokens and other secrets in the commands and output that `bench` stores or
-//! shows.
+//! shows, and in exported findings.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use brownout_report::compile_regex;
 use regex::{Captures, Regex};
 use toml::{Table, Value};
+
+use crate::compile_regex;
 
 const MASK: &str = "[redacted]";
 /// A shorter secret is masked only next to its name, because it would match unrelated text.
@@ -32,8 +33,8 @@ fn patterns(names: &[String]) -> Vec<Regex> {
 
 /// Replaces secrets with `[redacted]`, both by their known values and by their position in a
 /// command.
-pub(crate) struct SecretRedactor {
-    /// The variable names in the family's `secrets`.
+pub struct SecretRedactor {
+    /// The variable names that the user has declared secret.
     names: Vec<String>,
     values: BTreeSet<String>,
     patterns: Vec<Regex>,
@@ -41,7 +42,7 @@ pub(crate) struct SecretRedactor {
 
 impl SecretRedactor {
     /// Collects the secret values in brownout's own environment, in `env` and in `commands`.
-    pub(crate) fn new<'a>(
+    pub fn new<'a>(
         names: &[String],
         env: impl Iterator<Item = (&'a String, &'a String)>,
         commands: impl Iterator<Item = &'a str>,
@@ -77,13 +78,13 @@ impl SecretRedactor {
     }
 
     /// Masks every known secret value in `text`.
-    pub(crate) fn redact_output(&self, text: &str) -> String {
+    pub fn redact_output(&self, text: &str) -> String {
         // Go in reverse order, so that a secret is masked before any secret that is its prefix.
         self.values.iter().rev().fold(text.to_owned(), |text, value| text.replace(value, MASK))
     }
 
     /// Masks the known secret values in a command, and anything in the position of a secret.
-    pub(crate) fn redact_command(&self, text: &str) -> String {
+    pub fn redact_command(&self, text: &str) -> String {
         let mask = |found: &Captures<'_>| {
             format!("{}{MASK}{}", &found[1], found.get(3).map_or("", |end| end.as_str()))
         };
@@ -94,9 +95,9 @@ impl SecretRedactor {
         self.redact_output(&text)
     }
 
-    /// Masks the secrets in a family's TOML text. If there are any, the text is serialised again
+    /// Masks the secrets in a benchmark family's TOML text. If there are any, the text is serialised again
     /// and loses its comments.
-    pub(crate) fn redact_family(&self, text: &str) -> String {
+    pub fn redact_family(&self, text: &str) -> String {
         let Ok(table) = text.parse::<Table>().map(Value::Table) else {
             return self.redact_command(text);
         };
