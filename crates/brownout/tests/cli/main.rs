@@ -48,6 +48,7 @@ mod servers;
 mod shards;
 mod snapshot;
 mod soak;
+mod source_lines;
 mod support;
 mod transcript;
 mod uring;

@@ -18,6 +18,8 @@ pub(crate) enum CaveatKind {
     TransientOutsideFiles,
     /// The workload used System V objects or message queues, which no recovery finds.
     IpcObjects,
+    /// The stacks of a language runtime could not be read.
+    NoSourceLines,
     LateAcks,
     BufferedAcks,
     /// Schedules are missing, because the workload cannot or must not run twice.
@@ -41,6 +43,7 @@ impl CaveatKind {
             Self::OutsideWrites => "outside-writes",
             Self::TransientOutsideFiles => "outside",
             Self::IpcObjects => "ipc",
+            Self::NoSourceLines => "source lines",
             Self::LateAcks => "late-acknowledgements",
             Self::BufferedAcks => "buffered",
             Self::FewerSchedules => "schedules",

@@ -209,6 +209,9 @@ pub(crate) fn record_workload(
         let text = format!("the workload also created or removed {}", format_paths(&transient));
         add(CaveatKind::TransientOutsideFiles, &text);
     }
+    for text in &details.stack_limitations {
+        add(CaveatKind::NoSourceLines, &printable(text.as_bytes()));
+    }
     if details.uses_ipc_objects {
         let text = "the workload uses System V objects or message queues, which a reboot removes";
         add(CaveatKind::IpcObjects, text);

@@ -2,6 +2,7 @@
 
 mod acks;
 mod advice;
+mod lines;
 mod stores;
 mod table;
 mod unordered;
@@ -17,6 +18,7 @@ use brownout_model::{
 
 pub(crate) use self::advice::DamageDetection;
 use self::advice::advice;
+pub(crate) use self::lines::callers;
 pub use self::table::{crash_excerpt, crash_listing, describe_origin, op_row, trace_listing};
 pub(crate) use self::table::{describe_op, fault_excerpt, key_ops, order_excerpt};
 use crate::all_pass_message;
@@ -153,12 +155,6 @@ fn tell_apart(phrases: [(String, OpId); 2]) -> [String; 2] {
         .map(|(phrase, op)| if are_equal { format!("{phrase} (operation {op})") } else { phrase })
 }
 
-/// The named functions that called the call site of `op`, one to a line, innermost first.
-pub(crate) fn callers(timeline: &Timeline, op: OpId) -> String {
-    let outer = timeline.origin(op).stack.iter().skip(1).filter(|frame| frame.function.is_some());
-    outer.map(table::describe_frame).collect::<Vec<String>>().join("\n")
-}
-
 /// Describes `op` as a noun phrase, such as "the rename of draft to state".
 fn noun_phrase(timeline: &Timeline, op: OpId) -> String {
     let path = timeline.path(op);
@@ -237,9 +233,15 @@ fn fix_text<R>(
     } else {
         let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
         let path = timeline.path_after(after, inode);
-        let waits = unordered::must_wait(timeline, finding, after);
-        let completed = if waits { " has completed" } else { "" };
-        format!("fsync the {kind} \"{path}\" after operation {after}{completed}")
+        let position = match finding.cause {
+            // The line that submits a request is not where the request completes.
+            _ if unordered::must_wait(timeline, finding, after) => {
+                format!("after operation {after} has completed")
+            }
+            RootCause::NotDurable { trigger, .. } => lines::sync_position(timeline, after, trigger),
+            _ => format!("after operation {after}"),
+        };
+        format!("fsync the {kind} \"{path}\" {position}")
     };
     let mut with_fix = "with it";
     if let (Some(running), RootCause::NotDurable { loss, trigger }) =

@@ -3,6 +3,8 @@
 //! A loop that commits ten thousand times makes the same few calls on paths of the same shape.
 //! Exploration uses that to spread its budget, and diagnosis uses it to report each cause once.
 
+mod callers;
+
 use std::collections::{HashMap, HashSet};
 
 use xxhash_rust::xxh3::xxh3_64;
@@ -61,19 +63,19 @@ pub(crate) fn stable_path<'a>(
     }
 }
 
-/// Hashes of the line that `origin` called from, and of its whole stack.
-fn origin_keys(origin: &OpOrigin) -> (SimilarityHash, SimilarityHash) {
+/// A hash of the line that `origin` called from.
+fn line_key(origin: &OpOrigin) -> SimilarityHash {
     let line =
         origin.stack.first().map_or("", |StackFrame { function, source, address, .. }| {
             source.as_deref().or(function.as_deref()).unwrap_or(address)
         });
-    let callers = origin.stack.iter().map(|frame| frame.address.as_str());
-    (SimilarityHash::of([origin.process.as_str(), line]), SimilarityHash::of(callers))
+    SimilarityHash::of([origin.process.as_str(), line])
 }
 
 /// Fills in the `line_key` and `stack_key` of each operation.
 pub(crate) fn assign_keys(trace: &Trace, last_paths: &[TreePath], infos: &mut [OpInfo]) {
-    let origins: Vec<_> = trace.origins.iter().map(origin_keys).collect();
+    let origins: Vec<_> =
+        trace.origins.iter().map(line_key).zip(callers::caller_keys(&trace.origins)).collect();
     let mut shapes: HashMap<TreePath, SimilarityHash> = HashMap::new();
     // The path shapes that each call site is used with, per process and (`None`) overall.
     let mut uses: HashMap<(SimilarityHash, Option<u32>), HashSet<SimilarityHash>> = HashMap::new();
@@ -82,8 +84,15 @@ pub(crate) fn assign_keys(trace: &Trace, last_paths: &[TreePath], infos: &mut [O
         let shape = *shapes
             .entry(path)
             .or_insert_with_key(|path| SimilarityHash::of([path_shape(path).as_str()]));
-        let (verb, (line, callers)) =
-            (SimilarityHash::of([verb(&op.change)]), origins[op.origin.0 as usize]);
+        let (line, callers) = match op.change {
+            // A missing sync is missing before every acknowledgement, whichever line prints it.
+            Change::Ack { .. } => {
+                let process = trace.origins[op.origin.0 as usize].process.as_str();
+                (SimilarityHash::of([process, ""]), SimilarityHash::of([]))
+            }
+            _ => origins[op.origin.0 as usize],
+        };
+        let verb = SimilarityHash::of([verb(&op.change)]);
         (info.line_key, info.stack_key) =
             (verb.combine(line).combine(shape), verb.combine(line).combine(callers));
         for process in [None, Some(trace.origins[op.origin.0 as usize].process_number)] {
@@ -108,7 +117,8 @@ pub(crate) fn assign_keys(trace: &Trace, last_paths: &[TreePath], infos: &mut [O
 /// A call site that is used with this many path shapes is assumed to be in a loop over files.
 const MIN_LOOP_SHAPES: usize = 6;
 
-/// Whether the stack locates the call in the user's program. An interpreter's stack does not.
+/// Whether the stack locates the call in the user's program. An interpreter's native stack does
+/// not, and one interpreted line can use a standard library that keeps several kinds of file.
 fn has_user_stack(origin: &OpOrigin) -> bool {
     const INTERPRETERS: [&str; 17] = [
         "python",
@@ -130,7 +140,8 @@ fn has_user_stack(origin: &OpOrigin) -> bool {
         "busybox",
     ];
     let is_interpreter = |address: &str| INTERPRETERS.iter().any(|name| address.starts_with(name));
-    origin.stack.len() > 1 && !origin.stack.iter().any(|frame| is_interpreter(&frame.address))
+    origin.stack.len() > 1
+        && origin.stack.iter().all(|frame| frame.is_native() && !is_interpreter(&frame.address))
 }
 
 /// The *shape* of `path`: the path with `#` in place of any counter, hash or random suffix.

@@ -272,11 +272,16 @@ pub struct StackFrame {
 }
 
 impl StackFrame {
-    /// The position in `stack` of the frame that a finding shows. If a dependency made the call,
-    /// that is the innermost line of the user's own code. Otherwise it is the innermost frame.
+    /// Whether the frame is an address in a binary, and not a line that a runtime supplied.
+    pub fn is_native(&self) -> bool {
+        self.address.contains("+0x")
+    }
+
+    /// The position in `stack` of the frame that a finding shows: the innermost line of the user's
+    /// own code, or else the innermost line of a dependency, or else the innermost frame.
     pub fn site_index(stack: &[Self]) -> usize {
-        let own = stack.iter().position(|frame| !frame.is_dependency);
-        own.filter(|&own| stack[own].source.is_some()).unwrap_or(0)
+        let own = stack.iter().position(|frame| frame.source.is_some() && !frame.is_dependency);
+        own.or_else(|| stack.iter().position(|frame| frame.source.is_some())).unwrap_or(0)
     }
 }
 

@@ -311,7 +311,7 @@ impl SyscallRecorder {
     /// Logs what a call did, now that it has returned.
     fn log_change(&mut self, exit: CallExit, change: PendingChange) -> Result<()> {
         match change {
-            PendingChange::Sync(change) => self.exit_sync(exit, change),
+            PendingChange::Sync(change) => self.exit_sync(exit, change, Self::unblamed_origin),
             PendingChange::Aio(change) => self.exit_aio(exit, change),
             PendingChange::Uring(change) => self.exit_uring(exit, change),
             PendingChange::Data(change) if exit.has_failed() => {
@@ -333,9 +333,15 @@ impl SyscallRecorder {
         self.origins.intern(exit.tracee, exit.call, stack)
     }
 
-    /// The origin of an operation that findings never blame, so its stack is not unwound.
+    /// The origin of a sync whose tracee may be running again, and so cannot be unwound.
     fn origin_without_stack(&mut self, exit: CallExit) -> io::Result<CallOrigin> {
         self.origins.intern(exit.tracee, exit.call, RawStack::default())
+    }
+
+    /// The origin of an operation that findings never blame, so it may have no stack.
+    fn unblamed_origin(&mut self, exit: CallExit) -> io::Result<CallOrigin> {
+        let stack = self.origins.optional_stack(exit.tracee, exit.registers)?;
+        self.origins.intern(exit.tracee, exit.call, stack)
     }
 
     /// Logs `change` as an effect of the call `exit`.
@@ -433,7 +439,8 @@ impl SyscallHandler for SyscallRecorder {
             self.log_stores(None)?;
         }
         let OpLog { mut trace, tree, clock_values, .. } = self.log;
-        trace.origins = self.origins.symbolize();
+        self.details.stack_limitations = self.origins.limitations();
+        trace.origins = self.origins.symbolize(&self.dirs.seen.root);
         if matches!(self.mode, RecorderFaultMode::Baseline) {
             trace.first_reads = Some(self.first_reads.into_iter().collect());
         }

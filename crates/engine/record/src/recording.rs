@@ -1,5 +1,6 @@
 //! Runs one recording, from the starting snapshot to the verification of the trace.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -37,6 +38,8 @@ pub struct RecordingDetails {
     pub read_counts: DataDirReadCounts,
     /// Whether the tasks ran concurrently, and how they were paused.
     pub scheduling: SchedulingSummary,
+    /// A note for each language runtime whose stacks could not be read.
+    pub stack_limitations: BTreeSet<String>,
 }
 
 /// A ptrace session that records a trace of its programs.

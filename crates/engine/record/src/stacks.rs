@@ -3,15 +3,21 @@
 
 mod arch;
 mod binary;
+mod debug_file;
 mod frame;
+mod go;
 mod jvm;
+mod location;
 mod node;
-#[allow(dead_code)]
+mod python;
 mod runtime;
+mod sites;
+mod symbol_cache;
 mod symbols;
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
 
@@ -23,15 +29,19 @@ use framehop::{FrameAddress, Unwinder};
 use self::arch::{NativeUnwinder, UnwindCache};
 use self::binary::{BinaryCache, BinaryId};
 pub use self::frame::{CodeOwner, SourceFrame};
+use self::location::ProjectRoots;
 use self::node::NodeProcesses;
 use self::runtime::{CallingThread, ProcessImage, RuntimeFrame, RuntimeReader};
-use self::symbols::ElfSymbols;
+use self::sites::SiteTable;
+use self::symbol_cache::SymbolCache;
 use crate::op_log::CallOrigin;
 use crate::syscalls::Call;
 use crate::tracee::{Tracee, if_exists};
 
 /// Enough frames to get through a language's standard library and a few layers of the program.
 const MAX_UNWOUND_FRAMES: usize = 16;
+/// Go's standard library alone can take ten frames.
+const MAX_UNWOUND_GO_FRAMES: usize = 48;
 const SHELLS: [&str; 4] = ["sh", "dash", "bash", "busybox"];
 const WINDOW_BYTES: usize = 4096;
 
@@ -42,29 +52,31 @@ type CodeAddress = (BinaryId, u64);
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum RawFrame {
     Native(CodeAddress),
-    #[allow(dead_code)]
     Runtime(RuntimeFrame),
 }
 
 /// The frames of an unwound stack, innermost first.
 #[derive(Default)]
-pub(crate) struct RawStack(Vec<RawFrame>);
+pub(crate) struct RawStack {
+    frames: Vec<RawFrame>,
+    /// A hash of the innermost native frames, if there are any.
+    native_hash: Option<u64>,
+}
 
 impl RawStack {
+    /// Whether the innermost instruction is in no file.
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.native_hash.is_none()
     }
 
-    /// A hash that is equal for the same callers in another run.
+    /// A hash that is equal for the same native callers in another run.
     pub(crate) fn hash(&self) -> u64 {
-        self.0.iter().fold(0, |hash: u64, frame| {
-            let word = match frame {
-                RawFrame::Native((_, address)) => *address,
-                RawFrame::Runtime(frame) => frame.stable_hash,
-            };
-            (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
-        })
+        self.native_hash.unwrap_or(0)
     }
+}
+
+fn mix(hash: u64, word: u64) -> u64 {
+    (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
 }
 
 /// An origin before symbolisation.
@@ -94,6 +106,8 @@ struct TracedProcess {
     code: Vec<CodeRegion>,
     unwinder: NativeUnwinder,
     runtime: Option<Box<dyn RuntimeReader>>,
+    /// Whether a stack of this process has had Go frames, or frames from a runtime.
+    has_own_lines: bool,
 }
 
 /// Unwinds the stacks of tracees, and gives each distinct origin an id.
@@ -106,12 +120,16 @@ pub(crate) struct CallStackInterner {
     cache: UnwindCache,
     ids: HashMap<UnsymbolizedCallSite, OpOriginId>,
     node: NodeProcesses,
+    sites: SiteTable,
+    /// Why the runtimes of some former processes gave no frames.
+    limitations: BTreeSet<String>,
 }
 
 impl CallStackInterner {
     pub(crate) fn forget(&mut self, tid: Tid) {
         self.leaders.remove(&tid);
-        self.processes.remove(&tid);
+        let runtime = self.processes.remove(&tid).and_then(|process| process.runtime);
+        self.limitations.extend(runtime.and_then(|runtime| runtime.limitation()));
         self.node.forget(tid);
     }
 
@@ -127,6 +145,13 @@ impl CallStackInterner {
             self.node.on_call(leader, tracee, call);
         }
         Ok(())
+    }
+
+    /// Says of each runtime whose stacks could not be read what findings lack.
+    pub(crate) fn limitations(&self) -> BTreeSet<String> {
+        let current =
+            self.processes.values().filter_map(|process| process.runtime.as_ref()?.limitation());
+        self.limitations.iter().cloned().chain(current).chain(self.binaries.limitations()).collect()
     }
 
     /// The leader of the process that `tracee` belongs to.
@@ -159,6 +184,7 @@ impl CallStackInterner {
                     code: Vec::new(),
                     unwinder: NativeUnwinder::new(),
                     runtime: None,
+                    has_own_lines: false,
                 })
             }
         };
@@ -196,28 +222,68 @@ impl CallStackInterner {
         let mut state = arch::initial_registers(registers);
         let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
         let mut stack = Vec::with_capacity(MAX_UNWOUND_FRAMES);
-        let mut unwound_to = None;
-        while let Some(frame) = next.filter(|_| stack.len() < MAX_UNWOUND_FRAMES) {
+        let (mut native_hash, mut max_frames) = (None, MAX_UNWOUND_FRAMES);
+        while let Some(frame) = next.filter(|_| stack.len() < max_frames) {
             let address = frame.address_for_lookup();
             let code = process.code_at(address, tracee, binaries)?;
             let Some((binary, bias)) = code.binary else {
-                unwound_to = Some(arch::frame_registers(frame.address(), &state));
                 break;
             };
-            stack.push(RawFrame::Native((binary, address.wrapping_sub(bias))));
-            let caller = process.unwinder.unwind_frame(frame, &mut state, cache, &mut read);
-            let unsigned = caller.ok().flatten().map(|address| address & !registers.signature_bits);
+            let offset = address.wrapping_sub(bias);
+            if stack.len() < MAX_UNWOUND_FRAMES {
+                native_hash = Some(mix(native_hash.unwrap_or(0), offset));
+            }
+            let caller = match binaries.get(binary).go().and_then(|go| go.function_at(offset)) {
+                Some(function) => {
+                    process.has_own_lines = true;
+                    max_frames = max_frames.max(MAX_UNWOUND_GO_FRAMES);
+                    let own = arch::frame_registers(frame.address(), &state);
+                    let innermost = stack.is_empty().then_some((offset, registers.link));
+                    let caller = go::caller_registers(&function, own, innermost, &mut read);
+                    arch::set_frame_registers(&mut state, caller.unwrap_or(own));
+                    caller.map(|caller| caller.instruction)
+                }
+                None => process
+                    .unwinder
+                    .unwind_frame(frame, &mut state, cache, &mut read)
+                    .ok()
+                    .flatten(),
+            };
+            stack.push(RawFrame::Native((binary, offset)));
+            let unsigned = caller.map(|address| address & !registers.signature_bits);
             next = unsigned.and_then(FrameAddress::from_return_address);
         }
         if let Some(runtime) = &mut process.runtime {
-            let thread = CallingThread { tracee, registers, unwound_to, binaries };
+            let thread = CallingThread { tracee, registers, binaries };
             runtime.extend_stack(&thread, &mut stack);
+            process.has_own_lines |=
+                stack.iter().any(|frame| matches!(frame, RawFrame::Runtime(_)));
         }
         if !self.node.is_empty() {
             let leader = self.leader(tracee)?;
             self.node.extend_stack(leader, tracee, &self.binaries, &mut stack)?;
         }
-        Ok(RawStack(stack))
+        Ok(RawStack { frames: stack, native_hash })
+    }
+
+    /// The stack of a sync or an acknowledgement. Findings never blame those, so unwinding them is
+    /// not worth its time unless the program is in a language whose findings show its lines.
+    pub(crate) fn optional_stack(
+        &mut self,
+        tracee: Tracee,
+        registers: Registers,
+    ) -> io::Result<RawStack> {
+        match self.process(tracee)?.0.has_own_lines {
+            true => self.stack(tracee, registers),
+            false => Ok(RawStack::default()),
+        }
+    }
+
+    /// A hash of the place in the program that makes a call, including its line in an interpreted
+    /// language. It is equal for the same place in another run.
+    pub(crate) fn site_hash(&mut self, tracee: Tracee, registers: Registers) -> io::Result<u64> {
+        let stack = self.stack(tracee, registers)?;
+        Ok(self.sites.site_hash(&stack))
     }
 
     /// The addresses in `tracee` to which the frames of its `stack` return, innermost first.
@@ -228,7 +294,7 @@ impl CallStackInterner {
     ) -> io::Result<Vec<u64>> {
         let (process, ..) = self.process(tracee)?;
         let mut addresses = Vec::new();
-        for frame in stack.0.iter().skip(1) {
+        for frame in stack.frames.iter().skip(1) {
             let &RawFrame::Native((binary, offset)) = frame else { break };
             let mut loaded = process.code.iter().filter_map(|code| code.binary);
             if let Some((_, bias)) = loaded.find(|(id, _)| *id == binary) {
@@ -253,44 +319,24 @@ impl CallStackInterner {
             process: Arc::clone(&process.name),
             process_number: process.number,
             thread_number: *process.threads.entry(tracee.0).or_insert(next_thread),
-            stack: stack.0,
+            stack: stack.frames,
         };
         let next = OpOriginId(self.ids.len() as u32);
         Ok(CallOrigin { call, id: *self.ids.entry(origin).or_insert(next) })
     }
 
-    /// Symbolises every origin, and returns them in order of id.
-    pub(crate) fn symbolize(self) -> Vec<OpOrigin> {
-        self.symbolize_fully().into_iter().map(|(origin, _)| origin).collect()
-    }
-
-    /// Like [`Self::symbolize`], but also gives each origin's whole stack, innermost first, with
-    /// full paths and with the runtime's frames.
-    pub(crate) fn symbolize_fully(self) -> Vec<(OpOrigin, Vec<SourceFrame>)> {
-        // brownout: allow(error-as-fact) paths are only shown in another form
-        let project = std::env::current_dir().ok();
-        let mut symbols: HashMap<BinaryId, ElfSymbols> = HashMap::new();
-        let mut frames: HashMap<CodeAddress, Vec<SourceFrame>> = HashMap::new();
-        let mut origins = vec![Default::default(); self.ids.len()];
+    /// Symbolises every origin, and returns them in order of id. The tracees saw the data directory
+    /// at `data_dir`.
+    pub(crate) fn symbolize(self, data_dir: &Path) -> Vec<OpOrigin> {
+        let mut symbols = SymbolCache::new(ProjectRoots::new(Some(data_dir)));
+        let mut origins = vec![OpOrigin::default(); self.ids.len()];
         for (raw, id) in self.ids {
-            let mut whole = Vec::new();
-            for frame in raw.stack {
-                match frame {
-                    RawFrame::Runtime(frame) => whole.push(SourceFrame::clone(&frame.source)),
-                    RawFrame::Native(address @ (binary, offset)) => {
-                        let load = || ElfSymbols::load(self.binaries.get(binary));
-                        let symbols = symbols.entry(binary).or_insert_with(load);
-                        let found = frames.entry(address).or_insert_with(|| symbols.frames(offset));
-                        whole.extend_from_slice(found);
-                    }
-                }
-            }
-            jvm::locate_sources(&mut whole, project.as_deref());
-            let stack = frame::shown_stack(&whole, project.as_deref());
+            let whole = symbols.frames(&raw.stack, &self.binaries);
+            let stack = frame::shown_stack(&whole, &symbols.roots);
             let UnsymbolizedCallSite { process_number, thread_number, .. } = raw;
             let (call, process) = (raw.call.to_owned(), raw.process.to_string());
-            let origin = OpOrigin { call, process, process_number, thread_number, stack };
-            origins[id.0 as usize] = (origin, whole);
+            origins[id.0 as usize] =
+                OpOrigin { call, process, process_number, thread_number, stack };
         }
         origins
     }

@@ -3,6 +3,7 @@
 use brownout_base::pluralize;
 use brownout_model::{FixResult, OpId, StoreMove, Timeline};
 
+use super::lines::lines_around;
 use super::table::describe_op;
 use super::{noun_phrase, tell_apart, test_result};
 
@@ -25,7 +26,12 @@ pub(super) fn fix_text(
     result: FixResult,
 ) -> Option<String> {
     let StoreMove { after, repeats, needs_sync } = proposal;
-    let mut change = format!("move {} after operation {after}", describe_op(timeline, store));
+    let mut change = match lines_around(timeline, store, after) {
+        Some((from, Some(to))) => {
+            format!("move {} at {from} after {to}", noun_phrase(timeline, store))
+        }
+        _ => format!("move {} after operation {after}", describe_op(timeline, store)),
+    };
     if needs_sync {
         change += ", with an msync between them";
     }

@@ -11,6 +11,7 @@ use brownout_model::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::acks;
+use super::lines::has_line;
 
 /// The maximum number of lost operations that an excerpt shows.
 const MAX_LOST_ROWS: usize = 6;
@@ -147,7 +148,8 @@ fn format_table(
             loss = RUNNING.to_owned();
         }
         let is_fault = matches!(timeline.change(op), Change::Fault { .. });
-        let shows_origin = !parts.is_empty() || Some(op.after()) >= crash || is_fault;
+        let shows_origin =
+            !parts.is_empty() || Some(op.after()) >= crash || is_fault || has_line(timeline, op);
         let origin = if shows_origin { describe_origin(timeline, op) } else { String::new() };
         rows.push((op, [call, target, loss, origin]));
     }
@@ -273,7 +275,7 @@ pub fn describe_origin(timeline: &Timeline, op: OpId) -> String {
     if origin.thread_number > 0 {
         text += &format!(" thread {}", u64::from(origin.thread_number) + 1);
     }
-    if let Some(site) = origin.stack.first() {
+    if let Some(site) = origin.site() {
         text += &format!(" ({})", describe_frame(site));
     }
     text

@@ -141,7 +141,7 @@ impl SyscallRecorder {
                 self.acked += len as usize;
                 self.details.acks_relayed |= !self.writer_tasks.contains(&exit.tracee.0)
                     && exit.tracee.reads_inner_pipe(&self.stdins)?;
-                let origin = self.origin_without_stack(exit.named(self.ack_call))?;
+                let origin = self.unblamed_origin(exit.named(self.ack_call))?;
                 self.log.push(Change::Ack { upto: self.acked }, origin).map(drop)
             }
             PendingData::Write { to, source, prefetched } => {

@@ -41,7 +41,7 @@ impl SyscallRecorder {
         if self.file_reads.len() == MAX_FILE_READS {
             return Err(RecordError::Limit("2,000,000 reads"));
         }
-        let callers = self.origins.stack(tracee, registers)?.hash();
+        let callers = self.origins.site_hash(tracee, registers)?;
         self.file_reads.push(FileRead { inode, span, callers });
         Ok(())
     }

@@ -111,7 +111,11 @@ impl SyscallRecorder {
             if self.injector.fault_sites.len() == MAX_FAULT_SITES {
                 return Err(RecordError::Limit("2,000,000 calls that can fail"));
             }
-            let callers = self.origins.stack(tracee, registers)?.hash();
+            // The line at which an interpreter runs out of memory differs from run to run.
+            let callers = match is_allocation {
+                true => self.origins.stack(tracee, registers)?.hash(),
+                false => self.origins.site_hash(tracee, registers)?,
+            };
             self.injector.fault_sites.push(FaultSite { callers, ..site });
             return Ok(None);
         };

@@ -125,7 +125,13 @@ impl SyscallRecorder {
             && self.fd_info(tracee, fd)?.is_some_and(|fd_info| fd_info.flags & libc::O_PATH == 0))
     }
 
-    pub(super) fn exit_sync(&mut self, exit: CallExit, pending: PendingSync) -> Result<()> {
+    /// Logs a sync that has returned. `origin_of` may unwind the tracee only if it is still stopped.
+    pub(super) fn exit_sync(
+        &mut self,
+        exit: CallExit,
+        pending: PendingSync,
+        origin_of: fn(&mut Self, CallExit) -> io::Result<CallOrigin>,
+    ) -> Result<()> {
         let PendingSync { changes, began, outside, awaited, copies } = pending;
         if !exit.has_failed() {
             self.commit_copies(copies);
@@ -141,7 +147,7 @@ impl SyscallRecorder {
             {
                 change = Change::Sync { inode, scope: SyncScope::Range(span) };
             }
-            let origin = self.origin_without_stack(exit)?;
+            let origin = origin_of(self, exit)?;
             self.log_sync(change, began, exit.registers.result, origin)?;
         }
         Ok(())

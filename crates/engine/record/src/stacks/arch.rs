@@ -7,10 +7,17 @@ use framehop::aarch64::{PtrAuthMask, UnwindRegsAarch64};
 use framehop::x86_64::UnwindRegsX86_64;
 use framehop::{CacheNative, MayAllocateDuringUnwind, UnwinderNative};
 
-use super::runtime::FrameRegisters;
-
 pub(super) type UnwindCache = CacheNative<MayAllocateDuringUnwind>;
 pub(super) type NativeUnwinder = UnwinderNative<bytes::Bytes, MayAllocateDuringUnwind>;
+
+/// The registers of one frame, as unwinding recovered them.
+#[derive(Clone, Copy)]
+pub(super) struct FrameRegisters {
+    /// The return address into the frame, or the instruction pointer of the innermost frame.
+    pub(super) instruction: u64,
+    pub(super) stack: u64,
+    pub(super) frame: u64,
+}
 
 /// The registers from which the innermost frame is unwound.
 #[cfg(target_arch = "x86_64")]
@@ -35,4 +42,18 @@ pub(super) fn frame_registers(instruction: u64, state: &UnwindRegsX86_64) -> Fra
 #[cfg(target_arch = "aarch64")]
 pub(super) fn frame_registers(instruction: u64, state: &UnwindRegsAarch64) -> FrameRegisters {
     FrameRegisters { instruction, stack: state.sp(), frame: state.fp() }
+}
+
+/// Continues unwinding from a frame that was reached without the native unwinder.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn set_frame_registers(state: &mut UnwindRegsX86_64, registers: FrameRegisters) {
+    *state = UnwindRegsX86_64::new(registers.instruction, registers.stack, registers.frame);
+}
+
+/// Continues unwinding from a frame that was reached without the native unwinder.
+#[cfg(target_arch = "aarch64")]
+pub(super) fn set_frame_registers(state: &mut UnwindRegsAarch64, registers: FrameRegisters) {
+    state.set_lr(registers.instruction);
+    state.set_sp(registers.stack);
+    state.set_fp(registers.frame);
 }

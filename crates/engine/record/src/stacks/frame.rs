@@ -1,13 +1,14 @@
 //! A symbolised frame with its full path, and the shorter stack that a trace stores.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use brownout_model::StackFrame;
 
-/// The maximum number of frames that a trace keeps from the user's call site outwards.
+use super::location::ProjectRoots;
+
+/// The maximum number of frames that a trace keeps from the user's call site outwards, and from
+/// the system call outwards.
 const MAX_SHOWN_FRAMES: usize = 6;
-/// The maximum number of a dependency's frames that a trace keeps inside the user's call site.
-const MAX_SHOWN_DEPENDENCY_FRAMES: usize = 4;
 
 /// Whose code a frame is in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -37,11 +38,11 @@ pub struct SourceFrame {
 }
 
 impl SourceFrame {
-    /// The frame as a trace stores it. `project` is the directory that paths are relative to.
-    fn shown(&self, project: Option<&Path>) -> StackFrame {
+    /// The frame as a trace stores it.
+    fn shown(&self, roots: &ProjectRoots) -> StackFrame {
         let source = self.file.as_ref().map(|file| match self.line {
-            Some(line) => format!("{}:{line}", shorten_path(file, project)),
-            None => shorten_path(file, project),
+            Some(line) => format!("{}:{line}", roots.shorten(file)),
+            None => roots.shorten(file),
         });
         StackFrame {
             function: self.function.clone(),
@@ -53,23 +54,14 @@ impl SourceFrame {
 }
 
 /// The frames of `stack` that a trace stores: none of the runtime's, and few of a dependency's.
-pub(super) fn shown_stack(stack: &[SourceFrame], project: Option<&Path>) -> Vec<StackFrame> {
+pub(super) fn shown_stack(stack: &[SourceFrame], roots: &ProjectRoots) -> Vec<StackFrame> {
     let own = stack.iter().filter(|frame| frame.owner != CodeOwner::Runtime);
-    let mut shown: Vec<StackFrame> = own.map(|frame| frame.shown(project)).collect();
+    let mut shown: Vec<StackFrame> = own.map(|frame| frame.shown(roots)).collect();
     let site = StackFrame::site_index(&shown);
     shown.truncate(site + MAX_SHOWN_FRAMES);
-    if site > MAX_SHOWN_DEPENDENCY_FRAMES {
-        // The last of these is the function that the user called.
-        shown.drain(MAX_SHOWN_DEPENDENCY_FRAMES - 1..site - 1);
+    if site > MAX_SHOWN_FRAMES {
+        // The frame before the site is the function that the user called.
+        shown.drain(MAX_SHOWN_FRAMES..site - 1);
     }
     shown
-}
-
-/// `file` relative to `project` if it is under it, or else its last two components.
-fn shorten_path(file: &Path, project: Option<&Path>) -> String {
-    if let Some(relative) = project.and_then(|project| file.strip_prefix(project).ok()) {
-        return relative.to_string_lossy().into_owned();
-    }
-    let file = file.to_string_lossy();
-    file.rmatch_indices('/').nth(1).map_or(&*file, |(slash, _)| &file[slash + 1..]).to_owned()
 }

@@ -19,7 +19,7 @@ use crate::tracee::{MemoryMapping, Tracee};
 /// that has no reader yet, so it must reject other programs without a system call.
 type Detector = fn(&mut ProcessImage<'_>) -> Option<Box<dyn RuntimeReader>>;
 
-const DETECTORS: &[Detector] = &[super::jvm::detect];
+const DETECTORS: &[Detector] = &[super::python::detect, super::jvm::detect];
 
 /// What a process has mapped.
 pub(super) struct ProcessImage<'a> {
@@ -32,18 +32,7 @@ pub(super) struct ProcessImage<'a> {
 pub(super) struct CallingThread<'a> {
     pub(super) tracee: Tracee,
     pub(super) registers: Registers,
-    /// The first frame whose code is in no file, such as JIT output, if unwinding reached one.
-    pub(super) unwound_to: Option<FrameRegisters>,
     pub(super) binaries: &'a BinaryCache,
-}
-
-/// The registers of one frame, as unwinding recovered them.
-#[derive(Clone, Copy)]
-pub(super) struct FrameRegisters {
-    /// The return address into the frame, or the instruction pointer of the innermost frame.
-    pub(super) instruction: u64,
-    pub(super) stack: u64,
-    pub(super) frame: u64,
 }
 
 /// Reads the stacks of one process's runtime. It is dropped when the process exits or executes a
@@ -52,6 +41,11 @@ pub(super) trait RuntimeReader: Send {
     /// Adds the runtime's frames to `stack`, which holds the native frames of `thread`, innermost
     /// first. It may remove native frames that the new ones replace.
     fn extend_stack(&mut self, thread: &CallingThread<'_>, stack: &mut Vec<RawFrame>);
+
+    /// Why this reader can give no frames at all, as a note for the report.
+    fn limitation(&self) -> Option<String> {
+        None
+    }
 }
 
 /// The reader for the runtime that `process` runs, if it runs one.

@@ -1,107 +1,176 @@
-//! Maps addresses to function names and source lines, and filters out language runtime frames.
+//! Maps the addresses of one binary to function names and source lines, and says whose code each is.
+
+use std::cell::OnceCell;
+use std::path::Path;
 
 use addr2line::Loader;
 use brownout_model::ByteSpan;
 use object::{Object, ObjectSymbol, SymbolKind};
 
 use super::binary::ElfBinary;
+use super::debug_file;
 use super::frame::{CodeOwner, SourceFrame};
+use super::go::GoProgram;
+use super::location::{ProjectRoots, is_in_package};
 
-/// Libraries that only forward calls to the kernel.
-const RUNTIME_LIBRARIES: [&str; 7] =
-    ["libc.so", "libc-", "ld-", "libpthread", "libstdc++", "libaio", "liburing"];
-
-/// Name prefixes of the C, C++, Rust and Go functions that only forward calls to the kernel.
+/// Name prefixes of the shared libraries that only forward calls to the kernel.
 #[rustfmt::skip]
-const RUNTIME_FUNCTIONS: [&str; 23] = [
-    "_start", "__libc_", "_IO_", "__GI_", "__syscall_", "__internal_syscall",
+const RUNTIME_LIBRARIES: [&str; 10] = [
+    "libc.so", "libc-2.", "ld-linux", "ld-musl", "ld-2.", "libpthread", "libstdc++", "libc++.so", "libaio.", "liburing",
+];
+
+/// Name prefixes that C reserves for its library.
+const C_LIBRARY_FUNCTIONS: [&str; 5] =
+    ["__libc_", "_IO_", "__GI_", "__syscall_", "__internal_syscall"];
+
+/// Name prefixes of the C++, Rust and Go functions that only forward calls to the kernel. They do
+/// not apply to a function whose source is known to be the project's.
+#[rustfmt::skip]
+const RUNTIME_FUNCTIONS: [&str; 17] = [
     "std::", "core::", "alloc::", "rustix::", "nix::", "__rust", "tokio::runtime::",
     "syscall.", "internal/", "runtime.", "runtime/", "os.", "io.", "io/", "bufio.", "fmt.", "golang.org/x/sys/",
 ];
 
-/// The symbols and debug information of one binary.
-#[derive(Default)]
+/// The symbols and debug information of one binary. Each part is loaded when it is first needed.
 pub(super) struct ElfSymbols {
-    /// The binary's file name. `None` for a runtime library, whose frames are all omitted.
-    name: Option<String>,
+    binary: ElfBinary,
+    roots: ProjectRoots,
+    name: String,
+    /// The separate debug file, if the binary is stripped and has one.
+    separate: OnceCell<Option<ElfBinary>>,
     /// The address range and name of each function, sorted. A stripped library names only some
     /// functions, so the nearest symbol before an address may be the wrong one.
-    functions: Vec<(ByteSpan, String)>,
-    debug: Option<Loader>,
+    functions: OnceCell<Vec<(ByteSpan, String)>>,
+    dwarf: OnceCell<Option<Loader>>,
+    go_standard_library: String,
 }
 
 impl ElfSymbols {
-    pub(super) fn load(binary: &ElfBinary) -> Self {
-        let name = binary.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if RUNTIME_LIBRARIES.iter().any(|prefix| name.starts_with(prefix)) {
-            return Self::default();
+    pub(super) fn new(binary: &ElfBinary, roots: &ProjectRoots) -> Self {
+        let go_standard_library = binary.go().and_then(GoProgram::standard_library);
+        Self {
+            binary: binary.clone(),
+            roots: roots.clone(),
+            name: binary.path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            separate: OnceCell::new(),
+            functions: OnceCell::new(),
+            dwarf: OnceCell::new(),
+            go_standard_library: go_standard_library.unwrap_or_default(),
         }
-        let Ok(elf) = object::File::parse(&*binary.image) else {
-            return Self { name: Some(name), ..Self::default() };
-        };
-        let mut functions = Vec::new();
-        for symbol in elf.symbols().chain(elf.dynamic_symbols()) {
-            if let Ok(name) = symbol.name()
-                && symbol.kind() == SymbolKind::Text
-                && symbol.size() > 0
-            {
-                functions.push((ByteSpan::at(symbol.address(), symbol.size()), name.to_owned()));
-            }
-        }
-        functions.sort_unstable();
-        let debug = match elf.build_id() {
-            _ if elf.has_debug_symbols() => Some(binary.path.clone()),
-            Ok(Some([first, rest @ ..])) => {
-                let rest = hex::encode(rest);
-                Some(format!("/usr/lib/debug/.build-id/{first:02x}/{rest}.debug").into())
-            }
-            _ => None,
-        };
-        Self { name: Some(name), functions, debug: debug.and_then(|path| Loader::new(path).ok()) }
     }
 
-    /// The frames at `address`. There are several if functions were inlined.
+    /// The frames at `address`, innermost first. There are several if functions were inlined, and
+    /// none in a library that only forwards calls to the kernel.
     pub(super) fn frames(&self, address: u64) -> Vec<SourceFrame> {
-        let Some(name) = &self.name else { return Vec::new() };
-        let is_rust_std =
-            |file: &str| file.starts_with("/rustc/") || file.contains("/lib/rustlib/");
-        let frame = |function: Option<String>, source: Option<(&str, u32)>| SourceFrame {
-            function,
-            file: source.map(|(file, _)| file.into()),
-            line: source.map(|(_, line)| line),
-            owner: match source {
-                Some((file, _)) if is_rust_std(file) => CodeOwner::Runtime,
-                _ => CodeOwner::Project,
-            },
-            address: format!("{name}+{address:#x}"),
-        };
+        if self.is_library() && RUNTIME_LIBRARIES.iter().any(|prefix| self.name.starts_with(prefix))
+        {
+            return Vec::new();
+        }
+        let go = self.binary.go().and_then(|go| go.frames(address, &self.go_standard_library));
+        let mut frames = go.unwrap_or_else(|| self.native_frames(address));
+        for frame in &mut frames {
+            frame.address = self.describe_address(address);
+        }
+        frames
+    }
+
+    /// A frame for `address` with only the name from the symbol table, which is quick to load.
+    pub(super) fn named_frame(&self, address: u64, owner: CodeOwner) -> SourceFrame {
+        let (function, address) = (self.symbol_at(address), self.describe_address(address));
+        SourceFrame { function, address, owner, ..SourceFrame::default() }
+    }
+
+    fn describe_address(&self, address: u64) -> String {
+        format!("{}+{address:#x}", self.name)
+    }
+
+    fn is_library(&self) -> bool {
+        self.name.contains(".so")
+    }
+
+    fn native_frames(&self, address: u64) -> Vec<SourceFrame> {
+        let load = || debug_file::load_dwarf(self.separate().unwrap_or(&self.binary));
         let mut frames = Vec::new();
-        let inlined = self.debug.as_ref().and_then(|debug| debug.find_frames(address).ok());
-        if let Some(mut inlined) = inlined {
+        if let Some(dwarf) = self.dwarf.get_or_init(load)
+            && let Ok(mut inlined) = dwarf.find_frames(address)
+        {
             while let Ok(Some(addr2line::Frame { function, location, .. })) = inlined.next() {
                 let function = function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
-                frames.push(frame(
-                    function,
-                    location.and_then(|location| location.file.zip(location.line)),
-                ));
+                let (file, line) = location.and_then(|place| place.file.zip(place.line)).unzip();
+                let file = file.map(Into::into);
+                frames.push(SourceFrame { function, file, line, ..SourceFrame::default() });
             }
         }
         if frames.is_empty() {
-            frames.push(frame(None, None));
+            frames.push(SourceFrame::default());
         }
         if let Some(outermost) = frames.last_mut().filter(|frame| frame.function.is_none()) {
-            let after = self.functions.partition_point(|(span, _)| span.start <= address);
-            let symbol = self.functions[..after].last().filter(|(span, _)| address < span.end);
-            outermost.function =
-                symbol.map(|(_, name)| addr2line::demangle_auto(name.into(), None).into_owned());
+            outermost.function = self.symbol_at(address);
         }
-        frames.iter_mut().filter_map(|frame| frame.function.as_mut()).for_each(drop_parameters);
         for frame in &mut frames {
-            if frame.function.as_deref().is_some_and(is_runtime) {
-                frame.owner = CodeOwner::Runtime;
+            if let Some(function) = &mut frame.function {
+                drop_parameters(function);
             }
+            frame.owner = self.owner(frame.function.as_deref(), frame.file.as_deref());
         }
         frames
+    }
+
+    fn owner(&self, function: Option<&str>, file: Option<&Path>) -> CodeOwner {
+        let mut owner = file.map_or(CodeOwner::Project, |file| self.roots.source_owner(file));
+        let path = &self.binary.path;
+        let is_installed = is_in_package(path) || (self.is_library() && !self.roots.contains(path));
+        // A library that was built on this machine still has its sources.
+        // brownout: allow(exists) this only chooses which frame a finding shows first
+        let has_sources = || file.is_some_and(|file| file.is_absolute() && file.exists());
+        if owner == CodeOwner::Project && is_installed && !has_sources() {
+            owner = CodeOwner::Dependency;
+        }
+        let function = function.unwrap_or_default().trim_start_matches(['<', '&']);
+        let is_one_of =
+            |prefixes: &[&str]| prefixes.iter().any(|prefix| function.starts_with(prefix));
+        // Go code gets here only if its tables, which locate its standard library, are unknown.
+        let is_own = owner == CodeOwner::Project && file.is_some() && !self.binary.is_go();
+        if function == "_start"
+            || is_one_of(&C_LIBRARY_FUNCTIONS)
+            || (!is_own && is_one_of(&RUNTIME_FUNCTIONS))
+        {
+            return CodeOwner::Runtime;
+        }
+        owner
+    }
+
+    fn separate(&self) -> Option<&ElfBinary> {
+        let find = || match object::File::parse(&*self.binary.image) {
+            Ok(elf) if !elf.has_debug_symbols() => debug_file::find_separate(&self.binary),
+            _ => None,
+        };
+        self.separate.get_or_init(find).as_ref()
+    }
+
+    fn symbol_at(&self, address: u64) -> Option<String> {
+        let functions = self.functions.get_or_init(|| self.load_functions());
+        let after = functions.partition_point(|(span, _)| span.start <= address);
+        let (_, name) = functions[..after].last().filter(|(span, _)| address < span.end)?;
+        Some(addr2line::demangle_auto(name.into(), None).into_owned())
+    }
+
+    fn load_functions(&self) -> Vec<(ByteSpan, String)> {
+        let mut functions = Vec::new();
+        for file in [&self.binary].into_iter().chain(self.separate()) {
+            let Ok(elf) = object::File::parse(&*file.image) else { continue };
+            for symbol in elf.symbols().chain(elf.dynamic_symbols()) {
+                if let Ok(name) = symbol.name()
+                    && symbol.kind() == SymbolKind::Text
+                    && symbol.size() > 0
+                {
+                    functions
+                        .push((ByteSpan::at(symbol.address(), symbol.size()), name.to_owned()));
+                }
+            }
+        }
+        functions.sort_unstable();
+        functions
     }
 }
 
@@ -116,9 +185,4 @@ fn drop_parameters(function: &mut String) {
     if let Some(opening) = opening.filter(|_| name.ends_with(')')) {
         function.truncate(opening);
     }
-}
-
-fn is_runtime(function: &str) -> bool {
-    let function = function.trim_start_matches(['<', '&']);
-    RUNTIME_FUNCTIONS.iter().any(|prefix| function.starts_with(prefix))
 }

@@ -10,6 +10,7 @@ pub(super) mod remote;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
+use std::ops::Range;
 use std::{fmt, io, mem, ptr};
 
 use libc::{c_long, c_uint, user_regs_struct};
@@ -55,6 +56,8 @@ pub struct Registers {
     pub frame: u64,
     /// The link register, which holds the return address on aarch64. Zero on x86-64.
     pub link: u64,
+    /// The base of the thread's local storage: `fs_base`, or `tpidr_el0` on aarch64.
+    pub thread_pointer: u64,
     /// The bits of a return address that aarch64 pointer authentication uses, or zero.
     pub signature_bits: u64,
     /// The return value of the last system call, or a negated `errno`. See [`PendingCall`].
@@ -205,6 +208,26 @@ impl Tid {
         let read =
             unsafe { libc::process_vm_readv(self.0, &raw const local, 1, &raw const remote, 1, 0) };
         Ok(check_errno(read)?.cast_unsigned())
+    }
+
+    /// Reads and concatenates `ranges` of the thread's memory, as far as they are readable. The
+    /// kernel takes at most 1,024 ranges.
+    pub fn read_ranges(self, ranges: &[Range<u64>]) -> io::Result<Vec<u8>> {
+        let to_iovec = |range: &Range<u64>| libc::iovec {
+            iov_base: range.start as *mut libc::c_void,
+            iov_len: range.end.saturating_sub(range.start) as usize,
+        };
+        let remote: Vec<libc::iovec> = ranges.iter().map(to_iovec).collect();
+        let mut bytes = vec![0_u8; remote.iter().map(|range| range.iov_len).sum()];
+        let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        let count = remote.len() as libc::c_ulong;
+        // SAFETY: `local` is exactly `bytes`. `remote` has `count` entries, which refer only to the
+        // tracee's memory.
+        let read = unsafe {
+            libc::process_vm_readv(self.0, &raw const local, 1, remote.as_ptr(), count, 0)
+        };
+        bytes.truncate(check_errno(read)?.cast_unsigned());
+        Ok(bytes)
     }
 
     /// Writes all of `bytes` to the thread's memory at `address`, which must be writable.

@@ -145,7 +145,9 @@ impl SyscallRecorder {
                 self.log.end_now(OpId(op))?;
             }
             match request.sync {
-                Some(DeferredSync::Call(exit, pending)) => self.exit_sync(exit, *pending)?,
+                Some(DeferredSync::Call(exit, pending)) => {
+                    self.exit_sync(exit, *pending, Self::origin_without_stack)?
+                }
                 Some(DeferredSync::Write(write, result)) => self.log_collected(write, result)?,
                 None => {}
             }

@@ -9,6 +9,7 @@ use super::breakpoints::MAX_BREAKPOINTS;
 use super::remote::{RemoteThread, StoreInstruction, StringStore};
 use super::{NT_PRSTATUS, Registers, Syscall, Tid};
 
+const NT_ARM_TLS: usize = 0x401;
 const NT_ARM_SYSTEM_CALL: usize = 0x404;
 const NT_ARM_PAC_MASK: usize = 0x406;
 const FRAME: usize = 29;
@@ -41,6 +42,8 @@ impl Tid {
             stack: all.sp,
             frame: all.regs[FRAME],
             link: all.regs[LINK],
+            // SAFETY: any bits are valid for an integer.
+            thread_pointer: unsafe { self.register_set::<u64>(NT_ARM_TLS) }?,
             signature_bits: self.signature_bits()?,
             result: all.regs[0] as i64,
         })

@@ -16,6 +16,7 @@ impl Tid {
             stack: all.rsp,
             frame: all.rbp,
             link: 0,
+            thread_pointer: all.fs_base,
             signature_bits: 0,
             result: all.rax as i64,
         })
