@@ -32,7 +32,7 @@ pub use self::frame::{CodeOwner, SourceFrame};
 use self::location::ProjectRoots;
 use self::node::NodeProcesses;
 use self::runtime::{CallingThread, ProcessImage, RuntimeFrame, RuntimeReader};
-use self::sites::SiteTable;
+use self::sites::{SiteLimits, SiteTable};
 use self::symbol_cache::SymbolCache;
 use crate::op_log::CallOrigin;
 use crate::syscalls::Call;
@@ -283,7 +283,18 @@ impl CallStackInterner {
     /// language. It is equal for the same place in another run.
     pub(crate) fn site_hash(&mut self, tracee: Tracee, registers: Registers) -> io::Result<u64> {
         let stack = self.stack(tracee, registers)?;
-        Ok(self.sites.site_hash(&stack))
+        let is_in_library = |frame: &RawFrame| {
+            let RawFrame::Native((binary, _)) = frame else { return false };
+            let path = &self.binaries.get(*binary).path;
+            !symbols::is_runtime_library(path) && !python::is_part_of_python(path)
+        };
+        let limits = match stack.frames.last() {
+            Some(RawFrame::Runtime(_)) if stack.frames.iter().any(is_in_library) => {
+                SiteLimits::THROUGH_LIBRARY
+            }
+            _ => SiteLimits::DIRECT,
+        };
+        Ok(self.sites.site_hash(&stack, limits))
     }
 
     /// The addresses in `tracee` to which the frames of its `stack` return, innermost first.
@@ -354,8 +365,7 @@ impl TracedProcess {
         }
         let mappings = tracee.mappings()?;
         if self.runtime.is_none() {
-            self.runtime =
-                runtime::detect(&mut ProcessImage { tracee, mappings: &mappings, binaries });
+            self.runtime = runtime::detect(&mut ProcessImage { mappings: &mappings, binaries });
         }
         let mapping = mappings.into_iter().find(|mapping| mapping.addresses.contains(address));
         let addresses =

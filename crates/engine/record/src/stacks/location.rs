@@ -75,7 +75,10 @@ impl ProjectRoots {
         let path = rooted(self.relative(file).unwrap_or(file));
         if file.starts_with("/rustc") || NATIVE_RUNTIME_DIRS.iter().any(|dir| path.contains(dir)) {
             CodeOwner::Runtime
-        } else if path_in_package(&path).is_some() || path.contains("/vendor/") {
+        } else if path_in_package(&path).is_some()
+            || path.contains("/vendor/")
+            || path.contains("@v")
+        {
             CodeOwner::Dependency
         } else {
             CodeOwner::Project

@@ -23,7 +23,6 @@ const DETECTORS: &[Detector] = &[super::python::detect, super::jvm::detect];
 
 /// What a process has mapped.
 pub(super) struct ProcessImage<'a> {
-    pub(super) tracee: Tracee,
     pub(super) mappings: &'a [MemoryMapping],
     pub(super) binaries: &'a mut BinaryCache,
 }

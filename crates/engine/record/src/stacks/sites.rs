@@ -8,10 +8,20 @@ use std::collections::HashMap;
 use super::frame::CodeOwner;
 use super::{RawFrame, RawStack, mix};
 
-/// The maximum number of lines that are told apart for one native stack.
-const MAX_LINES: usize = 16;
-/// The maximum number of further chains of callers that are told apart for one native stack.
-const MAX_CALLER_CHAINS: usize = 8;
+/// The maximum numbers of lines, and of further chains of callers, for one native stack.
+#[derive(Clone, Copy)]
+pub(super) struct SiteLimits {
+    lines: usize,
+    chains: usize,
+}
+
+impl SiteLimits {
+    /// For a call that the runtime makes itself, where only the line says how an error is handled.
+    pub(super) const DIRECT: Self = Self { lines: 16, chains: 8 };
+    /// For a call from a native library. Each line that uses one reaches dozens of its stacks.
+    pub(super) const THROUGH_LIBRARY: Self = Self { lines: 3, chains: 0 };
+}
+
 /// The number of callers of a line that count.
 const MAX_CALLERS: usize = 5;
 
@@ -29,7 +39,7 @@ struct KnownSites {
 impl SiteTable {
     /// A hash of the place in the program that has `stack`. It is equal in another run that reaches
     /// the same places in the same order. Within the limits, the order does not matter.
-    pub(super) fn site_hash(&mut self, stack: &RawStack) -> u64 {
+    pub(super) fn site_hash(&mut self, stack: &RawStack, limits: SiteLimits) -> u64 {
         let mut frames = stack.frames.iter().filter_map(|frame| match frame {
             RawFrame::Runtime(frame) if frame.source.owner != CodeOwner::Runtime => {
                 Some(frame.stable_hash)
@@ -41,9 +51,9 @@ impl SiteTable {
         let known = self.0.entry(stack.hash()).or_default();
         match known.lines.iter().find(|(known, _)| *known == line) {
             Some(&(_, first)) if first == chain || known.chains.contains(&chain) => {}
-            Some(&(_, first)) if known.chains.len() == MAX_CALLER_CHAINS => return first,
+            Some(&(_, first)) if known.chains.len() >= limits.chains => return first,
             Some(_) => known.chains.push(chain),
-            None if known.lines.len() == MAX_LINES => return stack.hash(),
+            None if known.lines.len() >= limits.lines => return stack.hash(),
             None => known.lines.push((line, chain)),
         }
         chain
@@ -67,14 +77,14 @@ mod tests {
 
     #[test]
     fn lines_and_callers_have_their_own_sites_up_to_a_limit() {
-        let mut table = SiteTable::default();
+        let (mut table, limits) = (SiteTable::default(), SiteLimits::DIRECT);
         let by_caller: HashSet<u64> =
-            (0..500).map(|n| table.site_hash(&stack("/a", [1, n]))).collect();
-        assert_eq!(by_caller.len(), 1 + MAX_CALLER_CHAINS);
+            (0..500).map(|n| table.site_hash(&stack("/a", [1, n]), limits)).collect();
+        assert_eq!(by_caller.len(), 1 + limits.chains);
         let by_line: HashSet<u64> =
-            (1..500).map(|n| table.site_hash(&stack("/a", [n, 0]))).collect();
-        assert_eq!(by_line.len(), MAX_LINES + 1);
-        let in_another_run = SiteTable::default().site_hash(&stack("/b", [1, 3]));
-        assert_eq!(in_another_run, table.site_hash(&stack("/a", [1, 3])));
+            (1..500).map(|n| table.site_hash(&stack("/a", [n, 0]), limits)).collect();
+        assert_eq!(by_line.len(), limits.lines + 1);
+        let in_another_run = SiteTable::default().site_hash(&stack("/b", [1, 3]), limits);
+        assert_eq!(in_another_run, table.site_hash(&stack("/a", [1, 3]), limits));
     }
 }

@@ -19,9 +19,9 @@ const RUNTIME_LIBRARIES: [&str; 10] = [
     "libc.so", "libc-2.", "ld-linux", "ld-musl", "ld-2.", "libpthread", "libstdc++", "libc++.so", "libaio.", "liburing",
 ];
 
-/// Name prefixes that C reserves for its library.
-const C_LIBRARY_FUNCTIONS: [&str; 5] =
-    ["__libc_", "_IO_", "__GI_", "__syscall_", "__internal_syscall"];
+/// Name prefixes that the C library and cgo's generated code reserve.
+const RESERVED_FUNCTIONS: [&str; 6] =
+    ["__libc_", "_IO_", "__GI_", "__syscall_", "__internal_syscall", "_cgo_"];
 
 /// Name prefixes of the C++, Rust and Go functions that only forward calls to the kernel. They do
 /// not apply to a function whose source is known to be the project's.
@@ -30,6 +30,12 @@ const RUNTIME_FUNCTIONS: [&str; 17] = [
     "std::", "core::", "alloc::", "rustix::", "nix::", "__rust", "tokio::runtime::",
     "syscall.", "internal/", "runtime.", "runtime/", "os.", "io.", "io/", "bufio.", "fmt.", "golang.org/x/sys/",
 ];
+
+/// Whether the binary at `path` is a shared library that only forwards calls to the kernel.
+pub(super) fn is_runtime_library(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.contains(".so") && RUNTIME_LIBRARIES.iter().any(|prefix| name.starts_with(prefix))
+}
 
 /// The symbols and debug information of one binary. Each part is loaded when it is first needed.
 pub(super) struct ElfSymbols {
@@ -62,8 +68,7 @@ impl ElfSymbols {
     /// The frames at `address`, innermost first. There are several if functions were inlined, and
     /// none in a library that only forwards calls to the kernel.
     pub(super) fn frames(&self, address: u64) -> Vec<SourceFrame> {
-        if self.is_library() && RUNTIME_LIBRARIES.iter().any(|prefix| self.name.starts_with(prefix))
-        {
+        if is_runtime_library(&self.binary.path) {
             return Vec::new();
         }
         let go = self.binary.go().and_then(|go| go.frames(address, &self.go_standard_library));
@@ -132,7 +137,7 @@ impl ElfSymbols {
         // Go code gets here only if its tables, which locate its standard library, are unknown.
         let is_own = owner == CodeOwner::Project && file.is_some() && !self.binary.is_go();
         if function == "_start"
-            || is_one_of(&C_LIBRARY_FUNCTIONS)
+            || is_one_of(&RESERVED_FUNCTIONS)
             || (!is_own && is_one_of(&RUNTIME_FUNCTIONS))
         {
             return CodeOwner::Runtime;

@@ -4,8 +4,8 @@
 //! a cached entry is current. An entry keeps the bytes that it was parsed from instead, and one
 //! system call compares those for a whole stack.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -56,6 +56,8 @@ impl CodeCache {
     /// Forgets those of the code objects at `addresses` that have changed since they were read.
     pub(super) fn evict_changed(&mut self, tracee: Tracee, addresses: impl Iterator<Item = u64>) {
         let cached: Vec<(u64, &MemorySnapshot)> = addresses
+            .collect::<BTreeSet<u64>>()
+            .into_iter()
             .filter_map(|address| Some((address, &self.objects.get(&address)?.source)))
             .collect();
         let ranges: Vec<Range<u64>> =
