@@ -100,6 +100,15 @@ fn only_the_starting_failure_is_a_version() {
 }
 
 #[test]
+fn a_new_store_may_be_empty_only_if_the_workload_syncs_it_so() {
+    let env = TestEnv::new();
+    read_with(&env, "cat f", &[], ": > f; sync f .; add a; echo saved").is("PASS");
+    read_with(&env, "cat f", &[], "echo a > t; mv t f; sync f .; echo saved").is("FAIL");
+    let ran = read_with(&env, "grep -sx a f || true", &[], "echo a > f; sync f .; echo saved");
+    cannot_run(ran, "crash/control/damaged");
+}
+
+#[test]
 fn ack_selects_the_lines_for_a_read_command_and_for_a_check() {
     let (env, workload) = (TestEnv::new(), "echo saving; save new; echo saved");
     cannot_run(read(&env, &[], workload), ACKS);

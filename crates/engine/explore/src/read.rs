@@ -211,7 +211,14 @@ impl ReadRule {
             None => self.compare_with_latest(reader, found, versions.count_acked(acked))?,
         };
         let allows_earlier = self.is_voided || self.promise == ReadPromise::Atomicity;
-        if !allows_earlier || matches!(judgement, Judgement::Accepted) {
+        if matches!(judgement, Judgement::Accepted) {
+            return Ok(judgement);
+        }
+        // Creating the store is a commit of its own, which a workload seldom acknowledges.
+        let may_be_new = allows_earlier || self.is_before_first_commit(reader, acked)?;
+        if found.is_empty() && may_be_new && reader.creates_empty_store(versions)? {
+            return Ok(Judgement::Accepted);
+        } else if !allows_earlier {
             return Ok(judgement);
         }
         let search = match &self.faulted {
@@ -228,6 +235,16 @@ impl ReadRule {
                  workload has too many to read them all"
             )),
         })
+    }
+
+    /// Whether the first `acked` bytes of the workload's output promise only the starting version.
+    fn is_before_first_commit(&self, reader: &mut VersionReader<'_>, acked: usize) -> Result<bool> {
+        let promised = match &self.faulted {
+            Some(run) => run.promised_version(acked),
+            None => self.versions.count_acked(acked),
+        };
+        let is_last = promised > 0 && promised + 1 == self.versions.end();
+        Ok(!is_last && reader.are_equal(&self.versions, 0, promised)?)
     }
 
     /// Compares `found` with the version that `acked` acknowledgements promise, and with the next.

@@ -66,7 +66,7 @@ impl CommandRunner<'_> {
         let failed = |cause| workspace.scratch_error(cause);
         let fifo = create_fifo(&path).map_err(failed)?;
         let (done, running) = io::pipe().map_err(failed)?;
-        let (result, output) = std::thread::scope(|scope| -> Result<_> {
+        let (mut result, output) = std::thread::scope(|scope| -> Result<_> {
             let reader = std::thread::Builder::new().spawn_scoped(scope, || drain(&fifo, &done));
             let reader = reader.map_err(brownout_explore::Error::Thread)?;
             let result = self.run_step(CrashTestStep::Read, command, traced, timeout);
@@ -74,6 +74,10 @@ impl CommandRunner<'_> {
             let output = reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             Ok((result?, output.map_err(failed)?))
         })?;
+        // Some programs print their errors to stdout.
+        if let Some(failure) = result.as_mut().filter(|failure| failure.reason.is_empty()) {
+            failure.reason = output.excerpt();
+        }
         self.read_output = Some(output);
         Ok(result)
     }

@@ -8,7 +8,7 @@ use brownout_base::{Check, Status};
 use super::ControlRunner;
 use super::damage::{garbled, zeroed};
 use crate::read::{AckTiming, Reading, TimingAnalysis, VersionBoot, VersionReader};
-use crate::{CheckStepsMode, Checker, OutputDifference, ReadPromise, ReadRule, Result};
+use crate::{CheckStepsMode, Checker, Invariants, OutputDifference, ReadPromise, ReadRule, Result};
 
 /// The maximum number of versions that are read in search of one that differs from the start.
 const MAX_UNCHANGED_VERSIONS: usize = 200;
@@ -32,7 +32,7 @@ impl Checker<'_> {
     pub(crate) fn verify_ack_timing(
         &mut self,
         rule: &ReadRule,
-        invariants: &Arc<crate::Invariants>,
+        invariants: &Arc<Invariants>,
     ) -> Result<Option<AckTiming>> {
         if rule.promise == ReadPromise::Atomicity {
             return Ok(Some(AckTiming::Sound));
@@ -56,9 +56,10 @@ impl ControlRunner<'_, '_> {
         let (config, deadline) = (self.checker.config, self.checker.run_deadline);
         let mut rule = ReadRule::new(self.timeline, promise, &config, deadline);
         let passed = self.is_repeatable(&mut rule)?
-            && self.start_differs_from_damage(&rule)?
             && self.output_changes(&rule)?
-            && self.has_usable_acks(&rule)?;
+            && self.has_usable_acks(&rule)?
+            // Early acknowledgements fail whatever the command makes of damage.
+            && (self.acks_are_early || self.start_differs_from_damage(&rule)?);
         if passed {
             let message = "the read command's output is repeatable, and changes over the workload";
             self.checker.reporter.simple_check("control/read", Status::Pass, message);
@@ -95,27 +96,50 @@ impl ControlRunner<'_, '_> {
         Ok(true)
     }
 
-    /// If the read command fails on the starting tree, verifies that damage makes it fail in
-    /// another way. A damaged state would otherwise pass as the starting version.
+    /// Verifies that damage does not read as the starting version, if that is a failure of the read
+    /// command, or if no second commit would expose the damage.
     fn start_differs_from_damage(&mut self, rule: &ReadRule) -> Result<bool> {
         let start = self.reader(rule)?.version(&rule.versions, 0)?;
-        let Some(failure) = start.failure.as_ref().filter(|_| start.is_comparable()) else {
-            return Ok(true);
+        let trees = match start.failure {
+            Some(_) => vec![garbled(&self.last), zeroed(&self.last)],
+            None if self.has_second_commit(rule)? => Vec::new(),
+            None => vec![garbled(&self.last)],
         };
-        for tree in [garbled(&self.last), zeroed(&self.last)] {
+        for tree in trees {
             let (input, timeout) = (self.input(tree), self.checker.step_timeout);
             let read = self.checker.runner()?.read(&input, CheckStepsMode::Full, timeout)?;
-            if Reading::new(&read).matches(&start) {
-                let message = "the read command fails on the starting tree, and fails in the same \
-                               way on damaged files, so damage would pass as data that does not \
-                               exist yet. Create the data in --setup, or make the command succeed \
-                               when there is none";
-                let check = Check::new("control/damaged", Status::CouldNotRun, message);
-                self.checker.reporter.check(failure.truncated().annotate(check));
-                return Ok(false);
+            if !Reading::new(&read).matches(&start) {
+                continue;
             }
+            let check = |message| Check::new("control/damaged", Status::CouldNotRun, message);
+            self.checker.reporter.check(match &start.failure {
+                Some(failure) => failure.truncated().annotate(check(
+                    "the read command fails on the starting tree, and fails in the same way on \
+                     damaged files, so damage would pass as data that does not exist yet. Create \
+                     the data in --setup, or make the command succeed when there is none",
+                )),
+                None => check(
+                    "the read command prints the same on damaged files as on the starting tree, \
+                     so damage would pass as a commit that has not happened. Make it fail on an \
+                     error, store something in --setup, or make the workload commit twice",
+                ),
+            });
+            return Ok(false);
         }
         Ok(true)
+    }
+
+    /// Whether a commit follows an acknowledgement of some other version than the starting one.
+    fn has_second_commit(&mut self, rule: &ReadRule) -> Result<bool> {
+        let analysis = TimingAnalysis::new(&rule.versions, rule.filter.is_some());
+        let (versions, mut reader) = (&rule.versions, self.reader(rule)?);
+        for &line in analysis.commits().iter().take(MAX_UNCHANGED_VERSIONS) {
+            if !reader.are_equal(versions, 0, line)? {
+                return Ok(!reader.are_equal(versions, line, versions.end())?
+                    || analysis.commits().iter().filter(|&&later| later > line).count() > 1);
+            }
+        }
+        Ok(false)
     }
 
     fn output_changes(&mut self, rule: &ReadRule) -> Result<bool> {

@@ -105,6 +105,11 @@ impl FaultedRun {
         }
     }
 
+    /// The version of the usual run that the first `acked_bytes` of this run's output promise.
+    pub(super) fn promised_version(&self, acked_bytes: usize) -> usize {
+        self.usual_index[self.own.count_acked(acked_bytes)]
+    }
+
     /// Judges `found`, the output of a state in which `acked_bytes` had been printed.
     pub(super) fn judge(
         &self,

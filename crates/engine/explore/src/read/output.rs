@@ -8,6 +8,7 @@ use crate::{CheckResult, CrashTestStep, FailureKind, Rejection};
 
 /// How much of the start of an output is kept, to show a difference.
 const MAX_KEPT_BYTES: usize = 1 << 20;
+const MAX_EXCERPT_BYTES: usize = 2048;
 
 /// The stdout of the read command.
 #[derive(Clone, Default)]
@@ -62,6 +63,13 @@ impl ReadOutputBuilder {
 }
 
 impl ReadOutput {
+    /// The start of the output, for a message.
+    pub fn excerpt(&self) -> String {
+        String::from_utf8_lossy(&self.head[..self.head.len().min(MAX_EXCERPT_BYTES)])
+            .trim()
+            .to_owned()
+    }
+
     /// The whole output, if it was kept.
     pub(super) fn text(&self) -> Option<&[u8]> {
         (self.head.len() as u64 == self.len).then_some(&self.head)

@@ -158,19 +158,22 @@ impl<'a> TimingAnalysis<'a> {
         self.leaders.iter().any(|&line| self.last_change(line).is_some())
     }
 
-    /// The versions that a control reads to see whether the output ever changes.
+    /// The first line, and each line that follows a change to a file.
     pub(crate) fn commits(&self) -> &[usize] {
         &self.leaders
     }
 
-    /// The first line that repeats another of its group, or follows the line of another task.
+    /// The first line that looks like the acknowledgement of another commit than the line before
+    /// it, although no file changed between the two.
     fn first_repeated_line(&self) -> Option<usize> {
+        let commits = self.leaders.iter().filter(|&&line| self.last_change(line).is_some());
+        let commit_kinds: HashSet<&[u8]> = commits.map(|&line| self.kind(line)).collect();
         for position in 0..self.leaders.len() {
-            let mut kinds = HashMap::new();
-            for line in self.group(position) {
-                let op = self.op(line);
-                let is_repeat = kinds.insert(self.kind(line), op).is_some_and(|other| other != op);
-                if is_repeat || (line != self.leaders[position] && self.follows_peer(line)) {
+            let mut kinds = HashSet::from([self.kind(self.leaders[position])]);
+            for line in self.group(position).skip(1) {
+                let is_repeat = !kinds.insert(self.kind(line));
+                let is_ack = is_repeat || self.has_filter || commit_kinds.contains(self.kind(line));
+                if self.op(line) != self.op(line - 1) && (is_ack || self.follows_peer(line)) {
                     return Some(line);
                 }
             }

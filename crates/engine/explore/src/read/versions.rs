@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use brownout_model::{CrashPoint, Timeline};
+use brownout_model::{Change, CrashPoint, Timeline};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
@@ -18,6 +18,8 @@ use crate::{AckFilter, CheckInput, CheckStepsMode, Error, Invariants, Result, Ru
 
 /// The maximum number of versions with which one state is compared.
 pub(super) const MAX_SEARCHED_VERSIONS: usize = 1000;
+/// The maximum number of syncs at which a newly created, empty store is looked for.
+const MAX_CREATION_SYNCS: usize = 32;
 /// The cache keeps this much output. Beyond that it keeps only digests.
 const MAX_CACHED_TEXT_BYTES: usize = 64 << 20;
 /// The cache takes no more crash states once it has this many entries.
@@ -85,6 +87,18 @@ impl Versions {
     pub(super) fn of_lines(timeline: &Arc<Timeline>, lines: Vec<AckLine>) -> Self {
         let trees = vec![OnceLock::new(); lines.len() + 2];
         Self { timeline: Arc::clone(timeline), lines, trees }
+    }
+
+    /// The versions at the first syncs that come before any acknowledged change.
+    fn at_first_syncs(&self) -> Self {
+        let timeline = &self.timeline;
+        let changed = timeline.ops().skip_while(|&op| !timeline.changes_tree(op));
+        let is_line = |op| self.lines.binary_search_by_key(&op, |line| line.op).is_ok();
+        let syncs = changed
+            .take_while(|&op| !is_line(op))
+            .filter(|&op| matches!(timeline.change(op), Change::Sync { .. } | Change::SyncAll));
+        let points = syncs.take(MAX_CREATION_SYNCS).map(|op| AckLine { span: 0..0, op });
+        Self::of_lines(timeline, points.collect())
     }
 
     /// The index of the version at the end.
@@ -255,6 +269,20 @@ impl<'a> VersionReader<'a> {
     ) -> Result<bool> {
         let one = self.version(versions, one)?;
         self.is_version(&one, versions, other)
+    }
+
+    /// Whether the workload starts with no store, and syncs an empty one before its first commit.
+    pub(super) fn creates_empty_store(&mut self, versions: &Versions) -> Result<bool> {
+        if self.version(versions, 0)?.failure.is_none() {
+            return Ok(false);
+        }
+        let at_syncs = versions.at_first_syncs();
+        for index in 1..at_syncs.end() {
+            if self.version(&at_syncs, index)?.is_empty() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Looks for `found` among the versions up to `last`.

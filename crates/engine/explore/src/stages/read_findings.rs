@@ -13,6 +13,8 @@ use crate::{CrashState, CrashTestStep, Error, ReadPromise, ReadRule, Rejection, 
 
 const SEVERAL_COMMITS: &str = "if the workload commits several times between two \
     acknowledgements, this may be a version in between. Print a line after each commit";
+const EARLY_LINES: &str = "if the program promises no durability, use --atomicity-only. If this \
+    line promises nothing, choose the acknowledgements with --ack REGEX";
 const CREATION: &str = "the read command fails on the starting tree, so creating the data counts \
     as part of the first commit. If that need not be atomic, create the data in --setup";
 
@@ -81,7 +83,9 @@ impl Explorer<'_> {
         let analysis = TimingAnalysis::new(versions, rule.filter.is_some());
         match analysis.assess(&mut reader, (!rule.has_fault()).then_some(acked))? {
             AckTiming::Sound => {}
-            AckTiming::Early if rule.promise == ReadPromise::Durability => return Ok(check),
+            AckTiming::Early if rule.promise == ReadPromise::Durability => {
+                return Ok(check.note("or", EARLY_LINES));
+            }
             AckTiming::Early => {
                 let doubt = "the workload prints its lines before their data is written, so its \
                              versions cannot all be learned. Testing it needs --check";
