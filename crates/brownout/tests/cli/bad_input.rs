@@ -28,7 +28,10 @@ fn each_command_that_cannot_run_is_reported_with_a_cause_and_a_remedy() {
         env.crash(&[], "exec cat /dev/zero"),
         env.crash(&[], "true"),
     ];
-    assert_snapshot(&runs.map(|run| run.is("COULD-NOT-RUN").problems()).join("\n"));
+    let problems = runs.map(|run| run.is("COULD-NOT-RUN").problems());
+    // What a hung process is doing depends on the timing and on the kernel's settings.
+    let lines = problems.each_ref().map(|text| text.split("\nIts processes:").next().unwrap());
+    assert_snapshot(&lines.join("\n"));
     env.crash(&["--check", "no-such-check"], SAFE_SAVE).is("COULD-NOT-RUN").says("not found");
 }
 
