@@ -68,8 +68,86 @@ jobs:
           path: dist
           if-no-files-found: error
 
+  static:
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    container:
+      image: rust:1.95-bookworm
+      options: --init
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: git config --system --add safe.directory "$PWD"
+      # The LGPL requires the source of the glibc that is linked in, and the archive keeps only its newest version.
+      - name: Update glibc, and fetch its source
+        run: |
+          sed -i 's/^Types: deb$/Types: deb deb-src/' /etc/apt/sources.list.d/debian.sources
+          apt-get update -qq
+          apt-get install -y -qq libc6-dev python3
+          version=$(dpkg-query -W -f '${source:Version}' libc6-dev)
+          mkdir dist glibc
+          (cd glibc && apt-get source --download-only "glibc=$version")
+          tar -cf "dist/glibc-source-for-$(uname -m).tar" glibc
+      - run: packaging/static dist
+      - uses: actions/upload-artifact@v5
+        with:
+          name: static-${{ matrix.runner }}
+          path: dist
+          if-no-files-found: error
+
+  # These run as an ordinary user, on another distribution than the one that built the binary.
+  try-static:
+    needs: static
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@v6
+        with:
+          name: static-${{ matrix.runner }}
+          path: dist
+      - name: Try the wheel with pip and with uvx
+        run: |
+          python3 -m venv "$RUNNER_TEMP/venv"
+          "$RUNNER_TEMP/venv/bin/pip" install dist/*.whl uv
+          packaging/try "$RUNNER_TEMP/venv/bin/brownout"
+          "$RUNNER_TEMP/venv/bin/uvx" --from dist/*.whl brownout demo
+      - run: sha256sum -- *.tar.gz >SHA256SUMS
+        working-directory: dist
+      - name: Try the action, which installs the tarball
+        uses: ./
+        with:
+          release: dist
+          args: crash --setup 'echo old > f' --read 'cat f' -- sh -ec 'echo new > t; sync t; mv t f; sync .; echo saved'
+      - run: packaging/try "$(command -v brownout)"
+
+  # PyPI must first be told to trust this workflow. Then set the repository variable PUBLISH_TO_PYPI to true.
+  pypi:
+    if: ${{ vars.PUBLISH_TO_PYPI == 'true' }}
+    needs: attach
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v6
+        with:
+          pattern: static-*
+          merge-multiple: true
+      - run: mkdir dist && mv ./*.whl dist
+      - uses: pypa/gh-action-pypi-publish@release/v1
+
   publish:
-    needs: [checks, packages]
+    needs: [checks, packages, try-static]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -82,7 +160,7 @@ jobs:
           CARGO_REGISTRY_TOKEN: ${{ secrets.CARGO_REGISTRY_TOKEN }}
 
   attach:
-    needs: [checks, packages]
+    needs: [checks, packages, try-static]
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     permissions:
@@ -90,13 +168,15 @@ jobs:
     steps:
       - uses: actions/download-artifact@v6
         with:
+          # This leaves out the reports that the action kept.
+          pattern: "*ubuntu-*"
           merge-multiple: true
       - run: |
           # An asset's name may not keep the tilde of a prerelease's package.
           for deb in *.deb; do
             [[ $deb != *'~'* ]] || mv "$deb" "${deb/'~'/.}"
           done
-          sha256sum -- *.deb *.tar.gz >SHA256SUMS
+          sha256sum -- *.deb *.tar.gz *.whl *.tar >SHA256SUMS
           prerelease=false
           [[ $GITHUB_REF_NAME != *-* ]] || prerelease=true
           gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes --prerelease="$prerelease" ./*

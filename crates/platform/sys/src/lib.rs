@@ -32,6 +32,7 @@ mod loop_device;
 mod mapping;
 mod mount_point;
 mod mount_table;
+mod name_service;
 mod namespace;
 mod path_error;
 mod poll;
@@ -59,6 +60,7 @@ pub use host::{
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;
 pub use mount_table::{MountEntry, MountTableFile, cached_device, find_mount, mount_table};
+pub use name_service::{resolve_host, use_built_in_name_services};
 pub use namespace::{
     BindMount, IsolationConfig, ProcessNamespaces, free_port, unshare_ipc, unshare_mounts,
 };

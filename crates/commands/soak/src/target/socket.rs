@@ -1,7 +1,7 @@
 //! The socket to a network target, with or without TLS.
 
 use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
+use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -83,7 +83,7 @@ impl SocketStream {
             }
             SocketEndpoint::Tcp(host, port) => {
                 let mut stream = Err(io::Error::other("the host has no address"));
-                for address in (host.as_str(), *port).to_socket_addrs()? {
+                for address in brownout_sys::resolve_host(host, *port)? {
                     stream = stream.or_else(|_| TcpStream::connect_timeout(&address, timeout));
                 }
                 let stream = stream?;
