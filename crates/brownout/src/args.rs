@@ -14,7 +14,7 @@ mod soak;
 
 use std::path::PathBuf;
 
-use brownout_crash::DemoStep;
+use brownout_crash::{DemoStep, ProjectLanguage};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -41,7 +41,7 @@ const COMMAND_GROUPS: [(&str, &[&str]); 7] = [
     ("Check code and speed", &["bench", "gate", "lint"]),
     ("Split a long run", &["cluster", "merge"]),
     ("Use a run's results", &["replay", "report", "compare", "expectations", "verify"]),
-    ("Get started", &["demo", "doctor", "completions"]),
+    ("Get started", &["init", "demo", "doctor", "completions"]),
 ];
 
 /// Tries to break storage software, and shows its evidence.
@@ -49,7 +49,7 @@ const COMMAND_GROUPS: [(&str, &[&str]); 7] = [
 #[command(
     version,
     max_term_width = 110,
-    after_help = "Exit status: 0 pass or warn, 1 fail, 2 could not run.\nStart with `brownout demo`."
+    after_help = "Exit status: 0 pass or warn, 1 fail, 2 could not run.\nStart with `brownout demo`, or with `brownout init` in your project."
 )]
 pub(crate) struct Cli {
     #[command(subcommand)]
@@ -163,6 +163,12 @@ pub(crate) enum Command {
         scratch: ScratchArg,
         #[command(flatten)]
         reports: ReportArgs,
+    },
+    /// Write a brownout.toml and a starter crash test for the project in this directory
+    Init {
+        /// The starter's language [default: detected from the project's files]
+        #[arg(long, ignore_case = true, value_parser = one_of(&ProjectLanguage::ALL, ProjectLanguage::name))]
+        language: Option<ProjectLanguage>,
     },
     /// Find a real bug in a small built-in program, then verify its fix
     Demo {

@@ -4,6 +4,7 @@
 mod args;
 mod manual;
 mod old_reports;
+mod usage_advice;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -44,20 +45,28 @@ fn main() -> ExitCode {
     if let Some(status) = brownout_process::run_if_helper() {
         return status;
     }
+    brownout_sys::use_built_in_name_services();
     let is_child_run = match brownout_report::connect_to_parent() {
         Ok(is_child_run) => is_child_run,
         Err(error) => return helper_error(&error),
     };
     let parsed = Cli::parse_arguments();
     let wants_help = parsed.as_ref().is_err_and(|error| !error.use_stderr());
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
     if !wants_help && !is_child_run {
-        old_reports::invalidate(&std::env::args_os().skip(1).collect::<Vec<_>>());
+        old_reports::invalidate(&words);
     }
     match parsed {
         Ok(cli) => dispatch(cli.command)
             .unwrap_or_else(|error| usage_error(|| writeln!(io::stderr(), "{error}"))),
         Err(error) if wants_help => error.exit(),
-        Err(error) => usage_error(|| error.print()),
+        Err(error) => usage_error(|| {
+            error.print()?;
+            match usage_advice::next_command(&words, &error) {
+                Some(next) => write!(io::stderr(), "\n{}", next.into_text()),
+                None => Ok(()),
+            }
+        }),
     }
 }
 
@@ -84,6 +93,7 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
     let verdict = match command {
         Command::Internal(command) => return run_internal(command),
         Command::Completions { shell } => return print_text(&manual::completions(shell)),
+        Command::Init { language } => return print_text(&brownout_crash::init(language)?),
         Command::Crash(args) => {
             let (run, options) = args.into_options()?;
             Run::execute(run, |run| brownout_crash::crash(&options, run))

@@ -258,7 +258,7 @@ pub(crate) struct ProjectArgs {
     #[arg(value_name = "NAME")]
     names: Vec<String>,
     /// The project file
-    #[arg(long, value_name = "FILE", default_value = "brownout.toml")]
+    #[arg(long, value_name = "FILE", default_value = brownout_crash::PROJECT_FILE)]
     config: PathBuf,
     /// How much effort to spend on each scenario
     #[arg(long, default_value = "quick", ignore_case = true, value_parser = super::one_of(&ProjectProfile::ALL, ProjectProfile::name))]

@@ -207,7 +207,7 @@ fn relative_programs_are_resolved_and_relative_arguments_get_a_hint() {
         env.script(name, body);
     }
     env.run(&["crash", "--setup", "./setup", "--check", "./check now", "--", "./work"]).is("PASS");
-    env.run(&["crash", "--", "sh", "work"]).is("COULD-NOT-RUN").says("write \"$PWD\"/work");
+    env.run(&["crash", "--", "sh", "work"]).is("COULD-NOT-RUN").says("cannot see the file work");
 }
 
 #[test]

@@ -26,6 +26,12 @@ fn run_page(page: &str) {
     // The wrapper hides brownout's verdict statuses, so that `sh -e` stops only on other failures.
     env.script("bin/brownout", &format!("{BROWNOUT} \"$@\" || [ $? -le 2 ]"));
     env.script("bin/sudo", r#"exec "$@""#);
+    if script.contains("examples/counter") {
+        let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples/counter");
+        fs::create_dir(env.path("mnt/examples")).unwrap();
+        let copied = env.command("cp").arg("-R").arg(example).arg("mnt/examples").status();
+        assert!(copied.unwrap().success());
+    }
     let path = format!("{}:{}", env.path_string("bin"), std::env::var("PATH").unwrap());
     let output = env
         .command("sh")
@@ -46,7 +52,9 @@ fn run_page(page: &str) {
 
 #[test]
 fn readme() {
-    run_page("README.md");
+    if has_program("python3") {
+        run_page("README.md");
+    }
 }
 
 #[test]

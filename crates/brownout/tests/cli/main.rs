@@ -1,6 +1,7 @@
 //! End-to-end tests, which run the `brownout` binary on real programs and real files.
 #![allow(clippy::unwrap_used, clippy::panic, clippy::print_stderr, reason = "test helpers")]
 
+mod action;
 mod adoption;
 mod bad_input;
 mod bench;
@@ -26,11 +27,13 @@ mod guest;
 mod guides;
 mod hardening;
 mod html;
+mod init;
 mod inputs;
 mod large;
 mod lint;
 mod logging;
 mod manual;
+mod next_command;
 mod outcomes;
 mod pjdfstest;
 mod posix;

@@ -126,6 +126,11 @@ impl RunOutput {
                 lines.push(format!("  | {}", text(&line)));
             }
             for note in list(&check["notes"]) {
+                // These repeat the test's own command line. `next_command.rs` tests them.
+                let is_crash = ["crash", "run", "demo"].contains(&text(&self.json["command"]));
+                if is_crash && ["do first", "next"].contains(&text(&note["label"])) {
+                    continue;
+                }
                 let body = text(&note["text"]).replace('\n', "\n    ");
                 lines.push(format!("  {}: {body}", text(&note["label"])));
             }

@@ -41,7 +41,7 @@ impl UserCommand {
             // brownout: allow(exists) it only adds a hint
             words.filter(|word| Path::new(word).is_relative() && Path::new(word).is_file());
         local.next().map_or(String::new(), |word| {
-            format!(" The command runs in the scratch data directory: if {word} means the file in your current directory, write \"$PWD\"/{word}.")
+            format!(" The command runs in the scratch data directory: it cannot see the file {word} in your current directory.")
         })
     }
 }

@@ -8,6 +8,7 @@ use brownout_report::Run;
 
 use crate::caveat::CaveatKind;
 use crate::evidence::FindingWriter;
+use crate::next_command::{self, NextCommandSink};
 use crate::prepare::{PreparedTest, prepare};
 use crate::real_fs::{self, RealFsCrashStates, WorkloadBlockLog};
 use crate::runner::CommandRunner;
@@ -27,7 +28,10 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<()> {
     if options.on.is_some() && !run.is_child() {
         return real_fs::run_in_child(options, run);
     }
-    crash_with(options, None, run)
+    crash_with(options, None, run).or_else(|error| {
+        let next = next_command::after_error(&error, options);
+        next_command::report_error(error, next, options.name.as_deref(), run)
+    })
 }
 
 /// Like [`crash`], but reuses the verdicts in `merged` instead of checking those states again.
@@ -100,6 +104,7 @@ pub(crate) fn crash_with(
         runner.evidence = Some(&evidence);
     }
     let check_config = scenario.check_config(options.checking.timeout);
+    let reporter = &NextCommandSink::reporter(run, options, &scenario, &timeline);
     explore(&timeline, Checker::new(&mut runners, check_config, reporter), config)?;
     let has_secrets =
         scenario.roles.roles.iter().any(|(role, _)| *role == FileRole::SecretAuthority);

@@ -21,7 +21,7 @@ use crate::recording::{record_workload, run_setup};
 use crate::runner::CommandRunner;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
-use crate::{Error, ExploreOptions, Result};
+use crate::{Error, ExploreOptions, Result, next_command};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -46,6 +46,13 @@ impl EventSink for ExpectedFailureReporter {
 /// Tests the buggy and the fixed version of the demo program. `step_command` is the hidden
 /// subcommand that calls [`run_demo_step`].
 pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Result<()> {
+    test_both_versions(step_command, seed, jobs, run).or_else(|error| {
+        let next = next_command::after_machine_error(&error);
+        next_command::report_error(error, next, None, run)
+    })
+}
+
+fn test_both_versions(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Result<()> {
     let program = std::env::current_exe().map_err(Error::OwnProgram)?;
     let command = |step: DemoStep| {
         UserCommand(vec![program.clone().into(), step_command.into(), step.name().into()])
@@ -87,7 +94,6 @@ pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
 
     run.note("fix", "the same program, with an fsync of the directory after the rename");
     test(DemoStep::SaveDurably, &run.with_id_prefix("demo/fix"))?;
-    let text = "test a program of your own: brownout crash --setup CMD --check CMD -- PROGRAM";
-    run.note("next", text);
+    run.note("next", "to test a program of your own, run `brownout init` in its project");
     Ok(())
 }

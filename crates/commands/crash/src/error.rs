@@ -54,13 +54,17 @@ pub enum Error {
     ScratchFull(PathBuf),
     #[error(
         "the workload changed nothing in the data directory, so there is nothing to crash. Make the workload keep its files in its working \
-         directory, which is the data directory{0}"
+         directory, which is the data directory{hint}"
     )]
-    NoChanges(String),
+    NoChanges {
+        hint: String,
+        /// The `--data` directories that would cover what the workload wrote elsewhere.
+        data: Vec<PathBuf>,
+    },
     #[error(
-        "the workload changed nothing in the --data directories, so there is nothing to crash. Name the directories in which it keeps its files{0}"
+        "the workload changed nothing in the --data directories, so there is nothing to crash. Name the directories in which it keeps its files{hint}"
     )]
-    NoChangesHere(String),
+    NoChangesHere { hint: String, data: Vec<PathBuf> },
     #[error("--data {path:?} {cause}")]
     DataPath { path: PathBuf, cause: DataPathError },
     #[error("the stored recording was not made with --here. Record the workload again with it")]

@@ -1,4 +1,5 @@
-//! `brownout crash`, with `run`, `replay` and `demo`. Internal to brownout: there is no stable API.
+//! `brownout crash`, with `run`, `init`, `replay` and `demo`. Internal to brownout: there is no
+//! stable API.
 //!
 //! [`crash()`] runs the user's workload under the recorder, and passes the trace to
 //! `brownout-explore`, which lists the states that a power loss could leave. This crate runs the
@@ -21,6 +22,7 @@ mod error;
 mod evidence;
 mod export;
 mod figures;
+mod next_command;
 mod options;
 mod outside;
 mod prepare;
@@ -45,11 +47,14 @@ pub use demo::{DemoStep, demo, run_demo_step};
 pub use doctor::doctor;
 pub use error::Error;
 use error::Result;
+pub use next_command::is_test_suite;
 pub use options::{
     ANY_REFUSAL, CheckOptions, CrashOptions, InjectItem, RealFsOptions, ReplayOptions, TraceSource,
     parse_role,
 };
-pub use project::{ProjectOptions, ProjectProfile, run_project};
+pub use project::{
+    PROJECT_FILE, ProjectLanguage, ProjectOptions, ProjectProfile, init, run_project,
+};
 pub use replay::replay;
 pub use schedules::MAX_SCHEDULES;
 pub use sharding::merge;

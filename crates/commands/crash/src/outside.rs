@@ -76,8 +76,11 @@ impl Scenario {
         )
     }
 
-    /// Says how to have the outside `files` crashed too, as a clause such as "add --data /srv/wal".
-    pub(crate) fn suggest_data<'a>(&self, files: impl IntoIterator<Item = &'a PathBuf>) -> String {
+    /// The directories that hold the outside `files`: those that `--data` can name, and the others.
+    fn dirs_holding<'a>(
+        &self,
+        files: impl IntoIterator<Item = &'a PathBuf>,
+    ) -> (Vec<&'a Path>, Vec<&'a Path>) {
         let known: HashSet<&Path> = self.outside_dirs.iter().map(PathBuf::as_path).collect();
         let mut dirs = BTreeSet::new();
         for file in files {
@@ -88,6 +91,28 @@ impl Scenario {
             dirs.into_iter().partition(|dir| self.data_dir.starts_with(dir));
         usable.dedup_by(|inner, outer| inner.starts_with(outer));
         usable.truncate(MAX_SUGGESTIONS);
+        (usable, unusable)
+    }
+
+    /// Every `--data` of a test that also crashes the outside `files`, or none if no test can.
+    pub(crate) fn data_options_for<'a>(
+        &self,
+        files: impl IntoIterator<Item = &'a PathBuf>,
+    ) -> Vec<PathBuf> {
+        let (usable, _) = self.dirs_holding(files);
+        let mut paths = Vec::new();
+        for extra in &self.dirs.extra {
+            if !usable.is_empty() && !usable.iter().any(|dir| extra.path.starts_with(dir)) {
+                paths.push(extra.shown.clone());
+            }
+        }
+        paths.extend(usable.into_iter().map(Path::to_owned));
+        paths
+    }
+
+    /// Says how to have the outside `files` crashed too, as a clause such as "add --data /srv/wal".
+    pub(crate) fn suggest_data<'a>(&self, files: impl IntoIterator<Item = &'a PathBuf>) -> String {
+        let (usable, unusable) = self.dirs_holding(files);
         let mut clauses = Vec::new();
         if !usable.is_empty() {
             let options: Vec<String> = usable.iter().map(|dir| data_option(dir)).collect();

@@ -1,16 +1,22 @@
 //! `brownout run`: runs the named crash scenarios in a project file.
 
 mod file;
+mod init;
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use brownout_base::{Seed, Status, abbreviated_list};
-use brownout_report::{Run, nearest_name};
+use brownout_report::{NextCommand, Run, nearest_name};
 
+pub use self::init::{ProjectLanguage, init};
+use crate::next_command::report_error;
 use crate::scenario::scenario_reporter;
 use crate::{CrashOptions, Error, Result, crash};
+
+/// The name of the project file, unless `--config` gives another.
+pub const PROJECT_FILE: &str = "brownout.toml";
 
 /// How much effort `brownout run` spends on each scenario.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,7 +66,10 @@ pub struct ProjectOptions {
 
 /// Runs the selected scenarios in file order. An error in one scenario does not stop the others.
 pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<()> {
-    let scenarios = file::read_scenarios(options)?;
+    let scenarios = match file::read_scenarios(options) {
+        Ok(scenarios) => scenarios,
+        Err(error) => return report_error(error, without_scenarios(&options.file), None, run),
+    };
     let name_of = |scenario: &CrashOptions| scenario.name.clone().unwrap_or_default();
     let names: Vec<String> = scenarios.iter().map(name_of).collect();
     if let Some(unknown) = options.names.iter().find(|name| !names.contains(name)) {
@@ -69,7 +78,9 @@ pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<()> {
             "there is no scenario {unknown:?}. Did you mean {nearest:?}? The scenarios are {}",
             abbreviated_list(&names)
         );
-        return Err(Error::Project { path: options.file.clone(), cause });
+        let next = NextCommand::as_typed().with_word_replaced(unknown, nearest);
+        let error = Error::Project { path: options.file.clone(), cause };
+        return report_error(error, Some(next), None, run);
     }
     for (scenario, name) in scenarios.iter().zip(&names) {
         let reporter = scenario_reporter(run, Some(name));
@@ -85,4 +96,26 @@ pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The next command if the default project file is missing or has no scenario.
+fn without_scenarios(path: &Path) -> Option<NextCommand> {
+    // brownout: allow(exists) it only chooses a hint
+    let is_project = |dir: &Path| dir.join(PROJECT_FILE).is_file();
+    let init = Some(NextCommand::brownout(["init"]));
+    if path != Path::new(PROJECT_FILE) {
+        return None;
+    }
+    let cwd = std::env::current_dir().ok()?;
+    match cwd.ancestors().position(is_project) {
+        None => init,
+        Some(0) => {
+            let text = brownout_report::read_text(path).ok()?;
+            if file::has_scenario(&text, path).ok()? { None } else { init }
+        }
+        Some(levels) => {
+            let above = "../".repeat(levels) + PROJECT_FILE;
+            Some(NextCommand::as_typed().with_option("--config", &[above]))
+        }
+    }
 }

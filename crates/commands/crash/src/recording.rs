@@ -174,14 +174,18 @@ pub(crate) fn record_workload(
     transient.retain(|path| !is_volatile(path));
     scenario.outside_dirs = enclosing_dirs(&[&remaining[..], &transient].concat());
     if !timeline.has_changes() {
-        let mut hint = String::new();
+        let files = if remaining.is_empty() { &changed } else { &remaining };
+        let (mut hint, data) = (String::new(), scenario.data_options_for(files));
         if !changed.is_empty() {
-            let remedy =
-                scenario.suggest_data(if remaining.is_empty() { &changed } else { &remaining });
+            let remedy = scenario.suggest_data(files);
             hint = format!(". It wrote to {}: to crash that, {remedy}", format_paths(&changed));
         }
         let is_here = scenario.dirs.here.is_some();
-        return Err(if is_here { Error::NoChangesHere(hint) } else { Error::NoChanges(hint) });
+        return Err(if is_here {
+            Error::NoChangesHere { hint, data }
+        } else {
+            Error::NoChanges { hint, data }
+        });
     }
     let processes: BTreeSet<&str> =
         timeline.trace().origins.iter().map(|origin| origin.process.as_str()).collect();

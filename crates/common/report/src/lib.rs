@@ -21,6 +21,7 @@ mod expectations;
 mod glob_index;
 mod input;
 mod merge;
+mod next_command;
 mod pattern;
 mod redact;
 mod reporter;
@@ -39,12 +40,13 @@ pub use evidence::{Evidence, cache_dir, require_version, sha256_of, sha256_of_ch
 pub use glob_index::{GlobIndex, name_glob};
 pub use input::{convert_bare_crs, read_bytes, read_text};
 pub use merge::{RecomputedOnMerge, ShardSet, merge, require_complete_shard};
+pub use next_command::{NextCommand, shell_word, shell_words};
 pub use pattern::{LazyRegex, compile_regex, line_regex};
 pub use redact::{SecretRedactor, redact_arguments};
 pub use reporter::{ReportPaths, SecondaryReportOutput, command_line, print_usage_error};
 pub use results::{JobResults, RESULTS_FILE, resumed_seed};
 pub use run::child::{ChildRun, PARENT_VARIABLE, RunMessage, connect_to_parent, inherited_seed};
-pub use run::{Run, RunOptions};
+pub use run::{ERROR_CHECK_ID, Run, RunOptions};
 pub use seed::random_seed;
 pub use stored_run::{report, verify};
 pub use units::{

@@ -24,7 +24,7 @@ use crate::reporter::{ProgressDisplay, ReportPaths, SecondaryReportOutput, termi
 use crate::{Error, Shard};
 
 /// The id of the could-not-run check that reports an error returned by a command.
-pub(crate) const ERROR_CHECK_ID: &str = "run/error";
+pub const ERROR_CHECK_ID: &str = "run/error";
 
 /// The options that every command shares.
 #[derive(Clone, Debug, Default)]

@@ -195,6 +195,7 @@ impl Rejection {
 
     /// Converts the failure of a step that had to succeed into an error that ends the run.
     pub fn into_error(self, remedy: impl Into<String>) -> Error {
+        let kind = self.failure_kind();
         let Self { step, failure, reason: output, .. } = self;
         let (mut description, mut remedy) = ("failed".to_owned(), remedy.into());
         if let Some(failure) = failure {
@@ -203,7 +204,7 @@ impl Rejection {
                 remedy += &format!("\nIts processes:\n{}", failure.processes);
             }
         }
-        Error::StepFailed { step, description, remedy, output }
+        Error::StepFailed { step, kind, description, remedy, output }
     }
 
     /// Adds notes to `check` that say how the step failed and what it printed.

@@ -14,7 +14,13 @@ pub enum Error {
     #[error("{cause}")]
     LimitExceeded { limit: &'static str, cause: BoxedError },
     #[error("the {step} {description}. {remedy}{}", output_suffix(.output))]
-    StepFailed { step: crate::CrashTestStep, description: String, remedy: String, output: String },
+    StepFailed {
+        step: crate::CrashTestStep,
+        kind: Option<crate::FailureKind>,
+        description: String,
+        remedy: String,
+        output: String,
+    },
     #[error("the recording is inconsistent: {0}. Please report this")]
     InconsistentTrace(#[from] brownout_model::TraceError),
     #[error("{0}. To match a literal bracket or brace in a glob, put it in brackets, as in [[]")]

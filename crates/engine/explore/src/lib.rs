@@ -68,6 +68,6 @@ pub use runner::{
 };
 pub use saved_results::{ConfirmedResult, EarlierResults, SavedResult, ShardSummary};
 pub use stages::{
-    ExploreConfig, FirstScheduleRepeat, MountedCrashImageStates, REFUSED_AFTER_ACK_COUNT,
-    RealFsCrashState, all_pass_message, explore, floor_points,
+    CODE_EXTENSIONS, ExploreConfig, FirstScheduleRepeat, MountedCrashImageStates,
+    REFUSED_AFTER_ACK_COUNT, RealFsCrashState, all_pass_message, explore, floor_points,
 };

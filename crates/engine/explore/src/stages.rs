@@ -48,6 +48,7 @@ use brownout_model::{
 use self::budget::StageBudget;
 use self::coverage::{CoverageFloorProgress, FloorUnit};
 use self::damage::DamageStage;
+pub use self::damage::code::CODE_EXTENSIONS;
 use self::fault_schedule::FaultProgress;
 use self::filter::CrashFilter;
 pub use self::first_crash::all_pass_message;

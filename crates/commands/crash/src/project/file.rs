@@ -148,6 +148,12 @@ impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
     }
 }
 
+/// Whether `text`, which was read from the project file `path`, defines a scenario.
+pub(super) fn has_scenario(text: &str, path: &Path) -> Result<bool> {
+    let file: ProjectFile = parse_toml(text, path, false, |_| Ok(()))?;
+    Ok(!file.scenario.is_empty())
+}
+
 /// Reads the project file, and returns the options of each scenario in file order. Every table is
 /// validated, whichever profile is being run.
 pub(super) fn read_scenarios(options: &ProjectOptions) -> Result<Vec<CrashOptions>> {

@@ -30,8 +30,9 @@ const OPEN_CARDS: usize = 3;
 /// How many of the last passed checks the page lists when there is no finding.
 const MAX_PASSES_LISTED: usize = 12;
 /// The labels of the notes that tell the user what to do, each with its heading on the page.
-const ADVICE: [(&str, &str); 7] = [
+const ADVICE: [(&str, &str); 8] = [
     ("fix", "Fix"),
+    (crate::NextCommand::FIRST_LABEL, "First"),
     ("next", "Next"),
     ("likely cause", "Likely cause"),
     ("reproducer", "Reproduce it without brownout"),

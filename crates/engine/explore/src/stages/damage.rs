@@ -4,7 +4,7 @@
 //! what the recovery reads in each, divides that into [`regions`], and makes a [`plan`]. The rules
 //! for the result are in [`crate::damaged_state`]. Losing only the [`last_commit`] has its own id.
 
-mod code;
+pub(super) mod code;
 mod last_commit;
 mod plan;
 mod regions;

@@ -8,7 +8,7 @@ use brownout_model::{ByteSpan, FileTree, TreePath};
 /// The first bytes of a script, of an ELF file and of a Java class.
 const CODE_MAGICS: [&[u8]; 3] = [b"#!", b"\x7fELF", b"\xca\xfe\xba\xbe"];
 /// The extensions of the files that an interpreter loads.
-const CODE_EXTENSIONS: [&str; 16] = [
+pub const CODE_EXTENSIONS: [&str; 16] = [
     "sh", "bash", "awk", "py", "pyc", "js", "mjs", "cjs", "ts", "rb", "pl", "pm", "php", "lua",
     "java", "jar",
 ];
