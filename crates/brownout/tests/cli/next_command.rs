@@ -53,7 +53,6 @@ fn each_mistake_shows_a_command_made_from_the_users_own() {
     let mut text = String::new();
     for line in [
         "brownout",
-        "brownout audit",
         "brownout run",
         "brownout pytest -x",
         "brownout crsh -- true",

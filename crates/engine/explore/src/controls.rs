@@ -336,13 +336,9 @@ impl<'a, 'b> ControlRunner<'a, 'b> {
 pub(crate) fn undecidable(reason: &str) -> Check {
     let message = format!(
         "the trace alone cannot tell whether a crash loses data: {reason}. Only the program \
-         knows what it can recover, so give a --check"
+         knows what it can recover, so give --read or --check"
     );
-    let example =
-        "--check './app dump > found && [ $(wc -l < found) -ge $(wc -l < \"$BROWNOUT_ACKS\") ]'";
-    let recipe = "have the workload print one line after each commit. The check opens the data as \
-                  the program does after a restart, and exits 0 if every printed commit is there";
-    Check::new("undecidable", Status::CouldNotRun, message)
-        .note("how", recipe)
-        .note("example", example)
+    let recipe = "have the workload print one line after each commit, and give --read a command \
+                  that prints the data as the program sees it after a restart";
+    Check::new("undecidable", Status::CouldNotRun, message).note("how", recipe)
 }
