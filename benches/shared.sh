@@ -58,12 +58,33 @@ record_sqlite() {
     -- sh -c "sqlite3 db < $PWD/input.sql" >/dev/null
 }
 
-# Records 20,000 writes by fio, which gets these options, and reports the time of the recording.
-record_fio() {
-  time_of crash --seed 1 --json report.json --scratch . --max-states 2 --min-coverage 0 --schedules 1 --max-hold 0s \
-    --setup 'echo a >kept' --check 'grep -qx a kept' --role 'diagnostic=data*' \
-    -- fio --name=data --thread --rw=write --bs=4k --size=80000k --fdatasync=100 --output=/dev/null "$@" >/dev/null
+# Records one schedule with these arguments, and reports the time of the recording alone.
+record_once() {
+  time_of crash --seed 1 --json report.json --scratch . --max-states 2 --min-coverage 0 --schedules 1 "$@" >/dev/null
   count run_ns .recording_ns
+}
+
+# Records 20,000 writes by fio, which gets these options.
+record_fio() {
+  record_once --max-hold 0s --setup 'echo a >kept' --check 'grep -qx a kept' --role 'diagnostic=data*' \
+    -- fio --name=data --thread --rw=write --bs=4k --size=80000k --fdatasync=100 --output=/dev/null "$@"
+}
+
+# Records 20 writes to etcd. brownout gets these options.
+record_etcd() {
+  kv=$examples/etcd/kv
+  record_once "$@" --setup "$kv init" --serve "$kv serve" --ready "$kv ready" --check "$kv check" -- "$kv" write 20
+}
+
+# Records 200 transactions of LMDB, with this value of `writemap`.
+record_lmdb() {
+  record_once --setup 'echo a >kept' --check 'grep -qx a kept' --role 'diagnostic=env' -- /usr/bin/python3 -Bc "
+import lmdb
+with lmdb.open('env', map_size=1 << 22, writemap=$1) as env:
+    for number in range(200):
+        with env.begin(write=True) as transaction:
+            transaction.put(b'%d' % number, b'x' * 600)
+"
 }
 
 # Leaves eight shards of a million states, of a workload that starts with this command.
