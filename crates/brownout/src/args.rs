@@ -2,6 +2,7 @@
 
 #![allow(rustdoc::broken_intra_doc_links, reason = "the comments are help text, with brackets")]
 
+mod audit;
 mod bench;
 mod common;
 mod crash;
@@ -18,6 +19,7 @@ use brownout_crash::{DemoStep, ProjectLanguage};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use self::audit::AuditArgs;
 pub(crate) use self::bench::BenchTask;
 use self::bench::{BenchArgs, ExportArgs};
 pub(crate) use self::common::cores;
@@ -35,7 +37,7 @@ pub(crate) const DEMO_ROLE: &str = "__demo";
 
 /// The headings of `brownout --help`, each with its commands.
 const COMMAND_GROUPS: [(&str, &[&str]); 7] = [
-    ("Test a program", &["crash", "run"]),
+    ("Test a program", &["crash", "run", "audit"]),
     ("Test a filesystem", &["posix", "pjdfstest", "fs"]),
     ("Test a block device", &["soak"]),
     ("Check code and speed", &["bench", "gate", "lint"]),
@@ -83,6 +85,8 @@ pub(crate) enum Command {
     Crash(Box<CrashArgs>),
     /// Run the crash tests defined in a project file
     Run(ProjectArgs),
+    /// Run an unchanged test suite, and report the unsafe saves of the program that it tests
+    Audit(AuditArgs),
     /// Test whether a mounted filesystem behaves as POSIX and Linux specify
     Posix(Box<PosixArgs>),
     /// Run pjdfstest on a filesystem, and classify its failures using manifests
@@ -140,6 +144,9 @@ pub(crate) enum Command {
         /// it names
         #[arg(long, value_name = "FILE", conflicts_with = "evidence")]
         claims: Option<PathBuf>,
+        /// Write an audit's findings as SARIF 2.1.0
+        #[arg(long, value_name = "FILE", conflicts_with = "claims")]
+        sarif: Option<PathBuf>,
         #[command(flatten)]
         reports: ReportArgs,
         #[command(flatten)]
@@ -191,6 +198,8 @@ pub(crate) enum Command {
 pub(crate) enum InternalCommand {
     #[command(name = "__manual", hide = true)]
     Manual { dir: PathBuf },
+    #[command(name = brownout_audit::CONTROL_COMMAND, hide = true)]
+    AuditControl,
     #[command(name = brownout_posix::WORKER, hide = true)]
     PosixWorker,
     #[command(name = brownout_soak::ENGINE_COMMAND, hide = true)]

@@ -74,6 +74,7 @@ fn run_internal(command: InternalCommand) -> Result<ExitCode, AnyError> {
     let result = match command {
         InternalCommand::Manual { dir } => Ok(manual::write_pages(&dir)?),
         InternalCommand::DemoRole { role } => brownout_crash::run_demo_step(role),
+        InternalCommand::AuditControl => brownout_audit::run_control_program(),
         InternalCommand::PosixWorker => brownout_posix::serve(),
         InternalCommand::SoakEngine => brownout_soak::serve(),
         InternalCommand::FsEngine => brownout_fs::serve_engine(),
@@ -101,6 +102,10 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
         Command::Run(args) => {
             let (run, options) = args.into_options()?;
             Run::execute(run, |run| brownout_crash::run_project(&options, run))
+        }
+        Command::Audit(args) => {
+            let (run, options) = args.into_options()?;
+            Run::execute(run, |run| brownout_audit::audit(&options, run))
         }
         Command::Posix(args) => {
             if let Some(selection) = args.list_selection() {
@@ -184,13 +189,26 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
                         "--kernel applies only to findings of `brownout fs`. Remove it".into()
                     );
                 }
+                if evidence.header().command == "audit" {
+                    if options.has_crash_only_options() {
+                        return Err(
+                            "a finding of `brownout audit` is replayed by running its suite \
+                                    again. Remove the options that are for `crash`"
+                                .into(),
+                        );
+                    }
+                    return Ok(brownout_audit::replay(&evidence, options.finding, run)?);
+                }
                 Ok(brownout_crash::replay(&evidence, &options, run)?)
             })
         }
-        Command::Report { evidence, claims, reports, exports } => {
+        Command::Report { evidence, claims, sarif, reports, exports } => {
             let options = reports.into_options("report");
             let exports = ExportOptions::from(exports);
             let dir = evidence.unwrap_or_default();
+            if let Some(Err(error)) = sarif.map(|path| brownout_audit::export_sarif(&dir, &path)) {
+                return Ok(Run::execute(options, |_| Err(error)).exit_code().into());
+            }
             match claims {
                 Some(claims) => Run::execute(options, |run| {
                     brownout_bench::check_claims(&claims, &exports, run)

@@ -27,6 +27,7 @@ mod redact;
 mod reporter;
 mod results;
 mod run;
+mod sarif;
 mod seed;
 mod stored_run;
 mod units;
@@ -47,6 +48,7 @@ pub use reporter::{ReportPaths, SecondaryReportOutput, command_line, print_usage
 pub use results::{JobResults, RESULTS_FILE, resumed_seed};
 pub use run::child::{ChildRun, PARENT_VARIABLE, RunMessage, connect_to_parent, inherited_seed};
 pub use run::{ERROR_CHECK_ID, Run, RunOptions};
+pub use sarif::{SarifLog, SarifRegion, SarifResult};
 pub use seed::random_seed;
 pub use stored_run::{report, verify};
 pub use units::{

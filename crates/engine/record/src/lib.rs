@@ -2,12 +2,13 @@
 //! directories. Internal to brownout: there is no stable API.
 //!
 //! A [`PtraceSession`] runs some [`TracedProgram`]s, and follows every task (thread) that they
-//! create. A seccomp filter stops the tasks at the system calls of interest. There are four uses:
+//! create. A seccomp filter stops the tasks at the system calls of interest. There are five uses:
 //!
 //! - [`RecordSession`] produces a trace and its [`RecordingDetails`], and can inject a fault.
 //! - [`track_writes`] only runs programs, and can report which byte ranges they wrote.
 //! - [`track_inputs`] reports which of a set of files the programs read.
 //! - [`count_io`] counts a program's I/O on all files.
+//! - [`observe_file_calls`] reports the calls that name and sync files, with their stacks.
 //!
 //! The recorder keeps no file descriptor table. At each call it asks the kernel which inode is
 //! meant, so `dup`, `fork`, `exec`, shared offsets and renamed directories need no special
@@ -20,6 +21,7 @@
 mod ack_file;
 mod data_dirs;
 mod error;
+mod file_calls;
 mod inputs;
 mod io_counts;
 mod numbers;
@@ -39,15 +41,19 @@ mod writes;
 pub use ack_file::MAX_ACK_BYTES;
 pub use data_dirs::DataDirs;
 pub use error::RecordError;
+pub use file_calls::{
+    CallOrder, Caller, ContentStamp, ExecutedProgram, FileCall, FileCallObserver, FileEntry,
+    FileId, FileStatus, ObservationLimit, OpenMode, SyncedContents, observe_file_calls,
+};
 pub use inputs::track_inputs;
 pub use io_counts::{IoCounts, count_io};
-pub use outside::ChangesOutsideDataDir;
+pub use outside::{ChangesOutsideDataDir, is_runtime_path};
 pub use recording::{OpPositionSampler, RecordSession, RecordingDetails};
 pub use schedule::{DEFAULT_MAX_HOLD, Schedule};
 pub use session::{
     PtraceSession, SchedulingSummary, SessionConfig, SyscallObserverSession, TracedProgram,
 };
-pub use stacks::{CodeOwner, SourceFrame};
+pub use stacks::{CodeOwner, ResolvedStack, SourceFrame};
 pub use sync_sites::SyncSiteCoverage;
 pub use uring::UringLimit;
 pub use writes::track_writes;

@@ -38,7 +38,7 @@ pub struct ChangesOutsideDataDir {
 }
 
 /// Whether `path` belongs to the kernel or to a runtime's cache, and so is not the program's data.
-fn is_runtime_path(path: &Path) -> bool {
+pub fn is_runtime_path(path: &Path) -> bool {
     let text = path.as_os_str().as_encoded_bytes();
     let is_cache = |rest: &[u8]| {
         let is_number = |suffix: &[u8]| {

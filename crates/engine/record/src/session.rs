@@ -23,7 +23,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::FileIdentity;
-use brownout_sys::ptrace::{self, LaunchSpec, SeccompRule, Tid};
+use brownout_sys::ptrace::{self, JobControl, LaunchSpec, SeccompRule, Tid};
 use brownout_sys::{ProcessExit, ProcessNamespaces, interrupt};
 
 pub(crate) use self::collectors::SyncSubmission;
@@ -101,6 +101,17 @@ impl PtraceSession {
     pub(crate) fn start<H: SyscallHandler>(
         config: SessionConfig<'_>,
         programs: Vec<TracedProgram>,
+        rules: Vec<SeccompRule>,
+        make_handler: impl FnOnce(Option<FileIdentity>) -> H + Send + 'static,
+    ) -> Result<SyscallObserverSession<H::Output>> {
+        Self::start_with(JobControl::NewSession, config, programs, rules, make_handler)
+    }
+
+    /// Like [`Self::start`]. With [`JobControl::Shared`], the programs' output is not captured.
+    pub(crate) fn start_with<H: SyscallHandler>(
+        job_control: JobControl,
+        config: SessionConfig<'_>,
+        programs: Vec<TracedProgram>,
         mut rules: Vec<SeccompRule>,
         make_handler: impl FnOnce(Option<FileIdentity>) -> H + Send + 'static,
     ) -> Result<SyscallObserverSession<H::Output>> {
@@ -127,7 +138,11 @@ impl PtraceSession {
             env.extend_from_slice(config.env);
             outputs.push(output);
             names.push(argv.first().cloned().unwrap_or_default());
-            launches.push((argv, env, [stdin, stdout, stderr.into()]));
+            let stdio = match job_control {
+                JobControl::NewSession => [stdin, stdout, stderr.into()],
+                JobControl::Shared => [stdin, Stdio::inherit(), Stdio::inherit()],
+            };
+            launches.push((argv, env, stdio));
         }
         let mut session = Self {
             tasks: Arc::default(),
@@ -146,7 +161,8 @@ impl PtraceSession {
             let mut pids = Vec::new();
             for (argv, env, stdio) in launches {
                 let (argv, cwd, env, rules) = (&argv[..], &*cwd, &env[..], &rules[..]);
-                match ptrace::launch(LaunchSpec { argv, cwd, env, stdio, rules, namespaces }) {
+                let spec = LaunchSpec { argv, cwd, env, stdio, rules, namespaces, job_control };
+                match ptrace::launch(spec) {
                     Ok(pid) => pids.push(pid),
                     Err(error) => return tasks.fail(error.into()),
                 }
@@ -258,6 +274,20 @@ impl PtraceSession {
         tracing::debug!(?grace, "the tracees ignored SIGTERM, so they are killed");
         self.kill_tracees()?;
         Ok(false)
+    }
+
+    /// After an interrupt, lets the tracees clean up. They get `grace` to act on a Ctrl-C that
+    /// reached them too, and then SIGTERM and `grace` again. A second interrupt ends the wait.
+    pub fn let_interrupted_tracees_exit(&self, grace: Duration) -> Result<()> {
+        let (started, mut signalled) = (Instant::now(), HashSet::new());
+        let mut table = self.tasks.table();
+        while table.has_live_tasks() && started.elapsed() < 2 * grace && !interrupt::is_repeated() {
+            if started.elapsed() > grace {
+                table.terminate_servers(&mut signalled)?;
+            }
+            self.tasks.changed.wait_for(&mut table, POLL_INTERVAL);
+        }
+        Ok(())
     }
 
     /// Kills every running tracee. Programs that are still held can be launched afterwards.

@@ -14,7 +14,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 pub use self::filter::SeccompRule;
-pub use self::launch::{LaunchError, LaunchSpec, become_tracee, launch};
+pub use self::launch::{JobControl, LaunchError, LaunchSpec, become_tracee, launch};
 pub use self::thread::breakpoints::MAX_BREAKPOINTS;
 pub use self::thread::remote::{RemoteThread, SignalAction, StoreInstruction, StringStore};
 pub use self::thread::{PendingCall, Registers, Syscall, Tid};

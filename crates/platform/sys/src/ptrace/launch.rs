@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, waitpid};
+use serde::{Deserialize, Serialize};
 
 use super::{SeccompRule, Tid, filter};
 use crate::{ProcessNamespaces, helper};
@@ -26,6 +27,17 @@ pub struct LaunchSpec<'a> {
     pub rules: &'a [SeccompRule],
     /// The namespaces to run the program in. `None` means brownout's own.
     pub namespaces: Option<ProcessNamespaces>,
+    /// Whether the program shares our session.
+    pub job_control: JobControl,
+}
+
+/// The session and process group of a traced program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobControl {
+    /// The program starts a session, so it has no terminal and Ctrl-C does not reach it.
+    NewSession,
+    /// The program stays in our process group, as if the user had started it.
+    Shared,
 }
 
 /// Why a program could not be traced.
@@ -44,13 +56,13 @@ pub enum LaunchError {
     Forbidden(io::Error),
 }
 
-/// Spawns a stopped tracee in a new session, traced by this thread. [`Tid::start`] lets it run.
+/// Spawns a stopped tracee, traced by this thread. [`Tid::start`] lets it run.
 ///
 /// If the program cannot be executed, the tracee writes the reason to its stderr and exits without
 /// a [`TraceeStop::Exec`](super::TraceeStop).
 pub fn launch(spec: LaunchSpec<'_>) -> Result<Tid, LaunchError> {
     let [stdin, stdout, stderr] = spec.stdio;
-    let rules = serde_json::to_string(&(spec.rules, spec.namespaces))
+    let rules = serde_json::to_string(&(spec.rules, spec.namespaces, spec.job_control))
         .map_err(|error| LaunchError::Spawn(error.into()))?;
     let mut command = helper::helper_command(helper::LAUNCH_HELPER);
     command.arg(getpid().as_raw_nonzero().to_string()).arg(rules).arg(spec.cwd).args(spec.argv);
@@ -77,8 +89,11 @@ pub fn become_tracee(arguments: &[OsString]) -> io::Error {
         return io::ErrorKind::InvalidInput.into();
     };
     let prepare = || -> io::Result<()> {
-        let (rules, namespaces): (Vec<SeccompRule>, Option<ProcessNamespaces>) =
-            serde_json::from_slice(rules.as_encoded_bytes())?;
+        let (rules, namespaces, job_control): (
+            Vec<SeccompRule>,
+            Option<ProcessNamespaces>,
+            JobControl,
+        ) = serde_json::from_slice(rules.as_encoded_bytes())?;
         // Joining a user namespace clears the parent-death signal, so join first.
         let joined = namespaces.map(ProcessNamespaces::join).transpose();
         // The parent-death signal kills this process if the tracer dies before attaching.
@@ -86,7 +101,9 @@ pub fn become_tracee(arguments: &[OsString]) -> io::Error {
         if parent.to_str() != Some(&Pid::as_raw(getppid()).to_string()) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        rustix::process::setsid()?;
+        if job_control == JobControl::NewSession {
+            rustix::process::setsid()?;
+        }
         kill_process(getpid(), Signal::STOP)?;
         joined.map_err(|error| {
             io::Error::other(format!("cannot join the workload's namespaces: {error}"))

@@ -1,0 +1,268 @@
+//! Decides who made a call: the program under test, or the tests and their tools.
+//!
+//! The innermost frame that belongs to the project or to a test runner decides. A standard library
+//! or a dependency therefore acts for its caller. So does a utility such as `mv`, whose caller is
+//! the stack that started it.
+
+mod conventions;
+mod frames;
+mod processes;
+mod project;
+mod rust_tests;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use brownout_record::{Caller, ExecutedProgram};
+use brownout_sys::ptrace::Tid;
+
+pub(crate) use self::conventions::is_runner_path;
+use self::frames::{FrameClassifier, StackOwner};
+use self::processes::{ExecutableKind, ProcessKind};
+use self::project::Project;
+use crate::{Error, SuiteSpec};
+
+const MAX_CACHED_STACKS: usize = 20_000;
+const MAX_HELPER_NAMES: usize = 20;
+
+/// Whose behaviour a call is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    /// The program under test.
+    Program,
+    /// Code that could belong to either. Its unsafe saves make the run could-not-run.
+    Unknown,
+    /// The tests, their runner or a compiler.
+    Tests,
+}
+
+/// One call from a test into the program. Calls that no test is on the stack of have one task for
+/// each process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Task {
+    /// A number that no other process of the run has.
+    pub(crate) process: u64,
+    /// A hash of the tests' frames on the stack.
+    pub(crate) test_frames: Option<u64>,
+}
+
+/// A place in some code.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct CodePlace {
+    /// The source file. If that is not known, it is the name of the executable or the library.
+    pub(crate) file: String,
+    pub(crate) line: Option<u32>,
+    pub(crate) function: Option<String>,
+    /// Whether `file` is a source file's path relative to the project.
+    pub(crate) is_project_source: bool,
+}
+
+impl CodePlace {
+    /// The file and the line, without the function.
+    pub(crate) fn location(&self) -> String {
+        match self.line {
+            Some(line) => format!("{}:{line}", self.file),
+            None => self.file.clone(),
+        }
+    }
+
+    pub(crate) fn is_same_function(&self, other: &Self) -> bool {
+        self.file == other.file && self.function == other.function
+    }
+}
+
+impl fmt::Display for CodePlace {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.function {
+            Some(function) => write!(out, "{} in {function}", self.location()),
+            None => out.write_str(&self.location()),
+        }
+    }
+}
+
+/// The place that a call is charged to, and how the code got there.
+#[derive(Debug, Default)]
+pub(crate) struct CallSite {
+    pub(crate) place: CodePlace,
+    /// A few callers in the program, innermost first.
+    pub(crate) callers: Vec<CodePlace>,
+    /// The test that called the program.
+    pub(crate) test: Option<CodePlace>,
+}
+
+/// Who made a call, and from where.
+#[derive(Clone, Debug)]
+pub(crate) struct Actor {
+    pub(crate) role: Role,
+    pub(crate) site: Arc<CallSite>,
+    pub(crate) task: Task,
+}
+
+impl Actor {
+    /// Whether this actor's saves are judged.
+    pub(crate) fn is_judged(&self) -> bool {
+        self.role != Role::Tests
+    }
+}
+
+/// What is known about one running process.
+struct RunningProcess {
+    number: u64,
+    name: String,
+    kind: ProcessKind,
+    /// Who started the process.
+    launcher: Option<Actor>,
+    has_executed: bool,
+}
+
+/// Follows the processes of a suite, and attributes their calls.
+pub(crate) struct Attributor {
+    frames: FrameClassifier,
+    processes: HashMap<Tid, RunningProcess>,
+    process_count: u64,
+    is_control: bool,
+    stacks: HashMap<(u64, ExecutableKind), StackOwner>,
+    /// The packages and commands through which the tests touched files.
+    pub(crate) test_helpers: BTreeSet<String>,
+}
+
+impl Attributor {
+    pub(crate) fn new(suite: &SuiteSpec) -> Result<Self, Error> {
+        Ok(Self {
+            frames: FrameClassifier::new(Project::read(suite)?),
+            processes: HashMap::new(),
+            process_count: 0,
+            is_control: false,
+            stacks: HashMap::new(),
+            test_helpers: BTreeSet::new(),
+        })
+    }
+
+    fn process(&mut self, id: Tid) -> &mut RunningProcess {
+        self.processes.entry(id).or_insert_with(|| {
+            self.process_count += 1;
+            RunningProcess {
+                number: self.process_count,
+                name: "a process".to_owned(),
+                kind: ProcessKind::ByStack(ExecutableKind::Foreign),
+                launcher: None,
+                has_executed: false,
+            }
+        })
+    }
+
+    pub(crate) fn add_child(&mut self, parent: &mut Caller<'_>, child: Tid) -> io::Result<()> {
+        let launcher = self.actor(parent)?;
+        let parent = self.process(parent.process());
+        let (name, kind) = (parent.name.clone(), parent.kind.clone());
+        let child = self.process(child);
+        child.launcher = Some(launcher);
+        if !child.has_executed {
+            (child.name, child.kind) = (name, kind);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_program(&mut self, id: Tid, program: &ExecutedProgram) {
+        let (name, mut kind) = processes::classify(program, &self.frames.project);
+        if self.is_control {
+            kind = ProcessKind::Script(Some(Role::Program), named_site(&name));
+        }
+        tracing::debug!(%id, name, ?kind, "a process executed a program");
+        // A script that executes a utility in its own process is still that utility's caller.
+        let script = match &self.process(id).kind {
+            ProcessKind::Script(..) | ProcessKind::Tool => self.actor_without_stack(id),
+            _ => None,
+        };
+        let process = self.process(id);
+        process.launcher = script.or(process.launcher.take());
+        (process.name, process.kind, process.has_executed) = (name, kind, true);
+    }
+
+    /// Charges every call to the program, without reading any stack.
+    pub(crate) fn for_control(self) -> Self {
+        Self { is_control: true, ..self }
+    }
+
+    pub(crate) fn forget(&mut self, id: Tid) {
+        self.processes.remove(&id);
+    }
+
+    pub(crate) fn is_tool(&self, id: Tid) -> bool {
+        self.processes.get(&id).is_some_and(|process| matches!(process.kind, ProcessKind::Tool))
+    }
+
+    pub(crate) fn process_name(&mut self, id: Tid) -> &str {
+        &self.process(id).name
+    }
+
+    /// The task of a call by `id` whose stack is not examined.
+    pub(crate) fn process_task(&mut self, id: Tid) -> Task {
+        match self.process(id) {
+            RunningProcess { kind: ProcessKind::Utility, launcher: Some(actor), .. } => actor.task,
+            process => Task { process: process.number, test_frames: None },
+        }
+    }
+
+    /// The actor of every call by `id`, unless that depends on the stack.
+    fn actor_without_stack(&mut self, id: Tid) -> Option<Actor> {
+        let process = self.process(id);
+        let (role, site) = match (&process.kind, &process.launcher) {
+            (ProcessKind::ByStack(_), _) => return None,
+            (ProcessKind::Utility, Some(launcher)) => return Some(launcher.clone()),
+            (ProcessKind::Utility, None) => (Role::Unknown, named_site(&process.name)),
+            (ProcessKind::Tool | ProcessKind::Tests, _) => (Role::Tests, Arc::default()),
+            (ProcessKind::Script(Some(role), site), _) => (*role, Arc::clone(site)),
+            // The script that starts the whole suite may be the program or its tests.
+            (ProcessKind::Script(None, site), None) => (Role::Unknown, Arc::clone(site)),
+            (ProcessKind::Script(None, site), Some(launcher)) => match launcher.role {
+                Role::Unknown => (Role::Unknown, Arc::clone(site)),
+                _ => (Role::Program, Arc::clone(site)),
+            },
+        };
+        Some(Actor { role, site, task: Task { process: process.number, test_frames: None } })
+    }
+
+    /// Who made the call in which `caller` is stopped.
+    pub(crate) fn actor(&mut self, caller: &mut Caller<'_>) -> io::Result<Actor> {
+        let id = caller.process();
+        if let Some(actor) = self.actor_without_stack(id) {
+            return Ok(actor);
+        }
+        let kind = match self.process(id).kind {
+            ProcessKind::ByStack(kind) => kind,
+            _ => ExecutableKind::Foreign,
+        };
+        let stack = caller.stack()?;
+        if self.stacks.len() > MAX_CACHED_STACKS {
+            self.stacks.clear();
+        }
+        let classify = || self.frames.owner(&stack.frames, kind);
+        let owner = self.stacks.entry((stack.id, kind)).or_insert_with(classify).clone();
+        if let StackOwner::Tests { through: Some(package) } = &owner
+            && self.test_helpers.len() < MAX_HELPER_NAMES
+        {
+            self.test_helpers.insert(package.to_string());
+        }
+        let process = self.process(id);
+        let (role, site, test_frames) = match (owner, &process.launcher) {
+            (StackOwner::Program { site, test_frames }, _) => (Role::Program, site, test_frames),
+            (StackOwner::Tests { .. }, _) => (Role::Tests, Arc::default(), None),
+            (StackOwner::InlineScript, Some(launcher)) => return Ok(launcher.clone()),
+            (_, Some(launcher)) if launcher.role == Role::Program => return Ok(launcher.clone()),
+            _ if kind == ExecutableKind::Program => {
+                (Role::Program, named_site(&process.name), None)
+            }
+            (StackOwner::Undecided(Some(site)), _) => (Role::Unknown, site, None),
+            _ => (Role::Unknown, named_site(&process.name), None),
+        };
+        Ok(Actor { role, site, task: Task { process: process.number, test_frames } })
+    }
+}
+
+/// The site of a call of which only the process's name is known.
+fn named_site(name: &str) -> Arc<CallSite> {
+    let place = CodePlace { file: name.to_owned(), ..CodePlace::default() };
+    Arc::new(CallSite { place, ..CallSite::default() })
+}

@@ -1,0 +1,307 @@
+//! Finds the removal of a file whose replacement is not yet durable.
+//!
+//! Most removals are plain deletions. A file that the same task has written counts as the
+//! replacement only if it takes the removed file's name, is named after it, or was written after
+//! the removed file was read.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::ffi::OsStr;
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+
+use brownout_record::{FileEntry, FileId, FileStatus};
+
+use super::files::{FileTable, TrackedFile};
+use super::names::{Name, NameChange, is_lock_path};
+use crate::attribution::Task;
+use crate::findings::{Flaw, Step, UnsafeSave};
+
+/// How many of the latest outputs and removals are remembered.
+const MAX_RECENT: usize = 256;
+/// How many of a task's latest outputs may be a replacement.
+const MAX_CANDIDATES: usize = 16;
+/// The sets of names are emptied when they reach this size.
+const MAX_NAMES: usize = 1 << 17;
+const MAX_LISTED_ENTRIES: usize = 256;
+
+/// A file that a task has created or truncated.
+#[derive(Clone, Copy)]
+struct Output {
+    task: Task,
+    id: FileId,
+    opened_at: u64,
+}
+
+/// A removal whose name the same task may use again.
+struct Removal {
+    step: Step,
+    entry: FileEntry,
+    /// Whether a new file with this name would be a fresh start, as for a log, and no replacement.
+    is_reusable: bool,
+}
+
+/// The file that is being removed.
+struct RemovedFile<'a> {
+    name: Name,
+    entry: &'a FileEntry,
+    tracked: Option<&'a TrackedFile>,
+    /// When the removing task last read it.
+    read_at: Option<u64>,
+    /// Whether the removing task made it only for its own use.
+    is_scratch: bool,
+}
+
+/// Why an output is taken for a replacement. A later variant is stronger evidence.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Relation {
+    Successor,
+    NamedAfter,
+}
+
+/// What each task has lately read, written and removed.
+#[derive(Default)]
+pub(super) struct RemovalTracker {
+    outputs: VecDeque<Output>,
+    removals: VecDeque<Removal>,
+    /// The hashes of the names that have been written in this run.
+    written_names: HashSet<u64>,
+    /// When each task last read a file whose name has this hash.
+    reads: HashMap<(Task, u64), u64>,
+    /// The latest output of each process, while that file may still be empty.
+    unwritten: HashMap<u64, Output>,
+}
+
+fn hash(name: &OsStr) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn push_recent<T>(recent: &mut VecDeque<T>, item: T) {
+    recent.truncate(MAX_RECENT - 1);
+    recent.push_front(item);
+}
+
+impl RemovalTracker {
+    pub(super) fn has_written(&self, name: &OsStr) -> bool {
+        self.written_names.contains(&hash(name))
+    }
+
+    pub(super) fn note_written(&mut self, path: &Path) {
+        if self.written_names.len() >= MAX_NAMES {
+            self.written_names.clear();
+        }
+        self.written_names.extend(path.file_name().map(hash));
+    }
+
+    pub(super) fn note_output(&mut self, task: Task, id: FileId, opened_at: u64) {
+        let output = Output { task, id, opened_at };
+        push_recent(&mut self.outputs, output);
+        if self.unwritten.len() >= MAX_RECENT {
+            self.unwritten.clear();
+        }
+        self.unwritten.insert(task.process, output);
+    }
+
+    pub(super) fn read(&mut self, files: &FileTable, task: Task, name: &OsStr, now: u64) {
+        let mut read_at = now;
+        // An output that is still empty will be written after this read.
+        if let Some(&output) = self.unwritten.get(&task.process) {
+            match files.current_status(output.id) {
+                Some(file) if file.stamp.size == 0 => read_at = output.opened_at - 1,
+                _ => drop(self.unwritten.remove(&task.process)),
+            }
+        }
+        if self.reads.len() >= MAX_NAMES {
+            self.reads.clear();
+        }
+        self.reads.insert((task, hash(name)), read_at);
+    }
+
+    /// Judges `step`, which has removed the name `entry` of `file`. Returns the replacement and the
+    /// unsafe save, if there is one.
+    pub(super) fn removed(
+        &mut self,
+        files: &FileTable,
+        step: Step,
+        file: &FileStatus,
+        entry: &FileEntry,
+    ) -> Option<(FileId, UnsafeSave)> {
+        let (task, tracked) = (step.actor.task, files.get(file.id));
+        let name_hash = hash(entry.path.file_name()?);
+        let read_at = (self.reads.remove(&(task, name_hash)))
+            .or_else(|| self.reads.remove(&(Task { test_frames: None, ..task }, name_hash)));
+        if file.stamp.size == 0 || is_lock_path(&entry.path) {
+            return None;
+        } else if file.links > 1 {
+            return Some((file.id, unsynced_link(tracked?, &step)?));
+        }
+        let name = Name::of(&entry.path);
+        let is_own = tracked
+            .and_then(|file| file.written.as_ref())
+            .is_some_and(|(first, mode)| mode.created && first.actor.task == task);
+        let is_kept = tracked.is_some_and(|file| {
+            file.last_sync.is_some() || file.last_change == Some(NameChange::Save)
+        });
+        let is_draft = name.is_temporary() && tracked.is_none_or(|file| file.last_change.is_none());
+        let is_scratch = (is_own && !is_kept) || (is_draft && (is_own || read_at.is_none()));
+        let is_log = name.is_log() || tracked.is_some_and(|file| file.mode().appends);
+        let removed = RemovedFile { name, entry, tracked, read_at, is_scratch };
+        let replacements = self.replacements(files, task, &removed);
+        if replacements.is_empty() && (!is_own || is_kept) {
+            let is_reusable = is_own || is_draft || is_log;
+            push_recent(&mut self.removals, Removal { step, entry: entry.clone(), is_reusable });
+            return None;
+        }
+        replacements.iter().find_map(|new| Some((new.id, early_removal(files, new, &step)?)))
+    }
+
+    /// The likeliest replacements of `removed`: the latest and the largest of the closest relation.
+    fn replacements(
+        &self,
+        files: &FileTable,
+        task: Task,
+        removed: &RemovedFile<'_>,
+    ) -> Vec<FileStatus> {
+        let mut related = Vec::new();
+        for output in self.outputs.iter().filter(|output| output.task == task).take(MAX_CANDIDATES)
+        {
+            if let Some(tracked) = files.get(output.id)
+                && let Some(relation) = removed.relation_to(tracked, output.opened_at)
+                && let Some(file) =
+                    files.current_status(output.id).filter(|file| file.stamp.size > 0)
+            {
+                related.push((relation, file));
+            }
+        }
+        let closest = related.iter().map(|(relation, _)| *relation).max();
+        related.retain(|(relation, _)| Some(*relation) == closest);
+        let largest = related.iter().max_by_key(|(_, file)| file.stamp.size);
+        related.first().into_iter().chain(largest).map(|(_, file)| *file).collect()
+    }
+
+    /// The unsafe save, if `step` gives a new file the name `entry`, which its task has just removed.
+    pub(super) fn name_reused(&mut self, step: &Step, entry: &FileEntry) -> Option<UnsafeSave> {
+        let is_same = |removal: &Removal| {
+            removal.entry == *entry && removal.step.actor.task == step.actor.task
+        };
+        let removal = self.removals.remove(self.removals.iter().position(is_same)?)?;
+        let is_rename = step.call != "create";
+        let flaw = if is_rename { Flaw::RemovedBeforeRename } else { Flaw::RemovedBeforeWrite };
+        (is_one_operation(&removal.step, step) && (is_rename || !removal.is_reusable))
+            .then(|| UnsafeSave::new(flaw, &removal.step, &entry.path, [Some(step), None]))
+    }
+}
+
+/// Whether two calls of one task belong together, unlike a server's "delete" and a later "put".
+fn is_one_operation(first: &Step, second: &Step) -> bool {
+    let (first_site, second_site) = (&first.actor.site, &second.actor.site);
+    let calls = |outer: &Step, inner: &Step| {
+        inner.actor.site.callers.iter().any(|caller| caller.is_same_function(outer.place()))
+    };
+    let share_a_caller = first_site
+        .callers
+        .iter()
+        .any(|caller| second_site.callers.iter().any(|other| other.is_same_function(caller)));
+    first.place().is_same_function(second.place())
+        || calls(first, second)
+        || calls(second, first)
+        || (share_a_caller && first.actor.task.test_frames.is_some())
+}
+
+impl RemovedFile<'_> {
+    /// How the file `new`, which was opened at `opened_at`, is related to this one.
+    fn relation_to(&self, new: &TrackedFile, opened_at: u64) -> Option<Relation> {
+        let entry = new
+            .entry
+            .as_ref()
+            .filter(|entry| *entry != self.entry && !is_lock_path(&entry.path))?;
+        let name = Name::of(&entry.path);
+        let written = self.tracked.and_then(|file| file.written.as_ref());
+        if written.is_some_and(|(step, _)| step.number > opened_at) {
+            return None;
+        } else if name.is_archive_of(&self.name) {
+            return Some(Relation::NamedAfter);
+        } else if self.is_scratch {
+            return None;
+        }
+        let was_set_aside =
+            self.tracked.is_some_and(|file| file.last_change == Some(NameChange::SetAside));
+        let is_log = name.is_log() || new.mode().appends;
+        let was_read = self.read_at.is_some_and(|read_at| read_at < opened_at);
+        if self.name.is_archive_of(&name)
+            || (was_read && name == self.name)
+            || (was_set_aside && !is_log && self.was_renamed_from(&name))
+        {
+            return Some(Relation::NamedAfter);
+        } else if name.is_temporary() && new.last_change.is_none() && !was_read {
+            return None;
+        }
+        let is_beside = entry.dir == self.entry.dir;
+        let is_sibling = is_beside && name.is_sibling_of(&self.name);
+        let is_checkpoint = is_beside
+            && !is_log
+            && self.tracked.is_some_and(|file| {
+                (self.name.is_log() || file.mode().appends)
+                    && file.last_sync.as_ref().is_some_and(|sync| sync.number < opened_at)
+            });
+        let is_successor = (was_read && (!is_log || is_sibling))
+            || is_checkpoint
+            || (is_sibling && !is_log && self.is_last_sibling_of(&name));
+        is_successor.then_some(Relation::Successor)
+    }
+
+    /// Whether this file was set aside from `name` itself, and is not just an older backup.
+    fn was_renamed_from(&self, name: &Name) -> bool {
+        self.tracked.is_some_and(|file| file.previous_name.as_ref() == Some(name))
+    }
+
+    /// Whether the directory now holds no other file that is numbered like `name`. If it does, the
+    /// program keeps several versions, and has only deleted the oldest.
+    fn is_last_sibling_of(&self, name: &Name) -> bool {
+        // brownout: allow(wildcard-error) a removal is reported only if it is shown to be early
+        let Some(Ok(entries)) = self.entry.path.parent().map(fs::read_dir) else { return false };
+        let mut count = 0;
+        for entry in entries {
+            count += 1;
+            // brownout: allow(error-as-fact, dropped-entries) as above
+            if count > MAX_LISTED_ENTRIES
+                || !entry.is_ok_and(|entry| !Name::of(&entry.path()).is_sibling_of(name))
+            {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+/// The unsafe save, if the replacement `new` is not durable at `removal`.
+fn early_removal(files: &FileTable, new: &FileStatus, removal: &Step) -> Option<UnsafeSave> {
+    let tracked = files.get(new.id)?;
+    let entry = tracked.entry.as_ref()?;
+    // The loss of a directory that holds both files is not caused by this removal.
+    let dirs = files.ancestors(entry.dir).into_iter().filter_map(|dir| files.get(dir));
+    let mut dirs = dirs
+        .filter(|dir| dir.entry.as_ref().is_some_and(|dir| !removal.path.starts_with(&dir.path)));
+    let naming =
+        tracked.unsynced_name.as_ref().or_else(|| dirs.find_map(|dir| dir.unsynced_name.as_ref()));
+    let written = tracked.written.as_ref().map(|(step, _)| step);
+    let flaw = match naming {
+        _ if !files.has_durable_contents(new) => Flaw::ReplacementUnsynced,
+        Some(_) => Flaw::ReplacementUnnamed,
+        None => return None,
+    };
+    Some(UnsafeSave::new(flaw, removal, &entry.path, [written, tracked.last_sync.as_ref(), naming]))
+}
+
+/// The unsafe save, if `removal` ends a move by `link` and `unlink` before the link is durable.
+fn unsynced_link(file: &TrackedFile, removal: &Step) -> Option<UnsafeSave> {
+    let link = file.unsynced_name.as_ref().filter(|step| step.call == "link")?;
+    let is_move = file.last_change == Some(NameChange::Move)
+        && link.actor.task == removal.actor.task
+        && link.destination() != removal.path;
+    is_move.then(|| {
+        UnsafeSave::new(Flaw::ReplacementUnnamed, removal, link.destination(), [Some(link)])
+    })
+}

@@ -1,0 +1,71 @@
+//! Symbolises stacks while the programs run, for a session that must know at once who made a call.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use brownout_sys::ptrace::Tid;
+
+use super::{CallStackInterner, RawFrame, SourceFrame, SymbolCache};
+use crate::tracee::{Tracee, if_exists};
+
+/// Enough frames to get from a call in an unoptimised dependency out to the test that caused it.
+const MAX_UNWOUND_FRAMES: usize = 96;
+/// The caches are emptied when they reach either size, so a long session has bounded memory.
+const MAX_STACKS: usize = 10_000;
+const MAX_BINARIES: usize = 48;
+
+/// A whole symbolised stack.
+#[derive(Clone, Debug, Default)]
+pub struct ResolvedStack {
+    /// Stacks of one session with the same id are equal.
+    pub id: u64,
+    /// The frames, innermost first, including those of runtimes.
+    pub frames: Arc<[SourceFrame]>,
+}
+
+/// Unwinds stacks, and symbolises each distinct one once.
+pub(crate) struct StackResolver {
+    unwinder: CallStackInterner,
+    symbols: SymbolCache,
+    stacks: HashMap<Vec<RawFrame>, ResolvedStack>,
+    last_id: u64,
+}
+
+impl StackResolver {
+    pub(crate) fn new() -> Self {
+        let unwinder =
+            CallStackInterner { max_frames: Some(MAX_UNWOUND_FRAMES), ..Default::default() };
+        Self { unwinder, symbols: SymbolCache::default(), stacks: HashMap::new(), last_id: 0 }
+    }
+
+    pub(crate) fn forget(&mut self, tid: Tid) {
+        self.unwinder.forget(tid);
+    }
+
+    /// The leader of the process that `tracee` belongs to.
+    pub(crate) fn leader(&mut self, tracee: Tracee) -> io::Result<Tid> {
+        self.unwinder.leader(tracee)
+    }
+
+    /// The stack of the stopped `tracee`. It is empty if the task has been killed.
+    pub(crate) fn resolve(&mut self, tracee: Tracee) -> io::Result<ResolvedStack> {
+        if self.symbols.binaries.len() > MAX_BINARIES {
+            *self = Self { last_id: self.last_id, ..Self::new() };
+        } else if self.stacks.len() > MAX_STACKS {
+            self.stacks.clear();
+        }
+        let Some(registers) = if_exists(tracee.0.registers())? else {
+            return Ok(ResolvedStack::default());
+        };
+        let raw = self.unwinder.stack(tracee, registers)?.0;
+        if let Some(known) = self.stacks.get(&raw) {
+            return Ok(known.clone());
+        }
+        self.last_id += 1;
+        let frames = self.symbols.frames(&raw, &self.unwinder.binaries).into();
+        let resolved = ResolvedStack { id: self.last_id, frames };
+        self.stacks.insert(raw, resolved.clone());
+        Ok(resolved)
+    }
+}
