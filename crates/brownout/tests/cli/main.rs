@@ -3,6 +3,7 @@
 
 mod action;
 mod adoption;
+mod audit;
 mod bad_input;
 mod bench;
 mod built_in_rule;

@@ -1,0 +1,118 @@
+//! Tests of `brownout audit`, on small projects with their own tests.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const SAVES: &str = include_str!("../programs/saves.c");
+
+fn project(files: &[(&str, &str)]) -> TestEnv {
+    let env = TestEnv::new();
+    for (name, text) in files {
+        fs::create_dir_all(env.path(name).parent().unwrap()).unwrap();
+        fs::write(env.path(name), text).unwrap();
+    }
+    env
+}
+
+fn build_saves(env: &TestEnv, source: &str) {
+    fs::write(env.path("saves.c"), source).unwrap();
+    assert!(env.command("cc").args(["-g", "-o", "saves", "saves.c"]).status().unwrap().success());
+}
+
+#[track_caller]
+fn audit(env: &TestEnv, line: &str) -> RunOutput {
+    env.run(&[vec!["audit"], line.split(' ').collect()].concat())
+}
+
+fn sarif_results(env: &TestEnv, name: &str) -> Vec<Value> {
+    let log: Value = serde_json::from_str(&env.read(name)).unwrap();
+    log["runs"][0]["results"].as_array().unwrap().clone()
+}
+
+#[test]
+fn each_unsafe_save_is_one_finding_on_its_line_and_no_safe_save_is() {
+    let env = TestEnv::new();
+    build_saves(&env, SAVES);
+    audit(&env, "-- ./saves safe").is("PASS");
+    audit(&env, "--sarif out.sarif -- ./saves unsafe").is("FAIL").snapshot();
+    let found = sarif_results(&env, "out.sarif").into_iter().map(|result| {
+        let at = &result["locations"][0]["physicalLocation"];
+        format!("{} {} {}", at["artifactLocation"]["uri"], at["region"]["startLine"], result["ruleId"])
+    });
+    let marked = (1..).zip(SAVES.lines()).filter_map(|(line, text)| {
+        Some(format!("\"saves.c\" {line} \"{}\"", text.split_once("; // ")?.1))
+    });
+    assert_eq!(Vec::from_iter(found), Vec::from_iter(marked));
+}
+
+#[test]
+fn a_finding_is_reported_replayed_and_excused_after_its_line_has_moved() {
+    let env = TestEnv::new();
+    build_saves(&env, SAVES);
+    let first = audit(&env, "--evidence run --sarif first.sarif -- ./saves unsafe");
+    env.run(&["report", "run", "--sarif", "again.sarif"]).is("FAIL");
+    assert_eq!(env.read("first.sarif"), env.read("again.sarif"));
+    env.run(&["replay", "run", "1"]).fails_with(&["audit/unsynced-rename/saves.c/replace"]);
+
+    let expectations = format!("version = 1\n[[expect]]\nid = {:?}\nreason = 'known'", first.ids("fail"));
+    fs::write(env.path("known.toml"), expectations).unwrap();
+    build_saves(&env, &format!("\n\n{SAVES}"));
+    audit(&env, "--expect known.toml --sarif out.sarif -- ./saves unsafe").is("PASS");
+    assert!(sarif_results(&env, "out.sarif").iter().all(|result| result["suppressions"].is_array()));
+
+    let fixed = r#"SYNC("f.tmp"), OK(rename("f.tmp", "f")), SYNC(".");"#;
+    build_saves(&env, &SAVES.replacen(r#"OK(rename("f.tmp", "f"));"#, fixed, 1));
+    env.run(&["replay", "run", "1"]).is("PASS");
+}
+
+#[test]
+fn a_suite_that_shows_too_little_is_could_not_run() {
+    let env = project(&[("tests/run.sh", "echo a >t; mv t f"), ("failing.sh", "./saves $1; exit 4")]);
+    build_saves(&env, SAVES);
+    for (line, why) in [
+        ("-- true", "touched no file"),
+        ("-- sh tests/run.sh", "only the tests"),
+        ("-- sh failing.sh safe", "exited with status 4"),
+        ("--max-time 100ms -- sleep 60", "Raise --max-time"),
+        ("-- ./saves safe ptrace", "saves tries to trace a process"),
+        ("-- ./missing", "not an executable file"),
+        ("--tests [ -- true", "not a valid glob"),
+    ] {
+        audit(&env, line).is("COULD-NOT-RUN").says(why);
+    }
+    audit(&env, "-- sh failing.sh unsafe").is("FAIL");
+}
+
+#[test]
+fn a_utility_acts_for_its_caller_and_an_unattributed_save_is_no_pass() {
+    let env = project(&[("save.sh", "echo a >t; mv t f"), ("tests/run.sh", "sleep 60 & sh save.sh")]);
+    audit(&env, "-- sh tests/run.sh").fails_with(&["audit/unsynced-rename/save.sh"]).says("left some processes");
+    audit(&env, "-- sh save.sh").is("COULD-NOT-RUN").says("--program save.sh");
+    audit(&env, "--program save.sh -- sh save.sh").is("FAIL");
+}
+
+#[test]
+fn rusts_inline_tests_and_its_compiler_are_not_the_program() {
+    const SOURCE: &str = r#"
+fn save() {
+    std::fs::write("state.tmp", "new").unwrap();
+    std::fs::rename("state.tmp", "state").unwrap();
+}
+
+#[cfg(test)]
+mod checks {
+    #[test]
+    fn saves() {
+        std::fs::write("fixture.tmp", "old").unwrap();
+        std::fs::rename("fixture.tmp", "state").unwrap();
+        super::save();
+    }
+}"#;
+    if has_program("rustc") {
+        let env = project(&[("src/lib.rs", SOURCE), ("tests/run.sh", "rustc -g --test src/lib.rs && ./lib")]);
+        audit(&env, "-- sh tests/run.sh").fails_with(&["audit/unsynced-rename/src/lib.rs/save"]).says("src/lib.rs:4");
+    }
+}
