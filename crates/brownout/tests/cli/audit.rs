@@ -40,7 +40,10 @@ fn each_unsafe_save_is_one_finding_on_its_line_and_no_safe_save_is() {
     audit(&env, "--sarif out.sarif -- ./saves unsafe").is("FAIL").snapshot();
     let found = sarif_results(&env, "out.sarif").into_iter().map(|result| {
         let at = &result["locations"][0]["physicalLocation"];
-        format!("{} {} {}", at["artifactLocation"]["uri"], at["region"]["startLine"], result["ruleId"])
+        format!(
+            "{} {} {}",
+            at["artifactLocation"]["uri"], at["region"]["startLine"], result["ruleId"]
+        )
     });
     let marked = (1..).zip(SAVES.lines()).filter_map(|(line, text)| {
         Some(format!("\"saves.c\" {line} \"{}\"", text.split_once("; // ")?.1))
@@ -57,11 +60,14 @@ fn a_finding_is_reported_replayed_and_excused_after_its_line_has_moved() {
     assert_eq!(env.read("first.sarif"), env.read("again.sarif"));
     env.run(&["replay", "run", "1"]).fails_with(&["audit/unsynced-rename/saves.c/replace"]);
 
-    let expectations = format!("version = 1\n[[expect]]\nid = {:?}\nreason = 'known'", first.ids("fail"));
+    let expectations =
+        format!("version = 1\n[[expect]]\nid = {:?}\nreason = 'known'", first.ids("fail"));
     fs::write(env.path("known.toml"), expectations).unwrap();
     build_saves(&env, &format!("\n\n{SAVES}"));
     audit(&env, "--expect known.toml --sarif out.sarif -- ./saves unsafe").is("PASS");
-    assert!(sarif_results(&env, "out.sarif").iter().all(|result| result["suppressions"].is_array()));
+    assert!(
+        sarif_results(&env, "out.sarif").iter().all(|result| result["suppressions"].is_array())
+    );
 
     let fixed = r#"SYNC("f.tmp"), OK(rename("f.tmp", "f")), SYNC(".");"#;
     build_saves(&env, &SAVES.replacen(r#"OK(rename("f.tmp", "f"));"#, fixed, 1));
@@ -70,7 +76,8 @@ fn a_finding_is_reported_replayed_and_excused_after_its_line_has_moved() {
 
 #[test]
 fn a_suite_that_shows_too_little_is_could_not_run() {
-    let env = project(&[("tests/run.sh", "echo a >t; mv t f"), ("failing.sh", "./saves $1; exit 4")]);
+    let env =
+        project(&[("tests/run.sh", "echo a >t; mv t f"), ("failing.sh", "./saves $1; exit 4")]);
     build_saves(&env, SAVES);
     for (line, why) in [
         ("-- true", "touched no file"),
@@ -88,8 +95,11 @@ fn a_suite_that_shows_too_little_is_could_not_run() {
 
 #[test]
 fn a_utility_acts_for_its_caller_and_an_unattributed_save_is_no_pass() {
-    let env = project(&[("save.sh", "echo a >t; mv t f"), ("tests/run.sh", "sleep 60 & sh save.sh")]);
-    audit(&env, "-- sh tests/run.sh").fails_with(&["audit/unsynced-rename/save.sh"]).says("left some processes");
+    let env =
+        project(&[("save.sh", "echo a >t; mv t f"), ("tests/run.sh", "sleep 60 & sh save.sh")]);
+    audit(&env, "-- sh tests/run.sh")
+        .fails_with(&["audit/unsynced-rename/save.sh"])
+        .says("left some processes");
     audit(&env, "-- sh save.sh").is("COULD-NOT-RUN").says("--program save.sh");
     audit(&env, "--program save.sh -- sh save.sh").is("FAIL");
 }
@@ -112,7 +122,12 @@ mod checks {
     }
 }"#;
     if has_program("rustc") {
-        let env = project(&[("src/lib.rs", SOURCE), ("tests/run.sh", "rustc -g --test src/lib.rs && ./lib")]);
-        audit(&env, "-- sh tests/run.sh").fails_with(&["audit/unsynced-rename/src/lib.rs/save"]).says("src/lib.rs:4");
+        let env = project(&[
+            ("src/lib.rs", SOURCE),
+            ("tests/run.sh", "rustc -g --test src/lib.rs && ./lib"),
+        ]);
+        audit(&env, "-- sh tests/run.sh")
+            .fails_with(&["audit/unsynced-rename/src/lib.rs/save"])
+            .says("src/lib.rs:4");
     }
 }

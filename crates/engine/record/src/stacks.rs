@@ -10,6 +10,7 @@ mod jvm;
 mod location;
 mod node;
 mod python;
+mod resolver;
 mod runtime;
 mod sites;
 mod symbol_cache;
@@ -31,6 +32,8 @@ use self::binary::{BinaryCache, BinaryId};
 pub use self::frame::{CodeOwner, SourceFrame};
 use self::location::ProjectRoots;
 use self::node::NodeProcesses;
+pub use self::resolver::ResolvedStack;
+pub(crate) use self::resolver::StackResolver;
 use self::runtime::{CallingThread, ProcessImage, RuntimeFrame, RuntimeReader};
 use self::sites::{SiteLimits, SiteTable};
 use self::symbol_cache::SymbolCache;
@@ -121,6 +124,8 @@ pub(crate) struct CallStackInterner {
     ids: HashMap<UnsymbolizedCallSite, OpOriginId>,
     node: NodeProcesses,
     sites: SiteTable,
+    /// How many native frames to unwind, if not [`MAX_UNWOUND_FRAMES`].
+    max_frames: Option<usize>,
     /// Why the runtimes of some former processes gave no frames.
     limitations: BTreeSet<String>,
 }
@@ -207,6 +212,7 @@ impl CallStackInterner {
     /// Unwinding stops at code that is in no file, such as JIT output. If the process runs a known
     /// language runtime, that runtime's frames follow.
     pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<RawStack> {
+        let mut max_frames = self.max_frames.unwrap_or(MAX_UNWOUND_FRAMES);
         let (process, binaries, cache) = self.process(tracee)?;
         let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
         let mut read = |address: u64| -> Result<u64, ()> {
@@ -222,7 +228,7 @@ impl CallStackInterner {
         let mut state = arch::initial_registers(registers);
         let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
         let mut stack = Vec::with_capacity(MAX_UNWOUND_FRAMES);
-        let (mut native_hash, mut max_frames) = (None, MAX_UNWOUND_FRAMES);
+        let mut native_hash = None;
         while let Some(frame) = next.filter(|_| stack.len() < max_frames) {
             let address = frame.address_for_lookup();
             let code = process.code_at(address, tracee, binaries)?;

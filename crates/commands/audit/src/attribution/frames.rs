@@ -217,7 +217,13 @@ fn examine(project: &Project, path: &Path, owner: CodeOwner) -> SourceFile {
         None if INLINE_SCRIPTS.iter().any(|inline| text.ends_with(inline)) => {
             FrameKind::InlineScript
         }
-        None if text.starts_with('<') || is_command_stub(path) => FrameKind::Runtime,
+        None if text.starts_with('<') => FrameKind::Runtime,
+        // A virtual environment's launcher may be inside the project.
+        None if owner == CodeOwner::Dependency
+            && path.parent().is_some_and(|dir| dir.ends_with("bin")) =>
+        {
+            FrameKind::Runtime
+        }
         None if relative.is_some() && conventions::is_vendored(Path::new(&shown)) => {
             FrameKind::Dependency
         }
@@ -245,13 +251,6 @@ fn examine(project: &Project, path: &Path, owner: CodeOwner) -> SourceFile {
         None => rust_tests::test_lines(path),
     };
     SourceFile { kind, shown, is_in_project: relative.is_some(), test_lines }
-}
-
-/// Whether `path` is the script that pip writes for a package's command, which only calls it.
-fn is_command_stub(path: &Path) -> bool {
-    let bin = path.parent().filter(|dir| dir.ends_with("bin"));
-    // brownout: allow(exists) at worst the package's saves are charged to the script
-    bin.is_some_and(|bin| ["python", "python3"].iter().any(|python| bin.join(python).exists()))
 }
 
 fn is_doctest(function: &str) -> bool {

@@ -35,6 +35,7 @@ pub(super) fn seccomp_rules() -> Vec<SeccompRule> {
     let mut rules: Vec<SeccompRule> =
         OBSERVED_CALLS.iter().map(|&number| SeccompRule::Always(number)).collect();
     rules.extend([
+        StackResolver::RULE,
         SeccompRule::AnyBit { number: SYS_msync, argument: 2, bits: MS_SYNC as u32 },
         SeccompRule::AnyBit {
             number: SYS_pwritev2,
@@ -98,6 +99,7 @@ impl<O: FileCallObserver> FileCallHandler<O> {
             return Ok(None);
         }
         let Some((name, call)) = syscalls::decode(&call) else { return Ok(None) };
+        self.stacks.on_call(tracee, call)?;
         if let Some(submission) = self.rings.start(tracee, call)? {
             return Ok(Some(RunningCall::Submission(submission)));
         }
@@ -193,7 +195,7 @@ impl<O: FileCallObserver> SyscallHandler for FileCallHandler<O> {
         Ok(())
     }
 
-    fn on_executed(&mut self, process: Tid) {
+    fn on_exec(&mut self, process: Tid) {
         let mut observer = self.observer.lock();
         match inspect::executed_program(Tracee(process)) {
             Ok((program, lost_privilege)) => {
@@ -203,6 +205,9 @@ impl<O: FileCallObserver> SyscallHandler for FileCallHandler<O> {
                 }
             }
             Err(error) => observer.on_limit(process, ObservationLimit::Inspection(error)),
+        }
+        if observer.is_watched(process) {
+            self.stacks.on_exec(Tracee(process));
         }
     }
 

@@ -147,6 +147,11 @@ pub(crate) trait SyscallHandler {
     /// Called after [`Self::forget_task`] when a task has executed a program, before that runs.
     fn on_exec(&mut self, _tid: Tid) {}
 
+    /// Called when `parent` is stopped in the call that has created `task`.
+    fn on_spawned(&mut self, _parent: Tid, _task: Tid) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Called when a task is about to exit, while its memory can still be read.
     fn on_task_exiting(&mut self) -> Result<()> {
         Ok(())
@@ -337,7 +342,12 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
             }
             TraceeStop::Signal(signal) => drop(if_exists(tid.resume(signal))?),
             TraceeStop::GroupStop => drop(if_exists(tid.listen())?),
-            TraceeStop::Spawned => resume(tid)?,
+            TraceeStop::Spawned => {
+                if let Some(task) = if_exists(tid.event_tid())? {
+                    self.handler.on_spawned(tid, task)?;
+                }
+                resume(tid)?;
+            }
             TraceeStop::Other => {
                 self.handler.before_start(tid)?;
                 resume(tid)?;

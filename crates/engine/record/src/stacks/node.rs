@@ -15,7 +15,8 @@ use std::path::{Path, PathBuf};
 
 use brownout_sys::ptrace::Tid;
 
-use self::log::{LOG_FD, ScriptLog};
+pub(super) use self::log::LOG_FD;
+use self::log::ScriptLog;
 use self::preload::Preloader;
 use self::request::ObservedCall;
 use super::RawFrame;

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
-use brownout_sys::ptrace::Tid;
+use brownout_sys::ptrace::{SeccompRule, Tid};
 
-use super::{CallStackInterner, RawFrame, SourceFrame, SymbolCache};
+use super::{CallStackInterner, RawFrame, SourceFrame, SymbolCache, node};
+use crate::syscalls::Call;
 use crate::tracee::{Tracee, if_exists};
 
 /// Enough frames to get from a call in an unoptimised dependency out to the test that caused it.
@@ -33,6 +34,10 @@ pub(crate) struct StackResolver {
 }
 
 impl StackResolver {
+    /// Stops at the write by which Node's preloaded script hands over its stacks.
+    pub(crate) const RULE: SeccompRule =
+        SeccompRule::Equal { number: libc::SYS_write, argument: 0, value: node::LOG_FD as u32 };
+
     pub(crate) fn new() -> Self {
         let unwinder =
             CallStackInterner { max_frames: Some(MAX_UNWOUND_FRAMES), ..Default::default() };
@@ -43,6 +48,16 @@ impl StackResolver {
         self.unwinder.forget(tid);
     }
 
+    /// See [`CallStackInterner::on_exec`].
+    pub(crate) fn on_exec(&mut self, tracee: Tracee) {
+        self.unwinder.on_exec(tracee);
+    }
+
+    /// See [`CallStackInterner::on_call`].
+    pub(crate) fn on_call(&mut self, tracee: Tracee, call: Call) -> io::Result<()> {
+        self.unwinder.on_call(tracee, call)
+    }
+
     /// The leader of the process that `tracee` belongs to.
     pub(crate) fn leader(&mut self, tracee: Tracee) -> io::Result<Tid> {
         self.unwinder.leader(tracee)
@@ -51,14 +66,16 @@ impl StackResolver {
     /// The stack of the stopped `tracee`. It is empty if the task has been killed.
     pub(crate) fn resolve(&mut self, tracee: Tracee) -> io::Result<ResolvedStack> {
         if self.symbols.binaries.len() > MAX_BINARIES {
+            let node = std::mem::take(&mut self.unwinder.node);
             *self = Self { last_id: self.last_id, ..Self::new() };
+            self.unwinder.node = node;
         } else if self.stacks.len() > MAX_STACKS {
             self.stacks.clear();
         }
         let Some(registers) = if_exists(tracee.0.registers())? else {
             return Ok(ResolvedStack::default());
         };
-        let raw = self.unwinder.stack(tracee, registers)?.0;
+        let raw = self.unwinder.stack(tracee, registers)?.frames;
         if let Some(known) = self.stacks.get(&raw) {
             return Ok(known.clone());
         }

@@ -21,7 +21,7 @@ use crate::stacks::runtime::RuntimeFrame;
 use crate::tracee::Tracee;
 
 /// A descriptor above the kernel's limit, so that it is never open.
-pub(super) const LOG_FD: i32 = 0x7fff_ffed;
+pub(in crate::stacks) const LOG_FD: i32 = 0x7fff_ffed;
 const HEADER_BYTES: u64 = 8;
 const MAX_LOG_BYTES: u64 = 1 << 20;
 
