@@ -177,7 +177,7 @@ impl SaveTracker {
         if mode.created {
             // An untraced process has deleted an earlier file with this identity.
             self.retire(file.id, Fate::Kept);
-            self.removals.note_written(&step.path);
+            self.removals.note_written(&step.path, self.now);
         }
         let is_judged = step.actor.is_judged();
         if !is_judged && self.files.get(file.id).is_none() {
@@ -228,7 +228,8 @@ impl SaveTracker {
     /// Applies a rename or a link.
     fn named(&mut self, naming: Naming<'_>) {
         let Naming { step, file, from, to, replaces_data } = naming;
-        self.removals.note_written(&to.path);
+        // What the program renames may have been written at any time.
+        self.removals.note_written(&to.path, if step.actor.is_judged() { 0 } else { self.now });
         let inside =
             if file.is_dir { self.files.move_children(file.id, &to.path) } else { Vec::new() };
         if !step.actor.is_judged() {
@@ -371,12 +372,11 @@ impl SaveTracker {
         let name = Name::of(&entry.path);
         let is_from_draft_place =
             file.written.as_ref().is_some_and(|(step, _)| self.draft_places.contains(step.place()));
+        let is_discarded = matches!(fate, Fate::RemovedBy(actor) if actor.is_judged());
+        let is_unique = file.mode().is_exclusive || (file.is_dir && name.is_random_temporary());
         file.last_change.is_none()
-            && (is_from_draft_place
-                || file.mode().is_exclusive
-                || (file.is_dir && name.is_random_temporary())
-                || matches!(fate, Fate::RemovedBy(actor) if actor.is_judged()))
-            && (name.is_temporary() || (is_from_draft_place && file.mode().is_exclusive))
+            && name.is_temporary()
+            && (is_from_draft_place || is_discarded || is_unique)
     }
 
     fn report_deferred(&mut self, dir: FileId) {

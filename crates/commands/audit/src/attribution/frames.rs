@@ -124,9 +124,13 @@ impl FrameClassifier {
         let path = without_generics(frame.function.as_deref().unwrap_or_default());
         let binary = frame.address.rsplit_once("+0x").map(|(binary, _)| binary);
         let mut place = CodePlace { function: short_name(&path), ..CodePlace::default() };
+        let is_chosen =
+            |file: &PathBuf| self.project.chosen_role(&[&file.to_string_lossy()]).is_some();
+        let is_runtime =
+            frame.owner == CodeOwner::Runtime && !frame.file.as_ref().is_some_and(is_chosen);
         let kind = match &frame.file {
             _ if conventions::is_runner_function(&path) => FrameKind::Runner,
-            _ if frame.owner == CodeOwner::Runtime => FrameKind::Runtime,
+            _ if is_runtime => FrameKind::Runtime,
             _ if binary.is_some_and(conventions::is_interpreter) => FrameKind::Runtime,
             Some(source) => {
                 let file = self.source_file(source, frame.owner);

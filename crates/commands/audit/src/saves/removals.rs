@@ -46,6 +46,8 @@ struct RemovedFile<'a> {
     name: Name,
     entry: &'a FileEntry,
     tracked: Option<&'a TrackedFile>,
+    /// When it was created, or 0 if that is not known.
+    created_at: u64,
     /// When the removing task last read it.
     read_at: Option<u64>,
     /// Whether the removing task made it only for its own use.
@@ -66,6 +68,8 @@ pub(super) struct RemovalTracker {
     removals: VecDeque<Removal>,
     /// The hashes of the names that have been written in this run.
     written_names: HashSet<u64>,
+    /// When the file at the path with each hash was created.
+    created_at: HashMap<u64, u64>,
     /// When each task last read a file whose name has this hash.
     reads: HashMap<(Task, u64), u64>,
     /// The latest output of each process, while that file may still be empty.
@@ -88,10 +92,12 @@ impl RemovalTracker {
         self.written_names.contains(&hash(name))
     }
 
-    pub(super) fn note_written(&mut self, path: &Path) {
-        if self.written_names.len() >= MAX_NAMES {
+    pub(super) fn note_written(&mut self, path: &Path, created_at: u64) {
+        if self.created_at.len() >= MAX_NAMES {
             self.written_names.clear();
+            self.created_at.clear();
         }
+        self.created_at.insert(hash(path.as_os_str()), created_at);
         self.written_names.extend(path.file_name().map(hash));
     }
 
@@ -147,7 +153,8 @@ impl RemovalTracker {
         let is_draft = name.is_temporary() && tracked.is_none_or(|file| file.last_change.is_none());
         let is_scratch = (is_own && !is_kept) || (is_draft && (is_own || read_at.is_none()));
         let is_log = name.is_log() || tracked.is_some_and(|file| file.mode().appends);
-        let removed = RemovedFile { name, entry, tracked, read_at, is_scratch };
+        let created_at = self.created_at.get(&hash(entry.path.as_os_str())).copied().unwrap_or(0);
+        let removed = RemovedFile { name, entry, tracked, created_at, read_at, is_scratch };
         let replacements = self.replacements(files, task, &removed);
         if replacements.is_empty() && (!is_own || is_kept) {
             let is_reusable = is_own || is_draft || is_log;
@@ -219,7 +226,7 @@ impl RemovedFile<'_> {
             .filter(|entry| *entry != self.entry && !is_lock_path(&entry.path))?;
         let name = Name::of(&entry.path);
         let written = self.tracked.and_then(|file| file.written.as_ref());
-        if written.is_some_and(|(step, _)| step.number > opened_at) {
+        if self.created_at > opened_at || written.is_some_and(|(step, _)| step.number > opened_at) {
             return None;
         } else if name.is_archive_of(&self.name) {
             return Some(Relation::NamedAfter);
