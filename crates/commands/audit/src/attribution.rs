@@ -33,8 +33,10 @@ pub(crate) enum Role {
     Program,
     /// Code that could belong to either. Its unsafe saves make the run could-not-run.
     Unknown,
-    /// The tests, their runner or a compiler.
+    /// The tests, or the runner in their process.
     Tests,
+    /// A compiler or a build tool.
+    Tool,
 }
 
 /// One call from a test into the program. Calls that no test is on the stack of have one task for
@@ -102,7 +104,7 @@ pub(crate) struct Actor {
 impl Actor {
     /// Whether this actor's saves are judged.
     pub(crate) fn is_judged(&self) -> bool {
-        self.role != Role::Tests
+        matches!(self.role, Role::Program | Role::Unknown)
     }
 }
 
@@ -212,13 +214,14 @@ impl Attributor {
             (ProcessKind::ByStack(_), _) => return None,
             (ProcessKind::Utility, Some(launcher)) => return Some(launcher.clone()),
             (ProcessKind::Utility, None) => (Role::Unknown, named_site(&process.name)),
-            (ProcessKind::Tool | ProcessKind::Tests, _) => (Role::Tests, Arc::default()),
+            (ProcessKind::Tool, _) => (Role::Tool, Arc::default()),
+            (ProcessKind::Tests, _) => (Role::Tests, Arc::default()),
             (ProcessKind::Script(Some(role), site), _) => (*role, Arc::clone(site)),
             // The script that starts the whole suite may be the program or its tests.
             (ProcessKind::Script(None, site), None) => (Role::Unknown, Arc::clone(site)),
             (ProcessKind::Script(None, site), Some(launcher)) => match launcher.role {
-                Role::Unknown => (Role::Unknown, Arc::clone(site)),
-                _ => (Role::Program, Arc::clone(site)),
+                Role::Unknown | Role::Tool => (Role::Unknown, Arc::clone(site)),
+                Role::Program | Role::Tests => (Role::Program, Arc::clone(site)),
             },
         };
         Some(Actor { role, site, task: Task { process: process.number, test_frames: None } })

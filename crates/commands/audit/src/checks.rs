@@ -1,7 +1,7 @@
 //! Words each finding as a check: what is wrong, the calls that show it, and the fix.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use brownout_base::{Check, Status, pluralize, printable};
 
@@ -10,6 +10,8 @@ use crate::attribution::Role;
 use crate::findings::{Findings, Flaw, Step, UnsafeSave};
 use crate::stored::StoredFinding;
 
+/// The directories above these are usually a test's temporary ones.
+const MAX_SHOWN_COMPONENTS: usize = 2;
 pub(crate) const FIX_LABEL: &str = "fix";
 pub(crate) const RISK_LABEL: &str = "risk";
 
@@ -35,9 +37,12 @@ impl<'a> PathNames<'a> {
         let name = path.file_name().unwrap_or_default().as_encoded_bytes();
         // The kernel calls a file that was made with `O_TMPFILE` "#INODE (deleted)".
         if name.is_empty() || (name.starts_with(b"#") && name.ends_with(b" (deleted)")) {
-            return "an unnamed file".to_owned();
+            return "the unnamed file".to_owned();
         }
-        printable(path.strip_prefix(self.0).unwrap_or(path).as_os_str().as_encoded_bytes())
+        let relative = path.strip_prefix(self.0).unwrap_or(path);
+        let hidden = relative.iter().count().saturating_sub(MAX_SHOWN_COMPONENTS);
+        let shown: PathBuf = relative.iter().skip(hidden).collect();
+        printable(shown.as_os_str().as_encoded_bytes())
     }
 }
 
@@ -64,7 +69,7 @@ fn describe(save: &UnsafeSave, names: &PathNames<'_>) -> [String; 3] {
             ),
         ],
         Flaw::WrittenAfterSync => [
-            format!("{subject} is written after its last sync, and then {naming}"),
+            format!("{subject} {naming} with writes that came after its last sync"),
             incomplete,
             format!(
                 "flush every buffer before the fsync of {subject}, or fsync it again before {line}"
@@ -77,12 +82,12 @@ fn describe(save: &UnsafeSave, names: &PathNames<'_>) -> [String; 3] {
         ],
         Flaw::UnsyncedName => [
             format!("{subject} is synced, but its name never is"),
-            format!("a power failure can undo this {call}, and so lose data that was synced"),
+            format!("a power failure can lose that name, and with it data that was synced"),
             format!("fsync the directory that holds {subject} after {line}"),
         ],
         Flaw::UnsyncedDirName => [
             format!("a file in the directory {subject} is synced, but the name {subject} never is"),
-            format!("a power failure can undo this {call}, and so lose everything in {subject}"),
+            format!("a power failure can lose that name, and with it everything in {subject}"),
             format!("fsync the directory that holds {subject} after {line}"),
         ],
         Flaw::ReplacementUnsynced => [

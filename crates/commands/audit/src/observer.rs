@@ -106,7 +106,7 @@ impl FileCallObserver for SuiteObserver {
         tracing::debug!(role = ?actor.role, place = %actor.site.place, ?call, "a call");
         match actor.role {
             Role::Program => self.counts.program += 1,
-            Role::Tests => self.counts.tests += 1,
+            Role::Tests | Role::Tool => self.counts.tests += 1,
             Role::Unknown => {
                 self.counts.unknown += 1;
                 if self.unattributed.len() < MAX_LIMITS {
