@@ -82,7 +82,7 @@ fn describe(save: &UnsafeSave, names: &PathNames<'_>) -> [String; 3] {
         ],
         Flaw::UnsyncedName => [
             format!("{subject} is synced, but its name never is"),
-            format!("a power failure can lose that name, and with it data that was synced"),
+            "a power failure can lose that name, and with it data that was synced".to_owned(),
             format!("fsync the directory that holds {subject} after {line}"),
         ],
         Flaw::UnsyncedDirName => [
