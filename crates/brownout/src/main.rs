@@ -193,7 +193,7 @@ fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
                     if options.has_crash_only_options() {
                         return Err(
                             "a finding of `brownout audit` is replayed by running its suite \
-                                    again. Remove the options that are for `crash`"
+                             again. Remove the options that are for `crash`"
                                 .into(),
                         );
                     }
