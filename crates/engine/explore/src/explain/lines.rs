@@ -21,9 +21,16 @@ pub(crate) fn callers(timeline: &Timeline, op: OpId) -> String {
     lines.join("\n")
 }
 
+/// The file and line of `frame`. A runtime can know a frame's file but not its line.
+fn source_line(frame: &StackFrame) -> Option<String> {
+    let source = frame.source.as_ref()?;
+    let (_, line) = source.rsplit_once(':')?;
+    line.parse::<u32>().is_ok().then(|| printable(source.as_bytes()))
+}
+
 /// Whether the call site of `op` has a source line.
 pub(super) fn has_line(timeline: &Timeline, op: OpId) -> bool {
-    timeline.origin(op).site().is_some_and(|site| site.source.is_some())
+    timeline.origin(op).site().and_then(source_line).is_some()
 }
 
 /// The source lines of `op` and of `later`, between which a fix belongs.
@@ -40,11 +47,9 @@ pub(super) fn lines_around(
         let stack = &timeline.origin(op).stack;
         stack.iter().take(StackFrame::site_index(stack) + 1).rev()
     });
-    let line =
-        |frame: &StackFrame| frame.source.as_ref().map(|source| printable(source.as_bytes()));
-    let mut second = second.map(line);
+    let mut second = second.map(source_line);
     for frame in first {
-        let (own, other) = (line(frame)?, second.next().flatten());
+        let (own, other) = (source_line(frame)?, second.next().flatten());
         if other.as_ref() != Some(&own) {
             return Some((own, other));
         }

@@ -14,9 +14,9 @@ use super::binary::ElfBinary;
 
 const SYSTEM_DEBUG_DIR: &str = "/usr/lib/debug";
 
-/// The separate debug file of the stripped `binary`, by its build id or its `.gnu_debuglink`.
+/// The separate debug file of `binary` if it is stripped, by build id or by `.gnu_debuglink`.
 pub(super) fn find_separate(binary: &ElfBinary) -> Option<ElfBinary> {
-    let elf = object::File::parse(&*binary.image).ok()?;
+    let elf = object::File::parse(&*binary.image).ok().filter(|elf| !elf.has_debug_symbols())?;
     let build_id = elf.build_id().ok().flatten();
     if let Some(found) = build_id.and_then(open_by_build_id) {
         return Some(found);

@@ -36,7 +36,6 @@ impl Default for ProjectRoots {
 impl ProjectRoots {
     /// The `data_dir`, into which a program may have been copied, and our working directory.
     pub(super) fn new(data_dir: Option<&Path>) -> Self {
-        // brownout: allow(error-as-fact) paths are only shown in a shorter form
         let project = std::env::current_dir().ok();
         let home = std::env::home_dir();
         // A path that is relative to `/` or to `/home` would name the user.

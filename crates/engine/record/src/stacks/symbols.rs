@@ -146,11 +146,7 @@ impl ElfSymbols {
     }
 
     fn separate(&self) -> Option<&ElfBinary> {
-        let find = || match object::File::parse(&*self.binary.image) {
-            Ok(elf) if !elf.has_debug_symbols() => debug_file::find_separate(&self.binary),
-            _ => None,
-        };
-        self.separate.get_or_init(find).as_ref()
+        self.separate.get_or_init(|| debug_file::find_separate(&self.binary)).as_ref()
     }
 
     fn symbol_at(&self, address: u64) -> Option<String> {
