@@ -66,6 +66,10 @@ fn an_early_acknowledgement_never_passes() {
 fn overlapping_commits_need_a_check() {
     let workload = "echo a >> f; sync f; echo b >> f; (echo saved a); sync f; (echo saved b)";
     cannot_run(read(&TestEnv::new(), &[], workload), ACKS).says("needs --check");
+    // A group commit by one process, whose lines all come at the end.
+    let ran = read(&TestEnv::new(), &[], "add a; add b; echo saved a; echo saved b");
+    assert!(ran.ids("fail").is_empty(), "{}", ran.text);
+    ran.is("COULD-NOT-RUN").says("needs --check");
 }
 
 #[test]

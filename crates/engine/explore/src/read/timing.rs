@@ -289,11 +289,6 @@ impl<'a> TimingAnalysis<'a> {
         let has_peers = self.has_interleaved_tasks || self.follows_peer(line);
         let changes_later = changing.iter().any(|&later| later > line)
             || !reader.are_equal(self.versions, line, self.versions.end())?;
-        let printer = self.task(self.op(line));
-        if !has_peers && !changes_later && self.writers.iter().all(|&writer| writer == printer) {
-            // One thread does everything, so its last commit merely changed nothing.
-            return Ok(AckTiming::Sound);
-        }
         let quoted = self.quoted(line);
         let message = if has_peers {
             format!(
