@@ -40,6 +40,18 @@ fn a_state_with_no_data_left_is_lost_acknowledged_data() {
 }
 
 #[test]
+fn a_checkpoint_that_loses_everything_is_lost_acknowledged_data() {
+    let check = r#"[ -e db ] && [ -z "$(tr -d '\0row\n' < db)" ] || exit 1
+        [ ! -s "$BROWNOUT_ACKS" ] || grep -qs row db wal"#;
+    let workload = "echo row > wal; sync wal .; echo saved; echo row >> db; rm wal";
+    (TestEnv::new().crash(&["--setup", ": > db", "--check", check], workload))
+        .fails_with(&["crash/lost-write/db"])
+        .says(
+            "acknowledged data lost: the removal of wal can reach the disk before the write to db",
+        );
+}
+
+#[test]
 fn the_fix_precedes_the_first_acknowledgement_which_is_shown_whole() {
     let check =
         r#"grep -q old log && { ! grep -q 'saved 2' "$BROWNOUT_ACKS" || grep -q one log; }"#;

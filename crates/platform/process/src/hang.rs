@@ -66,6 +66,7 @@ pub fn describe_hung_processes(pids: &[u32]) -> String {
 
 /// The numbers that name the first entries of `dir`, such as descriptors or threads.
 fn numbered_entries(dir: &Path) -> Vec<u64> {
+    // brownout: allow(dropped-entries) the entries only add detail to a reported hang
     let entries = fs::read_dir(dir).into_iter().flatten().flatten().take(MAX_INSPECTED);
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
@@ -83,6 +84,7 @@ impl HungProcess {
         let dir = PathBuf::from(format!("/proc/{pid}"));
         let (mut files, mut locked) = (BTreeMap::new(), Vec::new());
         for fd in numbered_entries(&dir.join("fd")) {
+            // brownout: allow(wildcard-error) the process may be closing its descriptors
             let Ok(target) = fs::read_link(dir.join(format!("fd/{fd}"))) else { continue };
             if read_proc(&dir.join(format!("fdinfo/{fd}"))).contains("\nlock:")
                 && !locked.contains(&target)
