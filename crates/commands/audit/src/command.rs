@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use brownout_base::{Check, Status, abbreviated_list, pluralize};
 use brownout_report::{Evidence, Run};
-use brownout_sys::ProcessExit;
 
 use crate::attribution::Attributor;
 use crate::checks::finding_checks;
@@ -140,9 +139,9 @@ fn suite_doubt(end: SuiteEnd) -> Option<String> {
         SuiteEnd::Interrupted => {
             "the suite was interrupted, so it was audited only in part. Run it again".to_owned()
         }
-        SuiteEnd::Exited(ProcessExit::TimedOut(time), _) => {
-            format!("the suite was still running after {time:.0?}, and was ended. Raise --max-time")
-        }
+        SuiteEnd::TimedOut(time, processes) => format!(
+            "the suite was still running after {time:.0?}, and was ended. Raise --max-time\nIts processes:\n{processes}"
+        ),
         SuiteEnd::Exited(exit, _) if !exit.is_success() => format!(
             "the suite {exit}, so some of its saves may not have run. Fix or deselect the failing tests"
         ),

@@ -68,6 +68,9 @@ pub(crate) fn run_control() -> Result<Check, Error> {
         SuiteEnd::Exited(exit, _) if !exit.is_success() => {
             return Err(Error::Control(format!("its program {exit}")));
         }
+        SuiteEnd::TimedOut(time, _) => {
+            return Err(Error::Control(format!("its program was still running after {time:.0?}")));
+        }
         SuiteEnd::Exited(..) => {}
     }
     for pattern in Pattern::ALL {

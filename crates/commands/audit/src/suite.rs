@@ -22,10 +22,12 @@ pub(crate) const MAX_LINGER_TIME: Duration = Duration::from_secs(30);
 const GRACE_TIME: Duration = Duration::from_secs(2);
 
 /// How a run of a suite ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum SuiteEnd {
-    /// The command exited or timed out, and left these processes.
+    /// The command exited, and left these processes.
     Exited(ProcessExit, Leftovers),
+    /// The command was still running after this time. The text says what its processes waited for.
+    TimedOut(Duration, String),
     Interrupted,
 }
 
@@ -80,8 +82,9 @@ fn wait_for_suite(
 ) -> Result<SuiteEnd, RecordError> {
     session.launch(0);
     let Some(exit) = session.wait(0, max_time)? else {
+        let processes = session.describe_processes();
         session.terminate_tracees(GRACE_TIME)?;
-        return Ok(SuiteEnd::Exited(ProcessExit::TimedOut(max_time), Leftovers::None));
+        return Ok(SuiteEnd::TimedOut(max_time, processes));
     };
     let exited = Instant::now();
     let leftovers = loop {
