@@ -4,6 +4,7 @@
 //! an `nmethod`, a `PcDesc` leads to a chain of scopes, each a method and a bytecode index.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::layout::{CodeLayout, NmethodLayout};
@@ -23,6 +24,13 @@ pub(super) struct CompiledFrame {
     pub(super) methods: Arc<[JavaFrame]>,
 }
 
+/// One region of the code cache.
+struct CodeHeap {
+    addresses: Range<u64>,
+    segment_map: u64,
+    log2_segment_size: u64,
+}
+
 /// The addresses of the parts of one `nmethod`.
 struct NmethodParts {
     code: u64,
@@ -36,13 +44,17 @@ struct NmethodParts {
 /// Reads compiled frames, and remembers their methods.
 pub(super) struct CodeCache {
     layout: CodeLayout,
+    /// The heaps as they were last read. They never move or shrink.
+    heaps: Vec<CodeHeap>,
+    /// The address of the string "nmethod", once a blob has had it.
+    nmethod_name: Option<u64>,
     /// The methods at each return address of each compilation. Compilation ids are never reused.
     calls: HashMap<(u64, u64), Arc<[JavaFrame]>>,
 }
 
 impl CodeCache {
     pub(super) fn new(layout: CodeLayout) -> Self {
-        Self { layout, calls: HashMap::new() }
+        Self { layout, heaps: Vec::new(), nmethod_name: None, calls: HashMap::new() }
     }
 
     /// The frame at `sp` that will continue at `pc`.
@@ -53,10 +65,11 @@ impl CodeCache {
         sp: u64,
         mut pc: u64,
     ) -> Option<CompiledFrame> {
-        let layout = &self.layout;
         let blob = self.blob_at(memory, pc)?;
+        let is_nmethod = self.is_nmethod(memory, blob)?;
+        let layout = &self.layout;
         let size_bytes = 8 * memory.int(blob, layout.frame_size).filter(|&words| words > 0)?;
-        if memory.string(blob, layout.blob_name)? != "nmethod" {
+        if !is_nmethod {
             return Some(CompiledFrame { size_bytes, methods: Arc::default() });
         }
         let parts = self.parts(memory, blob)?;
@@ -74,33 +87,53 @@ impl CodeCache {
     }
 
     /// The blob that holds `pc`. A heap's segment map says how far back each segment's block starts.
-    fn blob_at(&self, memory: &mut Memory, pc: u64) -> Option<u64> {
-        let layout = &self.layout;
-        let heaps = memory.word(layout.heaps, 0)?;
-        let data = memory.word(heaps, layout.array_data)?;
-        for index in 0..memory.int(heaps, layout.array_len)?.min(MAX_HEAPS) {
-            let heap = memory.word(data, 8 * index)?;
-            let low = memory.word(heap, layout.heap_low)?;
-            if !(low..memory.word(heap, layout.heap_high)?).contains(&pc) {
-                continue;
-            }
-            let shift = memory.int(heap, layout.log2_segment_size).filter(|&shift| shift < 32)?;
-            let (map, mut segment) = (memory.word(heap, layout.segmap_low)?, (pc - low) >> shift);
-            for _ in 0..MAX_SEGMENT_HOPS {
-                match memory.byte(map, segment)? {
-                    0 => {
-                        let blob =
-                            (low + (segment << shift)).checked_add(layout.heap_block_bytes)?;
-                        let is_inside =
-                            pc.checked_sub(blob)? < memory.int(blob, layout.blob_size)?;
-                        return is_inside.then_some(blob);
-                    }
-                    FREE_SEGMENT => return None,
-                    back => segment = segment.checked_sub(back.into())?,
+    fn blob_at(&mut self, memory: &mut Memory, pc: u64) -> Option<u64> {
+        if !self.heaps.iter().any(|heap| heap.addresses.contains(&pc)) {
+            self.heaps = self.read_heaps(memory)?;
+        }
+        let heap = self.heaps.iter().find(|heap| heap.addresses.contains(&pc))?;
+        let mut segment = (pc - heap.addresses.start) >> heap.log2_segment_size;
+        for _ in 0..MAX_SEGMENT_HOPS {
+            match memory.byte(heap.segment_map, segment)? {
+                0 => {
+                    let block = heap.addresses.start + (segment << heap.log2_segment_size);
+                    let blob = block.checked_add(self.layout.heap_block_bytes)?;
+                    let size = memory.int(blob, self.layout.blob_size)?;
+                    return (pc.checked_sub(blob)? < size).then_some(blob);
                 }
+                FREE_SEGMENT => return None,
+                back => segment = segment.checked_sub(back.into())?,
             }
         }
         None
+    }
+
+    fn read_heaps(&self, memory: &mut Memory) -> Option<Vec<CodeHeap>> {
+        let layout = &self.layout;
+        let array = memory.word(layout.heaps, 0)?;
+        let (data, mut heaps) = (memory.word(array, layout.array_data)?, Vec::new());
+        for index in 0..memory.int(array, layout.array_len)?.min(MAX_HEAPS) {
+            let heap = memory.word(data, 8 * index)?;
+            let log2_segment_size = memory.int(heap, layout.log2_segment_size);
+            heaps.push(CodeHeap {
+                addresses: memory.word(heap, layout.heap_low)?..memory.word(heap, layout.heap_high)?,
+                segment_map: memory.word(heap, layout.segmap_low)?,
+                log2_segment_size: log2_segment_size.filter(|&bits| bits < 32)?,
+            });
+        }
+        Some(heaps)
+    }
+
+    /// Whether `blob` is a compiled Java method. Every such blob has the same string as its name.
+    fn is_nmethod(&mut self, memory: &mut Memory, blob: u64) -> Option<bool> {
+        let name = memory.word(blob, self.layout.blob_name)?;
+        if self.nmethod_name != Some(name) {
+            if memory.string(blob, self.layout.blob_name)? != "nmethod" {
+                return Some(false);
+            }
+            self.nmethod_name = Some(name);
+        }
+        Some(true)
     }
 
     fn parts(&self, memory: &mut Memory, blob: u64) -> Option<NmethodParts> {

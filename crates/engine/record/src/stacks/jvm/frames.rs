@@ -32,9 +32,28 @@ struct Frame {
     pc: u64,
 }
 
+/// Code that the JVM generates once, before any thread has a Java frame.
+#[derive(Clone, Copy)]
+struct FixedCode {
+    interpreter: ByteSpan,
+    call_stub_return: u64,
+}
+
+impl FixedCode {
+    fn read(memory: &mut Memory, layout: &StackLayout) -> Option<Self> {
+        let queue = memory.word(layout.interpreter, 0)?;
+        let start = memory.word(queue, layout.stub_buffer)?;
+        Some(Self {
+            interpreter: ByteSpan::at(start, memory.int(queue, layout.buffer_limit)?),
+            call_stub_return: memory.word(layout.call_stub_return, 0)?,
+        })
+    }
+}
+
 /// Reads the Java stacks of one JVM.
 pub(super) struct StackWalker {
     layout: StackLayout,
+    fixed_code: Option<FixedCode>,
     code: CodeCache,
     names: MethodNames,
     /// The `JavaThread` that each task had last.
@@ -45,6 +64,7 @@ impl StackWalker {
     pub(super) fn new(layout: Layout) -> Self {
         Self {
             layout: layout.stacks,
+            fixed_code: None,
             code: CodeCache::new(layout.code),
             names: MethodNames::new(layout.methods),
             threads: HashMap::new(),
@@ -81,13 +101,11 @@ impl StackWalker {
         if !layout.walkable_states.contains(&memory.signed_int(thread, layout.thread_state)?) {
             return None;
         }
-        let queue = memory.word(layout.interpreter, 0)?;
-        let interpreter = ByteSpan::at(
-            memory.word(queue, layout.stub_buffer)?,
-            memory.int(queue, layout.buffer_limit)?,
-        );
-        let call_stub_return = memory.word(layout.call_stub_return, 0)?;
-        let mut next = self.saved_frame(memory, thread.wrapping_add(layout.thread_anchor))?;
+        let mut next = Some(self.saved_frame(memory, thread.wrapping_add(layout.thread_anchor))??);
+        let FixedCode { interpreter, call_stub_return } = match self.fixed_code {
+            Some(known) => known,
+            None => *self.fixed_code.insert(FixedCode::read(memory, layout)?),
+        };
         for _ in 0..MAX_WALKED_FRAMES {
             let Some(Frame { sp, fp, pc }) = next else { return Some(()) };
             let pc = pc & !registers.signature_bits;

@@ -1,6 +1,8 @@
 //! Reads a tracee's memory in blocks, because one stack takes many small reads that lie together.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
 
 use crate::tracee::Tracee;
 
@@ -11,23 +13,26 @@ const MAX_STRING_BYTES: usize = 1 << 16;
 /// A view of a tracee's memory, for the time of one call. A read that fails gives `None`.
 pub(super) struct Memory {
     tracee: Tracee,
-    blocks: HashMap<u64, Box<[u8]>>,
+    blocks: FxHashMap<u64, Box<[u8]>>,
 }
 
 impl Memory {
     pub(super) fn new(tracee: Tracee) -> Self {
-        Self { tracee, blocks: HashMap::new() }
+        Self { tracee, blocks: FxHashMap::default() }
     }
 
     /// The bytes from `address` to the end of its block.
     fn rest_of_block(&mut self, address: u64) -> Option<&[u8]> {
         let start = address - address % BLOCK_BYTES;
-        if !self.blocks.contains_key(&start) {
-            let mut block = vec![0; BLOCK_BYTES as usize];
-            self.tracee.read(start, &mut block).ok()?;
-            self.blocks.insert(start, block.into());
-        }
-        self.blocks.get(&start)?.get((address - start) as usize..)
+        let block = match self.blocks.entry(start) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
+                let mut block = vec![0; BLOCK_BYTES as usize];
+                self.tracee.read(start, &mut block).ok()?;
+                slot.insert(block.into())
+            }
+        };
+        block.get((address - start) as usize..)
     }
 
     fn fill(&mut self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {

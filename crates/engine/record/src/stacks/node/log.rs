@@ -4,8 +4,8 @@
 //! id of the stack of the synchronous call that is running, or 0. Records follow. Each is a series
 //! of fields that end with a NUL:
 //!
-//! - `frame FUNCTION FILE LINE` adds a frame to the next stack.
-//! - `stack` ends that stack. Stacks are numbered from 1.
+//! - `frames` begins a stack, each `frame FUNCTION FILE LINE` adds to it, and `stack` ends it.
+//!   Stacks are numbered from 1. A line or a length that is not known is empty.
 //! - `start ID STACK KIND SUBJECT LENGTH` and `end ID` enclose an asynchronous request.
 //!
 //! Before its first record, and whenever the log is full, the script writes the log to [`LOG_FD`].
@@ -103,8 +103,9 @@ impl LogContents {
         while let Some(tag) = fields.next() {
             let mut field = || fields.next();
             match tag {
+                "frames" => self.next_stack.clear(),
                 "frame" => {
-                    let (function, file, line) = (field()?, field()?, field()?.parse().ok()?);
+                    let (function, file, line) = (field()?, field()?, field()?.parse().ok());
                     let is_installed = file.contains("/node_modules/") || file.contains("/.yarn/");
                     let owner =
                         if is_installed { CodeOwner::Dependency } else { CodeOwner::Project };
@@ -112,7 +113,7 @@ impl LogContents {
                     self.next_stack.push(RuntimeFrame::new(
                         function.into(),
                         file,
-                        Some(line),
+                        line,
                         owner,
                     ));
                 }
@@ -146,7 +147,7 @@ mod tests {
     #[test]
     fn a_request_has_its_stack_until_it_ends() {
         let mut log = LogContents::default();
-        let frames = "frame f /p/node_modules/a/i.js 3 frame save /p/app.js 9 stack ";
+        let frames = "frames frame f /p/node_modules/a/i.js 3 frame save /p/app.js 9 stack ";
         apply(&mut log, &format!("{frames}start 7 1 rename draft  ")).unwrap();
         let stack = log.requests[&7].stack.iter();
         let seen: Vec<_> =

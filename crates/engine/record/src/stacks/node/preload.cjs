@@ -43,7 +43,9 @@ let logEnd = null;
 function flushLog() {
   try {
     writeSync(LOG_FD, log);
-  } catch (expectedBadDescriptor) {}
+  } catch (error) {
+    if (error.code !== 'EBADF') throw error;
+  }
   logEnd = HEADER_BYTES;
 }
 
@@ -87,7 +89,9 @@ function directStack(sites, wrapper) {
   }
   if (!isDirect) return NO_STACK;
   if (!stackIds.has(key)) {
-    for (const frame of sourceFrames(sites, wrapper)) appendRecord('frame', ...frame);
+    const frames = sourceFrames(sites, wrapper);
+    appendRecord('frames');
+    for (const frame of frames) appendRecord('frame', ...frame);
     appendRecord('stack');
     stackIds.set(key, stackIds.size + 1);
   }
@@ -105,9 +109,15 @@ function sourceFrames(sites, wrapper) {
     if (!isProgramFile(file)) continue;
     // Some formatters name a frame after the function that it calls.
     const ownName = lines.length === sites.length ? sites[index].getFunctionName() : name;
-    frames.push([ownName || '<anonymous>', file.startsWith('file:///') ? fileURLToPath(file) : file, number]);
+    const path = file.startsWith('file:///') ? fileURLToPath(file) : file;
+    frames.push([ownName || '<anonymous>', path, isInstrumented(path) ? '' : number]);
   }
   return frames.slice(0, MAX_LOGGED_FRAMES);
+}
+
+/** Whether nyc has rewritten the file at `path`. Stack traces then have the wrong lines. */
+function isInstrumented(path) {
+  return path in Object(global.__coverage__);
 }
 
 const READERS = ['existsSync', 'readFileSync', 'openSync', 'readSync', 'closeSync', 'statSync'];
@@ -356,7 +366,8 @@ function wrapWriteStreams(prototype) {
       const [outer, stack] = [writing, callerStack(wrapper)];
       const queue = Object(Object(stream)._writableState).buffered || [];
       const queued = queue.length;
-      writing = { stream, stack };
+      // With an empty queue, any chunk that the stream writes during this call is the new one.
+      writing = queued === 0 ? { stream, stack } : null;
       try {
         return apply(original, stream, args);
       } finally {
@@ -395,14 +406,16 @@ function wrapWorkers(threads) {
 
 function install() {
   // `process.binding` warns under --pending-deprecation.
-  const [binding, { TTY }] = withProperties([[process, 'noDeprecation', true]], () =>
-    [process.binding('fs'), process.binding('tty_wrap')]);
+  const [binding, { TTY }, { Process }, spawnSync] = withProperties([[process, 'noDeprecation', true]], () =>
+    ['fs', 'tty_wrap', 'process_wrap', 'spawn_sync'].map((name) => process.binding(name)));
   for (const [name, [kind, index]] of Object.entries(REQUESTS)) wrapRequest(binding, name, kind, index);
   for (const name of SYNCHRONOUS_FUNCTIONS) wrapSynchronous(binding, name);
   // Acknowledgements go to a terminal, which Node writes to synchronously.
   for (const name of ['writeUtf8String', 'writeLatin1String', 'writeAsciiString', 'writeBuffer', 'writev']) {
     wrapSynchronous(TTY.prototype, name);
   }
+  // An audit charges what a utility such as `mv` does to the line that started it.
+  for (const object of [Process.prototype, spawnSync]) wrapSynchronous(object, 'spawn');
   for (const object of [fs, fs.promises]) {
     for (const [name, rootIndex] of [['rm', 0], ['rmdir', 0], ['cp', 1]]) wrapTreeCall(object, name, rootIndex);
   }
