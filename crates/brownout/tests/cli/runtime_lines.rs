@@ -106,7 +106,7 @@ fn a_node_finding_names_the_line_and_the_fixed_program_passes() {
         fs::write(env.path("save.mjs"), program).unwrap();
         env.crash_save(&["--schedules", "1"], &format!("exec node {}", env.path_string("save.mjs")))
     };
-    run("").fails_with(&["crash/lost-rename/f"]).says("save.mjs:5");
+    run("").fails_with(&["crash/lost-rename/f"]).says("after save.mjs:5").says("save.mjs:7");
     run("await sync('.');").is("PASS");
 }
 

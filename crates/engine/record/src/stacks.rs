@@ -140,7 +140,7 @@ impl CallStackInterner {
 
     /// Prepares to read the stacks of the program that `tracee` has just executed.
     pub(crate) fn on_exec(&mut self, tracee: Tracee) {
-        self.node.on_exec(tracee);
+        self.limitations.extend(self.node.on_exec(tracee));
     }
 
     /// Notes that `tracee` is about to make `call`, which a stack in Node.js depends on.
@@ -209,9 +209,18 @@ impl CallStackInterner {
     }
 
     /// Unwinds `tracee`, which must be stopped or still inside the call that `registers` are from.
-    /// Unwinding stops at code that is in no file, such as JIT output. If the process runs a known
-    /// language runtime, that runtime's frames follow.
+    /// If the process runs a known language runtime, that runtime's frames follow the native ones.
     pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<RawStack> {
+        let native = self.native_stack(tracee, registers)?;
+        self.with_runtime_frames(tracee, registers, native)
+    }
+
+    /// The native part of [`Self::stack`]. It ends at code that is in no file, such as JIT output.
+    pub(crate) fn native_stack(
+        &mut self,
+        tracee: Tracee,
+        registers: Registers,
+    ) -> io::Result<RawStack> {
         let mut max_frames = self.max_frames.unwrap_or(MAX_UNWOUND_FRAMES);
         let (process, binaries, cache) = self.process(tracee)?;
         let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
@@ -259,17 +268,28 @@ impl CallStackInterner {
             let unsigned = caller.map(|address| address & !registers.signature_bits);
             next = unsigned.and_then(FrameAddress::from_return_address);
         }
+        Ok(RawStack { frames: stack, native_hash })
+    }
+
+    /// Adds the frames of the language runtime of `tracee`, if it has one, to its native `stack`.
+    pub(crate) fn with_runtime_frames(
+        &mut self,
+        tracee: Tracee,
+        registers: Registers,
+        mut stack: RawStack,
+    ) -> io::Result<RawStack> {
+        let (process, binaries, _) = self.process(tracee)?;
         if let Some(runtime) = &mut process.runtime {
             let thread = CallingThread { tracee, registers, binaries };
-            runtime.extend_stack(&thread, &mut stack);
+            runtime.extend_stack(&thread, &mut stack.frames);
             process.has_own_lines |=
-                stack.iter().any(|frame| matches!(frame, RawFrame::Runtime(_)));
+                stack.frames.iter().any(|frame| matches!(frame, RawFrame::Runtime(_)));
         }
         if !self.node.is_empty() {
             let leader = self.leader(tracee)?;
             self.node.extend_stack(leader, tracee, &self.binaries, &mut stack)?;
         }
-        Ok(RawStack { frames: stack, native_hash })
+        Ok(stack)
     }
 
     /// The stack of a sync or an acknowledgement. Findings never blame those, so unwinding them is
@@ -279,7 +299,8 @@ impl CallStackInterner {
         tracee: Tracee,
         registers: Registers,
     ) -> io::Result<RawStack> {
-        match self.process(tracee)?.0.has_own_lines {
+        let leader = self.leader(tracee)?;
+        match self.process(tracee)?.0.has_own_lines || self.node.contains(leader) {
             true => self.stack(tracee, registers),
             false => Ok(RawStack::default()),
         }

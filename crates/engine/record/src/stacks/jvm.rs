@@ -78,4 +78,10 @@ impl RuntimeReader for HotSpotReader {
         let frames = walker.program_frames(memory, thread.tracee.0, thread.registers);
         stack.extend(frames.into_iter().map(RawFrame::Runtime));
     }
+
+    fn limitation(&self) -> Option<String> {
+        let note = "the JVM is not HotSpot 11 to 22 or 25, so findings show its native frames and \
+                    no Java lines";
+        matches!(self.state, VmState::Unknown).then(|| note.to_owned())
+    }
 }

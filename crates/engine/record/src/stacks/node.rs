@@ -19,14 +19,22 @@ pub(super) use self::log::LOG_FD;
 use self::log::ScriptLog;
 use self::preload::Preloader;
 use self::request::ObservedCall;
-use super::RawFrame;
 use super::binary::BinaryCache;
 use super::runtime::RuntimeFrame;
+use super::{RawFrame, RawStack, mix};
 use crate::syscalls::{Call, UserBuffer};
 use crate::tracee::Tracee;
 
 /// The name prefixes of the libraries that Node is split into, in a distribution's build.
 const NODE_LIBRARIES: [&str; 2] = ["libnode.so", "libuv.so"];
+
+/// What a binary is to a Node process.
+#[derive(PartialEq, Eq)]
+enum NativeCode {
+    Node,
+    Addon,
+    Other,
+}
 
 /// The Node processes of a recording. It is empty, and costs nothing, until one starts.
 #[derive(Default)]
@@ -49,16 +57,22 @@ impl NodeProcesses {
         self.by_leader.is_empty()
     }
 
-    /// Preloads the script if `tracee`, which is stopped at its `exec`, now runs Node.
-    pub(super) fn on_exec(&mut self, tracee: Tracee) {
-        match self.preloader.add_script(tracee) {
-            Ok(Some(executable)) => {
-                let (logs, calls) = Default::default();
-                self.by_leader.insert(tracee.0, NodeProcess { executable, logs, calls });
-            }
-            Ok(None) => {}
-            Err(error) => tracing::debug!(%error, "a program will have no JavaScript stacks"),
+    pub(super) fn contains(&self, leader: Tid) -> bool {
+        self.by_leader.contains_key(&leader)
+    }
+
+    /// Preloads the script if `tracee`, which is stopped at its `exec`, now runs Node. If it runs
+    /// Node and cannot have the script, returns a note for the report.
+    pub(super) fn on_exec(&mut self, tracee: Tracee) -> Option<String> {
+        let executable = preload::node_executable(tracee)?;
+        if let Err(cause) = self.preloader.add_script(tracee) {
+            return Some(format!(
+                "findings show no JavaScript lines for a Node.js process: {cause}"
+            ));
         }
+        let (logs, calls) = Default::default();
+        self.by_leader.insert(tracee.0, NodeProcess { executable, logs, calls });
+        None
     }
 
     /// Notes that `tracee`, in the process of `leader`, is about to make `call`.
@@ -87,35 +101,62 @@ impl NodeProcesses {
         leader: Tid,
         tracee: Tracee,
         binaries: &BinaryCache,
-        stack: &mut Vec<RawFrame>,
+        stack: &mut RawStack,
     ) -> io::Result<()> {
         let Some(process) = self.by_leader.get_mut(&leader) else { return Ok(()) };
-        let (mut is_from_node, mut is_from_addon) = (false, false);
-        stack.retain(|frame| {
-            let RawFrame::Native((binary, _)) = frame else { return true };
-            let path = &binaries.get(*binary).path;
-            let is_nodes = *path == process.executable || is_node_library(path);
-            is_from_node |= is_nodes;
-            is_from_addon |= path.extension().is_some_and(|extension| extension == "node");
-            !is_nodes
-        });
+        let synchronous = process.synchronous_frames(tracee);
+        let code = |frame: &RawFrame| match frame {
+            RawFrame::Native((binary, _)) => process.code_in(&binaries.get(*binary).path),
+            RawFrame::Runtime(_) => NativeCode::Other,
+        };
+        let frames = &mut stack.frames;
+        let last_of_addon = frames.iter().rposition(|frame| code(frame) == NativeCode::Addon);
+        // In a synchronous call, an add-on can only be a caller of the JavaScript code.
+        let last_of_addon = last_of_addon.filter(|_| synchronous.is_none());
+        let first_of_node = frames.iter().position(|frame| code(frame) == NativeCode::Node);
+        let Some(len) = last_of_addon.map(|last| last + 1).or(first_of_node) else { return Ok(()) };
+        frames.truncate(len);
+        frames.retain(|frame| code(frame) != NativeCode::Node);
         // An add-on makes its calls itself, so the script has not seen them.
-        if is_from_node && !is_from_addon {
-            stack.extend(process.script_frames(tracee)?.into_iter().map(RawFrame::Runtime));
+        let script_frames = match (synchronous, last_of_addon) {
+            (Some(frames), _) => frames,
+            (None, Some(_)) => Vec::new(),
+            (None, None) => process.request_frames(tracee)?,
+        };
+        if last_of_addon.is_some() || !script_frames.is_empty() {
+            // V8's own frames depend on what it has compiled, so they must not be in the hash.
+            stack.native_hash = Some(frames.iter().fold(0, |hash, frame| match frame {
+                RawFrame::Native((_, offset)) => mix(hash, *offset),
+                RawFrame::Runtime(_) => hash,
+            }));
         }
+        frames.extend(script_frames.into_iter().map(RawFrame::Runtime));
         Ok(())
     }
 }
 
 impl NodeProcess {
-    /// The JavaScript frames of the latest call of `tracee`. There are none if they are in doubt.
-    fn script_frames(&mut self, tracee: Tracee) -> io::Result<Vec<RuntimeFrame>> {
-        if let Some(own) = self.logs.get_mut(&tracee.0) {
-            own.update(tracee);
-            if let Some(frames) = own.synchronous_stack() {
-                return Ok(frames.to_vec());
-            }
+    fn code_in(&self, binary: &Path) -> NativeCode {
+        let name = binary.file_name().unwrap_or_default().as_encoded_bytes();
+        let is_library = NODE_LIBRARIES.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
+        if is_library || binary == self.executable {
+            NativeCode::Node
+        } else if name.ends_with(b".node") {
+            NativeCode::Addon
+        } else {
+            NativeCode::Other
         }
+    }
+
+    /// The frames of the synchronous call that `tracee` is in, if the script has seen one.
+    fn synchronous_frames(&mut self, tracee: Tracee) -> Option<Vec<RuntimeFrame>> {
+        let log = self.logs.get_mut(&tracee.0)?;
+        log.update(tracee);
+        log.synchronous_stack().map(<[_]>::to_vec)
+    }
+
+    /// The frames of the request that the latest call of `tracee` is for, unless that is in doubt.
+    fn request_frames(&mut self, tracee: Tracee) -> io::Result<Vec<RuntimeFrame>> {
         for log in self.logs.values_mut() {
             log.update(tracee);
         }
@@ -126,9 +167,4 @@ impl NodeProcess {
         let requests = self.logs.values().flat_map(ScriptLog::requests);
         Ok(call.stack_among(requests).map(<[_]>::to_vec).unwrap_or_default())
     }
-}
-
-fn is_node_library(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-    NODE_LIBRARIES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
 }

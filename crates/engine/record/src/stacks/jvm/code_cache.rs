@@ -116,7 +116,8 @@ impl CodeCache {
             let heap = memory.word(data, 8 * index)?;
             let log2_segment_size = memory.int(heap, layout.log2_segment_size);
             heaps.push(CodeHeap {
-                addresses: memory.word(heap, layout.heap_low)?..memory.word(heap, layout.heap_high)?,
+                addresses: memory.word(heap, layout.heap_low)?
+                    ..memory.word(heap, layout.heap_high)?,
                 segment_map: memory.word(heap, layout.segmap_low)?,
                 log2_segment_size: log2_segment_size.filter(|&bits| bits < 32)?,
             });

@@ -110,12 +110,7 @@ impl LogContents {
                     let owner =
                         if is_installed { CodeOwner::Dependency } else { CodeOwner::Project };
                     let file = Some(Path::new(file).to_owned());
-                    self.next_stack.push(RuntimeFrame::new(
-                        function.into(),
-                        file,
-                        line,
-                        owner,
-                    ));
+                    self.next_stack.push(RuntimeFrame::new(function.into(), file, line, owner));
                 }
                 "stack" => self.stacks.push(std::mem::take(&mut self.next_stack).into()),
                 "start" => {

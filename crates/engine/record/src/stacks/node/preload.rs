@@ -41,25 +41,48 @@ pub(super) struct Preloader {
     scratch: Option<ScratchDir>,
 }
 
+/// Why a Node process cannot have the script.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum PreloadError {
+    #[error("it runs with {0}, under which brownout does not preload its script")]
+    Option(&'static str),
+    #[error("it cannot read brownout's script. Set TMPDIR to a directory that it can read")]
+    Unreadable,
+    #[error("it has no arguments, or more than 8,000 arguments and variables")]
+    Arguments,
+    #[error("brownout's script could not be preloaded: {0}")]
+    Io(#[from] io::Error),
+}
+
+/// The path of the executable of `tracee`, if it is known to be a Node that can have the script.
+pub(super) fn node_executable(tracee: Tracee) -> Option<PathBuf> {
+    let link = tracee.proc_path("exe");
+    // brownout: allow(error-as-fact) the process only has no JavaScript lines
+    let executable = fs::read_link(&link).ok()?;
+    if !executable.file_name()?.as_encoded_bytes().starts_with(b"node")
+        || tracee.is_served(&link, true).ok()?
+    {
+        return None;
+    }
+    // brownout: allow(error-as-fact) the process only has no JavaScript lines
+    is_supported_node(&brownout_sys::map_file(&File::open(link).ok()?).ok()?).then_some(executable)
+}
+
 impl Preloader {
-    /// Adds the script to the arguments of `tracee`, if that is safe. Returns Node's path if it did.
-    pub(super) fn add_script(&mut self, tracee: Tracee) -> io::Result<Option<PathBuf>> {
-        let link = tracee.proc_path("exe");
-        let executable = fs::read_link(&link)?;
-        let name = executable.file_name().unwrap_or_default().as_encoded_bytes();
-        if !name.starts_with(b"node")
-            || tracee.is_served(&link, true)?
-            || !is_supported_node(&brownout_sys::map_file(&File::open(link)?)?)
-            || has_conflicting_option(&tracee.read_proc("cmdline")?, &tracee.read_proc("environ")?)
-        {
-            return Ok(None);
+    /// Adds the script to the arguments of `tracee`, which has just executed Node.
+    pub(super) fn add_script(&mut self, tracee: Tracee) -> Result<(), PreloadError> {
+        let (cmdline, environ) = (tracee.read_proc("cmdline")?, tracee.read_proc("environ")?);
+        if let Some(option) = conflicting_option(&cmdline, &environ) {
+            return Err(PreloadError::Option(option));
         }
         let script = self.script()?;
         if !can_read(tracee, &script)? {
-            return Ok(None);
+            return Err(PreloadError::Unreadable);
         }
-        let option = [b"--require=", script.as_os_str().as_encoded_bytes(), b"\0"].concat();
-        Ok(insert_argument(tracee, &option)?.then_some(executable))
+        insert_argument(
+            tracee,
+            &[b"--require=", script.as_os_str().as_encoded_bytes(), b"\0"].concat(),
+        )
     }
 
     fn script(&mut self) -> io::Result<PathBuf> {
@@ -96,15 +119,14 @@ fn is_supported_node(image: &[u8]) -> bool {
             || (has("node_module_register") && has("uv_metrics_idle_time")))
 }
 
-/// Whether the arguments or `NODE_OPTIONS` have one of the [`CONFLICTING_OPTIONS`].
-fn has_conflicting_option(cmdline: &[u8], environ: &[u8]) -> bool {
+/// The first of the [`CONFLICTING_OPTIONS`] that is in the arguments or in `NODE_OPTIONS`.
+fn conflicting_option(cmdline: &[u8], environ: &[u8]) -> Option<&'static str> {
     let mut variables = environ.split(|&byte| byte == 0);
     let options = variables.find_map(|variable| variable.strip_prefix(b"NODE_OPTIONS="));
-    [cmdline, options.unwrap_or_default()].into_iter().any(|text| {
-        // Node takes an underscore for a hyphen.
-        let text = String::from_utf8_lossy(text).replace('_', "-");
-        CONFLICTING_OPTIONS.iter().any(|option| text.contains(option))
-    })
+    // Node takes an underscore for a hyphen.
+    let text = [cmdline, options.unwrap_or_default()].concat();
+    let text = String::from_utf8_lossy(&text).replace('_', "-");
+    CONFLICTING_OPTIONS.into_iter().find(|option| text.contains(option))
 }
 
 /// Whether `tracee` can load `script`. It may have another root, other mounts or another user.
@@ -129,19 +151,19 @@ fn can_read(tracee: Tracee, script: &Path) -> io::Result<bool> {
 }
 
 /// Makes the C string `argument` the first argument of `tracee`, which is stopped at its `exec`.
-/// Returns whether it did. The new vectors go below the old, so a failure changes nothing.
-fn insert_argument(tracee: Tracee, argument: &[u8]) -> io::Result<bool> {
+/// The new vectors go below the old, so a failure changes nothing.
+fn insert_argument(tracee: Tracee, argument: &[u8]) -> Result<(), PreloadError> {
     let stack = tracee.0.registers()?.stack;
     let mut old = vec![[0; 8]; MAX_STARTUP_WORDS];
     let len = tracee.0.read_memory(stack, old.as_flattened_mut())?;
     let old: Vec<u64> = old[..len / 8].iter().copied().map(u64::from_ne_bytes).collect();
     let address = stack.wrapping_sub(argument.len() as u64);
-    let Some(new) = with_argument(&old, address) else { return Ok(false) };
+    let new = with_argument(&old, address).ok_or(PreloadError::Arguments)?;
     let new: Vec<u8> = new.into_iter().flat_map(u64::to_ne_bytes).collect();
     let new_stack = address.wrapping_sub(new.len() as u64) & !15;
     tracee.0.write_memory(address, argument)?;
     tracee.0.write_memory(new_stack, &new)?;
-    tracee.0.set_stack_pointer(new_stack).map(|()| true)
+    Ok(tracee.0.set_stack_pointer(new_stack)?)
 }
 
 /// The words that a process starts with, with the pointer `argument` after the program's name.
@@ -172,11 +194,10 @@ mod tests {
 
     #[test]
     fn the_permission_model_is_left_alone() {
-        assert!(has_conflicting_option(b"node\0--permission\0app.js\0", b""));
-        assert!(has_conflicting_option(
-            b"node\0",
-            b"A=1\0NODE_OPTIONS=--experimental_permission\0"
-        ));
-        assert!(!has_conflicting_option(b"node\0jest\0--updateSnapshot\0", b"A=--permission\0"));
+        let found = conflicting_option(b"node\0--permission\0app.js\0", b"");
+        assert_eq!(found, Some("--permission"));
+        let found = conflicting_option(b"node\0", b"A=1\0NODE_OPTIONS=--experimental_permission\0");
+        assert_eq!(found, Some("--experimental-permission"));
+        assert_eq!(conflicting_option(b"node\0jest\0-u\0", b"A=--permission\0"), None);
     }
 }

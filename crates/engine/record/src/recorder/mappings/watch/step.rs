@@ -112,7 +112,7 @@ impl SyscallRecorder {
         process: &mut WatchedProcess,
         remote: &mut RemoteThread,
     ) -> Result<()> {
-        let stack = self.origins.stack(store.tracee, store.registers)?;
+        let stack = self.origins.native_stack(store.tracee, store.registers)?;
         // Compiled code that is in no file has no stack.
         let site = if stack.is_empty() { store.registers.instruction } else { stack.hash() };
         let allowance = match self.is_stopped() || process.is_abandoned {
@@ -140,6 +140,8 @@ impl SyscallRecorder {
             StoreAllowance::Watch => {
                 self.watch.busy_loops.leave(store.tracee.0)?;
                 self.writer_tasks.insert(store.tracee.0);
+                let stack =
+                    self.origins.with_runtime_frames(store.tracee, store.registers, stack)?;
                 let origin = self.origins.intern(store.tracee, "store", stack)?;
                 if self.run_store(store, origin, process, remote)? {
                     return Ok(());
