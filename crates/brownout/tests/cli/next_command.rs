@@ -53,6 +53,7 @@ fn each_mistake_shows_a_command_made_from_the_users_own() {
     let mut text = String::new();
     for line in [
         "brownout",
+        "brownout audit",
         "brownout run",
         "brownout pytest -x",
         "brownout crsh -- true",
@@ -70,6 +71,7 @@ fn each_mistake_shows_a_command_made_from_the_users_own() {
     ] {
         text += &format!("$ {line}\n{}\n\n", user.advice(line).join("\n"));
     }
+    assert!(text.contains("--workload-timeout 60s"), "{text}");
     assert_snapshot(&text);
 }
 

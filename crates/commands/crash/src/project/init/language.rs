@@ -76,7 +76,8 @@ impl ProjectLanguage {
     pub fn test_command(self) -> &'static [&'static str] {
         match self {
             Self::Python => &["pytest"],
-            Self::Go => &["go", "test", "./..."],
+            // A cached result would run no test.
+            Self::Go => &["go", "test", "-count=1", "./..."],
             Self::Node => &["npm", "test"],
             Self::Rust => &["cargo", "test"],
             Self::Java if has_file(Path::new("."), "gradlew") => &["./gradlew", "test"],
