@@ -115,6 +115,8 @@ fn the_shown_command_never_writes_the_users_own_data() {
 fn refused_ptrace_shows_the_users_command_again() {
     let user = Newcomer::new();
     let deny = user.0.compile("deny");
-    let advice = user.advice(&format!("{deny} ptrace {BROWNOUT} crash -- touch 'a b'"));
-    assert!(advice.concat().ends_with("brownout crash -- touch 'a b'"), "{advice:?}");
+    for line in ["crash -- touch 'a b'", "audit -- pytest", "demo"] {
+        let advice = user.advice(&format!("{deny} ptrace {BROWNOUT} {line}"));
+        assert!(advice.concat().ends_with(&format!("brownout {line}")), "{advice:?}");
+    }
 }

@@ -7,7 +7,9 @@ use std::process::Stdio;
 use std::time::Instant;
 
 use brownout_base::{Check, Status, abbreviated_list, pluralize};
-use brownout_report::{Evidence, Run};
+use brownout_record::RecordError;
+use brownout_report::{ERROR_CHECK_ID, Evidence, NextCommand, Run};
+use brownout_sys::ptrace::LaunchError;
 
 use crate::attribution::Attributor;
 use crate::checks::finding_checks;
@@ -41,7 +43,13 @@ pub fn audit(options: &AuditOptions, run: &Run) -> Result<(), Error> {
         let cause = io::Error::other("its path is not UTF-8, so evidence cannot store it");
         return Err(Error::ProjectDir(suite.dir.clone(), cause));
     }
-    let mut checks = audit_suite(suite, run)?;
+    let mut checks = match audit_suite(suite, run) {
+        Err(error @ Error::Record(RecordError::Launch(LaunchError::Forbidden(_)))) => {
+            let check = Check::new(ERROR_CHECK_ID, Status::CouldNotRun, error);
+            vec![NextCommand::as_typed().with_ptrace_allowed().attach_to(check)]
+        }
+        checks => checks?,
+    };
     if checks.iter().any(|check| check.replay.is_some()) {
         run.evidence_dir()?;
     }
