@@ -104,7 +104,7 @@ enum Replacement {
 impl PathRewriter<'_> {
     fn examine(&mut self, word: &str, place: WordPlace) -> Option<Replacement> {
         let is_on_path = |name: &str| find_program(name.as_ref(), Path::new("/")).is_some();
-        // Most words are not paths at all, so any error means that the word is not one.
+        // brownout: allow(error-as-fact) most words are not paths at all
         let metadata = |dir: &Path, name: &str| dir.join(name).metadata().ok();
         let has_slash = word.contains('/');
         self.needs_user_dir |= place == WordPlace::First && PROJECT_TOOLS.contains(&word);
