@@ -19,10 +19,10 @@ pub(crate) struct AuditArgs {
     command: Vec<OsString>,
     /// Treat these source files, packages or commands as the program under test
     #[arg(long, value_name = "GLOB,..", value_parser = parse_globs)]
-    program: Vec<GlobsArg>,
+    program_code: Vec<GlobsArg>,
     /// Treat these source files, packages or commands as tests, whose saves are not findings
     #[arg(long, value_name = "GLOB,..", value_parser = parse_globs)]
-    tests: Vec<GlobsArg>,
+    test_code: Vec<GlobsArg>,
     /// End the suite if it is still running after this long. The run is then could-not-run
     #[arg(long, value_name = "TIME", default_value = "6h", value_parser = parse_nonzero_time)]
     max_time: Duration,
@@ -38,8 +38,8 @@ impl AuditArgs {
         let suite = SuiteSpec {
             command: self.command,
             dir: std::env::current_dir()?,
-            program: self.program.concat(),
-            tests: self.tests.concat(),
+            program: self.program_code.concat(),
+            tests: self.test_code.concat(),
             max_time: self.max_time,
         };
         Ok((self.keeping.into_options("audit", None), AuditOptions { suite, sarif: self.sarif }))

@@ -86,7 +86,7 @@ fn a_suite_that_shows_too_little_is_could_not_run() {
         ("--max-time 100ms -- sleep 60", "Raise --max-time"),
         ("-- ./saves safe ptrace", "saves tries to trace a process"),
         ("-- ./missing", "not an executable file"),
-        ("--tests [ -- true", "not a valid glob"),
+        ("--test-code [ -- true", "not a valid glob"),
     ] {
         audit(&env, line).is("COULD-NOT-RUN").says(why);
     }
@@ -100,8 +100,25 @@ fn a_utility_acts_for_its_caller_and_an_unattributed_save_is_no_pass() {
     audit(&env, "-- sh tests/run.sh")
         .fails_with(&["audit/unsynced-rename/save.sh"])
         .says("left some processes");
-    audit(&env, "-- sh save.sh").is("COULD-NOT-RUN").says("--program save.sh");
-    audit(&env, "--program save.sh -- sh save.sh").is("FAIL");
+    audit(&env, "-- sh save.sh").is("COULD-NOT-RUN").says("--program-code save.sh");
+    audit(&env, "--program-code save.sh -- sh save.sh").is("FAIL");
+}
+
+#[test]
+fn a_python_save_is_charged_to_the_line_that_called_its_library() {
+    const APP: &str = "import atomic\ndef save(): atomic.write('state')\n";
+    const LIBRARY: &str = "import os\ndef write(name):\n    with open('t.tmp', 'w') as file: file.write('x')\n    os.replace('t.tmp', name)\n";
+    const TEST: &str = "import sys; sys.path += ['.', 'env/site-packages']\nimport app, atomic\natomic.write('state')\napp.save()\n";
+    if has_program("python3") {
+        let env = project(&[
+            ("app.py", APP),
+            ("env/site-packages/atomic.py", LIBRARY),
+            ("tests/run.py", TEST),
+        ]);
+        audit(&env, "-- python3 tests/run.py")
+            .fails_with(&["audit/unsynced-rename/app.py/save"])
+            .says("app.py:2");
+    }
 }
 
 #[test]

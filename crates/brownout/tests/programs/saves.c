@@ -36,6 +36,11 @@ static void sync_too_early(void) {
     OK(rename("f.tmp", "f")); // unsynced-rename
     SYNC(".");
 }
+static void flush_too_late(void) {
+    int fd = CREATE("f.tmp", 0);
+    OK(rename("f.tmp", "f")); // unsynced-rename
+    FILL(fd);
+}
 static void publish_unnamed(void) {
     int fd = FILL(OK(open(".", O_TMPFILE | O_WRONLY, 0644)));
     LINK_FD(fd, "g"); // unsynced-rename
@@ -70,6 +75,12 @@ static void remove_then_rename(void) {
     WRITE("f.tmp"), SYNC("f.tmp");
     OK(unlink("f")); // early-removal
     OK(rename("f.tmp", "f")), SYNC(".");
+}
+static void swap_directories(void) {
+    OK(mkdir("d", 0755)), OK(link("f", "d/g")), OK(mkdir("d.new", 0755)), SYNC("d"), SYNC(".");
+    OK(unlink("f")), OK(unlink("d/g"));
+    OK(rmdir("d")); // early-removal
+    OK(rename("d.new", "d"));
 }
 static void move_by_link(void) {
     OK(link("f", "g"));
@@ -106,6 +117,10 @@ static void save_directory(void) {
     OK(rename("staging", "snapshot")), SYNC("snapshot"), SYNC(".");
 }
 static void compress_durably(void) { WRITE("f.gz"), SYNC("f.gz"), SYNC("."), OK(unlink("f")); }
+static void exchange(void) {
+    WRITE("f.tmp"), SYNC("f.tmp");
+    OK(renameat2(AT_FDCWD, "f.tmp", AT_FDCWD, "f", RENAME_EXCHANGE)), OK(unlink("f.tmp")), SYNC(".");
+}
 static void take_lock(void) { WRITE("app.pid.tmp"), OK(rename("app.pid.tmp", "app.pid")); }
 static void use_scratch(void) { WRITE("run.tmp"), OK(rename("run.tmp", "run")), SYNC("run"), OK(unlink("run")); }
 static void rotate(void) { WRITE("out"), OK(rename("out", "out.1")), WRITE("out"), OK(unlink("f")); }
@@ -123,10 +138,10 @@ static void test_in_directory(void (*function)(void)) {
 int main(int argc, char **argv) {
     void (*unsafe[])(void) = {replace_twice, sync_too_early, publish_unnamed, publish_directory,
         forget_directory, forget_parent, start_synchronous_log, compress, merge, remove_then_rename,
-        move_by_link, 0};
+        move_by_link, flush_too_late, swap_directories, 0};
     void (*safe[])(void) = {save_by_other_descriptor, save_synchronously, save_by_flag,
         save_by_mapping, save_by_child, save_and_set_time, save_unnamed, save_directory,
-        compress_durably, take_lock, use_scratch, rotate, move, 0};
+        compress_durably, take_lock, use_scratch, rotate, move, exchange, 0};
     if (argc > 2) ptrace(PTRACE_TRACEME, 0, 0, 0);
     for (void (**each)(void) = strcmp(argv[1], "safe") ? unsafe : safe; *each; each++)
         test_in_directory(*each);

@@ -91,6 +91,8 @@ pub(crate) struct CallSite {
     pub(crate) callers: Vec<CodePlace>,
     /// The test that called the program.
     pub(crate) test: Option<CodePlace>,
+    /// Whether the call comes from a library's function that makes a temporary directory.
+    pub(crate) makes_temporary_dir: bool,
 }
 
 /// Who made a call, and from where.
@@ -157,7 +159,12 @@ impl Attributor {
     pub(crate) fn add_child(&mut self, parent: &mut Caller<'_>, child: Tid) -> io::Result<()> {
         let launcher = self.actor(parent)?;
         let parent = self.process(parent.process());
-        let (name, kind) = (parent.name.clone(), parent.kind.clone());
+        let name = parent.name.clone();
+        let kind = match &parent.kind {
+            // A subshell is part of its script's task.
+            ProcessKind::Script(..) => ProcessKind::Utility,
+            kind => kind.clone(),
+        };
         let child = self.process(child);
         child.launcher = Some(launcher);
         if !child.has_executed {
@@ -174,7 +181,9 @@ impl Attributor {
         tracing::debug!(%id, name, ?kind, "a process executed a program");
         // A script that executes a utility in its own process is still that utility's caller.
         let script = match &self.process(id).kind {
-            ProcessKind::Script(..) | ProcessKind::Tool => self.actor_without_stack(id),
+            ProcessKind::Script(..) | ProcessKind::Tests | ProcessKind::Tool => {
+                self.actor_without_stack(id)
+            }
             _ => None,
         };
         let process = self.process(id);

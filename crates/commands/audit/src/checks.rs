@@ -75,6 +75,11 @@ fn describe(save: &UnsafeSave, names: &PathNames<'_>) -> [String; 3] {
                 "flush every buffer before the fsync of {subject}, or fsync it again before {line}"
             ),
         ],
+        Flaw::WrittenAfterRename => [
+            format!("{subject} {naming} before its data is written"),
+            incomplete,
+            format!("flush every buffer of {subject}, and then fsync it, before {line}"),
+        ],
         Flaw::PartlySynced => [
             format!("{subject} {naming} when only a part of it is synced"),
             incomplete,
@@ -106,6 +111,13 @@ fn describe(save: &UnsafeSave, names: &PathNames<'_>) -> [String; 3] {
             format!("{old} is removed before its replacement is renamed into place"),
             format!("a power failure between the two calls leaves no {old}"),
             format!("delete the removal at {line}: a rename replaces {old} atomically"),
+        ],
+        Flaw::DirRemovedBeforeRename => [
+            format!("the directory {old} is removed before its replacement is renamed into place"),
+            format!("a power failure can leave {old} missing or incomplete"),
+            format!(
+                "swap the directories with RENAME_EXCHANGE, and fsync their parent, before the removal at {line}"
+            ),
         ],
         Flaw::RemovedBeforeWrite => [
             format!("{old} is removed before its replacement is written"),
@@ -146,7 +158,14 @@ pub(crate) fn finding_checks(findings: &Findings, suite: &SuiteSpec) -> Vec<Chec
             _ => ("unattributed", Status::CouldNotRun),
         };
         let mut id = format!("audit/{kind}/{}", place.file);
-        if let Some(function) = &place.function {
+        // A callback with no name is identified by the function that it runs for.
+        let mut functions = [place]
+            .into_iter()
+            .chain(&site.callers)
+            .filter(|at| at.file == place.file)
+            .filter_map(|at| at.function.as_ref());
+        let is_named = |name: &&String| !["<anonymous>", "<lambda>"].contains(&name.as_str());
+        if let Some(function) = functions.find(is_named) {
             id += &format!("/{function}");
         }
         let occurrence = id_counts.entry(id.clone()).or_default();
@@ -176,7 +195,7 @@ pub(crate) fn finding_checks(findings: &Findings, suite: &SuiteSpec) -> Vec<Chec
             let name = brownout_report::command_line([&*place.file]);
             let remedy = format!(
                 "the stack does not show whether the program or its tests did this. Build with \
-                 debug information, or say which with --program {name} or --tests {name}"
+                 debug information, or say which with --program-code {name} or --test-code {name}"
             );
             check = check.note("unattributed", remedy);
         }

@@ -181,7 +181,8 @@ fn idle_program_message(observer: &SuiteObserver) -> String {
         _ => "no call that touched a file could be attributed to the program",
     }
     .to_owned();
-    message += ". Run tests that make the program save something, or name its code with --program";
+    message +=
+        ". Run tests that make the program save something, or name its code with --program-code";
     let candidates = observer.attributor.test_helpers.union(&observer.unattributed);
     let candidates = abbreviated_list(candidates);
     if !candidates.is_empty() {

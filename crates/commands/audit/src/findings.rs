@@ -66,6 +66,7 @@ impl Pattern {
 pub(crate) enum Flaw {
     NeverSynced,
     WrittenAfterSync,
+    WrittenAfterRename,
     PartlySynced,
     UnsyncedName,
     /// The name of a directory above a synced file is never synced.
@@ -74,15 +75,17 @@ pub(crate) enum Flaw {
     /// The replacement's contents are durable at the removal, but its name is not.
     ReplacementUnnamed,
     RemovedBeforeRename,
+    DirRemovedBeforeRename,
     RemovedBeforeWrite,
 }
 
 impl Flaw {
     pub(crate) fn pattern(self) -> Pattern {
         match self {
-            Self::NeverSynced | Self::WrittenAfterSync | Self::PartlySynced => {
-                Pattern::UnsyncedRename
-            }
+            Self::NeverSynced
+            | Self::WrittenAfterSync
+            | Self::WrittenAfterRename
+            | Self::PartlySynced => Pattern::UnsyncedRename,
             Self::UnsyncedName | Self::UnsyncedDirName => Pattern::UnsyncedName,
             _ => Pattern::EarlyRemoval,
         }

@@ -91,6 +91,7 @@ impl SaveTracker {
             to: to.map(Path::to_owned),
             actor: actor.clone(),
         };
+        self.judge_empty_saves(call);
         match call {
             FileCall::Opened { file, entry, mode } => {
                 let path = entry.as_ref().map_or(Path::new(""), |entry| &entry.path);
@@ -112,7 +113,13 @@ impl SaveTracker {
                 match replaced {
                     // Renaming one link of a file onto another does nothing.
                     Some(old) if old.id == file.id => return,
-                    Some(old) if *exchanged => self.named(rename(old, to, from)),
+                    Some(old) if *exchanged => {
+                        self.named(rename(old, to, from));
+                        // An exchange is atomic, so the old version may be removed at once.
+                        if let Some(old) = self.files.get_mut(old.id) {
+                            old.previous_name = None;
+                        }
+                    }
                     Some(old) => self.name_removed(old.id, to, order, Fate::Replaced),
                     None => {}
                 }
@@ -129,7 +136,9 @@ impl SaveTracker {
             }
             FileCall::Linked { .. } => {}
             FileCall::Removed { file, entry } => {
-                if actor.is_judged() && !file.is_dir {
+                if actor.is_judged() && file.is_dir {
+                    self.removals.removed_dir(step("rmdir", &entry.path, None), entry);
+                } else if actor.is_judged() {
                     let step = step("unlink", &entry.path, None);
                     if let Some((id, save)) = self.removals.removed(&self.files, step, file, entry)
                     {
@@ -271,6 +280,14 @@ impl SaveTracker {
         if is_forgotten {
             self.unjudged_save = Some(step.place().clone());
         }
+        if let Some(tracked) = self.files.get_mut(file.id).filter(|_| file.stamp.size == 0) {
+            let is_log = tracked.mode().appends || Name::of(&to.path).is_log();
+            let written = tracked.written.as_ref().filter(|_| !is_log && !file.is_dir);
+            tracked.empty_save = written.map(|(written, _)| {
+                let context = [Some(written), tracked.last_sync.as_ref()];
+                UnsafeSave::new(Flaw::WrittenAfterRename, &step, &written.path, context)
+            });
+        }
         let mut drafts =
             inside.iter().filter_map(|&id| self.files.current_status(id)).chain([*file]);
         let unsynced = drafts.find_map(|draft| self.unsynced_draft(&draft, &step));
@@ -300,6 +317,36 @@ impl SaveTracker {
         Some(UnsafeSave::new(flaw, rename, &written.path, [Some(written), sync]))
     }
 
+    /// Judges the earlier saves of the files of `call` that were made while those were empty.
+    fn judge_empty_saves(&mut self, call: &FileCall) {
+        let file = match call {
+            FileCall::Opened { file, .. }
+            | FileCall::Removed { file, .. }
+            | FileCall::Synced { file, .. }
+            | FileCall::Renamed { replaced: Some(file), .. } => file,
+            _ => return,
+        };
+        let Some(tracked) = self.files.get_mut(file.id) else { return };
+        let is_withdrawn = match call {
+            // Later writes may come through the new descriptor.
+            FileCall::Opened { .. } => file.stamp.size == 0,
+            // A store may publish an empty file, and then fill and sync it.
+            FileCall::Synced { .. } => !tracked.has_replaced,
+            _ => false,
+        };
+        if is_withdrawn {
+            tracked.empty_save = None;
+        }
+        self.judge_empty_save(file);
+    }
+
+    fn judge_empty_save(&mut self, file: &FileStatus) {
+        let tracked = self.files.get_mut(file.id).filter(|_| file.stamp.size > 0);
+        if let Some(save) = tracked.and_then(|tracked| tracked.empty_save.take()) {
+            self.suspect(file.id, save);
+        }
+    }
+
     /// Counts `save` now if the file `id` is no scratch file, and otherwise once that is known.
     fn suspect(&mut self, id: FileId, save: UnsafeSave) {
         const MAX_SUSPICIONS: usize = 64;
@@ -325,6 +372,11 @@ impl SaveTracker {
 
     /// Stops tracking `id`, and counts its unsafe saves.
     fn retire(&mut self, id: FileId, fate: Fate<'_>) {
+        if self.files.get(id).is_some_and(|file| file.empty_save.is_some())
+            && let Some(file) = self.files.current_status(id)
+        {
+            self.judge_empty_save(&file);
+        }
         let Some(mut file) = self.files.remove(id) else { return };
         let remover = match fate {
             Fate::RemovedBy(actor) if actor.role == Role::Program && !file.has_replaced => {
@@ -367,16 +419,18 @@ impl SaveTracker {
         }
     }
 
-    /// Whether `file` is a draft that never got its final name, as after a save that failed.
+    /// Whether `file` is a draft that never got its final name, as after a save that failed, or
+    /// a temporary directory.
     fn is_unused_draft(&self, file: &TrackedFile, entry: &FileEntry, fate: Fate<'_>) -> bool {
         let name = Name::of(&entry.path);
         let is_from_draft_place =
             file.written.as_ref().is_some_and(|(step, _)| self.draft_places.contains(step.place()));
         let is_discarded = matches!(fate, Fate::RemovedBy(actor) if actor.is_judged());
         let is_unique = file.mode().is_exclusive || (file.is_dir && name.is_random_temporary());
-        file.last_change.is_none()
-            && name.is_temporary()
-            && (is_from_draft_place || is_discarded || is_unique)
+        let is_temporary_dir = file.is_dir
+            && file.written.as_ref().is_some_and(|(step, _)| step.actor.site.makes_temporary_dir);
+        let is_draft = name.is_temporary() && (is_from_draft_place || is_discarded || is_unique);
+        file.last_change.is_none() && (is_draft || is_temporary_dir)
     }
 
     fn report_deferred(&mut self, dir: FileId) {

@@ -221,8 +221,11 @@ impl CallStackInterner {
         tracee: Tracee,
         registers: Registers,
     ) -> io::Result<RawStack> {
-        let mut max_frames = self.max_frames.unwrap_or(MAX_UNWOUND_FRAMES);
+        let wanted_frames = self.max_frames;
         let (process, binaries, cache) = self.process(tracee)?;
+        // Further out there are only more frames of the interpreter.
+        let mut max_frames =
+            wanted_frames.filter(|_| process.runtime.is_none()).unwrap_or(MAX_UNWOUND_FRAMES);
         let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
         let mut read = |address: u64| -> Result<u64, ()> {
             if window_span.overlap(ByteSpan::at(address, 8)).is_none_or(|part| part.len() < 8) {

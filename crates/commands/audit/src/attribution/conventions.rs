@@ -120,6 +120,11 @@ pub(super) fn is_test_function(function: &str) -> bool {
     })
 }
 
+pub(super) fn makes_temporary_dir(function: &str) -> bool {
+    ["mkdtemp", "mkdtempSync", "MkdirTemp", "tempdir", "tempdir_in", "createTempDirectory"]
+        .contains(&function)
+}
+
 pub(super) fn is_runner_function(function: &str) -> bool {
     RUNNER_FUNCTIONS.iter().any(|prefix| function.starts_with(prefix))
 }

@@ -78,6 +78,12 @@ impl FrameClassifier {
         let mut frames: Vec<(FrameKind, CodePlace)> =
             stack.iter().map(|frame| self.classify(frame, executable)).collect();
         tracing::debug!(?frames, "a new stack");
+        let mut library = frames
+            .iter()
+            .take_while(|(kind, _)| !matches!(kind, FrameKind::Program | FrameKind::Outside));
+        let makes_temporary_dir = library.any(|(_, place)| {
+            place.function.as_deref().is_some_and(conventions::makes_temporary_dir)
+        });
         frames.retain(|(kind, _)| *kind != FrameKind::Runtime);
         let is_tests = |kind: &FrameKind| matches!(kind, FrameKind::Test | FrameKind::Runner);
         let end = frames.iter().position(|(kind, _)| is_tests(kind));
@@ -111,6 +117,7 @@ impl FrameClassifier {
             place,
             callers: own_callers.take(MAX_CALLERS).map(|(_, place)| place.clone()).collect(),
             test: tests.first().map(|&place| place.clone()),
+            makes_temporary_dir,
         };
         let test_frames = site.test.is_some().then(|| hasher.finish());
         StackOwner::Program { site: Arc::new(site), test_frames }

@@ -12,8 +12,17 @@ use crate::{Error, SuiteSpec};
 /// The search for manifests and sources ends at this depth, or after this many entries.
 const MAX_DEPTH: usize = 4;
 const MAX_ENTRIES: usize = 20_000;
-const SKIPPED_DIRS: [&str; 7] =
-    ["node_modules", "target", "vendor", "docs", "doc", "examples", "scripts"];
+const SKIPPED_DIRS: [&str; 9] = [
+    "node_modules",
+    "site-packages",
+    "dist-packages",
+    "target",
+    "vendor",
+    "docs",
+    "doc",
+    "examples",
+    "scripts",
+];
 /// The directories beside a manifest that may hold Python packages.
 const SOURCE_DIRS: [&str; 4] = ["", "src", "lib", "python"];
 /// Files beside a project's sources that only configure its tools.
@@ -97,8 +106,8 @@ impl Project {
             packages: vec![(PathBuf::new(), String::new())],
             libraries: HashSet::new(),
             has_scripts: false,
-            program: glob_set("--program", &suite.program)?,
-            tests: glob_set("--tests", &suite.tests)?,
+            program: glob_set("--program-code", &suite.program)?,
+            tests: glob_set("--test-code", &suite.tests)?,
         };
         let walk = WalkDir::new(&project.root).max_depth(MAX_DEPTH).sort_by_file_name();
         // brownout: allow(dropped-entries) the suite cannot use a directory that cannot be read
@@ -125,7 +134,7 @@ impl Project {
         }
     }
 
-    /// The role that `--tests` or `--program` gives to code that has any of these `names`.
+    /// The role that `--test-code` or `--program-code` gives to code that has any of these `names`.
     pub(super) fn chosen_role(&self, names: &[&str]) -> Option<Role> {
         let matches =
             |set: &GlobSet| names.iter().any(|name| !name.is_empty() && set.is_match(name));

@@ -55,6 +55,8 @@ pub(super) struct TrackedFile {
     pub(super) has_replaced: bool,
     /// The unsafe saves that count unless it turns out to be a scratch file.
     pub(super) suspicions: Vec<UnsafeSave>,
+    /// A save of it while it was empty. That is unsafe if its data was still in a buffer.
+    pub(super) empty_save: Option<UnsafeSave>,
     pub(super) first_seen: u64,
     pub(super) last_seen: u64,
 }

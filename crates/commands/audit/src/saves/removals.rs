@@ -23,6 +23,8 @@ const MAX_RECENT: usize = 256;
 const MAX_CANDIDATES: usize = 16;
 /// The sets of names are emptied when they reach this size.
 const MAX_NAMES: usize = 1 << 17;
+/// A file that is this many times smaller is an index or a marker, unless its name says otherwise.
+const MAX_SHRINKAGE: u64 = 10;
 const MAX_LISTED_ENTRIES: usize = 256;
 
 /// A file that a task has created or truncated.
@@ -43,6 +45,8 @@ struct Removal {
 
 /// The file that is being removed.
 struct RemovedFile<'a> {
+    removal: &'a Step,
+    size: u64,
     name: Name,
     entry: &'a FileEntry,
     tracked: Option<&'a TrackedFile>,
@@ -154,7 +158,16 @@ impl RemovalTracker {
         let is_scratch = (is_own && !is_kept) || (is_draft && (is_own || read_at.is_none()));
         let is_log = name.is_log() || tracked.is_some_and(|file| file.mode().appends);
         let created_at = self.created_at.get(&hash(entry.path.as_os_str())).copied().unwrap_or(0);
-        let removed = RemovedFile { name, entry, tracked, created_at, read_at, is_scratch };
+        let removed = RemovedFile {
+            removal: &step,
+            size: file.stamp.size,
+            name,
+            entry,
+            tracked,
+            created_at,
+            read_at,
+            is_scratch,
+        };
         let replacements = self.replacements(files, task, &removed);
         if replacements.is_empty() && (!is_own || is_kept) {
             let is_reusable = is_own || is_draft || is_log;
@@ -162,6 +175,20 @@ impl RemovalTracker {
             return None;
         }
         replacements.iter().find_map(|new| Some((new.id, early_removal(files, new, &step)?)))
+    }
+
+    /// Notes that `step` has removed the directory `entry`, if its task has removed data there.
+    pub(super) fn removed_dir(&mut self, step: Step, entry: &FileEntry) {
+        let is_inside = |removal: &Removal| {
+            removal.step.actor.task == step.actor.task
+                && removal.entry.path.starts_with(&entry.path)
+        };
+        if self.removals.iter().any(is_inside) {
+            push_recent(
+                &mut self.removals,
+                Removal { step, entry: entry.clone(), is_reusable: true },
+            );
+        }
     }
 
     /// The likeliest replacements of `removed`: the latest and the largest of the closest relation.
@@ -179,7 +206,10 @@ impl RemovalTracker {
                 && let Some(file) =
                     files.current_status(output.id).filter(|file| file.stamp.size > 0)
             {
-                related.push((relation, file));
+                let is_comparable = file.stamp.size.saturating_mul(MAX_SHRINKAGE) >= removed.size;
+                if relation == Relation::NamedAfter || is_comparable {
+                    related.push((relation, file));
+                }
             }
         }
         let closest = related.iter().map(|(relation, _)| *relation).max();
@@ -195,7 +225,11 @@ impl RemovalTracker {
         };
         let removal = self.removals.remove(self.removals.iter().position(is_same)?)?;
         let is_rename = step.call != "create";
-        let flaw = if is_rename { Flaw::RemovedBeforeRename } else { Flaw::RemovedBeforeWrite };
+        let flaw = match removal.step.call {
+            _ if !is_rename => Flaw::RemovedBeforeWrite,
+            "rmdir" => Flaw::DirRemovedBeforeRename,
+            _ => Flaw::RemovedBeforeRename,
+        };
         (is_one_operation(&removal.step, step) && (is_rename || !removal.is_reusable))
             .then(|| UnsafeSave::new(flaw, &removal.step, &entry.path, [Some(step), None]))
     }
@@ -247,6 +281,14 @@ impl RemovedFile<'_> {
         }
         let is_beside = entry.dir == self.entry.dir;
         let is_sibling = is_beside && name.is_sibling_of(&self.name);
+        // A queue reads and removes one segment while it writes the next, in separate operations.
+        let is_next_segment = is_sibling
+            && written.zip(new.written.as_ref()).is_some_and(|((old, _), (new, _))| {
+                old.place() == new.place() && !is_one_operation(new, self.removal)
+            });
+        if is_next_segment {
+            return None;
+        }
         let is_checkpoint = is_beside
             && !is_log
             && self.tracked.is_some_and(|file| {
