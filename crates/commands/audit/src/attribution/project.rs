@@ -181,7 +181,7 @@ impl Project {
 
     /// The absolute `path` relative to the project, if it is inside it.
     pub(super) fn relative(&self, path: &Path) -> Option<PathBuf> {
-        // brownout: allow(error-as-fact) a file that has been deleted keeps the path that it had
+        // A file that has been deleted keeps the path that it had.
         let canonical = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let relative =
             canonical.strip_prefix(&self.root).or_else(|_| path.strip_prefix(&self.root));

@@ -309,12 +309,11 @@ impl RemovedFile<'_> {
     /// Whether the directory now holds no other file that is numbered like `name`. If it does, the
     /// program keeps several versions, and has only deleted the oldest.
     fn is_last_sibling_of(&self, name: &Name) -> bool {
-        // brownout: allow(wildcard-error) a removal is reported only if it is shown to be early
+        // A directory that cannot be listed does not show the removal to be early.
         let Some(Ok(entries)) = self.entry.path.parent().map(fs::read_dir) else { return false };
         let mut count = 0;
         for entry in entries {
             count += 1;
-            // brownout: allow(error-as-fact, dropped-entries) as above
             if count > MAX_LISTED_ENTRIES
                 || !entry.is_ok_and(|entry| !Name::of(&entry.path()).is_sibling_of(name))
             {
