@@ -15,6 +15,8 @@ const BACKUP_WORDS: &[&str] = &[
 const COMPRESSED_EXTENSIONS: &[&str] =
     &["gz", "bz2", "xz", "zst", "lz4", "br", "zip", "enc", "gpg"];
 const LOG_WORDS: &[&str] = &["log", "wal", "journal", "aof", "shm"];
+const BOOKKEEPING_WORDS: &[&str] =
+    &["meta", "metadata", "info", "index", "idx", "manifest", "current", "cursor", "offset"];
 const LOCK_EXTENSIONS: &[&str] = &["lock", "lck", "lockfile", "pid", "pidfile"];
 /// The files `NAME.lock` in which package managers list dependencies. They hold data.
 #[rustfmt::skip]
@@ -69,6 +71,11 @@ impl Name {
 
     pub(super) fn is_log(&self) -> bool {
         self.words().any(|word| LOG_WORDS.contains(&word))
+    }
+
+    /// Whether this names a file that only describes other files, and holds none of their data.
+    pub(super) fn is_bookkeeping(&self) -> bool {
+        self.words().any(|word| BOOKKEEPING_WORDS.contains(&word))
     }
 
     fn is_lock(&self) -> bool {

@@ -286,7 +286,7 @@ impl RemovedFile<'_> {
             && written.zip(new.written.as_ref()).is_some_and(|((old, _), (new, _))| {
                 old.place() == new.place() && !is_one_operation(new, self.removal)
             });
-        if is_next_segment {
+        if is_next_segment || (name.is_bookkeeping() && !self.name.is_bookkeeping()) {
             return None;
         }
         let is_checkpoint = is_beside
