@@ -63,6 +63,25 @@ fn an_early_acknowledgement_never_passes() {
 }
 
 #[test]
+fn a_line_that_names_later_data_is_not_a_commit_that_changes_nothing() {
+    let env = TestEnv::new();
+    let batched = "save old; echo saved a; add 'a b'; echo saved b";
+    cannot_run(read(&env, &[], batched), ACKS).says("\"saved a\"");
+    let lagging = "add header; echo saved a; add a; echo saved b; add b; echo done";
+    cannot_run(read(&env, &[], lagging), ACKS).says("\"saved b\"");
+}
+
+#[test]
+fn a_synced_step_in_creating_the_store_is_not_a_failure() {
+    let env = TestEnv::new();
+    let ran = read_with(&env, "cat f", &[], "save schema; add a; echo saved");
+    assert!(ran.ids("fail").is_empty(), "{}", ran.text);
+    ran.is("COULD-NOT-RUN").says("Create the store in --setup");
+    let unsynced = "save schema; cp f t; echo a >> t; sync t; mv t f; echo saved";
+    read_with(&env, "cat f", &[], unsynced).is("FAIL");
+}
+
+#[test]
 fn overlapping_commits_need_a_check() {
     let workload = "echo a >> f; sync f; echo b >> f; (echo saved a); sync f; (echo saved b)";
     cannot_run(read(&TestEnv::new(), &[], workload), ACKS).says("needs --check");

@@ -11,6 +11,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use brownout_base::printable;
 use brownout_model::{Change, OpId, path_shape};
 
+use super::words::names_later_data;
 use super::{VersionReader, Versions};
 use crate::Result;
 use crate::acks::fixed_words;
@@ -215,9 +216,11 @@ impl<'a> TimingAnalysis<'a> {
                 && unmatched.any(|line| self.kind(line) == self.kind(last));
             return Ok(if is_early { AckTiming::Early } else { self.changes_after_last() });
         }
+        let premature = self.premature_line(reader, &silent, &changing)?;
         silent.retain(|&position| !self.is_explained(position, &changing));
         let silent = silent.iter().map(|&position| self.leaders[position]);
-        if let Some(line) = silent.chain(repeated).chain(self.lagging_line(&changing)).min() {
+        let suspects = silent.chain(repeated).chain(premature).chain(self.lagging_line(&changing));
+        if let Some(line) = suspects.min() {
             return self.silent_line(reader, line, &changing);
         }
         let has_unread =
@@ -255,6 +258,44 @@ impl<'a> TimingAnalysis<'a> {
             None => is_unique && !self.has_filter,
         };
         is_other_kind && is_remark
+    }
+
+    /// The first acknowledgement that names data which only the next change stores. The `silent`
+    /// groups are tested, and the line before a last remark that follows a change. Other lines are
+    /// not, because a program may count its commits from 1 and its keys from 0.
+    fn premature_line(
+        &self,
+        reader: &mut VersionReader<'_>,
+        silent: &[usize],
+        changing: &[usize],
+    ) -> Result<Option<usize>> {
+        let mut lines: Vec<usize> = silent.iter().map(|&position| self.leaders[position]).collect();
+        if let [.., before, last] = *changing
+            && last == self.versions.lines.len()
+            && !self.is_repeated(last)
+        {
+            lines.push(before);
+        }
+        for line in lines {
+            let Some(&next) = changing.iter().find(|&&next| next > line) else { continue };
+            // An unread commit in between may have stored the data under a line of its own.
+            let is_silent = |leader| silent.iter().any(|&at| self.leaders[at] == leader);
+            let mut between = self.leaders.iter().filter(|&&leader| line < leader && leader < next);
+            let is_adjacent = between.all(|&leader| is_silent(leader));
+            let is_ack = self.has_filter
+                || (self.is_repeated(line)
+                    && changing.iter().any(|&other| self.kind(other) == self.kind(line)));
+            if !is_adjacent || !is_ack {
+                continue;
+            }
+            let own = reader.version_with_text(self.versions, line)?;
+            let later = reader.version_with_text(self.versions, next)?;
+            let [text, next_text] = [line, next].map(|line| self.versions.line_text(line));
+            if names_later_data(text, &own, next_text, &later) {
+                return Ok(Some(line));
+            }
+        }
+        Ok(None)
     }
 
     /// The first of a series of lines that each come before their commit, if a different last line

@@ -285,6 +285,31 @@ impl<'a> VersionReader<'a> {
         Ok(false)
     }
 
+    /// Whether the workload starts with no files, and `input` prints what the workload's files do
+    /// at a sync before its first commit is acknowledged, as a schema with no rows does.
+    pub(crate) fn is_creation_step(
+        &mut self,
+        versions: &Versions,
+        input: &CheckInput,
+    ) -> Result<bool> {
+        if versions.timeline.trace().start.files().next().is_some() {
+            return Ok(false);
+        }
+        let found = Reading::new(&self.runner.read(input, CheckStepsMode::Full, self.timeout)?);
+        if found.failure.is_some() || self.is_version(&found, versions, 0)? {
+            return Ok(false);
+        }
+        let at_syncs = versions.at_first_syncs();
+        for index in 1..at_syncs.end() {
+            let is_before_ack = versions.count_acked(input.acks.len())
+                <= versions.count_acked(at_syncs.acks(index).len());
+            if is_before_ack && self.is_version(&found, &at_syncs, index)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Looks for `found` among the versions up to `last`.
     pub(super) fn search(
         &mut self,

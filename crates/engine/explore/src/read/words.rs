@@ -3,7 +3,7 @@
 //! After a fault, a run may hold data that no run without one ever prints: it may have skipped a
 //! commit, or stored other times and ids. Each commit should still add and remove as much.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Reading;
 
@@ -38,6 +38,23 @@ fn words(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
         text = rest;
         Some(word)
     })
+}
+
+/// Whether `line` has a word that is in the output `next`, but is neither in the output `own` nor
+/// in `next_line`. The line then names data that is stored only after it.
+pub(super) fn names_later_data(
+    line: &[u8],
+    own: &Reading,
+    next_line: &[u8],
+    next: &Reading,
+) -> bool {
+    let (Some(own), Some(next)) = (own.output.text(), next.output.text()) else { return false };
+    let mut named: FxHashSet<&[u8]> =
+        words(line).filter(|word| word[0].is_ascii_alphanumeric()).collect();
+    for word in words(own).chain(words(next_line)) {
+        named.remove(word);
+    }
+    words(next).any(|word| named.contains(word))
 }
 
 impl<'a> WordChange<'a> {

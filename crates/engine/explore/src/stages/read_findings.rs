@@ -17,6 +17,9 @@ const EARLY_LINES: &str = "if the program promises no durability, use --atomicit
     line promises nothing, choose the acknowledgements with --ack REGEX";
 const CREATION: &str = "the read command fails on the starting tree, so creating the data counts \
     as part of the first commit. If that need not be atomic, create the data in --setup";
+const CREATION_STEP: &str = "the workload starts with no files and syncs this version before its \
+    first acknowledgement, so it may be a step in creating the store. Create the store in --setup, \
+    or print a line after each commit";
 
 /// `check` as could-not-run, because of `doubt`.
 fn downgraded(mut check: Check, doubt: &str) -> Check {
@@ -92,6 +95,9 @@ impl Explorer<'_> {
                 return Ok(downgraded(check, doubt));
             }
             AckTiming::Doubtful(doubt) => return Ok(downgraded(check, &doubt.message)),
+        }
+        if !rule.has_fault() && reader.is_creation_step(versions, &state.input)? {
+            return Ok(downgraded(check, CREATION_STEP));
         }
         let is_in_between = |finding: &Finding<Rejection>| {
             finding.rejection.difference.is_some()
