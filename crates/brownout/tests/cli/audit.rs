@@ -38,17 +38,34 @@ fn each_unsafe_save_is_one_finding_on_its_line_and_no_safe_save_is() {
     build_saves(&env, SAVES);
     audit(&env, "-- ./saves safe").is("PASS");
     audit(&env, "--sarif out.sarif -- ./saves unsafe").is("FAIL").snapshot();
-    let found = sarif_results(&env, "out.sarif").into_iter().map(|result| {
+    assert_marked_lines_are_found(&env, SAVES);
+}
+
+/// Asserts that `out.sarif` holds exactly the lines of `source` whose comments name a pattern.
+#[track_caller]
+fn assert_marked_lines_are_found(env: &TestEnv, source: &str) {
+    let found = sarif_results(env, "out.sarif").into_iter().map(|result| {
         let at = &result["locations"][0]["physicalLocation"];
         format!(
             "{} {} {}",
             at["artifactLocation"]["uri"], at["region"]["startLine"], result["ruleId"]
         )
     });
-    let marked = (1..).zip(SAVES.lines()).filter_map(|(line, text)| {
+    let marked = (1..).zip(source.lines()).filter_map(|(line, text)| {
         Some(format!("\"saves.c\" {line} \"{}\"", text.split_once("; // ")?.1))
     });
     assert_eq!(Vec::from_iter(found), Vec::from_iter(marked));
+}
+
+#[test]
+fn a_save_is_judged_by_what_happens_to_its_file_and_its_process_later() {
+    const SOURCE: &str = include_str!("../programs/later_calls.c");
+    let env = TestEnv::new();
+    build_saves(&env, SOURCE);
+    audit(&env, "-- ./saves safe").is("PASS");
+    audit(&env, "-- ./saves killed").is("COULD-NOT-RUN").says("a signal ends its process");
+    audit(&env, "--sarif out.sarif -- ./saves unsafe").is("FAIL");
+    assert_marked_lines_are_found(&env, SOURCE);
 }
 
 #[test]

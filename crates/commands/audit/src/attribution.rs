@@ -200,6 +200,11 @@ impl Attributor {
         self.processes.remove(&id);
     }
 
+    /// The [`Task::process`] of `id`, unless that is only a thread.
+    pub(crate) fn process_number(&self, id: Tid) -> Option<u64> {
+        Some(self.processes.get(&id)?.number)
+    }
+
     pub(crate) fn is_tool(&self, id: Tid) -> bool {
         self.processes.get(&id).is_some_and(|process| matches!(process.kind, ProcessKind::Tool))
     }

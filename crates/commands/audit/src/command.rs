@@ -166,6 +166,9 @@ fn observation_doubts(observer: &SuiteObserver) -> Option<String> {
     if let Some(place) = &observer.saves.unjudged_save {
         limits.push(format!("{place} saves a file that was written before the latest {MAX_TRACKED_FILES} that still exist"));
     }
+    if let Some(place) = &observer.saves.killed_save {
+        limits.push(format!("{place} names a synced file, but a signal ends its process before any such name is synced (you can also let that process exit by itself)"));
+    }
     (!limits.is_empty()).then(|| {
         format!("a part of the suite could not be audited. Deselect the tests in which this happens:\n{}", limits.join("\n"))
     })

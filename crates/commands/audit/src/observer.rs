@@ -73,6 +73,12 @@ impl FileCallObserver for SuiteObserver {
         self.attributor.set_program(process, program);
     }
 
+    fn on_task_killed(&mut self, task: Tid) {
+        if let Some(process) = self.attributor.process_number(task) {
+            self.saves.killed(process);
+        }
+    }
+
     fn on_task_exited(&mut self, task: Tid) {
         self.attributor.forget(task);
     }

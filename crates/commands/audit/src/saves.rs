@@ -3,11 +3,15 @@
 //! This module finds a draft that is renamed before it is synced, and a synced file whose name never
 //! is. [`removals`] finds a removal before its replacement is durable.
 //!
-//! A scratch file is one that the program creates and deletes within one [`Task`]. Nothing is lost
+//! A scratch file is one that the program creates and deletes within one request. Nothing is lost
 //! with it, so most unsafe saves count only once their file is known not to be one.
 
 mod files;
+mod kills;
+mod late_writes;
+mod locks;
 mod names;
+mod operations;
 mod removals;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -18,7 +22,11 @@ use std::time::SystemTime;
 use brownout_record::{CallOrder, FileCall, FileEntry, FileId, FileStatus, OpenMode};
 
 use self::files::{Contents, FileTable, TrackedFile};
-use self::names::{DraftSigns, Name, NameChange, is_lock_path};
+use self::kills::Kills;
+use self::late_writes::SaveIfGrown;
+use self::locks::ReplacedLocks;
+use self::names::{DraftSigns, Name, NameChange, may_be_data_lock};
+use self::operations::is_one_request;
 use self::removals::RemovalTracker;
 use crate::attribution::{Actor, CodePlace, Role, Task};
 use crate::findings::{Findings, Flaw, Step, UnsafeSave};
@@ -54,6 +62,8 @@ struct Naming<'a> {
 pub(crate) struct SaveTracker {
     files: FileTable,
     removals: RemovalTracker,
+    locks: ReplacedLocks,
+    kills: Kills,
     /// The unsynced names of replaced files, and how often each occurred. A later sync of their
     /// directory withdraws them.
     deferred: HashMap<FileId, Vec<(UnsafeSave, u64)>>,
@@ -68,6 +78,8 @@ pub(crate) struct SaveTracker {
     pub(crate) overwrites: BTreeSet<CodePlace>,
     /// A place at which the program saved a file that may have been forgotten.
     pub(crate) unjudged_save: Option<CodePlace>,
+    /// A place whose process was killed before it could show whether it syncs a name.
+    pub(crate) killed_save: Option<CodePlace>,
 }
 
 impl SaveTracker {
@@ -91,7 +103,7 @@ impl SaveTracker {
             to: to.map(Path::to_owned),
             actor: actor.clone(),
         };
-        self.judge_empty_saves(call);
+        self.judge_late_writes(actor, call);
         match call {
             FileCall::Opened { file, entry, mode } => {
                 let path = entry.as_ref().map_or(Path::new(""), |entry| &entry.path);
@@ -140,9 +152,15 @@ impl SaveTracker {
                     self.removals.removed_dir(step("rmdir", &entry.path, None), entry);
                 } else if actor.is_judged() {
                     let step = step("unlink", &entry.path, None);
-                    if let Some((id, save)) = self.removals.removed(&self.files, step, file, entry)
-                    {
-                        self.suspect(id, save);
+                    self.locks.note_removed(&entry.path);
+                    match self.removals.removed(&self.files, step, file, entry) {
+                        Some((new, save)) if new.stamp.size > 0 => self.suspect(new.id, save),
+                        Some((new, save)) => {
+                            if let Some(tracked) = self.files.get_mut(new.id) {
+                                tracked.if_grown.get_or_insert(SaveIfGrown { size: 0, save });
+                            }
+                        }
+                        None => {}
                     }
                 }
                 self.name_removed(file.id, entry, order, Fate::RemovedBy(actor));
@@ -223,6 +241,7 @@ impl SaveTracker {
         let Some(entry) = entry else {
             return self.removals.note_output(task, file.id, step.number);
         };
+        self.removals.note_opened(task, &entry.path, mode);
         if tracked.entry.is_none() {
             self.files.set_name(file.id, entry.clone(), mode.created.then(|| step.clone()));
         }
@@ -269,28 +288,31 @@ impl SaveTracker {
             // The earlier name was only a draft's.
             tracked.suspicions.retain(|save| !save.flaw.is_unsynced_rename());
             tracked.has_replaced |= replaces_data;
+            if replaces_data && !file.is_dir && may_be_data_lock(&to.path) {
+                tracked.is_data = true;
+                self.locks.note_replaced(&to.path);
+            }
             self.draft_places
                 .extend(tracked.written.as_ref().map(|(first, _)| first.place().clone()));
         }
         let unsynced = (change != NameChange::SetAside).then(|| step.clone());
         self.files.set_name(file.id, to.clone(), unsynced);
-        if change != NameChange::Save || is_lock_path(&to.path) {
+        if change != NameChange::Save || self.files.get(file.id).is_some_and(TrackedFile::is_lock) {
             return;
         }
         if is_forgotten {
             self.unjudged_save = Some(step.place().clone());
         }
-        if let Some(tracked) = self.files.get_mut(file.id).filter(|_| file.stamp.size == 0) {
-            let is_log = tracked.mode().appends || Name::of(&to.path).is_log();
-            let written = tracked.written.as_ref().filter(|_| !is_log && !file.is_dir);
-            tracked.empty_save = written.map(|(written, _)| {
-                let context = [Some(written), tracked.last_sync.as_ref()];
-                UnsafeSave::new(Flaw::WrittenAfterRename, &step, &written.path, context)
-            });
+        let mut unsynced = None;
+        let drafts: Vec<FileStatus> =
+            inside.iter().filter_map(|&id| self.files.current_status(id)).chain([*file]).collect();
+        for draft in &drafts {
+            unsynced = unsynced.or_else(|| self.unsynced_draft(draft, &step));
+            if let Some(tracked) = self.files.get_mut(draft.id) {
+                tracked.if_grown =
+                    SaveIfGrown::of_draft(tracked, draft, &step).filter(|_| unsynced.is_none());
+            }
         }
-        let mut drafts =
-            inside.iter().filter_map(|&id| self.files.current_status(id)).chain([*file]);
-        let unsynced = drafts.find_map(|draft| self.unsynced_draft(&draft, &step));
         for save in unsynced.into_iter().chain(self.removals.name_reused(&step, to)) {
             self.suspect(file.id, save);
         }
@@ -300,10 +322,9 @@ impl SaveTracker {
     fn unsynced_draft(&self, draft: &FileStatus, rename: &Step) -> Option<UnsafeSave> {
         let tracked = self.files.get(draft.id)?;
         let (written, _) = tracked.written.as_ref()?;
-        let is_lock = tracked.entry.as_ref().is_some_and(|entry| is_lock_path(&entry.path));
         if draft.is_dir
             || draft.stamp.size == 0
-            || is_lock
+            || tracked.is_lock()
             || self.files.has_durable_contents(draft)
         {
             return None;
@@ -317,36 +338,6 @@ impl SaveTracker {
         Some(UnsafeSave::new(flaw, rename, &written.path, [Some(written), sync]))
     }
 
-    /// Judges the earlier saves of the files of `call` that were made while those were empty.
-    fn judge_empty_saves(&mut self, call: &FileCall) {
-        let file = match call {
-            FileCall::Opened { file, .. }
-            | FileCall::Removed { file, .. }
-            | FileCall::Synced { file, .. }
-            | FileCall::Renamed { replaced: Some(file), .. } => file,
-            _ => return,
-        };
-        let Some(tracked) = self.files.get_mut(file.id) else { return };
-        let is_withdrawn = match call {
-            // Later writes may come through the new descriptor.
-            FileCall::Opened { .. } => file.stamp.size == 0,
-            // A store may publish an empty file, and then fill and sync it.
-            FileCall::Synced { .. } => !tracked.has_replaced,
-            _ => false,
-        };
-        if is_withdrawn {
-            tracked.empty_save = None;
-        }
-        self.judge_empty_save(file);
-    }
-
-    fn judge_empty_save(&mut self, file: &FileStatus) {
-        let tracked = self.files.get_mut(file.id).filter(|_| file.stamp.size > 0);
-        if let Some(save) = tracked.and_then(|tracked| tracked.empty_save.take()) {
-            self.suspect(file.id, save);
-        }
-    }
-
     /// Counts `save` now if the file `id` is no scratch file, and otherwise once that is known.
     fn suspect(&mut self, id: FileId, save: UnsafeSave) {
         const MAX_SUSPICIONS: usize = 64;
@@ -354,7 +345,15 @@ impl SaveTracker {
             Some(file) if !file.has_replaced && file.suspicions.len() < MAX_SUSPICIONS => {
                 file.suspicions.push(save)
             }
-            _ => self.findings.add(save, 1),
+            _ => self.report(save, 1),
+        }
+    }
+
+    /// Counts `save`, unless its file turns out to be a lock.
+    fn report(&mut self, save: UnsafeSave, count: u64) {
+        match self.locks.findings_of(save.charged.destination()) {
+            Some(findings) => findings.add(save, count),
+            None => self.findings.add(save, count),
         }
     }
 
@@ -372,29 +371,34 @@ impl SaveTracker {
 
     /// Stops tracking `id`, and counts its unsafe saves.
     fn retire(&mut self, id: FileId, fate: Fate<'_>) {
-        if self.files.get(id).is_some_and(|file| file.empty_save.is_some())
+        if self.files.get(id).is_some_and(|file| file.if_grown.is_some())
             && let Some(file) = self.files.current_status(id)
         {
-            self.judge_empty_save(&file);
+            self.judge_growth(&file);
         }
         let Some(mut file) = self.files.remove(id) else { return };
-        let remover = match fate {
-            Fate::RemovedBy(actor) if actor.role == Role::Program && !file.has_replaced => {
-                Some(actor.task)
+        let mut suspicions = std::mem::take(&mut file.suspicions);
+        let creation = file.written.as_ref().map(|(step, _)| step);
+        let is_scratch_of = |step: &Step| match fate {
+            Fate::RemovedBy(remover) if remover.role == Role::Program && !file.has_replaced => {
+                is_one_request(&step.actor, remover)
+                    || (step.actor.task == remover.task && self.is_temporary(&file, remover.task))
             }
-            _ => None,
+            _ => false,
         };
-        for save in std::mem::take(&mut file.suspicions) {
-            if remover != Some(save.charged.actor.task) {
-                self.findings.add(save, 1);
-            }
+        let is_scratch = creation.is_some_and(is_scratch_of);
+        suspicions.retain(|save| {
+            let is_by_creator =
+                creation.is_some_and(|step| step.actor.task == save.charged.actor.task);
+            !(is_scratch_of(&save.charged) || (is_scratch && is_by_creator))
+        });
+        for save in suspicions {
+            self.report(save, 1);
         }
         let Some((sync, entry)) = file.last_sync.as_ref().zip(file.entry.as_ref()) else { return };
-        let creation = file.written.as_ref().map(|(step, _)| step);
-        let is_scratch = creation.is_some_and(|step| remover == Some(step.actor.task));
         if is_scratch
             || matches!(fate, Fate::Unfinished)
-            || is_lock_path(&entry.path)
+            || file.is_lock()
             || self.is_unused_draft(&file, entry, fate)
         {
             return;
@@ -408,6 +412,7 @@ impl SaveTracker {
         let flaw = if file.is_dir { Flaw::UnsyncedDirName } else { Flaw::UnsyncedName };
         let creation = creation.filter(|step| step.number != naming.number);
         let save = UnsafeSave::new(flaw, naming, naming.destination(), [creation, Some(sync)]);
+        let Some(save) = self.kills.hold(save) else { return };
         if matches!(fate, Fate::Replaced) && self.deferred.len() < MAX_DEFERRED_DIRS {
             let deferred = self.deferred.entry(entry.dir).or_default();
             match deferred.iter_mut().find(|(other, _)| other.charged.place() == naming.place()) {
@@ -415,8 +420,23 @@ impl SaveTracker {
                 None => deferred.push((save, 1)),
             }
         } else {
-            self.findings.add(save, 1);
+            self.report(save, 1);
         }
+    }
+
+    /// Whether the name of `file` looks temporary, or it is in a temporary directory of `task`.
+    fn is_temporary(&self, file: &TrackedFile, task: Task) -> bool {
+        let Some(entry) = &file.entry else { return true };
+        let mut dirs =
+            self.files.ancestors(entry.dir).into_iter().filter_map(|dir| self.files.get(dir));
+        Name::of(&entry.path).is_temporary()
+            || dirs.any(|dir| {
+                dir.written.as_ref().is_some_and(|(made, _)| {
+                    made.actor.task == task
+                        && (made.actor.site.makes_temporary_dir
+                            || Name::of(&made.path).is_temporary())
+                })
+            })
     }
 
     /// Whether `file` is a draft that never got its final name, as after a save that failed, or
@@ -435,7 +455,7 @@ impl SaveTracker {
 
     fn report_deferred(&mut self, dir: FileId) {
         for (save, count) in self.deferred.remove(&dir).unwrap_or_default() {
-            self.findings.add(save, count);
+            self.report(save, count);
         }
     }
 
@@ -463,5 +483,7 @@ impl SaveTracker {
         for id in self.files.oldest_first() {
             self.retire(id, if is_complete { Fate::Kept } else { Fate::Unfinished });
         }
+        self.judge_killed_saves();
+        self.locks.finish(&mut self.findings);
     }
 }

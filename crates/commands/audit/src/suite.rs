@@ -97,6 +97,7 @@ fn wait_for_suite(
             break Leftovers::Busy;
         }
     };
+    observer.lock().saves.ignore_later_kills();
     session.terminate_tracees(GRACE_TIME)?;
     Ok(SuiteEnd::Exited(exit, leftovers))
 }

@@ -46,6 +46,9 @@ pub trait FileCallObserver: Send + 'static {
     /// Called when `process` has executed a program.
     fn on_program_executed(&mut self, process: Tid, program: &ExecutedProgram);
 
+    /// Called before [`Self::on_task_exited`] if a signal has ended the task.
+    fn on_task_killed(&mut self, task: Tid);
+
     /// Called when a process or a thread has exited.
     fn on_task_exited(&mut self, task: Tid);
 

@@ -7,13 +7,15 @@
 //! Whoever makes a sync, it counts. Whatever the tests create counts as durable.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::time::SystemTime;
 
 use brownout_model::ByteSpan;
 use brownout_record::{ContentStamp, FileEntry, FileId, FileStatus, OpenMode, SyncedContents};
 
-use super::names::{Name, NameChange};
+use super::late_writes::SaveIfGrown;
+use super::names::{Name, NameChange, is_lock_path};
 use crate::findings::{Step, UnsafeSave};
 
 /// No walk up or down the directories goes further than this.
@@ -55,8 +57,10 @@ pub(super) struct TrackedFile {
     pub(super) has_replaced: bool,
     /// The unsafe saves that count unless it turns out to be a scratch file.
     pub(super) suspicions: Vec<UnsafeSave>,
-    /// A save of it while it was empty. That is unsafe if its data was still in a buffer.
-    pub(super) empty_save: Option<UnsafeSave>,
+    /// A save that is unsafe if some of the file's data was still in a buffer.
+    pub(super) if_grown: Option<SaveIfGrown>,
+    /// Whether it is taken to hold data, although it is named like a lock.
+    pub(super) is_data: bool,
     pub(super) first_seen: u64,
     pub(super) last_seen: u64,
 }
@@ -64,6 +68,10 @@ pub(super) struct TrackedFile {
 impl TrackedFile {
     pub(super) fn mode(&self) -> OpenMode {
         self.written.as_ref().map(|(_, mode)| *mode).unwrap_or_default()
+    }
+
+    pub(super) fn is_lock(&self) -> bool {
+        !self.is_data && self.entry.as_ref().is_some_and(|entry| is_lock_path(&entry.path))
     }
 
     /// Applies a sync that covers `synced` of the contents that have `stamp`.
@@ -95,6 +103,15 @@ pub(super) struct FileTable {
     unsynced: HashMap<FileId, HashSet<FileId>>,
     /// When the last `syncfs` of each device began, and the last `sync`.
     filesystem_syncs: HashMap<Option<u64>, (u64, SystemTime)>,
+    /// The [`site_key`] of each call that made a name which was then synced.
+    synced_sites: HashSet<u64>,
+}
+
+/// Identifies the line of `step` together with its callers in the program.
+pub(super) fn site_key(step: &Step) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (step.place(), &step.actor.site.callers).hash(&mut hasher);
+    hasher.finish()
 }
 
 fn unlist(index: &mut HashMap<FileId, HashSet<FileId>>, dir: FileId, id: FileId) {
@@ -198,11 +215,18 @@ impl FileTable {
         let Some(mut ids) = self.unsynced.remove(&dir) else { return };
         ids.retain(|id| {
             let Some(file) = self.files.get_mut(id) else { return false };
-            file.unsynced_name.take_if(|step| step.number < began).is_none()
+            let synced = file.unsynced_name.take_if(|step| step.number < began);
+            self.synced_sites.extend(synced.as_ref().map(site_key));
+            synced.is_none()
         });
         if !ids.is_empty() {
             self.unsynced.insert(dir, ids);
         }
+    }
+
+    /// Whether any name that was made at the [`site_key`] `site` has been synced.
+    pub(super) fn has_synced_name_from(&self, site: u64) -> bool {
+        self.synced_sites.contains(&site)
     }
 
     /// Applies a sync of one filesystem or of all, which began at `began` and at `time`.

@@ -78,6 +78,11 @@ impl Name {
         self.words().any(|word| BOOKKEEPING_WORDS.contains(&word))
     }
 
+    pub(super) fn has_extension_of(&self, other: &Self) -> bool {
+        let extension = Path::new(&self.0).extension();
+        extension.is_some() && extension == Path::new(&other.0).extension()
+    }
+
     fn is_lock(&self) -> bool {
         let (stem, extension) = self.0.rsplit_once('.').unwrap_or(("", &self.0));
         LOCK_EXTENSIONS.contains(&extension) && !DEPENDENCY_LISTS.contains(&stem)
@@ -152,6 +157,12 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 /// a file meaningless, so losing it does no harm.
 pub(super) fn is_lock_path(path: &Path) -> bool {
     path.ancestors().take(2).any(|path| Name::of(path).is_lock())
+}
+
+/// Whether `path` is called `NAME.lock`, as both locks and lists of pinned versions are.
+pub(super) fn may_be_data_lock(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "lock" || extension == "lockfile")
+        && !path.parent().is_some_and(|dir| Name::of(dir).is_lock())
 }
 
 #[cfg(test)]

@@ -10,10 +10,11 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
-use brownout_record::{FileEntry, FileId, FileStatus};
+use brownout_record::{FileEntry, FileId, FileStatus, OpenMode};
 
 use super::files::{FileTable, TrackedFile};
 use super::names::{Name, NameChange, is_lock_path};
+use super::operations::{is_one_operation, is_one_request, may_be_one_request};
 use crate::attribution::Task;
 use crate::findings::{Flaw, Step, UnsafeSave};
 
@@ -54,6 +55,10 @@ struct RemovedFile<'a> {
     created_at: u64,
     /// When the removing task last read it.
     read_at: Option<u64>,
+    /// Whether any task of the removing process has opened it in a mode that allows reading.
+    was_opened: bool,
+    /// The previous removal by the same task.
+    previous: Option<&'a Removal>,
     /// Whether the removing task made it only for its own use.
     is_scratch: bool,
 }
@@ -61,8 +66,20 @@ struct RemovedFile<'a> {
 /// Why an output is taken for a replacement. A later variant is stronger evidence.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Relation {
+    /// The output is a new segment of a log, and the process could read the removed one.
+    MergedSegment,
     Successor,
     NamedAfter,
+}
+
+/// An output of the task that removes a file.
+struct Candidate<'a> {
+    relation: Option<Relation>,
+    file: FileStatus,
+    tracked: &'a TrackedFile,
+    name: Name,
+    /// Whether it has contents, and those are durable.
+    is_durable: bool,
 }
 
 /// What each task has lately read, written and removed.
@@ -76,6 +93,8 @@ pub(super) struct RemovalTracker {
     created_at: HashMap<u64, u64>,
     /// When each task last read a file whose name has this hash.
     reads: HashMap<(Task, u64), u64>,
+    /// Each process, with the hash of each name that it has opened in a mode that allows reading.
+    opened: HashSet<(u64, u64)>,
     /// The latest output of each process, while that file may still be empty.
     unwritten: HashMap<u64, Output>,
 }
@@ -127,25 +146,44 @@ impl RemovalTracker {
             self.reads.clear();
         }
         self.reads.insert((task, hash(name)), read_at);
+        self.note_readable(task, name);
+    }
+
+    /// Notes that `task` has opened `path` for writing.
+    pub(super) fn note_opened(&mut self, task: Task, path: &Path, mode: OpenMode) {
+        let Some(name) = path.file_name() else { return };
+        if mode.is_readable {
+            self.note_readable(task, name);
+        } else if mode.created {
+            self.opened.remove(&(task.process, hash(name)));
+        }
+    }
+
+    fn note_readable(&mut self, task: Task, name: &OsStr) {
+        if self.opened.len() >= MAX_NAMES {
+            self.opened.clear();
+        }
+        self.opened.insert((task.process, hash(name)));
     }
 
     /// Judges `step`, which has removed the name `entry` of `file`. Returns the replacement and the
-    /// unsafe save, if there is one.
+    /// unsafe save, if there is one. If the replacement is empty, that counts only once it grows.
     pub(super) fn removed(
         &mut self,
         files: &FileTable,
         step: Step,
         file: &FileStatus,
         entry: &FileEntry,
-    ) -> Option<(FileId, UnsafeSave)> {
+    ) -> Option<(FileStatus, UnsafeSave)> {
         let (task, tracked) = (step.actor.task, files.get(file.id));
         let name_hash = hash(entry.path.file_name()?);
         let read_at = (self.reads.remove(&(task, name_hash)))
             .or_else(|| self.reads.remove(&(Task { test_frames: None, ..task }, name_hash)));
+        let was_opened = self.opened.remove(&(task.process, name_hash));
         if file.stamp.size == 0 || is_lock_path(&entry.path) {
             return None;
         } else if file.links > 1 {
-            return Some((file.id, unsynced_link(tracked?, &step)?));
+            return Some((*file, unsynced_link(tracked?, &step)?));
         }
         let name = Name::of(&entry.path);
         let is_own = tracked
@@ -155,8 +193,14 @@ impl RemovalTracker {
             file.last_sync.is_some() || file.last_change == Some(NameChange::Save)
         });
         let is_draft = name.is_temporary() && tracked.is_none_or(|file| file.last_change.is_none());
-        let is_scratch = (is_own && !is_kept) || (is_draft && (is_own || read_at.is_none()));
         let is_log = name.is_log() || tracked.is_some_and(|file| file.mode().appends);
+        // A log outlives its request even if one function dispatches all the requests.
+        let are_together = if is_log { is_one_request } else { may_be_one_request };
+        let is_one_use = tracked
+            .and_then(|file| file.written.as_ref())
+            .is_some_and(|(first, _)| are_together(&first.actor, &step.actor));
+        let is_scratch =
+            (is_own && is_one_use && !is_kept) || (is_draft && (is_own || read_at.is_none()));
         let created_at = self.created_at.get(&hash(entry.path.as_os_str())).copied().unwrap_or(0);
         let removed = RemovedFile {
             removal: &step,
@@ -166,15 +210,19 @@ impl RemovalTracker {
             tracked,
             created_at,
             read_at,
+            was_opened,
+            previous: self.removals.iter().find(|removal| removal.step.actor.task == task),
             is_scratch,
         };
         let replacements = self.replacements(files, task, &removed);
-        if replacements.is_empty() && (!is_own || is_kept) {
+        let found =
+            replacements.iter().find_map(|new| Some((*new, early_removal(files, new, &step)?)));
+        if replacements.iter().all(|new| new.stamp.size == 0) && (!is_own || is_kept || !is_one_use)
+        {
             let is_reusable = is_own || is_draft || is_log;
             push_recent(&mut self.removals, Removal { step, entry: entry.clone(), is_reusable });
-            return None;
         }
-        replacements.iter().find_map(|new| Some((new.id, early_removal(files, new, &step)?)))
+        found
     }
 
     /// Notes that `step` has removed the directory `entry`, if its task has removed data there.
@@ -198,24 +246,36 @@ impl RemovalTracker {
         task: Task,
         removed: &RemovedFile<'_>,
     ) -> Vec<FileStatus> {
-        let mut related = Vec::new();
+        let mut outputs = Vec::new();
         for output in self.outputs.iter().filter(|output| output.task == task).take(MAX_CANDIDATES)
         {
-            if let Some(tracked) = files.get(output.id)
-                && let Some(relation) = removed.relation_to(tracked, output.opened_at)
-                && let Some(file) =
-                    files.current_status(output.id).filter(|file| file.stamp.size > 0)
+            let Some(tracked) = files.get(output.id) else { continue };
+            let relation = removed.relation_to(tracked, output.opened_at);
+            // An unrelated file matters only as the true replacement of a segment.
+            if (relation.is_some() || (removed.was_opened && removed.created_at < output.opened_at))
+                && let Some(entry) = &tracked.entry
+                && let Some(file) = files.current_status(output.id)
             {
-                let is_comparable = file.stamp.size.saturating_mul(MAX_SHRINKAGE) >= removed.size;
-                if relation == Relation::NamedAfter || is_comparable {
-                    related.push((relation, file));
-                }
+                let is_durable = file.stamp.size > 0 && files.has_durable_contents(&file);
+                let name = Name::of(&entry.path);
+                outputs.push(Candidate { relation, file, tracked, name, is_durable });
             }
         }
-        let closest = related.iter().map(|(relation, _)| *relation).max();
-        related.retain(|(relation, _)| Some(*relation) == closest);
-        let largest = related.iter().max_by_key(|(_, file)| file.stamp.size);
-        related.first().into_iter().chain(largest).map(|(_, file)| *file).collect()
+        let mut related: Vec<&Candidate<'_>> = outputs
+            .iter()
+            .filter(|new| removed.may_be_replaced_by(new))
+            .filter(|new| !outputs.iter().any(|main| removed.is_side_file(new, main)))
+            .collect();
+        // An empty file counts only if its relation is closer than that of any other.
+        let rank = |new: &Candidate<'_>| (new.relation, new.file.stamp.size > 0);
+        let closest = related.iter().map(|new| rank(new)).max();
+        let filled =
+            related.iter().filter(|new| new.file.stamp.size > 0).map(|new| rank(new)).max();
+        related.retain(|new| [closest, filled].contains(&Some(rank(new))));
+        related.sort_by_key(|new| new.file.stamp.size == 0);
+        let largest = related.iter().max_by_key(|new| new.file.stamp.size);
+        let empty = related.iter().find(|new| new.file.stamp.size == 0);
+        related.first().into_iter().chain(largest).chain(empty).map(|new| new.file).collect()
     }
 
     /// The unsafe save, if `step` gives a new file the name `entry`, which its task has just removed.
@@ -230,25 +290,9 @@ impl RemovalTracker {
             "rmdir" => Flaw::DirRemovedBeforeRename,
             _ => Flaw::RemovedBeforeRename,
         };
-        (is_one_operation(&removal.step, step) && (is_rename || !removal.is_reusable))
+        (is_one_operation(&removal.step.actor, &step.actor) && (is_rename || !removal.is_reusable))
             .then(|| UnsafeSave::new(flaw, &removal.step, &entry.path, [Some(step), None]))
     }
-}
-
-/// Whether two calls of one task belong together, unlike a server's "delete" and a later "put".
-fn is_one_operation(first: &Step, second: &Step) -> bool {
-    let (first_site, second_site) = (&first.actor.site, &second.actor.site);
-    let calls = |outer: &Step, inner: &Step| {
-        inner.actor.site.callers.iter().any(|caller| caller.is_same_function(outer.place()))
-    };
-    let share_a_caller = first_site
-        .callers
-        .iter()
-        .any(|caller| second_site.callers.iter().any(|other| other.is_same_function(caller)));
-    first.place().is_same_function(second.place())
-        || calls(first, second)
-        || calls(second, first)
-        || (share_a_caller && first.actor.task.test_frames.is_some())
 }
 
 impl RemovedFile<'_> {
@@ -284,9 +328,21 @@ impl RemovedFile<'_> {
         // A queue reads and removes one segment while it writes the next, in separate operations.
         let is_next_segment = is_sibling
             && written.zip(new.written.as_ref()).is_some_and(|((old, _), (new, _))| {
-                old.place() == new.place() && !is_one_operation(new, self.removal)
+                old.place() == new.place() && !is_one_operation(&new.actor, &self.removal.actor)
             });
         if is_next_segment || (name.is_bookkeeping() && !self.name.is_bookkeeping()) {
+            return None;
+        }
+        let steps = [
+            new.written.as_ref().map(|(step, _)| step),
+            new.last_sync.as_ref(),
+            new.unsynced_name.as_ref(),
+        ];
+        if !steps
+            .into_iter()
+            .flatten()
+            .any(|step| may_be_one_request(&step.actor, &self.removal.actor))
+        {
             return None;
         }
         let is_checkpoint = is_beside
@@ -298,7 +354,49 @@ impl RemovedFile<'_> {
         let is_successor = (was_read && (!is_log || is_sibling))
             || is_checkpoint
             || (is_sibling && !is_log && self.is_last_sibling_of(&name));
-        is_successor.then_some(Relation::Successor)
+        if is_successor {
+            return Some(Relation::Successor);
+        }
+        // A log that keeps its latest segments removes one for each that it starts, and leaves some.
+        let follows_sibling = self.previous.is_some_and(|previous| {
+            previous.step.number > opened_at
+                && previous.entry.dir == entry.dir
+                && is_one_request(&previous.step.actor, &self.removal.actor)
+                && Name::of(&previous.entry.path).is_sibling_of(&name)
+        });
+        (is_sibling && self.was_opened && (follows_sibling || self.is_last_sibling_of(&name)))
+            .then_some(Relation::MergedSegment)
+    }
+
+    /// Whether `new` is related to this file, and is large enough or may still be in a buffer.
+    fn may_be_replaced_by(&self, new: &Candidate<'_>) -> bool {
+        match (new.relation, new.file.stamp.size) {
+            (None, _) => false,
+            (Some(Relation::NamedAfter), _) => true,
+            // A new log is empty until its first record arrives.
+            (Some(_), 0) => !new.name.is_log() && !new.tracked.mode().appends,
+            (Some(_), size) => size.saturating_mul(MAX_SHRINKAGE) >= self.size,
+        }
+    }
+
+    /// Whether the durable `main` replaces this file, and `side` is only written along with it.
+    fn is_side_file(&self, side: &Candidate<'_>, main: &Candidate<'_>) -> bool {
+        let is_kept =
+            side.tracked.last_sync.is_some() || side.tracked.last_change == Some(NameChange::Save);
+        let is_further_part = side.name.is_sibling_of(&main.name) && !side.name.is_log();
+        let is_likelier = main.file.stamp.size >= side.file.stamp.size
+            || (main.name.has_extension_of(&self.name) && !side.name.has_extension_of(&self.name));
+        let is_rival = match side.relation {
+            Some(Relation::MergedSegment) => !main.name.is_bookkeeping(),
+            Some(Relation::Successor) => self.may_be_replaced_by(main),
+            Some(Relation::NamedAfter) | None => false,
+        };
+        main.is_durable
+            && !side.is_durable
+            && is_rival
+            && is_likelier
+            && !is_kept
+            && !is_further_part
     }
 
     /// Whether this file was set aside from `name` itself, and is not just an older backup.
@@ -336,7 +434,7 @@ fn early_removal(files: &FileTable, new: &FileStatus, removal: &Step) -> Option<
         tracked.unsynced_name.as_ref().or_else(|| dirs.find_map(|dir| dir.unsynced_name.as_ref()));
     let written = tracked.written.as_ref().map(|(step, _)| step);
     let flaw = match naming {
-        _ if !files.has_durable_contents(new) => Flaw::ReplacementUnsynced,
+        _ if new.stamp.size == 0 || !files.has_durable_contents(new) => Flaw::ReplacementUnsynced,
         Some(_) => Flaw::ReplacementUnnamed,
         None => return None,
     };

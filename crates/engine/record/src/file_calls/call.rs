@@ -81,6 +81,8 @@ pub struct OpenMode {
     pub truncated: bool,
     /// Whether the file had to be new, with `O_EXCL` or `O_TMPFILE`.
     pub is_exclusive: bool,
+    /// Whether the descriptor can also read, with `O_RDWR`.
+    pub is_readable: bool,
     /// Whether the descriptor has `O_APPEND`.
     pub appends: bool,
     /// Whether the descriptor has `O_SYNC` or `O_DSYNC`.

@@ -215,6 +215,10 @@ impl<O: FileCallObserver> SyscallHandler for FileCallHandler<O> {
         self.rings.add_task(tid);
     }
 
+    fn on_task_killed(&mut self, tid: Tid) {
+        self.observer.lock().on_task_killed(tid);
+    }
+
     fn forget_task(&mut self, tid: Tid, exited: bool) {
         self.stacks.forget(tid);
         if self.rings.forget_task(tid, exited) {

@@ -157,6 +157,9 @@ pub(crate) trait SyscallHandler {
         Ok(())
     }
 
+    /// Called before [`Self::forget_task`] if a signal has ended the task.
+    fn on_task_killed(&mut self, _tid: Tid) {}
+
     /// Called when a task has `exited`, or else has executed another program.
     fn forget_task(&mut self, _tid: Tid, _exited: bool) {}
 }
@@ -240,6 +243,9 @@ impl<H: SyscallHandler> TracerLoop<'_, H> {
         self.scheduler.on_stop(tid, stop);
         match stop {
             TraceeStop::Exited(exit) => {
+                if matches!(exit, ProcessExit::Signalled(_)) {
+                    self.handler.on_task_killed(tid);
+                }
                 self.launchers.remove(&tid);
                 let exit = self.programs.remove(&tid).then_some(exit);
                 self.remove_task(tid, exit);
