@@ -165,3 +165,65 @@ mod checks {
             .says("src/lib.rs:4");
     }
 }
+
+#[test]
+fn a_librarys_promise_that_the_program_returns_is_no_pass_and_a_fixture_is_no_finding() {
+    const LIBRARY: &str = "const fs = require('fs/promises');
+exports.write = async (path) => {
+  await null;
+  await fs.writeFile(`${path}.tmp`, 'new');
+  await fs.rename(`${path}.tmp`, path);
+};";
+    const PROGRAM: &str = "exports.open = () => require('fs').writeFileSync('log', 'a');
+exports.save = (path) => require('atomic').write(path);";
+    const TEST: &str = "const { write } = require('atomic');
+const store = require('../store');
+(async () => {
+  store.open();
+  await write('fixture');
+  if (process.argv[2]) await store.save('state');
+})();";
+    if has_program("node") {
+        let library = ("node_modules/atomic/index.js", LIBRARY);
+        let env = project(&[library, ("store.js", PROGRAM), ("test/a.js", TEST)]);
+        audit(&env, "-- node test/a.js").is("PASS");
+        audit(&env, "-- node test/a.js save")
+            .is("COULD-NOT-RUN")
+            .says("atomic/index.js:5: state.tmp");
+    }
+}
+
+#[test]
+fn a_spy_acts_for_the_program_and_a_hook_does_not() {
+    const PROGRAM: &str = "import os
+def save(path, hook):
+    with open(path + '.tmp', 'w') as file: file.write('new')
+    hook()
+    os.replace(path + '.tmp', path)
+def notify(hook):
+    open('log', 'w').close()
+    hook()";
+    const TEST: &str = "import builtins, os, sys
+sys.path.insert(0, os.getcwd())
+import app
+real_open, real_replace = open, os.replace
+def plant():
+    with real_open('fixture.tmp', 'w') as file: file.write('old')
+    real_replace('fixture.tmp', 'fixture')
+def counted(old, new): real_replace(old, new)
+def counting_open(*args): return real_open(*args)
+def test():
+    app.notify(plant)
+    app.notify(lambda: plant())
+    os.replace = counted
+    if 'open' in sys.argv: builtins.open = counting_open
+    if 'save' in sys.argv: app.save('state', plant)
+test()";
+    if has_program("python3") {
+        let env = project(&[("app.py", PROGRAM), ("tests/a.py", TEST)]);
+        audit(&env, "-- python3 tests/a.py").is("PASS");
+        for line in ["-- python3 tests/a.py save", "-- python3 tests/a.py save open"] {
+            audit(&env, line).fails_with(&["audit/unsynced-rename/app.py/save"]).says("app.py:5");
+        }
+    }
+}

@@ -2,10 +2,13 @@
 //!
 //! The innermost frame that belongs to the project or to a test runner decides. A standard library
 //! or a dependency therefore acts for its caller. So does a utility such as `mv`, whose caller is
-//! the stack that started it.
+//! the stack that started it. [`callbacks`] and [`libraries`] find the program's calls among those
+//! that this rule would give to the tests.
 
+mod callbacks;
 mod conventions;
 mod frames;
+mod libraries;
 mod processes;
 mod project;
 mod rust_tests;
@@ -14,9 +17,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::{fmt, io};
 
-use brownout_record::{Caller, ExecutedProgram};
+use brownout_record::{Caller, ExecutedProgram, FileCall};
 use brownout_sys::ptrace::Tid;
 
+use self::callbacks::{Callback, CallbackTracker};
 pub(crate) use self::conventions::is_runner_path;
 use self::frames::{FrameClassifier, StackOwner};
 use self::processes::{ExecutableKind, ProcessKind};
@@ -123,6 +127,7 @@ struct RunningProcess {
 /// Follows the processes of a suite, and attributes their calls.
 pub(crate) struct Attributor {
     frames: FrameClassifier,
+    callbacks: CallbackTracker,
     processes: HashMap<Tid, RunningProcess>,
     process_count: u64,
     is_control: bool,
@@ -135,6 +140,7 @@ impl Attributor {
     pub(crate) fn new(suite: &SuiteSpec) -> Result<Self, Error> {
         Ok(Self {
             frames: FrameClassifier::new(Project::read(suite)?),
+            callbacks: CallbackTracker::default(),
             processes: HashMap::new(),
             process_count: 0,
             is_control: false,
@@ -243,9 +249,26 @@ impl Attributor {
 
     /// Who made the call in which `caller` is stopped.
     pub(crate) fn actor(&mut self, caller: &mut Caller<'_>) -> io::Result<Actor> {
+        Ok(self.actor_and_callback(caller)?.0)
+    }
+
+    /// Who made `call`, in which `caller` is stopped.
+    pub(crate) fn actor_of(
+        &mut self,
+        caller: &mut Caller<'_>,
+        call: &FileCall,
+    ) -> io::Result<Actor> {
+        let (actor, callback) = self.actor_and_callback(caller)?;
+        Ok(self.callbacks.attribute(actor, callback, call))
+    }
+
+    fn actor_and_callback(
+        &mut self,
+        caller: &mut Caller<'_>,
+    ) -> io::Result<(Actor, Option<Callback>)> {
         let id = caller.process();
         if let Some(actor) = self.actor_without_stack(id) {
-            return Ok(actor);
+            return Ok((actor, None));
         }
         let kind = match self.process(id).kind {
             ProcessKind::ByStack(kind) => kind,
@@ -265,16 +288,23 @@ impl Attributor {
         let process = self.process(id);
         let (role, site, test_frames) = match (owner, &process.launcher) {
             (StackOwner::Program { site, test_frames }, _) => (Role::Program, site, test_frames),
+            (StackOwner::Callback { site, test_frames, callback }, _) => {
+                let task = Task { process: process.number, test_frames };
+                return Ok((Actor { role: callback.role, site, task }, Some(callback)));
+            }
+            (StackOwner::Library { site, test_frames }, _) => (Role::Unknown, site, test_frames),
             (StackOwner::Tests { .. }, _) => (Role::Tests, Arc::default(), None),
-            (StackOwner::InlineScript, Some(launcher)) => return Ok(launcher.clone()),
-            (_, Some(launcher)) if launcher.role == Role::Program => return Ok(launcher.clone()),
+            (StackOwner::InlineScript, Some(launcher)) => return Ok((launcher.clone(), None)),
+            (_, Some(launcher)) if launcher.role == Role::Program => {
+                return Ok((launcher.clone(), None));
+            }
             _ if kind == ExecutableKind::Program => {
                 (Role::Program, named_site(&process.name), None)
             }
             (StackOwner::Undecided(Some(site)), _) => (Role::Unknown, site, None),
             _ => (Role::Unknown, named_site(&process.name), None),
         };
-        Ok(Actor { role, site, task: Task { process: process.number, test_frames } })
+        Ok((Actor { role, site, task: Task { process: process.number, test_frames } }, None))
     }
 }
 

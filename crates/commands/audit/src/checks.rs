@@ -195,7 +195,7 @@ pub(crate) fn finding_checks(findings: &Findings, suite: &SuiteSpec) -> Vec<Chec
             let name = brownout_report::command_line([&*place.file]);
             let remedy = format!(
                 "the stack does not show whether the program or its tests did this. Build with \
-                 debug information, or say which with --program-code {name} or --test-code {name}"
+                 debug information, have the program call and await a library itself, or say which with --program-code {name} or --test-code {name}"
             );
             check = check.note("unattributed", remedy);
         }

@@ -103,7 +103,7 @@ impl FileCallObserver for SuiteObserver {
             self.counts.tests += 1;
             return;
         }
-        let actor = match self.attributor.actor(caller) {
+        let actor = match self.attributor.actor_of(caller, &call) {
             Ok(actor) => actor,
             Err(error) => {
                 return self.on_limit(caller.process(), ObservationLimit::Inspection(error));

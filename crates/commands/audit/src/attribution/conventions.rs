@@ -29,6 +29,9 @@ const RUNNER_PACKAGES: &[&str] = &[
     "typescript", "@babel", "@swc", "esbuild", "eslint", "xo", "tsd", "prettier",
 ];
 
+/// The parts of test runners that pass a call on to the function that a test spies on.
+const SPY_PACKAGES: &[&str] = &["jest-mock", "@vitest/spy", "tinyspy", "pytest_mock"];
+
 /// Packages that call a command-line program's code, and so are never that program.
 const COMMAND_LINE_PACKAGES: &[&str] = &["click", "typer", "fire", "cleo", "commander", "yargs"];
 
@@ -149,6 +152,10 @@ pub(super) fn installed_package(path: &str) -> Option<(&str, &str)> {
 pub(super) fn is_runner_package(package: &str) -> bool {
     let mut rests = RUNNER_PACKAGES.iter().filter_map(|runner| package.strip_prefix(runner));
     rests.any(|rest| rest.is_empty() || rest.starts_with(['-', '_', '/']))
+}
+
+pub(super) fn is_spy_package(package: &str) -> bool {
+    SPY_PACKAGES.contains(&package)
 }
 
 pub(super) fn is_command_line_package(package: &str) -> bool {

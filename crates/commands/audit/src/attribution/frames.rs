@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use brownout_record::{CodeOwner, SourceFrame};
 
+use super::callbacks::{self, Callback};
+use super::libraries::{LibraryCall, LibraryCallers};
 use super::processes::ExecutableKind;
 use super::{CallSite, CodePlace, Project, Role, conventions, rust_tests};
 
@@ -20,6 +22,17 @@ const INLINE_SCRIPTS: [&str; 4] = ["<string>", "<stdin>", "[eval]", "[stdin]"];
 #[derive(Clone, Debug)]
 pub(super) enum StackOwner {
     Program {
+        site: Arc<CallSite>,
+        test_frames: Option<u64>,
+    },
+    /// Test code that the program called at `site`.
+    Callback {
+        site: Arc<CallSite>,
+        test_frames: Option<u64>,
+        callback: Callback,
+    },
+    /// A library at `site`, which a test may have reached through the program.
+    Library {
         site: Arc<CallSite>,
         test_frames: Option<u64>,
     },
@@ -48,6 +61,59 @@ enum FrameKind {
     Runtime,
 }
 
+/// One classified frame.
+#[derive(Debug)]
+struct Frame<'a> {
+    kind: FrameKind,
+    place: CodePlace,
+    source: &'a SourceFrame,
+}
+
+impl Frame<'_> {
+    fn function(&self) -> &str {
+        self.place.function.as_deref().unwrap_or_default()
+    }
+}
+
+/// Splits `frames` before the innermost that is a test's or a runner's.
+fn split_at_tests<'a, 'b>(frames: &'a [Frame<'b>]) -> (&'a [Frame<'b>], &'a [Frame<'b>]) {
+    let is_tests = |frame: &Frame<'_>| matches!(frame.kind, FrameKind::Test | FrameKind::Runner);
+    frames.split_at(frames.iter().position(is_tests).unwrap_or(frames.len()))
+}
+
+fn starts_in_runner(frames: &[Frame<'_>]) -> bool {
+    frames.first().is_some_and(|frame| frame.kind == FrameKind::Runner)
+}
+
+fn outermost_package(frames: &[Frame<'_>]) -> Option<Arc<str>> {
+    frames.iter().rev().find_map(|frame| match &frame.kind {
+        FrameKind::Package(name) => Some(Arc::clone(name)),
+        _ => None,
+    })
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The site of the first of `frames`, and a hash of the tests' frames among them.
+fn site_of(frames: &[Frame<'_>], makes_temporary_dir: bool) -> (Arc<CallSite>, Option<u64>) {
+    let (called, callers) = split_at_tests(frames);
+    let mut own =
+        called.iter().filter(|frame| frame.kind == called[0].kind).map(|at| at.place.clone());
+    let tests: Vec<&CodePlace> =
+        callers.iter().filter(|frame| frame.kind == FrameKind::Test).map(|at| &at.place).collect();
+    let site = CallSite {
+        place: own.next().unwrap_or_default(),
+        callers: own.take(MAX_CALLERS).collect(),
+        test: tests.first().map(|&place| place.clone()),
+        makes_temporary_dir,
+    };
+    (Arc::new(site), (!tests.is_empty()).then(|| hash_of(&tests)))
+}
+
 /// What is known about one source file.
 struct SourceFile {
     kind: FrameKind,
@@ -62,11 +128,12 @@ struct SourceFile {
 pub(super) struct FrameClassifier {
     pub(super) project: Project,
     files: HashMap<PathBuf, SourceFile>,
+    libraries: LibraryCallers,
 }
 
 impl FrameClassifier {
     pub(super) fn new(project: Project) -> Self {
-        Self { project, files: HashMap::new() }
+        Self { project, files: HashMap::new(), libraries: LibraryCallers::default() }
     }
 
     /// Whose call `stack` shows, in a process that runs an `executable` of this kind.
@@ -75,52 +142,98 @@ impl FrameClassifier {
         stack: &[SourceFrame],
         executable: ExecutableKind,
     ) -> StackOwner {
-        let mut frames: Vec<(FrameKind, CodePlace)> =
-            stack.iter().map(|frame| self.classify(frame, executable)).collect();
+        let mut frames = Vec::new();
+        for source in stack {
+            let (kind, place) = self.classify(source, executable);
+            frames.push(Frame { kind, place, source });
+        }
         tracing::debug!(?frames, "a new stack");
-        let mut library = frames
+        let makes_temporary_dir = frames
             .iter()
-            .take_while(|(kind, _)| !matches!(kind, FrameKind::Program | FrameKind::Outside));
-        let makes_temporary_dir = library.any(|(_, place)| {
-            place.function.as_deref().is_some_and(conventions::makes_temporary_dir)
-        });
-        frames.retain(|(kind, _)| *kind != FrameKind::Runtime);
-        let is_tests = |kind: &FrameKind| matches!(kind, FrameKind::Test | FrameKind::Runner);
-        let end = frames.iter().position(|(kind, _)| is_tests(kind));
-        let (called, callers) = frames.split_at(end.unwrap_or(frames.len()));
-        let find = |wanted: &FrameKind| called.iter().position(|(kind, _)| kind == wanted);
-        let package = called.iter().rev().find_map(|(kind, _)| match kind {
-            FrameKind::Package(name) => Some(Arc::clone(name)),
-            _ => None,
-        });
-        let is_from_runner = callers.first().is_some_and(|(kind, _)| *kind == FrameKind::Runner);
-        let installed = package.clone().filter(|_| !self.project.has_scripts && !is_from_runner);
-        let charged = find(&FrameKind::Program)
+            .take_while(|frame| !matches!(frame.kind, FrameKind::Program | FrameKind::Outside))
+            .any(|frame| conventions::makes_temporary_dir(frame.function()));
+        frames.retain(|frame| frame.kind != FrameKind::Runtime);
+        if let Some(charged) = self.program_index(&frames) {
+            let (site, test_frames) = site_of(&frames[charged..], makes_temporary_dir);
+            return StackOwner::Program { site, test_frames };
+        }
+        let (called, callers) = split_at_tests(&frames);
+        let Some(caller) = callers.first() else {
+            if called.iter().any(|frame| frame.kind == FrameKind::InlineScript) {
+                return StackOwner::InlineScript;
+            }
+            let site =
+                |last: &Frame<'_>| CallSite { place: last.place.clone(), ..CallSite::default() };
+            return StackOwner::Undecided(called.last().map(site).map(Arc::new));
+        };
+        let callback = self.callback(callers);
+        let is_wrapper = callback.is_some_and(|(callback, _)| callback.role == Role::Program);
+        if !is_wrapper && self.may_be_programs_library(called, caller) {
+            let (site, test_frames) = site_of(&frames[called.len() - 1..], makes_temporary_dir);
+            StackOwner::Library { site, test_frames }
+        } else if let Some((callback, charged)) = callback {
+            let (site, test_frames) = site_of(&callers[charged..], makes_temporary_dir);
+            StackOwner::Callback { site, test_frames, callback }
+        } else {
+            let through = outermost_package(called).filter(|_| !starts_in_runner(callers));
+            StackOwner::Tests { through }
+        }
+    }
+
+    /// The index of the program's innermost frame, if it is inside every frame of the tests.
+    fn program_index(&self, frames: &[Frame<'_>]) -> Option<usize> {
+        let (called, callers) = split_at_tests(frames);
+        let find = |wanted: &FrameKind| called.iter().position(|frame| frame.kind == *wanted);
+        let installed = outermost_package(called)
+            .filter(|_| !self.project.has_scripts && !starts_in_runner(callers));
+        find(&FrameKind::Program)
             .or_else(|| find(&FrameKind::Outside))
-            .or_else(|| find(&FrameKind::Package(installed?)));
-        let Some(charged) = charged else {
-            return match (end, called.last()) {
-                (Some(_), _) => StackOwner::Tests { through: package.filter(|_| !is_from_runner) },
-                _ if find(&FrameKind::InlineScript).is_some() => StackOwner::InlineScript,
-                (None, last) => StackOwner::Undecided(last.map(|(_, place)| {
-                    Arc::new(CallSite { place: place.clone(), ..CallSite::default() })
-                })),
-            };
+            .or_else(|| find(&FrameKind::Package(installed?)))
+    }
+
+    /// If the program called the test code with which `frames` start, returns that callback and the
+    /// index of the program's frame.
+    fn callback(&self, frames: &[Frame<'_>]) -> Option<(Callback, usize)> {
+        for (index, entered) in frames.iter().enumerate() {
+            let outer = &frames[index + 1..];
+            match entered.kind {
+                FrameKind::Runner => return None,
+                FrameKind::Test if entered.place.is_project_source => {}
+                _ => continue,
+            }
+            let Some(charged) = self.program_index(outer) else { continue };
+            let role = callbacks::role_by_name(entered.function());
+            // A `main` or a decorator that runs the tests is not the program at work.
+            let is_test =
+                entered.function().starts_with("test_") && !entered.place.file.ends_with(".rs");
+            let is_main = outer.iter().all(|frame| matches!(frame.function(), "main" | "<module>"));
+            if is_test || (is_main && role == Role::Tests) {
+                return None;
+            }
+            let places: Vec<&CodePlace> = outer.iter().map(|frame| &frame.place).collect();
+            let id = hash_of((entered.function(), places));
+            return Some((Callback { role, id }, index + 1 + charged));
+        }
+        None
+    }
+
+    /// Whether `caller` may have reached the library in `called` through the program.
+    fn may_be_programs_library(&mut self, called: &[Frame<'_>], caller: &Frame<'_>) -> bool {
+        let Some(entered) = called.last() else { return false };
+        let file = match &caller.source.file {
+            _ if caller.place.is_project_source => self.project.root.join(&caller.place.file),
+            Some(file) => file.clone(),
+            None => return false,
         };
-        let (own_kind, place) = called[charged].clone();
-        let own_callers = called[charged + 1..].iter().filter(|(kind, _)| *kind == own_kind);
-        let tests: Vec<&CodePlace> =
-            callers.iter().filter(|(kind, _)| *kind == FrameKind::Test).map(|(_, at)| at).collect();
-        let mut hasher = DefaultHasher::new();
-        tests.hash(&mut hasher);
-        let site = CallSite {
-            place,
-            callers: own_callers.take(MAX_CALLERS).map(|(_, place)| place.clone()).collect(),
-            test: tests.first().map(|&place| place.clone()),
-            makes_temporary_dir,
+        let package = outermost_package(called);
+        let call = LibraryCall {
+            package: package.as_deref(),
+            function: &without_generics(entered.source.function.as_deref().unwrap_or_default()),
+            file: &file,
+            line: caller.place.line,
+            is_from_runner: caller.kind == FrameKind::Runner,
         };
-        let test_frames = site.test.is_some().then(|| hasher.finish());
-        StackOwner::Program { site: Arc::new(site), test_frames }
+        self.libraries.may_be_program(&self.project, &call)
     }
 
     fn classify(
@@ -245,6 +358,7 @@ fn examine(project: &Project, path: &Path, owner: CodeOwner) -> SourceFile {
                 FrameKind::Program
             }
         }
+        None if conventions::is_spy_package(name) => FrameKind::Runtime,
         None if conventions::is_runner_package(name) => FrameKind::Runner,
         None if conventions::is_command_line_package(name) => FrameKind::Dependency,
         None if package.is_some() => FrameKind::Package(name.into()),

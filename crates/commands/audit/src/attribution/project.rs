@@ -12,6 +12,8 @@ use crate::{Error, SuiteSpec};
 /// The search for manifests and sources ends at this depth, or after this many entries.
 const MAX_DEPTH: usize = 4;
 const MAX_ENTRIES: usize = 20_000;
+/// The search for the sources' imports ends after this many entries.
+const MAX_SOURCE_ENTRIES: usize = 200_000;
 const SKIPPED_DIRS: [&str; 9] = [
     "node_modules",
     "site-packages",
@@ -58,6 +60,12 @@ fn glob_set(option: &'static str, globs: &[String]) -> Result<GlobSet, Error> {
 
 fn normalised(name: &str) -> String {
     name.to_ascii_lowercase().replace('-', "_")
+}
+
+/// The text of the source file at `path`. One that cannot be read is empty, so it shows no tests.
+pub(super) fn read_source(path: &Path) -> String {
+    let bytes = brownout_report::read_bytes(path, 32).unwrap_or_default();
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 fn is_searched(entry: &DirEntry) -> bool {
@@ -115,6 +123,21 @@ impl Project {
             project.add_file(entry.path());
         }
         Ok(project)
+    }
+
+    /// The project's files at any depth, relative to its root, and whether there are more.
+    pub(super) fn files(&self) -> (Vec<PathBuf>, bool) {
+        // brownout: allow(dropped-entries) the suite cannot use a directory that cannot be read
+        let mut entries = WalkDir::new(&self.root).into_iter().filter_entry(is_searched).flatten();
+        let mut files = Vec::new();
+        for entry in entries.by_ref().take(MAX_SOURCE_ENTRIES) {
+            if entry.file_type().is_file()
+                && let Ok(relative) = entry.path().strip_prefix(&self.root)
+            {
+                files.push(relative.to_owned());
+            }
+        }
+        (files, entries.next().is_some())
     }
 
     fn add_file(&mut self, path: &Path) {

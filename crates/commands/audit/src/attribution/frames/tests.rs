@@ -10,7 +10,8 @@ fn charged(sources: &[&str], files: &[&str]) -> String {
     let dir = tempfile::tempdir().unwrap();
     for source in sources {
         fs::create_dir_all(dir.path().join(source).parent().unwrap()).unwrap();
-        fs::write(dir.path().join(source), "").unwrap();
+        let text = if *source == TEST { "import atomic" } else { "" };
+        fs::write(dir.path().join(source), text).unwrap();
     }
     let suite = SuiteSpec { dir: dir.path().to_owned(), ..SuiteSpec::default() };
     let frame = |file: &&str| SourceFrame {
@@ -22,6 +23,8 @@ fn charged(sources: &[&str], files: &[&str]) -> String {
     let mut classifier = FrameClassifier::new(Project::read(&suite).unwrap());
     match classifier.owner(&stack, ExecutableKind::Foreign) {
         StackOwner::Program { site, .. } => site.place.to_string(),
+        StackOwner::Callback { site, .. } => format!("callback of {}", site.place),
+        StackOwner::Library { .. } => "library".to_owned(),
         StackOwner::Tests { .. } => "tests".to_owned(),
         StackOwner::InlineScript | StackOwner::Undecided(_) => "undecided".to_owned(),
     }
@@ -36,10 +39,20 @@ const TEST: &str = "tests/test_store.py";
 #[test]
 fn a_dependency_acts_for_its_caller() {
     assert_eq!(charged(&[APP], &[DEPENDENCY, APP, TEST, RUNNER]), "src/app/store.py:7");
-    assert_eq!(charged(&[APP], &[DEPENDENCY, TEST, RUNNER]), "tests");
+    assert_eq!(charged(&[APP, TEST], &[DEPENDENCY, TEST, RUNNER]), "tests");
+    assert_eq!(charged(&[APP], &[DEPENDENCY, TEST, RUNNER]), "library");
     assert_eq!(charged(&[APP], &[DEPENDENCY, RUNNER]), "tests");
-    assert_eq!(charged(&[APP], &["conftest.py", APP, TEST]), "tests");
+    assert_eq!(charged(&[APP], &["conftest.py", APP, TEST]), "callback of src/app/store.py:7");
     assert_eq!(charged(&[APP], &[DEPENDENCY]), "undecided");
+}
+
+#[test]
+fn a_runners_spy_acts_for_its_caller_and_its_other_code_does_not() {
+    let charged_in = |package: &str| {
+        charged(&["a.js"], &[&format!("node_modules/{package}/index.js"), "a.js", "a.test.js"])
+    };
+    assert_eq!(charged_in("jest-mock"), "a.js:7");
+    assert_eq!(charged_in("@jest/transform"), "tests");
 }
 
 #[test]

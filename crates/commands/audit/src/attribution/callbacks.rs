@@ -1,0 +1,154 @@
+//! Attributes the calls of test code that the program has called.
+//!
+//! Such a callback may be a spy or a wrapper, which makes a call for the program. It may also be a
+//! hook or a stub, which has files of its own. Its name and the file's writer tell them apart.
+
+use std::collections::{HashMap, HashSet};
+
+use brownout_record::{FileCall, FileId};
+
+use super::{Actor, Role, Task, conventions};
+
+/// Each table is emptied when it has more entries than this.
+const MAX_ENTRIES: usize = 200_000;
+
+/// The ends of the names of functions that make one file call, in lower case.
+#[rustfmt::skip]
+const OPERATIONS: &[&str] = &[
+    "open", "create", "createtemp", "writefile", "mkdir", "mkdirall", "makedirs", "createdir",
+    "createdirall", "rename", "replace", "link", "remove", "fsync", "fdatasync",
+];
+const WRAPPER_WORDS: &[&str] = &["spy", "wrap", "proxy", "sideeffect", "<lambda>", "<anonymous>"];
+const HOOK_PREFIXES: &[&str] = &["on", "before", "after"];
+/// A stub may leave out a sync that the real function makes.
+const STUB_PREFIXES: &[&str] = &["fake", "stub", "mock"];
+
+/// One call from the program into test code.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Callback {
+    /// Whose its calls are, by its name alone.
+    pub(super) role: Role,
+    /// A hash of its function and of the frames that called it.
+    pub(super) id: u64,
+}
+
+/// Whose calls the callback with the name `function` makes, unless their files show more.
+pub(super) fn role_by_name(function: &str) -> Role {
+    let name = function.to_ascii_lowercase().replace('_', "");
+    let has_prefix = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    let stem = name.strip_suffix("sync").unwrap_or(&name);
+    let forms = [&*name, stem, stem.trim_end_matches("file")];
+    let is_operation = forms.iter().any(|form| OPERATIONS.iter().any(|end| form.ends_with(end)));
+    // A closure has the name of the test that holds it.
+    if conventions::is_test_function(function) {
+        Role::Unknown
+    } else if is_operation && !has_prefix(HOOK_PREFIXES) {
+        if has_prefix(STUB_PREFIXES) { Role::Unknown } else { Role::Program }
+    } else if WRAPPER_WORDS.iter().any(|word| name.contains(word)) {
+        Role::Unknown
+    } else {
+        Role::Tests
+    }
+}
+
+/// Who last opened a file in order to write it.
+#[derive(Clone, Copy)]
+enum Writer {
+    Program(Task),
+    /// A callback that may or may not be a wrapper.
+    Callback,
+}
+
+/// Remembers who wrote each file.
+#[derive(Default)]
+pub(super) struct CallbackTracker {
+    writers: HashMap<FileId, Writer>,
+    /// The process and the id of each callback that has created a file.
+    creators: HashSet<(u64, u64)>,
+}
+
+impl CallbackTracker {
+    /// Corrects `actor` for what is known about the file of its `call`. If the call is from a
+    /// `callback`, then `actor` has the program's site and the callback's role.
+    pub(super) fn attribute(
+        &mut self,
+        mut actor: Actor,
+        callback: Option<Callback>,
+        call: &FileCall,
+    ) -> Actor {
+        if self.writers.len() > MAX_ENTRIES {
+            self.writers.clear();
+        }
+        if self.creators.len() > MAX_ENTRIES {
+            self.creators.clear();
+        }
+        match call {
+            FileCall::Opened { file, .. } | FileCall::MadeDir { file, .. } => {
+                if let Some(callback) = callback {
+                    self.creators.insert((actor.task.process, callback.id));
+                }
+                if actor.role == Role::Program {
+                    self.writers.insert(file.id, Writer::Program(actor.task));
+                } else if let Some(Callback { role: Role::Unknown, id }) = callback {
+                    self.writers.entry(file.id).or_insert(Writer::Callback);
+                    // A hook's output must not be taken for the replacement of the program's file.
+                    actor.task.test_frames = Some(id);
+                }
+            }
+            FileCall::Renamed { file, .. }
+            | FileCall::Linked { file, .. }
+            | FileCall::Removed { file, .. }
+            | FileCall::Synced { file, .. } => {
+                actor.role = self.role(&actor, callback, file.id);
+            }
+            FileCall::SyncedAll { .. } | FileCall::TimeSet { .. } => {}
+        }
+        if let FileCall::Renamed { replaced: Some(file), exchanged: false, .. }
+        | FileCall::Removed { file, .. } = call
+            && file.links <= 1
+        {
+            self.writers.remove(&file.id);
+        }
+        actor
+    }
+
+    /// The role of a call by `actor` that names, syncs or removes `file`.
+    fn role(&self, actor: &Actor, callback: Option<Callback>, file: FileId) -> Role {
+        let has_created = callback
+            .is_some_and(|callback| self.creators.contains(&(actor.task.process, callback.id)));
+        match (self.writers.get(&file), callback) {
+            (Some(Writer::Program(task)), Some(callback)) => {
+                if *task == actor.task || callback.role == Role::Program {
+                    Role::Program
+                } else if has_created {
+                    Role::Tests
+                } else {
+                    Role::Unknown
+                }
+            }
+            // A callback that creates a file and then saves it has made its own fixture.
+            _ if has_created => Role::Tests,
+            (Some(Writer::Callback), Some(_)) => Role::Unknown,
+            (Some(Writer::Callback), None) => actor.role.max(Role::Unknown),
+            _ => actor.role,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_callback_is_a_wrapper_or_a_hook_by_its_name() {
+        for (names, role) in [
+            ("Rename OpenFile counting_open writeFileSync remove_file fsync", Role::Program),
+            ("spy <lambda> fake_write_file TestCreate", Role::Unknown),
+            ("on_create download handler", Role::Tests),
+        ] {
+            for name in names.split(' ') {
+                assert_eq!(role_by_name(name), role, "{name}");
+            }
+        }
+    }
+}
