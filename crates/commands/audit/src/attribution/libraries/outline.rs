@@ -201,7 +201,7 @@ impl Outline {
                 None if is_neutral => Origin::Neutral,
                 None => self.origin_of_name(name, statement, library, depth),
             };
-            // A plain argument is only data, whatever it came from.
+            let is_awaited = before.iter().any(|token| token.is_word(&["Promise"]));
             let is_argument = !is_used && before.last().is_some_and(|token| token.is_mark("(,"));
             let is_target = rest.get(1).is_some_and(|token| token.is_mark("=:,"));
             match found {
@@ -209,7 +209,7 @@ impl Outline {
                     origin = Origin::Library;
                     next += chain_len(&rest[1..]);
                 }
-                Origin::Other if is_used => return Origin::Other,
+                Origin::Other if is_used || is_awaited => return Origin::Other,
                 _ => {}
             }
         }
@@ -272,7 +272,7 @@ mod tests {
         let body = "+await put(path, save(1));
                     await save(kv.options());
                     +test('a', async () => { await expect(kv.write(p)).resolves.toBe(1) });
-                    await Promise.all([kv.write(p), save(p)]);
+                    await Promise.all([kv.write(p), pending]);
                     +const db = new kv.Db({
                     +  path });
                     +await db.write();
