@@ -17,6 +17,7 @@ use super::go::{self, GoProgram};
 use crate::tracee::MemoryMapping;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(test, derive(Default))]
 pub(super) struct BinaryId(usize);
 
 /// An executable or shared library, mapped into our memory.

@@ -6,10 +6,11 @@ use std::path::{Component, Path, PathBuf};
 use super::frame::CodeOwner;
 
 /// The directories in which package managers install code.
-const PACKAGE_DIRS: [&str; 6] = [
+const PACKAGE_DIRS: [&str; 7] = [
     "/site-packages/",
     "/dist-packages/",
     "/node_modules/",
+    "/.yarn/",
     "/usr/share/gocode/src/",
     "/git/checkouts/",
     "/usr/include/",
@@ -173,6 +174,8 @@ mod tests {
                 "kv-1.0/src/db.rs",
             ),
             ("/home/ann/vendor/app/registry/src/store/db.rs", "registry/src/store/db.rs"),
+            ("/home/ann/vendor/app/.yarn/cache/kv.zip/node_modules/kv/io.js", "kv/io.js"),
+            ("/home/ann/.yarn/releases/yarn.cjs", "releases/yarn.cjs"),
             ("/home/ann/other/db.c", "other/db.c"),
             ("/home/ann/db.py", "db.py"),
             ("<string>", "<string>"),
@@ -198,6 +201,7 @@ mod tests {
             ("/rustc/59807616/library/std/src/fs.rs", Runtime),
             ("/usr/include/c++/12/fstream", Runtime),
             ("/home/ann/vendor/app/vendor/kv/src/db.rs", Dependency),
+            ("/home/ann/vendor/app/.yarn/unplugged/kv/db.c", Dependency),
             ("/home/ann/vendor/app/core/src/fs.rs", Project),
         ] {
             assert_eq!(roots().source_owner(Path::new(file)), owner, "{file}");

@@ -109,30 +109,53 @@ impl NodeProcesses {
             RawFrame::Native((binary, _)) => process.code_in(&binaries.get(*binary).path),
             RawFrame::Runtime(_) => NativeCode::Other,
         };
-        let frames = &mut stack.frames;
-        let last_of_addon = frames.iter().rposition(|frame| code(frame) == NativeCode::Addon);
-        // In a synchronous call, an add-on can only be a caller of the JavaScript code.
-        let last_of_addon = last_of_addon.filter(|_| synchronous.is_none());
-        let first_of_node = frames.iter().position(|frame| code(frame) == NativeCode::Node);
-        let Some(len) = last_of_addon.map(|last| last + 1).or(first_of_node) else { return Ok(()) };
-        frames.truncate(len);
-        frames.retain(|frame| code(frame) != NativeCode::Node);
-        // An add-on makes its calls itself, so the script has not seen them.
-        let script_frames = match (synchronous, last_of_addon) {
-            (Some(frames), _) => frames,
-            (None, Some(_)) => Vec::new(),
-            (None, None) => process.request_frames(tracee)?,
+        let script_frames = match remove_node_frames(stack, synchronous.is_some(), code) {
+            // An add-on makes its calls itself, so the script has not seen them.
+            None | Some(Caller::Addon) => Vec::new(),
+            Some(Caller::Script) => synchronous.unwrap_or_default(),
+            Some(Caller::Request) => process.request_frames(tracee)?,
         };
-        if last_of_addon.is_some() || !script_frames.is_empty() {
-            // V8's own frames depend on what it has compiled, so they must not be in the hash.
-            stack.native_hash = Some(frames.iter().fold(0, |hash, frame| match frame {
-                RawFrame::Native((_, offset)) => mix(hash, *offset),
-                RawFrame::Runtime(_) => hash,
-            }));
-        }
-        frames.extend(script_frames.into_iter().map(RawFrame::Runtime));
+        stack.frames.extend(script_frames.into_iter().map(RawFrame::Runtime));
         Ok(())
     }
+}
+
+/// What makes a system call in a Node process.
+#[derive(Debug, PartialEq, Eq)]
+enum Caller {
+    /// A synchronous call from JavaScript.
+    Script,
+    Addon,
+    /// Node itself, usually for an asynchronous request.
+    Request,
+}
+
+/// Removes the frames of Node and of its callers from `stack`. Returns `None` if it has none.
+fn remove_node_frames(
+    stack: &mut RawStack,
+    is_synchronous: bool,
+    code: impl Fn(&RawFrame) -> NativeCode,
+) -> Option<Caller> {
+    let frames = &mut stack.frames;
+    let last_of_addon = frames.iter().rposition(|frame| code(frame) == NativeCode::Addon);
+    let first_of_node = frames.iter().position(|frame| code(frame) == NativeCode::Node);
+    let (caller, len) = match last_of_addon {
+        // In a synchronous call, an add-on can only be a caller of the JavaScript code.
+        _ if is_synchronous => (Caller::Script, first_of_node?),
+        Some(last) => (Caller::Addon, last + 1),
+        None => (Caller::Request, first_of_node?),
+    };
+    frames.truncate(len);
+    frames.retain(|frame| code(frame) != NativeCode::Node);
+    // V8's own frames depend on what it has compiled, so they must not be in the hash. A pool thread
+    // has none, and its whole stack tells its sync from a synchronous one, which is held separately.
+    if caller != Caller::Request {
+        stack.native_hash = Some(frames.iter().fold(0, |hash, frame| match frame {
+            RawFrame::Native((_, offset)) => mix(hash, *offset),
+            RawFrame::Runtime(_) => hash,
+        }));
+    }
+    Some(caller)
 }
 
 impl NodeProcess {
@@ -166,5 +189,30 @@ impl NodeProcess {
         let Some(call) = ObservedCall::read(tracee, call)? else { return Ok(Vec::new()) };
         let requests = self.logs.values().flat_map(ScriptLog::requests);
         Ok(call.stack_among(requests).map(<[_]>::to_vec).unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The hash of a call of libc's function at offset 1 from Node's code at `offset`.
+    fn hash(offset: u64, is_synchronous: bool) -> u64 {
+        let frames = [1, offset].map(|offset| RawFrame::Native((Default::default(), offset)));
+        let mut stack = RawStack { frames: frames.into(), native_hash: Some(offset) };
+        let code = |frame: &RawFrame| match frame {
+            RawFrame::Native((_, 1)) => NativeCode::Other,
+            _ => NativeCode::Node,
+        };
+        assert!(remove_node_frames(&mut stack, is_synchronous, code).is_some());
+        assert_eq!(stack.frames.len(), 1);
+        stack.hash()
+    }
+
+    #[test]
+    fn a_call_on_the_pool_keeps_its_hash_and_a_synchronous_one_ignores_v8() {
+        assert_eq!(hash(7, false), 7);
+        assert_eq!(hash(8, true), hash(9, true));
+        assert_ne!(hash(7, false), hash(8, true));
     }
 }

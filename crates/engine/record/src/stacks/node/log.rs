@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use super::request::{Request, RequestKind};
 use crate::stacks::frame::CodeOwner;
+use crate::stacks::location::is_in_package;
 use crate::stacks::runtime::RuntimeFrame;
 use crate::tracee::Tracee;
 
@@ -106,7 +107,7 @@ impl LogContents {
                 "frames" => self.next_stack.clear(),
                 "frame" => {
                     let (function, file, line) = (field()?, field()?, field()?.parse().ok());
-                    let is_installed = file.contains("/node_modules/") || file.contains("/.yarn/");
+                    let is_installed = is_in_package(Path::new(file));
                     let owner =
                         if is_installed { CodeOwner::Dependency } else { CodeOwner::Project };
                     let file = Some(Path::new(file).to_owned());
