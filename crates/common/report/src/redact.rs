@@ -18,6 +18,12 @@ const SECRET_SUFFIX: &str = r"(?:password|passwd|passphrase|secret|token|credent
 static SECRET_NAME: LazyLock<Regex> =
     LazyLock::new(|| compile_regex(&format!("(?i){SECRET_SUFFIX}\\z")));
 
+/// A secret as JSON, YAML or a log gives it. Group 1 is the text before the secret.
+static SECRET_FIELD: LazyLock<Regex> = LazyLock::new(|| {
+    let value = r#"'[^'\n]+'|\\?"[^"$\n][^"\n]*"|[^\s'"$;&|:=\\][^\s'";&|]*"#;
+    compile_regex(&format!(r#"(?i)({SECRET_SUFFIX}(?:\\?["'])? *[:=] *)(?:{value})"#))
+});
+
 /// Patterns that find secrets in a command. Group 1 is the text before the secret, and group 2 is
 /// the secret. A shell variable such as `$TOKEN` does not match.
 fn patterns(names: &[String]) -> Vec<Regex> {
@@ -93,6 +99,12 @@ impl SecretRedactor {
             text = pattern.replace_all(&text, mask).into_owned();
         }
         self.redact_output(&text)
+    }
+
+    /// Masks what [`Self::redact_command`] does, and also fields such as `password: x`. This can hide
+    /// harmless words, so it is for text that the user will publish.
+    pub fn redact_shared_text(&self, text: &str) -> String {
+        SECRET_FIELD.replace_all(&self.redact_command(text), format!("${{1}}{MASK}")).into_owned()
     }
 
     /// Masks the secrets in a benchmark family's TOML text. If there are any, the text is serialised again

@@ -6,8 +6,12 @@ use crate::command::UserCommand;
 use crate::scenario::Scenario;
 
 /// A home directory in the usual place. The evidence may come from another user or machine.
-static USUAL_HOME: LazyRegex =
-    LazyRegex::new(r#"(^|[\s'"`=:(\[<,]|file://)(?:(?:/var)?/home/[\w.@-]+|/root\b)"#);
+/// Group 1 is what can precede an absolute path: punctuation, the slashes of a URL, an option such
+/// as `-I`, an escape such as `\n`, or a terminal's colour code.
+static USUAL_HOME: LazyRegex = LazyRegex::new(concat!(
+    r"(^|[^\w./~)}*-]|//|\B-[A-Za-z]*|\\[nrt0]|\[[0-9;]*m)",
+    r"(?:(?:/var)?/home/[\w.@-]+|/root\b)"
+));
 /// The directory of a command's program, which brownout adds to a relative path such as `./check`.
 static PROGRAM_DIR: LazyRegex = LazyRegex::new(r#"\A(?:(')/[^']*/|(")/[^"]*/|/[^\s;&|<>]*/)"#);
 
@@ -25,7 +29,7 @@ impl PrivacyFilter {
             (Some(scenario.data_dir.clone()), "$DATA"),
             (scenario.data_dir.parent().map(Into::into), "$SCRATCH"),
             (scenario.dirs.here.clone(), "$PWD"),
-            (std::env::home_dir().filter(|home| !home.starts_with("/home")), "~"),
+            (std::env::home_dir(), "~"),
         ] {
             if let Some(path) = path.filter(|path| path.components().count() > 2) {
                 let text = path.to_string_lossy();
@@ -48,9 +52,9 @@ impl PrivacyFilter {
 
     /// Filters `text`, which is brownout's own or the output of a command.
     pub(super) fn text(&self, text: &str) -> String {
-        let mut text = self.secrets.redact_output(text);
+        let mut text = self.secrets.redact_shared_text(text);
         for (path, replacement) in &self.paths {
-            text = text.replace(path, replacement);
+            text = replace_path(&text, path, replacement);
         }
         USUAL_HOME.replace_all(&text, "${1}~").into_owned()
     }
@@ -60,6 +64,18 @@ impl PrivacyFilter {
         let text = self.secrets.redact_command(&command.display());
         self.text(&PROGRAM_DIR.replace(&text, "${1}${2}"))
     }
+}
+
+/// `text` with `replacement` for each `path` that is not the start of a longer name.
+fn replace_path(text: &str, path: &str, replacement: &str) -> String {
+    let mut pieces = text.split(path);
+    let mut replaced = pieces.next().unwrap_or_default().to_owned();
+    for rest in pieces {
+        let name = rest.trim_start_matches(['.', '-', '_']);
+        let is_longer = name.starts_with(char::is_alphanumeric);
+        replaced.extend([if is_longer { path } else { replacement }, rest]);
+    }
+    replaced
 }
 
 #[cfg(test)]
@@ -77,5 +93,35 @@ mod tests {
         );
         let command = ["/srv/my app/save", "/root/in", "--password=abc"].map(Into::into).into();
         assert_eq!(filter.command(&UserCommand(command)), "'save' ~/in '--password=[redacted]'");
+    }
+
+    #[test]
+    fn a_home_is_hidden_after_any_punctuation() {
+        let mut filter = PrivacyFilter::new(&Scenario::default());
+        filter.paths = vec![("/home/al".to_owned(), "~")];
+        for before in ["2>", "x;", "a|", "a&", "@", "{", "cc -I", "${A:-", "sqlite:///", r"a\n"] {
+            assert_eq!(filter.text(&format!("{before}/home/alice/x")), format!("{before}~/x"));
+        }
+        assert_eq!(filter.text("../../home/al/x in /home/al."), "../..~/x in ~.");
+        for kept in ["mysql://root@db", "$DATA/home/page", "my-app/root"] {
+            assert_eq!(filter.text(kept), kept);
+        }
+    }
+
+    #[test]
+    fn a_password_that_is_only_in_the_output_is_masked() {
+        let filter = PrivacyFilter::new(&Scenario::default());
+        for text in [
+            "cannot connect to postgres://app:s3cretpw@db/x",
+            "password=s3cretpw",
+            "Password: s3cretpw",
+            "api_key = 's3cretpw'",
+            r#"{"token":"s3cretpw"}"#,
+            r#""{\"token\": \"s3cretpw\"}""#,
+        ] {
+            let masked = filter.text(text);
+            assert!(masked.contains("[redacted]") && !masked.contains("s3cretpw"), "{masked}");
+        }
+        assert_eq!(filter.text("in db::token::parse"), "in db::token::parse");
     }
 }
