@@ -218,16 +218,29 @@ fn with_acknowledgement(options: &CrashOptions) -> NextCommand {
     let script = match &options.source {
         _ if options.checking.read.is_none() => None,
         TraceSource::Workload(words) => Some(resolver.program(words).display()),
-        TraceSource::Script(script) => Some(script.to_string_lossy().trim_end().to_owned()),
+        TraceSource::Script(script) => script.to_str().map(str::to_owned),
         TraceSource::Stored(_) => None,
     };
-    match script {
-        Some(script) => {
-            edit.set_workload(TraceSource::Script((script + " && echo saved").into())).finish()
-        }
+    match script.as_deref().and_then(followed_by_echo) {
+        Some(script) => edit.set_workload(TraceSource::Script(script.into())).finish(),
         None => {
             edit.finish().after_step("make the workload print a line to stdout after each commit")
         }
+    }
+}
+
+/// A script that prints a line once `script` has succeeded, unless `script` never gets that far or
+/// does not wait for its last command. Its first word stays first, so that `./app` is still found.
+fn followed_by_echo(script: &str) -> Option<String> {
+    let script = script.trim_end();
+    let last_command = script.trim_end_matches(';').rsplit(['\n', ';', '&']).next()?;
+    let leaves_shell = matches!(last_command.split_whitespace().next(), Some("exec" | "exit"));
+    if leaves_shell || script.ends_with(['&', '\\']) {
+        None
+    } else if script.contains(['\n', '#']) || script.ends_with(';') {
+        Some(format!("{script}\n[ $? = 0 ] && echo saved"))
+    } else {
+        Some(format!("{script} && echo saved"))
     }
 }
 
@@ -257,5 +270,24 @@ fn without_buffering(options: &CrashOptions) -> NextCommand {
             "make the workload flush each line, as with print(.., flush=True) or fflush(stdout), \
              and remove any pipe from its output",
         ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_added_line_is_printed_only_after_a_script_succeeds() {
+        for script in ["X", ":; X;", "X # note", "X\n# note\n", "X <<END\ntext\nEND\n"] {
+            for (command, printed) in [("true", "saved\n"), ("false", "")] {
+                let script = followed_by_echo(&script.replace('X', command)).unwrap();
+                let ran = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+                assert_eq!((&*ran.stdout, &*ran.stderr), (printed.as_bytes(), &[][..]), "{script}");
+            }
+        }
+        for script in ["./a &", "cd d && exec ./a", "./a; exit 0;", "./a \\\n"] {
+            assert_eq!(followed_by_echo(script), None, "{script}");
+        }
     }
 }

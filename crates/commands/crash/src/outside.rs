@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::{Reporter, printable};
 use brownout_record::ChangesOutsideDataDir;
-use brownout_report::command_line;
+use brownout_report::shell_word;
 
 use crate::caveat::CaveatKind;
 use crate::recording::format_paths;
@@ -26,8 +26,7 @@ pub(crate) fn enclosing_dirs(changed: &[PathBuf]) -> Vec<PathBuf> {
 }
 
 fn data_option(dir: &Path) -> String {
-    let dir = printable(dir.as_os_str().as_encoded_bytes());
-    format!("--data {}", command_line([dir.as_str()]))
+    format!("--data {}", shell_word(dir))
 }
 
 impl Scenario {

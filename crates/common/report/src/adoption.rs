@@ -12,7 +12,7 @@ use brownout_base::{Check, Status, WarningKind, pluralize, printable};
 
 use self::stored_report::{StoredCheck, StoredReport};
 use crate::expectations::{REASON_LABEL, STALE_ID_PREFIX, VERSION};
-use crate::{Error, Run, command_line};
+use crate::{Error, Run, shell_word};
 
 /// The terminal shows this many changes of each kind. The report files list all changes.
 const MAX_CHANGES_SHOWN: u64 = 20;
@@ -55,7 +55,7 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
         pluralize(groups.values().flatten().count() as u64, "check"),
         pluralize(blank as u64, "reason")
     );
-    let file = command_line([&*to.to_string_lossy()]);
+    let file = shell_word(to);
     let usage = format!("brownout {} --expect {file} ...", report.command);
     run.check(Check::new("expectations/written", Status::Pass, message).note("next", usage));
     let could_not_run =

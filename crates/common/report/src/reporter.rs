@@ -85,5 +85,5 @@ pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
 /// The command that replays `check`.
 fn replay_command(check: &Check, evidence: Option<&Path>) -> Option<String> {
     let number = check.finding?;
-    Some(format!("brownout replay {} {number}", command_line([&*evidence?.to_string_lossy()])))
+    Some(format!("brownout replay {} {number}", crate::shell_word(evidence?)))
 }
