@@ -24,7 +24,18 @@ fn each_harm_of_one_cause_is_shown_and_replays() {
     let cures_first =
         r#"[ -n "$(tr -d '\0' < d.qcow2)" ] || [ ! -s d.qcow2 ] || echo old > d.qcow2"#;
     replay(&["--recover", cures_first, "--harm", "1"]).is("PASS");
-    replay(&["--recover", cures_first]).fails_with(&[ID]).says("another remains");
+    let ran = replay(&["--recover", cures_first]).fails_with(&[ID]).says("another remains");
+    assert_eq!([ran.note(ID, "remains"), ran.note(ID, "check said")], ["harm 2", "will not open"]);
+    replay(&["--harm", "1", "--keep-in", "a\tb"]).says(r"/a\011b/data' && export");
+
+    // The id is that of release 0.1.
+    let entry = |text| format!("[[expect]]\nid = '*.qcow#'\nreason = 'r'\nobserved = '{text}'\n");
+    let expecting = |entries: String| {
+        std::fs::write(env.path("known"), format!("version = 1\n{entries}")).unwrap();
+        env.run(&["crash", "--trace", "ev", "--expect", "known"])
+    };
+    expecting(entry("wrong") + &entry("open")).is("PASS");
+    expecting(entry("wrong") + &entry("power")).fails_with(&[ID]).says("only some of these harms");
 }
 
 #[test]

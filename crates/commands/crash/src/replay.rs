@@ -5,9 +5,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use brownout_base::{Check, Reporter, Status, WarningKind};
-use brownout_explore::{Checker, FIRST_OTHER_HARM, Invariants, ReplayResult, note_harm};
+use brownout_explore::{
+    Checker, FIRST_OTHER_HARM, Invariants, ReplayResult, crash_excerpt, note_harm,
+};
 use brownout_model::FileTree;
-use brownout_report::{Evidence, Run, command_line};
+use brownout_report::{Evidence, Run, shell_word};
 
 use crate::export::{RECOVERY_ACKS_FILE, export, write_finding};
 use crate::runner::CommandRunner;
@@ -57,14 +59,12 @@ fn replay_scenario(
         let ack = ack.as_ref().or(scenario.commands.ack.as_ref());
         let dir = write_finding(dir, &finding, &timeline, &scenario, ack)
             .map_err(|cause| Error::KeepIn { path: dir.to_owned(), cause })?;
-        let [data, acks] =
-            ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));
+        let [data, acks] = ["data", "acks"].map(|name| shell_word(dir.join(name)));
         let number = first_check.finding.unwrap_or(1);
         let mut command = format!("cd {data} && export BROWNOUT_ACKS={acks}");
         if finding.reproducer.input().is_some_and(|input| !input.recovery_acks.is_empty()) {
             let path = dir.join(RECOVERY_ACKS_FILE);
-            command +=
-                &format!(" BROWNOUT_RECOVERY_ACKS={}", command_line([&*path.to_string_lossy()]));
+            command += &format!(" BROWNOUT_RECOVERY_ACKS={}", shell_word(path));
         }
         let mut text = format!("finding {number}, in its crashed state: {command}");
         let copies = scenario.dirs.copies_beside(&dir.join("data")).extra_dirs;
@@ -109,9 +109,13 @@ fn replay_harms(
         };
         if check.status == Status::Pass {
             let message = format!("harm 1 now passes, but another remains: {}", original.message);
-            check = failing_again(original, &message);
+            // A check's own excerpt and notes are those of its first harm.
+            check = failing_again(original, &message).note("remains", Check::harm_label(number));
+            check.detail.excerpt = crash_excerpt(&state.execution.timeline, &state.crash);
+            check = rejection.annotate(check);
+        } else {
+            check = note_harm(check, number, &state.execution.timeline, &state.crash, &rejection);
         }
-        check = note_harm(check, number, &state.execution.timeline, &state.crash, &rejection);
     }
     Ok(check)
 }

@@ -80,6 +80,18 @@ impl Check {
     /// The start of the label of a note that describes another harm from the same cause.
     pub const HARM_LABEL_PREFIX: &str = "harm ";
 
+    /// The label of the note that counts the harms that a finding does not show.
+    pub const OMITTED_HARMS_LABEL: &str = "not shown";
+
+    /// Whether a note with `label` says how a step of a crash test ended, or what it printed.
+    pub fn is_step_label(label: &str) -> bool {
+        const STEPS: [&str; 7] =
+            ["workload", "recovery", "server", "ready command", "check", "read command", "outcome"];
+        label.ends_with(" said")
+            || STEPS.contains(&label)
+            || ["processes", "expected", "found"].contains(&label)
+    }
+
     /// The label of the note that describes a finding's harm `number`.
     pub fn harm_label(number: usize) -> String {
         format!("{}{number}", Self::HARM_LABEL_PREFIX)

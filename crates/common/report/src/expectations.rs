@@ -1,7 +1,10 @@
 //! Loads and applies the `--expect` file, which lists known failures with a reason for each.
 
 mod globs;
+mod harms;
+mod old_ids;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,6 +13,8 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use self::globs::GlobCache;
+use self::harms::Harms;
+use self::old_ids::old_ids;
 use crate::event::ShardTrailer;
 use crate::input::read_text_up_to;
 use crate::{ConfigError, Error, GlobIndex, OneOrMany, parse_toml};
@@ -20,8 +25,6 @@ pub(crate) const REASON_LABEL: &str = "because";
 /// The start of the id of each warning about a stale entry.
 pub(crate) const STALE_ID_PREFIX: &str = "expectations/stale/";
 const PARTLY_EXCUSED_LABEL: &str = "not excused";
-/// What a `#` in an entry's id matches.
-const NUMBER_GLOB: &str = "{#,[0-9],[0-9][0-9],[0-9][0-9][0-9]}";
 const MAX_FILE_MIB: u64 = 16;
 
 /// The TOML layout of an expectations file.
@@ -53,31 +56,11 @@ struct Expectation {
 
 impl Expectation {
     /// Whether `id` matches this entry. A check id can contain a file name with glob characters, so
-    /// the entry is also compared literally. A `#` matches itself or a short number.
+    /// the entry is also compared literally. The id that release 0.1 gave the check matches too.
     fn matches_id(&self, id: &str, globs: &GlobCache) -> bool {
-        self.id == id
-            || globs.is_match(&self.id, id)
-            || (self.id.contains('#') && globs.is_match(&self.id.replace('#', NUMBER_GLOB), id))
+        let matches = |id: &str| self.id == id || globs.is_match(&self.id, id);
+        matches(id) || old_ids(id).iter().any(|old| matches(old))
     }
-
-    /// Whether this entry describes the harm of a check that has these `texts`.
-    fn describes(&self, texts: &[&str]) -> bool {
-        let Some(observed) = self.observed.as_deref() else { return true };
-        texts.iter().any(|text| text.contains(observed))
-    }
-}
-
-/// The texts that describe each harm of `check`. Most checks have only one harm.
-fn texts_by_harm(check: &Check) -> Vec<Vec<&str>> {
-    let mut harms = vec![vec![check.message.as_str()]];
-    for (label, text) in &check.detail.notes {
-        if label.starts_with(Check::HARM_LABEL_PREFIX) {
-            harms.push(vec![check.message.as_str(), text.as_str()]);
-        } else {
-            harms[0].push(text);
-        }
-    }
-    harms
 }
 
 /// The user's list of known failures, and which of them have matched a check so far.
@@ -148,12 +131,14 @@ impl Expectations {
         if matching.is_empty() {
             return (matching, false);
         }
-        let harms = texts_by_harm(check);
-        matching.retain(|&at| harms.iter().any(|texts| self.entries[at].describes(texts)));
-        let is_described =
-            |texts: &Vec<&str>| matching.iter().any(|&at| self.entries[at].describes(texts));
-        let is_complete = harms.iter().all(is_described);
-        (matching, is_complete)
+        let harms = Harms::of(check);
+        let mut described = BTreeSet::new();
+        matching.retain(|&at| {
+            let own = harms.described_by(self.entries[at].observed.as_deref());
+            described.extend(own.iter().copied());
+            !own.is_empty()
+        });
+        (matching, described.len() == harms.count())
     }
 
     pub(crate) fn excuses(&self, check: &Check) -> bool {
@@ -171,8 +156,13 @@ impl Expectations {
             if check.note_text(PARTLY_EXCUSED_LABEL).is_some() {
                 return check;
             }
-            let text = "an expectation's `observed` text matches only some of these harms. Add an \
-                        entry for each of the others, if they are acceptable";
+            let remedy = match check.note_text(Check::OMITTED_HARMS_LABEL) {
+                Some(_) => "To accept them all, with those that are not shown, remove `observed`",
+                None => "Add an entry for each of the others, if they are acceptable",
+            };
+            let text = format!(
+                "an expectation's `observed` text matches only some of these harms. {remedy}"
+            );
             return check.note(PARTLY_EXCUSED_LABEL, text);
         }
         let reason = self.entries[first].reason.clone();
@@ -248,7 +238,7 @@ mod tests {
     fn each_harm_of_a_finding_must_be_expected() {
         let check = Check::new("crash/lost-write/f", Status::Fail, "m")
             .note("check said", "0 present")
-            .note(&Check::harm_label(2), "corrupt");
+            .note(&Check::harm_label(2), "when it fails\ncheck said: corrupt");
         let status = |text: &str| {
             Expectations::parse(text, "f".as_ref()).unwrap().apply(check.clone()).status
         };
@@ -259,15 +249,56 @@ mod tests {
         assert_eq!(status(&FILE.replace("observed", "# observed")), Status::Expected);
     }
 
+    fn is_excused_by(check: &Check, observed: &[&str]) -> bool {
+        let mut text = "version = 1\n".to_owned();
+        for observed in observed {
+            text += &format!("[[expect]]\nid = '*'\nreason = 'known'\nobserved = {observed:?}\n");
+        }
+        Expectations::parse(&text, "f".as_ref()).unwrap().excuses(check)
+    }
+
+    fn two_harms() -> Check {
+        Check::new("crash/lost-write/db", Status::Fail, "data lost: db will not be durable")
+            .note("check said", "row 7 lost: check fails")
+            .note(&Check::harm_label(2), "when the power fails\ncheck said: will not\n  open")
+            .note("fix", "fsync what you open")
+    }
+
     #[test]
-    fn a_number_sign_matches_itself_or_a_number() {
-        let text = "version = 1\n[[expect]]\nid = ['a/#.qcow#', '*/x.h#']\nreason = 'known'";
-        let expectations = Expectations::parse(text, "f".as_ref()).unwrap();
-        let excuses = |id| expectations.excuses(&Check::new(id, Status::Fail, "m"));
-        assert_eq!(
-            ["a/#.qcow#", "a/#.qcow2", "b/x.h5", "a/#.qcow", "b/x.hx"].map(excuses),
-            [true, true, true, false, false]
-        );
+    fn a_text_that_one_harm_said_excuses_no_other_through_brownouts_words() {
+        for observed in ["lost", "fails", "check", "will not", "open", "fsync"] {
+            assert!(!is_excused_by(&two_harms(), &[observed]), "{observed}");
+        }
+        assert!(!is_excused_by(&two_harms(), &["row 7", "power"]));
+        assert!(is_excused_by(&two_harms(), &["lost", "will not\nopen"]));
+        assert!(is_excused_by(&two_harms(), &["durable"]));
+    }
+
+    #[test]
+    fn entries_for_the_shown_harms_do_not_excuse_the_rest() {
+        let check = two_harms().note(Check::OMITTED_HARMS_LABEL, "1 further kind of output");
+        assert!(!is_excused_by(&check, &["row 7", "open", "further"]));
+        assert!(is_excused_by(&check, &["durable"]));
+    }
+
+    #[test]
+    fn an_id_from_the_first_release_still_matches() {
+        for (entry, id, matches) in [
+            ("a/#.qcow#", "a/#.qcow2", true),
+            ("*/x.h#", "b/x.h5", true),
+            ("a/app.#", "a/app.db3", true),
+            ("a/*.#-wal", "a/app.db3-wal", true),
+            ("a/app.?", "a/app.db3", true),
+            ("a/pg.v2/d.#z/[x].#/2", "a/pg.v2/d.7z/[x].f32/2", true),
+            ("a/#.qcow#", "a/#.qcow", false),
+            ("a/app.#", "a/app.db", false),
+            ("a/app.#", "a/app.mp4", false),
+            ("a/app.db3", "a/app.db4", false),
+        ] {
+            let text = format!("version = 1\n[[expect]]\nid = '{entry}'\nreason = 'known'");
+            let expected = if matches { (Status::Expected, 0) } else { (Status::Fail, 1) };
+            assert_eq!(status(&text, id, Status::Fail, ""), expected, "{entry} {id}");
+        }
     }
 
     const THREE_IDS: &str =

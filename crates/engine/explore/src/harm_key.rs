@@ -12,6 +12,12 @@ use crate::{CrashTestStep, FailureKind, Rejection};
 /// What stands for a number, a path or a value in a normalised line.
 const PLACEHOLDER: &str = "#";
 const QUOTES: [char; 3] = ['\'', '"', '`'];
+/// A quoted word that follows one of these is the reason for a failure, and is not data.
+const REASON_KEYS: [&str; 11] = [
+    "error", "err", "msg", "message", "reason", "cause", "kind", "type", "code", "status", "detail",
+];
+/// Every indented line below one of these is a stack frame.
+const BACKTRACE_HEADINGS: [&str; 3] = ["stack backtrace:", "stack traceback:", "backtrace:"];
 
 /// The harm of each of `rejections`, which are of crash states of `timeline`.
 pub(crate) fn harm_keys(timeline: &Timeline, rejections: &[&Rejection]) -> Vec<HarmKey> {
@@ -51,30 +57,82 @@ fn normalised_output(rejection: &Rejection, names: &HashSet<&[u8]>) -> String {
     if rejection.step == CrashTestStep::Rule || rejection.is_hang() {
         return String::new();
     }
-    // Indented lines are stack frames or details, and so is a note that output was omitted.
-    let mut lines: Vec<&str> = rejection.reason.lines().collect();
-    lines.retain(|line| !line.starts_with([' ', '\t']) && !line.ends_with(" omitted]"));
-    // A server logs its progress too, which depends on the state.
-    if rejection.step == CrashTestStep::Server {
-        lines.retain(|line| is_error_line(line));
+    let mut lines = BTreeSet::new();
+    let mut is_in_error = false;
+    for line in without_stack_frames(&rejection.reason) {
+        if !is_indented(line) {
+            is_in_error = is_error_line(line) || line.starts_with("Caused by");
+        }
+        // A server logs its progress too, which depends on the state.
+        let is_progress =
+            rejection.step == CrashTestStep::Server && !is_in_error && !is_error_line(line);
+        let normalised = normalised_line(line, names);
+        // An indented line with no words is a location, a value or an underline.
+        let is_detail = is_indented(line) && !normalised.contains(char::is_alphabetic);
+        if !is_progress && !is_detail && !line.ends_with(" omitted]") {
+            lines.insert(normalised);
+        }
     }
-    let lines: BTreeSet<String> = lines.iter().map(|line| normalised_line(line, names)).collect();
     Vec::from_iter(lines).join("\n")
+}
+
+fn is_indented(line: &str) -> bool {
+    line.starts_with([' ', '\t'])
+}
+
+/// The lines of `output` that are neither blank nor stack frames. Of a Python traceback, the source
+/// of the innermost frame remains, because a bare `assert` has no other message.
+fn without_stack_frames(output: &str) -> Vec<&str> {
+    let mut lines = Vec::new();
+    let mut is_in_backtrace = false;
+    let mut python_source_start = None;
+    for line in output.lines().filter(|line| !line.trim().is_empty()) {
+        let text = line.trim();
+        if !is_indented(line) {
+            is_in_backtrace = BACKTRACE_HEADINGS.contains(&text.to_lowercase().as_str());
+            python_source_start = None;
+            lines.push(line);
+        } else if text.starts_with("File \"") {
+            lines.truncate(*python_source_start.get_or_insert(lines.len()));
+        } else if !is_in_backtrace && !is_frame(text) {
+            lines.push(line);
+        }
+    }
+    lines
+}
+
+/// Whether the trimmed `line` is a frame as Java, Node, Ruby, a sanitizer or a debugger prints it.
+fn is_frame(line: &str) -> bool {
+    match line.split_once(' ') {
+        Some(("at" | "from", place)) => place.contains([':', '(', '/']),
+        Some(("...", _)) => true,
+        Some((first, _)) => first.strip_prefix('#').is_some_and(|rest| rest.parse::<u32>().is_ok()),
+        None => false,
+    }
 }
 
 /// The words of `line`, with one placeholder for each series of numbers, paths and quoted values.
 fn normalised_line(line: &str, names: &HashSet<&[u8]>) -> String {
+    // Separate a quoted value from its key or its type, as in `"error":"x"` and `Corrupt("x")`.
+    let mut line = line.to_owned();
+    for quote in QUOTES {
+        line = line.replace(&format!("{quote}:"), &format!("{quote} "));
+        line = line.replace(&format!("({quote}"), &format!(" {quote}"));
+    }
     let mut words: Vec<&str> = Vec::new();
+    let mut previous = "";
     for token in line.split(|c: char| c.is_whitespace() || ",=".contains(c)) {
         let word = token.trim_matches(|c: char| ".:;!?()[]{}<>".contains(c));
         let is_quoted = word.ends_with(QUOTES) && word.matches(QUOTES).count() >= 2;
         let word = word.trim_matches(QUOTES);
-        let is_variable = is_quoted
+        let is_reason = REASON_KEYS.iter().any(|key| previous.eq_ignore_ascii_case(key));
+        let is_variable = (is_quoted && !is_reason)
             || word.contains(|c: char| c.is_ascii_digit() || c.is_control() || "/\\".contains(c))
             || names.contains(word.as_bytes());
         if word.is_empty() && !is_quoted {
             continue;
         }
+        previous = word;
         // "1 row" and "2 rows" differ only in the number.
         let word = if is_variable { PLACEHOLDER } else { word.strip_suffix('s').unwrap_or(word) };
         if word != PLACEHOLDER || words.last() != Some(&PLACEHOLDER) {
@@ -103,7 +161,14 @@ mod tests {
             ["f holds ''", "f holds 'old'"],
             ["rows [1, 2, 3] are missing\r\n", "rows [7] are missing"],
             ["row 1 lost\nrow 2 lost", "row 9 lost"],
-            ["Traceback:\n  in load\nKeyError: 'a'", "Traceback:\n  in scan\nKeyError: 'b'"],
+            [
+                "Traceback:\n  File \"a\", in f\n    load()\n  File \"a\"\n    d[k]\nKeyError: 'a'",
+                "Traceback:\n  File \"a\", in g\n    d[k]\n    ~^^^\nKeyError: 'b'",
+            ],
+            ["bad\n\tat Db.load(Db.java:3)\n\t... 2 more", "bad\n    at scan (/a/db.js:4:1)"],
+            ["stack backtrace:\n   0: db::load", "stack backtrace:\n   0: db::scan"],
+            ["bad\n\t/a/db.go:3 +0x1d", "bad\n    #0 0x4f in scan db.c:4"],
+            [r#"{"error":"lost","key":"a"}"#, r#"{"error":"lost","key":"b"}"#],
         ] {
             assert!(is_same(CrashTestStep::Check, pair), "{pair:?}");
         }
@@ -112,13 +177,25 @@ mod tests {
 
     #[test]
     fn other_words_make_another_harm() {
+        let causes =
+            ["Error: x\n\nCaused by:\n    no header", "Error: x\n\nCaused by:\n    bad row"];
         for pair in [
             ["will not open", "returns a wrong row"],
             ["msg=\"will not open\"", "msg=\"wrong row\""],
             ["Traceback:\nKeyError: 'a'", "Traceback:\nValueError: 'a'"],
             ["", "corrupt"],
+            causes,
+            [
+                "  File \"a\", line 1\n    assert opens\nAssertionError",
+                "  File \"a\", line 2\n    assert is_sorted\nAssertionError",
+            ],
+            ["    db_test.go:12: will not open", "    db_test.go:19: wrong row"],
+            [r#"{"error":"corrupt"}"#, r#"{"error":"missing"}"#],
+            ["{'reason': 'corrupt'}", "{'reason': 'missing'}"],
+            [r#"failed: Corrupt("a")"#, r#"failed: Missing("a")"#],
         ] {
             assert!(!is_same(CrashTestStep::Check, pair), "{pair:?}");
         }
+        assert!(!is_same(CrashTestStep::Server, causes));
     }
 }

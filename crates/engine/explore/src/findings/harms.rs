@@ -9,7 +9,8 @@ use crate::Rejection;
 /// The number of a finding's first other harm. The finding's own crash is harm 1.
 pub const FIRST_OTHER_HARM: usize = 2;
 
-/// Adds a note to `check` for the harm `number`, which `crash` of `timeline` does.
+/// Adds a note to `check` for the harm `number`, which `crash` of `timeline` does. Expectations
+/// parse this note: a line for the crash, and then `label: text` with further lines indented.
 pub fn note_harm(
     check: Check,
     number: usize,
@@ -36,6 +37,8 @@ pub(crate) fn note_other_harms(
     }
     match finding.omitted_harms {
         0 => check,
-        more => check.note("not shown", pluralize(more, "further kind") + " of output"),
+        more => {
+            check.note(Check::OMITTED_HARMS_LABEL, pluralize(more, "further kind") + " of output")
+        }
     }
 }

@@ -1,0 +1,40 @@
+//! Gives the ids that a check may have had in release 0.1, which users' files still hold.
+//!
+//! That release also wrote `#` for the digits of a file's extension, and for all of an extension
+//! that is hexadecimal: `d.qcow2` was `d.qcow#`, and `app.db3` was `app.#`.
+
+/// The other forms of `id`. A scenario's name keeps its digits, and an id does not mark where its
+/// path starts, so there is one form for each start.
+pub(super) fn old_ids(id: &str) -> Vec<String> {
+    let mut ids = Vec::new();
+    for (slash, _) in id.match_indices('/') {
+        let (start, path) = id.split_at(slash);
+        ids.push(start.to_owned() + &old_path(path));
+    }
+    ids.dedup();
+    ids.retain(|old| old != id);
+    ids
+}
+
+fn old_path(path: &str) -> String {
+    let is_separator = |letter: char| !letter.is_ascii_alphanumeric();
+    let mut old = String::new();
+    for piece in path.split_inclusive(is_separator) {
+        let word = piece.trim_end_matches(is_separator);
+        if !old.ends_with('.') || !word.bytes().any(|byte| byte.is_ascii_digit()) {
+            old.push_str(word);
+        } else if word.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            old.push('#');
+        } else {
+            for letter in word.chars() {
+                if !letter.is_ascii_digit() {
+                    old.push(letter);
+                } else if !old.ends_with('#') {
+                    old.push('#');
+                }
+            }
+        }
+        old.push_str(&piece[word.len()..]);
+    }
+    old
+}
