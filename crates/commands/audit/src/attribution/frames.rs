@@ -229,6 +229,7 @@ impl FrameClassifier {
         let call = LibraryCall {
             package: package.as_deref(),
             function: &without_generics(entered.source.function.as_deref().unwrap_or_default()),
+            library_file: entered.source.file.as_deref(),
             file: &file,
             line: caller.place.line,
             is_from_runner: caller.kind == FrameKind::Runner,

@@ -21,6 +21,8 @@ pub(super) struct LibraryCall<'a> {
     pub(super) package: Option<&'a str>,
     /// The full name of the library's outermost function, without generic arguments.
     pub(super) function: &'a str,
+    /// The source file of that function.
+    pub(super) library_file: Option<&'a Path>,
     /// The source file of the test or the runner that is next on the stack.
     pub(super) file: &'a Path,
     pub(super) line: Option<u32>,
@@ -30,27 +32,41 @@ pub(super) struct LibraryCall<'a> {
 /// A library, as the source of its callers names it.
 struct Library<'a> {
     /// The name by which it is imported.
-    module: &'a str,
+    module: String,
     /// The crates, packages and types in the path of the function that was called.
     qualifiers: Vec<&'a str>,
+}
+
+/// The import path of the Go package that holds the source `file`.
+fn go_import_path(file: &Path) -> Option<String> {
+    let dir = format!("/{}", file.parent()?.to_str()?);
+    let roots = ["/vendor/", "/pkg/mod/", "/gocode/src/"];
+    let inside = roots.iter().find_map(|root| Some(dir.rsplit_once(root)?.1)).unwrap_or(&dir[1..]);
+    // The module cache adds a version, and writes a capital letter as `!` and a small one.
+    let parts: Vec<&str> = inside.split('/').filter_map(|part| part.split('@').next()).collect();
+    Some(parts.join("/").replace('!', ""))
+}
+
+/// The name of the Rust crate that holds the source `file`, as in `serde-json-1.0.0/src/lib.rs`.
+fn crate_name(file: &Path) -> Option<String> {
+    let dir = file.to_str()?.rsplit_once("/src/")?.0.rsplit('/').next()?;
+    let words: Vec<&str> = dir.split('-').take_while(|word| !word.contains('.')).collect();
+    Some(words.join("_"))
 }
 
 impl<'a> Library<'a> {
     fn of(call: &LibraryCall<'a>, language: Language) -> Option<Self> {
         let function = call.function;
-        let module = match language {
-            Language::Python | Language::JavaScript => {
-                return Some(Self { module: call.package?, qualifiers: Vec::new() });
+        let module = match (language, function.split_once("::")) {
+            (Language::Python | Language::JavaScript, _) => {
+                return Some(Self { module: call.package?.to_owned(), qualifiers: Vec::new() });
             }
-            Language::Rust => function.split_once("::")?.0,
-            Language::Java => function.rsplitn(3, '.').nth(2)?,
-            Language::Go => {
-                let last = function.rfind('/').unwrap_or(0);
-                &function[..last + function[last..].find('.')?]
-            }
+            (Language::Rust, Some((name, _))) => name.to_owned(),
+            // With only line tables, a function's name has no path.
+            (Language::Rust, None) => crate_name(call.library_file?)?,
+            (Language::Java, _) => function.rsplitn(3, '.').nth(2)?.to_owned(),
+            (Language::Go, _) => go_import_path(call.library_file?)?,
         };
-        // Go writes a dot in the last part of an import path as `%2e`.
-        let module = module.split("%2e").next()?;
         let parts = function.rsplit(|letter: char| !statements::is_word_letter(letter));
         Some(Self { module, qualifiers: parts.skip(1).collect() })
     }
@@ -62,7 +78,8 @@ impl<'a> Library<'a> {
                 .strip_prefix(outer)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '/']))
         };
-        !module.is_empty() && (is_inside(module, self.module) || is_inside(self.module, module))
+        let (module, own) = (module.to_ascii_lowercase(), self.module.to_ascii_lowercase());
+        !module.is_empty() && (is_inside(&module, &own) || is_inside(&own, &module))
     }
 
     fn is_among(&self, modules: &HashSet<String>) -> bool {
@@ -142,5 +159,39 @@ impl LibraryCallers {
             && !library.is_among(&imports.tests)
             && !library.is_among(own_imports);
         imports.is_partial || library.is_among(&imports.program) || is_indirect
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_compiled_library_is_matched_with_its_import() {
+        for (language, function, file, import) in [
+            (
+                Language::Go,
+                "kv.(*DB).Put",
+                "/go/pkg/mod/a.org/!ann/kv@v1.0.0/db/a.go",
+                "a.org/Ann/kv",
+            ),
+            (Language::Go, "kv.Put", "/app/vendor/a.org/kv/a.go", "a.org/kv"),
+            (Language::Go, "kv.Put", "a.org/kv@v1.0.0/a.go", "a.org/kv"),
+            (Language::Rust, "kv::Db::put", "", "kv.Db"),
+            (Language::Rust, "put", "/registry/src/a.io-1/my-kv-1.0.0-rc1/src/lib.rs", "my_kv"),
+            (Language::Java, "org.kv.Base.save", "", "org.kv.Base"),
+        ] {
+            let call = LibraryCall {
+                package: None,
+                function,
+                library_file: Some(Path::new(file)),
+                file: Path::new(""),
+                line: None,
+                is_from_runner: false,
+            };
+            let library = Library::of(&call, language).unwrap();
+            assert!(library.is_imported_as(import), "{file}");
+            assert!(!library.is_imported_as("a.org/other"), "{file}");
+        }
     }
 }

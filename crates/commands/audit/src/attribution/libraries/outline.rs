@@ -243,7 +243,8 @@ impl Outline {
                 return if is_library { Origin::Library } else { Origin::Other };
             }
         }
-        if library.qualifiers.contains(&name) { Origin::Library } else { Origin::Other }
+        let is_crate = self.language == Language::Rust && library.module == name;
+        if is_crate || library.qualifiers.contains(&name) { Origin::Library } else { Origin::Other }
     }
 }
 
@@ -253,7 +254,8 @@ mod tests {
 
     /// Checks that exactly the lines of `body` that start with `+` plainly call `module`.
     fn check(language: Language, module: &str, header: &str, body: &str) {
-        let library = Library { module, qualifiers: module.split(['.', '/']).collect() };
+        let library =
+            Library { module: module.to_owned(), qualifiers: module.split(['.', '/']).collect() };
         let text = format!("\u{feff}{header}\n{}", body.replace('+', ""));
         for text in [text.clone(), text.replace('\n', "\r\n")] {
             let outline = Outline::parse(&text, language);
