@@ -302,7 +302,7 @@ mod tests {
     fn a_method_of_the_programs_type_is_not_plain_in_a_compiled_language() {
         let go =
             "+db, err := kv.Open(p)\n+if err := db.Put(k); err != nil {}\nkv := New()\nkv.Put(k)";
-        check(Language::Go, "a.org/kv", "import (\n\"os\"\n\"a.org/kv\"\n)", go);
+        check(Language::Go, "a.org/kv", "import (\n\"io\"\n\"os\"; \"a.org/kv\"\n)", go);
         let rust = "+let mut f = Draft::new()?;\n+f.persist(p).unwrap();\nStore::new().save();";
         check(Language::Rust, "kv", "use kv::{Draft, Save};", rust);
         let java = "+Base a = new Base();\n+a.save();\nBase b = new Store();\nb.save();";

@@ -174,7 +174,11 @@ pub(super) fn split(text: &str, language: Language) -> Vec<Statement> {
                 false
             }
             Token::Mark('}' | ')' | ']') => brackets.pop() == Some(Bracket::Block),
-            _ => token.is_mark(";"),
+            // Go may separate a list of imports with semicolons.
+            Token::Mark(';') => {
+                language != Language::Go || brackets.last() != Some(&Bracket::Inline)
+            }
+            _ => false,
         };
         let ended = current
             .take_if(|statement| is_separator || (line > *statement.lines.end() && !is_continued));
