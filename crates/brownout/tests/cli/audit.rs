@@ -227,3 +227,19 @@ test()";
         }
     }
 }
+
+#[test]
+fn a_new_file_that_is_written_in_place_is_listed_as_not_judged() {
+    const SOURCE: &str = r#"#include <stdio.h>
+#include <unistd.h>
+int main(void) {
+    FILE *data = fopen("data", "w");
+    FILE *draft = fopen("state.tmp", "w");
+    fputs("1", data), fputs("1", draft), fflush(NULL), fsync(fileno(draft));
+    rename("state.tmp", "state");
+    fsync(fileno(fopen(".", "r")));
+}"#;
+    let env = TestEnv::new();
+    build_saves(&env, SOURCE);
+    audit(&env, "-- ./saves").is("PASS").says("O_TRUNC, at saves.c:4. A").says("crash --read");
+}

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Instant;
 
-use brownout_base::{Check, Status, abbreviated_list, pluralize};
+use brownout_base::{Check, Status, abbreviated_lines, abbreviated_list, pluralize};
 use brownout_record::RecordError;
 use brownout_report::{ERROR_CHECK_ID, Evidence, NextCommand, Run};
 use brownout_sys::ptrace::LaunchError;
@@ -108,11 +108,13 @@ fn audit_suite(suite: &SuiteSpec, run: &Run) -> Result<Vec<Check>, Error> {
         run.note("ended", "the suite left some processes running, which no longer touched files");
     }
     if !observer.saves.overwrites.is_empty() {
-        let places =
-            abbreviated_list(observer.saves.overwrites.iter().map(|place| place.location()));
+        const MAX_PLACES: usize = 20;
+        let places = observer.saves.overwrites.iter().map(|place| place.location());
+        let places = abbreviated_lines(places, MAX_PLACES).join(", ");
         let text = format!(
-            "a file is truncated and written again in place at {places}. If it holds data that \
-             must survive a power failure, test that with `brownout crash`"
+            "a file is written in place, with O_TRUNC, at {places}. A power failure can leave it \
+             empty or incomplete. If its data must survive, test that with `brownout crash --read \
+             READ_COMMAND -- PROGRAM`"
         );
         run.note("not judged", text);
     }
@@ -134,8 +136,10 @@ fn audit_suite(suite: &SuiteSpec, run: &Run) -> Result<Vec<Check>, Error> {
         ));
     } else if checks.is_empty() {
         let calls = pluralize(program, "call");
-        let message =
-            format!("no unsafe save in the {calls} by which the program changed or synced files");
+        let message = format!(
+            "no unsynced rename, unsynced name or early removal in the program's {calls} on files. \
+             Writes in place are not judged: `brownout crash --read` tests those"
+        );
         checks.push(Check::new("audit/saves", Status::Pass, message));
     }
     Ok(checks)

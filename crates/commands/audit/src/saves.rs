@@ -74,7 +74,7 @@ pub(crate) struct SaveTracker {
     /// The time of the latest call.
     now: u64,
     pub(crate) findings: Findings,
-    /// The places at which the program truncated a file in order to write it again.
+    /// The places at which the program wrote a file in place, with `O_TRUNC`.
     pub(crate) overwrites: BTreeSet<CodePlace>,
     /// A place at which the program saved a file that may have been forgotten.
     pub(crate) unjudged_save: Option<CodePlace>,
@@ -228,8 +228,13 @@ impl SaveTracker {
         }
         let task = step.actor.task;
         let is_own = tracked.written.as_ref().is_some_and(|(first, _)| first.actor.task == task);
-        if mode.truncated && !is_own && step.actor.role == Role::Program {
-            self.overwrites.insert(step.actor.site.place.clone());
+        if mode.has_truncate_flag && !mode.is_exclusive && step.actor.role == Role::Program {
+            if mode.truncated && !is_own {
+                self.overwrites.insert(step.place().clone());
+            } else if !tracked.overwrites.contains(step.place()) {
+                // The file may yet turn out to be a draft or a scratch file.
+                tracked.overwrites.push(step.place().clone());
+            }
         }
         match &mut tracked.written {
             Some((_, first)) if is_own || !mode.truncated => {
@@ -309,6 +314,7 @@ impl SaveTracker {
         for draft in &drafts {
             unsynced = unsynced.or_else(|| self.unsynced_draft(draft, &step));
             if let Some(tracked) = self.files.get_mut(draft.id) {
+                tracked.overwrites.clear();
                 tracked.if_grown =
                     SaveIfGrown::of_draft(tracked, draft, &step).filter(|_| unsynced.is_none());
             }
@@ -394,6 +400,13 @@ impl SaveTracker {
         });
         for save in suspicions {
             self.report(save, 1);
+        }
+        if !file.overwrites.is_empty()
+            && !is_scratch
+            && !file.is_lock()
+            && file.entry.as_ref().is_some_and(|entry| !self.is_unused_draft(&file, entry, fate))
+        {
+            self.overwrites.extend(file.overwrites.iter().cloned());
         }
         let Some((sync, entry)) = file.last_sync.as_ref().zip(file.entry.as_ref()) else { return };
         if is_scratch

@@ -16,6 +16,7 @@ use brownout_record::{ContentStamp, FileEntry, FileId, FileStatus, OpenMode, Syn
 
 use super::late_writes::SaveIfGrown;
 use super::names::{Name, NameChange, is_lock_path};
+use crate::attribution::CodePlace;
 use crate::findings::{Step, UnsafeSave};
 
 /// No walk up or down the directories goes further than this.
@@ -42,6 +43,8 @@ pub(super) struct TrackedFile {
     pub(super) entry: Option<FileEntry>,
     /// The call by which the program created it, or began to write it.
     pub(super) written: Option<(Step, OpenMode)>,
+    /// The places at which the program has opened it with `O_TRUNC`, other than as a draft.
+    pub(super) overwrites: Vec<CodePlace>,
     pub(super) contents: Contents,
     /// When `contents` last stopped being known to be durable.
     pub(super) dirtied_at: u64,

@@ -79,6 +79,8 @@ pub struct OpenMode {
     pub created: bool,
     /// Whether the call discarded some contents, with `O_TRUNC`.
     pub truncated: bool,
+    /// Whether the call has `O_TRUNC`, even if the file was new or empty.
+    pub has_truncate_flag: bool,
     /// Whether the file had to be new, with `O_EXCL` or `O_TMPFILE`.
     pub is_exclusive: bool,
     /// Whether the descriptor can also read, with `O_RDWR`.

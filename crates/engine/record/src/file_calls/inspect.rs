@@ -61,6 +61,7 @@ pub(super) fn open_mode(flags: i32, before: Option<FileStatus>) -> OpenMode {
     OpenMode {
         created: creates && before.is_none(),
         truncated: flags & libc::O_TRUNC != 0 && before.is_some_and(|file| file.stamp.size > 0),
+        has_truncate_flag: flags & libc::O_TRUNC != 0,
         is_exclusive: flags & (libc::O_EXCL | TMPFILE_BIT) != 0,
         is_readable: flags & libc::O_ACCMODE == libc::O_RDWR,
         appends: flags & libc::O_APPEND != 0,
