@@ -7,6 +7,7 @@ import java.nio.file.StandardCopyOption;
  * A crash test for `brownout run`. Keep all data in the working directory. The class paths in
  * brownout.toml include the classes that Maven or Gradle has built. Add your libraries there.
  */
+@SuppressWarnings("all")
 public class Starter {
     static void save(int count) throws Exception {
         // YOUR CODE: save a version of the data that depends on count.

@@ -1,3 +1,4 @@
+/* clang-format off */
 /* A crash test for `brownout run`. Keep all data in the working directory.
  * To call your own code, add its files or its library to the `cc` command in brownout.toml. */
 #include <fcntl.h>

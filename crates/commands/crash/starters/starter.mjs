@@ -1,3 +1,4 @@
+/* eslint-disable */
 // A crash test for `brownout run`. Keep all data in the working directory.
 // Import your own code like this: import { Store } from "../src/store.js";
 import fs from "node:fs";
@@ -20,14 +21,22 @@ async function load() {
   return fs.readFileSync("state", "utf8");
 }
 
-const step = process.argv[2];
-if (step === "setup") {
-  await save(0);
-} else if (step === "write") {
-  for (const count of [1, 2]) {
-    await save(count);
-    process.stdout.write(`saved ${count}\n`);
+async function main(step) {
+  if (step === "setup") {
+    await save(0);
+  } else if (step === "write") {
+    for (const count of [1, 2]) {
+      await save(count);
+      process.stdout.write(`saved ${count}\n`);
+    }
+  } else {
+    process.stdout.write(`${JSON.stringify(await load())}\n`);
   }
-} else {
-  process.stdout.write(`${JSON.stringify(await load())}\n`);
+  process.exitCode = 0;
 }
+
+process.exitCode = 1; // The step fails if main() never finishes.
+main(process.argv[2]).catch((error) => {
+  console.error(error);
+  process.exit(1);
+});
