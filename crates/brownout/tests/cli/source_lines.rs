@@ -79,7 +79,7 @@ fn a_python_finding_shows_the_users_line_and_a_fix_inside_a_dependency_shows_its
         .says("(main at app.py:6)")
         .says("fsync the directory \".\" after app.py:5 (with it")
         .says("fsync the file \"t\" after store.py:3 and before store.py:5 (with it");
-    let callers = "save at store.py:5 (inside that call)\n<module> at app.py:7";
+    let callers = "save at store.py:5 (library code that app.py:5 calls)\n<module> at app.py:7";
     assert_eq!(run.note(LOST_RENAME, "called from"), callers);
 }
 

@@ -35,7 +35,10 @@ impl FindingWriter<'_> {
             check = check.note(REAL_IMAGE_LABEL, blocks.save_image(images, state, self.run));
         }
         if let others @ 1.. = finding.other_harms.len() {
-            let text = format!("`replay` tries all {}. Add --harm N for only one", others + 1);
+            let text = format!(
+                "the first crash above is harm 1. `replay` tries all {}. Add --harm N for only one",
+                others + 1
+            );
             check = check.note(HARMS_LABEL, text);
         }
         if let Some(reproducer) = &finding.reproducer {

@@ -113,7 +113,8 @@ fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
         }
         RootCause::NotDurable { loss, trigger } if timeline.is_ack(trigger) => {
             let lost = loss_phrase(timeline, loss) + &final_name_suffix(timeline, loss.op);
-            format!("acknowledged data lost: {lost} is not durable")
+            let writes = lost_rewrite_suffix(timeline, loss.op, &finding.crash.lost);
+            format!("acknowledged data lost: {lost} is not durable{writes}")
         }
         RootCause::NotDurable { loss, trigger } => {
             let mut lost = loss_phrase(timeline, loss);
@@ -205,6 +206,21 @@ fn loss_phrase(timeline: &Timeline, loss: Loss) -> String {
     match loss.part {
         LostPart::OldName => format!("the removal of the old name {}", timeline.path(loss.op)),
         _ => noun_phrase(timeline, loss.op),
+    }
+}
+
+/// For a truncation, a suffix that says so if later writes to its file are among `losses` too.
+fn lost_rewrite_suffix(timeline: &Timeline, op: OpId, losses: &[Loss]) -> &'static str {
+    let is_truncation = matches!(timeline.change(op), Change::Resize { .. })
+        && timeline.data(op).is_some_and(DataEffect::shrinks);
+    let is_later_write = |loss: &Loss| {
+        loss.op > op
+            && matches!(timeline.change(loss.op), Change::Write { .. })
+            && timeline.subject(loss.op) == timeline.subject(op)
+    };
+    match is_truncation && losses.iter().any(is_later_write) {
+        true => ", nor is the data written after it",
+        false => "",
     }
 }
 

@@ -12,8 +12,11 @@ pub(crate) fn callers(timeline: &Timeline, op: OpId) -> String {
     let mut lines = Vec::new();
     for (position, frame) in stack.iter().enumerate().filter(|(_, frame)| frame.function.is_some())
     {
-        if position < site {
-            lines.push(format!("{} (inside that call)", describe_frame(frame)));
+        if position < site
+            && let Some(caller) = stack.get(site)
+        {
+            let caller = source_line(caller).unwrap_or_else(|| describe_frame(caller));
+            lines.push(format!("{} (library code that {caller} calls)", describe_frame(frame)));
         } else if position > site {
             lines.push(describe_frame(frame));
         }

@@ -72,9 +72,7 @@ impl Explorer<'_> {
         if acked == 0 && reader.version(versions, 0)?.failure.is_some() {
             check = check.note("start", CREATION);
         }
-        if finding.rejection.difference.is_none() {
-            return Ok(check);
-        }
+        let Some(difference) = &finding.rejection.difference else { return Ok(check) };
         let timeline = &state.execution.timeline;
         let mut latest_run = timeline.ops().rev().take_while(|&op| !timeline.is_restart(op));
         if state.execution.is_recovery() && latest_run.any(|op| timeline.is_ack(op)) {
@@ -109,6 +107,8 @@ impl Explorer<'_> {
         let lacks_acks = !analysis.has_acks() && rule.promise == ReadPromise::Durability;
         Ok(if lacks_acks || analysis.has_batched_lines() {
             downgraded(check, &format!("{SEVERAL_COMMITS}, and flush it"))
+        } else if difference.found_nothing() {
+            check
         } else {
             check.note("or", SEVERAL_COMMITS)
         })
