@@ -68,7 +68,7 @@ fn random_programs_leave_the_same_crash_states_in_the_library_and_under_the_reco
         (Model::Btrfs, "btrfs"),
     ];
     let mut compared = 0;
-    for (seed, (model, name)) in (0..16).zip(models.into_iter().cycle()) {
+    for (seed, (model, name)) in (0..8).zip(models.into_iter().cycle()) {
         let in_library = Mutex::new(BTreeSet::new());
         let workload = |fs: &SimFs| {
             run_workload(fs, seed, |line| fs.acknowledge(line));

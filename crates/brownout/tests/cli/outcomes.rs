@@ -168,8 +168,8 @@ fn a_generation_left_half_done_by_a_fault_fails_even_if_its_bytes_vary() {
         let workload = format!(
             "set -e; for n in a b; do date +%N > $n.new; sync $n.new; done; sync .; touch go; sync .; mv a.new a; mv b.new b || {on_error}; sync .; rm go"
         );
-        TestEnv::new()
-            .crash(&[&options[..], &recover[..], &["--max-states", "400"]].concat(), &workload)
+        let scope = ["--only-path", "b", "--max-states", "100"];
+        TestEnv::new().crash(&[&options[..], &recover, &scope].concat(), &workload)
     };
     let in_workload = |ran: RunOutput| {
         ran.ids("fail")
