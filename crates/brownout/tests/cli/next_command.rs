@@ -120,3 +120,13 @@ fn refused_ptrace_shows_the_users_command_again() {
         assert!(advice.concat().ends_with(&format!("brownout {line}")), "{advice:?}");
     }
 }
+
+#[test]
+fn only_an_installed_build_tool_is_given_the_users_directory() {
+    let user = Newcomer::new();
+    std::os::unix::fs::symlink("/bin/sh", user.0.path("bin/sh")).unwrap();
+    let line = "PATH=${PATH%%:*} brownout crash --setup 'poetry install' -- sh -c :";
+    assert!(!user.advice(line).concat().contains("--here"));
+    user.0.script("bin/poetry", "exit 1");
+    assert!(user.advice(line).concat().contains("--here"));
+}

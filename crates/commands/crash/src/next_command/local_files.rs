@@ -107,7 +107,9 @@ impl PathRewriter<'_> {
         // brownout: allow(error-as-fact) most words are not paths at all
         let metadata = |dir: &Path, name: &str| dir.join(name).metadata().ok();
         let has_slash = word.contains('/');
-        self.needs_user_dir |= place == WordPlace::First && PROJECT_TOOLS.contains(&word);
+        // A tool that is not installed would fail in the user's directory too.
+        self.needs_user_dir |=
+            place == WordPlace::First && PROJECT_TOOLS.contains(&word) && is_on_path(word);
         if place == WordPlace::Module {
             let package = word.split('.').next().unwrap_or(word);
             let names = [package.to_owned(), format!("{package}.py")];
