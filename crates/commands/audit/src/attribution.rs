@@ -101,13 +101,13 @@ pub(crate) struct CallSite {
 
 /// Who made a call, and from where.
 #[derive(Clone, Debug)]
-pub(crate) struct Actor {
+pub(crate) struct FileCaller {
     pub(crate) role: Role,
     pub(crate) site: Arc<CallSite>,
     pub(crate) task: Task,
 }
 
-impl Actor {
+impl FileCaller {
     /// Whether this actor's saves are judged.
     pub(crate) fn is_judged(&self) -> bool {
         matches!(self.role, Role::Program | Role::Unknown)
@@ -120,7 +120,7 @@ struct RunningProcess {
     name: String,
     kind: ProcessKind,
     /// Who started the process.
-    launcher: Option<Actor>,
+    launcher: Option<FileCaller>,
     has_executed: bool,
 }
 
@@ -228,7 +228,7 @@ impl Attributor {
     }
 
     /// The actor of every call by `id`, unless that depends on the stack.
-    fn actor_without_stack(&mut self, id: Tid) -> Option<Actor> {
+    fn actor_without_stack(&mut self, id: Tid) -> Option<FileCaller> {
         let process = self.process(id);
         let (role, site) = match (&process.kind, &process.launcher) {
             (ProcessKind::ByStack(_), _) => return None,
@@ -244,11 +244,11 @@ impl Attributor {
                 Role::Program | Role::Tests => (Role::Program, Arc::clone(site)),
             },
         };
-        Some(Actor { role, site, task: Task { process: process.number, test_frames: None } })
+        Some(FileCaller { role, site, task: Task { process: process.number, test_frames: None } })
     }
 
     /// Who made the call in which `caller` is stopped.
-    pub(crate) fn actor(&mut self, caller: &mut Caller<'_>) -> io::Result<Actor> {
+    pub(crate) fn actor(&mut self, caller: &mut Caller<'_>) -> io::Result<FileCaller> {
         Ok(self.actor_and_callback(caller)?.0)
     }
 
@@ -257,7 +257,7 @@ impl Attributor {
         &mut self,
         caller: &mut Caller<'_>,
         call: &FileCall,
-    ) -> io::Result<Actor> {
+    ) -> io::Result<FileCaller> {
         let (actor, callback) = self.actor_and_callback(caller)?;
         Ok(self.callbacks.attribute(actor, callback, call))
     }
@@ -265,7 +265,7 @@ impl Attributor {
     fn actor_and_callback(
         &mut self,
         caller: &mut Caller<'_>,
-    ) -> io::Result<(Actor, Option<Callback>)> {
+    ) -> io::Result<(FileCaller, Option<Callback>)> {
         let id = caller.process();
         if let Some(actor) = self.actor_without_stack(id) {
             return Ok((actor, None));
@@ -290,7 +290,7 @@ impl Attributor {
             (StackOwner::Program { site, test_frames }, _) => (Role::Program, site, test_frames),
             (StackOwner::Callback { site, test_frames, callback }, _) => {
                 let task = Task { process: process.number, test_frames };
-                return Ok((Actor { role: callback.role, site, task }, Some(callback)));
+                return Ok((FileCaller { role: callback.role, site, task }, Some(callback)));
             }
             (StackOwner::Library { site, test_frames }, _) => (Role::Unknown, site, test_frames),
             (StackOwner::Tests { .. }, _) => (Role::Tests, Arc::default(), None),
@@ -304,7 +304,7 @@ impl Attributor {
             (StackOwner::Undecided(Some(site)), _) => (Role::Unknown, site, None),
             _ => (Role::Unknown, named_site(&process.name), None),
         };
-        Ok((Actor { role, site, task: Task { process: process.number, test_frames } }, None))
+        Ok((FileCaller { role, site, task: Task { process: process.number, test_frames } }, None))
     }
 }
 

@@ -7,7 +7,7 @@ use brownout_base::{Check, Status, pluralize, printable};
 
 use crate::SuiteSpec;
 use crate::attribution::Role;
-use crate::findings::{Findings, Flaw, Step, UnsafeSave};
+use crate::findings::{Findings, SaveDefect, Step, UnsafeSave};
 use crate::stored::StoredFinding;
 
 /// The directories above these are usually a test's temporary ones.
@@ -61,65 +61,65 @@ fn describe(save: &UnsafeSave, names: &PathNames<'_>) -> [String; 3] {
     let incomplete = format!("a power failure can leave {new} with empty or incomplete data");
     let both_lost = format!("a power failure can lose both {old} and {subject}");
     match save.flaw {
-        Flaw::NeverSynced => [
+        SaveDefect::NeverSynced => [
             format!("{subject} {naming} before it is synced"),
             incomplete,
             format!(
                 "flush and fsync {subject} before {line}, and fsync the directory that holds {new} after it"
             ),
         ],
-        Flaw::WrittenAfterSync => [
+        SaveDefect::WrittenAfterSync => [
             format!("{subject} {naming} with writes that came after its last sync"),
             incomplete,
             format!(
                 "flush every buffer before the fsync of {subject}, or fsync it again before {line}"
             ),
         ],
-        Flaw::WrittenAfterRename => [
+        SaveDefect::WrittenAfterRename => [
             format!("{subject} {naming} before its data is written"),
             incomplete,
             format!("flush every buffer of {subject}, and then fsync it, before {line}"),
         ],
-        Flaw::PartlySynced => [
+        SaveDefect::PartlySynced => [
             format!("{subject} {naming} when only a part of it is synced"),
             incomplete,
             format!("fsync all of {subject} before {line}"),
         ],
-        Flaw::UnsyncedName => [
+        SaveDefect::UnsyncedName => [
             format!("{subject} is synced, but its name never is"),
             "a power failure can lose that name, and with it data that was synced".to_owned(),
             format!("fsync the directory that holds {subject} after {line}"),
         ],
-        Flaw::UnsyncedDirName => [
+        SaveDefect::UnsyncedDirName => [
             format!("a file in the directory {subject} is synced, but the name {subject} never is"),
             format!("a power failure can lose that name, and with it everything in {subject}"),
             format!("fsync the directory that holds {subject} after {line}"),
         ],
-        Flaw::ReplacementUnsynced => [
+        SaveDefect::ReplacementUnsynced => [
             format!("{old} is removed before its replacement {subject} is synced"),
             both_lost,
             format!("flush and fsync {subject}, and fsync its directory, before {line}"),
         ],
-        Flaw::ReplacementUnnamed => [
+        SaveDefect::ReplacementUnnamed => [
             format!("{old} is removed before the name of its replacement {subject} is durable"),
             both_lost,
             format!(
                 "fsync the directory that holds {subject}, and that of any new directory above it, before {line}"
             ),
         ],
-        Flaw::RemovedBeforeRename => [
+        SaveDefect::RemovedBeforeRename => [
             format!("{old} is removed before its replacement is renamed into place"),
             format!("a power failure between the two calls leaves no {old}"),
             format!("delete the removal at {line}: a rename replaces {old} atomically"),
         ],
-        Flaw::DirRemovedBeforeRename => [
+        SaveDefect::DirRemovedBeforeRename => [
             format!("the directory {old} is removed before its replacement is renamed into place"),
             format!("a power failure can leave {old} missing or incomplete"),
             format!(
                 "swap the directories with RENAME_EXCHANGE, and fsync their parent, before the removal at {line}"
             ),
         ],
-        Flaw::RemovedBeforeWrite => [
+        SaveDefect::RemovedBeforeWrite => [
             format!("{old} is removed before its replacement is written"),
             format!("a power failure can leave {old} missing or incomplete"),
             format!(

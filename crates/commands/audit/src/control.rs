@@ -12,7 +12,7 @@ use brownout_process::ScratchDir;
 use brownout_record::RecordError;
 
 use crate::attribution::Attributor;
-use crate::findings::Pattern;
+use crate::findings::UnsafeSaveKind;
 use crate::suite::{SuiteEnd, run_suite};
 use crate::{Error, SuiteSpec};
 
@@ -73,7 +73,7 @@ pub(crate) fn run_control() -> Result<Check, Error> {
         }
         SuiteEnd::Exited(..) => {}
     }
-    for pattern in Pattern::ALL {
+    for pattern in UnsafeSaveKind::ALL {
         let count = observer.lock().saves.findings.count(pattern);
         if count != 1 {
             let name = pattern.name();

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::attribution::{Actor, CodePlace, Role};
+use crate::attribution::{CodePlace, FileCaller, Role};
 
 /// One call that shows an unsafe save.
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ pub(crate) struct Step {
     pub(crate) path: PathBuf,
     /// The new path, for a rename or a link.
     pub(crate) to: Option<PathBuf>,
-    pub(crate) actor: Actor,
+    pub(crate) actor: FileCaller,
 }
 
 impl Step {
@@ -34,13 +34,13 @@ impl Step {
 /// A kind of unsafe save. An earlier one does more harm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Pattern {
+pub(crate) enum UnsafeSaveKind {
     UnsyncedRename,
     EarlyRemoval,
     UnsyncedName,
 }
 
-impl Pattern {
+impl UnsafeSaveKind {
     pub(crate) const ALL: [Self; 3] =
         [Self::UnsyncedRename, Self::EarlyRemoval, Self::UnsyncedName];
 
@@ -63,7 +63,7 @@ impl Pattern {
 
 /// What exactly is wrong with a save, which decides the fix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Flaw {
+pub(crate) enum SaveDefect {
     NeverSynced,
     WrittenAfterSync,
     WrittenAfterRename,
@@ -79,27 +79,27 @@ pub(crate) enum Flaw {
     RemovedBeforeWrite,
 }
 
-impl Flaw {
-    pub(crate) fn pattern(self) -> Pattern {
+impl SaveDefect {
+    pub(crate) fn pattern(self) -> UnsafeSaveKind {
         match self {
             Self::NeverSynced
             | Self::WrittenAfterSync
             | Self::WrittenAfterRename
-            | Self::PartlySynced => Pattern::UnsyncedRename,
-            Self::UnsyncedName | Self::UnsyncedDirName => Pattern::UnsyncedName,
-            _ => Pattern::EarlyRemoval,
+            | Self::PartlySynced => UnsafeSaveKind::UnsyncedRename,
+            Self::UnsyncedName | Self::UnsyncedDirName => UnsafeSaveKind::UnsyncedName,
+            _ => UnsafeSaveKind::EarlyRemoval,
         }
     }
 
     pub(crate) fn is_unsynced_rename(self) -> bool {
-        self.pattern() == Pattern::UnsyncedRename
+        self.pattern() == UnsafeSaveKind::UnsyncedRename
     }
 }
 
 /// One occurrence of an unsafe save.
 #[derive(Clone, Debug)]
 pub(crate) struct UnsafeSave {
-    pub(crate) flaw: Flaw,
+    pub(crate) flaw: SaveDefect,
     /// The call whose line the save is counted against.
     pub(crate) charged: Step,
     /// The file that is not durable.
@@ -110,7 +110,7 @@ pub(crate) struct UnsafeSave {
 
 impl UnsafeSave {
     pub(crate) fn new<const N: usize>(
-        flaw: Flaw,
+        flaw: SaveDefect,
         charged: &Step,
         subject: &Path,
         context: [Option<&Step>; N],
@@ -121,7 +121,7 @@ impl UnsafeSave {
 }
 
 /// The first unsafe save of each pattern at one place, and how many there were.
-pub(crate) type PlaceFindings = BTreeMap<Pattern, (UnsafeSave, u64)>;
+pub(crate) type PlaceFindings = BTreeMap<UnsafeSaveKind, (UnsafeSave, u64)>;
 
 /// The unsafe saves of a run, by the place that they are counted against.
 #[derive(Default)]
@@ -144,7 +144,7 @@ impl Findings {
     }
 
     /// How many unsafe saves there were of `pattern`.
-    pub(crate) fn count(&self, pattern: Pattern) -> u64 {
+    pub(crate) fn count(&self, pattern: UnsafeSaveKind) -> u64 {
         self.0.values().filter_map(|patterns| patterns.get(&pattern)).map(|(_, count)| count).sum()
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! The recorder passes each call that names or syncs a file to a `SuiteObserver`. Its `Attributor`
 //! decides from the stack and the process whether the program, the tests or a tool made the call.
-//! Its `SaveTracker` applies the rules of the `posix` model to the program's files as the calls
+//! The `SaveTracker` applies the rules of the `posix` model to the program's files as the calls
 //! arrive, so no trace is kept. Each `UnsafeSave` is counted against one line of the program.
 
 mod attribution;

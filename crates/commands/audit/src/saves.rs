@@ -22,14 +22,14 @@ use std::time::SystemTime;
 use brownout_record::{CallOrder, FileCall, FileEntry, FileId, FileStatus, OpenMode};
 
 use self::files::{Contents, FileTable, TrackedFile};
-use self::kills::Kills;
+use self::kills::KilledProcesses;
 use self::late_writes::SaveIfGrown;
 use self::locks::ReplacedLocks;
 use self::names::{DraftSigns, Name, NameChange, may_be_data_lock};
 use self::operations::is_one_request;
 use self::removals::RemovalTracker;
-use crate::attribution::{Actor, CodePlace, Role, Task};
-use crate::findings::{Findings, Flaw, Step, UnsafeSave};
+use crate::attribution::{CodePlace, FileCaller, Role, Task};
+use crate::findings::{Findings, SaveDefect, Step, UnsafeSave};
 
 /// Past this many tracked files, the older half is forgotten.
 pub(crate) const MAX_TRACKED_FILES: usize = 100_000;
@@ -37,18 +37,18 @@ const MAX_DEFERRED_DIRS: usize = 10_000;
 
 /// Why a file is no longer tracked.
 #[derive(Clone, Copy)]
-enum Fate<'a> {
-    RemovedBy(&'a Actor),
+enum UntrackReason<'a> {
+    RemovedBy(&'a FileCaller),
     /// Another file has taken its name, which may still be synced.
     Replaced,
-    /// It stays as it is.
+    /// The file stays as it is.
     Kept,
     /// The suite was stopped, so its name might yet have been synced.
     Unfinished,
 }
 
 /// A rename or a link.
-struct Naming<'a> {
+struct RenameOrLink<'a> {
     step: Step,
     file: &'a FileStatus,
     /// The earlier name, if the file is known to have had one.
@@ -63,7 +63,7 @@ pub(crate) struct SaveTracker {
     files: FileTable,
     removals: RemovalTracker,
     locks: ReplacedLocks,
-    kills: Kills,
+    kills: KilledProcesses,
     /// The unsynced names of replaced files, and how often each occurred. A later sync of their
     /// directory withdraws them.
     deferred: HashMap<FileId, Vec<(UnsafeSave, u64)>>,
@@ -94,7 +94,7 @@ impl SaveTracker {
     }
 
     /// Applies a `call` that `actor` has made.
-    pub(crate) fn apply(&mut self, actor: &Actor, call: &FileCall, order: CallOrder) {
+    pub(crate) fn apply(&mut self, actor: &FileCaller, call: &FileCall, order: CallOrder) {
         self.now = order.ended;
         let step = |call, path: &Path, to: Option<&Path>| Step {
             number: order.ended,
@@ -120,7 +120,7 @@ impl SaveTracker {
                 let rename = |file, from, to| {
                     let (from, to): (&FileEntry, &FileEntry) = (from, to);
                     let step = step("rename", &from.path, Some(&to.path));
-                    Naming { step, file, from: Some(&from.path), to, replaces_data }
+                    RenameOrLink { step, file, from: Some(&from.path), to, replaces_data }
                 };
                 match replaced {
                     // Renaming one link of a file onto another does nothing.
@@ -132,7 +132,7 @@ impl SaveTracker {
                             old.previous_name = None;
                         }
                     }
-                    Some(old) => self.name_removed(old.id, to, order, Fate::Replaced),
+                    Some(old) => self.name_removed(old.id, to, order, UntrackReason::Replaced),
                     None => {}
                 }
                 self.named(rename(file, from, to));
@@ -144,7 +144,7 @@ impl SaveTracker {
                     Some(from) => step("link", from, Some(&to.path)),
                     None => step("link", &to.path, None),
                 };
-                self.named(Naming { step, file, from, to, replaces_data: false });
+                self.named(RenameOrLink { step, file, from, to, replaces_data: false });
             }
             FileCall::Linked { .. } => {}
             FileCall::Removed { file, entry } => {
@@ -163,7 +163,7 @@ impl SaveTracker {
                         None => {}
                     }
                 }
-                self.name_removed(file.id, entry, order, Fate::RemovedBy(actor));
+                self.name_removed(file.id, entry, order, UntrackReason::RemovedBy(actor));
                 if file.is_dir {
                     self.report_deferred(file.id);
                 }
@@ -203,7 +203,7 @@ impl SaveTracker {
     fn opened(&mut self, step: Step, file: &FileStatus, entry: Option<&FileEntry>, mode: OpenMode) {
         if mode.created {
             // An untraced process has deleted an earlier file with this identity.
-            self.retire(file.id, Fate::Kept);
+            self.retire(file.id, UntrackReason::Kept);
             self.removals.note_written(&step.path, self.now);
         }
         let is_judged = step.actor.is_judged();
@@ -259,8 +259,8 @@ impl SaveTracker {
     }
 
     /// Applies a rename or a link.
-    fn named(&mut self, naming: Naming<'_>) {
-        let Naming { step, file, from, to, replaces_data } = naming;
+    fn named(&mut self, naming: RenameOrLink<'_>) {
+        let RenameOrLink { step, file, from, to, replaces_data } = naming;
         // What the program renames may have been written at any time.
         self.removals.note_written(&to.path, if step.actor.is_judged() { 0 } else { self.now });
         let inside =
@@ -337,9 +337,9 @@ impl SaveTracker {
         }
         let sync = tracked.last_sync.as_ref().filter(|sync| sync.number > written.number);
         let flaw = match (tracked.contents, sync) {
-            (Contents::Partly(_), _) => Flaw::PartlySynced,
-            (_, Some(_)) => Flaw::WrittenAfterSync,
-            _ => Flaw::NeverSynced,
+            (Contents::Partly(_), _) => SaveDefect::PartlySynced,
+            (_, Some(_)) => SaveDefect::WrittenAfterSync,
+            _ => SaveDefect::NeverSynced,
         };
         Some(UnsafeSave::new(flaw, rename, &written.path, [Some(written), sync]))
     }
@@ -364,7 +364,13 @@ impl SaveTracker {
     }
 
     /// Stops tracking `id` if `entry` was its name.
-    fn name_removed(&mut self, id: FileId, entry: &FileEntry, order: CallOrder, fate: Fate<'_>) {
+    fn name_removed(
+        &mut self,
+        id: FileId,
+        entry: &FileEntry,
+        order: CallOrder,
+        fate: UntrackReason<'_>,
+    ) {
         let Some(file) = self.files.get(id) else { return };
         let is_its_name = file.entry.as_ref().is_none_or(|own| {
             own.dir == entry.dir && own.path.file_name() == entry.path.file_name()
@@ -376,7 +382,7 @@ impl SaveTracker {
     }
 
     /// Stops tracking `id`, and counts its unsafe saves.
-    fn retire(&mut self, id: FileId, fate: Fate<'_>) {
+    fn retire(&mut self, id: FileId, fate: UntrackReason<'_>) {
         if self.files.get(id).is_some_and(|file| file.if_grown.is_some())
             && let Some(file) = self.files.current_status(id)
         {
@@ -386,7 +392,9 @@ impl SaveTracker {
         let mut suspicions = std::mem::take(&mut file.suspicions);
         let creation = file.written.as_ref().map(|(step, _)| step);
         let is_scratch_of = |step: &Step| match fate {
-            Fate::RemovedBy(remover) if remover.role == Role::Program && !file.has_replaced => {
+            UntrackReason::RemovedBy(remover)
+                if remover.role == Role::Program && !file.has_replaced =>
+            {
                 is_one_request(&step.actor, remover)
                     || (step.actor.task == remover.task && self.is_temporary(&file, remover.task))
             }
@@ -410,7 +418,7 @@ impl SaveTracker {
         }
         let Some((sync, entry)) = file.last_sync.as_ref().zip(file.entry.as_ref()) else { return };
         if is_scratch
-            || matches!(fate, Fate::Unfinished)
+            || matches!(fate, UntrackReason::Unfinished)
             || file.is_lock()
             || self.is_unused_draft(&file, entry, fate)
         {
@@ -422,11 +430,11 @@ impl SaveTracker {
             }
         }
         let Some(naming) = &file.unsynced_name else { return };
-        let flaw = if file.is_dir { Flaw::UnsyncedDirName } else { Flaw::UnsyncedName };
+        let flaw = if file.is_dir { SaveDefect::UnsyncedDirName } else { SaveDefect::UnsyncedName };
         let creation = creation.filter(|step| step.number != naming.number);
         let save = UnsafeSave::new(flaw, naming, naming.destination(), [creation, Some(sync)]);
         let Some(save) = self.kills.hold(save) else { return };
-        if matches!(fate, Fate::Replaced) && self.deferred.len() < MAX_DEFERRED_DIRS {
+        if matches!(fate, UntrackReason::Replaced) && self.deferred.len() < MAX_DEFERRED_DIRS {
             let deferred = self.deferred.entry(entry.dir).or_default();
             match deferred.iter_mut().find(|(other, _)| other.charged.place() == naming.place()) {
                 Some((_, count)) => *count += 1,
@@ -454,11 +462,16 @@ impl SaveTracker {
 
     /// Whether `file` is a draft that never got its final name, as after a save that failed, or
     /// a temporary directory.
-    fn is_unused_draft(&self, file: &TrackedFile, entry: &FileEntry, fate: Fate<'_>) -> bool {
+    fn is_unused_draft(
+        &self,
+        file: &TrackedFile,
+        entry: &FileEntry,
+        fate: UntrackReason<'_>,
+    ) -> bool {
         let name = Name::of(&entry.path);
         let is_from_draft_place =
             file.written.as_ref().is_some_and(|(step, _)| self.draft_places.contains(step.place()));
-        let is_discarded = matches!(fate, Fate::RemovedBy(actor) if actor.is_judged());
+        let is_discarded = matches!(fate, UntrackReason::RemovedBy(actor) if actor.is_judged());
         let is_unique = file.mode().is_exclusive || (file.is_dir && name.is_random_temporary());
         let is_temporary_dir = file.is_dir
             && file.written.as_ref().is_some_and(|(step, _)| step.actor.site.makes_temporary_dir);
@@ -482,7 +495,7 @@ impl SaveTracker {
             if is_unsynced {
                 self.forgot_at = Some(SystemTime::now());
             }
-            self.retire(id, Fate::Kept);
+            self.retire(id, UntrackReason::Kept);
         }
     }
 
@@ -494,7 +507,10 @@ impl SaveTracker {
             self.report_deferred(dir);
         }
         for id in self.files.oldest_first() {
-            self.retire(id, if is_complete { Fate::Kept } else { Fate::Unfinished });
+            self.retire(
+                id,
+                if is_complete { UntrackReason::Kept } else { UntrackReason::Unfinished },
+            );
         }
         self.judge_killed_saves();
         self.locks.finish(&mut self.findings);

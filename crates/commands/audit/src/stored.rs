@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::checks::{FIX_LABEL, RISK_LABEL};
-use crate::findings::Pattern;
+use crate::findings::UnsafeSaveKind;
 
 /// The suite to audit. Evidence stores this, so its fields may only be added to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ mod words {
 /// The data that `replay` and the SARIF file need of a finding.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredFinding {
-    pub(crate) pattern: Pattern,
+    pub(crate) pattern: UnsafeSaveKind,
     /// The source file, if it is in the project.
     pub(crate) file: Option<String>,
     pub(crate) line: Option<u32>,
@@ -87,7 +87,7 @@ pub(crate) fn write_sarif<'a>(
     checks: impl IntoIterator<Item = &'a Check>,
 ) -> Result<(), Error> {
     let rules =
-        Pattern::ALL.iter().map(|pattern| (pattern.name(), pattern.description())).collect();
+        UnsafeSaveKind::ALL.iter().map(|pattern| (pattern.name(), pattern.description())).collect();
     let mut log = SarifLog { rules, ..SarifLog::default() };
     for check in checks {
         if check.status == Status::CouldNotRun {

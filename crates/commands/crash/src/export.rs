@@ -1,6 +1,6 @@
 //! Writes a finding as plain files, for `replay --export` and `replay --keep-in`.
 //!
-//! It needs only the evidence: it runs no command, and writes only in the directory that it is given.
+//! An export needs only the evidence. It runs no command, and writes only in the given directory.
 
 mod markdown;
 mod privacy;

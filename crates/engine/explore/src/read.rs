@@ -27,10 +27,10 @@ use brownout_model::{Fault, Timeline};
 pub use self::difference::OutputDifference;
 use self::faulted::FaultedRun;
 pub use self::faulted::RunVariation;
-pub(crate) use self::output::Reading;
+pub(crate) use self::output::ComparableOutput;
 pub use self::output::{ReadOutput, ReadOutputBuilder, ReadResult};
 pub(crate) use self::timing::{AckTiming, TimingAnalysis};
-use self::versions::{MAX_SEARCHED_VERSIONS, ReadCache, Search};
+use self::versions::{MAX_SEARCHED_VERSIONS, ReadCache, VersionSearch};
 pub(crate) use self::versions::{VersionBoot, VersionReader, Versions};
 use crate::{
     AckFilter, CheckConfig, CheckInput, CheckResult, CheckStepsMode, CrashTestStep, Rejection,
@@ -70,7 +70,7 @@ pub struct ReadRule {
 }
 
 /// The result of comparing a state's output with the versions.
-enum Judgement {
+enum OutputVerdict {
     Accepted,
     /// The state should have printed this version of these [`Versions`].
     Rejected(Arc<Versions>, usize),
@@ -153,13 +153,13 @@ impl ReadRule {
                 self.cache.get(self.cache.key(input)).filter(|known| known.is_plain)
         {
             let mut reader = VersionReader::new(self, runner, &input.invariants, timeout);
-            if let Judgement::Accepted = self.compare(&mut reader, &known, input, mode)? {
+            if let OutputVerdict::Accepted = self.compare(&mut reader, &known, input, mode)? {
                 return Ok(CheckResult::default());
             }
         }
         let read = runner.read(input, mode, timeout)?;
         if is_cacheable {
-            self.cache.add_state(self.cache.key(input), Reading::new(&read));
+            self.cache.add_state(self.cache.key(input), ComparableOutput::new(&read));
         }
         self.judge(runner, input, read, mode, timeout)
     }
@@ -173,16 +173,16 @@ impl ReadRule {
         mode: CheckStepsMode,
         timeout: Duration,
     ) -> Result<CheckResult> {
-        let (found, mut result) = (Reading::new(&read), read.result);
+        let (found, mut result) = (ComparableOutput::new(&read), read.result);
         if !found.is_comparable() {
             return Ok(result);
         }
         let mut reader = VersionReader::new(self, runner, &input.invariants, timeout);
         match (self.compare(&mut reader, &found, input, mode)?, &found.failure) {
-            (Judgement::Accepted, Some(_)) => result.rejection = None,
-            (Judgement::Accepted, None) | (_, Some(_)) => {}
-            (Judgement::Undecidable(reason), None) => result.undecidable = Some(reason),
-            (Judgement::Rejected(versions, index), None) => {
+            (OutputVerdict::Accepted, Some(_)) => result.rejection = None,
+            (OutputVerdict::Accepted, None) | (_, Some(_)) => {}
+            (OutputVerdict::Undecidable(reason), None) => result.undecidable = Some(reason),
+            (OutputVerdict::Rejected(versions, index), None) => {
                 let expected = reader.version_with_text(&versions, index)?;
                 let reason = "the output matches no version that the state may hold".to_owned();
                 let rejection = Rejection::new(CrashTestStep::Read, reason);
@@ -196,14 +196,14 @@ impl ReadRule {
     fn compare(
         &self,
         reader: &mut VersionReader<'_>,
-        found: &Reading,
+        found: &ComparableOutput,
         input: &CheckInput,
         mode: CheckStepsMode,
-    ) -> Result<Judgement> {
+    ) -> Result<OutputVerdict> {
         let versions = &self.versions;
         // A failure is a version only if the command fails in the same way on the starting tree.
         if found.failure.is_some() && !reader.is_version(found, versions, 0)? {
-            return Ok(Judgement::Rejected(Arc::clone(versions), 0));
+            return Ok(OutputVerdict::Rejected(Arc::clone(versions), 0));
         }
         let acked = if self.is_voided { usize::MAX } else { input.acks.len() };
         let judgement = match &self.faulted {
@@ -211,13 +211,13 @@ impl ReadRule {
             None => self.compare_with_latest(reader, found, versions.count_acked(acked))?,
         };
         let allows_earlier = self.is_voided || self.promise == ReadPromise::Atomicity;
-        if matches!(judgement, Judgement::Accepted) {
+        if matches!(judgement, OutputVerdict::Accepted) {
             return Ok(judgement);
         }
         // Creating the store is a commit of its own, which a workload seldom acknowledges.
         let may_be_new = allows_earlier || self.is_before_first_commit(reader, acked)?;
         if found.is_empty() && may_be_new && reader.creates_empty_store(versions)? {
-            return Ok(Judgement::Accepted);
+            return Ok(OutputVerdict::Accepted);
         } else if !allows_earlier {
             return Ok(judgement);
         }
@@ -228,9 +228,9 @@ impl ReadRule {
             None => reader.search(found, versions, versions.count_acked(acked))?,
         };
         Ok(match search {
-            Search::Found(_) => Judgement::Accepted,
-            Search::Absent => judgement,
-            Search::Abandoned => Judgement::Undecidable(format!(
+            VersionSearch::Found(_) => OutputVerdict::Accepted,
+            VersionSearch::Absent => judgement,
+            VersionSearch::Abandoned => OutputVerdict::Undecidable(format!(
                 "a state prints none of the {MAX_SEARCHED_VERSIONS} likeliest versions, and the \
                  workload has too many to read them all"
             )),
@@ -251,17 +251,17 @@ impl ReadRule {
     fn compare_with_latest(
         &self,
         reader: &mut VersionReader<'_>,
-        found: &Reading,
+        found: &ComparableOutput,
         acked: usize,
-    ) -> Result<Judgement> {
+    ) -> Result<OutputVerdict> {
         let versions = &self.versions;
         // No commit follows the last acknowledgement, so that one promises the final version.
         let promised = if acked > 0 && acked + 1 == versions.end() { acked + 1 } else { acked };
         for index in promised..=acked + 1 {
             if reader.is_version(found, versions, index)? {
-                return Ok(Judgement::Accepted);
+                return Ok(OutputVerdict::Accepted);
             }
         }
-        Ok(Judgement::Rejected(Arc::clone(versions), promised))
+        Ok(OutputVerdict::Rejected(Arc::clone(versions), promised))
     }
 }

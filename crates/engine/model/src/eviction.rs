@@ -1,7 +1,7 @@
 //! Finds the pages that a failed sync dropped, and what the disk holds in their place.
 //!
-//! Those pages are clean, so the kernel may evict them at any time. A read then gets the disk's old
-//! contents, or zeros for an append. The file keeps its size, which is not in the page cache.
+//! Dropped pages are clean, so the kernel may evict them at any time. A read then gets the disk's
+//! old contents, or zeros for an append. The file keeps its size, which is not in the page cache.
 
 use std::collections::BTreeMap;
 

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use brownout_record::{FileCall, FileId};
 
-use super::{Actor, Role, Task, conventions};
+use super::{FileCaller, Role, Task, conventions};
 
 /// Each table is emptied when it has more entries than this.
 const MAX_ENTRIES: usize = 200_000;
@@ -53,7 +53,7 @@ pub(super) fn role_by_name(function: &str) -> Role {
 
 /// Who last opened a file in order to write it.
 #[derive(Clone, Copy)]
-enum Writer {
+enum LastWriter {
     Program(Task),
     /// A callback that may or may not be a wrapper.
     Callback,
@@ -62,7 +62,7 @@ enum Writer {
 /// Remembers who wrote each file.
 #[derive(Default)]
 pub(super) struct CallbackTracker {
-    writers: HashMap<FileId, Writer>,
+    writers: HashMap<FileId, LastWriter>,
     /// The process and the id of each callback that has created a file.
     creators: HashSet<(u64, u64)>,
 }
@@ -72,10 +72,10 @@ impl CallbackTracker {
     /// `callback`, then `actor` has the program's site and the callback's role.
     pub(super) fn attribute(
         &mut self,
-        mut actor: Actor,
+        mut actor: FileCaller,
         callback: Option<Callback>,
         call: &FileCall,
-    ) -> Actor {
+    ) -> FileCaller {
         if self.writers.len() > MAX_ENTRIES {
             self.writers.clear();
         }
@@ -88,9 +88,9 @@ impl CallbackTracker {
                     self.creators.insert((actor.task.process, callback.id));
                 }
                 if actor.role == Role::Program {
-                    self.writers.insert(file.id, Writer::Program(actor.task));
+                    self.writers.insert(file.id, LastWriter::Program(actor.task));
                 } else if let Some(Callback { role: Role::Unknown, id }) = callback {
-                    self.writers.entry(file.id).or_insert(Writer::Callback);
+                    self.writers.entry(file.id).or_insert(LastWriter::Callback);
                     // A hook's output must not be taken for the replacement of the program's file.
                     actor.task.test_frames = Some(id);
                 }
@@ -113,11 +113,11 @@ impl CallbackTracker {
     }
 
     /// The role of a call by `actor` that names, syncs or removes `file`.
-    fn role(&self, actor: &Actor, callback: Option<Callback>, file: FileId) -> Role {
+    fn role(&self, actor: &FileCaller, callback: Option<Callback>, file: FileId) -> Role {
         let has_created = callback
             .is_some_and(|callback| self.creators.contains(&(actor.task.process, callback.id)));
         match (self.writers.get(&file), callback) {
-            (Some(Writer::Program(task)), Some(callback)) => {
+            (Some(LastWriter::Program(task)), Some(callback)) => {
                 if *task == actor.task || callback.role == Role::Program {
                     Role::Program
                 } else if has_created {
@@ -128,8 +128,8 @@ impl CallbackTracker {
             }
             // A callback that creates a file and then saves it has made its own fixture.
             _ if has_created => Role::Tests,
-            (Some(Writer::Callback), Some(_)) => Role::Unknown,
-            (Some(Writer::Callback), None) => actor.role.max(Role::Unknown),
+            (Some(LastWriter::Callback), Some(_)) => Role::Unknown,
+            (Some(LastWriter::Callback), None) => actor.role.max(Role::Unknown),
             _ => actor.role,
         }
     }

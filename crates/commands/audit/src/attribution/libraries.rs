@@ -9,7 +9,7 @@ mod statements;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use self::outline::Outline;
+use self::outline::SourceOutline;
 use self::statements::Language;
 use super::{Project, Role, conventions, rust_tests};
 
@@ -110,7 +110,7 @@ impl ProjectImports {
                 Language::Rust if !is_test => rust_tests::test_lines(&path),
                 _ => Vec::new(),
             };
-            for (line, module) in Outline::read(&path, language).imports() {
+            for (line, module) in SourceOutline::read(&path, language).imports() {
                 if is_test || test_lines.iter().any(|lines| lines.contains(&line)) {
                     imports.tests.insert(module);
                 } else {
@@ -125,7 +125,7 @@ impl ProjectImports {
 /// The sources that have been read so far. Each is read only once a stack needs it.
 #[derive(Default)]
 pub(super) struct LibraryCallers {
-    outlines: HashMap<PathBuf, (Outline, HashSet<String>)>,
+    outlines: HashMap<PathBuf, (SourceOutline, HashSet<String>)>,
     imports: HashMap<Language, ProjectImports>,
 }
 
@@ -143,7 +143,7 @@ impl LibraryCallers {
         }
         let (outline, own_imports) =
             self.outlines.entry(call.file.to_owned()).or_insert_with(|| {
-                let outline = Outline::read(call.file, language);
+                let outline = SourceOutline::read(call.file, language);
                 let modules = outline.imports().into_iter().map(|(_, module)| module).collect();
                 (outline, modules)
             });

@@ -14,7 +14,7 @@ const MAX_KILLED: usize = 100_000;
 
 /// The processes that a signal has ended, and their unsynced names.
 #[derive(Default)]
-pub(super) struct Kills {
+pub(super) struct KilledProcesses {
     /// When each process was killed.
     killed_at: HashMap<u64, u64>,
     /// The first unsynced name of each call site and process, and how many there were.
@@ -22,7 +22,7 @@ pub(super) struct Kills {
     is_suite_over: bool,
 }
 
-impl Kills {
+impl KilledProcesses {
     /// Keeps the unsynced name `save` for later if its process was killed, or else returns it.
     pub(super) fn hold(&mut self, save: UnsafeSave) -> Option<UnsafeSave> {
         let process = save.charged.actor.task.process;

@@ -9,8 +9,8 @@ use super::SaveTracker;
 use super::files::TrackedFile;
 use super::names::Name;
 use super::operations::is_one_operation;
-use crate::attribution::Actor;
-use crate::findings::{Flaw, Step, UnsafeSave};
+use crate::attribution::FileCaller;
+use crate::findings::{SaveDefect, Step, UnsafeSave};
 
 /// A buffer spills into its file only once it holds about this much.
 const MIN_BUFFER_SIZE: u64 = 4000;
@@ -32,14 +32,14 @@ impl SaveIfGrown {
             return None;
         }
         let context = [Some(written), file.last_sync.as_ref()];
-        let save = UnsafeSave::new(Flaw::WrittenAfterRename, rename, &written.path, context);
+        let save = UnsafeSave::new(SaveDefect::WrittenAfterRename, rename, &written.path, context);
         Some(Self { size, save })
     }
 }
 
 impl SaveTracker {
     /// Judges the earlier saves of the files that `call` acts on.
-    pub(super) fn judge_late_writes(&mut self, actor: &Actor, call: &FileCall) {
+    pub(super) fn judge_late_writes(&mut self, actor: &FileCaller, call: &FileCall) {
         match call {
             FileCall::Opened { file, mode, .. } => {
                 self.judge_growth(file);

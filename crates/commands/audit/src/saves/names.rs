@@ -46,7 +46,7 @@ pub(super) struct DraftSigns {
     pub(super) has_first_name: bool,
     pub(super) is_exclusive: bool,
     pub(super) appends: bool,
-    /// It replaces other data, or was written for this call of the program.
+    /// The file replaces other data, or was written for this call of the program.
     pub(super) is_replacement: bool,
 }
 

@@ -3,11 +3,11 @@
 //! With a test on the stack, a task is one call into the program. With none, it is a whole process,
 //! such as a server, and only the stacks tell its requests apart.
 
-use crate::attribution::Actor;
+use crate::attribution::FileCaller;
 
 /// Whether one function makes both calls, or makes one and is a caller of the other.
-fn is_nested(first: &Actor, second: &Actor) -> bool {
-    let calls = |outer: &Actor, inner: &Actor| {
+fn is_nested(first: &FileCaller, second: &FileCaller) -> bool {
+    let calls = |outer: &FileCaller, inner: &FileCaller| {
         inner.site.callers.iter().any(|caller| caller.is_same_function(&outer.site.place))
     };
     first.site.place.is_same_function(&second.site.place)
@@ -16,7 +16,7 @@ fn is_nested(first: &Actor, second: &Actor) -> bool {
 }
 
 /// Whether one function leads to both calls, from different lines.
-fn has_common_caller(first: &Actor, second: &Actor) -> bool {
+fn has_common_caller(first: &FileCaller, second: &FileCaller) -> bool {
     first.site.callers.iter().any(|caller| {
         second.site.callers.iter().any(|other| {
             other.is_same_function(caller)
@@ -28,18 +28,18 @@ fn has_common_caller(first: &Actor, second: &Actor) -> bool {
 }
 
 /// Whether two calls belong together, unlike a server's "delete" and a later "put".
-pub(super) fn is_one_operation(first: &Actor, second: &Actor) -> bool {
+pub(super) fn is_one_operation(first: &FileCaller, second: &FileCaller) -> bool {
     first.task == second.task
         && (is_nested(first, second)
             || (first.task.test_frames.is_some() && has_common_caller(first, second)))
 }
 
 /// Whether two calls are known to serve one call from a test, or one request.
-pub(super) fn is_one_request(first: &Actor, second: &Actor) -> bool {
+pub(super) fn is_one_request(first: &FileCaller, second: &FileCaller) -> bool {
     first.task == second.task && (first.task.test_frames.is_some() || is_nested(first, second))
 }
 
 /// Whether two calls may serve one request. A common caller may also be a server's dispatcher.
-pub(super) fn may_be_one_request(first: &Actor, second: &Actor) -> bool {
+pub(super) fn may_be_one_request(first: &FileCaller, second: &FileCaller) -> bool {
     is_one_request(first, second) || (first.task == second.task && has_common_caller(first, second))
 }

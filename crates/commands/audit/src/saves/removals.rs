@@ -16,7 +16,7 @@ use super::files::{FileTable, TrackedFile};
 use super::names::{Name, NameChange, is_lock_path};
 use super::operations::{is_one_operation, is_one_request, may_be_one_request};
 use crate::attribution::Task;
-use crate::findings::{Flaw, Step, UnsafeSave};
+use crate::findings::{SaveDefect, Step, UnsafeSave};
 
 /// How many of the latest outputs and removals are remembered.
 const MAX_RECENT: usize = 256;
@@ -30,7 +30,7 @@ const MAX_LISTED_ENTRIES: usize = 256;
 
 /// A file that a task has created or truncated.
 #[derive(Clone, Copy)]
-struct Output {
+struct WrittenFile {
     task: Task,
     id: FileId,
     opened_at: u64,
@@ -65,7 +65,7 @@ struct RemovedFile<'a> {
 
 /// Why an output is taken for a replacement. A later variant is stronger evidence.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Relation {
+enum ReplacementEvidence {
     /// The output is a new segment of a log, and the process could read the removed one.
     MergedSegment,
     Successor,
@@ -73,8 +73,8 @@ enum Relation {
 }
 
 /// An output of the task that removes a file.
-struct Candidate<'a> {
-    relation: Option<Relation>,
+struct ReplacementCandidate<'a> {
+    relation: Option<ReplacementEvidence>,
     file: FileStatus,
     tracked: &'a TrackedFile,
     name: Name,
@@ -85,7 +85,7 @@ struct Candidate<'a> {
 /// What each task has lately read, written and removed.
 #[derive(Default)]
 pub(super) struct RemovalTracker {
-    outputs: VecDeque<Output>,
+    outputs: VecDeque<WrittenFile>,
     removals: VecDeque<Removal>,
     /// The hashes of the names that have been written in this run.
     written_names: HashSet<u64>,
@@ -96,7 +96,7 @@ pub(super) struct RemovalTracker {
     /// Each process, with the hash of each name that it has opened in a mode that allows reading.
     opened: HashSet<(u64, u64)>,
     /// The latest output of each process, while that file may still be empty.
-    unwritten: HashMap<u64, Output>,
+    unwritten: HashMap<u64, WrittenFile>,
 }
 
 fn hash(name: &OsStr) -> u64 {
@@ -125,7 +125,7 @@ impl RemovalTracker {
     }
 
     pub(super) fn note_output(&mut self, task: Task, id: FileId, opened_at: u64) {
-        let output = Output { task, id, opened_at };
+        let output = WrittenFile { task, id, opened_at };
         push_recent(&mut self.outputs, output);
         if self.unwritten.len() >= MAX_RECENT {
             self.unwritten.clear();
@@ -258,16 +258,16 @@ impl RemovalTracker {
             {
                 let is_durable = file.stamp.size > 0 && files.has_durable_contents(&file);
                 let name = Name::of(&entry.path);
-                outputs.push(Candidate { relation, file, tracked, name, is_durable });
+                outputs.push(ReplacementCandidate { relation, file, tracked, name, is_durable });
             }
         }
-        let mut related: Vec<&Candidate<'_>> = outputs
+        let mut related: Vec<&ReplacementCandidate<'_>> = outputs
             .iter()
             .filter(|new| removed.may_be_replaced_by(new))
             .filter(|new| !outputs.iter().any(|main| removed.is_side_file(new, main)))
             .collect();
         // An empty file counts only if its relation is closer than that of any other.
-        let rank = |new: &Candidate<'_>| (new.relation, new.file.stamp.size > 0);
+        let rank = |new: &ReplacementCandidate<'_>| (new.relation, new.file.stamp.size > 0);
         let closest = related.iter().map(|new| rank(new)).max();
         let filled =
             related.iter().filter(|new| new.file.stamp.size > 0).map(|new| rank(new)).max();
@@ -286,9 +286,9 @@ impl RemovalTracker {
         let removal = self.removals.remove(self.removals.iter().position(is_same)?)?;
         let is_rename = step.call != "create";
         let flaw = match removal.step.call {
-            _ if !is_rename => Flaw::RemovedBeforeWrite,
-            "rmdir" => Flaw::DirRemovedBeforeRename,
-            _ => Flaw::RemovedBeforeRename,
+            _ if !is_rename => SaveDefect::RemovedBeforeWrite,
+            "rmdir" => SaveDefect::DirRemovedBeforeRename,
+            _ => SaveDefect::RemovedBeforeRename,
         };
         (is_one_operation(&removal.step.actor, &step.actor) && (is_rename || !removal.is_reusable))
             .then(|| UnsafeSave::new(flaw, &removal.step, &entry.path, [Some(step), None]))
@@ -297,7 +297,7 @@ impl RemovalTracker {
 
 impl RemovedFile<'_> {
     /// How the file `new`, which was opened at `opened_at`, is related to this one.
-    fn relation_to(&self, new: &TrackedFile, opened_at: u64) -> Option<Relation> {
+    fn relation_to(&self, new: &TrackedFile, opened_at: u64) -> Option<ReplacementEvidence> {
         let entry = new
             .entry
             .as_ref()
@@ -307,7 +307,7 @@ impl RemovedFile<'_> {
         if self.created_at > opened_at || written.is_some_and(|(step, _)| step.number > opened_at) {
             return None;
         } else if name.is_archive_of(&self.name) {
-            return Some(Relation::NamedAfter);
+            return Some(ReplacementEvidence::NamedAfter);
         } else if self.is_scratch {
             return None;
         }
@@ -319,7 +319,7 @@ impl RemovedFile<'_> {
             || (was_read && name == self.name)
             || (was_set_aside && !is_log && self.was_renamed_from(&name))
         {
-            return Some(Relation::NamedAfter);
+            return Some(ReplacementEvidence::NamedAfter);
         } else if name.is_temporary() && new.last_change.is_none() && !was_read {
             return None;
         }
@@ -355,7 +355,7 @@ impl RemovedFile<'_> {
             || is_checkpoint
             || (is_sibling && !is_log && self.is_last_sibling_of(&name));
         if is_successor {
-            return Some(Relation::Successor);
+            return Some(ReplacementEvidence::Successor);
         }
         // A log that keeps its latest segments removes one for each that it starts, and leaves some.
         let follows_sibling = self.previous.is_some_and(|previous| {
@@ -365,14 +365,14 @@ impl RemovedFile<'_> {
                 && Name::of(&previous.entry.path).is_sibling_of(&name)
         });
         (is_sibling && self.was_opened && (follows_sibling || self.is_last_sibling_of(&name)))
-            .then_some(Relation::MergedSegment)
+            .then_some(ReplacementEvidence::MergedSegment)
     }
 
     /// Whether `new` is related to this file, and is large enough or may still be in a buffer.
-    fn may_be_replaced_by(&self, new: &Candidate<'_>) -> bool {
+    fn may_be_replaced_by(&self, new: &ReplacementCandidate<'_>) -> bool {
         match (new.relation, new.file.stamp.size) {
             (None, _) => false,
-            (Some(Relation::NamedAfter), _) => true,
+            (Some(ReplacementEvidence::NamedAfter), _) => true,
             // A new log is empty until its first record arrives.
             (Some(_), 0) => !new.name.is_log() && !new.tracked.mode().appends,
             (Some(_), size) => size.saturating_mul(MAX_SHRINKAGE) >= self.size,
@@ -380,16 +380,20 @@ impl RemovedFile<'_> {
     }
 
     /// Whether the durable `main` replaces this file, and `side` is only written along with it.
-    fn is_side_file(&self, side: &Candidate<'_>, main: &Candidate<'_>) -> bool {
+    fn is_side_file(
+        &self,
+        side: &ReplacementCandidate<'_>,
+        main: &ReplacementCandidate<'_>,
+    ) -> bool {
         let is_kept =
             side.tracked.last_sync.is_some() || side.tracked.last_change == Some(NameChange::Save);
         let is_further_part = side.name.is_sibling_of(&main.name) && !side.name.is_log();
         let is_likelier = main.file.stamp.size >= side.file.stamp.size
             || (main.name.has_extension_of(&self.name) && !side.name.has_extension_of(&self.name));
         let is_rival = match side.relation {
-            Some(Relation::MergedSegment) => !main.name.is_bookkeeping(),
-            Some(Relation::Successor) => self.may_be_replaced_by(main),
-            Some(Relation::NamedAfter) | None => false,
+            Some(ReplacementEvidence::MergedSegment) => !main.name.is_bookkeeping(),
+            Some(ReplacementEvidence::Successor) => self.may_be_replaced_by(main),
+            Some(ReplacementEvidence::NamedAfter) | None => false,
         };
         main.is_durable
             && !side.is_durable
@@ -434,8 +438,10 @@ fn early_removal(files: &FileTable, new: &FileStatus, removal: &Step) -> Option<
         tracked.unsynced_name.as_ref().or_else(|| dirs.find_map(|dir| dir.unsynced_name.as_ref()));
     let written = tracked.written.as_ref().map(|(step, _)| step);
     let flaw = match naming {
-        _ if new.stamp.size == 0 || !files.has_durable_contents(new) => Flaw::ReplacementUnsynced,
-        Some(_) => Flaw::ReplacementUnnamed,
+        _ if new.stamp.size == 0 || !files.has_durable_contents(new) => {
+            SaveDefect::ReplacementUnsynced
+        }
+        Some(_) => SaveDefect::ReplacementUnnamed,
         None => return None,
     };
     Some(UnsafeSave::new(flaw, removal, &entry.path, [written, tracked.last_sync.as_ref(), naming]))
@@ -448,6 +454,6 @@ fn unsynced_link(file: &TrackedFile, removal: &Step) -> Option<UnsafeSave> {
         && link.actor.task == removal.actor.task
         && link.destination() != removal.path;
     is_move.then(|| {
-        UnsafeSave::new(Flaw::ReplacementUnnamed, removal, link.destination(), [Some(link)])
+        UnsafeSave::new(SaveDefect::ReplacementUnnamed, removal, link.destination(), [Some(link)])
     })
 }

@@ -94,7 +94,7 @@ struct PathRewriter<'a> {
 }
 
 /// What to put in place of a word.
-enum Replacement {
+enum WordSubstitute {
     /// The word's absolute path.
     Path,
     /// The program `python3`, on a machine that has no `python`.
@@ -102,7 +102,7 @@ enum Replacement {
 }
 
 impl PathRewriter<'_> {
-    fn examine(&mut self, word: &str, place: WordPlace) -> Option<Replacement> {
+    fn examine(&mut self, word: &str, place: WordPlace) -> Option<WordSubstitute> {
         let is_on_path = |name: &str| find_program(name.as_ref(), Path::new("/")).is_some();
         // brownout: allow(error-as-fact) most words are not paths at all
         let metadata = |dir: &Path, name: &str| dir.join(name).metadata().ok();
@@ -116,7 +116,7 @@ impl PathRewriter<'_> {
             self.needs_user_dir |= names.iter().any(|name| metadata(&self.dir, name).is_some());
         }
         if word == "python" && !is_on_path(word) && is_on_path("python3") {
-            return Some(Replacement::Python3);
+            return Some(WordSubstitute::Python3);
         }
         let is_copied = self.options.from.iter().any(|from| metadata(from, word).is_some());
         if matches!(word, "" | "." | "..")
@@ -132,7 +132,7 @@ impl PathRewriter<'_> {
         // Some filesystems make every file executable, so a name such as `app.db` is not a program.
         let is_program = extension.is_none() && file.permissions().mode() & 0o111 != 0;
         if file.is_file() && (is_script || is_program) {
-            return Some(Replacement::Path);
+            return Some(WordSubstitute::Path);
         }
         self.needs_user_dir = true;
         None
@@ -161,8 +161,8 @@ impl PathRewriter<'_> {
                 *word = self.script(word).unwrap_or(word.clone());
             } else {
                 match self.examine(&text, WordPlace::after(previous.as_deref())) {
-                    Some(Replacement::Path) => *word = self.absolute(&text).into(),
-                    Some(Replacement::Python3) => *word = "python3".into(),
+                    Some(WordSubstitute::Path) => *word = self.absolute(&text).into(),
+                    Some(WordSubstitute::Python3) => *word = "python3".into(),
                     None => {}
                 }
             }
@@ -185,8 +185,8 @@ impl PathRewriter<'_> {
             // The target of a redirection is written, so it must stay in the data directory.
             let is_written = rewritten.trim_end().ends_with('>');
             match replacement {
-                Some(Replacement::Python3) => rewritten += &piece.replacen(word, "python3", 1),
-                Some(Replacement::Path) if !is_quoted && !is_written => {
+                Some(WordSubstitute::Python3) => rewritten += &piece.replacen(word, "python3", 1),
+                Some(WordSubstitute::Path) if !is_quoted && !is_written => {
                     rewritten += &match self.options.name {
                         Some(_) => format!("\"$BROWNOUT_PROJECT\"/{word}"),
                         None => shell_word(self.absolute(word)),

@@ -7,7 +7,7 @@ use brownout_base::{Check, Status};
 
 use super::ControlRunner;
 use super::damage::{garbled, zeroed};
-use crate::read::{AckTiming, Reading, TimingAnalysis, VersionBoot, VersionReader};
+use crate::read::{AckTiming, ComparableOutput, TimingAnalysis, VersionBoot, VersionReader};
 use crate::{CheckStepsMode, Checker, Invariants, OutputDifference, ReadPromise, ReadRule, Result};
 
 /// The maximum number of versions that are read in search of one that differs from the start.
@@ -16,7 +16,7 @@ const MAX_UNCHANGED_VERSIONS: usize = 200;
 const ACKS_ID: &str = "control/acknowledgements";
 
 /// The could-not-run result for a read command that gave `first` and `second` on the same files.
-pub(crate) fn unrepeatable_read(first: &Reading, second: &Reading) -> Check {
+pub(crate) fn unrepeatable_read(first: &ComparableOutput, second: &ComparableOutput) -> Check {
     let message = "the read command prints different output each time it runs on the same files, \
                    so outputs cannot be compared. Make it print only the stored data, in a fixed \
                    order: no times, process ids or progress. Sort the output if its order varies";
@@ -108,7 +108,7 @@ impl ControlRunner<'_, '_> {
         for tree in trees {
             let (input, timeout) = (self.input(tree), self.checker.step_timeout);
             let read = self.checker.runner()?.read(&input, CheckStepsMode::Full, timeout)?;
-            if !Reading::new(&read).matches(&start) {
+            if !ComparableOutput::new(&read).matches(&start) {
                 continue;
             }
             let check = |message| Check::new("control/damaged", Status::CouldNotRun, message);

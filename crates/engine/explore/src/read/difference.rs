@@ -2,7 +2,7 @@
 
 use brownout_base::{Check, pluralize, printable};
 
-use super::Reading;
+use super::ComparableOutput;
 use crate::acks::lines;
 
 /// The maximum number of lines that are shown of each output.
@@ -20,7 +20,7 @@ const NO_LINES: &str = "(nothing there";
 pub struct OutputDifference {
     /// What the state should have printed.
     pub expected: String,
-    /// What it printed.
+    /// What the state really printed.
     pub found: String,
 }
 
@@ -37,7 +37,7 @@ impl OutputDifference {
         self.found == NO_OUTPUT
     }
 
-    pub(crate) fn new(expected: &Reading, found: &Reading) -> Self {
+    pub(crate) fn new(expected: &ComparableOutput, found: &ComparableOutput) -> Self {
         let [ours, theirs] =
             [expected, found].map(|reading| lines(&reading.output.head).collect::<Vec<&[u8]>>());
         let first = common_prefix(ours.iter(), theirs.iter());
@@ -51,7 +51,7 @@ impl OutputDifference {
             _ => 0,
         };
         let has_numbers = ours.len().max(theirs.len()) > 1;
-        let describe = |reading: &Reading, all: &[&[u8]]| {
+        let describe = |reading: &ComparableOutput, all: &[&[u8]]| {
             let (output, differing) = (&reading.output, &all[first..all.len() - equal_tail]);
             if let Some(failure) = &reading.failure {
                 let said = failure.reason.lines().next().unwrap_or_default();
@@ -125,7 +125,8 @@ mod tests {
     use super::*;
 
     fn show(expected: &[u8], found: &[u8]) -> String {
-        let difference = OutputDifference::new(&Reading::of(expected), &Reading::of(found));
+        let difference =
+            OutputDifference::new(&ComparableOutput::of(expected), &ComparableOutput::of(found));
         format!("{} | {}", difference.expected, difference.found)
     }
 

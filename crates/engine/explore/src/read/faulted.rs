@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex};
 
 use brownout_base::printable;
 
-use super::versions::{Search, lock};
-use super::words::{Resemblance, WordChange};
-use super::{Judgement, Reading, VersionReader, Versions};
+use super::versions::{VersionSearch, lock};
+use super::words::{ChangeSimilarity, WordChange};
+use super::{ComparableOutput, OutputVerdict, VersionReader, Versions};
 use crate::Result;
 use crate::acks::line_pattern;
 
@@ -114,38 +114,38 @@ impl FaultedRun {
     pub(super) fn judge(
         &self,
         reader: &mut VersionReader<'_>,
-        found: &Reading,
+        found: &ComparableOutput,
         acked_bytes: usize,
-    ) -> Result<Judgement> {
+    ) -> Result<OutputVerdict> {
         let (own, usual) = (&self.own, &self.usual);
         let acked = own.count_acked(acked_bytes);
         let promised = self.usual_index[acked];
         if reader.is_version(found, usual, promised)?
             || reader.is_version(found, usual, promised + 1)?
         {
-            return Ok(Judgement::Accepted);
+            return Ok(OutputVerdict::Accepted);
         }
         match self.confirm(reader, acked)? {
             Confirmation::Right => {}
-            Confirmation::Wrong => return Ok(Judgement::Rejected(Arc::clone(usual), promised)),
+            Confirmation::Wrong => return Ok(OutputVerdict::Rejected(Arc::clone(usual), promised)),
             Confirmation::Unknown => return Ok(self.undecidable(acked)),
         }
         if reader.is_version(found, own, acked)? {
-            return Ok(Judgement::Accepted);
+            return Ok(OutputVerdict::Accepted);
         }
         if acked < own.lines.len() && reader.is_version(found, own, acked + 1)? {
             match self.confirm(reader, acked + 1)? {
-                Confirmation::Right => return Ok(Judgement::Accepted),
+                Confirmation::Right => return Ok(OutputVerdict::Accepted),
                 Confirmation::Unknown => return Ok(self.undecidable(acked + 1)),
                 Confirmation::Wrong => {}
             }
         }
-        let rejected = Judgement::Rejected(Arc::clone(own), acked);
+        let rejected = OutputVerdict::Rejected(Arc::clone(own), acked);
         if acked < self.trusted || self.is_earlier_version(reader, found, acked)? {
             return Ok(rejected);
         }
         Ok(match self.compare_with_unacknowledged(reader, found, acked)? {
-            Confirmation::Right => Judgement::Accepted,
+            Confirmation::Right => OutputVerdict::Accepted,
             Confirmation::Wrong => rejected,
             Confirmation::Unknown => self.undecidable(acked),
         })
@@ -155,24 +155,24 @@ impl FaultedRun {
     pub(super) fn search(
         &self,
         reader: &mut VersionReader<'_>,
-        found: &Reading,
+        found: &ComparableOutput,
         acked_bytes: usize,
-    ) -> Result<Search> {
+    ) -> Result<VersionSearch> {
         let acked = self.own.count_acked(acked_bytes);
-        if let Search::Found(index) = reader.search(found, &self.own, acked)?
+        if let VersionSearch::Found(index) = reader.search(found, &self.own, acked)?
             && self.confirm(reader, index)? == Confirmation::Right
         {
-            return Ok(Search::Found(index));
+            return Ok(VersionSearch::Found(index));
         }
         reader.search(found, &self.usual, self.usual_index[acked])
     }
 
-    fn undecidable(&self, acked: usize) -> Judgement {
+    fn undecidable(&self, acked: usize) -> OutputVerdict {
         let when = match self.own.line_text(acked) {
             [] => String::new(),
             line => format!(" after the line \"{}\"", printable(&line[..line.len().min(60)])),
         };
-        Judgement::Undecidable(format!(
+        OutputVerdict::Undecidable(format!(
             "under a fault, the data{when} is unlike that of a run with no fault. It may be \
              damaged, or may only hold other times and ids, or lack a commit that failed"
         ))
@@ -182,7 +182,7 @@ impl FaultedRun {
     fn is_earlier_version(
         &self,
         reader: &mut VersionReader<'_>,
-        found: &Reading,
+        found: &ComparableOutput,
         index: usize,
     ) -> Result<bool> {
         for earlier in (0..index).rev().take(MAX_NEARBY_COMMITS).chain([0]) {
@@ -250,23 +250,23 @@ impl FaultedRun {
                 return Ok(Confirmation::Wrong);
             }
         }
-        let mut best = Resemblance::Loss;
+        let mut best = ChangeSimilarity::Loss;
         for later in commit..=commit + self.slack {
             let mut resemblance = self.resemblance(reader, &own, index - 1, later)?;
             // If no commit was skipped, only times and ids may differ from the usual version.
-            if resemblance == Resemblance::Similar && is_in_step && later == commit {
+            if resemblance == ChangeSimilarity::Similar && is_in_step && later == commit {
                 let expected = reader.version_with_text(usual, commit)?;
                 let change = WordChange::new(&expected, &own);
                 if !self.data_varies || !change.is_some_and(|change| change.has_only_long_words()) {
-                    resemblance = Resemblance::Unknown;
+                    resemblance = ChangeSimilarity::Unknown;
                 }
             }
             best = best.min(resemblance);
         }
         Ok(match best {
-            Resemblance::Exact | Resemblance::Similar => Confirmation::Right,
-            Resemblance::Unknown => Confirmation::Unknown,
-            Resemblance::Loss => Confirmation::Wrong,
+            ChangeSimilarity::Exact | ChangeSimilarity::Similar => Confirmation::Right,
+            ChangeSimilarity::Unknown => Confirmation::Unknown,
+            ChangeSimilarity::Loss => Confirmation::Wrong,
         })
     }
 
@@ -274,7 +274,7 @@ impl FaultedRun {
     fn compare_with_unacknowledged(
         &self,
         reader: &mut VersionReader<'_>,
-        found: &Reading,
+        found: &ComparableOutput,
         acked: usize,
     ) -> Result<Confirmation> {
         let (usual, promised) = (&self.usual, self.usual_index[acked]);
@@ -287,10 +287,10 @@ impl FaultedRun {
             }
             let may_differ = self.data_varies || commit > promised + 1 || promised > acked;
             match self.resemblance(reader, found, acked, commit)? {
-                Resemblance::Exact if may_differ => return Ok(Confirmation::Right),
-                Resemblance::Similar if self.data_varies => return Ok(Confirmation::Right),
-                Resemblance::Similar if may_differ => result = Confirmation::Unknown,
-                Resemblance::Unknown if self.data_varies => result = Confirmation::Unknown,
+                ChangeSimilarity::Exact if may_differ => return Ok(Confirmation::Right),
+                ChangeSimilarity::Similar if self.data_varies => return Ok(Confirmation::Right),
+                ChangeSimilarity::Similar if may_differ => result = Confirmation::Unknown,
+                ChangeSimilarity::Unknown if self.data_varies => result = Confirmation::Unknown,
                 _ => {}
             }
         }
@@ -302,20 +302,20 @@ impl FaultedRun {
     fn resemblance(
         &self,
         reader: &mut VersionReader<'_>,
-        found: &Reading,
+        found: &ComparableOutput,
         from: usize,
         commit: usize,
-    ) -> Result<Resemblance> {
+    ) -> Result<ChangeSimilarity> {
         let old = reader.version_with_text(&self.own, from)?;
         let after = reader.version_with_text(&self.usual, commit)?;
-        let mut best = Resemblance::Loss;
+        let mut best = ChangeSimilarity::Loss;
         for before in [commit.saturating_sub(1), self.usual_index[from]] {
             let before = reader.version_with_text(&self.usual, before)?;
             best = match (WordChange::new(&old, found), WordChange::new(&before, &after)) {
                 // A commit that usually changes nothing explains no change.
                 (Some(_), Some(_)) if before.matches(&after) => best,
                 (Some(change), Some(usual)) => best.min(change.compare(&usual)),
-                _ => best.min(Resemblance::Unknown),
+                _ => best.min(ChangeSimilarity::Unknown),
             };
         }
         Ok(best)

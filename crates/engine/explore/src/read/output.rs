@@ -37,7 +37,7 @@ pub struct ReadResult {
 
 /// A [`ReadResult`] that can be compared with others.
 #[derive(Clone)]
-pub(crate) struct Reading {
+pub(crate) struct ComparableOutput {
     /// A hash of the output, or of the way in which the read command failed. `None` if the state
     /// has no version: the recovery failed, the data was refused, or the command hung or crashed.
     id: Option<u128>,
@@ -81,7 +81,7 @@ impl ReadOutput {
     }
 }
 
-impl Reading {
+impl ComparableOutput {
     pub(crate) fn new(ReadResult { result, output }: &ReadResult) -> Self {
         let rejection = result.rejection.clone().filter(|why| why.step != CrashTestStep::Roles);
         let failure = result.refusal().or(rejection);

@@ -23,7 +23,7 @@ const COMMITS_AFTER_FINDING: usize = 32;
 const MAX_SHOWN_BYTES: usize = 60;
 
 /// A process and a thread in it.
-type Task = (u32, u32);
+type ProcessAndThread = (u32, u32);
 
 /// How the acknowledgements of a recording relate to its commits.
 pub(crate) enum AckTiming {
@@ -52,7 +52,7 @@ pub(crate) struct TimingAnalysis<'a> {
     /// How many lines there are of each [kind](Self::kind).
     kind_counts: HashMap<&'a [u8], usize>,
     /// The tasks that changed a file.
-    writers: HashSet<Task>,
+    writers: HashSet<ProcessAndThread>,
     /// Whether a task prints, then another does, and then the first again.
     has_interleaved_tasks: bool,
 }
@@ -91,7 +91,7 @@ impl<'a> TimingAnalysis<'a> {
         self.versions.lines[line - 1].op
     }
 
-    fn task(&self, op: OpId) -> Task {
+    fn task(&self, op: OpId) -> ProcessAndThread {
         let origin = self.versions.timeline.origin(op);
         (origin.process_number, origin.thread_number)
     }

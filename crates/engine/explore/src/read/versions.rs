@@ -11,7 +11,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::{ReadRule, Reading};
+use super::{ComparableOutput, ReadRule};
 use crate::acks::AckLine;
 use crate::checker::has_passed;
 use crate::{AckFilter, CheckInput, CheckStepsMode, Error, Invariants, Result, Runner};
@@ -54,12 +54,12 @@ pub(super) struct ReadCache {
 
 #[derive(Default)]
 struct CacheEntries {
-    readings: FxHashMap<ReadKey, Arc<Reading>>,
+    readings: FxHashMap<ReadKey, Arc<ComparableOutput>>,
     text_bytes: usize,
 }
 
 /// The result of looking for an output among many versions.
-pub(super) enum Search {
+pub(super) enum VersionSearch {
     Found(usize),
     Absent,
     /// There are more than [`MAX_SEARCHED_VERSIONS`], and the output is none of those tried.
@@ -163,19 +163,19 @@ impl ReadCache {
         self.key_of(input.tree.digest(), &input.acks, (!input.is_new_boot).then_some(input.reboots))
     }
 
-    pub(super) fn get(&self, key: ReadKey) -> Option<Arc<Reading>> {
+    pub(super) fn get(&self, key: ReadKey) -> Option<Arc<ComparableOutput>> {
         lock(&self.entries).readings.get(&key).cloned()
     }
 
     /// Keeps the reading of a crash state, if the read command succeeded.
-    pub(super) fn add_state(&self, key: ReadKey, reading: Reading) {
+    pub(super) fn add_state(&self, key: ReadKey, reading: ComparableOutput) {
         if reading.is_plain && lock(&self.entries).readings.len() < MAX_CACHED_STATES {
             self.add(key, reading);
         }
     }
 
     /// Keeps `reading`, unless `key` already has one.
-    fn add(&self, key: ReadKey, mut reading: Reading) {
+    fn add(&self, key: ReadKey, mut reading: ComparableOutput) {
         let mut entries = lock(&self.entries);
         if entries.readings.contains_key(&key) {
             return;
@@ -204,7 +204,7 @@ impl<'a> VersionReader<'a> {
         versions: &Versions,
         index: usize,
         boot: VersionBoot,
-    ) -> Result<Reading> {
+    ) -> Result<ComparableOutput> {
         if has_passed(self.rule.deadline) {
             return Err(Error::OutOfTime);
         }
@@ -218,11 +218,15 @@ impl<'a> VersionReader<'a> {
             is_new_boot,
             invariants: Arc::clone(self.invariants),
         };
-        Ok(Reading::new(&self.runner.read(&input, CheckStepsMode::Full, self.timeout)?))
+        Ok(ComparableOutput::new(&self.runner.read(&input, CheckStepsMode::Full, self.timeout)?))
     }
 
     /// Version `index`. Its output may have lost its text.
-    pub(crate) fn version(&mut self, versions: &Versions, index: usize) -> Result<Arc<Reading>> {
+    pub(crate) fn version(
+        &mut self,
+        versions: &Versions,
+        index: usize,
+    ) -> Result<Arc<ComparableOutput>> {
         let ReadRule { cache, boot, .. } = self.rule;
         let same_boot = (*boot == VersionBoot::Same).then_some(0);
         let key = cache.key_of(versions.tree_digest(index), &versions.acks(index), same_boot);
@@ -243,7 +247,7 @@ impl<'a> VersionReader<'a> {
         &mut self,
         versions: &Versions,
         index: usize,
-    ) -> Result<Arc<Reading>> {
+    ) -> Result<Arc<ComparableOutput>> {
         let known = self.version(versions, index)?;
         if !known.output.is_dropped() {
             return Ok(known);
@@ -253,7 +257,7 @@ impl<'a> VersionReader<'a> {
 
     pub(crate) fn is_version(
         &mut self,
-        found: &Reading,
+        found: &ComparableOutput,
         versions: &Versions,
         index: usize,
     ) -> Result<bool> {
@@ -295,7 +299,8 @@ impl<'a> VersionReader<'a> {
         if versions.timeline.trace().start.files().next().is_some() {
             return Ok(false);
         }
-        let found = Reading::new(&self.runner.read(input, CheckStepsMode::Full, self.timeout)?);
+        let found =
+            ComparableOutput::new(&self.runner.read(input, CheckStepsMode::Full, self.timeout)?);
         if found.failure.is_some() || self.is_version(&found, versions, 0)? {
             return Ok(false);
         }
@@ -313,13 +318,13 @@ impl<'a> VersionReader<'a> {
     /// Looks for `found` among the versions up to `last`.
     pub(super) fn search(
         &mut self,
-        found: &Reading,
+        found: &ComparableOutput,
         versions: &Versions,
         last: usize,
-    ) -> Result<Search> {
+    ) -> Result<VersionSearch> {
         for index in [0, last, last.saturating_sub(1)] {
             if self.is_version(found, versions, index)? {
-                return Ok(Search::Found(index));
+                return Ok(VersionSearch::Found(index));
             }
         }
         // Most workloads add data or count upwards, so bisection usually finds the version.
@@ -329,7 +334,7 @@ impl<'a> VersionReader<'a> {
             let middle = (high - 1) >> (low ^ (high - 1)).ilog2() << (low ^ (high - 1)).ilog2();
             let version = self.version(versions, middle)?;
             if version.matches(found) {
-                return Ok(Search::Found(middle));
+                return Ok(VersionSearch::Found(middle));
             }
             let (ours, theirs) = (&found.output, &version.output);
             match (ours.len, &ours.head).cmp(&(theirs.len, &theirs.head)) {
@@ -339,9 +344,13 @@ impl<'a> VersionReader<'a> {
         }
         for index in (0..=last).rev().take(MAX_SEARCHED_VERSIONS) {
             if self.is_version(found, versions, index)? {
-                return Ok(Search::Found(index));
+                return Ok(VersionSearch::Found(index));
             }
         }
-        Ok(if last < MAX_SEARCHED_VERSIONS { Search::Absent } else { Search::Abandoned })
+        Ok(if last < MAX_SEARCHED_VERSIONS {
+            VersionSearch::Absent
+        } else {
+            VersionSearch::Abandoned
+        })
     }
 }

@@ -5,14 +5,14 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Reading;
+use super::ComparableOutput;
 
 /// A word of fewer bytes than this is not a time or a random id.
 const MIN_VARYING_BYTES: usize = 4;
 
 /// How a change compares with the change that a commit should make. Better results sort first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Resemblance {
+pub(super) enum ChangeSimilarity {
     /// The same words were added and removed.
     Exact,
     /// As many words were added, and no more were removed.
@@ -44,9 +44,9 @@ fn words(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
 /// in `next_line`. The line then names data that is stored only after it.
 pub(super) fn names_later_data(
     line: &[u8],
-    own: &Reading,
+    own: &ComparableOutput,
     next_line: &[u8],
-    next: &Reading,
+    next: &ComparableOutput,
 ) -> bool {
     let (Some(own), Some(next)) = (own.output.text(), next.output.text()) else { return false };
     let mut named: FxHashSet<&[u8]> =
@@ -60,7 +60,7 @@ pub(super) fn names_later_data(
 impl<'a> WordChange<'a> {
     /// The change from `old` to `new`. `None` if either output was too long to keep. A failure of
     /// the read command counts as no output.
-    pub(super) fn new(old: &'a Reading, new: &'a Reading) -> Option<Self> {
+    pub(super) fn new(old: &'a ComparableOutput, new: &'a ComparableOutput) -> Option<Self> {
         let mut counts = FxHashMap::default();
         for (reading, sign) in [(old, -1), (new, 1)] {
             if reading.failure.is_none() {
@@ -87,20 +87,20 @@ impl<'a> WordChange<'a> {
     }
 
     /// Compares this change with the `usual` change of a commit.
-    pub(super) fn compare(&self, usual: &Self) -> Resemblance {
+    pub(super) fn compare(&self, usual: &Self) -> ChangeSimilarity {
         // A commit that replaces a time leaves it as it was, if both fall in one second.
         let times = self.0.iter().filter(|(word, count)| {
             **count < 0 && word.len() >= MIN_VARYING_BYTES && word[0].is_ascii_digit()
         });
         let allowed = usual.removed() + times.count().min(usual.removed() as usize) as i64;
         if self.0 == usual.0 {
-            Resemblance::Exact
+            ChangeSimilarity::Exact
         } else if self.growth() == usual.growth() && self.removed() <= allowed {
-            Resemblance::Similar
+            ChangeSimilarity::Similar
         } else if self.growth() < usual.growth() && self.removed() > allowed {
-            Resemblance::Loss
+            ChangeSimilarity::Loss
         } else {
-            Resemblance::Unknown
+            ChangeSimilarity::Unknown
         }
     }
 }
@@ -111,15 +111,17 @@ mod tests {
 
     #[test]
     fn a_commit_must_add_as_much_as_usual_and_keep_the_rest() {
-        let [before, after] = [&b"a 10:00:01\n"[..], b"a 10:00:01\nb 10:00:02\n"].map(Reading::of);
+        let [before, after] =
+            [&b"a 10:00:01\n"[..], b"a 10:00:01\nb 10:00:02\n"].map(ComparableOutput::of);
         let usual = WordChange::new(&before, &after).unwrap();
         let compare = |new: &str| {
-            let (old, new) = (Reading::of(b"z 09:59:59\n"), Reading::of(new.as_bytes()));
+            let (old, new) =
+                (ComparableOutput::of(b"z 09:59:59\n"), ComparableOutput::of(new.as_bytes()));
             WordChange::new(&old, &new).unwrap().compare(&usual)
         };
-        assert_eq!(compare("z 09:59:59\nb 10:00:02\n"), Resemblance::Exact);
-        assert_eq!(compare("z 09:59:59\nb 11:30:00\n"), Resemblance::Similar);
-        assert_eq!(compare("z 09:59:59\nb 11:3"), Resemblance::Unknown);
-        assert_eq!(compare("b 11:30:00\n"), Resemblance::Loss);
+        assert_eq!(compare("z 09:59:59\nb 10:00:02\n"), ChangeSimilarity::Exact);
+        assert_eq!(compare("z 09:59:59\nb 11:30:00\n"), ChangeSimilarity::Similar);
+        assert_eq!(compare("z 09:59:59\nb 11:3"), ChangeSimilarity::Unknown);
+        assert_eq!(compare("b 11:30:00\n"), ChangeSimilarity::Loss);
     }
 }

@@ -46,11 +46,11 @@ pub(super) enum StartedSubmission {
     Setup(SetupCall),
     Register(Rc<FollowedRing<FixedFiles>>, RegisterCall),
     /// Requests, each with its position in the submission.
-    Requests(Vec<(u64, Request)>),
+    Requests(Vec<(u64, RingRequest)>),
 }
 
 /// A submitted request that matters.
-pub(super) enum Request {
+pub(super) enum RingRequest {
     Open { path: PathBuf, flags: i32, before: Option<FileStatus> },
     Other(StartedCall),
 }
@@ -66,7 +66,7 @@ struct SubmittedWrites {
 
 impl SubmittedWrites {
     /// `sync`, unless it races with a write of its file.
-    fn order(&self, mut sync: FileCall) -> Option<Request> {
+    fn order(&self, mut sync: FileCall) -> Option<RingRequest> {
         if let FileCall::Synced { file, contents, .. } = &mut sync {
             if self.concurrent.contains(&file.id) {
                 return None;
@@ -74,7 +74,7 @@ impl SubmittedWrites {
                 *contents = SyncedContents::WithPendingWrites;
             }
         }
-        Some(Request::Other(StartedCall::Known(sync)))
+        Some(RingRequest::Other(StartedCall::Known(sync)))
     }
 }
 
@@ -83,12 +83,12 @@ fn synced_id(sync: &FileCall) -> Option<FileId> {
 }
 
 /// The sync that a write with `RWF_SYNC` or `RWF_DSYNC` includes.
-fn sync_of_write(mut sync: FileCall, flags: i32) -> Option<Request> {
+fn sync_of_write(mut sync: FileCall, flags: i32) -> Option<RingRequest> {
     if let FileCall::Synced { call, contents, .. } = &mut sync {
         (*call, *contents) = ("write", SyncedContents::WithPendingWrites);
     }
     let is_synced = flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0;
-    is_synced.then_some(Request::Other(StartedCall::Known(sync)))
+    is_synced.then_some(RingRequest::Other(StartedCall::Known(sync)))
 }
 
 fn whole_sync(tracee: Tracee, fd: i32) -> io::Result<Option<FileCall>> {
@@ -131,7 +131,7 @@ impl ObservedRings {
         Ok((!requests.is_empty()).then_some(StartedSubmission::Requests(requests)))
     }
 
-    fn ring_requests(&self, tracee: Tracee, call: EnterCall) -> Result<Vec<(u64, Request)>> {
+    fn ring_requests(&self, tracee: Tracee, call: EnterCall) -> Result<Vec<(u64, RingRequest)>> {
         let Some(ring) = self.table.find(tracee, call.ring())? else { return Ok(Vec::new()) };
         let entries = if_exists(ring.ring.queued_entries(tracee, call.submit_count()))?;
         let (mut requests, mut writes) = (Vec::new(), SubmittedWrites::default());
@@ -163,7 +163,7 @@ impl ObservedRings {
         process: Tid,
         started: StartedSubmission,
         result: i64,
-    ) -> Result<Vec<Request>> {
+    ) -> Result<Vec<RingRequest>> {
         match started {
             StartedSubmission::Setup(call) => {
                 if let Some(ring) = self.table.add(tracee, call, result)?
@@ -197,7 +197,7 @@ fn ring_request(
     fixed: &RefCell<FixedFiles>,
     sqe: Sqe,
     writes: &mut SubmittedWrites,
-) -> Result<Option<Request>> {
+) -> Result<Option<RingRequest>> {
     for slot in sqe.opened_slots() {
         fixed.borrow_mut().remove(&slot);
     }
@@ -238,7 +238,7 @@ fn ring_request(
         SqeOperation::Syscall(syscall) => {
             let Some((name, call)) = syscalls::decode(&syscall) else { return Ok(None) };
             match inspect::open_arguments(tracee, call)? {
-                None => Ok(inspect::start(tracee, name, call)?.map(Request::Other)),
+                None => Ok(inspect::start(tracee, name, call)?.map(RingRequest::Other)),
                 Some((_, flags)) if inspect::is_read_only(flags) => Ok(None),
                 Some((_, flags)) if flags & TMPFILE_BIT != 0 => {
                     UringLimit::Feature("O_TMPFILE").fail()
@@ -246,7 +246,7 @@ fn ring_request(
                 Some(_) if sqe.links() => UringLimit::Feature("a link after an open").fail(),
                 Some((at, flags)) => {
                     let before = inspect::file_before_open(tracee, at, flags)?;
-                    Ok(tracee.path(at, true)?.map(|path| Request::Open { path, flags, before }))
+                    Ok(tracee.path(at, true)?.map(|path| RingRequest::Open { path, flags, before }))
                 }
             }
         }
@@ -256,7 +256,7 @@ fn ring_request(
 }
 
 /// The syncs among the `count` requests at `list`, which have no order among themselves.
-fn aio_requests(tracee: Tracee, list: u64, count: u64) -> io::Result<Vec<(u64, Request)>> {
+fn aio_requests(tracee: Tracee, list: u64, count: u64) -> io::Result<Vec<(u64, RingRequest)>> {
     let (mut requests, mut writes) = (Vec::new(), SubmittedWrites::default());
     for (position, (_, iocb)) in (0..).zip(tracee.iocbs(list, count)?) {
         let request = match syscalls::decode_iocb(iocb) {
@@ -275,7 +275,7 @@ fn aio_requests(tracee: Tracee, list: u64, count: u64) -> io::Result<Vec<(u64, R
     Ok(requests)
 }
 
-impl Request {
+impl RingRequest {
     /// Whether this request renames the file that `other` syncs.
     fn renames(&self, (_, other): &(u64, Self)) -> bool {
         match (self, other) {

@@ -19,16 +19,16 @@ use object::{Object, ObjectSymbol};
 
 use self::frames::StackWalker;
 use self::layout::{ExportedSymbols, Layout, VmTables};
-use self::memory::Memory;
+use self::memory::TraceeMemory;
 pub(super) use self::sources::locate_sources;
 use super::RawFrame;
 use super::runtime::{CallingThread, ProcessImage, RuntimeReader};
 
 /// What is known about the structures of one JVM.
 enum VmState {
-    /// Its tables are not filled in until the dynamic loader has initialised libjvm.
+    /// The JVM's tables are not filled in until the dynamic loader has initialised libjvm.
     Unread(ExportedSymbols),
-    /// It is of a version that cannot be read.
+    /// The JVM's version has a layout that cannot be read.
     Unknown,
     Known(Box<StackWalker>),
 }
@@ -59,7 +59,7 @@ pub(super) fn detect(process: &mut ProcessImage<'_>) -> Option<Box<dyn RuntimeRe
 
 impl RuntimeReader for HotSpotReader {
     fn extend_stack(&mut self, thread: &CallingThread<'_>, stack: &mut Vec<RawFrame>) {
-        let memory = &mut Memory::new(thread.tracee);
+        let memory = &mut TraceeMemory::new(thread.tracee);
         if let VmState::Unread(symbols) = &self.state
             && let Some(tables) = VmTables::read(memory, symbols)
         {

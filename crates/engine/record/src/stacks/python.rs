@@ -15,7 +15,7 @@ use brownout_sys::ptrace::Tid;
 use object::{Object, ObjectSymbol};
 
 use self::code::CodeCache;
-use self::layout::{Layout, Position};
+use self::layout::{InstructionEncoding, Layout};
 use super::RawFrame;
 use super::runtime::{CallingThread, ProcessImage, RuntimeFrame, RuntimeReader};
 use crate::tracee::Tracee;
@@ -149,11 +149,13 @@ impl PythonReader {
         // Since 3.14, the low bits of a reference are a tag.
         let code = word(self.layout.frame.code)? & !3;
         let offset = match self.layout.frame.position {
-            Position::Index { at, unit_bytes } => u64::try_from(int(at)?).unwrap_or(0) * unit_bytes,
-            Position::Pointer { at, bytecode } => {
+            InstructionEncoding::Index { at, unit_bytes } => {
+                u64::try_from(int(at)?).unwrap_or(0) * unit_bytes
+            }
+            InstructionEncoding::Pointer { at, bytecode } => {
                 word(at)?.saturating_sub(code.checked_add(bytecode)?)
             }
-            Position::ThreadLocalPointer { at, index, copies } => {
+            InstructionEncoding::ThreadLocalPointer { at, index, copies } => {
                 // The array has its length, and then a pointer to each copy of the bytecode.
                 let entry = 8 + 8 * u64::try_from(int(index)?).ok()?;
                 word(at)?.saturating_sub(read_word(

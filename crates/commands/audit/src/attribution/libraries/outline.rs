@@ -18,21 +18,21 @@ const NEUTRAL_NAMES: &[&str] = &[
 const PATCHED_MODULES: &[&str] = &["fs", "node:fs", "fs/promises", "node:fs/promises"];
 
 /// The statements of one source file.
-pub(super) struct Outline {
+pub(super) struct SourceOutline {
     language: Language,
     statements: Vec<Statement>,
 }
 
 /// What an expression is made from. A later variant overrides an earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Origin {
+enum ExpressionSource {
     Neutral,
     Library,
     /// Other code, which may be the program.
     Other,
 }
 
-impl Origin {
+impl ExpressionSource {
     fn of_module(module: &str, library: &Library<'_>) -> Self {
         let is_library = library.is_imported_as(module) || PATCHED_MODULES.contains(&module);
         if is_library { Self::Library } else { Self::Other }
@@ -102,7 +102,7 @@ fn declares(tokens: &[Token], name: &str) -> bool {
     tokens[keyword..].windows(2).any(is_name)
 }
 
-impl Outline {
+impl SourceOutline {
     pub(super) fn read(path: &Path, language: Language) -> Self {
         Self::parse(&read_source(path), language)
     }
@@ -161,7 +161,7 @@ impl Outline {
 
     /// Whether `line` calls `library`, and nothing else that could lead to it.
     pub(super) fn calls_only(&self, library: &Library<'_>, line: u32) -> bool {
-        let mut origin = Origin::Neutral;
+        let mut origin = ExpressionSource::Neutral;
         for (index, Statement { lines, tokens }) in self.statements.iter().enumerate() {
             if !lines.contains(&line) {
                 continue;
@@ -169,10 +169,10 @@ impl Outline {
                 origin = origin.max(self.origin(tokens, index, library, MAX_ASSIGNMENTS));
             } else {
                 // What a library saves while it is imported is its own cache.
-                origin = origin.max(Origin::Library);
+                origin = origin.max(ExpressionSource::Library);
             }
         }
-        origin == Origin::Library
+        origin == ExpressionSource::Library
     }
 
     /// The origin of `tokens`, which are part of the statement with the index `statement`.
@@ -182,8 +182,8 @@ impl Outline {
         statement: usize,
         library: &Library<'_>,
         depth: usize,
-    ) -> Origin {
-        let (mut origin, mut next) = (Origin::Neutral, 0);
+    ) -> ExpressionSource {
+        let (mut origin, mut next) = (ExpressionSource::Neutral, 0);
         while let Some(token) = tokens.get(next) {
             let (before, rest) = tokens.split_at(next);
             next += 1;
@@ -197,19 +197,19 @@ impl Outline {
                 || name.starts_with("assert")
                 || token.is_word(&["self", "this"]);
             let found = match required_module(rest) {
-                Some(module) => Origin::of_module(module, library),
-                None if is_neutral => Origin::Neutral,
+                Some(module) => ExpressionSource::of_module(module, library),
+                None if is_neutral => ExpressionSource::Neutral,
                 None => self.origin_of_name(name, statement, library, depth),
             };
             let is_awaited = before.iter().any(|token| token.is_word(&["Promise"]));
             let is_argument = !is_used && before.last().is_some_and(|token| token.is_mark("(,"));
             let is_target = rest.get(1).is_some_and(|token| token.is_mark("=:,"));
             match found {
-                Origin::Library if is_used || !is_target || is_argument => {
-                    origin = Origin::Library;
+                ExpressionSource::Library if is_used || !is_target || is_argument => {
+                    origin = ExpressionSource::Library;
                     next += chain_len(&rest[1..]);
                 }
-                Origin::Other if is_used || is_awaited => return Origin::Other,
+                ExpressionSource::Other if is_used || is_awaited => return ExpressionSource::Other,
                 _ => {}
             }
         }
@@ -223,7 +223,7 @@ impl Outline {
         statement: usize,
         library: &Library<'_>,
         depth: usize,
-    ) -> Origin {
+    ) -> ExpressionSource {
         for (index, Statement { tokens, .. }) in
             self.statements[..statement].iter().enumerate().rev()
         {
@@ -232,19 +232,27 @@ impl Outline {
             }
             for (module, names) in self.imported(tokens) {
                 if names.iter().any(|token| token.is_word(&[name])) {
-                    return Origin::of_module(&module, library);
+                    return ExpressionSource::of_module(&module, library);
                 }
             }
             if declares(tokens, name) {
-                return Origin::Other;
+                return ExpressionSource::Other;
             } else if let Some(value) = assigned(tokens, name) {
-                let is_library =
-                    depth > 0 && self.origin(value, index, library, depth - 1) == Origin::Library;
-                return if is_library { Origin::Library } else { Origin::Other };
+                let is_library = depth > 0
+                    && self.origin(value, index, library, depth - 1) == ExpressionSource::Library;
+                return if is_library {
+                    ExpressionSource::Library
+                } else {
+                    ExpressionSource::Other
+                };
             }
         }
         let is_crate = self.language == Language::Rust && library.module == name;
-        if is_crate || library.qualifiers.contains(&name) { Origin::Library } else { Origin::Other }
+        if is_crate || library.qualifiers.contains(&name) {
+            ExpressionSource::Library
+        } else {
+            ExpressionSource::Other
+        }
     }
 }
 
@@ -258,7 +266,7 @@ mod tests {
             Library { module: module.to_owned(), qualifiers: module.split(['.', '/']).collect() };
         let text = format!("\u{feff}{header}\n{}", body.replace('+', ""));
         for text in [text.clone(), text.replace('\n', "\r\n")] {
-            let outline = Outline::parse(&text, language);
+            let outline = SourceOutline::parse(&text, language);
             assert!(outline.imports().iter().any(|(_, name)| library.is_imported_as(name)));
             for (number, line) in (header.lines().count() as u32 + 1..).zip(body.lines()) {
                 let is_plain = line.trim_start().starts_with('+');

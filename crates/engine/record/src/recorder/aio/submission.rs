@@ -1,7 +1,7 @@
 //! Recognises an `io_submit` that a schedule may hold before it starts.
 //!
-//! Its syncs count as begun from the start of the hold. They cover no later write, and the trace
-//! shows them running during the other tasks' operations.
+//! The submitted syncs count as begun from the start of the hold. They cover no later write, and
+//! the trace shows them running during the other tasks' operations.
 
 use brownout_model::{Change, CrashPoint};
 use brownout_sys::ptrace::{Syscall, Tid};

@@ -25,7 +25,7 @@ const UNIT: usize = 32;
 
 /// The sizes and offsets that differ between versions.
 #[derive(Clone, Copy)]
-struct Format {
+struct PclntabLayout {
     /// The size of the fixed part of a function's record. It ends with the function's id, its
     /// flags, a byte of padding, and the number of its data offsets.
     function_bytes: usize,
@@ -34,11 +34,13 @@ struct Format {
     inlined_name: usize,
 }
 
-const GO_1_18: Format = Format { function_bytes: 40, inlined_call_bytes: 20, inlined_name: 12 };
-const GO_1_20: Format = Format { function_bytes: 44, inlined_call_bytes: 16, inlined_name: 4 };
+const GO_1_18: PclntabLayout =
+    PclntabLayout { function_bytes: 40, inlined_call_bytes: 20, inlined_name: 12 };
+const GO_1_20: PclntabLayout =
+    PclntabLayout { function_bytes: 44, inlined_call_bytes: 16, inlined_name: 4 };
 
 pub(super) struct FunctionTable {
-    format: Format,
+    format: PclntabLayout,
     /// The unit of a distance between instructions, in bytes.
     instruction_bytes: u64,
     function_count: usize,

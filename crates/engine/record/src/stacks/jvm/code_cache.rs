@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::layout::{CodeLayout, NmethodLayout};
-use super::memory::Memory;
+use super::memory::TraceeMemory;
 use super::methods::{JavaFrame, MethodNames};
 
 const MAX_HEAPS: u64 = 8;
@@ -60,7 +60,7 @@ impl CodeCache {
     /// The frame at `sp` that will continue at `pc`.
     pub(super) fn frame(
         &mut self,
-        memory: &mut Memory,
+        memory: &mut TraceeMemory,
         names: &mut MethodNames,
         sp: u64,
         mut pc: u64,
@@ -87,7 +87,7 @@ impl CodeCache {
     }
 
     /// The blob that holds `pc`. A heap's segment map says how far back each segment's block starts.
-    fn blob_at(&mut self, memory: &mut Memory, pc: u64) -> Option<u64> {
+    fn blob_at(&mut self, memory: &mut TraceeMemory, pc: u64) -> Option<u64> {
         if !self.heaps.iter().any(|heap| heap.addresses.contains(&pc)) {
             self.heaps = self.read_heaps(memory)?;
         }
@@ -108,7 +108,7 @@ impl CodeCache {
         None
     }
 
-    fn read_heaps(&self, memory: &mut Memory) -> Option<Vec<CodeHeap>> {
+    fn read_heaps(&self, memory: &mut TraceeMemory) -> Option<Vec<CodeHeap>> {
         let layout = &self.layout;
         let array = memory.word(layout.heaps, 0)?;
         let (data, mut heaps) = (memory.word(array, layout.array_data)?, Vec::new());
@@ -126,7 +126,7 @@ impl CodeCache {
     }
 
     /// Whether `blob` is a compiled Java method. Every such blob has the same string as its name.
-    fn is_nmethod(&mut self, memory: &mut Memory, blob: u64) -> Option<bool> {
+    fn is_nmethod(&mut self, memory: &mut TraceeMemory, blob: u64) -> Option<bool> {
         let name = memory.word(blob, self.layout.blob_name)?;
         if self.nmethod_name != Some(name) {
             if memory.string(blob, self.layout.blob_name)? != "nmethod" {
@@ -137,9 +137,9 @@ impl CodeCache {
         Some(true)
     }
 
-    fn parts(&self, memory: &mut Memory, blob: u64) -> Option<NmethodParts> {
+    fn parts(&self, memory: &mut TraceeMemory, blob: u64) -> Option<NmethodParts> {
         // The address at which the offset in the blob's `field` points, counting from `base`.
-        let at = |memory: &mut Memory, base: u64, field: u64| {
+        let at = |memory: &mut TraceeMemory, base: u64, field: u64| {
             Some(base.wrapping_add_signed(memory.signed_int(blob, field)?.into()))
         };
         Some(match self.layout.nmethod {
@@ -181,7 +181,7 @@ impl CodeCache {
     }
 
     /// The offset of the innermost scope of the call that returns to `pc`. The `PcDesc`s are sorted.
-    fn first_scope(&self, memory: &mut Memory, parts: &NmethodParts, pc: u64) -> Option<u64> {
+    fn first_scope(&self, memory: &mut TraceeMemory, parts: &NmethodParts, pc: u64) -> Option<u64> {
         let layout = &self.layout;
         let wanted = i32::try_from(pc.checked_sub(parts.code)?).ok()?;
         let count = parts.pc_descs_end.checked_sub(parts.pc_descs)? / layout.pc_desc_bytes;
@@ -201,7 +201,7 @@ impl CodeCache {
     /// The methods that are active in the call that returns to `pc`, innermost first.
     fn scopes(
         &self,
-        memory: &mut Memory,
+        memory: &mut TraceeMemory,
         names: &mut MethodNames,
         blob: u64,
         parts: &NmethodParts,

@@ -8,7 +8,7 @@ use brownout_sys::ptrace::{Registers, Tid};
 
 use super::code_cache::CodeCache;
 use super::layout::{Layout, StackLayout, ThreadList};
-use super::memory::Memory;
+use super::memory::TraceeMemory;
 use super::methods::{JavaFrame, MethodNames};
 use crate::stacks::runtime::RuntimeFrame;
 
@@ -40,7 +40,7 @@ struct FixedCode {
 }
 
 impl FixedCode {
-    fn read(memory: &mut Memory, layout: &StackLayout) -> Option<Self> {
+    fn read(memory: &mut TraceeMemory, layout: &StackLayout) -> Option<Self> {
         let queue = memory.word(layout.interpreter, 0)?;
         let start = memory.word(queue, layout.stub_buffer)?;
         Some(Self {
@@ -74,7 +74,7 @@ impl StackWalker {
     /// The program's own frames in the task `tid`, innermost first.
     pub(super) fn program_frames(
         &mut self,
-        memory: &mut Memory,
+        memory: &mut TraceeMemory,
         tid: Tid,
         registers: Registers,
     ) -> Vec<RuntimeFrame> {
@@ -91,7 +91,7 @@ impl StackWalker {
     /// Adds the program's frames to `found`. Fails unless the whole stack could be read.
     fn walk(
         &mut self,
-        memory: &mut Memory,
+        memory: &mut TraceeMemory,
         tid: Tid,
         registers: Registers,
         found: &mut Vec<RuntimeFrame>,
@@ -138,7 +138,7 @@ impl StackWalker {
     }
 
     /// The frame that the `JavaFrameAnchor` at `anchor` holds, which is `Some(None)` if it is empty.
-    fn saved_frame(&self, memory: &mut Memory, anchor: u64) -> Option<Option<Frame>> {
+    fn saved_frame(&self, memory: &mut TraceeMemory, anchor: u64) -> Option<Option<Frame>> {
         let sp = memory.word(anchor, self.layout.last_sp)?;
         if sp == 0 {
             return Some(None);
@@ -151,9 +151,9 @@ impl StackWalker {
     }
 
     /// The `JavaThread` whose stack holds `sp`. Its thread id could be from another PID namespace.
-    fn java_thread(&mut self, memory: &mut Memory, tid: Tid, sp: u64) -> Option<u64> {
+    fn java_thread(&mut self, memory: &mut TraceeMemory, tid: Tid, sp: u64) -> Option<u64> {
         let layout = &self.layout;
-        let owns_stack = |memory: &mut Memory, thread: u64| {
+        let owns_stack = |memory: &mut TraceeMemory, thread: u64| {
             let depth = memory.word(thread, layout.stack_base).and_then(|top| top.checked_sub(sp));
             depth.zip(memory.word(thread, layout.stack_size)).is_some_and(|(at, size)| at < size)
         };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use super::compressed::IntEncoding;
-use super::memory::Memory;
+use super::memory::TraceeMemory;
 
 /// The tables do not describe encodings or the interpreter's frame, so later versions are not read.
 const VERSIONS: RangeInclusive<u64> = 11..=25;
@@ -24,14 +24,14 @@ pub(super) struct VmTables {
 }
 
 impl VmTables {
-    pub(super) fn read(memory: &mut Memory, symbols: &ExportedSymbols) -> Option<Self> {
+    pub(super) fn read(memory: &mut TraceeMemory, symbols: &ExportedSymbols) -> Option<Self> {
         let mut values = HashMap::new();
         for (name, &address) in symbols {
             values.insert(name.as_str(), memory.word(address, 0)?);
         }
         let column = |table: &str, name: &str| values.get(&*format!("{table}Entry{name}")).copied();
         // The name and the address of each entry of `table`, which ends with a null name.
-        let entries = |memory: &mut Memory, table: &str, name_column: &str| {
+        let entries = |memory: &mut TraceeMemory, table: &str, name_column: &str| {
             let start = *values.get(&*format!("{table}s"))?;
             let stride = column(table, "ArrayStride").filter(|&stride| stride > 0)?;
             let name_offset = column(table, name_column)?;
@@ -197,7 +197,7 @@ pub(super) struct MethodLayout {
 
 impl Layout {
     /// The layout that `tables` describe, or `None` if it is not a known one.
-    pub(super) fn new(memory: &mut Memory, tables: &VmTables) -> Option<Self> {
+    pub(super) fn new(memory: &mut TraceeMemory, tables: &VmTables) -> Option<Self> {
         let version = memory.int(tables.field("Abstract_VM_Version::_vm_major_version")?, 0)?;
         let encoding = match version {
             _ if !VERSIONS.contains(&version) => return None,

@@ -6,17 +6,17 @@ use rustc_hash::FxHashMap;
 
 use crate::tracee::Tracee;
 
-/// It divides every page size, so a block is either mapped or not.
+/// The size of one read. It divides every page size, so a block is either mapped or not.
 const BLOCK_BYTES: u64 = 1024;
 const MAX_STRING_BYTES: usize = 1 << 16;
 
 /// A view of a tracee's memory, for the time of one call. A read that fails gives `None`.
-pub(super) struct Memory {
+pub(super) struct TraceeMemory {
     tracee: Tracee,
     blocks: FxHashMap<u64, Box<[u8]>>,
 }
 
-impl Memory {
+impl TraceeMemory {
     pub(super) fn new(tracee: Tracee) -> Self {
         Self { tracee, blocks: FxHashMap::default() }
     }

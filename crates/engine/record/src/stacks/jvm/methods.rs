@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use super::layout::{MethodLayout, SourceFileIndex};
-use super::memory::Memory;
+use super::memory::TraceeMemory;
 use crate::stacks::frame::CodeOwner;
 use crate::stacks::runtime::RuntimeFrame;
 
@@ -49,7 +49,7 @@ impl MethodNames {
     }
 
     /// The immutable part of the `Method` at `method`.
-    pub(super) fn read(&self, memory: &mut Memory, method: u64) -> Option<ConstMethod> {
+    pub(super) fn read(&self, memory: &mut TraceeMemory, method: u64) -> Option<ConstMethod> {
         let address = memory.word(method, self.layout.const_method)?;
         Some(ConstMethod {
             address,
@@ -67,7 +67,7 @@ impl MethodNames {
     /// The frame of `method` at bytecode `bci`, or `None` if it has no such bytecode.
     pub(super) fn frame(
         &mut self,
-        memory: &mut Memory,
+        memory: &mut TraceeMemory,
         method: ConstMethod,
         bci: u64,
     ) -> Option<JavaFrame> {
@@ -83,7 +83,12 @@ impl MethodNames {
         Some(frame)
     }
 
-    fn describe(&self, memory: &mut Memory, method: ConstMethod, bci: u64) -> Option<JavaFrame> {
+    fn describe(
+        &self,
+        memory: &mut TraceeMemory,
+        method: ConstMethod,
+        bci: u64,
+    ) -> Option<JavaFrame> {
         let layout = &self.layout;
         let class = memory.word(method.pool, layout.pool_holder)?;
         let class_symbol = memory.word(class, layout.class_name)?;
@@ -109,7 +114,7 @@ impl MethodNames {
         Some(JavaFrame::Program(RuntimeFrame::new(function, file, line, CodeOwner::Project)))
     }
 
-    fn line(&self, memory: &mut Memory, method: ConstMethod, bci: u64) -> Option<u32> {
+    fn line(&self, memory: &mut TraceeMemory, method: ConstMethod, bci: u64) -> Option<u32> {
         if memory.short(method.address, self.layout.flags)? & self.layout.has_lines_bit == 0 {
             return None;
         }
@@ -118,13 +123,13 @@ impl MethodNames {
         self.layout.encoding.line_at(&mut bytes, bci)
     }
 
-    fn pool_symbol(&self, memory: &mut Memory, pool: u64, index: u16) -> Option<String> {
+    fn pool_symbol(&self, memory: &mut TraceeMemory, pool: u64, index: u16) -> Option<String> {
         let symbol = memory.slot(pool.wrapping_add(self.layout.pool_bytes), index.into())?;
         // Older versions keep a flag in the lowest bit.
         self.symbol(memory, symbol & !1)
     }
 
-    fn symbol(&self, memory: &mut Memory, symbol: u64) -> Option<String> {
+    fn symbol(&self, memory: &mut TraceeMemory, symbol: u64) -> Option<String> {
         let len = memory.short(symbol, self.layout.symbol_length)?;
         let bytes = memory.bytes(symbol, self.layout.symbol_body, len)?;
         Some(String::from_utf8_lossy(&bytes).into_owned())

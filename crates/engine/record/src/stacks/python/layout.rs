@@ -37,13 +37,13 @@ pub(super) struct ThreadLayout {
 pub(super) struct FrameLayout {
     pub(super) previous: u64,
     pub(super) code: u64,
-    pub(super) position: Position,
+    pub(super) position: InstructionEncoding,
     owner: Option<u64>,
 }
 
 /// How a frame records its current instruction, in the field `at`.
 #[derive(Clone, Copy)]
-pub(super) enum Position {
+pub(super) enum InstructionEncoding {
     /// An `int` that counts units from the start of the bytecode.
     Index { at: u64, unit_bytes: u64 },
     /// A pointer into the code object, whose instructions start at `bytecode`.
@@ -74,9 +74,9 @@ impl FrameLayout {
     /// The number of bytes that hold all the fields.
     pub(super) fn len(&self) -> usize {
         let position_end = match self.position {
-            Position::Index { at, .. } => at + 4,
-            Position::Pointer { at, .. } => at + 8,
-            Position::ThreadLocalPointer { at, index, .. } => (at + 8).max(index + 4),
+            InstructionEncoding::Index { at, .. } => at + 4,
+            InstructionEncoding::Pointer { at, .. } => at + 8,
+            InstructionEncoding::ThreadLocalPointer { at, index, .. } => (at + 8).max(index + 4),
         };
         let owner_end = self.owner.map_or(0, |owner| owner + 1);
         position_end.max(owner_end).max(self.previous + 8).max(self.code + 8) as usize
@@ -124,7 +124,7 @@ impl Layout {
             frame: FrameLayout {
                 previous: 24,
                 code: 32,
-                position: Position::Index { at: 104, unit_bytes: 1 },
+                position: InstructionEncoding::Index { at: 104, unit_bytes: 1 },
                 owner: None,
             },
             code: CodeLayout {
@@ -145,20 +145,21 @@ impl Layout {
         // The values above are those of 3.9. Each later version changes those of the one before.
         let Self { threads, frame, code } = &mut layout;
         if minor >= 10 {
-            frame.position = Position::Index { at: 96, unit_bytes: 2 };
+            frame.position = InstructionEncoding::Index { at: 96, unit_bytes: 2 };
             code.line_format = LineFormat::Ranges;
         }
         if minor >= 11 {
             (threads.first_interpreter, threads.first_state, threads.id) = (40, 16, 152);
             (threads.frame, threads.frame_in_cframe) = (56, Some(8));
-            (frame.previous, frame.position) = (48, Position::Pointer { at: 56, bytecode: 184 });
+            (frame.previous, frame.position) =
+                (48, InstructionEncoding::Pointer { at: 56, bytecode: 184 });
             (code.file, code.name, code.line_table, code.first_line) = (112, 120, 136, 72);
             code.line_format = LineFormat::Locations;
         }
         if minor >= 12 {
             (threads.first_state, threads.id, threads.frame_in_cframe) = (72, 136, Some(0));
             (frame.previous, frame.code, frame.owner) = (8, 0, Some(70));
-            frame.position = Position::Pointer { at: 56, bytecode: 192 };
+            frame.position = InstructionEncoding::Pointer { at: 56, bytecode: 192 };
             (code.first_line, code.ascii_data, code.non_ascii_data) = (68, 40, 56);
         }
         (9..=12).contains(&minor).then_some(layout)
@@ -175,12 +176,12 @@ impl Layout {
         let has_copies = offset(2)? != 0 && minor >= 14;
         let at = offset(table.frame_previous + 2)?;
         let position = match has_copies {
-            true => Position::ThreadLocalPointer {
+            true => InstructionEncoding::ThreadLocalPointer {
                 at,
                 index: offset(table.frame_previous + 6)?,
                 copies: offset(table.code_file + 9)?,
             },
-            false => Position::Pointer { at, bytecode: offset(table.code_file + 8)? },
+            false => InstructionEncoding::Pointer { at, bytecode: offset(table.code_file + 8)? },
         };
         let ascii_data = offset(table.string_state + 2)?;
         Some(Self {
